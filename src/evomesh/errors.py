@@ -1,0 +1,23 @@
+"""Errors whose message is meant for the user: it names the cause and, where there is one, the cure."""
+
+
+class EvomeshError(Exception):
+    status = 500  # as HTTP and the replies to NATS requests report it
+
+
+class Invalid(EvomeshError):
+    status = 422
+
+
+class NotFound(EvomeshError):
+    status = 404
+
+
+class Conflict(EvomeshError):
+    status = 409
+
+
+class Unavailable(EvomeshError):
+    """Something that we depend on is down. Trying again later may work."""
+
+    status = 503

@@ -1,0 +1,179 @@
+"""Every event's payload. Within v1, fields may be added, never changed."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from evomesh.events.fields import ArtifactKey, EnvironmentName, Label, Metrics, ModelName, Payload, Report, RunId, Time
+from evomesh.recipe import Recipe
+from evomesh.validation import Strict
+
+Publish = Literal["both", "model", "dataset", "none"]
+
+
+class RunSettings(Recipe):
+    environment: EnvironmentName
+    base_model: ModelName | None = Field(default=None, description="By default, what suits the worker.")
+    num_epochs: int | None = Field(default=None, ge=1, le=100_000, description="Another name for steps.")
+    publish: Publish = Field(default="both", description="Which repositories to publish.")
+    population_id: Label | None = Field(default=None, description="A label, passed on in the run's events.")
+    trigger_reason: Label | None = Field(default=None, description="Why the run was asked for.")
+    geometry_config: Annotated[dict[Label, float | Label | bool | None], Field(max_length=50)] | None = Field(
+        default=None, description="Weights of reward parts. Recorded, without effect on training."
+    )
+    timestamp: Time | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if "steps" in self.model_fields_set and self.num_epochs not in (None, self.steps):
+            raise ValueError("steps and num_epochs are two names for one setting, and they differ")
+        return self
+
+
+class TrainRequested(RunSettings, Payload):
+    """Asks for a run. Only `environment` is required."""
+
+    subject = "agentgym.train.requested.v1"
+
+    training_run_id: RunId | None = Field(default=None, description="Choose one, and asking twice is harmless.")
+
+
+class TrainStarted(RunSettings, Report):
+    """A worker has taken the run. Sent by someone else for a run that is not known, it is a request."""
+
+    model_config = ConfigDict(extra="allow")
+    subject = "agentgym.train.started.v1"
+
+    training_run_id: RunId
+
+
+class TrainProgress(Report):
+    """A step is done and its checkpoint is stored. Sent once for each step."""
+
+    subject = "agentgym.train.progress.v1"
+
+    training_run_id: RunId
+    step: int = Field(ge=1)
+    total_steps: int | None = None
+    metrics: Metrics
+    timestamp: Time | None = None
+
+
+class TrainCompleted(Report):
+    """The run is trained and tested."""
+
+    subject = "agentgym.train.completed.v1"
+
+    training_run_id: RunId
+    run_id: str | None = Field(default=None, description="The same as training_run_id.")
+    environment: str | None = None
+    model_id: str | None = Field(default=None, description="The base model.")
+    population_id: str | None = None
+    fitness_metrics: Metrics | None = Field(
+        default=None, description="Among others task_success_rate and baseline_success_rate, on held-out tasks."
+    )
+    mean_reward: float | None = Field(default=None, description="On held-out tasks, after training.")
+    trajectory_ids: list[str] | None = Field(default=None, description="Empty when there are more than 1,000.")
+    trajectory_count: int | None = None
+    trajectories_key: ArtifactKey | None = Field(default=None, description="The list of the trajectories' files.")
+    model_key: ArtifactKey | None = Field(default=None, description="The trained adapter's folder.")
+    epoch: int | None = Field(default=None, description="The steps taken.")
+    generation: int | None = None
+    timestamp: Time | None = None
+
+
+class _Stopped(Report):
+    training_run_id: RunId
+    reason: str
+    timestamp: Time | None = None
+
+
+class TrainFailed(_Stopped):
+    """The run can't go on. The reason says what to do."""
+
+    subject = "agentgym.train.failed.v1"
+
+
+class TrainCancelled(_Stopped):
+    """The run was cancelled."""
+
+    subject = "agentgym.train.cancelled.v1"
+
+
+class PublishRequested(Payload):
+    """Asks to publish a completed run whose publication failed."""
+
+    subject = "agentgym.publish.requested.v1"
+
+    training_run_id: RunId
+
+
+class PublishFailed(_Stopped):
+    """Nothing was published. The run's files are kept."""
+
+    subject = "agentgym.publish.failed.v1"
+
+
+class Gate(Strict):
+    """Whether the trained model beat the one it started from, on the same held-out tasks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    passed: bool
+    reason: str
+    baseline: float = Field(description="The starting model's success rate.")
+    trained: float = Field(description="The trained model's success rate.")
+    tasks: int
+    p_value: float
+
+
+class ModelPublished(Report):
+    """A run's repositories are written. There are weights only if `model_url` is set."""
+
+    subject = "agentgym.model.published.v1"
+
+    training_run_id: RunId
+    run_id: str | None = Field(default=None, description="The same as training_run_id.")
+    model_id: str | None = Field(default=None, description="The base model.")
+    model_url: str | None = Field(default=None, description="The trained adapter.")
+    dataset_id: str | None = None
+    repo_url: str | None = Field(default=None, description="The dataset.")
+    trajectory_count: int | None = None
+    mean_reward: float | None = None
+    gate: Gate | None = None
+    source: str | None = None
+    timestamp: Time | None = None
+
+
+class BenchmarkRequested(Report):
+    """Invites a benchmark pipeline to look at what was just published."""
+
+    subject = "skills.pipeline.model-benchmark-viz.v1"
+
+    training_run_id: RunId
+    model_id: str | None = None
+    repo_url: str | None = None
+    source: str | None = None
+
+
+class FitnessReported(Report):
+    """How well an agent is doing. An agent is an environment and a base model."""
+
+    subject = "agentgym.fitness.reported.v1"
+
+    environment: EnvironmentName
+    fitness: float = Field(ge=-1e100, le=1e100, description="Higher is better. The plateau rule suits 0 to 1.")
+    base_model: ModelName | None = None
+    constellation_id: Label | None = None
+
+
+class EventRejected(Report):
+    """A message was unusable. It is kept, and can be replayed."""
+
+    subject = "agentgym.event.rejected.v1"
+
+    rejection_id: str
+    rejected_subject: str = Field(alias="subject")
+    reason: str
+    body: str = Field(description="The original, cut if long.")
+    timestamp: Time | None = None

@@ -1,0 +1,86 @@
+"""Events as bytes. We send an envelope or the bare payload, and accept both."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from evomesh.clock import now
+from evomesh.errors import Invalid
+from evomesh.events.fields import Label, Payload, Time
+from evomesh.events.topics import find_topic
+from evomesh.validation import Strict, parse_json, shorten, validate
+
+# The broker's limit is 1 MiB, and a client whose headers take a message over it is disconnected.
+MAX_BODY_BYTES = 900 * 1024
+
+
+class Envelope(Strict):
+    """Wraps a payload. Two envelopes with one id are one event."""
+
+    id: Annotated[UUID, Field(strict=False)]
+    topic: str
+    ts: Time
+    version: Literal["v1"]
+    source: Label
+    payload: dict[str, Any]
+    correlation_id: Label | None = None
+    parent_id: Label | None = None
+    actor: str | None = None
+    labels: dict[str, str] | list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What led to an event: the chain that it belongs to, and the event before it."""
+
+    correlation_id: str | None = None
+    parent_id: str | None = None
+
+
+def encode(payload: Payload, event_id: UUID, source: str, origin: Origin, *, bare: bool) -> bytes:
+    document = payload.as_sent()
+    validate(type(payload), document)
+    if not bare:
+        envelope = Envelope(
+            id=event_id,
+            topic=payload.subject,
+            ts=now(),
+            version="v1",
+            source=source,
+            payload={},
+            correlation_id=origin.correlation_id or str(event_id),
+            parent_id=origin.parent_id,
+        )
+        document = envelope.model_dump(mode="json", exclude_none=True) | {"payload": document}
+    body = to_json(document, inf_nan_mode="null")
+    if len(body) > MAX_BODY_BYTES:
+        raise Invalid(f"the event has {len(body):,} bytes, and the limit is {MAX_BODY_BYTES:,}")
+    return body
+
+
+def unwrap(subject: str, body: bytes) -> tuple[Envelope | None, Any]:
+    """The envelope, if there is one, and the payload, not yet validated."""
+    document = parse_json(body)
+    if not (isinstance(document, dict) and "payload" in document and document.keys() & {"topic", "version", "ts"}):
+        return None, document
+    envelope = validate(Envelope, document)
+    if envelope.topic != subject:
+        raise Invalid(f"topic: {shorten(envelope.topic, 100)!r} is not the subject that it was sent on")
+    return envelope, envelope.payload
+
+
+def decode(subject: str, body: bytes) -> tuple[Envelope | None, Payload]:
+    model = find_topic(subject).model
+    envelope, document = unwrap(subject, body)
+    return envelope, validate(model, document, "payload" if envelope else "")
+
+
+def peek_id(body: bytes) -> str | None:
+    """The id in a message that is otherwise unusable, if it has one."""
+    try:
+        return str(UUID(parse_json(body)["id"]))
+    except (Invalid, LookupError, TypeError, ValueError, AttributeError):
+        return None

@@ -1,0 +1,64 @@
+"""The operator's settings, from the environment and `.env`. `env.example` describes each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from evomesh.errors import Invalid
+from evomesh.events.fields import ModelName
+from evomesh.validation import sniff_encoding
+
+Role = Literal["controller", "coordinator", "publisher", "worker"]
+PORTS: dict[Role, int] = {"controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
+NATS_PORT = 4222
+
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(extra="ignore", env_ignore_empty=True, frozen=True)
+
+    nats_url: str | None = Field(default=None, alias="NATS_URL")
+    url: str = Field(default=f"http://127.0.0.1:{PORTS['coordinator']}", alias="EVOMESH_URL")
+    home: _Folder = Field(default=Path(".evomesh"), alias="EVOMESH_HOME")
+    host: str = Field(default="127.0.0.1", alias="EVOMESH_HOST")
+    port: int | None = Field(default=None, ge=1, le=65535, alias="EVOMESH_PORT")
+    log_level: _Level = Field(default="INFO", alias="LOG_LEVEL")
+    wire: Literal["envelope", "bare"] = Field(default="envelope", alias="EVOMESH_WIRE")
+
+    base_model: ModelName | None = Field(default=None, alias="AGENTGYM_BASE_MODEL")
+    model_aliases: dict[ModelName, _Folder] = Field(default={}, alias="EVOMESH_MODEL_ALIASES")
+    hf_token: SecretStr | None = Field(default=None, alias="HF_TOKEN")
+    started_is_request: bool = Field(default=True, alias="EVOMESH_STARTED_IS_REQUEST")
+    lease_seconds: float = Field(default=15, ge=1, le=3600, alias="EVOMESH_LEASE_SECONDS")
+
+    triggers_enabled: bool = Field(default=True, alias="AGENTGYM_ENABLE")
+    trigger_on_plateau: bool = Field(default=True, alias="AGENTGYM_TRIGGER_ON_PLATEAU")
+    plateau_window: int = Field(default=5, ge=2, le=1000, alias="AGENTGYM_PLATEAU_WINDOW")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _comments_are_empty(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Compose and some shells pass the line `KEY=  # a hint` on with the hint as its value."""
+        return {key: value for key, value in values.items() if str(value).strip()[:1] not in ("", "#")}
+
+    @property
+    def broker_url(self) -> str:
+        return self.nats_url or f"nats://127.0.0.1:{NATS_PORT}"
+
+
+def load_settings() -> Settings:
+    dotenv = Path(".env")
+    try:
+        encoding = sniff_encoding(dotenv.read_bytes()) if dotenv.is_file() else None
+        return Settings(_env_file=dotenv, _env_file_encoding=encoding)
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise Invalid(f"A setting is wrong. {problems}") from error
+    except UnicodeError as error:
+        raise Invalid(f"Can't read .env: {error}. Save it as UTF-8.") from error
+    except SettingsError as error:
+        raise Invalid('EVOMESH_MODEL_ALIASES must be JSON, such as \'{"mine": "/models/mine"}\'.') from error
