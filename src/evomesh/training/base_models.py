@@ -1,0 +1,152 @@
+"""From a model's name to its files, refusing one that can't be trained here before its weights are downloaded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import torch
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from evomesh.errors import Invalid, NotFound, Unavailable
+from evomesh.training import hardware
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LARGE_MODEL, _LARGE_PARAMETERS = "Qwen/Qwen3-8B", 8_200_000_000
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+@dataclass(frozen=True)
+class BaseModelFiles:
+    name: str
+    folder: Path
+    revision: str | None = None  # the Hub's commit; a local model has none
+
+
+def default_model() -> str:
+    fits = hardware.device().type == "cuda" and _memory_needed(_LARGE_PARAMETERS) <= hardware.free_memory()
+    return _LARGE_MODEL if fits else SMALL_MODEL
+
+
+def activation_budget(parameters: int) -> int:
+    """Bytes for one backward pass's activations. Free memory has no say, or a resumed run could round otherwise."""
+    return max(2**30, parameters * hardware.precision().itemsize // 2)
+
+
+def obtain(
+    name: str, revision: str | None, aliases: Mapping[str, Path], token: str | None, pulse: Callable[[], None]
+) -> BaseModelFiles:
+    """Find a model under the operator's aliases or on the Hub. A name is never taken for a path."""
+    if name in aliases:
+        return _check(BaseModelFiles(name, aliases[name]))
+    try:
+        return _download(name, revision, token, pulse)
+    except HFValidationError as error:
+        raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
+    except GatedRepoError as error:
+        raise Invalid(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (401, 403, 404):
+            return _cached(name, revision)
+        raise NotFound(
+            f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
+            "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
+        ) from error
+    except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError):
+        return _cached(name, revision)
+
+
+def _download(name: str, revision: str | None, token: str | None, pulse: Callable[[], None]) -> BaseModelFiles:
+    info = HfApi(token=token).model_info(name, revision=revision, timeout=20)
+    files = [sibling.rfilename for sibling in info.siblings or []]
+    _require_files(name, files)
+
+    def fetch(file: str) -> Path:
+        pulse()
+        return Path(hf_hub_download(name, file, revision=info.sha, token=token))
+
+    # Asking by branch leaves a note of its commit in the cache, by which an offline worker finds the files.
+    hf_hub_download(name, "config.json", revision=revision, token=token)
+    folder = fetch("config.json").parent
+    _require_fit(name, folder)
+    for file in files:
+        if file in _SMALL_FILES or _is_weights(file):
+            fetch(file)
+    return BaseModelFiles(name, folder, info.sha)
+
+
+def _cached(name: str, revision: str | None) -> BaseModelFiles:
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True))
+    except LocalEntryNotFoundError as error:
+        raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
+            f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
+            "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
+        ) from error
+    return _check(BaseModelFiles(name, folder, folder.name))
+
+
+def _check(model: BaseModelFiles) -> BaseModelFiles:
+    if not model.folder.is_dir():
+        raise NotFound(f"The alias {model.name!r} names no folder on this worker. Check EVOMESH_MODEL_ALIASES.")
+    _require_files(model.name, [file.name for file in model.folder.iterdir()])
+    _require_fit(model.name, model.folder)
+    return model
+
+
+def _is_weights(file: str) -> bool:
+    return file.startswith("model") and file.endswith(".safetensors") and "/" not in file
+
+
+def _require_files(name: str, files: list[str]) -> None:
+    if "config.json" not in files or not any(map(_is_weights, files)):
+        raise Invalid(
+            f"The model {name!r} lacks config.json or weights as safetensors. Name a whole transformers model, not an "
+            "adapter, a GGUF file or a pickle."
+        )
+
+
+def _require_fit(name: str, folder: Path) -> None:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            skeleton: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise Invalid(
+            f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
+            f"one that is, such as {SMALL_MODEL}."
+        ) from error
+    parameters = skeleton.num_parameters()
+    needed, free = _memory_needed(parameters), hardware.free_memory()
+    if needed > free:
+        raise Invalid(
+            f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
+            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). Name a smaller "
+            f"base_model, such as {SMALL_MODEL}, or give the worker more memory."
+        )
+
+
+def _memory_needed(parameters: int) -> int:
+    return int(1.1 * parameters * hardware.precision().itemsize) + activation_budget(parameters)

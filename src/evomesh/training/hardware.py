@@ -1,0 +1,49 @@
+"""The device that trains, and how much memory it has to give."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+# Where a container's limit and use stand, under cgroup v2 and v1.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory.stat"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), Path("/sys/fs/cgroup/memory/memory.stat"), "total_rss"),
+)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def precision() -> torch.dtype:
+    # On a CPU without hardware for it, bf16 is many times slower than fp32.
+    return torch.bfloat16 if device().type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+
+
+def free_memory() -> int:
+    if device().type == "cuda":
+        return int(torch.cuda.mem_get_info()[0])
+    free = psutil.virtual_memory().available
+    for limit_file, stat_file, used in _CGROUPS:
+        if limit_file.exists() and stat_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
+            stats = dict(line.split() for line in stat_file.read_text().splitlines())
+            free = min(free, int(limit) - int(stats.get(used, 0)))
+    return free
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' memory. By default it maps each large one anew, and pays for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    if device().type == "cuda":
+        torch.cuda.empty_cache()
