@@ -1,0 +1,1 @@
+"""NATS and JetStream: delivery at least once, with effects once."""

@@ -1,0 +1,103 @@
+"""The connection to NATS. Whatever breaks, the cure is one: drop it, connect again and set everything up again."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import nats.errors
+from nats.aio.client import Client
+
+from evomesh.errors import EvomeshError, Unavailable
+
+log = logging.getLogger(__name__)
+
+Job = Callable[[], Coroutine[Any, Any, None]]
+NATS_ERRORS = (nats.errors.Error, OSError)  # asyncio's TimeoutError is an OSError
+
+_RETRY_SECONDS = 0.5
+
+
+def without_secrets(url: str) -> str:
+    return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
+
+
+async def connect(url: str, name: str, closed: asyncio.Event | None = None) -> Client:
+    """Try once, for a bounded time. The client never reconnects by itself."""
+    causes: list[Exception] = []
+
+    async def on_error(error: Exception) -> None:
+        causes[:] = [error]
+
+    async def on_close() -> None:
+        if closed:
+            closed.set()
+
+    client = Client()
+    try:
+        await client.connect(
+            [server.strip() for server in url.split(",")] if "," in url else url,
+            name=name,
+            error_cb=on_error,
+            closed_cb=on_close,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=3,
+            ping_interval=5,
+            max_outstanding_pings=2,
+        )
+    except (*NATS_ERRORS, ValueError) as error:
+        cause = causes[0] if causes else error
+        raise Unavailable(f"Can't reach NATS at {without_secrets(url)}: {str(cause) or 'no answer'}") from error
+    return client
+
+
+async def disconnect(client: Client) -> None:
+    with suppress(*NATS_ERRORS):
+        await asyncio.wait_for(client.close(), 2)
+
+
+class Bus:
+    def __init__(self, url: str, name: str) -> None:
+        self._url, self._name = url, name
+        self._client: Client | None = None
+        self.problem: str | None = f"Connecting to NATS at {without_secrets(url)}"
+
+    @property
+    def client(self) -> Client:
+        if self._client is None:
+            raise Unavailable(self.problem)
+        return self._client
+
+    async def run(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> NoReturn:
+        """Stay connected for ever. `prepare` sets up each connection, and returns the jobs to run while it lasts."""
+        while True:
+            try:
+                await self._session(prepare)
+            except* (EvomeshError, *NATS_ERRORS) as group:
+                error = group.exceptions[0]
+                problem = str(error) if isinstance(error, EvomeshError) else f"NATS failed: {error!r}"
+                if problem != self.problem:
+                    log.warning("%s. Trying again.", problem.rstrip("."))
+                self.problem = problem
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _session(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> None:
+        closed = asyncio.Event()
+        client = await connect(self._url, self._name, closed)
+        try:
+            jobs = await prepare(client)
+            await client.flush()
+            self._client, self.problem = client, None
+            log.info("Connected to NATS at %s", without_secrets(self._url))
+            async with asyncio.TaskGroup() as tasks:
+                for job in jobs:
+                    tasks.create_task(job())
+                await closed.wait()
+                raise Unavailable("The connection to NATS was lost")
+        finally:
+            self._client, self.problem = None, self.problem or "The connection to NATS was closed"
+            await disconnect(client)

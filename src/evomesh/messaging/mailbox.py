@@ -1,0 +1,164 @@
+"""The one transaction of every handler: note the event as seen, change state, put outgoing events in the outbox."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+from uuid import UUID, uuid4
+
+from sqlalchemy import Connection, delete, insert, select
+
+from evomesh.clock import now
+from evomesh.errors import Conflict, Invalid
+from evomesh.events.fields import Payload
+from evomesh.events.payloads import EventRejected
+from evomesh.events.topics import TOPICS, ServiceName
+from evomesh.events.wire import Origin, decode, encode, peek_id
+from evomesh.messaging.streams import RETENTION
+from evomesh.messaging.tables import MailboxTables
+from evomesh.storage.database import Database, is_outage
+from evomesh.validation import shorten
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Payload)
+T = TypeVar("T")
+Outcome = Literal["handled", "duplicate", "rejected"]
+
+# An event may be sent again on its last day in an outbox, and then lie in the stream for as long again.
+INBOX_RETENTION = 4 * RETENTION
+SHOWN_BODY = 2000
+
+
+@dataclass(frozen=True)
+class Delivery:
+    subject: str
+    body: bytes
+    position: str  # the stream, the sequence and the time of storing, which tells a stream from its namesake
+    stored_at: datetime
+    header_id: str | None = None  # the id of a bare event that one of our services sent
+
+
+@dataclass(frozen=True)
+class Event(Generic[P]):
+    payload: P
+    origin: Origin  # for the events that follow from this one
+    stored_at: datetime
+
+
+class Transaction:
+    def __init__(self, mailbox: "Mailbox", sql: Connection) -> None:
+        self.sql = sql
+        self.callbacks: list[Callable[[], None]] = []
+        self._mailbox = mailbox
+
+    def send(self, payload: Payload, origin: Origin, source: str | None = None) -> UUID:
+        """The event goes out if, and only if, this transaction commits."""
+        event_id, mailbox = uuid4(), self._mailbox
+        body = encode(payload, event_id, source or mailbox.service, origin, bare=mailbox.bare)
+        row = {"id": str(event_id), "subject": payload.subject, "body": body, "created_at": now()}
+        self.sql.execute(insert(mailbox.tables.outbox), row)
+        self.after_commit(mailbox.on_outgoing)
+        return event_id
+
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        """For waking a loop or counting. A crash may skip it."""
+        self.callbacks.append(callback)
+
+
+Handler = Callable[[Transaction, Event[Any]], None]
+
+
+class Mailbox:
+    def __init__(self, service: ServiceName, home: Path, *, bare: bool, on_outgoing: Callable[[], None]) -> None:
+        self.service, self.bare, self.on_outgoing = service, bare, on_outgoing
+        self._prefix = service.partition("-")[2]
+        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3")
+        self.tables = MailboxTables(self._prefix)
+
+    async def migrate(self, own_migrations: Path) -> None:
+        await self.database.migrate(
+            Path(__file__).parent / "migrations", self._prefix, f"{self._prefix}_mailbox_version"
+        )
+        await self.database.migrate(own_migrations, self._prefix, f"{self._prefix}_version")
+
+    async def transact(self, work: Callable[[Transaction], T]) -> T:
+        def run(sql: Connection) -> tuple[T, Transaction]:
+            transaction = Transaction(self, sql)
+            return work(transaction), transaction
+
+        result, transaction = await self.database.run(run)
+        for callback in transaction.callbacks:
+            callback()
+        return result
+
+    async def receive(self, subject: str, deliveries: Sequence[Delivery], handler: Handler) -> list[Outcome]:
+        """Handle a fetch under one commit. Only after this returns may its messages be acknowledged."""
+        return await self.transact(lambda tx: [self._receive(tx, subject, one, handler) for one in deliveries])
+
+    async def prune(self, moment: datetime) -> None:
+        inbox, outbox = self.tables.inbox, self.tables.outbox
+
+        def run(sql: Connection) -> None:
+            sql.execute(delete(inbox).where(inbox.c.seen_at < moment - INBOX_RETENTION))
+            sql.execute(delete(outbox).where(outbox.c.sent_to.is_not(None), outbox.c.created_at < moment - RETENTION))
+
+        await self.database.run(run)
+
+    def _receive(self, tx: Transaction, subject: str, delivery: Delivery, handler: Handler) -> Outcome:
+        try:
+            envelope, payload = decode(delivery.subject, delivery.body)
+        except Invalid as error:
+            if TOPICS[subject].consumers[0] != self.service:
+                return "rejected"
+            return self._reject(tx, delivery, Origin(parent_id=peek_id(delivery.body)), str(error))
+
+        event_id = str(envelope.id) if envelope else delivery.header_id
+        origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
+        key = event_id or delivery.position
+        if self._seen(tx, key, _rejection_key(delivery, origin)):
+            return "duplicate"
+        callbacks = len(tx.callbacks)
+        try:
+            with tx.sql.begin_nested():
+                self._note(tx, key)
+                handler(tx, Event(payload, origin, delivery.stored_at))
+        except Exception as error:  # whatever is wrong with one message, it must not hold up the rest
+            if is_outage(error):
+                raise
+            del tx.callbacks[callbacks:]
+            if isinstance(error, Invalid | Conflict):
+                return self._reject(tx, delivery, origin, str(error))
+            log.exception("Handling %s failed", subject)
+            return self._reject(tx, delivery, origin, f"the {self.service} failed with {type(error).__name__}")
+        return "handled"
+
+    def _reject(self, tx: Transaction, delivery: Delivery, origin: Origin, reason: str) -> Outcome:
+        if self._seen(tx, key := _rejection_key(delivery, origin)):
+            return "duplicate"
+        self._note(tx, key)
+        row = {"id": uuid4().hex[:12], "subject": delivery.subject, "reason": reason}
+        tx.sql.execute(insert(self.tables.rejected), row | {"body": delivery.body, "rejected_at": now()})
+        body = shorten(delivery.body.decode(errors="replace"), SHOWN_BODY)
+        event = EventRejected(
+            rejection_id=row["id"], subject=delivery.subject, reason=reason, body=body, timestamp=now()
+        )
+        tx.send(event, origin)
+        log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
+        return "rejected"
+
+    def _seen(self, tx: Transaction, *keys: str) -> bool:
+        inbox = self.tables.inbox
+        return tx.sql.scalar(select(inbox.c.key).where(inbox.c.key.in_(keys))) is not None
+
+    def _note(self, tx: Transaction, key: str) -> None:
+        tx.sql.execute(insert(self.tables.inbox), {"key": key, "seen_at": now()})
+
+
+def _rejection_key(delivery: Delivery, origin: Origin) -> str:
+    """Apart from the event's own key, so that its sender can mend it and send it again under the same id."""
+    digest = hashlib.sha256(delivery.subject.encode() + delivery.body).hexdigest()[:16]
+    return f"rejected:{origin.parent_id or delivery.position}:{digest}"

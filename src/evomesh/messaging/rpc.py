@@ -1,0 +1,86 @@
+"""Requests between processes, as JSON under `evomesh.rpc.`, outside streams and transactions."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
+from evomesh.events.topics import ServiceName
+from evomesh.events.wire import MAX_BODY_BYTES
+from evomesh.messaging.bus import NATS_ERRORS, Bus
+from evomesh.validation import M, parse_json, validate
+
+log = logging.getLogger(__name__)
+
+_ERROR_CODE, _ERROR = "Nats-Service-Error-Code", "Nats-Service-Error"  # the convention of NATS services
+_ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Unavailable)}
+
+
+def rpc_subject(service: ServiceName, method: str) -> str:
+    return f"evomesh.rpc.{service.partition('-')[2]}.{method}"
+
+
+async def call(bus: Bus, service: ServiceName, method: str, request: BaseModel, timeout: float = 5) -> Any:
+    """Ask a service. Its error is raised here; no answer is `Unavailable`, and the request may have had its effect."""
+    body = request.model_dump_json(exclude_unset=True).encode()
+    if len(body) > MAX_BODY_BYTES:
+        raise Invalid(f"The request has {len(body):,} bytes, and the limit is {MAX_BODY_BYTES:,}.")
+    try:
+        reply = await bus.client.request(rpc_subject(service, method), body, timeout=timeout)
+    except NATS_ERRORS as error:
+        raise Unavailable(f"The {service} does not answer.") from error
+    document = from_json(reply.data)
+    if code := (reply.headers or {}).get(_ERROR_CODE):
+        raise _ERRORS.get(code, EvomeshError)(document["detail"])
+    return document
+
+
+class Responder:
+    def __init__(self, service: ServiceName) -> None:
+        self._service = service
+        self._methods: dict[str, Callable[[object], Awaitable[object]]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+
+    def add(self, method: str, model: type[M], answer: Callable[[M], Awaitable[object]]) -> None:
+        self._methods[method] = lambda document: answer(validate(model, document))
+
+    async def subscribe(self, client: Client) -> None:
+        async def dispatch(message: Msg) -> None:
+            task = asyncio.create_task(self._answer(client, message))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+        await client.subscribe(rpc_subject(self._service, "*"), queue=self._service, cb=dispatch)
+
+    async def _answer(self, client: Client, message: Msg) -> None:
+        headers = None
+        try:
+            body = await self._result(message)
+        except EvomeshError as error:
+            body = to_json({"detail": str(error), "status": error.status})
+            headers = {_ERROR_CODE: str(error.status), _ERROR: type(error).__name__}
+        if message.reply:
+            with suppress(*NATS_ERRORS):  # the caller times out, and asks again
+                await client.publish(message.reply, body, headers=headers)
+
+    async def _result(self, message: Msg) -> bytes:
+        method = self._methods.get(message.subject.rpartition(".")[2])
+        if method is None:
+            raise NotFound(f"The {self._service} has no such method.")
+        try:
+            body = to_json(await method(parse_json(message.data or b"{}")))
+        except EvomeshError:
+            raise
+        except Exception as error:
+            log.exception("Answering %s failed", message.subject)
+            raise EvomeshError(f"The {self._service} failed with {type(error).__name__}. See its log.") from error
+        if len(body) > MAX_BODY_BYTES:
+            raise Invalid("The answer is too large for a NATS message. Ask for less, or use HTTP.")
+        return body

@@ -1,0 +1,42 @@
+"""The tables that every service has, under its own prefix."""
+
+from sqlalchemy import Column, Integer, LargeBinary, MetaData, String, Table, Text
+
+from evomesh.storage.database import UtcTime
+
+
+class MailboxTables:
+    def __init__(self, prefix: str) -> None:
+        self.metadata = MetaData()
+        self.inbox = Table(
+            f"{prefix}_inbox",
+            self.metadata,
+            Column("key", String, primary_key=True),
+            Column("seen_at", UtcTime, nullable=False, index=True),
+        )
+        self.outbox = Table(
+            f"{prefix}_outbox",
+            self.metadata,
+            Column("number", Integer, primary_key=True),
+            Column("id", String, nullable=False),
+            Column("subject", String, nullable=False),
+            Column("body", LargeBinary, nullable=False),
+            Column("created_at", UtcTime, nullable=False, index=True),
+            Column("sent_to", String, index=True),  # a stream's identity; null until it has acknowledged
+        )
+        self.rejected = Table(
+            f"{prefix}_rejected",
+            self.metadata,
+            Column("id", String, primary_key=True),
+            Column("subject", Text, nullable=False),
+            Column("reason", Text, nullable=False),
+            Column("body", LargeBinary, nullable=False),
+            Column("rejected_at", UtcTime, nullable=False, index=True),
+            Column("replayed_as", String),
+        )
+        self.subjects = Table(
+            f"{prefix}_subjects",
+            self.metadata,
+            Column("subject", String, primary_key=True),
+            Column("consumed_since", UtcTime, nullable=False),
+        )

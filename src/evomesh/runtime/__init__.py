@@ -1,0 +1,1 @@
+"""What every process of the mesh is made of: a connection, background loops, `/healthz` and `/metrics`."""

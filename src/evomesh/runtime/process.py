@@ -1,0 +1,129 @@
+"""The shell of every process: its HTTP server, its health, its metrics, and how it starts and stops."""
+
+import asyncio
+import logging
+import signal
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from nats.aio.client import Client
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+
+from evomesh import __version__
+from evomesh.errors import EvomeshError, Unavailable
+from evomesh.messaging.bus import Bus, Job
+from evomesh.runtime.ports import listen
+from evomesh.settings import PORTS, Role, Settings, load_settings
+
+log = logging.getLogger(__name__)
+
+
+class Process:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, settings
+        self.bus = Bus(settings.broker_url, name)
+        self.jobs: list[Job] = []  # each runs for the life of the process
+        self.before_scrape: list[Callable[[], Awaitable[None]]] = []
+
+        self.metrics = CollectorRegistry()
+        ProcessCollector(registry=self.metrics)
+        self.gauge("evomesh_nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
+
+        # FastAPI's documentation pages load their scripts from the internet.
+        self.api = FastAPI(title=name, version=__version__, docs_url=None, redoc_url=None)
+        self.api.add_exception_handler(EvomeshError, _error_response)
+        self.api.add_exception_handler(RequestValidationError, _error_response)
+        self.api.get("/healthz")(self._healthz)
+        self.api.get("/metrics", response_class=Response)(self._metrics)
+
+    def gauge(self, name: str, description: str, value: Callable[[], float]) -> None:
+        Gauge(name, description, registry=self.metrics).set_function(value)
+
+    async def prepare(self, client: Client) -> Sequence[Job]:
+        """Runs on each new connection. The jobs that it returns run while that lasts."""
+        return []
+
+    async def stop(self) -> None:
+        """Runs on SIGTERM or Ctrl-C, while the connection is still up."""
+
+    async def health(self) -> dict[str, Any]:
+        """`status` is `ok`, `degraded` or `unhealthy`; the last two come with a `reason`."""
+        if self.bus.problem:
+            return {"status": "unhealthy", "reason": self.bus.problem, "service": self.name, "nats": "disconnected"}
+        return {"status": "ok", "service": self.name, "nats": "connected"}
+
+    async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
+        server = _Server(uvicorn.Config(self.api, log_config=None, lifespan="off", timeout_graceful_shutdown=2))
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(server.serve([listener]))
+            running = [tasks.create_task(self.bus.run(self.prepare)), *(tasks.create_task(job()) for job in self.jobs)]
+            await stopping.wait()
+            server.should_exit = True
+            await self.stop()
+            await serving
+            for task in running:
+                task.cancel()
+
+    async def _healthz(self) -> JSONResponse:
+        health = await self.health()
+        return JSONResponse(health, 503 if health["status"] == "unhealthy" else 200)
+
+    async def _metrics(self) -> Response:
+        with suppress(Unavailable, TimeoutError):  # during an outage the other metrics matter most
+            async with asyncio.timeout(2):
+                for refresh in self.before_scrape:
+                    await refresh()
+        return Response(generate_latest(self.metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process stops the server, not the other way round
+
+
+def _error_response(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        return JSONResponse({"detail": detail}, 422)
+    return JSONResponse({"detail": str(error)}, getattr(error, "status", 500))
+
+
+def run(role: Role, build: Callable[[Settings], Process]) -> None:
+    """The whole life of a process."""
+
+    async def serve(process: Process, listener: socket.socket) -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        await process.serve(listener, stopping)
+
+    try:
+        settings = load_settings()
+        _start_logging(role, settings.log_level)
+        port = settings.port or PORTS[role]
+        listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
+        log.info("Serving on http://%s:%d", settings.host, port)
+        asyncio.run(serve(build(settings), listener))
+    except (EvomeshError, OSError) as error:
+        sys.exit(f"evomesh: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _start_logging(role: Role, level: str) -> None:
+    formatter = logging.Formatter(f"%(asctime)s {role} %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.basicConfig(level=level, handlers=[handler])
+    for chatty in ("uvicorn", "alembic", "httpx2", "httpcore2"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -1,0 +1,75 @@
+"""A process that owns a database, and takes and sends events."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nats.aio.client import Client
+from prometheus_client import Gauge
+from sqlalchemy import func, select
+
+from evomesh.clock import now
+from evomesh.errors import Unavailable
+from evomesh.events.topics import ServiceName
+from evomesh.messaging.bus import Job
+from evomesh.messaging.courier import Courier
+from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
+from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
+from evomesh.messaging.rpc import Responder
+from evomesh.runtime.chore import Chore
+from evomesh.runtime.process import Process
+from evomesh.settings import Settings
+
+
+class Service(Process):
+    def __init__(self, name: ServiceName, settings: Settings, migrations: Path) -> None:
+        super().__init__(name, settings)
+        self._migrations = migrations
+        outgoing = asyncio.Event()
+        self.mailbox = Mailbox(name, settings.home, bare=settings.wire == "bare", on_outgoing=outgoing.set)
+        self.database = self.mailbox.database
+        self._courier = Courier(self.mailbox, outgoing, self.metrics)
+
+        self.responder = Responder(name)
+        self.responder.add("rejected", Listing, partial(list_rejected, self.mailbox))
+        self.responder.add("replay", Replay, partial(replay, self.mailbox))
+        self.chore(lambda: self.mailbox.prune(now()), every=3600)
+
+        self._unsent = Gauge("evomesh_outbox_unsent", "Events that wait for the broker.", registry=self.metrics)
+        self.before_scrape.append(self._count_unsent)
+
+    def on(self, model: type[P], handler: Callable[[Transaction, Event[P]], None]) -> None:
+        """A handler runs in the database's thread. It refuses an event by raising `Invalid` or `Conflict`."""
+        self._courier.handlers[model.subject] = handler
+
+    def chore(self, work: Callable[[], Awaitable[None]], every: float) -> Chore:
+        chore = Chore(work, every)
+        self.jobs.append(chore.run)
+        return chore
+
+    async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
+        with closing(self.database):
+            await self.mailbox.migrate(self._migrations)
+            await super().serve(listener, stopping)
+
+    async def prepare(self, client: Client) -> Sequence[Job]:
+        jobs = await self._courier.prepare(client)
+        await self.responder.subscribe(client)
+        return jobs
+
+    async def health(self) -> dict[str, Any]:
+        health = await super().health()
+        try:
+            await asyncio.wait_for(self._count_unsent(), 3)
+        except (Unavailable, TimeoutError) as error:
+            reason = str(error) or "The database does not answer"
+            return health | {"status": "unhealthy", "reason": reason, "database": "disconnected"}
+        return health | {"database": "connected"}
+
+    async def _count_unsent(self) -> None:
+        unsent = select(func.count()).where(self.mailbox.tables.outbox.c.sent_to.is_(None))
+        self._unsent.set(await self.database.run(lambda sql: sql.execute(unsent).scalar_one()))

@@ -1,0 +1,1 @@
+"""Alembic's environment, shared by every set of migrations."""
