@@ -1,0 +1,1 @@
+"""The hf-publisher: it decides what of a completed run deserves publishing, and publishes it."""

@@ -1,0 +1,4 @@
+from evomesh.runtime.process import run
+from hf_publisher.service import Publisher
+
+run("publisher", Publisher)

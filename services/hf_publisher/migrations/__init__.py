@@ -1,0 +1,1 @@
+"""Migrations of the publisher's tables."""

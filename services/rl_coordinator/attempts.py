@@ -1,0 +1,169 @@
+"""Granting runs to workers, and taking their reports. Only a run's current attempt is heard."""
+
+import logging
+from datetime import timedelta
+from uuid import UUID
+
+from sqlalchemy import insert, select
+
+from evomesh.clock import now
+from evomesh.errors import Conflict
+from evomesh.events.payloads import TrainCompleted, TrainProgress, TrainStarted
+from evomesh.messaging.mailbox import Transaction
+from evomesh.runs import Batch
+from rl_coordinator import runs
+from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Stop, trajectory_id
+from rl_coordinator.runs import Run
+from rl_coordinator.tables import batches
+from rl_coordinator.tables import runs as table
+
+log = logging.getLogger(__name__)
+
+MOST_SETBACKS = 5
+_MOST_LISTED_IDS = 1000
+
+
+def claim(tx: Transaction, request: Claim, lease_seconds: float) -> Grant | None:
+    held = select(table).where(table.c.status == "running", table.c.claim_id == request.id, table.c.worker.is_not(None))
+    run = tx.sql.execute(held).first() or _grant_next(tx, request)
+    if run is None:
+        return None
+    return Grant(
+        run_id=run.run_id,
+        attempt=run.attempt,
+        run_uuid=run.id,
+        environment=run.config["environment"],
+        base_model=run.config["base_model"],
+        recipe=runs.recipe_of(run),
+        setup=run.setup,
+        step=run.step,
+        checkpoint=run.checkpoint,
+        lease_seconds=lease_seconds,
+    )
+
+
+def _grant_next(tx: Transaction, request: Claim) -> Run | None:
+    free = table.c.status.in_(("pending", "running")), table.c.worker.is_(None), table.c.not_before <= now()
+    run = tx.sql.execute(select(table).where(*free).order_by(table.c.number).limit(1)).first()
+    if run is None:
+        return None
+    holder = {"claim_id": request.id, "worker": request.worker, "device": request.device}
+    run = runs.change(tx, run, None, attempt=run.attempt + 1, phase="starting", heard_at=now(), **holder)
+    log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, request.worker)
+    if run.status == "running":
+        return run
+    config = run.config | {"base_model": run.config["base_model"] or request.default_model}
+    run = runs.change(tx, run, "running", config=config, started_at=now())
+    started = TrainStarted(training_run_id=run.run_id, num_epochs=config["steps"], timestamp=now(), **config)
+    return runs.announce(tx, run, started)
+
+
+def current(tx: Transaction, attempt: Attempt) -> Run:
+    """The fence: a worker that was frozen, replaced or cancelled gets no further."""
+    run = runs.get(tx.sql, attempt.run_id)
+    if run.status != "running":
+        raise Conflict(f"Run {run.run_id} is {run.status}.")
+    if run.attempt != attempt.attempt or run.worker is None:
+        raise Conflict(f"Attempt {attempt.attempt} of run {run.run_id} is over.")
+    return run
+
+
+def heartbeat(tx: Transaction, report: Heartbeat) -> None:
+    runs.change(tx, current(tx, report), heard_at=now(), phase=report.phase)
+
+
+def record(tx: Transaction, report: Progress) -> Run:
+    """From here on the batch, and its checkpoint, count. Recording it twice is harmless."""
+    run, batch = current(tx, report), report.batch
+    same = batches.c.run == run.number, batches.c.step == batch.step, batches.c.kind == batch.kind
+    if tx.sql.execute(select(batches).where(*same)).first():
+        return run
+    tx.sql.execute(insert(batches).values(run=run.number, **batch.model_dump()))
+    run = runs.change(tx, run, setup=report.setup.model_dump(), setbacks=0, heard_at=now(), untidy=True)
+    if batch.kind == "baseline":
+        return runs.change(tx, run, baseline=batch.metrics)
+    if batch.kind == "final":
+        return run
+    run = runs.change(tx, run, step=batch.step, checkpoint=report.weights, metrics=batch.metrics)
+    event = TrainProgress(
+        training_run_id=run.run_id,
+        step=batch.step,
+        total_steps=run.config["steps"],
+        metrics=batch.metrics,
+        timestamp=now(),
+    )
+    return runs.announce(tx, run, event)
+
+
+def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
+    run, final = record(tx, report), report.batch.metrics
+    recorded = runs.batches_of(tx.sql, run)
+    count = sum(batch.episodes for batch in recorded)
+    event = TrainCompleted(
+        training_run_id=run.run_id,
+        run_id=run.run_id,
+        environment=run.config["environment"],
+        model_id=run.config["base_model"],
+        population_id=run.config["population_id"],
+        fitness_metrics={
+            "task_success_rate": final["success_rate"],
+            "baseline_success_rate": run.baseline["success_rate"],
+            "avg_reward": final["mean_reward"],
+            "std_reward": final["std_reward"],
+            "baseline_avg_reward": run.baseline["mean_reward"],
+            "eval_tasks": report.batch.episodes,
+        },
+        mean_reward=final["mean_reward"],
+        trajectory_ids=_trajectory_ids(run, recorded) if count <= _MOST_LISTED_IDS else [],
+        trajectory_count=count,
+        trajectories_key=manifest_key,
+        model_key=report.weights,
+        epoch=run.step,
+        timestamp=now(),
+    )
+    runs.announce(tx, runs.change(tx, run, "completed", result=event.as_sent()), event)
+    log.info("Run %s is completed", run.run_id)
+
+
+def fail(tx: Transaction, report: Stop) -> None:
+    runs.fail(tx, current(tx, report), report.reason)
+
+
+def hand_back(tx: Transaction, report: Attempt) -> None:
+    """The worker is shutting down, which is no fault of the run."""
+    _free(tx, current(tx, report))
+
+
+def stumble(tx: Transaction, report: Stop) -> None:
+    """The attempt met an error that may pass."""
+    run = current(tx, report)
+    _set_back(tx, run, report.reason, wait=timedelta(seconds=2**run.setbacks))
+
+
+def expire(tx: Transaction, lease_seconds: float) -> int:
+    """Free the runs whose workers have fallen silent, and say how many there were."""
+    silent = table.c.worker.is_not(None), table.c.heard_at < now() - timedelta(seconds=lease_seconds)
+    lost = tx.sql.execute(select(table).where(table.c.status == "running", *silent)).all()
+    for run in lost:
+        _set_back(tx, run, "The worker died or fell silent; it may have run out of memory.", wait=timedelta())
+    return len(lost)
+
+
+def _set_back(tx: Transaction, run: Run, reason: str, wait: timedelta) -> None:
+    log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
+    if run.setbacks + 1 >= MOST_SETBACKS:
+        runs.fail(tx, run, f"{MOST_SETBACKS} attempts in a row made no progress. The last one: {reason}")
+    else:
+        _free(tx, runs.change(tx, run, setbacks=run.setbacks + 1, not_before=now() + wait))
+
+
+def _free(tx: Transaction, run: Run) -> None:
+    runs.change(tx, run, worker=None, phase=None, untidy=True)
+
+
+def _trajectory_ids(run: Run, recorded: list[Batch]) -> list[str]:
+    return [
+        str(trajectory_id(UUID(run.id), batch.kind, batch.step, index))
+        for batch in recorded
+        for index in range(batch.episodes)
+    ]

@@ -1,0 +1,93 @@
+"""The coordinator's side of the workers: it answers their requests, and notices when one falls silent."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from evomesh.errors import Conflict, Unavailable
+from evomesh.messaging.bus import NATS_ERRORS
+from evomesh.messaging.mailbox import Transaction
+from evomesh.runs import Manifest
+from evomesh.runtime.service import Service
+from evomesh.storage.artifacts import Artifacts
+from rl_coordinator import attempts, janitor, runs
+from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop, attempt_folder
+
+A = TypeVar("A", bound=Attempt)
+
+_TICK_SECONDS = 0.5
+_ABSENT_SECONDS = 10
+
+
+class Dispatcher:
+    def __init__(self, service: Service) -> None:
+        self._service, self._transact = service, service.mailbox.transact
+        self._artifacts = Artifacts(service.settings.home)
+        self._lease = service.settings.lease_seconds
+        self._heard: dict[str, float] = {}
+        self._listening_since = self._last_tick = time.monotonic()
+
+        self.offers = service.chore(self._offer, every=60)
+        self.janitor = service.chore(partial(janitor.tidy, service.database, self._artifacts), every=30)
+        service.chore(self._watch, every=_TICK_SECONDS)
+        service.responder.add("claim", Claim, self._claim)
+        service.responder.add("heartbeat", Heartbeat, self._heartbeat)
+        service.responder.add("progress", Progress, partial(self._report, attempts.record))
+        service.responder.add("complete", Progress, self._complete)
+        service.responder.add("fail", Stop, partial(self._report, attempts.fail))
+        service.responder.add("stumble", Stop, partial(self._report, attempts.stumble))
+        service.responder.add("hand_back", Attempt, partial(self._report, attempts.hand_back))
+
+    def workers(self) -> int:
+        self._heard = {name: at for name, at in self._heard.items() if time.monotonic() - at < _ABSENT_SECONDS}
+        return len(self._heard)
+
+    async def _offer(self) -> None:
+        with suppress(*NATS_ERRORS):  # idle workers also ask by themselves
+            await self._service.bus.client.publish(OFFERS)
+
+    async def _claim(self, claim: Claim) -> Grant | None:
+        self._heard[claim.worker] = time.monotonic()
+        return await self._transact(lambda tx: attempts.claim(tx, claim, self._lease))
+
+    async def _heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._heard[heartbeat.worker] = time.monotonic()
+        await self._transact(lambda tx: attempts.heartbeat(tx, heartbeat))
+
+    async def _report(self, apply: Callable[[Transaction, A], object], report: A) -> None:
+        try:
+            await self._transact(lambda tx: apply(tx, report))
+        except Conflict:  # an old attempt may have written files before it heard so
+            await self._transact(lambda tx: runs.change(tx, runs.get(tx.sql, report.run_id), untidy=True))
+            raise
+        finally:
+            self.janitor.wake()
+
+    async def _complete(self, report: Progress) -> None:
+        run = await self._service.database.run(lambda sql: runs.get(sql, report.run_id))
+        key = f"{attempt_folder(run.id, report.attempt)}/trajectories.json"
+
+        # In the transaction, so that a repeated request can't rewrite the file under a reader.
+        def complete(tx: Transaction, report: Progress) -> None:
+            attempts.complete(tx, report, key)
+            manifest = Manifest(batches=runs.batches_of(tx.sql, run))
+            self._artifacts.write(key, manifest.model_dump_json().encode())
+
+        await self._report(complete, report)
+
+    async def _watch(self) -> None:
+        """Silence counts against a worker only while we could have heard it."""
+        tick, previous = time.monotonic(), self._last_tick
+        self._last_tick = tick
+        if self._service.bus.problem or tick - previous > _TICK_SECONDS + self._lease / 2:
+            self._listening_since = tick
+        if tick - self._listening_since < self._lease:
+            return
+        try:
+            if await self._transact(lambda tx: attempts.expire(tx, self._lease)):
+                self.offers.wake()
+                self.janitor.wake()
+        except Unavailable:
+            self._listening_since = time.monotonic()

@@ -1,0 +1,50 @@
+"""Deleting the files of a run that nothing needs: replaced checkpoints, and what dead attempts left half done."""
+
+import asyncio
+from functools import partial
+
+from sqlalchemy import Connection, select, update
+
+from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.database import Database
+from rl_coordinator.protocol import run_folder
+from rl_coordinator.runs import Run
+from rl_coordinator.tables import batches, runs
+
+
+async def tidy(database: Database, artifacts: Artifacts) -> None:
+    for run, needed in await database.run(_untidy):
+        await asyncio.to_thread(_sweep, artifacts, run, needed)
+        await database.run(partial(_mark_tidy, run))
+
+
+def _mark_tidy(run: Run, sql: Connection) -> None:
+    unchanged = runs.c.number == run.number, runs.c.updated_at == run.updated_at
+    sql.execute(update(runs).where(*unchanged).values(untidy=False))
+
+
+def _untidy(sql: Connection) -> list[tuple[Run, set[str | None]]]:
+    found = []
+    for run in sql.execute(select(runs).where(runs.c.untidy).limit(100)).all():
+        result = run.result or {}
+        shards = sql.scalars(select(batches.c.key).where(batches.c.run == run.number))
+        found.append((run, {*shards, run.checkpoint, result.get("model_key"), result.get("trajectories_key")}))
+    return found
+
+
+def _sweep(artifacts: Artifacts, run: Run, needed: set[str | None]) -> None:
+    for attempt in artifacts.names(root := run_folder(run.id)):
+        number = _number(attempt, "attempt-")
+        # The record may have moved on since it was read, so what could still come to count is left alone.
+        if number is None or number > run.attempt:
+            continue
+        live = number == run.attempt and run.worker is not None
+        for name in artifacts.names(f"{root}/{attempt}"):
+            step, key = _number(name, "checkpoint-"), f"{root}/{attempt}/{name}"
+            if key not in needed and (not live or (step is not None and step < run.step)):
+                artifacts.delete(key)
+
+
+def _number(name: str, prefix: str) -> int | None:
+    digits = name.removeprefix(prefix)
+    return int(digits) if name.startswith(prefix) and digits.isdecimal() else None

@@ -1,0 +1,64 @@
+"""What the coordinator and its workers say to each other, and how a run's files are named."""
+
+from uuid import UUID, uuid5
+
+from pydantic import BaseModel
+
+from evomesh.recipe import Recipe
+from evomesh.runs import Batch, BatchKind, Setup
+
+OFFERS = "evomesh.rpc.workers.wake"  # only a hint to ask now: the queue is the database
+
+
+class Claim(BaseModel):
+    id: str  # asking again with one id, after a lost answer, gets the same attempt
+    worker: str
+    device: str
+    default_model: str
+
+
+class Attempt(BaseModel):
+    run_id: str
+    attempt: int
+
+
+class Grant(Attempt):
+    """Leave to train a run from where its record stands."""
+
+    run_uuid: UUID
+    environment: str
+    base_model: str
+    recipe: Recipe
+    setup: Setup | None  # known once the baseline is recorded
+    step: int
+    checkpoint: str | None
+    lease_seconds: float
+
+
+class Heartbeat(Attempt):
+    worker: str
+    phase: str
+
+
+class Progress(Attempt):
+    """Everything named here is in the artifact store already."""
+
+    batch: Batch
+    setup: Setup
+    weights: str | None  # a step's checkpoint, or the final model
+
+
+class Stop(Attempt):
+    reason: str
+
+
+def run_folder(run_uuid: UUID | str) -> str:
+    return f"runs/{run_uuid}"  # not the run id: some file systems don't tell `Run` from `run`
+
+
+def attempt_folder(run_uuid: UUID | str, attempt: int) -> str:
+    return f"{run_folder(run_uuid)}/attempt-{attempt}"
+
+
+def trajectory_id(run_uuid: UUID, kind: BatchKind, step: int, index: int) -> UUID:
+    return uuid5(run_uuid, f"{kind}/{step}/{index}")

@@ -1,0 +1,81 @@
+"""The routes for runs, in the forms that PMOVES's callers use."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import APIRouter, Depends
+
+from evomesh.errors import Invalid, NotFound
+from evomesh.events.payloads import TrainRequested
+from evomesh.runs import JobsQuery, RunRef
+from evomesh.validation import shorten, validate
+from rl_coordinator.bodies import json_object
+
+if TYPE_CHECKING:
+    from rl_coordinator.service import Coordinator
+
+_DEFAULT_ENVIRONMENT = "fetch"
+
+
+def router(coordinator: "Coordinator") -> APIRouter:
+    routes = APIRouter(prefix="/agentgym/train")
+
+    @routes.post("/start")
+    async def start(body: Annotated[dict[str, Any], Depends(json_object)], run_id: str | None = None) -> Any:
+        """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
+        return await coordinator.start_run(*read_start(body, run_id))
+
+    @routes.get("/status/{run_id}")
+    async def status(run_id: str) -> Any:
+        return await coordinator.status(_ref(run_id))
+
+    @routes.get("/jobs")
+    async def jobs(status: str | None = None, limit: int = 50) -> Any:
+        """The newest runs first."""
+        return await coordinator.list_runs(validate(JobsQuery, {"status": status or None, "limit": limit}))
+
+    @routes.post("/cancel/{run_id}")
+    async def cancel(run_id: str) -> Any:
+        return await coordinator.cancel(_ref(run_id))
+
+    return routes
+
+
+def read_start(body: dict[str, Any], run_id: str | None) -> tuple[TrainRequested, list[str]]:
+    """The request, and notes on what was assumed or left out."""
+    fields, notes = dict(body), []
+    _merge(fields, _section(fields, "training_config"))
+    if run_id is not None:
+        _merge(fields, {"training_run_id": run_id})
+        trainer = _section(fields, "trainer")
+        if "total_epochs" in trainer:
+            _merge(fields, {"num_epochs": trainer.pop("total_epochs")})
+        # In this form the body is another trainer's configuration, which comes in sections.
+        sections = [key for key in fields if isinstance(fields[key], dict) and key not in TrainRequested.model_fields]
+        fields = {key: value for key, value in fields.items() if key not in sections}
+        if ignored := [*sections, *(f"trainer.{key}" for key in trainer)]:
+            notes.append(f"These settings have no effect: {shorten(', '.join(ignored), 500)}.")
+        if "environment" not in fields:
+            fields["environment"] = _DEFAULT_ENVIRONMENT
+            notes.append(f"The request named no environment, so the run uses {_DEFAULT_ENVIRONMENT}.")
+    return validate(TrainRequested, fields), notes
+
+
+def _section(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    section = fields.pop(key, None)
+    if not isinstance(section, dict | None):
+        raise Invalid(f"{key}: must be a JSON object")
+    return dict(section or {})
+
+
+def _merge(fields: dict[str, Any], more: dict[str, Any]) -> None:
+    for key, value in more.items():
+        if fields.get(key) not in (None, value):
+            raise Invalid(f"{shorten(key, 60)}: given twice, with different values")
+        fields[key] = value
+
+
+def _ref(run_id: str) -> RunRef:
+    try:
+        return validate(RunRef, {"run_id": run_id})
+    except Invalid as error:
+        raise NotFound(f"There is no run {shorten(run_id, 100)!r}.") from error

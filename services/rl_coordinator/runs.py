@@ -1,0 +1,125 @@
+"""A run's life: how it is accepted, which changes of state are legal, and how it ends."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import Connection, Row, insert, select, update
+
+from evomesh.clock import now
+from evomesh.errors import Conflict, NotFound
+from evomesh.events.fields import Payload
+from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
+from evomesh.events.wire import Origin
+from evomesh.gate import FEWEST_TASKS
+from evomesh.messaging.mailbox import Transaction
+from evomesh.recipe import Recipe
+from evomesh.runs import FINAL_STATES, Batch, RunState
+from rl_coordinator.tables import batches, runs
+
+Run = Row[*tuple[Any, ...]]
+
+_LEGAL: Mapping[RunState, set[RunState]] = {
+    "pending": {"running", "cancelled"},
+    "running": {"completed", "failed", "cancelled"},
+    "completed": set(),
+    "failed": set(),
+    "cancelled": set(),
+}
+_NOT_SETTINGS = {"training_run_id", "timestamp", "num_epochs"}
+
+
+def find(sql: Connection, run_id: str) -> Run | None:
+    return sql.execute(select(runs).where(runs.c.run_id == run_id)).first()
+
+
+def get(sql: Connection, run_id: str) -> Run:
+    if (run := find(sql, run_id)) is None:
+        raise NotFound(f"There is no run {run_id!r}.")
+    return run
+
+
+def batches_of(sql: Connection, run: Run) -> list[Batch]:
+    query = select(batches).where(batches.c.run == run.number).order_by(batches.c.step, batches.c.kind == "final")
+    return [Batch.model_validate(row, from_attributes=True) for row in sql.execute(query)]
+
+
+def recipe_of(run: Run) -> Recipe:
+    return Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
+
+
+def accept(
+    tx: Transaction, request: TrainRequested, origin: Origin, default_model: str | None, notes: Sequence[str] = ()
+) -> Run:
+    """Store a request. One with a known run id is that run."""
+    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
+    if request.num_epochs:
+        sent["steps"] = request.num_epochs
+    run_id = request.training_run_id or f"run-{uuid4().hex[:12]}"
+
+    if known := find(tx.sql, run_id):
+        keys = (sent.keys() | known.request.keys()) - {"trigger_reason"}
+        if differing := sorted(key for key in keys if sent.get(key) != known.request.get(key)):
+            raise Conflict(f"training_run_id: {run_id} exists with other settings ({', '.join(differing)})")
+        return known
+
+    config = request.model_dump(exclude=_NOT_SETTINGS) | {"base_model": default_model} | sent
+    row = {
+        "id": str(uuid4()),
+        "run_id": run_id,
+        "status": "pending",
+        "request": sent,
+        "config": config,
+        "warnings": [*notes, *_warnings(request)],
+        "correlation_id": origin.correlation_id or str(uuid4()),
+        "last_event_id": origin.parent_id,
+        "untidy": False,
+        **dict.fromkeys(("attempt", "setbacks", "step"), 0),
+        **dict.fromkeys(("not_before", "created_at", "updated_at"), now()),
+    }
+    return tx.sql.execute(insert(runs).values(row).returning(runs)).one()
+
+
+def change(tx: Transaction, run: Run, status: RunState | None = None, **values: Any) -> Run:
+    """Every change of state passes through here."""
+    if status is not None:
+        if status not in _LEGAL[run.status]:
+            raise Conflict(f"Run {run.run_id} is {run.status}, and can't become {status}.")
+        values["status"] = status
+    if status in FINAL_STATES:
+        values |= {"completed_at": now(), "worker": None, "phase": None, "untidy": True}
+    changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), **values)
+    return tx.sql.execute(changed.returning(runs)).one()
+
+
+def announce(tx: Transaction, run: Run, payload: Payload) -> Run:
+    return change(tx, run, last_event_id=str(tx.send(payload, Origin(run.correlation_id, run.last_event_id))))
+
+
+def cancel(tx: Transaction, run_id: str) -> Run:
+    run = get(tx.sql, run_id)
+    if run.status == "cancelled":
+        return run
+    event = TrainCancelled(training_run_id=run_id, reason="Cancelled on request.", timestamp=now())
+    return announce(tx, change(tx, run, "cancelled"), event)
+
+
+def fail(tx: Transaction, run: Run, reason: str) -> None:
+    event = TrainFailed(training_run_id=run.run_id, reason=reason, timestamp=now())
+    announce(tx, change(tx, run, "failed", error_message=reason), event)
+
+
+def _warnings(request: TrainRequested) -> list[str]:
+    checks = (
+        (request.geometry_config, "geometry_config has no effect: the environment reports no reward parts."),
+        (
+            request.learning_rate < 2e-5,
+            f"A LoRA adapter hardly learns at the rate {request.learning_rate:g}. "
+            f"The default is {Recipe().learning_rate:g}.",
+        ),
+        (
+            request.eval_tasks < FEWEST_TASKS and request.publish in ("both", "model"),
+            f"With fewer than {FEWEST_TASKS} eval_tasks no model can pass the gate, so no weights will be published.",
+        ),
+    )
+    return [warning for applies, warning in checks if applies]

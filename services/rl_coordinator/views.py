@@ -1,0 +1,55 @@
+"""A run as callers see it."""
+
+from typing import Any
+
+from evomesh.runs import RunRecord
+from rl_coordinator.runs import Run, recipe_of
+
+
+def accepted(run: Run) -> dict[str, Any]:
+    return {
+        "training_run_id": run.run_id,
+        "run_id": run.run_id,
+        "run_uuid": run.id,
+        "status": run.status,
+        "config": run.config,
+        "environment": run.config["environment"],
+        "population_id": run.config["population_id"],
+        "warnings": run.warnings,
+    }
+
+
+def row(run: Run) -> dict[str, Any]:
+    latest, fitness = run.metrics or {}, (run.result or {}).get("fitness_metrics", {})
+    waiting = run.status in ("pending", "running") and run.worker is None
+    return {
+        "id": run.id,
+        "run_id": run.run_id,
+        "status": run.status,
+        "phase": "waiting for a worker" if waiting else run.phase,
+        "environment": run.config["environment"],
+        "base_model": run.config["base_model"],
+        "config": run.config,
+        "warnings": run.warnings,
+        "attempt": run.attempt,
+        "device": run.device,
+        "current_epoch": run.step,
+        "total_epochs": run.config["steps"],
+        "checkpoint_path": run.checkpoint,
+        "metrics": latest,
+        "mean_reward": fitness.get("avg_reward", latest.get("mean_reward")),
+        "std_reward": fitness.get("std_reward", latest.get("std_reward")),
+        "final_reward": fitness.get("avg_reward"),
+        "baseline_success_rate": (run.baseline or {}).get("success_rate"),
+        "task_success_rate": fitness.get("task_success_rate"),
+        "error_message": run.error_message,
+        "exit_code": {"completed": 0, "failed": 1}.get(run.status),
+        "created_at": run.created_at,
+        "started_at": run.started_at,
+        "updated_at": run.updated_at,
+        "completed_at": run.completed_at,
+    }
+
+
+def record(run: Run) -> RunRecord:
+    return RunRecord.model_validate({**run.config, **run._mapping, "recipe": recipe_of(run)})

@@ -1,0 +1,192 @@
+"""The worker's loop: claim a run, train it in a thread, and keep the coordinator informed meanwhile."""
+
+import asyncio
+import gc
+import logging
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+from uuid import uuid4
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from prometheus_client import Counter
+from pydantic import BaseModel
+
+from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
+from evomesh.events.topics import COORDINATOR
+from evomesh.messaging.bus import Job
+from evomesh.messaging.rpc import call
+from evomesh.runtime.process import Process
+from evomesh.settings import Settings
+from evomesh.training import hardware
+from evomesh.training.base_models import default_model
+from evomesh.validation import shorten
+from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop
+from rl_coordinator.worker.attempt import train
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+
+
+class _Revoked(BaseException):
+    """The attempt is over: cancelled, or given to another worker. No `except Exception` may swallow this."""
+
+
+class _Link:
+    """What the training thread sees of the mesh."""
+
+    def __init__(self, record: Callable[[Progress], Awaitable[None]]) -> None:
+        self.phase = "starting"
+        self.revoked = threading.Event()
+        self._record, self._loop = record, asyncio.get_running_loop()
+
+    def pulse(self) -> None:
+        if self.revoked.is_set():
+            raise _Revoked
+
+    def report(self, progress: Progress) -> None:
+        async def record() -> None:
+            await self._record(progress)
+
+        try:
+            asyncio.run_coroutine_threadsafe(record(), self._loop).result()
+        except (Conflict, NotFound) as error:
+            raise _Revoked from error
+
+
+class Worker(Process):
+    def __init__(self, settings: Settings) -> None:
+        hardware.keep_freed_memory()
+        super().__init__("worker", settings)
+        self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
+        self._default_model = settings.base_model or default_model()
+        self._offered = asyncio.Event()
+        self._stopping = False
+        self._grant: Grant | None = None
+        self.jobs.append(self._work)
+
+        self.gauge("evomesh_worker_busy", "1 while the worker holds a run.", lambda: self._grant is not None)
+        self._steps = Counter("evomesh_training_steps", "Training steps recorded.", registry=self.metrics)
+        self._episodes = Counter("evomesh_episodes", "Episodes recorded.", ["split"], registry=self.metrics)
+
+    async def prepare(self, client: Client) -> Sequence[Job]:
+        async def wake(_: Msg) -> None:
+            self._offered.set()
+
+        await client.subscribe(OFFERS, cb=wake)
+        return []
+
+    async def health(self) -> dict[str, Any]:
+        return await super().health() | {"device": hardware.device().type, "run_id": self._grant and self._grant.run_id}
+
+    async def stop(self) -> None:
+        self._stopping = True
+        if self._grant:
+            with suppress(EvomeshError):  # then the lease runs out instead
+                attempt = Attempt(run_id=self._grant.run_id, attempt=self._grant.attempt)
+                await call(self.bus, COORDINATOR, "hand_back", attempt, timeout=2)
+
+    async def _work(self) -> NoReturn:
+        while True:
+            self._grant = grant = await self._claim()
+            log.info("Run %s: attempt %d, from step %d", grant.run_id, grant.attempt, grant.step)
+            if trouble := await self._attempt(grant):
+                method, reason = trouble
+                with suppress(Conflict, NotFound):
+                    await self._tell(
+                        method, Stop(run_id=grant.run_id, attempt=grant.attempt, reason=shorten(reason, 2000))
+                    )
+            self._grant = None
+            gc.collect()
+            hardware.return_freed_memory()
+
+    async def _claim(self) -> Grant:
+        claim = Claim(id=uuid4().hex, worker=self._id, device=hardware.device().type, default_model=self._default_model)
+        while True:
+            self._offered.clear()
+            with suppress(EvomeshError):
+                if not self._stopping and (granted := await call(self.bus, COORDINATOR, "claim", claim)):
+                    return Grant.model_validate(granted)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._offered.wait(), _POLL_SECONDS)
+
+    async def _attempt(self, grant: Grant) -> tuple[str, str] | None:
+        """Returns what to tell the coordinator, and why, if the attempt went wrong."""
+        link = _Link(self._record)
+        beating = asyncio.create_task(self._beat(grant, link))
+        try:
+            await _in_thread(partial(train, grant, self.settings, link))
+        except _Revoked:
+            log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
+        except Unavailable as error:
+            return "stumble", str(error)
+        except EvomeshError as error:
+            log.warning("Run %s fails: %s", grant.run_id, error)
+            return "fail", str(error)
+        except Exception as error:
+            log.exception("Run %s: attempt %d broke", grant.run_id, grant.attempt)
+            return "stumble", f"{type(error).__name__}: {error}"
+        finally:
+            link.revoked.set()
+            beating.cancel()
+        return None
+
+    async def _beat(self, grant: Grant, link: _Link) -> None:
+        while not link.revoked.is_set():
+            await asyncio.sleep(min(1, grant.lease_seconds / 4))
+            beat = Heartbeat(run_id=grant.run_id, attempt=grant.attempt, worker=self._id, phase=link.phase)
+            try:
+                await call(self.bus, COORDINATOR, "heartbeat", beat, timeout=grant.lease_seconds / 2)
+            except (Conflict, NotFound):
+                link.revoked.set()
+            except EvomeshError as error:
+                log.debug("No heartbeat: %s", error)
+
+    async def _record(self, progress: Progress) -> None:
+        batch = progress.batch
+        await self._tell("complete" if batch.kind == "final" else "progress", progress)
+        self._episodes.labels(batch.split).inc(batch.episodes)
+        self._steps.inc(batch.kind == "step")
+        log.info(
+            "Run %s: %s %d, success %.0f%%",
+            progress.run_id,
+            batch.kind,
+            batch.step,
+            100 * batch.metrics["success_rate"],
+        )
+
+    async def _tell(self, method: str, report: BaseModel) -> None:
+        """Until the coordinator takes it or refuses it. Saying it twice is harmless."""
+        while True:
+            try:
+                await call(self.bus, COORDINATOR, method, report)
+            except (Conflict, NotFound):
+                raise
+            except EvomeshError as error:
+                log.warning("%s Trying again.", error)
+                await asyncio.sleep(_POLL_SECONDS)
+            else:
+                return
+
+
+async def _in_thread(work: Callable[[], None]) -> None:
+    """Unlike an executor's thread, this one does not hold up the exit."""
+    outcome: Future[None] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except (Exception, _Revoked) as error:  # noqa: BLE001 (raised again by the await below)
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    threading.Thread(target=run, name="training", daemon=True).start()
+    await asyncio.wrap_future(outcome)

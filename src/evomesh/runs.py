@@ -1,0 +1,73 @@
+"""What the coordinator is asked about runs, and what it tells the other services."""
+
+from datetime import datetime
+from typing import Any, Literal
+from uuid import UUID
+
+from pydantic import BaseModel, Field
+
+from evomesh.environments.base import Split
+from evomesh.events.fields import ArtifactKey, Metrics, RunId
+from evomesh.events.payloads import Publish
+from evomesh.recipe import Recipe
+from evomesh.validation import Strict
+
+RunState = Literal["pending", "running", "completed", "failed", "cancelled"]
+FINAL_STATES: tuple[RunState, ...] = ("completed", "failed", "cancelled")
+BatchKind = Literal["baseline", "step", "final"]
+
+
+class RunRef(Strict):
+    run_id: RunId
+
+
+class JobsQuery(Strict):
+    status: RunState | None = None
+    limit: int = Field(default=50, ge=1, le=1000)
+
+
+class Setup(BaseModel):
+    """What a worker learnt on loading the model, and what others need to repeat the run."""
+
+    revision: str | None
+    max_new_tokens: int
+    versions: dict[str, str]
+
+
+class Batch(BaseModel):
+    """The episodes of one step, or of the test before or after training."""
+
+    kind: BatchKind
+    step: int
+    key: ArtifactKey
+    episodes: int
+    metrics: Metrics
+
+    @property
+    def split(self) -> Split:
+        return "train" if self.kind == "step" else "test"
+
+
+class Manifest(BaseModel):
+    """The file that `trajectories_key` names."""
+
+    format: Literal[1] = 1
+    batches: list[Batch]
+
+
+class RunRecord(BaseModel):
+    """The coordinator's own record, which counts for more than any event."""
+
+    id: UUID
+    run_id: str
+    status: RunState
+    environment: str
+    base_model: str | None
+    recipe: Recipe
+    publish: Publish
+    setup: Setup | None
+    result: dict[str, Any] | None  # the payload of train.completed
+    error_message: str | None
+    completed_at: datetime | None
+    correlation_id: str | None
+    last_event_id: str | None
