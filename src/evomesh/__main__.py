@@ -1,0 +1,3 @@
+from evomesh.cli.main import main
+
+main()

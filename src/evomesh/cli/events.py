@@ -1,0 +1,126 @@
+"""`evomesh events`: watching, sending, and mending what was rejected."""
+
+import asyncio
+import json
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from nats.aio.client import Client as NatsClient
+from nats.aio.msg import Msg
+
+from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.client import Client
+from evomesh.cli.output import moment, print_json, print_table, printable, say
+from evomesh.clock import now
+from evomesh.errors import Invalid
+from evomesh.events.topics import TOPICS, any_version, find_topic
+from evomesh.events.wire import unwrap
+from evomesh.messaging.bus import Bus, Job, connect, disconnect
+from evomesh.settings import Settings
+from evomesh.validation import parse_json, shorten
+
+_PAYLOAD_HELP = "JSON, @FILE, or - for standard input"
+
+
+def register(commands: Commands) -> None:
+    group = commands.add_parser("events", help="watch and send events; list and replay rejected ones")
+    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    parser = add_command(actions, "tail", tail)
+    parser.add_argument("subjects", nargs="*", metavar="SUBJECT", help="default: all of evomesh's")
+
+    parser = add_command(actions, "send", send)
+    parser.add_argument("subject", help="such as agentgym.train.requested.v1")
+    parser.add_argument("payload", help=_PAYLOAD_HELP)
+
+    add_command(actions, "rejected", rejected).add_argument("--limit", type=count, metavar="N", help="default: 50")
+
+    parser = add_command(actions, "replay", replay)
+    parser.add_argument("id", help="as `evomesh events rejected` lists it")
+    parser.add_argument("--payload", help=f"a mended payload: {_PAYLOAD_HELP}")
+    parser.add_argument("--subject", help="a mended subject")
+
+
+def tail(arguments: Namespace, settings: Settings) -> None:
+    """print events as they pass, until Ctrl-C"""
+    subjects = {find_topic(subject).model.subject for subject in arguments.subjects} or TOPICS.keys()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_tail(settings.broker_url, list(subjects), as_json=arguments.json))
+
+
+async def _tail(url: str, subjects: list[str], *, as_json: bool) -> NoReturn:
+    await disconnect(await connect(url, "evomesh"))  # a wrong address is an error now; a later outage is sat out
+    messages: asyncio.Queue[Msg] = asyncio.Queue()
+
+    async def subscribe(client: NatsClient) -> list[Job]:
+        for subject in subjects:
+            await client.subscribe(any_version(subject), cb=messages.put)
+        await client.flush()
+        say("Listening.")
+        return []
+
+    connection = asyncio.create_task(Bus(url, "evomesh").run(subscribe))
+    try:
+        while True:
+            _print_message(await messages.get(), as_json=as_json)
+    finally:
+        connection.cancel()
+
+
+def _print_message(message: Msg, *, as_json: bool) -> None:
+    try:
+        envelope, payload = unwrap(message.subject, message.data)
+    except Invalid:
+        envelope, payload = None, message.data.decode(errors="replace")
+    if as_json:
+        head = envelope and envelope.model_dump(mode="json", exclude={"payload"}, exclude_unset=True)
+        print_json({"subject": message.subject, "payload": payload, "envelope": head})
+    else:
+        text = shorten(json.dumps(payload, ensure_ascii=False), 400)
+        print(printable(f"{now():%H:%M:%S}  {message.subject}  {text}"), flush=True)
+
+
+def send(arguments: Namespace, settings: Settings) -> None:
+    """check an event and send it"""
+    body = {"topic": arguments.subject, "payload": _read_payload(arguments.payload, arguments.subject)}
+    _print_sent(arguments, Client(settings.url).post("/events/publish", body))
+
+
+def rejected(arguments: Namespace, settings: Settings) -> None:
+    """list rejected messages, the newest first"""
+    listing = Client(settings.url).get("/events/rejected", limit=arguments.limit)
+    for service in listing["unavailable"]:
+        say(f"The {service} does not answer, so what it rejected is missing.")
+    if arguments.json:
+        return print_json(listing)
+    if not listing["rejected"]:
+        return say("No rejected messages.")
+    rows = (
+        (row["id"], moment(row["rejected_at"]), row["subject"], "yes" if row["replayed_as"] else "no", row["reason"])
+        for row in listing["rejected"]
+    )
+    return print_table([("ID", "TIME (UTC)", "SUBJECT", "REPLAYED", "REASON"), *rows])
+
+
+def replay(arguments: Namespace, settings: Settings) -> None:
+    """send a rejected message again, as it was or mended"""
+    body = {"topic": arguments.subject, "payload": arguments.payload and _read_payload(arguments.payload)}
+    _print_sent(arguments, Client(settings.url).post(f"/events/rejected/{quote(arguments.id, safe='')}/replay", body))
+
+
+def _read_payload(argument: str, subject: str | None = None) -> Any:
+    if argument == "-":
+        data = sys.stdin.buffer.read()
+    elif argument.startswith("@"):
+        data = Path(argument[1:]).expanduser().read_bytes()
+    else:
+        data = argument.encode(errors="surrogateescape")
+    return unwrap(subject, data)[1] if subject else parse_json(data)
+
+
+def _print_sent(arguments: Namespace, answer: dict[str, str]) -> None:
+    print_json(answer) if arguments.json else print(f"Sent {answer['published']} as event {answer['id']}.")

@@ -1,0 +1,90 @@
+"""Watching a run to its end, with a live progress bar, and summing it up."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from evomesh.cli.client import Client
+from evomesh.cli.output import percent, print_table, printable, say
+from evomesh.errors import Unavailable
+from evomesh.runs import FINAL_STATES
+
+Status = dict[str, Any]
+
+
+def follow(client: Client, run_id: str, meanwhile: Callable[[], None] = lambda: None) -> Status:
+    """Returns the run's status once nothing more will happen to it. A restart of the mesh only delays that."""
+    status: Status = client.status(run_id)
+    console, shown, trouble = Console(stderr=True), "", ""
+    text = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=status["total_epochs"])
+        while not _settled(status):
+            activity = printable(trouble or _activity(status))
+            bar.update(task, completed=status["current_epoch"], description=activity)
+            bar.tasks[0].finished_time = None  # the last step is not the end: keep the clock running
+            line = f"{status['current_epoch']}/{status['total_epochs']} {activity}"
+            if not console.is_terminal and line != shown:
+                say(shown := line)
+            time.sleep(0.25)
+            meanwhile()
+            try:
+                status, trouble = client.status(run_id), ""
+            except Unavailable:
+                trouble = "waiting for the coordinator"
+    return status
+
+
+def succeeded(status: Status) -> bool:
+    return status["status"] == "completed" and (status["publication"] or {}).get("status") != "failed"
+
+
+def print_summary(status: Status) -> None:
+    config, publication = status["config"], status["publication"] or {}
+    published = publication.get("event") or {}
+    state = f"{status['status']} ({status['phase']})" if status["phase"] else status["status"]
+    if status["started_at"] and status["completed_at"]:
+        took = datetime.fromisoformat(status["completed_at"]) - datetime.fromisoformat(status["started_at"])
+        state += f" after {took.total_seconds():.0f} s"
+    success = f"{percent(status['baseline_success_rate'])} before, {percent(status['task_success_rate'])} after"
+    rows = [
+        ("Run", status["run_id"]),
+        ("Status", state),
+        ("Error", status["error_message"]),
+        ("Environment", status["environment"]),
+        ("Base model", status["base_model"]),
+        ("Steps", f"{status['current_epoch']} of {status['total_epochs']}, {config['algorithm']}"),
+        (
+            "Success",
+            status["baseline_success_rate"] is not None and f"{success}, on {config['eval_tasks']} held-out tasks",
+        ),
+        ("Gate", (published.get("gate") or {}).get("reason")),
+        ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
+        ("Model", published and published.get("model_url", "not published")),
+        (
+            "Dataset",
+            published.get("repo_url") and f"{published['repo_url']} ({published['trajectory_count']} episodes)",
+        ),
+        *(("Warning", warning) for warning in status["warnings"]),
+    ]
+    print_table(row for row in rows if row[1])
+
+
+def _settled(status: Status) -> bool:
+    publication = status["publication"]
+    return status["status"] in FINAL_STATES and (
+        publication is None or publication["status"] in ("published", "failed")
+    )
+
+
+def _activity(status: Status) -> str:
+    if status["status"] == "completed":
+        return "publishing" if status["publication"]["status"] == "pending" else "waiting for the publisher"
+    if status["phase"] == "training" and status["metrics"]:
+        return f"training, {percent(status['metrics']['success_rate'])} success in the last step"
+    return str(status["phase"])

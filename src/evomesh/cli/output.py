@@ -1,0 +1,33 @@
+"""Printing. Text from events and models is never taken for markup or for terminal commands."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Aligned, and never wrapped or cut, so that an id or a URL can be copied."""
+    cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def moment(time: str) -> str:
+    return time[:19].replace("T", " ")

@@ -1,0 +1,112 @@
+"""`train`, `runs`, `show` and `cancel`: clients of a running mesh."""
+
+from argparse import Namespace
+from typing import Any, get_args
+
+from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.client import Client
+from evomesh.cli.follow import Status, follow, print_summary, succeeded
+from evomesh.cli.output import moment, percent, print_json, print_table, say
+from evomesh.events.payloads import TrainRequested
+from evomesh.recipe import Recipe
+from evomesh.runs import RunState
+from evomesh.settings import Settings
+
+_FLAGGED = ("base_model", "publish", *Recipe.model_fields)
+_TYPES = {"integer": int, "number": float, "string": str}
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "train", train)
+    parser.add_argument("environment", help="such as fetch")
+    parser.add_argument(
+        "--run-id", dest="training_run_id", metavar="ID", help="choose one, and asking twice is harmless"
+    )
+    parser.add_argument("--detach", action="store_true", help="print the run id, and don't wait")
+    schemas = TrainRequested.model_json_schema()["properties"]
+    for name in _FLAGGED:
+        schema = schemas[name] | schemas[name].get("anyOf", [{}])[0]
+        default = "" if schema["default"] is None else f" Default: {schema['default']}."
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=_TYPES[schema["type"]],
+            choices=schema.get("enum"),
+            metavar=None if "enum" in schema else "NAME" if schema["type"] == "string" else "N",
+            help=(schemas[name]["description"] + default).replace("%", "%%"),
+        )
+
+    parser = add_command(commands, "runs", list_runs)
+    parser.add_argument("--status", choices=get_args(RunState))
+    parser.add_argument("--limit", type=count, metavar="N", help="default: 50")
+
+    parser = add_command(commands, "show", show)
+    parser.add_argument("run", help="the run id")
+    parser.add_argument("--follow", action="store_true", help="wait for its end, with a progress bar")
+
+    add_command(commands, "cancel", cancel).add_argument("run", help="the run id")
+
+
+def train(arguments: Namespace, settings: Settings) -> int:
+    """start a run, and follow it until it is published"""
+    client = Client(settings.url)
+    given = {name: getattr(arguments, name) for name in ("environment", "training_run_id", *_FLAGGED)}
+    accepted = client.start({name: value for name, value in given.items() if value is not None})
+    for warning in accepted["warnings"]:
+        say(f"Warning: {warning}")
+    if arguments.detach:
+        _print(arguments, accepted, accepted["run_id"])
+        return 0
+    say(f"Run {accepted['run_id']} is accepted.")
+    return _follow(arguments, client, accepted["run_id"])
+
+
+def list_runs(arguments: Namespace, settings: Settings) -> None:
+    """list runs, the newest first"""
+    listing = Client(settings.url).get("/agentgym/train/jobs", status=arguments.status, limit=arguments.limit)
+    if arguments.json:
+        return print_json(listing)
+    if not listing["jobs"]:
+        return say("There are no such runs. Start one with `evomesh train fetch`.")
+    header = "RUN", "STATUS", "ENVIRONMENT", "STEP", "BEFORE", "AFTER", "CREATED (UTC)", "BASE MODEL"
+    return print_table([header, *map(_cells, listing["jobs"])])
+
+
+def show(arguments: Namespace, settings: Settings) -> int:
+    """show a run: its state, scores and publication"""
+    client = Client(settings.url)
+    if arguments.follow:
+        return _follow(arguments, client, arguments.run)
+    (print_json if arguments.json else print_summary)(client.status(arguments.run))
+    return 0
+
+
+def cancel(arguments: Namespace, settings: Settings) -> None:
+    """cancel a run that is waiting or training"""
+    _print(arguments, Client(settings.url).cancel(arguments.run), f"Run {arguments.run} is cancelled.")
+
+
+def _follow(arguments: Namespace, client: Client, run_id: str) -> int:
+    try:
+        status = follow(client, run_id)
+    except KeyboardInterrupt:
+        say(f"The run goes on. See `evomesh show {run_id} --follow` or `evomesh cancel {run_id}`.")
+        raise
+    (print_json if arguments.json else print_summary)(status)
+    return 0 if succeeded(status) else 1
+
+
+def _print(arguments: Namespace, document: Any, line: str) -> None:
+    print_json(document) if arguments.json else print(line)
+
+
+def _cells(run: Status) -> list[object]:
+    return [
+        run["run_id"],
+        run["status"],
+        run["environment"],
+        f"{run['current_epoch']}/{run['total_epochs']}",
+        percent(run["baseline_success_rate"]),
+        percent(run["task_success_rate"]),
+        moment(run["created_at"]),
+        run["base_model"],
+    ]

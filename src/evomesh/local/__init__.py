@@ -1,0 +1,1 @@
+"""A whole mesh on this machine: the broker and every process, on loopback."""

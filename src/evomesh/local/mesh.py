@@ -1,0 +1,135 @@
+"""Starting, watching and stopping the broker, the three services and the workers."""
+
+import asyncio
+import fcntl
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+
+import httpx2
+
+from evomesh.errors import Conflict, EvomeshError, Invalid, Unavailable
+from evomesh.events.topics import COORDINATOR
+from evomesh.local.children import Child, stop
+from evomesh.local.nats_server import find_nats_server
+from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect, without_secrets
+from evomesh.messaging.rpc import rpc_subject
+from evomesh.messaging.streams import list_streams
+from evomesh.runtime.ports import listen
+from evomesh.settings import NATS_PORT, PORTS, Role, Settings
+
+_PACKAGES: dict[Role, str] = {
+    "controller": "evo_controller",
+    "coordinator": "rl_coordinator",
+    "publisher": "hf_publisher",
+    "worker": "rl_coordinator.worker",
+}
+_LOOPBACK = "127.0.0.1"
+_SHIFT = "Stop what uses it, or shift every port with --port-offset 100."
+
+
+def command_for(role: Role) -> list[str]:
+    if role == "worker" and not all(map(find_spec, ("torch", "transformers", "peft"))):
+        raise Invalid("A worker needs the `train` extra. Install evomesh with `[train]`, or run without workers.")
+    return [sys.executable, "-P", "-m", _PACKAGES[role]]  # -P: files in the current folder shadow no module
+
+
+class LocalMesh:
+    def __init__(self, settings: Settings, workers: int, port_offset: int, say: Callable[[str], None]) -> None:
+        self._settings, self._workers, self._say = settings, workers, say
+        self._nats_port = NATS_PORT + port_offset
+        self._plan: dict[str, tuple[Role, int]] = {
+            **{role: (role, port + port_offset) for role, port in PORTS.items() if role != "worker"},
+            **{f"worker-{n + 1}": ("worker", PORTS["worker"] + port_offset + n) for n in range(workers)},
+        }
+        self._children: list[Child] = []
+        self.nats_url = settings.nats_url or f"nats://{_LOOPBACK}:{self._nats_port}"
+        self.urls = {name: f"http://{_LOOPBACK}:{port}" for name, (_, port) in self._plan.items()}
+        self.logs = settings.home / "logs"
+
+    @contextmanager
+    def running(self, *, log_to_files: bool) -> Iterator[None]:
+        """Enters once every process is healthy."""
+        commands = {name: command_for(role) for name, (role, _) in self._plan.items()}
+        for name, (_, port) in self._plan.items():
+            listen(_LOOPBACK, port, f"the {name}", _SHIFT).close()
+        if self._settings.nats_url:
+            asyncio.run(self._check_broker())
+        else:
+            cure = f"{_SHIFT} If it is a NATS server with JetStream, you can set NATS_URL to use it."
+            listen(_LOOPBACK, self._nats_port, "NATS", cure).close()
+
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                fcntl.flock(
+                    stack.enter_context((self._settings.home / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
+                )
+            except BlockingIOError as error:
+                raise Conflict(f"Another mesh uses {self._settings.home}. Stop it, or set EVOMESH_HOME.") from error
+            stack.callback(self._stop)
+            if not self._settings.nats_url:
+                store = ["-js", "-sd", str(self._settings.home / "nats")]
+                command = [str(find_nats_server(self._say)), "-a", _LOOPBACK, "-p", str(self._nats_port), *store]
+                self._children.append(Child("broker", command, {}, self.logs / "broker.log"))
+            for name, (_, port) in self._plan.items():
+                log = self.logs / f"{name}.log" if log_to_files else None
+                self._children.append(Child(name, commands[name], self._environment(port), log))
+            self._await_health()
+            yield
+
+    def revive(self) -> None:
+        for child in self._children:
+            child.revive(self._say)
+
+    def _environment(self, port: int) -> dict[str, str]:
+        environment = {"NATS_URL": self.nats_url, "EVOMESH_HOST": _LOOPBACK, "EVOMESH_PORT": str(port)}
+        if self._workers > 1 and "OMP_NUM_THREADS" not in os.environ:  # threads that fight for a core spin
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            environment["OMP_NUM_THREADS"] = str(max(1, cores // self._workers))
+        return environment
+
+    async def _check_broker(self) -> None:
+        try:
+            client = await connect(self.nats_url, "evomesh")
+        except Unavailable as error:
+            return self._say(f"{error}. Waiting for it.")
+        try:
+            with suppress(*NATS_ERRORS):
+                await list_streams(client.jetstream())
+                await client.request(rpc_subject(COORDINATOR, "jobs"), b'{"limit": 1}', timeout=2)
+                raise Conflict(
+                    f"A mesh runs on {without_secrets(self.nats_url)} already. Use it with `evomesh train`, or unset "
+                    "NATS_URL to start a separate one."
+                )
+        finally:
+            await disconnect(client)
+
+    def _await_health(self) -> None:
+        waiting = list(self.urls.values())
+        with httpx2.Client(trust_env=False, timeout=1) as http:
+            while waiting:
+                for child in self._children:
+                    if (child.process.poll() or 0) > 0:  # it gave up, and would again
+                        cause = (
+                            child.log.read_text(errors="replace").strip().rpartition("\n")[2]
+                            if child.log
+                            else "see above"
+                        )
+                        raise EvomeshError(f"The {child.name} did not start: {cause}")
+                self.revive()
+                with suppress(httpx2.HTTPError):
+                    if http.get(f"{waiting[0]}/healthz").is_success:
+                        waiting.pop(0)
+                        continue
+                time.sleep(0.1)
+
+    def _stop(self) -> None:
+        # Workers go first, to hand their runs back while the coordinator and the broker still listen.
+        workers = [child for child in self._children if child.name.startswith("worker")]
+        stop(workers)
+        stop([child for child in self._children if child.name in PORTS])
+        stop(self._children)
