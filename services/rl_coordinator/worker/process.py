@@ -19,10 +19,10 @@ from pydantic import BaseModel
 
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR
-from evomesh.messaging.bus import Job
 from evomesh.messaging.rpc import call
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
+from evomesh.tasks import Job, wait_at_most
 from evomesh.training import hardware
 from evomesh.training.base_models import default_model
 from evomesh.validation import shorten
@@ -113,8 +113,7 @@ class Worker(Process):
             with suppress(EvomeshError):
                 if not self._stopping and (granted := await call(self.bus, COORDINATOR, "claim", claim)):
                     return Grant.model_validate(granted)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._offered.wait(), _POLL_SECONDS)
+            await wait_at_most(self._offered, _POLL_SECONDS)
 
     async def _attempt(self, grant: Grant) -> tuple[str, str] | None:
         """Returns what to tell the coordinator, and why, if the attempt went wrong."""

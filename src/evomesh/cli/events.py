@@ -19,8 +19,9 @@ from evomesh.clock import now
 from evomesh.errors import Invalid
 from evomesh.events.topics import TOPICS, any_version, find_topic
 from evomesh.events.wire import unwrap
-from evomesh.messaging.bus import Bus, Job, connect, disconnect
+from evomesh.messaging.bus import Bus, connect, disconnect
 from evomesh.settings import Settings
+from evomesh.tasks import Job, race
 from evomesh.validation import parse_json, shorten
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input"
@@ -52,7 +53,7 @@ def tail(arguments: Namespace, settings: Settings) -> None:
         asyncio.run(_tail(settings.broker_url, list(subjects), as_json=arguments.json))
 
 
-async def _tail(url: str, subjects: list[str], *, as_json: bool) -> NoReturn:
+async def _tail(url: str, subjects: list[str], *, as_json: bool) -> None:
     await disconnect(await connect(url, "evomesh"))  # a wrong address is an error now; a later outage is sat out
     messages: asyncio.Queue[Msg] = asyncio.Queue()
 
@@ -63,12 +64,11 @@ async def _tail(url: str, subjects: list[str], *, as_json: bool) -> NoReturn:
         say("Listening.")
         return []
 
-    connection = asyncio.create_task(Bus(url, "evomesh").run(subscribe))
-    try:
+    async def show() -> NoReturn:
         while True:
             _print_message(await messages.get(), as_json=as_json)
-    finally:
-        connection.cancel()
+
+    await race(show, lambda: Bus(url, "evomesh").run(subscribe))
 
 
 def _print_message(message: Msg, *, as_json: bool) -> None:

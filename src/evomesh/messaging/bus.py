@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import nats.errors
 from nats.aio.client import Client
 
 from evomesh.errors import EvomeshError, Unavailable
+from evomesh.tasks import Job, race
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[], Coroutine[Any, Any, None]]
 NATS_ERRORS = (nats.errors.Error, OSError)  # asyncio's TimeoutError is an OSError
 
 _RETRY_SECONDS = 0.5
@@ -77,8 +77,7 @@ class Bus:
         while True:
             try:
                 await self._session(prepare)
-            except* (EvomeshError, *NATS_ERRORS) as group:
-                error = group.exceptions[0]
+            except (EvomeshError, *NATS_ERRORS) as error:
                 problem = str(error) if isinstance(error, EvomeshError) else f"NATS failed: {error!r}"
                 if problem != self.problem:
                     log.warning("%s. Trying again.", problem.rstrip("."))
@@ -93,11 +92,8 @@ class Bus:
             await client.flush()
             self._client, self.problem = client, None
             log.info("Connected to NATS at %s", without_secrets(self._url))
-            async with asyncio.TaskGroup() as tasks:
-                for job in jobs:
-                    tasks.create_task(job())
-                await closed.wait()
-                raise Unavailable("The connection to NATS was lost")
+            await race(closed.wait, *jobs)
+            raise Unavailable("The connection to NATS was lost")
         finally:
             self._client, self.problem = None, self.problem or "The connection to NATS was closed"
             await disconnect(client)

@@ -15,9 +15,9 @@ from prometheus_client import CollectorRegistry, Counter
 from sqlalchemy import Connection, insert, select, update
 
 from evomesh.errors import Unavailable
-from evomesh.messaging.bus import Job
 from evomesh.messaging.mailbox import Delivery, Handler, Mailbox, Outcome, T
 from evomesh.messaging.streams import Route, consumer_name, ensure_consumers, ensure_streams
+from evomesh.tasks import Job
 
 log = logging.getLogger(__name__)
 

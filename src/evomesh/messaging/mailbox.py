@@ -79,11 +79,9 @@ class Mailbox:
         self.database = Database(home / "databases" / f"{self._prefix}.sqlite3")
         self.tables = MailboxTables(self._prefix)
 
-    async def migrate(self, own_migrations: Path) -> None:
-        await self.database.migrate(
-            Path(__file__).parent / "migrations", self._prefix, f"{self._prefix}_mailbox_version"
-        )
-        await self.database.migrate(own_migrations, self._prefix, f"{self._prefix}_version")
+    def migrate(self, own_migrations: Path) -> None:
+        self.database.migrate(Path(__file__).parent / "migrations", self._prefix, f"{self._prefix}_mailbox_version")
+        self.database.migrate(own_migrations, self._prefix, f"{self._prefix}_version")
 
     async def transact(self, work: Callable[[Transaction], T]) -> T:
         def run(sql: Connection) -> tuple[T, Transaction]:

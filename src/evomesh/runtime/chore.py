@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NoReturn
 
 from evomesh.errors import Unavailable
+from evomesh.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -28,5 +28,4 @@ class Chore:
                 log.debug("Waiting: %s", error)  # /healthz reports it
             except OSError:
                 log.exception("Background work failed, and will be tried again")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), self._every)
+            await wait_at_most(self._woken, self._every)

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -19,9 +20,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Pro
 
 from evomesh import __version__
 from evomesh.errors import EvomeshError, Unavailable
-from evomesh.messaging.bus import Bus, Job
+from evomesh.messaging.bus import Bus
 from evomesh.runtime.ports import listen
 from evomesh.settings import PORTS, Role, Settings, load_settings
+from evomesh.tasks import Job, race
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +64,17 @@ class Process:
 
     async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
         server = _Server(uvicorn.Config(self.api, log_config=None, lifespan="off", timeout_graceful_shutdown=2))
-        async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(server.serve([listener]))
-            running = [tasks.create_task(self.bus.run(self.prepare)), *(tasks.create_task(job()) for job in self.jobs)]
-            await stopping.wait()
-            server.should_exit = True
-            await self.stop()
-            await serving
-            for task in running:
-                task.cancel()
+
+        async def serve_http() -> None:
+            serving = asyncio.create_task(server.serve([listener]))
+            try:
+                await stopping.wait()
+                await self.stop()
+            finally:
+                server.should_exit = True
+                await serving
+
+        await race(serve_http, partial(self.bus.run, self.prepare), *self.jobs)
 
     async def _healthz(self) -> JSONResponse:
         health = await self.health()

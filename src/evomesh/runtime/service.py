@@ -15,7 +15,6 @@ from sqlalchemy import func, select
 from evomesh.clock import now
 from evomesh.errors import Unavailable
 from evomesh.events.topics import ServiceName
-from evomesh.messaging.bus import Job
 from evomesh.messaging.courier import Courier
 from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
 from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
@@ -23,6 +22,7 @@ from evomesh.messaging.rpc import Responder
 from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
+from evomesh.tasks import Job
 
 
 class Service(Process):
@@ -53,7 +53,7 @@ class Service(Process):
 
     async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
         with closing(self.database):
-            await self.mailbox.migrate(self._migrations)
+            self.mailbox.migrate(self._migrations)
             await super().serve(listener, stopping)
 
     async def prepare(self, client: Client) -> Sequence[Job]:

@@ -51,7 +51,9 @@ class Database:
         """Run the function in a transaction, which commits unless it raises."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
 
-    async def migrate(self, versions: Path, prefix: str, version_table: str) -> None:
+    def migrate(self, versions: Path, prefix: str, version_table: str) -> None:
+        """Not in the thread: Alembic keeps its state in globals."""
+
         def upgrade(sql: Connection) -> None:
             config = Config(attributes={"connection": sql, "prefix": prefix, "version_table": version_table})
             config.set_main_option("path_separator", "newline")
@@ -63,7 +65,7 @@ class Database:
             command.upgrade(config, "head")
 
         try:
-            await self.run(upgrade)
+            self._transact(upgrade)
         except CommandError as error:
             raise Invalid(f"{self._file} was written by a newer evomesh ({error}). Upgrade to open it.") from error
 

@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""Checks a running stack from outside: Prometheus sees every process, and one bare event ends in published weights.
+
+It needs only Python. It trains a real run, which takes a few minutes.
+"""
+
+import argparse
+import json
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
+
+JOBS = {"evo-controller", "rl-coordinator", "hf-publisher", "worker"}
+REQUEST = b'{"environment": "fetch"}'
+
+
+def get(url: str) -> Any:
+    with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
+        return json.load(response)
+
+
+def check_prometheus(url: str) -> None:
+    deadline = time.monotonic() + 60  # it may not have scraped yet
+    while True:
+        samples = get(f"{url}/api/v1/query?query=up")["data"]["result"]
+        down = {sample["metric"]["job"] for sample in samples if sample["value"][1] != "1"}
+        missing = JOBS - ({sample["metric"]["job"] for sample in samples} - down)
+        if not missing:
+            return print(f"Prometheus shows as up: {', '.join(sorted(JOBS))}")
+        if time.monotonic() > deadline:
+            sys.exit(f"Prometheus does not show as up: {', '.join(sorted(missing))}")
+        time.sleep(2)
+
+
+def request_and_listen(url: str, timeout: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Send the event in NATS's text protocol, and yield each subject and payload that follows."""
+    address, deadline = urlsplit(url), time.monotonic() + timeout
+    with (
+        socket.create_connection((address.hostname, address.port or 4222), 10) as broker,
+        broker.makefile("rb") as lines,
+    ):
+        login = (
+            {"user": address.username, "pass": address.password}
+            if address.password
+            else {"auth_token": address.username}
+        )
+        broker.sendall(b"CONNECT %b\r\nSUB agentgym.> 1\r\n" % json.dumps({"verbose": False, **login}).encode())
+        broker.sendall(b"PUB agentgym.train.requested.v1 %d\r\n%b\r\n" % (len(REQUEST), REQUEST))
+        while (left := deadline - time.monotonic()) > 0:
+            broker.settimeout(left)
+            line = lines.readline()
+            if not line or line.startswith(b"-ERR"):
+                sys.exit(f"NATS closed the connection: {line.decode().strip()}")
+            if line.startswith(b"PING"):
+                broker.sendall(b"PONG\r\n")
+            elif line.startswith(b"MSG"):
+                _, subject, *_, size = line.split()
+                try:
+                    event = json.loads(lines.read(int(size) + 2))
+                    yield subject.decode(), dict(event.get("payload", event))
+                except (ValueError, TypeError, AttributeError):
+                    continue  # someone else's broken message
+        raise TimeoutError
+
+
+def check_run(nats: str, coordinator: str, timeout: float) -> None:
+    older = {job["run_id"] for job in get(f"{coordinator}/agentgym/train/jobs?limit=1000")["jobs"]}
+    ours = None
+    for subject, payload in request_and_listen(nats, timeout):
+        run_id = payload.get("training_run_id")
+        if not ours and subject == "agentgym.train.started.v1" and run_id not in older:
+            ours = run_id
+        if not ours or run_id != ours:
+            continue
+        print(subject, run_id, payload.get("step", ""), flush=True)
+        if "reason" in payload:
+            sys.exit(f"The run ended without weights: {payload['reason']}")
+        if subject == "agentgym.model.published.v1":
+            if not payload.get("model_url"):
+                sys.exit(f"No weights were published: {payload['gate']['reason']}")
+            return print(f"Weights are published at {payload['model_url']}. {payload['gate']['reason']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--nats", default="nats://127.0.0.1:4222", help="the broker")
+    parser.add_argument("--coordinator", default="http://127.0.0.1:8114", help="the coordinator")
+    parser.add_argument("--prometheus", default="http://127.0.0.1:9090", help="Prometheus, or '' for a stack without")
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds for the run")
+    arguments = parser.parse_args()
+    try:
+        print(f"The coordinator is {get(f'{arguments.coordinator}/healthz')['status']}")
+        if arguments.prometheus:
+            check_prometheus(arguments.prometheus)
+        check_run(arguments.nats, arguments.coordinator, arguments.timeout)
+    except TimeoutError:
+        sys.exit("No weights were published in time.")
+    except OSError as error:
+        sys.exit(f"The stack does not answer: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+global:
+  scrape_interval: 5s
+
+scrape_configs:
+  - job_name: evo-controller
+    static_configs:
+      - targets: ["evo-controller:8113"]
+  - job_name: rl-coordinator
+    static_configs:
+      - targets: ["rl-coordinator:8114"]
+  - job_name: hf-publisher
+    static_configs:
+      - targets: ["hf-publisher:8115"]
+  - job_name: worker
+    static_configs:
+      - targets: ["worker:8116"]

@@ -1,0 +1,120 @@
+name: evomesh
+
+x-container: &container
+  restart: unless-stopped
+  logging:
+    driver: json-file
+    options:
+      max-size: 10m
+      max-file: "3"
+
+x-often: &often
+  interval: 10s
+  timeout: 5s
+  retries: 3
+  start_period: 60s
+
+# Settings come from your shell or from .env, if there is one; env.example describes them.
+x-settings: &settings
+  NATS_URL: nats://nats:4222
+  LOG_LEVEL: ${LOG_LEVEL:-}
+  EVOMESH_WIRE: ${EVOMESH_WIRE:-}
+  EVOMESH_STARTED_IS_REQUEST: ${EVOMESH_STARTED_IS_REQUEST:-}
+  EVOMESH_LEASE_SECONDS: ${EVOMESH_LEASE_SECONDS:-}
+  AGENTGYM_BASE_MODEL: ${AGENTGYM_BASE_MODEL:-}
+  AGENTGYM_ENABLE: ${AGENTGYM_ENABLE:-}
+  AGENTGYM_TRIGGER_ON_PLATEAU: ${AGENTGYM_TRIGGER_ON_PLATEAU:-}
+  AGENTGYM_PLATEAU_WINDOW: ${AGENTGYM_PLATEAU_WINDOW:-}
+
+x-process: &process
+  <<: *container
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+    target: service
+  volumes:
+    - state:/data
+  depends_on:
+    - nats
+  healthcheck:
+    <<: *often
+    test:
+      - CMD
+      - python
+      - -c
+      - import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:" + os.environ["EVOMESH_PORT"] + "/healthz")
+
+services:
+  nats:
+    <<: *container
+    image: nats:2.12-alpine
+    command: ["--jetstream", "--store_dir", "/data", "--http_port", "8222"]
+    ports:
+      - 127.0.0.1:4222:4222
+    volumes:
+      - nats:/data
+    healthcheck:
+      <<: *often
+      test: ["CMD", "wget", "-q", "-Y", "off", "-O", "/dev/null", "http://127.0.0.1:8222/healthz"]
+
+  evo-controller:
+    <<: *process
+    command: ["evomesh", "serve", "controller"]
+    environment:
+      <<: *settings
+      EVOMESH_PORT: 8113
+    ports:
+      - 127.0.0.1:8113:8113
+
+  rl-coordinator:
+    <<: *process
+    command: ["evomesh", "serve", "coordinator"]
+    environment:
+      <<: *settings
+      EVOMESH_PORT: 8114
+    ports:
+      - 127.0.0.1:8114:8114
+
+  hf-publisher:
+    <<: *process
+    command: ["evomesh", "serve", "publisher"]
+    environment:
+      <<: *settings
+      EVOMESH_PORT: 8115
+    ports:
+      - 127.0.0.1:8115:8115
+
+  worker:
+    <<: *process
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: worker
+    environment:
+      <<: *settings
+      EVOMESH_PORT: 8116
+      EVOMESH_MODEL_ALIASES: ${EVOMESH_MODEL_ALIASES:-}
+      HF_TOKEN: ${HF_TOKEN:-}
+    ports:
+      - 127.0.0.1:8116:8116
+    volumes:
+      - state:/data
+      - models:/cache
+
+  prometheus:
+    <<: *container
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    healthcheck:
+      <<: *often
+      test: ["CMD", "wget", "-q", "-Y", "off", "-O", "/dev/null", "http://127.0.0.1:9090/-/ready"]
+
+volumes:
+  nats:
+  state:
+  models:
+  prometheus:

@@ -1,0 +1,63 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from evomesh.local.nats_server import find_nats_server
+from evomesh.settings import Settings
+from tests.support import models
+from tests.support.broker import Broker, Outsider
+from tests.support.mesh import Mesh
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and os.environ.get("CI"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Neither the developer's settings nor their .env reach a test."""
+    monkeypatch.chdir(tmp_path)
+    for field in Settings.model_fields.values():
+        monkeypatch.delenv(field.alias, raising=False)
+
+
+@pytest.fixture(scope="session")
+def nats_server():
+    return find_nats_server(print)
+
+
+@pytest.fixture(scope="session")
+def novice(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("novice")
+    models.novice(folder)
+    return folder
+
+
+@pytest.fixture
+def broker(nats_server, tmp_path):
+    broker = Broker(nats_server, tmp_path / "broker")
+    broker.start()
+    yield broker
+    broker.kill()
+
+
+@pytest.fixture
+async def outsider(broker):
+    outsider = await Outsider().connect(broker.url)
+    yield outsider
+    await outsider.client.close()
+
+
+@pytest.fixture
+async def mesh(broker, tmp_path):
+    mesh = Mesh(broker, tmp_path / "a home [1] 100%")
+    yield mesh
+    await mesh.stop()

@@ -1,0 +1,179 @@
+import asyncio
+import json
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import pytest
+from datasets import load_dataset
+from huggingface_hub import DatasetCard, ModelCard
+
+from evomesh.gate import FEWEST_TASKS, judge
+from tests.support.broker import subject, until
+
+BENCHMARK = "skills.pipeline.model-benchmark-viz.v1"
+
+
+@pytest.fixture
+async def mesh(mesh, novice):
+    mesh.settings["EVOMESH_MODEL_ALIASES"] = {"tiny": novice}
+    await mesh.start("coordinator", "worker", "publisher")
+    return mesh
+
+
+def folder(url):
+    return Path(url2pathname(urlsplit(url).path))
+
+
+async def settled(outsider):
+    """Jobs are done in order, so once this one is refused, all before it are done."""
+    await outsider.drained("hf-publisher", "train.completed")
+    count = len(outsider.events("publish.failed", "marker")) + 1
+    await outsider.send("publish.requested", {"training_run_id": "marker"})
+    await outsider.wait("publish.failed", "marker", count)
+
+
+def outcomes(won, lost, tied=0):
+    before = [False] * won + [True] * lost + [True] * tied
+    after = [True] * won + [False] * lost + [True] * tied
+    return dict(enumerate(before)), dict(enumerate(after))
+
+
+@pytest.mark.parametrize(
+    ("won", "lost", "p_value"),
+    [(0, 0, 1), (4, 0, 1 / 16), (5, 0, 1 / 32), (8, 2, 56 / 1024), (9, 1, 11 / 1024), (0, 9, 1)],
+)
+def test_the_gate_is_an_exact_sign_test(won, lost, p_value):
+    gate = judge(*outcomes(won, lost, tied=20))
+    assert (gate.p_value, gate.passed, gate.tasks) == (p_value, p_value <= 0.05, won + lost + 20)
+
+
+def test_the_gate_needs_enough_tasks_and_leaves_faults_out():
+    before, after = outcomes(FEWEST_TASKS, 0)
+    assert judge(before, after).passed
+    assert not judge(before | {0: None}, after).passed
+    assert judge(*outcomes(10_000, 0)).passed
+
+
+async def test_both_repositories_load_with_the_usual_libraries(mesh, outsider, novice, tmp_path, capsys):
+    await mesh.train("run")
+    published = await outsider.wait("model.published")
+    model, dataset = folder(published["model_url"]), folder(published["repo_url"])
+    assert (published["dataset_id"], published["gate"]["passed"], "hf_id" in published) == (
+        "local/agentgym-run",
+        True,
+        False,
+    )
+    assert (await outsider.wait(BENCHMARK))["repo_url"] == published["repo_url"]
+    assert (await mesh.status("run"))["publication"] == {"status": "published", "reason": None, "event": published}
+    for file in (*model.iterdir(), *dataset.rglob("*.*")):
+        assert str(novice).encode() not in file.read_bytes(), file
+
+    # datasets reads a path as a pattern, and this home's name is an awkward one.
+    copy = shutil.copytree(dataset, tmp_path / "dataset")
+    splits = await asyncio.to_thread(load_dataset, str(copy), cache_dir=tmp_path / "cache")
+    assert (len(splits["train"]), len(splits["test"]), published["trajectory_count"]) == (160, 32, 192)
+    assert not set(splits["train"]["task_id"]) & set(splits["test"]["task_id"])
+    assert "evomesh" in DatasetCard.load(dataset / "README.md").data.tags
+
+    card = ModelCard.load(model / "README.md")
+    assert (card.data.library_name, card.data.datasets) == ("peft", ["local/agentgym-run"])
+    shutil.copytree(model, tmp_path / "model")
+    shutil.copytree(novice, tmp_path / "model" / "tiny")  # where a reader of the card has the base model
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path / "model")
+        exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1])
+    assert re.fullmatch(r"find \w+\n", capsys.readouterr().out)
+
+
+async def test_a_model_that_learnt_nothing_is_held_back_and_its_dataset_is_not(mesh, outsider):
+    await mesh.train("both", steps=1, learning_rate=1e-9)
+    await mesh.train("model", steps=1, learning_rate=1e-9, publish="model")
+    published = await outsider.wait("model.published", "both")
+    assert (published["gate"]["passed"], "model_url" in published) == (False, False)
+    assert folder(published["repo_url"]).is_dir()
+    assert "did not pass the gate" in (await outsider.wait("publish.failed", "model"))["reason"]
+    assert not (mesh.home / "published" / "models").exists()
+
+
+async def test_a_run_chooses_what_is_published(mesh, outsider):
+    for choice in ("none", "model", "dataset"):
+        await mesh.train(choice, publish=choice)
+    await outsider.wait("model.published", "dataset")
+    written = {path.relative_to(mesh.home / "published").as_posix() for path in mesh.home.glob("published/*/local/*")}
+    assert written == {"models/local/agentgym-model", "datasets/local/agentgym-dataset"}
+    assert [event["training_run_id"] for event in outsider.events("model.published")] == ["model", "dataset"]
+    assert (await mesh.status("none"))["publication"] is None
+
+
+async def test_an_outside_completed_is_ignored_for_a_run_of_ours(mesh, outsider):
+    await mesh.stop("worker")
+    await mesh.train("run")
+    forged = {"training_run_id": "run", "mean_reward": -9, "model_id": "org/other"}
+    await outsider.send("train.completed", forged)
+    await settled(outsider)
+    assert (outsider.events("model.published"), outsider.events("publish.failed", "run")) == ([], [])
+    assert (await mesh.status("run"))["status"] == "pending"
+
+    await mesh.start("worker")
+    assert (await outsider.wait("model.published"))["model_id"] == "tiny"
+    await outsider.send("train.completed", forged)
+    await outsider.send("publish.requested", {"training_run_id": "run"})
+    await settled(outsider)
+    assert len(outsider.events("model.published")) == len(outsider.events(BENCHMARK)) == 1
+
+
+async def test_a_run_from_another_trainer_is_answered(mesh, outsider):
+    await outsider.send("train.completed", {"training_run_id": "theirs", "trajectory_ids": ["episode-1"]})
+    assert "did not train" in (await outsider.wait("publish.failed", "theirs"))["reason"]
+
+
+async def test_a_job_waits_for_the_coordinator(mesh, outsider):
+    await mesh.stop("publisher")
+    await mesh.train("run")
+    await outsider.wait("train.completed")
+    assert (await mesh.status("run"))["publication"]["status"] == "unknown"
+    await mesh.stop("coordinator")
+    await mesh.start("publisher")
+    await outsider.drained("hf-publisher", "train.completed")
+    await mesh.stop("publisher")
+    await mesh.start("publisher", "coordinator")
+    assert (await outsider.wait("model.published"))["gate"]["passed"]
+
+
+async def test_a_crash_between_writing_and_announcing_writes_nothing_twice(mesh, outsider):
+    await mesh.train("run")
+    first = await outsider.wait("model.published")
+    await mesh.stop("publisher")
+    with closing(sqlite3.connect(mesh.home / "databases" / "publisher.sqlite3")) as database, database:
+        database.execute("DELETE FROM publisher_publications")
+    written = folder(first["model_url"]).stat().st_ino
+    await mesh.start("publisher")
+    await outsider.send("publish.requested", {"training_run_id": "run"})
+    second = await outsider.wait("model.published", count=2)
+    assert (second["model_url"], folder(second["model_url"]).stat().st_ino) == (first["model_url"], written)
+
+
+async def test_another_runs_repository_is_never_overwritten(mesh, outsider):
+    theirs = mesh.home / "published" / "models" / "local" / "agentgym-run"
+    theirs.mkdir(parents=True)
+    await mesh.train("run")
+    published = await outsider.wait("model.published")
+    assert json.loads((folder(published["model_url"]) / "adapter_config.json").read_text())["r"] == 8
+    assert list(theirs.iterdir()) == []
+
+
+async def test_a_lasting_failure_is_announced_and_can_be_tried_again(mesh, outsider):
+    (obstacle := mesh.home / "published").write_text("a file, where a folder should be")
+    await mesh.train("run")
+    assert subject("publish.requested") in (await outsider.wait("publish.failed", "run"))["reason"]
+    assert (await mesh.status("run"))["publication"]["status"] == "failed"
+    obstacle.unlink()
+    await outsider.send("publish.requested", {"training_run_id": "run"})
+    assert "model_url" in await outsider.wait("model.published")
+    assert await until(lambda: mesh.publisher.metric("evomesh_publications_total", outcome="with_weights")) == 1

@@ -1,0 +1,66 @@
+from tests.support.broker import envelope, subject, until
+
+FETCH = {"environment": "fetch"}
+SERVICES = ("coordinator", "publisher", "controller")
+
+
+async def test_bad_events_are_rejected_and_kept_and_hold_up_nothing(mesh, outsider):
+    await mesh.start(*SERVICES)
+    bad = [
+        ("train.requested", b"{oops", "not JSON"),
+        ("train.requested", b"", "not JSON"),
+        ("train.requested", FETCH | {"steps": 0}, "steps"),
+        ("train.requested", FETCH | {"training_run_id": "../x"}, "training_run_id"),
+        ("train.requested", envelope("train.requested", FETCH, version="v9"), "version"),
+        ("agentgym.train.requested.v2", FETCH, "version"),
+        ("train.requested", b"\xff" * (2**20 - 10), "not JSON"),
+    ]
+    for name, body, _ in bad:
+        await outsider.send(name, body)
+    await outsider.send("train.requested", FETCH | {"training_run_id": "good"})
+
+    await outsider.wait("event.rejected", count=len(bad))
+    for (name, _, reason), event in zip(bad, outsider.events("event.rejected"), strict=True):
+        assert (event["subject"], reason in event["reason"]) == (subject(name), True)
+    assert outsider.events("event.rejected")[0]["body"] == "{oops"
+    assert {row["id"] for row in await mesh.rejected()} == {
+        e["rejection_id"] for e in outsider.events("event.rejected")
+    }
+    assert [job["run_id"] for job in await until(mesh.jobs)] == ["good"]
+    assert "v2" not in (await mesh.coordinator.http.get("/metrics")).text, "labels come from our subjects alone"
+
+
+async def test_a_bad_message_is_rejected_once_and_a_rejection_never(mesh, outsider):
+    await mesh.start(*SERVICES)
+    bad = envelope("train.completed", {"training_run_id": 5})  # two services take this subject
+    await outsider.send("train.completed", bad)
+    await outsider.send("train.completed", bad)
+    await outsider.send("event.rejected", b"{oops")
+    for service in ("hf-publisher", "evo-controller"):
+        await outsider.drained(service, "train.completed")
+    await outsider.send("train.completed", b"last")
+    await outsider.send("fitness.reported", b"last")
+    await outsider.send("train.requested", b"last")
+    await until(lambda: sum(event["body"] == "last" for event in outsider.events("event.rejected")) == 3)
+    assert len(outsider.events("event.rejected")) == len(await mesh.rejected()) == 4
+
+
+async def test_replay_needs_a_valid_message_and_works_once(mesh, outsider):
+    await mesh.start(*SERVICES)
+    await outsider.send("fitness.reported", FETCH | {"fitness": "high"})
+    path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
+    post, mended = mesh.coordinator.http.post, FETCH | {"fitness": 0.9}
+
+    still_bad = await post(path)
+    assert (still_bad.status_code, "still invalid (fitness: " in still_bad.json()["detail"]) == (422, True)
+    sent = (await post(path, json={"payload": mended})).json()
+    assert await outsider.wait("fitness.reported") == mended
+    assert [row["replayed_as"] for row in await mesh.rejected()] == [sent["id"]]
+    assert (await post(path, json={"payload": mended})).status_code == 409
+    assert (await post("/events/rejected/nothing/replay")).status_code == 404
+
+
+async def test_the_list_says_which_services_are_missing(mesh):
+    await mesh.start("coordinator", "publisher")
+    assert (await mesh.coordinator.http.get("/events/rejected")).json()["unavailable"] == ["evo-controller"]
+    assert (await mesh.coordinator.http.post("/events/rejected/any/replay")).status_code == 503

@@ -1,0 +1,61 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from evomesh.errors import Invalid
+from evomesh.settings import Settings, load_settings
+from tests.support.broker import ROOT
+
+NAMES = {field.alias for field in Settings.model_fields.values()}
+
+
+def test_env_example_lists_every_setting_with_its_default():
+    lines = re.findall(r"^# ([A-Z_]+=.*)$", (ROOT / "env.example").read_text(), re.MULTILINE)
+    assert sorted(line.partition("=")[0] for line in lines) == sorted(NAMES)
+    defaults = load_settings().model_dump()
+    Path(".env").write_text("\n".join(lines))
+    assert load_settings().model_dump() == defaults
+
+
+def test_compose_passes_on_every_setting_that_it_does_not_fix():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
+    passed = {name for service in services for name in service.get("environment", {})}
+    assert passed == NAMES - {"EVOMESH_URL", "EVOMESH_HOME", "EVOMESH_HOST"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_dotenv_as_people_save_it(encoding):
+    lines = (
+        "AGENTGYM_PLATEAU_WINDOW=7  # wider",
+        "HF_TOKEN=  # yours",
+        "NATS_URL=",
+        "export LOG_LEVEL='debug'",
+        "OTHER=é",
+    )
+    Path(".env").write_bytes("\r\n".join([*lines, "EVOMESH_MODEL_ALIASES= # none"]).encode(encoding))
+    found = load_settings()
+    assert (found.plateau_window, found.hf_token, found.nats_url, found.log_level) == (7, None, None, "DEBUG")
+
+
+def test_the_environment_wins_unless_it_is_empty(monkeypatch):
+    Path(".env").write_text("EVOMESH_WIRE=bare\nAGENTGYM_PLATEAU_WINDOW=7")
+    monkeypatch.setenv("EVOMESH_WIRE", "")
+    monkeypatch.setenv("AGENTGYM_PLATEAU_WINDOW", "9")
+    assert (load_settings().wire, load_settings().plateau_window) == ("bare", 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("EVOMESH_WIRE", "xml"),
+        ("EVOMESH_PORT", "0"),
+        ("EVOMESH_MODEL_ALIASES", "{a"),
+        ("AGENTGYM_BASE_MODEL", "/models/x"),
+    ],
+)
+def test_a_wrong_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(Invalid, match=name):
+        load_settings()
