@@ -24,7 +24,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
         """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
         return await coordinator.start_run(*read_start(body, run_id))
 
-    @routes.get("/status/{run_id}")
+    @routes.get("/status/{run_id:path}")
     async def status(run_id: str) -> Any:
         return await coordinator.status(_ref(run_id))
 
@@ -33,7 +33,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
         """The newest runs first."""
         return await coordinator.list_runs(validate(JobsQuery, {"status": status or None, "limit": limit}))
 
-    @routes.post("/cancel/{run_id}")
+    @routes.post("/cancel/{run_id:path}")
     async def cancel(run_id: str) -> Any:
         return await coordinator.cancel(_ref(run_id))
 

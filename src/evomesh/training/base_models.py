@@ -1,6 +1,8 @@
 """From a model's name to its files, refusing one that can't be trained here before its weights are downloaded."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,21 +93,28 @@ def _download(name: str, revision: str | None, token: str | None, pulse: Callabl
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
     _require_fit(name, folder)
-    for file in files:
+    for file in sorted(files, key=_is_weights):
         if file in _SMALL_FILES or _is_weights(file):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
 
 
 def _cached(name: str, revision: str | None) -> BaseModelFiles:
-    try:
+    with suppress(LocalEntryNotFoundError):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True))
-    except LocalEntryNotFoundError as error:
-        raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
-            f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
-            "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
-        ) from error
-    return _check(BaseModelFiles(name, folder, folder.name))
+        if _is_whole(folder):
+            return _check(BaseModelFiles(name, folder, folder.name))
+    raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
+        f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
+        "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
+    )
+
+
+def _is_whole(folder: Path) -> bool:
+    """A download that was cut short lacks weights, which come last."""
+    index = folder / "model.safetensors.index.json"
+    weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all((folder / file).exists() for file in weights)
 
 
 def _check(model: BaseModelFiles) -> BaseModelFiles:

@@ -1,0 +1,95 @@
+"""Runs `evomesh demo`, then plays the published adapter with peft and plain `generate()`.
+
+Exits with 1 unless every seed goes from under 40% to 90% or more, and `generate()` agrees within 5 points.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import psutil
+
+from evomesh.environments.base import Task
+from evomesh.environments.fetch import Fetch
+
+
+def run_demo(seed: int, offset: int, home: str) -> tuple[dict[str, Any], float, float]:
+    """What it printed, its seconds, and the worker's peak memory in GB."""
+    command = [sys.executable, "-m", "evomesh", "demo", "--json", "--seed", str(seed), "--port-offset", str(offset)]
+    started, peak, printed = time.monotonic(), 0, Path(home) / "printed.json"
+    with printed.open("w") as output:
+        demo = psutil.Popen(command, env=os.environ | {"EVOMESH_HOME": home}, stdout=output, stdin=subprocess.DEVNULL)
+    while demo.poll() is None:
+        with suppress(psutil.Error):
+            workers = [child for child in demo.children() if child.cmdline()[-1:] == ["rl_coordinator.worker"]]
+            peak = max([peak, *(worker.memory_info().rss for worker in workers)])
+        time.sleep(0.25)  # the worker keeps freed memory until its run ends, so sampling sees the peak
+    if demo.returncode:
+        sys.exit("The demo failed.")
+    return json.loads(printed.read_text()), time.monotonic() - started, peak / 1e9
+
+
+async def play_plainly(published: dict[str, Any]) -> float:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    adapter, dataset = (Path(url2pathname(urlsplit(published[key]).path)) for key in ("model_url", "repo_url"))
+    tokenizer = AutoTokenizer.from_pretrained(published["model_id"])
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(published["model_id"], dtype="float32"), adapter
+    )
+    rows = map(json.loads, (dataset / "data" / "test.jsonl").read_text().splitlines())
+    tasks = [Task(row["task_id"], row["task"]) for row in rows if row["step"] == 0]
+    solved = 0
+    for task in tasks:
+        episode = Fetch().episode(task)
+        messages, done = await episode.reset(), False
+        while not done:
+            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+            reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            feedback = await episode.step(reply)
+            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": feedback.observation}]
+            solved, done = solved + feedback.success, feedback.done
+    return solved / len(tasks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--port-offset", type=int, default=700)
+    arguments = parser.parse_args()
+    runs = []
+    for seed in arguments.seeds:
+        with TemporaryDirectory() as home:
+            printed, seconds, memory = run_demo(seed, arguments.port_offset, home)
+            scores = printed["completed"]["fitness_metrics"]
+            weights = "model_url" in printed["published"]
+            runs.append(
+                {
+                    "seed": seed,
+                    "tasks": int(scores["eval_tasks"]),
+                    "before": scores["baseline_success_rate"],
+                    "after": scores["task_success_rate"],
+                    "plain_generate": asyncio.run(play_plainly(printed["published"])) if weights else 0.0,
+                    "seconds": round(seconds),
+                    "worker_gb": round(memory, 2),
+                }
+            )
+    print(json.dumps({"model": printed["completed"]["model_id"], "runs": runs}))
+    learnt = all(run["before"] < 0.4 and run["after"] >= 0.9 for run in runs)
+    sys.exit(0 if learnt and all(abs(run["after"] - run["plain_generate"]) <= 0.05 for run in runs) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Starting and stopping: `up`, `demo` and `serve`."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.broker import contract, free_port, is_listening, until
+from tests.support.commands import EVOMESH, Up, alive, evomesh, free_offset
+
+pytestmark = pytest.mark.usefixtures("nats_server")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, *([signal.SIGKILL] if sys.platform == "linux" else [])])
+async def test_stopping_leaves_no_process_behind(tmp_path, how):
+    with Up(tmp_path, "--workers", "0") as up:
+        children = up.children()
+        assert len(children) == 4
+        up.process.send_signal(how)
+        assert up.process.wait() == (-how if how == signal.SIGKILL else 0)
+        if how == signal.SIGKILL:
+            await until(lambda: not alive(children))
+        assert alive(children) == []
+        assert "Traceback" not in up.log.read_text()
+
+
+@pytest.mark.parametrize(("port", "purpose"), [(4222, "NATS"), (8115, "the publisher"), (8117, "the worker-2")])
+def test_a_taken_port_gets_a_plain_message(port, purpose):
+    offset = free_offset()
+    with socket.create_server(("127.0.0.1", port + offset)):
+        done = evomesh("up", "--workers", 2, "--port-offset", offset)
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"evomesh: Port {port + offset}, for {purpose}, is taken.")
+
+
+def test_a_broker_without_jetstream_gets_a_plain_message(broker):
+    broker.kill()
+    broker.start(jetstream=False)
+    done = evomesh("up", "--port-offset", free_offset(), NATS_URL=broker.url)
+    assert (done.returncode, done.stderr.startswith("evomesh: The NATS server has no JetStream.")) == (1, True)
+
+
+def test_two_meshes_share_neither_a_home_nor_a_broker(broker, tmp_path):
+    with Up(tmp_path, "--workers", "0", NATS_URL=broker.url) as up:
+        assert len(up.children()) == 3
+        assert "Another mesh uses" in evomesh("up", "--port-offset", free_offset()).stderr
+        assert "A mesh runs on" in evomesh("demo", "--port-offset", free_offset(), NATS_URL=broker.url).stderr
+
+
+def test_a_process_that_cannot_start_stops_them_all(tmp_path):
+    (tmp_path / ".evomesh" / "databases").mkdir(parents=True)
+    (tmp_path / ".evomesh" / "databases" / "publisher.sqlite3").write_text("not a database" * 100)
+    done = evomesh("demo", "--port-offset", offset := free_offset())
+    assert (done.returncode, "The publisher did not start" in done.stderr, "not a database" in done.stderr) == (
+        1,
+        True,
+        True,
+    )
+    assert not is_listening(4222 + offset)
+
+
+def test_the_demo_prints_both_events(novice):
+    settings = {"EVOMESH_MODEL_ALIASES": json.dumps({"tiny": str(novice)}), "AGENTGYM_BASE_MODEL": "tiny"}
+    done = evomesh(
+        "demo", "--json", "--seed", 3, "--port-offset", offset := free_offset(), EVOMESH_WIRE="bare", **settings
+    )
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    contract("train.completed").validate(printed["completed"])
+    contract("model.published").validate(printed["published"])
+    assert printed["published"]["gate"]["passed"]
+    assert not any(is_listening(port + offset) for port in (4222, 8114, 8116))
+
+
+async def test_serve_becomes_the_process(broker, monkeypatch):
+    monkeypatch.setenv("NATS_URL", broker.url)
+    port = free_port()
+    with subprocess.Popen([*EVOMESH, "serve", "coordinator", "--port", str(port)]) as process:
+        try:
+            await until(lambda: is_listening(port))
+            assert psutil.Process(process.pid).cmdline()[-2:] == ["-m", "rl_coordinator"]
+            assert f"Port {port}, for the publisher, is taken" in evomesh("serve", "publisher", "--port", port).stderr
+        finally:
+            process.terminate()
+
+
+def test_a_client_without_a_mesh_says_how_to_start_one():
+    done = evomesh("runs", EVOMESH_URL=f"http://127.0.0.1:{free_port()}")
+    assert (done.returncode, "evomesh up" in done.stderr) == (1, True)
