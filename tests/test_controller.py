@@ -1,9 +1,13 @@
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import insert, select
 
 from evo_controller import service
+from evo_controller.tables import fitness as reports
+from evo_controller.tables import launches
 from evo_controller.triggers import is_plateau
+from evomesh.clock import now
 from tests.support.broker import until
 
 
@@ -96,3 +100,31 @@ async def test_a_request_that_never_arrived_is_sent_again(mesh, outsider, monkey
     await outsider.jetstream.purge_stream("EVOMESH")
     await mesh.start("coordinator")
     assert [job["run_id"] for job in await until(mesh.jobs)] == [run_id]
+
+
+async def test_one_bad_launch_does_not_hold_up_the_others(mesh, caplog):
+    await mesh.start("coordinator", "controller")
+    common = {"environment": "fetch", "window": [], "sent_at": now() - timedelta(hours=1)}
+    rows = [
+        common | {"run_id": name, "base_model": name, "request": {"training_run_id": name} | request}
+        for name, request in (("bad", {}), ("good", {"environment": "fetch"}))
+    ]
+    await mesh.controller.process.database.run(lambda sql: sql.execute(insert(launches), rows))
+    assert [job["run_id"] for job in await until(mesh.jobs)] == ["good"]
+    assert "Following run bad failed" in caplog.text
+
+
+async def test_old_reports_go_but_each_agent_keeps_a_window(mesh):
+    mesh.settings["AGENTGYM_PLATEAU_WINDOW"] = 2
+    await mesh.start("controller")
+    ages = {"busy": [31, 29, 2, 1], "seldom": [40, 90, 60]}
+    rows = [
+        {"environment": "fetch", "base_model": agent, "fitness": age, "reported_at": now() - timedelta(days=age)}
+        for agent in ages
+        for age in ages[agent]
+    ]
+    await mesh.controller.process.database.run(lambda sql: sql.execute(insert(reports), rows))
+    await mesh.stop()
+    await mesh.start("controller")
+    kept = await mesh.controller.process.database.run(lambda sql: list(sql.scalars(select(reports.c.fitness))))
+    assert sorted(kept) == [1, 2, 29, 40, 60]

@@ -1,19 +1,19 @@
 """The controller: store each report, apply the plateau rule, ask for a run, and follow it to its end."""
 
 import logging
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from prometheus_client import Counter, Gauge
-from sqlalchemy import Row, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from evo_controller.tables import fitness, launches
 from evo_controller.triggers import is_plateau
 from evomesh.clock import now
-from evomesh.errors import NotFound
+from evomesh.errors import NotFound, Unavailable
 from evomesh.events.payloads import FitnessReported, TrainCancelled, TrainCompleted, TrainFailed, TrainRequested
 from evomesh.events.topics import CONTROLLER, COORDINATOR
 from evomesh.events.wire import Origin
@@ -29,12 +29,14 @@ Launch = Row[*tuple[Any, ...]]
 
 _PLATEAU = "fitness_plateau"
 _ASK_AGAIN_AFTER = timedelta(minutes=1)
+_FITNESS_RETENTION = timedelta(days=30)
 
 
 class Controller(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(CONTROLLER, settings, Path(__file__).parent / "migrations")
         self._follower = self.chore(self._follow, every=5)
+        self.chore(lambda: self.database.run(partial(_prune, now(), settings.plateau_window)), every=3600)
         self.on(FitnessReported, self._on_fitness)
         self.on(TrainCompleted, self._on_end)
         self.on(TrainFailed, self._on_end)
@@ -93,15 +95,21 @@ class Controller(Service):
         in_flight = select(launches).where(launches.c.outcome.is_(None))
         for launch in await self.database.run(lambda sql: sql.execute(in_flight).all()):
             try:
-                run = RunRecord.model_validate(
-                    await call(self.bus, COORDINATOR, "record", RunRef(run_id=launch.run_id))
-                )
-            except NotFound:
-                if now() - launch.sent_at > _ASK_AGAIN_AFTER:
-                    await self.mailbox.transact(partial(_ask_again, launch))
-                continue
-            if run.status in FINAL_STATES:
-                await self.mailbox.transact(partial(self._close, launch, run))
+                await self._follow_one(launch)
+            except Unavailable:  # the same for all of them
+                raise
+            except Exception:
+                log.exception("Following run %s failed, and will be tried again", launch.run_id)
+
+    async def _follow_one(self, launch: Launch) -> None:
+        try:
+            run = RunRecord.model_validate(await call(self.bus, COORDINATOR, "record", RunRef(run_id=launch.run_id)))
+        except NotFound:
+            if now() - launch.sent_at > _ASK_AGAIN_AFTER:
+                await self.mailbox.transact(partial(_ask_again, launch))
+            return
+        if run.status in FINAL_STATES:
+            await self.mailbox.transact(partial(self._close, launch, run))
 
     def _close(self, launch: Launch, run: RunRecord, tx: Transaction) -> None:
         _change(tx, launch, outcome=run.status, ended_at=run.completed_at)
@@ -113,6 +121,17 @@ class Controller(Service):
     async def _count_in_flight(self) -> None:
         count = select(func.count()).where(launches.c.outcome.is_(None))
         self._in_flight.set(await self.database.run(lambda sql: sql.execute(count).scalar_one()))
+
+
+def _prune(moment: datetime, window: int, sql: Connection) -> None:
+    """An agent that reports seldom keeps enough for a plateau."""
+    place = func.row_number().over(
+        partition_by=(fitness.c.environment, fitness.c.base_model),
+        order_by=(fitness.c.reported_at.desc(), fitness.c.number.desc()),
+    )
+    ranked = select(fitness.c.number, place.label("place")).subquery()
+    spare = fitness.c.number.in_(select(ranked.c.number).where(ranked.c.place > window))
+    sql.execute(delete(fitness).where(fitness.c.reported_at < moment - _FITNESS_RETENTION, spare))
 
 
 def _ask_again(launch: Launch, tx: Transaction) -> None:

@@ -26,6 +26,6 @@ class Chore:
                 await self._work()
             except Unavailable as error:
                 log.debug("Waiting: %s", error)  # /healthz reports it
-            except OSError:
+            except Exception:
                 log.exception("Background work failed, and will be tried again")
             await wait_at_most(self._woken, self._every)
