@@ -51,6 +51,8 @@ def test_the_environment_wins_unless_it_is_empty(monkeypatch):
     [
         ("EVOMESH_WIRE", "xml"),
         ("EVOMESH_PORT", "0"),
+        ("EVOMESH_HOME", "~nobody7/x"),
+        ("EVOMESH_MODEL_ALIASES", '{"a": "~nobody7/x"}'),
         ("EVOMESH_MODEL_ALIASES", "{a"),
         ("AGENTGYM_BASE_MODEL", "/models/x"),
     ],
@@ -59,3 +61,11 @@ def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(Invalid, match=name):
         load_settings()
+
+
+@pytest.mark.parametrize("line", ["HF_TOKEN secret", "HF_TOKEN='secret", "HF_TOKEN:secret", "=secret"])
+def test_a_line_that_cannot_be_read_is_named_and_not_shown(line):
+    Path(".env").write_text(f'# A comment\nPASSED_ON\nOTHER="two\nlines"\n\n\n{line}\nLOG_LEVEL=INFO\n')
+    with pytest.raises(Invalid, match=r"line 7 of \.env") as raised:
+        load_settings()
+    assert "secret" not in str(raised.value)

@@ -1,8 +1,12 @@
 """The operator's settings, from the environment and `.env`. `env.example` describes each."""
 
+import io
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from dotenv.parser import parse_stream
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
@@ -14,7 +18,22 @@ Role = Literal["controller", "coordinator", "publisher", "worker"]
 PORTS: dict[Role, int] = {"controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
 NATS_PORT = 4222
 
-_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+def expand(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path can't hold a NUL")
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError as error:
+        raise ValueError(f"there is no home folder for {path.parts[0]}") from error
+
+
+def command_name() -> str:
+    """What the user typed to start us, for hints. `./run` passes its own name."""
+    return shlex.quote(os.environ.get("EVOMESH_COMMAND") or "evomesh")
+
+
+_Folder = Annotated[Path, AfterValidator(expand)]
 _Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)]
 
 
@@ -54,6 +73,8 @@ def load_settings() -> Settings:
     dotenv = Path(".env")
     try:
         encoding = sniff_encoding(dotenv.read_bytes()) if dotenv.is_file() else None
+        if encoding:
+            _check_lines(dotenv.read_text(encoding))
         return Settings(_env_file=dotenv, _env_file_encoding=encoding)
     except ValidationError as error:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
@@ -62,3 +83,11 @@ def load_settings() -> Settings:
         raise Invalid(f"Can't read .env: {error}. Save it as UTF-8.") from error
     except SettingsError as error:
         raise Invalid('EVOMESH_MODEL_ALIASES must be JSON, such as \'{"mine": "/models/mine"}\'.') from error
+
+
+def _check_lines(text: str) -> None:
+    """python-dotenv skips what it can't parse. The line is named and not shown, since it may hold a secret."""
+    for key, value, (source, line), failed in parse_stream(io.StringIO(text)):
+        if failed or (key and value is None and not key.isidentifier()):  # Compose allows a name alone
+            blank_lines = source.removesuffix(source.lstrip()).count("\n")
+            raise Invalid(f"Can't read line {line + blank_lines} of .env. Write NAME=value, and close every quote.")

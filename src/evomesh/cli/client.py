@@ -7,6 +7,7 @@ import httpx2
 from pydantic_core import to_json
 
 from evomesh.errors import EvomeshError, Invalid, Unavailable
+from evomesh.settings import command_name
 
 
 class Client:
@@ -39,7 +40,8 @@ class Client:
             document = response.json()
         except httpx2.HTTPError as error:
             raise Unavailable(
-                f"No coordinator answers at {self._url} ({error}). Start one with `evomesh up`, or set EVOMESH_URL."
+                f"No coordinator answers at {self._url} ({error}). "
+                f"Start one with `{command_name()} up`, or set EVOMESH_URL."
             ) from error
         except ValueError as error:
             raise Unavailable(

@@ -7,13 +7,15 @@ import sys
 from evomesh import __version__
 from evomesh.cli import events, processes, runs
 from evomesh.cli.output import say
-from evomesh.errors import EvomeshError
-from evomesh.settings import load_settings
+from evomesh.errors import EvomeshError, Invalid
+from evomesh.settings import command_name, load_settings
+from evomesh.validation import shorten
 
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
-        prog="evomesh", description="Train an LLM agent with multi-turn RL, test it on unseen tasks, and publish it."
+        prog=command_name().replace("%", "%%"),
+        description="Train an LLM agent with multi-turn RL, test it on unseen tasks, and publish it.",
     )
     root.add_argument("--version", action="version", version=f"evomesh {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -22,9 +24,19 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
+def _checked(words: list[str]) -> list[str]:
+    for word in words:
+        try:
+            word.encode()
+        except UnicodeError as error:
+            shown = os.fsencode(word).decode(errors="backslashreplace")
+            raise Invalid(f"An argument is not UTF-8: {shorten(shown, 100)}") from error
+    return words
+
+
 def main() -> None:
-    arguments = parser().parse_args(sys.argv[1:] or ["--help"])
     try:
+        arguments = parser().parse_args(_checked(sys.argv[1:]) or ["--help"])
         sys.exit(arguments.command(arguments, load_settings()))
     except BrokenPipeError:  # as in `evomesh runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
