@@ -74,9 +74,19 @@ async def test_a_rejected_event_can_be_mended_under_its_old_id(mailbox):
 async def test_a_valid_event_that_broke_its_handler_replays_as_it_was(mailbox):
     await mailbox.receive(SUBJECT, [delivery(envelope(SUBJECT, report(-2), correlation_id="chain"), "1")], handler)
     [rejection] = await column(mailbox, mailbox.tables.rejected.c.id)
-    await replay(mailbox, Replay(id=rejection))
+    with pytest.raises(AssertionError):
+        await replay(mailbox, {SUBJECT: handler}, Replay(id=rejection))
+    await replay(mailbox, {SUBJECT: lambda tx, event: None}, Replay(id=rejection))
     sent = json.loads((await column(mailbox, mailbox.tables.outbox.c.body))[-1])
     assert (sent["topic"], sent["payload"], sent["correlation_id"]) == (SUBJECT, report(-2), "chain")
+
+
+async def test_a_replays_rehearsal_leaves_no_trace(mailbox):
+    await mailbox.receive(SUBJECT, [delivery(report("high"), "1")], handler)
+    [rejection] = await column(mailbox, mailbox.tables.rejected.c.id)
+    await replay(mailbox, {SUBJECT: handler}, Replay(id=rejection, payload=report()))
+    assert await column(mailbox, fitness.c.fitness) == []
+    assert (await column(mailbox, mailbox.tables.outbox.c.subject))[1:] == [SUBJECT]
 
 
 async def test_the_inbox_remembers_longer_than_outbox_and_stream_together(mailbox):

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.broker import envelope, subject, until
 
 FETCH = {"environment": "fetch"}
@@ -64,3 +66,57 @@ async def test_the_list_says_which_services_are_missing(mesh):
     await mesh.start("coordinator", "publisher")
     assert (await mesh.coordinator.http.get("/events/rejected")).json()["unavailable"] == ["evo-controller"]
     assert (await mesh.coordinator.http.post("/events/rejected/any/replay")).status_code == 503
+
+
+async def test_a_rejection_stays_in_its_senders_chain(mesh, outsider):
+    await mesh.start("coordinator")
+    sent = [
+        envelope("train.requested", FETCH | {"steps": 0}, correlation_id="chain"),
+        envelope("train.requested", FETCH, correlation_id="chain", version="v2"),
+        envelope("train.requested", FETCH, correlation_id=["no", "label"]),
+    ]
+    for one in sent:
+        await outsider.send("train.requested", one)
+    await outsider.wait("event.rejected", count=3)
+    rejections = outsider.documents("event.rejected")
+    assert [one["correlation_id"] for one in rejections] == ["chain", "chain", sent[2]["id"]]
+    assert [one["parent_id"] for one in rejections] == [one["id"] for one in sent]
+
+
+V1, V2 = "agentgym.train.requested.v1", "agentgym.train.requested.v2"
+
+
+@pytest.mark.parametrize(
+    ("bad", "mend"),
+    [
+        (envelope(V2, FETCH, version="v2"), {"topic": V1}),
+        (envelope(V1, FETCH, version="v2"), {"topic": V1}),
+        (envelope(V1, {"steps": 0}), {"payload": FETCH}),
+        (envelope(V1, {"steps": 0}), {"payload": envelope(V1, FETCH)}),
+        (envelope(V2, FETCH, version="v2"), {"payload": envelope(V1, FETCH)}),
+        (envelope(V2, {}, version="v2"), {"topic": V1, "payload": envelope(V2, FETCH, version="v2")}),
+    ],
+)
+async def test_an_enveloped_message_is_mended_within_its_chain(mesh, outsider, bad, mend):
+    await mesh.start("coordinator")
+    await outsider.send(bad["topic"], bad | {"correlation_id": "chain"})
+    path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
+    assert (await mesh.coordinator.http.post(path)).status_code == 422
+    assert (await mesh.coordinator.http.post(path, json=mend)).json()["published"] == V1
+    assert await outsider.wait(V1) == FETCH
+    [sent] = outsider.documents(V1)
+    assert (sent["correlation_id"], sent["parent_id"]) == ("chain", bad["id"])
+
+
+async def test_a_conflict_that_stands_does_not_use_up_the_replay(mesh, outsider):
+    await mesh.start("coordinator")
+    await mesh.train("taken")
+    await outsider.send("train.requested", FETCH | {"training_run_id": "taken"})
+    path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
+    refused = await mesh.coordinator.http.post(path)
+    assert (refused.status_code, "exists with other settings" in refused.json()["detail"]) == (409, True)
+    mended = {"payload": FETCH | {"training_run_id": "free"}}
+    assert (await mesh.coordinator.http.post(path, json=mended)).status_code == 200
+    await outsider.wait("train.requested")
+    await outsider.drained("rl-coordinator", "train.requested")
+    assert [job["run_id"] for job in await mesh.jobs()] == ["free", "taken"]

@@ -2,28 +2,21 @@
 
 import asyncio
 from typing import Annotated, Any
+from uuid import uuid4
 
 from fastapi import APIRouter, Depends
 
+from evomesh.clock import now
 from evomesh.errors import NotFound, Unavailable
-from evomesh.events.fields import Label
-from evomesh.events.topics import SERVICES, ServiceName, find_topic
-from evomesh.events.wire import Origin
+from evomesh.events.topics import SERVICES, ServiceName
+from evomesh.events.wire import Envelope
 from evomesh.messaging.rejections import Listing, Replay
 from evomesh.messaging.rpc import call
 from evomesh.runtime.service import Service
-from evomesh.validation import Strict, validate
+from evomesh.validation import validate
 from rl_coordinator.bodies import json_object
 
 _Body = Annotated[dict[str, Any], Depends(json_object)]
-
-
-class _Outgoing(Strict):
-    topic: str
-    payload: dict[str, Any]
-    source: Label | None = None
-    correlation_id: Label | None = None
-    parent_id: Label | None = None
 
 
 def router(coordinator: Service) -> APIRouter:
@@ -31,12 +24,14 @@ def router(coordinator: Service) -> APIRouter:
 
     @routes.post("/publish")
     async def publish(body: _Body) -> Any:
-        """Send `payload` on `topic`. Once this answers, the event goes out even if the broker is down now."""
-        event = validate(_Outgoing, body)
-        payload = validate(find_topic(event.topic).model, event.payload, "payload")
-        origin = Origin(event.correlation_id, event.parent_id)
-        event_id = await coordinator.mailbox.transact(lambda tx: tx.send(payload, origin, event.source))
-        return {"published": event.topic, "id": event_id}
+        """Send an envelope, of which only `topic` and `payload` are required.
+
+        Once this answers, the event goes out even if the broker is down now. With an `id`, sending twice is harmless.
+        """
+        defaults = {"id": uuid4(), "ts": now(), "version": "v1", "source": coordinator.name}
+        envelope = validate(Envelope, body | {key: defaults[key] for key in defaults if body.get(key) is None})
+        await coordinator.mailbox.transact(lambda tx: tx.forward(envelope))
+        return {"published": envelope.topic, "id": envelope.id}
 
     @routes.get("/rejected")
     async def rejected(limit: int = 50) -> Any:

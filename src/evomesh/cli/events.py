@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 from urllib.parse import quote
 
 from nats.aio.client import Client as NatsClient
@@ -20,11 +20,11 @@ from evomesh.errors import Invalid
 from evomesh.events.topics import TOPICS, any_version, find_topic
 from evomesh.events.wire import unwrap
 from evomesh.messaging.bus import Bus, connect, disconnect
-from evomesh.settings import Settings
+from evomesh.settings import Settings, expand
 from evomesh.tasks import Job, race
 from evomesh.validation import parse_json, shorten
 
-_PAYLOAD_HELP = "JSON, @FILE, or - for standard input"
+_PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 
 
 def register(commands: Commands) -> None:
@@ -37,6 +37,7 @@ def register(commands: Commands) -> None:
     parser = add_command(actions, "send", send)
     parser.add_argument("subject", help="such as agentgym.train.requested.v1")
     parser.add_argument("payload", help=_PAYLOAD_HELP)
+    parser.add_argument("--id", metavar="UUID", help="choose one, and sending twice is harmless")
 
     add_command(actions, "rejected", rejected).add_argument("--limit", type=count, metavar="N", help="default: 50")
 
@@ -86,7 +87,10 @@ def _print_message(message: Msg, *, as_json: bool) -> None:
 
 def send(arguments: Namespace, settings: Settings) -> None:
     """check an event and send it"""
-    body = {"topic": arguments.subject, "payload": _read_payload(arguments.payload, arguments.subject)}
+    envelope, payload = unwrap(arguments.subject, _read(arguments.payload))
+    body = envelope.model_dump(mode="json") if envelope else {"topic": arguments.subject, "payload": payload}
+    if arguments.id is not None:
+        body["id"] = arguments.id
     _print_sent(arguments, Client(settings.url).post("/events/publish", body))
 
 
@@ -108,18 +112,20 @@ def rejected(arguments: Namespace, settings: Settings) -> None:
 
 def replay(arguments: Namespace, settings: Settings) -> None:
     """send a rejected message again, as it was or mended"""
-    body = {"topic": arguments.subject, "payload": arguments.payload and _read_payload(arguments.payload)}
+    payload = None if arguments.payload is None else parse_json(_read(arguments.payload))
+    body = {"topic": arguments.subject, "payload": payload}
     _print_sent(arguments, Client(settings.url).post(f"/events/rejected/{quote(arguments.id, safe='')}/replay", body))
 
 
-def _read_payload(argument: str, subject: str | None = None) -> Any:
+def _read(argument: str) -> bytes:
     if argument == "-":
-        data = sys.stdin.buffer.read()
-    elif argument.startswith("@"):
-        data = Path(argument[1:]).expanduser().read_bytes()
-    else:
-        data = argument.encode(errors="surrogateescape")
-    return unwrap(subject, data)[1] if subject else parse_json(data)
+        return sys.stdin.buffer.read()
+    if not argument.startswith("@"):
+        return argument.encode()
+    try:
+        return expand(Path(argument[1:])).read_bytes()
+    except ValueError as error:
+        raise Invalid(f"Can't read {argument[1:]}: {error}") from error
 
 
 def _print_sent(arguments: Namespace, answer: dict[str, str]) -> None:

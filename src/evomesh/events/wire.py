@@ -1,5 +1,6 @@
 """Events as bytes. We send an envelope or the bare payload, and accept both."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 from uuid import UUID
@@ -40,19 +41,25 @@ class Origin:
     parent_id: str | None = None
 
 
-def encode(payload: Payload, event_id: UUID, source: str, origin: Origin, *, bare: bool) -> bytes:
+class _Correlated(Strict):
+    correlation_id: Label | None
+
+
+def encode(payload: Payload, event_id: UUID, source: str, origin: Origin, *, bare: bool, **given: Any) -> bytes:
+    """`given` are further fields of the envelope."""
     document = payload.as_sent()
     validate(type(payload), document)
     if not bare:
+        given.setdefault("ts", now())
         envelope = Envelope(
             id=event_id,
             topic=payload.subject,
-            ts=now(),
             version="v1",
             source=source,
             payload={},
             correlation_id=origin.correlation_id or str(event_id),
             parent_id=origin.parent_id,
+            **given,
         )
         document = envelope.model_dump(mode="json", exclude_none=True) | {"payload": document}
     body = to_json(document, inf_nan_mode="null")
@@ -61,10 +68,15 @@ def encode(payload: Payload, event_id: UUID, source: str, origin: Origin, *, bar
     return body
 
 
+def is_enveloped(document: Any) -> bool:
+    """Whether it is meant as an envelope, valid or not."""
+    return isinstance(document, dict) and "payload" in document and bool(document.keys() & {"topic", "version", "ts"})
+
+
 def unwrap(subject: str, body: bytes) -> tuple[Envelope | None, Any]:
     """The envelope, if there is one, and the payload, not yet validated."""
     document = parse_json(body)
-    if not (isinstance(document, dict) and "payload" in document and document.keys() & {"topic", "version", "ts"}):
+    if not is_enveloped(document):
         return None, document
     envelope = validate(Envelope, document)
     if envelope.topic != subject:
@@ -78,9 +90,15 @@ def decode(subject: str, body: bytes) -> tuple[Envelope | None, Payload]:
     return envelope, validate(model, document, "payload" if envelope else "")
 
 
-def peek_id(body: bytes) -> str | None:
-    """The id in a message that is otherwise unusable, if it has one."""
+def peek_origin(body: bytes, event_id: str | None = None) -> Origin:
+    """For what follows from a message that is otherwise unusable: its chain and its id, where they can be read."""
     try:
-        return str(UUID(parse_json(body)["id"]))
-    except (Invalid, LookupError, TypeError, ValueError, AttributeError):
-        return None
+        document = parse_json(body)
+    except Invalid:
+        document = None
+    fields, chain = document if isinstance(document, dict) else {}, None
+    with suppress(ValueError):
+        event_id = str(UUID(str(fields.get("id"))))
+    with suppress(Invalid):
+        chain = validate(_Correlated, {"correlation_id": fields.get("correlation_id")}).correlation_id
+    return Origin(chain or event_id, event_id)

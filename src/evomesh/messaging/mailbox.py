@@ -1,8 +1,9 @@
 """The one transaction of every handler: note the event as seen, change state, put outgoing events in the outbox."""
 
+import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,15 +13,15 @@ from uuid import UUID, uuid4
 from sqlalchemy import Connection, delete, insert, select
 
 from evomesh.clock import now
-from evomesh.errors import Conflict, Invalid
+from evomesh.errors import Conflict, Invalid, Unavailable
 from evomesh.events.fields import Payload
 from evomesh.events.payloads import EventRejected
-from evomesh.events.topics import TOPICS, ServiceName
-from evomesh.events.wire import Origin, decode, encode, peek_id
+from evomesh.events.topics import TOPICS, ServiceName, find_topic
+from evomesh.events.wire import Envelope, Origin, decode, encode, peek_origin, unwrap
 from evomesh.messaging.streams import RETENTION
 from evomesh.messaging.tables import MailboxTables
 from evomesh.storage.database import Database, is_outage
-from evomesh.validation import shorten
+from evomesh.validation import shorten, validate
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,29 @@ class Transaction:
         self.callbacks: list[Callable[[], None]] = []
         self._mailbox = mailbox
 
-    def send(self, payload: Payload, origin: Origin, source: str | None = None) -> UUID:
+    def send(self, payload: Payload, origin: Origin) -> UUID:
         """The event goes out if, and only if, this transaction commits."""
         event_id, mailbox = uuid4(), self._mailbox
-        body = encode(payload, event_id, source or mailbox.service, origin, bare=mailbox.bare)
-        row = {"id": str(event_id), "subject": payload.subject, "body": body, "created_at": now()}
-        self.sql.execute(insert(mailbox.tables.outbox), row)
-        self.after_commit(mailbox.on_outgoing)
+        self._post(event_id, payload.subject, encode(payload, event_id, mailbox.service, origin, bare=mailbox.bare))
         return event_id
+
+    def forward(self, envelope: Envelope) -> None:
+        """Send someone else's event under its own id. The second time, nothing more goes out."""
+        payload = validate(find_topic(envelope.topic).model, envelope.payload, "payload")
+        origin = Origin(envelope.correlation_id, envelope.parent_id)
+        given = envelope.model_dump(include={"ts", "actor", "labels"})
+        body = encode(payload, envelope.id, envelope.source, origin, bare=self._mailbox.bare, **given)
+        outbox = self._mailbox.tables.outbox
+        known = self.sql.execute(select(outbox).where(outbox.c.id == str(envelope.id))).first()
+        if known is None:
+            self._post(envelope.id, envelope.topic, body)
+        elif known.subject != envelope.topic or unwrap(known.subject, known.body)[1] != unwrap(known.subject, body)[1]:
+            raise Conflict(f"id: {envelope.id} was sent already, with another topic or payload")
+
+    def _post(self, event_id: UUID, subject: str, body: bytes) -> None:
+        row = {"id": str(event_id), "subject": subject, "body": body, "created_at": now()}
+        self.sql.execute(insert(self._mailbox.tables.outbox), row)
+        self.after_commit(self._mailbox.on_outgoing)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         """For waking a loop or counting. A crash may skip it."""
@@ -112,7 +128,7 @@ class Mailbox:
         except Invalid as error:
             if TOPICS[subject].consumers[0] != self.service:
                 return "rejected"
-            return self._reject(tx, delivery, Origin(parent_id=peek_id(delivery.body)), str(error))
+            return self._reject(tx, delivery, peek_origin(delivery.body, delivery.header_id), str(error))
 
         event_id = str(envelope.id) if envelope else delivery.header_id
         origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
@@ -154,6 +170,16 @@ class Mailbox:
 
     def _note(self, tx: Transaction, key: str) -> None:
         tx.sql.execute(insert(self.tables.inbox), {"key": key, "seen_at": now()})
+
+
+async def patiently(transaction: Callable[[], Awaitable[T]]) -> T:
+    """Sit out a database outage. It is no fault of the messages, which keep their order."""
+    while True:
+        try:
+            return await transaction()
+        except Unavailable as error:
+            log.warning("%s. Trying again.", error)
+            await asyncio.sleep(1)
 
 
 def _rejection_key(delivery: Delivery, origin: Origin) -> str:

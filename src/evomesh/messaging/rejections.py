@@ -1,15 +1,18 @@
 """Listing the messages that a service rejected, and sending one again."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
 from sqlalchemy import func, select, update
 
+from evomesh.clock import now
 from evomesh.errors import Conflict, Invalid, NotFound
+from evomesh.events.fields import Payload
 from evomesh.events.topics import find_topic
-from evomesh.events.wire import Origin, decode
-from evomesh.messaging.mailbox import SHOWN_BODY, Mailbox, Transaction
-from evomesh.validation import Strict, shorten, validate
+from evomesh.events.wire import Envelope, Origin, decode, is_enveloped, peek_origin
+from evomesh.messaging.mailbox import SHOWN_BODY, Event, Handler, Mailbox, Transaction
+from evomesh.validation import Strict, parse_json, shorten, validate
 
 
 class Listing(Strict):
@@ -19,7 +22,7 @@ class Listing(Strict):
 class Replay(Strict):
     id: str
     topic: str | None = None  # these two mend the message
-    payload: dict[str, Any] | None = None
+    payload: dict[str, Any] | None = None  # bare, or in an envelope
 
 
 async def list_rejected(mailbox: Mailbox, listing: Listing) -> list[dict[str, Any]]:
@@ -34,8 +37,8 @@ async def list_rejected(mailbox: Mailbox, listing: Listing) -> list[dict[str, An
     ]
 
 
-async def replay(mailbox: Mailbox, request: Replay) -> dict[str, str]:
-    """Send it as a new event, once. One that is still invalid stays where it is."""
+async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Replay) -> dict[str, str]:
+    """Send it as a new event, once. One that would be rejected again stays where it is."""
     table = mailbox.tables.rejected
 
     def run(tx: Transaction) -> dict[str, str]:
@@ -44,20 +47,34 @@ async def replay(mailbox: Mailbox, request: Replay) -> dict[str, str]:
             raise NotFound(f"There is no rejected message {request.id!r}.")
         if row.replayed_as:
             raise Conflict(f"That message was replayed already, as event {row.replayed_as}.")
-        subject, origin = request.topic or row.subject, Origin()
         try:
-            if request.payload is not None:
-                payload = validate(find_topic(subject).model, request.payload)
-            else:
-                envelope, payload = decode(subject, row.body)
-                if envelope:
-                    origin = Origin(envelope.correlation_id, str(envelope.id))
-        except Invalid as error:
-            raise Invalid(
+            payload, origin = _mend(row.subject, row.body, request)
+            if handler := handlers.get(payload.subject):
+                with tx.sql.begin_nested() as rehearsal:
+                    handler(Transaction(mailbox, tx.sql), Event(payload, origin, now()))
+                    rehearsal.rollback()
+        except (Invalid, Conflict) as error:
+            raise type(error)(
                 f"The message is still invalid ({error}). Replay it with a mended payload or topic."
             ) from error
         event_id = str(tx.send(payload, origin))
         tx.sql.execute(update(table).where(table.c.id == row.id).values(replayed_as=event_id))
-        return {"published": subject, "id": event_id}
+        return {"published": payload.subject, "id": event_id}
 
     return await mailbox.transact(run)
+
+
+def _mend(subject: str, body: bytes, request: Replay) -> tuple[Payload, Origin]:
+    origin = peek_origin(body)
+    if request.topic is None and request.payload is None:
+        return decode(subject, body)[1], origin
+    document = parse_json(body) if request.payload is None else request.payload
+    if is_enveloped(document):
+        if request.payload is not None:
+            # A topic given beside the envelope mends its version too.
+            envelope = validate(
+                Envelope, document | ({"topic": request.topic, "version": "v1"} if request.topic else {})
+            )
+            subject, origin = envelope.topic, Origin(envelope.correlation_id or origin.correlation_id, origin.parent_id)
+        document = document["payload"]
+    return validate(find_topic(request.topic or subject).model, document), origin

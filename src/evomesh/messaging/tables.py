@@ -18,7 +18,7 @@ class MailboxTables:
             f"{prefix}_outbox",
             self.metadata,
             Column("number", Integer, primary_key=True),
-            Column("id", String, nullable=False),
+            Column("id", String, nullable=False, index=True),
             Column("subject", String, nullable=False),
             Column("body", LargeBinary, nullable=False),
             Column("created_at", UtcTime, nullable=False, index=True),

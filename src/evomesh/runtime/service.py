@@ -36,7 +36,7 @@ class Service(Process):
 
         self.responder = Responder(name)
         self.responder.add("rejected", Listing, partial(list_rejected, self.mailbox))
-        self.responder.add("replay", Replay, partial(replay, self.mailbox))
+        self.responder.add("replay", Replay, partial(replay, self.mailbox, self._courier.handlers))
         self.chore(lambda: self.mailbox.prune(now()), every=3600)
 
         self._unsent = Gauge("evomesh_outbox_unsent", "Events that wait for the broker.", registry=self.metrics)

@@ -18,7 +18,7 @@ def upgrade() -> None:
     op.create_table(
         f"{prefix}_outbox",
         Column("number", Integer, primary_key=True),
-        Column("id", String, nullable=False),
+        Column("id", String, nullable=False, index=True),
         Column("subject", String, nullable=False),
         Column("body", LargeBinary, nullable=False),
         Column("created_at", time, nullable=False, index=True),
