@@ -9,8 +9,10 @@ from typing import NoReturn
 
 import nats.errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from evomesh.errors import EvomeshError, Unavailable
+from evomesh.events.wire import MAX_BODY_BYTES
 from evomesh.tasks import Job, race
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,29 @@ log = logging.getLogger(__name__)
 NATS_ERRORS = (nats.errors.Error, OSError)  # asyncio's TimeoutError is an OSError
 
 _RETRY_SECONDS = 0.5
+_HEADER_BYTES = 160  # more than any headers of ours
+
+
+class _TolerantClient(Client):
+    """nats-py stops reading for good at a header or subject that it can't decode, and a stream delivers that again."""
+
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        try:
+            return await super()._process_headers(headers)
+        except (ValueError, IndexError):
+            return None
+
+    def _build_message(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
+    ) -> Msg:
+        subject, reply = (name.decode(errors="replace").encode() for name in (subject, reply))
+        message: Msg = super()._build_message(sid, subject, reply, data, headers)
+        return message
+
+
+def largest_body(client: Client) -> int:
+    """The server counts headers too, and hangs up on a client that goes over its limit."""
+    return min(MAX_BODY_BYTES, client.max_payload - _HEADER_BYTES)
 
 
 def without_secrets(url: str) -> str:
@@ -35,7 +60,7 @@ async def connect(url: str, name: str, closed: asyncio.Event | None = None) -> C
         if closed:
             closed.set()
 
-    client = Client()
+    client = _TolerantClient()
     try:
         await client.connect(
             [server.strip() for server in url.split(",")] if "," in url else url,
@@ -82,6 +107,9 @@ class Bus:
                 if problem != self.problem:
                     log.warning("%s. Trying again.", problem.rstrip("."))
                 self.problem = problem
+            except Exception as error:
+                log.exception("The connection's work failed. Connecting again.")
+                self.problem = f"The {self._name} failed with {type(error).__name__}. See its log."
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _session(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> None:

@@ -68,6 +68,8 @@ class Service(Process):
         except (Unavailable, TimeoutError) as error:
             reason = str(error) or "The database does not answer"
             return health | {"status": "unhealthy", "reason": reason, "database": "disconnected"}
+        if health["status"] == "ok" and (refusal := self._courier.relay.problem):
+            health |= {"status": "degraded", "reason": refusal}
         return health | {"database": "connected"}
 
     async def _count_unsent(self) -> None:
