@@ -193,6 +193,7 @@ async def test_a_lost_consumer_on_someone_elses_stream_starts_where_the_first_di
     ("stream", "reason"),
     [
         ({"subjects": ["evomesh.>"]}, "THEIRS captures evomesh.rpc"),
+        ({"subjects": ["evomesh.*.*.claim"]}, "THEIRS captures evomesh.rpc"),
         ({"subjects": ["agentgym.>"], "retention": RetentionPolicy.WORK_QUEUE}, "THEIRS refuses"),
     ],
 )

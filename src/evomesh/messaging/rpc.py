@@ -13,13 +13,13 @@ from pydantic_core import from_json, to_json
 
 from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
 from evomesh.events.topics import ServiceName
-from evomesh.events.wire import MAX_BODY_BYTES
-from evomesh.messaging.bus import NATS_ERRORS, Bus
+from evomesh.messaging.bus import NATS_ERRORS, Bus, largest_body
 from evomesh.validation import M, parse_json, validate
 
 log = logging.getLogger(__name__)
 
 _ERROR_CODE, _ERROR = "Nats-Service-Error-Code", "Nats-Service-Error"  # the convention of NATS services
+_ANSWERED_BY = "Evomesh-Service"  # a stream that captures a request replies too, but without this
 _ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Unavailable)}
 
 
@@ -27,15 +27,21 @@ def rpc_subject(service: ServiceName, method: str) -> str:
     return f"evomesh.rpc.{service.partition('-')[2]}.{method}"
 
 
+def is_answer(reply: Msg) -> bool:
+    return _ANSWERED_BY in (reply.headers or {})
+
+
 async def call(bus: Bus, service: ServiceName, method: str, request: BaseModel, timeout: float = 5) -> Any:
     """Ask a service. Its error is raised here; no answer is `Unavailable`, and the request may have had its effect."""
     body = request.model_dump_json(exclude_unset=True).encode()
-    if len(body) > MAX_BODY_BYTES:
-        raise Invalid(f"The request has {len(body):,} bytes, and the limit is {MAX_BODY_BYTES:,}.")
+    if len(body) > (limit := largest_body(bus.client)):
+        raise Invalid(f"The request has {len(body):,} bytes, and the limit is {limit:,}.")
     try:
         reply = await bus.client.request(rpc_subject(service, method), body, timeout=timeout)
     except NATS_ERRORS as error:
         raise Unavailable(f"The {service} does not answer.") from error
+    if not is_answer(reply):
+        raise Unavailable(f"Something other than the {service} answered. No stream may capture evomesh.rpc.>.")
     document = from_json(reply.data)
     if code := (reply.headers or {}).get(_ERROR_CODE):
         raise _ERRORS.get(code, EvomeshError)(document["detail"])
@@ -60,17 +66,17 @@ class Responder:
         await client.subscribe(rpc_subject(self._service, "*"), queue=self._service, cb=dispatch)
 
     async def _answer(self, client: Client, message: Msg) -> None:
-        headers = None
+        headers: dict[str, str] = {_ANSWERED_BY: self._service}
         try:
-            body = await self._result(message)
+            body = await self._result(message, largest_body(client))
         except EvomeshError as error:
             body = to_json({"detail": str(error), "status": error.status})
-            headers = {_ERROR_CODE: str(error.status), _ERROR: type(error).__name__}
+            headers |= {_ERROR_CODE: str(error.status), _ERROR: type(error).__name__}
         if message.reply:
             with suppress(*NATS_ERRORS):  # the caller times out, and asks again
                 await client.publish(message.reply, body, headers=headers)
 
-    async def _result(self, message: Msg) -> bytes:
+    async def _result(self, message: Msg, limit: int) -> bytes:
         method = self._methods.get(message.subject.rpartition(".")[2])
         if method is None:
             raise NotFound(f"The {self._service} has no such method.")
@@ -81,6 +87,6 @@ class Responder:
         except Exception as error:
             log.exception("Answering %s failed", message.subject)
             raise EvomeshError(f"The {self._service} failed with {type(error).__name__}. See its log.") from error
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise Invalid("The answer is too large for a NATS message. Ask for less, or use HTTP.")
         return body

@@ -12,8 +12,7 @@ from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from evomesh.clock import now
 from evomesh.errors import Unavailable
-from evomesh.events.topics import COORDINATOR, TOPICS, ServiceName, any_version
-from evomesh.messaging.rpc import rpc_subject
+from evomesh.events.topics import TOPICS, ServiceName, any_version
 
 OUR_STREAM = "EVOMESH"
 RETENTION = timedelta(days=7)  # of our stream, and of sent events in an outbox
@@ -56,13 +55,21 @@ async def list_streams(jetstream: JetStreamContext) -> list[StreamInfo]:
     return streams
 
 
+def refuse_captors(streams: list[StreamInfo]) -> None:
+    for stream in streams:
+        for pattern in stream.config.subjects or []:
+            rest = ".".join(pattern.split(".")[2:])  # capturing a single method is enough
+            if covers(pattern, f"evomesh.rpc.{rest or '*'}"):
+                raise Unavailable(
+                    f"The stream {stream.config.name} captures evomesh.rpc.> with {pattern}, and would answer our "
+                    "requests. Narrow it."
+                )
+
+
 async def ensure_streams(jetstream: JetStreamContext) -> dict[str, Route]:
     """Streams may not overlap, so one that covers a subject already is used as it is, and ours takes the rest."""
     streams = await list_streams(jetstream)
-    if captor := _route(streams, rpc_subject(COORDINATOR, "status")):
-        raise Unavailable(
-            f"The stream {captor.stream} captures evomesh.rpc.>, and would answer our requests. Narrow it."
-        )
+    refuse_captors(streams)
     if uncovered := [_widest_free(streams, subject) for subject in TOPICS if not _route(streams, subject)]:
         ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
         if ours:
