@@ -1,16 +1,22 @@
 """Starting and stopping: `up`, `demo` and `serve`."""
 
+import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
+from nats.js.api import RetentionPolicy
 
+from evomesh.errors import Unavailable
+from evomesh.local.health import HealthWatch
 from tests.support.broker import contract, free_port, is_listening, until
-from tests.support.commands import EVOMESH, Up, alive, evomesh, free_offset
+from tests.support.commands import EVOMESH, Up, alive, evomesh, free_offset, wait_for_line
 
 pytestmark = pytest.mark.usefixtures("nats_server")
 
@@ -91,3 +97,64 @@ async def test_serve_becomes_the_process(broker, monkeypatch):
 def test_a_client_without_a_mesh_says_how_to_start_one():
     done = evomesh("runs", EVOMESH_URL=f"http://127.0.0.1:{free_port()}")
     assert (done.returncode, "evomesh up" in done.stderr) == (1, True)
+
+
+async def test_a_stream_that_captures_requests_is_not_taken_for_a_mesh(broker, outsider):
+    await outsider.jetstream.add_stream(name="THEIRS", subjects=["evomesh.>"])
+    done = evomesh("up", "--port-offset", free_offset(), NATS_URL=broker.url)
+    assert (done.returncode, done.stderr.startswith("evomesh: The stream THEIRS captures evomesh.rpc.>")) == (1, True)
+
+
+async def test_up_says_what_it_waits_for(broker, outsider, tmp_path):
+    await outsider.jetstream.add_stream(name="THEIRS", subjects=["agentgym.>"], retention=RetentionPolicy.WORK_QUEUE)
+    command, log = [*EVOMESH, "up", "--workers", "0", "--port-offset", str(free_offset())], tmp_path / "log"
+    with log.open("w") as out, subprocess.Popen(command, env=os.environ | {"NATS_URL": broker.url}, stderr=out) as up:
+        try:
+            wait_for_line(log, "Waiting for the publisher: The stream THEIRS refuses", up)
+            await outsider.jetstream.delete_stream("THEIRS")
+            wait_for_line(log, "evomesh is up", up)
+        finally:
+            up.terminate()
+
+
+def test_the_demo_gives_up_on_a_mesh_that_stays_unhealthy():
+    offset = free_offset()
+    done = evomesh("demo", "--patience", 1, "--port-offset", offset, NATS_URL=f"nats://127.0.0.1:{free_port()}")
+    assert (done.returncode, "The mesh is not healthy after 1 s. The controller: " in done.stderr) == (1, True)
+    assert not is_listening(8114 + offset)
+
+
+async def test_a_degraded_process_will_do_for_a_start_but_not_for_a_run(mesh):
+    await mesh.start("coordinator")
+    with closing(HealthWatch({"coordinator": mesh.coordinator.url}, print, patience=0)) as watch:
+        assert await asyncio.to_thread(watch.check, degraded_will_do=True)
+        assert not await asyncio.to_thread(watch.check, degraded_will_do=False)
+        with pytest.raises(Unavailable, match="The coordinator: No worker is connected"):
+            await asyncio.to_thread(watch.check, degraded_will_do=False)
+
+
+def test_hints_reach_this_mesh_and_the_demo_names_the_run_ahead(novice, tmp_path):
+    with Up(tmp_path, "--workers", "0", EVOMESH_COMMAND="./run") as up:
+        wait_for_line(up.log, "train fetch", up.process)
+        assert f"try: EVOMESH_URL={up.url} NATS_URL={up.nats_url} ./run train fetch" in up.log.read_text()
+        up("train", "fetch", "--base-model", "tiny", "--steps", 100_000, "--run-id", "left", "--detach")
+    settings = os.environ | {"EVOMESH_MODEL_ALIASES": json.dumps({"tiny": str(novice)})}
+    command, log = [*EVOMESH, "demo", "--port-offset", str(up.offset)], tmp_path / "log"
+    with log.open("w") as out, subprocess.Popen(command, env=settings, stderr=out) as demo:
+        try:
+            wait_for_line(log, f"(?s)The earlier run left .* is ahead.*{up.url} .*evomesh cancel left", demo)
+        finally:
+            demo.terminate()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("show", os.fsdecode(b"caf\xe9")), "evomesh: An argument is not UTF-8: caf\\xe9\n"),
+        (("events", "replay", "x", "--payload", "@~nobody7/x"), "there is no home folder for ~nobody7\n"),
+    ],
+    ids=["bytes", "home"],
+)
+def test_an_unusable_argument_gets_one_line(arguments, message):
+    done = evomesh(*arguments, EVOMESH_URL=f"http://127.0.0.1:{free_port()}")
+    assert (done.returncode, done.stderr.endswith(message), done.stderr.count("\n")) == (1, True, 1)

@@ -13,7 +13,7 @@ from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, print_summary, succeeded
 from evomesh.cli.output import print_json, say
-from evomesh.errors import EvomeshError
+from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import TrainRequested
 from evomesh.local.mesh import LocalMesh, command_for
 from evomesh.messaging.bus import without_secrets
@@ -26,6 +26,13 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def register(commands: Commands) -> None:
     demo_parser = add_command(commands, "demo", demo)
     demo_parser.add_argument("--seed", type=count, default=0, metavar="N", help="default: 0")
+    demo_parser.add_argument(
+        "--patience",
+        type=count,
+        default=120,
+        metavar="SECONDS",
+        help="give up when a process is unhealthy for this long; default: 120",
+    )
     up_parser = add_command(commands, "up", up, json=False)
     up_parser.add_argument("--workers", type=count, default=1, metavar="N", help="default: 1")
     for parser in (demo_parser, up_parser):
@@ -46,8 +53,7 @@ def up(arguments: Namespace, settings: Settings) -> None:
         say(f"evomesh is up, with its state in {settings.home}. Ctrl-C stops it.")
         for name, url in {"NATS": without_secrets(mesh.nats_url), **mesh.urls}.items():
             say(f"  {name:<12} {url}")
-        where = f"EVOMESH_URL={mesh.urls['coordinator']} " if mesh.urls["coordinator"] != settings.url else ""
-        say(f"In another terminal, try: {where}evomesh train fetch")
+        say(f"In another terminal, try: {mesh.command('train fetch')}")
         while True:
             mesh.revive()
             time.sleep(0.2)
@@ -61,13 +67,14 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     client = Client(mesh.urls["coordinator"])
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
-    with mesh.running(log_to_files=True):
+    with mesh.running(log_to_files=True, patience=arguments.patience):
         say(f"Sending {request.subject} for run {run_id}.")
         client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})
         try:
-            _await_acceptance(client, mesh, run_id)
-            status = follow(client, run_id, mesh.revive)
-        except KeyboardInterrupt:
+            _await_acceptance(client, mesh, run_id, arguments.patience)
+            _name_runs_ahead(client, mesh, run_id)
+            status = follow(client, run_id, mesh.watch)
+        except (KeyboardInterrupt, EvomeshError):
             with suppress(EvomeshError):  # or the next mesh to use this state would take it up again
                 client.cancel(run_id)
             raise
@@ -86,13 +93,29 @@ def serve(arguments: Namespace, _: Settings) -> NoReturn:
     os.execve(sys.executable, command_for(arguments.role), {**os.environ, **port})
 
 
-def _await_acceptance(client: Client, mesh: LocalMesh, run_id: str) -> None:
-    while True:
+def _await_acceptance(client: Client, mesh: LocalMesh, run_id: str, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
         with suppress(EvomeshError):
             client.status(run_id)
             return
-        mesh.revive()
+        mesh.watch()
         time.sleep(0.1)
+    raise Unavailable(f"The coordinator did not take run {run_id} within {patience:g} s. See the logs in {mesh.logs}.")
+
+
+def _name_runs_ahead(client: Client, mesh: LocalMesh, run_id: str) -> None:
+    """An earlier mesh may have left runs in this home, and the one worker takes the oldest first."""
+    with suppress(Unavailable):
+        listings = (client.get("/agentgym/train/jobs", status=state, limit=1000) for state in ("pending", "running"))
+        unfinished = {run["run_id"]: run for listing in listings for run in listing["jobs"]}
+        unfinished.pop(run_id, None)
+        if unfinished:
+            first = min(unfinished.values(), key=lambda run: run["created_at"])
+            more = f", and so are {len(unfinished) - 1} more" if len(unfinished) > 1 else ""
+            step = f"step {first['current_epoch']} of {first['total_epochs']}"
+            say(f"The earlier run {first['run_id']} ({step}) is ahead of the demo's{more}.")
+            say(f"Wait, start the demo with another EVOMESH_HOME, or run: {mesh.command('cancel ' + first['run_id'])}")
 
 
 def _interrupt_on_signals() -> None:

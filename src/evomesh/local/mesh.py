@@ -3,23 +3,23 @@
 import asyncio
 import fcntl
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
-
-import httpx2
 
 from evomesh.errors import Conflict, EvomeshError, Invalid, Unavailable
 from evomesh.events.topics import COORDINATOR
 from evomesh.local.children import Child, stop
+from evomesh.local.health import HealthWatch
 from evomesh.local.nats_server import find_nats_server
 from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect, without_secrets
-from evomesh.messaging.rpc import rpc_subject
-from evomesh.messaging.streams import list_streams
+from evomesh.messaging.rpc import is_answer, rpc_subject
+from evomesh.messaging.streams import list_streams, refuse_captors
 from evomesh.runtime.ports import listen
-from evomesh.settings import NATS_PORT, PORTS, Role, Settings
+from evomesh.settings import NATS_PORT, PORTS, Role, Settings, command_name
 
 _PACKAGES: dict[Role, str] = {
     "controller": "evo_controller",
@@ -27,6 +27,7 @@ _PACKAGES: dict[Role, str] = {
     "publisher": "hf_publisher",
     "worker": "rl_coordinator.worker",
 }
+_CHECK_SECONDS = 3
 _LOOPBACK = "127.0.0.1"
 _SHIFT = "Stop what uses it, or shift every port with --port-offset 100."
 
@@ -46,13 +47,14 @@ class LocalMesh:
             **{f"worker-{n + 1}": ("worker", PORTS["worker"] + port_offset + n) for n in range(workers)},
         }
         self._children: list[Child] = []
+        self._next_check = 0.0
         self.nats_url = settings.nats_url or f"nats://{_LOOPBACK}:{self._nats_port}"
         self.urls = {name: f"http://{_LOOPBACK}:{port}" for name, (_, port) in self._plan.items()}
         self.logs = settings.home / "logs"
 
     @contextmanager
-    def running(self, *, log_to_files: bool) -> Iterator[None]:
-        """Enters once every process is healthy."""
+    def running(self, *, log_to_files: bool, patience: float | None = None) -> Iterator[None]:
+        """Enters once every process is healthy. It gives up on one after `patience` seconds, here and in `watch`."""
         commands = {name: command_for(role) for name, (role, _) in self._plan.items()}
         for name, (_, port) in self._plan.items():
             listen(_LOOPBACK, port, f"the {name}", _SHIFT).close()
@@ -78,12 +80,30 @@ class LocalMesh:
             for name, (_, port) in self._plan.items():
                 log = self.logs / f"{name}.log" if log_to_files else None
                 self._children.append(Child(name, commands[name], self._environment(port), log))
+            self._health = stack.enter_context(closing(HealthWatch(self.urls, self._say, patience)))
             self._await_health()
             yield
 
     def revive(self) -> None:
         for child in self._children:
             child.revive(self._say)
+
+    def watch(self) -> None:
+        """Like `revive`, for a caller that waits on a run. A degraded process holds that up too."""
+        self.revive()
+        if time.monotonic() >= self._next_check:
+            self._health.check(degraded_will_do=False)
+            self._next_check = time.monotonic() + _CHECK_SECONDS
+
+    def command(self, words: str) -> str:
+        """A command line that reaches this mesh from another terminal, which may lack our environment."""
+        url, defaults, prefix = self.urls["coordinator"], Settings.model_construct(), []
+        if {self._settings.url, defaults.url} != {url}:
+            prefix.append(f"EVOMESH_URL={url}")
+        printable = without_secrets(self.nats_url) == self.nats_url
+        if printable and {self._settings.broker_url, defaults.broker_url} != {self.nats_url}:
+            prefix.append(f"NATS_URL={shlex.quote(self.nats_url)}")
+        return " ".join([*prefix, command_name(), words])
 
     def _environment(self, port: int) -> dict[str, str]:
         environment = {"NATS_URL": self.nats_url, "EVOMESH_HOST": _LOOPBACK, "EVOMESH_PORT": str(port)}
@@ -99,33 +119,24 @@ class LocalMesh:
             return self._say(f"{error}. Waiting for it.")
         try:
             with suppress(*NATS_ERRORS):
-                await list_streams(client.jetstream())
-                await client.request(rpc_subject(COORDINATOR, "jobs"), b'{"limit": 1}', timeout=2)
-                raise Conflict(
-                    f"A mesh runs on {without_secrets(self.nats_url)} already. Use it with `evomesh train`, or unset "
-                    "NATS_URL to start a separate one."
-                )
+                refuse_captors(await list_streams(client.jetstream()))
+                if is_answer(await client.request(rpc_subject(COORDINATOR, "jobs"), b'{"limit": 1}', timeout=2)):
+                    raise Conflict(
+                        f"A mesh runs on {without_secrets(self.nats_url)} already. Use it with `{command_name()} "
+                        "train`, or unset NATS_URL to start a separate one."
+                    )
         finally:
             await disconnect(client)
 
     def _await_health(self) -> None:
-        waiting = list(self.urls.values())
-        with httpx2.Client(trust_env=False, timeout=1) as http:
-            while waiting:
-                for child in self._children:
-                    if (child.process.poll() or 0) > 0:  # it gave up, and would again
-                        cause = (
-                            child.log.read_text(errors="replace").strip().rpartition("\n")[2]
-                            if child.log
-                            else "see above"
-                        )
-                        raise EvomeshError(f"The {child.name} did not start: {cause}")
-                self.revive()
-                with suppress(httpx2.HTTPError):
-                    if http.get(f"{waiting[0]}/healthz").is_success:
-                        waiting.pop(0)
-                        continue
-                time.sleep(0.1)
+        while not self._health.check(degraded_will_do=True):
+            for child in self._children:
+                if (child.process.poll() or 0) > 0:  # it gave up, and would again
+                    log = child.log.read_text(errors="replace") if child.log else "see above"
+                    cause = log.strip().rpartition("\n")[2]
+                    raise EvomeshError(f"The {child.name} did not start: {cause}")
+            self.revive()
+            time.sleep(0.1)
 
     def _stop(self) -> None:
         # Workers go first, to hand their runs back while the coordinator and the broker still listen.
