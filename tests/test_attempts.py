@@ -117,3 +117,17 @@ async def test_handing_back_is_no_setback(outsider):
         grant = await claim(outsider, f"w{number}")
         await outsider.ask("hand_back", attempt(grant))
     assert grant["attempt"] == MOST_SETBACKS + 1
+
+
+async def test_the_janitor_spares_a_checkpoint_that_another_run_starts_from_and_stray_files(mesh, outsider):
+    grant = await claim(outsider, "a")
+    await outsider.ask("progress", write_step(mesh, grant, 1))
+    await mesh.train("child", base_model=None, from_run="run")
+    (mesh.home / "artifacts" / attempt_folder(grant["run_uuid"], 1) / "my notes.txt").touch()
+    for step in (2, 3):
+        await outsider.ask("progress", write_step(mesh, grant, step))
+    await mesh.coordinator.http.post("/agentgym/train/cancel/run")
+    await until(lambda: "attempt-1/checkpoint-2" not in files(mesh))
+    assert {"attempt-1/checkpoint-1", "attempt-1/my notes.txt"} < files(mesh)
+    child = await claim(outsider, "b")
+    assert (child["base_model"], child["start"].rpartition("/")[2]) == ("org/a", "checkpoint-1")

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from evomesh.errors import EvomeshError, NotFound, Unavailable
+from evomesh.recipe import Recipe
 from evomesh.training.base_models import SMALL_MODEL, default_model, obtain
 from evomesh.training.policy import Policy
 from tests.support.web import website
@@ -64,11 +65,12 @@ def hub(novice, tmp_path, monkeypatch):
 
 
 def get(name, revision=None):
-    return obtain(name, revision, {}, None, lambda: None)
+    return obtain(name, revision, Recipe(), {}, None, lambda: None)
 
 
-def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub):
-    config = json.loads(Policy(get("org/tiny"), 4, 0).save()["adapter_config.json"])
+def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub, tmp_path):
+    Policy(get("org/tiny"), Recipe()).save(tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/tiny", COMMIT)
     assert "model.safetensors" in hub.downloaded
     assert not {"evil.py", "big.bin"} & set(hub.downloaded)

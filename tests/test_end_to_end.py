@@ -67,7 +67,9 @@ async def test_a_plain_client_sees_the_chain_through(outsider, name, enveloped):
 async def test_kill_9_in_mid_run_ends_in_one_published_model_equal_to_an_unbroken_runs(up, outsider, victims):
     calm, rough = uuid4().hex, uuid4().hex
     for run_id in (calm, rough):
-        await outsider.send("train.requested", QUICK | {"training_run_id": run_id, "steps": 30, "learning_rate": 4e-4})
+        await outsider.send(
+            "train.requested", QUICK | {"training_run_id": run_id, "steps": 30, "patience": 30, "learning_rate": 4e-4}
+        )
     await outsider.wait("train.progress", rough, count=3)
     up.kill(*victims)
     statuses = [json.loads(await_end(up, run_id)) for run_id in (calm, rough)]
@@ -113,7 +115,7 @@ def test_a_terminal_gets_a_progress_bar(up):
 
 
 def test_detach_and_cancel(up):
-    run_id = up("train", "fetch", "--steps", 100_000, "--detach").stdout.strip()
+    run_id = up("train", "fetch", "--steps", 100_000, "--patience", 100_000, "--detach").stdout.strip()
     assert up("cancel", run_id).stdout == f"Run {run_id} is cancelled.\n"
     assert up("show", run_id, "--follow").returncode == 1
 

@@ -1,14 +1,21 @@
-"""The prefix tree against the plain computation."""
+"""The prefix tree against the plain computation. On a machine with a GPU these run on it, in fp32."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
-from evomesh.training import attention, engines
-from evomesh.training.engines import PlainEngine, TreeEngine
+from evomesh.recipe import Recipe
+from evomesh.training import hardware
+from evomesh.training.engines import PlainEngine, TreeEngine, attention
+from evomesh.training.learner import Example, Learner
+from evomesh.training.memory import Limits
+from evomesh.training.ranks import ALONE
 from evomesh.training.sampling import Sampling, Turn
 from tests.support.models import load_policy, random_model
 
@@ -20,61 +27,95 @@ KINDS = {
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, PlainEngine),
 }
 TOKENS = st.lists(st.integers(3, 5), min_size=1, max_size=5)
+EPISODES = st.lists(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=3), min_size=1, max_size=5)
+# So small that short sequences cross every boundary.
+SMALL = Limits(cached_nodes=40, prefill_nodes=6, chunk_nodes=16, logit_rows=5)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", autouse=True)
+def exact():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "_BLOCK_ROWS", 7)
+        patch.setattr(hardware, "precision", lambda: torch.float32)
+        yield
+
+
+@pytest.fixture(scope="module", params=[*((kind, "lora") for kind in KINDS), ("llama", "all")], ids="-".join)
 def pair(request, tmp_path_factory):
-    """A policy, and the same weights in a stock model."""
-    folder = tmp_path_factory.mktemp(request.param)
-    options, engine = KINDS[request.param]
-    random_model(folder, request.param, **options)
-    policy, stock = load_policy(folder), load_policy(folder)
+    """A policy that has moved from its start, and the same weights as stock transformers and peft load them."""
+    (kind, tune), folder, saved = request.param, tmp_path_factory.mktemp("base"), tmp_path_factory.mktemp("saved")
+    options, engine = KINDS[kind]
+    random_model(folder, kind, **options)
+    policy = load_policy(folder, tune=tune, kl_coef=0.3)
     assert type(policy.engine) is engine
-    stock._adapted.set_attn_implementation("eager")
-    for name, parameter in policy.parameters.items():
-        stock.parameters[name].data = parameter.data.normal_(std=0.05).clone()
-    return policy, stock
+    policy.engine.limits = SMALL
+    for parameter in policy.parameters.values():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    policy.save(saved)
+
+    def load(folder):
+        return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(hardware.device())
+
+    stock = load(saved) if tune == "all" else PeftModel.from_pretrained(load(folder), saved, is_trainable=True)
+    return policy, stock.eval(), load(folder)
 
 
-@pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    """So that short sequences cross every boundary."""
-    monkeypatch.setattr(attention, "_BLOCK_ROWS", 7)
-    monkeypatch.setattr(engines, "_PREFILL_NODES", 6)
-    monkeypatch.setattr(engines, "_CACHED_NODES", 40)
-
-
-def padded_logprobs(stock, turns, temperature):
+def padded(model, turns, temperature):
+    """Each sampled token's log-probability, and the entropy where it was sampled."""
     rows = [torch.tensor(turn.context + turn.sampled) for turn in turns]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    logprobs = (stock._adapted(input_ids=ids, attention_mask=ids > 0).logits / temperature).log_softmax(-1)
-    picked = logprobs[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
-    return torch.cat([picked[row, len(turn.context) - 1 : len(rows[row]) - 1] for row, turn in enumerate(turns)])
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(model.device)
+    logits = model(input_ids=ids.clamp(min=0), attention_mask=ids >= 0).logits / temperature
+    acting = torch.cat([logits[row, len(turn.context) - 1 : len(rows[row]) - 1] for row, turn in enumerate(turns)])
+    choices = torch.distributions.Categorical(logits=acting)
+    return choices.log_prob(ids.new_tensor([token for turn in turns for token in turn.sampled])), choices.entropy()
 
 
-@settings(max_examples=15)
-@given(st.lists(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=3), min_size=1, max_size=5))
-def test_logprobs_and_gradients_equal_a_plain_padded_computation(pair, episodes):
-    policy, stock = pair
+def turns_of(episodes):
     turns = []
     for episode in episodes:
         history = []
         for observation, reply in episode:
             turns.append(Turn(history + observation, Random(), reply))
             history = history + observation + reply
-    ours, theirs = policy.engine.logprobs(turns, 0.7), padded_logprobs(stock, turns, 0.7)
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-    weights = torch.linspace(-1, 2, len(ours))
-    gradients = [
-        torch.autograd.grad(lp @ weights, list(p.parameters.values())) for lp, p in ((ours, policy), (theirs, stock))
-    ]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    return turns
+
+
+def gradients(learner, policy, examples):
+    """The metrics and the gradient of an update, before it is clipped and applied."""
+    tokens = sum(len(example.turn.sampled) for example in examples)
+    metrics = learner._gradients(examples, tokens, len(examples))
+    found = [parameter.grad for parameter in policy.parameters.values()]
+    policy.model.zero_grad()
+    return metrics, found
+
+
+@settings(max_examples=15)
+@given(EPISODES, st.integers(0, 1000))
+def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episodes, seed):
+    policy, stock, start = pair
+    rng, turns = Random(seed), turns_of(episodes)
+    logprobs, entropies = padded(stock, turns, 0.7)
+    # As on a later pass: some ratios lie inside the clip, and some outside.
+    old = logprobs.detach() + logprobs.new_tensor([rng.choice((-0.5, -0.1, 0, 0.1, 0.5)) for _ in logprobs])
+    parts = old.split([len(turn.sampled) for turn in turns])
+    examples = [Example(turn, rng.uniform(-2, 2), old_T=part) for turn, part in zip(turns, parts, strict=True)]
+
+    advantages = logprobs.new_tensor([example.advantage for example in examples for _ in example.turn.sampled])
+    ratios, gaps = (logprobs - old).exp(), padded(start, turns, 0.7)[0].detach() - logprobs
+    gains = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages)
+    loss = (-gains + 0.3 * (gaps.exp() - gaps - 1) - 0.05 * entropies).mean()
+    expected = torch.autograd.grad(loss, [parameter for parameter in stock.parameters() if parameter.requires_grad])
+
+    learner = Learner(policy, Recipe(temperature=0.7, kl_coef=0.3, entropy_coef=0.05), ALONE, lambda: None)
+    metrics, found = gradients(learner, policy, examples)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-4, rel=1e-4)
+    torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
 
 
 @settings(max_examples=10)
 @given(st.lists(TOKENS, min_size=1, max_size=6))
 def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(pair, prompts):
-    policy, stock = pair
+    policy, stock, _ = pair
     sampling, played = Sampling(0.7, 4, frozenset(range(3, 40))), []
     policy.engine.forget()
     for number in range(3):
@@ -83,17 +124,60 @@ def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(p
         played += turns
         # Some histories grow, and some are asked again as they were.
         prompts = [turn.context + ([*turn.sampled, 4] if index % 2 else []) for index, turn in enumerate(turns)]
-    played = [turn for turn in played if 0 not in turn.context + turn.sampled]  # the reference pads with 0
     reported = torch.tensor([logprob for turn in played for logprob in turn.logprobs])
-    torch.testing.assert_close(reported, padded_logprobs(stock, played, 0.7), atol=1e-4, rtol=0)
+    torch.testing.assert_close(reported, padded(stock, played, 0.7)[0].cpu(), atol=1e-4, rtol=0)
     assert all(sampling.finished(turn) and not sampling.stop_ids & set(turn.sampled[:-1]) for turn in played)
+
+
+def uneven_examples():
+    rng = Random(0)
+    tokens = [[rng.randrange(3, 50) for _ in range(length)] for length in (2, 5, 40, 90)]
+    return [Example(Turn(ids[: len(ids) // 2], rng, ids[len(ids) // 2 :]), rng.uniform(-1, 1)) for ids in tokens]
+
+
+@pytest.mark.parametrize("limits", [SMALL, replace(SMALL, chunk_nodes=50), replace(SMALL, recompute=True)])
+def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(pair, limits, monkeypatch):
+    policy, *_ = pair
+    learner = Learner(policy, Recipe(), ALONE, lambda: None)
+    monkeypatch.setattr(policy.engine, "limits", Limits(1000, 1000, 1000, 1000))
+    whole = gradients(learner, policy, uneven_examples())[1]
+    policy.engine.limits = limits
+    torch.testing.assert_close(gradients(learner, policy, uneven_examples())[1], whole, atol=1e-5, rtol=1e-3)
+
+
+def test_running_out_of_memory_gives_smaller_chunks_and_the_same_update(tmp_path, caplog):
+    random_model(tmp_path)
+    policy, room = load_policy(tmp_path), [1000]
+    learner = Learner(policy, Recipe(), ALONE, lambda: None)
+    whole = gradients(learner, policy, uneven_examples())[1]
+
+    def allocate(_, ids):
+        if ids[0].numel() > room[0]:
+            torch.empty(2**60, dtype=torch.uint8, device=hardware.device())
+
+    policy.model.get_input_embeddings().register_forward_pre_hook(allocate)
+    room[0], policy.engine.limits = 90, replace(policy.engine.limits, chunk_nodes=256)
+    torch.testing.assert_close(gradients(learner, policy, uneven_examples())[1], whole, atol=1e-5, rtol=1e-3)
+    assert "smaller chunks" in caplog.text
+
+    room[0] = 10
+    with pytest.raises(RuntimeError, match="memory"):
+        gradients(learner, policy, uneven_examples())
 
 
 def test_a_shared_prefix_is_computed_once(tmp_path):
     random_model(tmp_path)
     policy, computed = load_policy(tmp_path), []
-    policy._adapted.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     turns = [Turn([3] * 20 + [4 + index % 2], Random(index)) for index in range(8)]
     policy.engine.sample(turns, Sampling(1.0, 1, frozenset({2})), lambda: None)
-    policy.engine.logprobs(turns, 1.0)
+    policy.engine.score(turns, 1.0)
     assert (sum(computed[:-1]), computed[-1]) == (22, 22)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("mistral", "sliding window"), ("lfm2", "layers of type conv")])
+def test_the_log_says_when_and_why_the_plain_path_runs(tmp_path, caplog, kind, reason):
+    random_model(tmp_path, kind, **KINDS[kind][0])
+    load_policy(tmp_path)
+    assert "plain path" in caplog.text
+    assert reason in caplog.text

@@ -54,7 +54,19 @@ def test_every_schema_is_valid_and_asyncapi_points_at_it():
         ("train.requested", FETCH | {"steps": 2, "num_epochs": 3}, "steps and num_epochs"),
         ("train.requested", FETCH | {"temperature": 0}, "temperature: "),
         ("train.requested", FETCH | {"group_size": 1}, "group_size"),
-        ("train.requested", FETCH | {"base_model": "/etc/models"}, "base_model: "),
+        ("train.requested", FETCH | {"zzz": 1}, "zzz: unknown key$"),
+        ("train.requested", FETCH | {"geometry_config": {"a": []}}, "^geometry_config.a: must be a number[^;]*$"),
+        ("train.requested", FETCH | {"tune": "some"}, "^tune: [^;]*$"),
+        ("train.requested", FETCH | {"tune": "all", "lora_rank": 4}, "lora_rank: there is no adapter"),
+        ("train.requested", FETCH | {"gae_lambda": 0.5}, "gae_lambda: only for ppo"),
+        ("train.requested", FETCH | {"algorithm": "sft"}, "trajectories_from: required"),
+        ("train.requested", FETCH | {"algorithm": "baseline", "num_epochs": 3}, "num_epochs: "),
+        ("train.requested", FETCH | {"algorithm": "ppo", "batch_size": 1, "group_size": 1}, "batch_size: "),
+        *(
+            ("train.requested", FETCH | {"horizon": 5, "horizon_schedule": bad}, "horizon_schedule")
+            for bad in ([], [[1, 2]], [[0, 0]], [[0, 3], [5, 2]], [[0, 2], [0, 3]], [[0, 6]], [[0]])
+        ),
+        ("train.requested", FETCH | {"base_model": "/etc/models"}, "base_model: .*EVOMESH_MODEL_ALIASES"),
         ("train.requested", FETCH | {"base_model": "../up"}, "base_model: "),
         *(
             ("train.requested", FETCH | {"training_run_id": bad}, "training_run_id: ")
@@ -132,6 +144,7 @@ def test_the_mesh_accepts_what_the_contract_does_and_nothing_else(topic, data):
     document[data.draw(st.sampled_from([*sorted(fields.keys() - {"timestamp"}), "other"]))] = data.draw(VALUES)
     try:
         accepted = bool(read(topic, document))
-    except Invalid:
-        accepted = False
+    except Invalid as error:
+        # A rule between two settings belongs to no one field, and is beyond the schema.
+        accepted = all(problem["loc"] == () for problem in error.__cause__.errors())
     assert accepted == validator.is_valid(document)

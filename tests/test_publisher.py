@@ -125,6 +125,7 @@ async def test_an_outside_completed_is_ignored_for_a_run_of_ours(mesh, outsider)
     await outsider.send("train.completed", forged)
     await outsider.send("publish.requested", {"training_run_id": "run"})
     await settled(outsider)
+    assert "published already" in (await outsider.wait("publish.failed", "run"))["reason"]
     assert len(outsider.events("model.published")) == len(outsider.events(BENCHMARK)) == 1
 
 

@@ -51,10 +51,13 @@ def test_a_key_stays_inside_the_store(tmp_path, key):
 @pytest.mark.parametrize("home", ["plain", "a [1]", "50% *?", "é::x"])
 def test_the_store_works_under_any_folder_name(tmp_path, home):
     store = Artifacts(tmp_path / home)
-    store.write_folder("a/b", {"one": b"1", "two": b"2"})
+    with store.writing("a/b") as folder:
+        for name in ("one", "two", ".DS_Store", "one (copy)"):
+            (folder / name).write_text(name)
     store.write("a/c", b"3")
-    (tmp_path / home / "artifacts/a/b/.DS_Store").touch()
-    assert store.read_folder("a/b") == {"one": b"1", "two": b"2"}
+    assert (store.names("a/b"), store.read("a/b/two")) == (["one", "two"], b"two")
+    with store.reading("a/b") as folder:
+        assert (folder / "one").read_text() == "one"
     store.delete("a/b")
     store.delete("a/b")
     assert store.names("a") == ["c"]

@@ -1,11 +1,13 @@
 """A real worker training a tiny model, with the coordinator."""
 
 import errno
+import os
 
 import pytest
 
 from evomesh.runs import Manifest
 from evomesh.storage.artifacts import Artifacts
+from evomesh.training.learner import Learner
 from evomesh.trajectory import unpack
 from tests.support.broker import until
 
@@ -51,6 +53,8 @@ async def test_a_long_list_of_trajectories_goes_by_reference(mesh, outsider):
         ({"environment": "chess", "base_model": "org/huge"}, "no environment named 'chess'. Name one of: fetch"),
         ({"base_model": "gone"}, "EVOMESH_MODEL_ALIASES"),
         ({"max_new_tokens": 5000}, "Lower max_new_tokens"),
+        ({"reward_weights": {"speed": 1}}, "no reward part 'speed'. Its parts are: task_success, valid_action"),
+        ({"max_new_tokens": 1, "patience": 2}, "Nothing was learnt. In the last 2 steps"),
     ],
 )
 async def test_a_hopeless_run_fails_at_once_and_the_next_one_trains(mesh, outsider, fields, reason):
@@ -63,7 +67,7 @@ async def test_a_hopeless_run_fails_at_once_and_the_next_one_trains(mesh, outsid
 
 
 async def test_cancelling_stops_the_training_and_frees_the_worker(mesh, outsider):
-    await mesh.train("long", steps=100_000)
+    await mesh.train("long", steps=100_000, patience=100_000)
     await mesh.train("next", steps=1)
     await outsider.wait("train.progress", "long")
     await mesh.coordinator.http.post("/agentgym/train/cancel/long")
@@ -73,13 +77,13 @@ async def test_cancelling_stops_the_training_and_frees_the_worker(mesh, outsider
 
 
 async def test_a_run_outlives_its_worker_its_coordinator_and_the_brokers_store(mesh, broker, outsider):
-    await mesh.train("calm", steps=30)
+    await mesh.train("calm", steps=30, patience=30)
     expected = weights(mesh, await outsider.wait("train.completed", "calm"))
 
     async def at_step(step):
         return (await mesh.status("rough"))["current_epoch"] >= step
 
-    await mesh.train("rough", steps=30)
+    await mesh.train("rough", steps=30, patience=30)
     await until(lambda: at_step(1))
     await mesh.stop("worker")
     await mesh.start("worker")
@@ -98,15 +102,23 @@ async def test_a_run_outlives_its_worker_its_coordinator_and_the_brokers_store(m
 async def test_a_full_disk_during_a_save_leaves_the_old_checkpoint_to_resume_from(mesh, outsider, monkeypatch):
     await mesh.train("calm")
     expected = weights(mesh, await outsider.wait("train.completed", "calm"))
-    write = Artifacts.write
+    save = Learner.save
 
-    def write_half(store, key, data):
-        if "attempt-1/checkpoint-3/" in key:
-            write(store, key, data[: len(data) // 2])
+    def save_half(learner, folder):
+        save(learner, folder)
+        if folder.parts[-2:] == ("attempt-1", "checkpoint-3"):
+            os.truncate(folder / "optimizer.safetensors", 100)
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(store, key, data)
 
-    monkeypatch.setattr(Artifacts, "write", write_half)
+    monkeypatch.setattr(Learner, "save", save_half)
     await mesh.train("rough")
     assert weights(mesh, await outsider.wait("train.completed", "rough")) == expected
     assert (await mesh.status("rough"))["attempt"] == 2
+
+
+async def test_a_worker_with_another_home_is_told_so(mesh, outsider, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_coordinator.attempts.MOST_SETBACKS", 1)
+    await mesh.stop("worker")
+    await mesh.start("worker", EVOMESH_HOME=tmp_path / "elsewhere")
+    await mesh.train("run")
+    assert "same EVOMESH_HOME" in (await outsider.wait("train.failed"))["reason"]

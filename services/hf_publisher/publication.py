@@ -1,9 +1,9 @@
 """From a completed run's files to its repositories. It blocks, and doing it twice is harmless."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from evomesh.clock import now
-from evomesh.environments.base import Message
 from evomesh.errors import Invalid
 from evomesh.events.payloads import ModelPublished
 from evomesh.events.topics import PUBLISHER
@@ -25,6 +25,10 @@ def publish(run: RunRecord, artifacts: Artifacts, destination: LocalFolder) -> M
             with artifacts.open(batch.key) as shard:
                 yield from unpack(shard)
 
+    def contents(key: str) -> Iterator[bytes]:
+        with artifacts.open(key) as file:
+            yield from iter(partial(file.read, 2**20), b"")
+
     def lines(split: str) -> Iterator[bytes]:
         for trajectory in trajectories(batch for batch in manifest.batches if batch.split == split):
             yield trajectory.model_dump_json().encode() + b"\n"
@@ -40,14 +44,16 @@ def publish(run: RunRecord, artifacts: Artifacts, destination: LocalFolder) -> M
     written: dict[str, str] = {}
     if run.publish in ("both", "dataset"):
         card = dataset_card(run, run.setup, gate, manifest)
-        files = {"README.md": [card.encode()], "data/train.jsonl": lines("train"), "data/test.jsonl": lines("test")}
+        files = {"README.md": [card.encode()], **{f"data/{split}.jsonl": lines(split) for split in manifest.sizes()}}
         written |= {"dataset_id": name, "repo_url": destination.write("datasets", name, run.id, files)}
     if run.publish in ("both", "model") and gate.passed:
-        card = model_card(run, run.setup, gate, written.get("dataset_id"), _prompt(next(t for t in after if t.success)))
-        adapter = artifacts.read_folder(run.result["model_key"]) | {"README.md": card.encode()}
-        written["model_url"] = destination.write(
-            "models", name, run.id, {path: [data] for path, data in adapter.items()}
-        )
+        example, key = next(one for one in after if one.success), run.result["model_key"]
+        prompt = example.messages[: example.reply_indices()[0]]
+        card = model_card(run, run.setup, gate, written.get("dataset_id"), prompt)
+        if not (names := artifacts.names(key)):
+            raise FileNotFoundError(f"{key} is not in the artifact store")
+        files = {file: contents(f"{key}/{file}") for file in names} | {"README.md": [card.encode()]}
+        written["model_url"] = destination.write("models", name, run.id, files)
 
     return ModelPublished(
         training_run_id=run.run_id,
@@ -59,9 +65,3 @@ def publish(run: RunRecord, artifacts: Artifacts, destination: LocalFolder) -> M
         source=PUBLISHER,
         timestamp=now(),
     ).model_copy(update=written)
-
-
-def _prompt(trajectory: Trajectory) -> list[Message]:
-    """The messages before the model's first reply."""
-    replies = [index for index, message in enumerate(trajectory.messages) if message["role"] == "assistant"]
-    return trajectory.messages[: replies[-len(trajectory.sampled_ids)]]

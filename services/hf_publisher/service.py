@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from prometheus_client import Counter
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from evomesh.clock import now
-from evomesh.errors import EvomeshError, NotFound
+from evomesh.errors import EvomeshError, NotFound, Unavailable
 from evomesh.events.payloads import BenchmarkRequested, ModelPublished, PublishFailed, PublishRequested, TrainCompleted
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
@@ -60,7 +61,13 @@ class Publisher(Service):
             return sql.execute(select(jobs).where(jobs.c.not_before <= now()).order_by(jobs.c.number).limit(1)).first()
 
         while job := await self.database.run(due):
-            await self._do(job)
+            try:
+                await self._do(job)
+            except Unavailable:
+                raise
+            except Exception:  # one job must not hold up those behind it
+                log.exception("The job for %s failed, and will be tried again", job.run_id)
+                await self.mailbox.transact(partial(_postpone, job=job))
 
     async def _do(self, job: Job) -> None:
         """The event only says where to look. What is published is the coordinator's record."""
@@ -77,8 +84,11 @@ class Publisher(Service):
             reason = f"The run is {run.status}." if run.status != "completed" else "The run asked to publish nothing."
             return await transact(lambda tx: self._refuse(tx, job, origin, reason))
         decided = await self.database.run(lambda sql: _decision(sql, job.run_id))
-        if decided and (decided.status == "published" or not job.requested):
+        if decided and not job.requested:
             return await transact(lambda tx: _drop(tx, job))
+        if decided and decided.status == "published":
+            reason = f"The run is published already, at {decided.event.get('model_url') or decided.event['repo_url']}."
+            return await transact(lambda tx: self._refuse(tx, job, origin, reason))
 
         origin = Origin(run.correlation_id, job.parent_id if job.requested else run.last_event_id)
         try:
@@ -121,7 +131,7 @@ def _drop(tx: Transaction, job: Job) -> None:
 
 
 def _postpone(tx: Transaction, job: Job) -> None:
-    later = {"failures": job.failures + 1, "not_before": now() + timedelta(seconds=2**job.failures)}
+    later = {"failures": job.failures + 1, "not_before": now() + timedelta(seconds=2 ** min(job.failures, 10))}
     tx.sql.execute(update(jobs).where(jobs.c.number == job.number).values(later))
 
 

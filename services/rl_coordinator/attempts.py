@@ -8,13 +8,14 @@ from sqlalchemy import insert, select
 
 from evomesh.clock import now
 from evomesh.errors import Conflict
+from evomesh.events.fields import Metrics
 from evomesh.events.payloads import TrainCompleted, TrainProgress, TrainStarted
+from evomesh.intervals import wilson
 from evomesh.messaging.mailbox import Transaction
 from evomesh.runs import Batch
 from rl_coordinator import runs
 from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Stop, trajectory_id
-from rl_coordinator.runs import Run
-from rl_coordinator.tables import batches
+from rl_coordinator.tables import Run, batches
 from rl_coordinator.tables import runs as table
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,11 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float) -> Grant | None
         environment=run.config["environment"],
         base_model=run.config["base_model"],
         recipe=runs.recipe_of(run),
-        setup=run.setup,
+        steps=runs.total_steps(run),
+        revision=run.revision,
+        start=run.start_checkpoint,
+        demonstrations=run.demonstrations,
+        has_baseline=run.baseline is not None,
         step=run.step,
         checkpoint=run.checkpoint,
         lease_seconds=lease_seconds,
@@ -54,7 +59,9 @@ def _grant_next(tx: Transaction, request: Claim) -> Run | None:
         return run
     config = run.config | {"base_model": run.config["base_model"] or request.default_model}
     run = runs.change(tx, run, "running", config=config, started_at=now())
-    started = TrainStarted(training_run_id=run.run_id, num_epochs=config["steps"], timestamp=now(), **config)
+    started = TrainStarted(
+        training_run_id=run.run_id, num_epochs=runs.total_steps(run) or None, timestamp=now(), **config
+    )
     return runs.announce(tx, run, started)
 
 
@@ -79,7 +86,9 @@ def record(tx: Transaction, report: Progress) -> Run:
     if tx.sql.execute(select(batches).where(*same)).first():
         return run
     tx.sql.execute(insert(batches).values(run=run.number, **batch.model_dump()))
-    run = runs.change(tx, run, setup=report.setup.model_dump(), setbacks=0, heard_at=now(), untidy=True)
+    facts = {"setup": report.setup.model_dump(), "revision": report.setup.revision}
+    warnings = [*run.warnings, report.note] if report.note else run.warnings
+    run = runs.change(tx, run, None, warnings=warnings, setbacks=0, heard_at=now(), untidy=True, **facts)
     if batch.kind == "baseline":
         return runs.change(tx, run, baseline=batch.metrics)
     if batch.kind == "final":
@@ -105,14 +114,7 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
         environment=run.config["environment"],
         model_id=run.config["base_model"],
         population_id=run.config["population_id"],
-        fitness_metrics={
-            "task_success_rate": final["success_rate"],
-            "baseline_success_rate": run.baseline["success_rate"],
-            "avg_reward": final["mean_reward"],
-            "std_reward": final["std_reward"],
-            "baseline_avg_reward": run.baseline["mean_reward"],
-            "eval_tasks": report.batch.episodes,
-        },
+        fitness_metrics=_fitness(run.baseline, final),
         mean_reward=final["mean_reward"],
         trajectory_ids=_trajectory_ids(run, recorded) if count <= _MOST_LISTED_IDS else [],
         trajectory_count=count,
@@ -159,6 +161,23 @@ def _set_back(tx: Transaction, run: Run, reason: str, wait: timedelta) -> None:
 
 def _free(tx: Transaction, run: Run) -> None:
     runs.change(tx, run, worker=None, phase=None, untidy=True)
+
+
+def _fitness(before: Metrics | None, after: Metrics) -> Metrics:
+    """A run that only tests has no scores from before."""
+    tasks = after["episodes"] - after["episode_errors"]
+    low, high = wilson(after["success_rate"], tasks)
+    fitness = {
+        "task_success_rate": after["success_rate"],
+        "task_success_rate_low": low,
+        "task_success_rate_high": high,
+        "avg_reward": after["mean_reward"],
+        "std_reward": after["std_reward"],
+        "eval_tasks": tasks,
+    }
+    if before:
+        fitness |= {"baseline_success_rate": before["success_rate"], "baseline_avg_reward": before["mean_reward"]}
+    return fitness
 
 
 def _trajectory_ids(run: Run, recorded: list[Batch]) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from evomesh.errors import Conflict, Unavailable
+from evomesh.errors import Conflict, Invalid, Unavailable
 from evomesh.messaging.bus import NATS_ERRORS
 from evomesh.messaging.mailbox import Transaction
 from evomesh.runs import Manifest
@@ -34,7 +34,7 @@ class Dispatcher:
         service.chore(self._watch, every=_TICK_SECONDS)
         service.responder.add("claim", Claim, self._claim)
         service.responder.add("heartbeat", Heartbeat, self._heartbeat)
-        service.responder.add("progress", Progress, partial(self._report, attempts.record))
+        service.responder.add("progress", Progress, partial(self._report, self._record))
         service.responder.add("complete", Progress, self._complete)
         service.responder.add("fail", Stop, partial(self._report, attempts.fail))
         service.responder.add("stumble", Stop, partial(self._report, attempts.stumble))
@@ -65,12 +65,18 @@ class Dispatcher:
         finally:
             self.janitor.wake()
 
+    def _record(self, tx: Transaction, report: Progress) -> None:
+        attempts.record(tx, report)
+        if not self._artifacts.exists(report.batch.key):
+            raise Invalid("The coordinator can't see the worker's files. Give both the same EVOMESH_HOME.")
+
     async def _complete(self, report: Progress) -> None:
         run = await self._service.database.run(lambda sql: runs.get(sql, report.run_id))
         key = f"{attempt_folder(run.id, report.attempt)}/trajectories.json"
 
         # In the transaction, so that a repeated request can't rewrite the file under a reader.
         def complete(tx: Transaction, report: Progress) -> None:
+            self._record(tx, report)
             attempts.complete(tx, report, key)
             manifest = Manifest(batches=runs.batches_of(tx.sql, run))
             self._artifacts.write(key, manifest.model_dump_json().encode())

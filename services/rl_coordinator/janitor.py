@@ -8,8 +8,7 @@ from sqlalchemy import Connection, select, update
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from rl_coordinator.protocol import run_folder
-from rl_coordinator.runs import Run
-from rl_coordinator.tables import batches, runs
+from rl_coordinator.tables import Run, batches, runs
 
 
 async def tidy(database: Database, artifacts: Artifacts) -> None:
@@ -28,7 +27,10 @@ def _untidy(sql: Connection) -> list[tuple[Run, set[str | None]]]:
     for run in sql.execute(select(runs).where(runs.c.untidy).limit(100)).all():
         result = run.result or {}
         shards = sql.scalars(select(batches.c.key).where(batches.c.run == run.number))
-        found.append((run, {*shards, run.checkpoint, result.get("model_key"), result.get("trajectories_key")}))
+        # "0" follows "/", so this is every key in the run's folder.
+        inside = runs.c.start_checkpoint.between(f"{run_folder(run.id)}/", f"{run_folder(run.id)}0")
+        lent = sql.scalars(select(runs.c.start_checkpoint).where(inside))
+        found.append((run, {*shards, *lent, run.checkpoint, result.get("model_key"), result.get("trajectories_key")}))
     return found
 
 

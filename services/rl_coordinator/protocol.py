@@ -29,7 +29,11 @@ class Grant(Attempt):
     environment: str
     base_model: str
     recipe: Recipe
-    setup: Setup | None  # known once the baseline is recorded
+    steps: int
+    revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
+    start: str | None  # the parent run's checkpoint
+    demonstrations: str | None  # the list of the trajectories to imitate
+    has_baseline: bool
     step: int
     checkpoint: str | None
     lease_seconds: float
@@ -46,6 +50,7 @@ class Progress(Attempt):
     batch: Batch
     setup: Setup
     weights: str | None  # a step's checkpoint, or the final model
+    note: str | None = None  # becomes a warning on the run
 
 
 class Stop(Attempt):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, Row, insert, select, update
+from sqlalchemy import Connection, insert, select, update
 
 from evomesh.clock import now
 from evomesh.errors import Conflict, NotFound
@@ -13,11 +13,11 @@ from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.gate import FEWEST_TASKS
 from evomesh.messaging.mailbox import Transaction
-from evomesh.recipe import Recipe
+from evomesh.recipe import LEARNING_RATES, Recipe
 from evomesh.runs import FINAL_STATES, Batch, RunState
-from rl_coordinator.tables import batches, runs
-
-Run = Row[*tuple[Any, ...]]
+from evomesh.validation import validate
+from rl_coordinator import lineage
+from rl_coordinator.tables import Run, batches, runs
 
 _LEGAL: Mapping[RunState, set[RunState]] = {
     "pending": {"running", "cancelled"},
@@ -48,6 +48,10 @@ def recipe_of(run: Run) -> Recipe:
     return Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
 
 
+def total_steps(run: Run) -> int:
+    return 0 if run.config["algorithm"] == "baseline" else int(run.config["steps"])
+
+
 def accept(
     tx: Transaction, request: TrainRequested, origin: Origin, default_model: str | None, notes: Sequence[str] = ()
 ) -> Run:
@@ -63,14 +67,16 @@ def accept(
             raise Conflict(f"training_run_id: {run_id} exists with other settings ({', '.join(differing)})")
         return known
 
-    config = request.model_dump(exclude=_NOT_SETTINGS) | {"base_model": default_model} | sent
-    row = {
+    inherited, files = lineage.inherit(tx.sql, request)
+    untrained = {"publish": "none"} if request.algorithm == "baseline" else {}
+    settled = validate(TrainRequested, {"base_model": default_model} | sent | inherited | untrained)
+    row = files | {
         "id": str(uuid4()),
         "run_id": run_id,
         "status": "pending",
         "request": sent,
-        "config": config,
-        "warnings": [*notes, *_warnings(request)],
+        "config": settled.model_dump(exclude=_NOT_SETTINGS),
+        "warnings": [*notes, *_warnings(settled)],
         "correlation_id": origin.correlation_id or str(uuid4()),
         "last_event_id": origin.parent_id,
         "untidy": False,
@@ -111,11 +117,19 @@ def fail(tx: Transaction, run: Run, reason: str) -> None:
 
 def _warnings(request: TrainRequested) -> list[str]:
     checks = (
-        (request.geometry_config, "geometry_config has no effect: the environment reports no reward parts."),
         (
-            request.learning_rate < 2e-5,
+            request.geometry_config,
+            "geometry_config has no effect. reward_weights weighs an environment's reward parts.",
+        ),
+        (
+            request.tune == "lora" and request.learning_rate < 2e-5 and request.algorithm != "baseline",
             f"A LoRA adapter hardly learns at the rate {request.learning_rate:g}. "
-            f"The default is {Recipe().learning_rate:g}.",
+            f"The default is {LEARNING_RATES['lora']:g}.",
+        ),
+        (
+            request.tune == "all" and request.learning_rate > 2e-4,
+            f"The rate {request.learning_rate:g} can wreck a model when all weights are tuned. "
+            f"The default is {LEARNING_RATES['all']:g}.",
         ),
         (
             request.eval_tasks < FEWEST_TASKS and request.publish in ("both", "model"),

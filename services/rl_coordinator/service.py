@@ -20,6 +20,7 @@ from evomesh.settings import Settings
 from evomesh.validation import validate
 from rl_coordinator import event_routes, run_routes, runs, views
 from rl_coordinator.dispatcher import Dispatcher
+from rl_coordinator.tables import Run
 from rl_coordinator.tables import runs as table
 
 
@@ -55,7 +56,7 @@ class Coordinator(Service):
             known = {key: value for key, value in started.as_sent().items() if key in TrainRequested.model_fields}
             self._accept(tx, validate(TrainRequested, known), event.origin)
 
-    def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> runs.Run:
+    def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
         tx.after_commit(self._dispatcher.offers.wake)
         return runs.accept(tx, request, origin, self.settings.base_model, notes)
 

@@ -1,6 +1,10 @@
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, MetaData, String, Table, Text
+from typing import Any
+
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, MetaData, Row, String, Table, Text
 
 from evomesh.storage.database import UtcTime
+
+Run = Row[*tuple[Any, ...]]
 
 metadata = MetaData()
 
@@ -16,6 +20,10 @@ runs = Table(
     Column("warnings", JSON, nullable=False),
     Column("correlation_id", String),
     Column("last_event_id", String),
+    # What it takes from other runs.
+    Column("start_checkpoint", String, index=True),
+    Column("demonstrations", String),
+    Column("revision", String),
     # The current attempt. It holds the run while `worker` is set.
     Column("attempt", Integer, nullable=False),
     Column("claim_id", String),

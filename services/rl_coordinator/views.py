@@ -3,7 +3,8 @@
 from typing import Any
 
 from evomesh.runs import RunRecord
-from rl_coordinator.runs import Run, recipe_of
+from rl_coordinator.runs import recipe_of, total_steps
+from rl_coordinator.tables import Run
 
 
 def accepted(run: Run) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def row(run: Run) -> dict[str, Any]:
         "attempt": run.attempt,
         "device": run.device,
         "current_epoch": run.step,
-        "total_epochs": run.config["steps"],
+        "total_epochs": total_steps(run),
         "checkpoint_path": run.checkpoint,
         "metrics": latest,
         "mean_reward": fitness.get("avg_reward", latest.get("mean_reward")),

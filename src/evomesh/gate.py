@@ -18,8 +18,8 @@ def judge(before: Mapping[str, bool | None], after: Mapping[str, bool | None]) -
     return Gate(
         passed=passed,
         reason=(
-            f"Of {len(pairs)} held-out tasks it solved {won} that the base model failed, and failed {lost} that the "
-            f"base model solved: {'better' if passed else 'not shown to be better'} at the {LEVEL:.0%} level "
+            f"Of {len(pairs)} held-out tasks it solved {won} that the starting model failed, and failed {lost} that "
+            f"the starting model solved: {'better' if passed else 'not shown to be better'} at the {LEVEL:.0%} level "
             f"(sign test, p = {p_value:.2g})."
         ),
         baseline=sum(bool(first) for first, _ in pairs) / max(len(pairs), 1),

@@ -7,8 +7,9 @@ from uuid import UUID
 from pydantic import BaseModel, Field
 
 from evomesh.environments.base import Split
-from evomesh.events.fields import ArtifactKey, Metrics, RunId
+from evomesh.events.fields import Metrics
 from evomesh.events.payloads import Publish
+from evomesh.names import ArtifactKey, RunId
 from evomesh.recipe import Recipe
 from evomesh.validation import Strict
 
@@ -53,6 +54,12 @@ class Manifest(BaseModel):
 
     format: Literal[1] = 1
     batches: list[Batch]
+
+    def sizes(self) -> dict[Split, int]:
+        """The episodes in each split that has any."""
+        splits: tuple[Split, ...] = ("train", "test")
+        sizes = {split: sum(batch.episodes for batch in self.batches if batch.split == split) for split in splits}
+        return {split: size for split, size in sizes.items() if size}
 
 
 class RunRecord(BaseModel):

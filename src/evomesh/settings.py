@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, Validati
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from evomesh.errors import Invalid
-from evomesh.events.fields import ModelName
+from evomesh.names import ModelName
 from evomesh.validation import sniff_encoding
 
 Role = Literal["controller", "coordinator", "publisher", "worker"]

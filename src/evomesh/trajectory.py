@@ -30,6 +30,7 @@ class Trajectory(BaseModel):
     final_output: str | None
     reward: float | None  # None after a fault, which is no failure of the model
     turn_rewards: list[float]
+    reward_parts: dict[str, float]  # summed over the turns, before weighting
     success: bool | None
     ending: Ending
     error: str | None
@@ -37,6 +38,11 @@ class Trajectory(BaseModel):
     logprobs: list[list[float]]
     started_at: datetime
     elapsed: float
+
+    def reply_indices(self) -> list[int]:
+        """Which messages the model wrote. Earlier ones in its name are the environment's worked examples."""
+        assistants = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return assistants[len(assistants) - len(self.sampled_ids) :]
 
 
 def pack(trajectories: Iterable[Trajectory]) -> bytes:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from evomesh.errors import Invalid
+from evomesh.names import IN_WORDS
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -34,7 +35,8 @@ def validate(model: type[M], data: object, within: str = "") -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = [_describe(model, problem, within) for problem in error.errors()[:_MOST_PROBLEMS]]
+        causes = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
+        problems = [_describe(model, problem, within) for problem in causes[:_MOST_PROBLEMS]]
         raise Invalid("; ".join(problems)) from error
 
 
@@ -57,11 +59,13 @@ def shorten(text: str, limit: int) -> str:
 def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -> str:
     field = ".".join(shorten(str(part), 60) for part in (within, *problem["loc"]) if part != "")
     message = problem["msg"].removeprefix("Value error, ")
+    if pattern := IN_WORDS.get(problem.get("ctx", {}).get("pattern")):
+        message = f"must be {pattern}"
     match problem["type"]:
         case "missing":
             message = "required"
         case "extra_forbidden":
-            nearest = get_close_matches(str(problem["loc"][-1])[:60], model.model_fields, n=1, cutoff=0)
+            nearest = get_close_matches(str(problem["loc"][-1])[:60], model.model_fields, n=1, cutoff=0.4)
             message = "unknown key" + "".join(f"; the nearest known one is {key}" for key in nearest)
         case "model_type":
             message = "must be a JSON object"

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from evomesh.environments.fetch import Fetch
+from evomesh.recipe import Recipe
 from evomesh.training.base_models import BaseModelFiles
 from evomesh.training.policy import Policy
 
@@ -44,7 +45,7 @@ def solved(count):
     return asyncio.run(solve_all())
 
 
-def word_tokenizer(template=CHATML):
+def word_tokenizer():
     splitter = pre_tokenizers.Whitespace()
     text = " ".join(f"{message['role']} {message['content']}" for messages in solved(200) for message in messages)
     words = ["<|unk|>", "<|start|>", "<|end|>", "seek", *sorted({word for word, _ in splitter.pre_tokenize_str(text)})]
@@ -56,12 +57,12 @@ def word_tokenizer(template=CHATML):
         eos_token="<|end|>",
         pad_token="<|end|>",
         extra_special_tokens=["<|start|>"],
-        chat_template=template,
+        chat_template=CHATML,
     )
 
 
-def random_model(folder, kind="llama", template=CHATML, **options):
-    tokenizer = word_tokenizer(template)
+def random_model(folder, kind="llama", tokenizer=None, **options):
+    tokenizer = tokenizer or word_tokenizer()
     ids = {"vocab_size": len(tokenizer), "eos_token_id": 2, "pad_token_id": 2, "bos_token_id": 1}
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4} if kind == "gpt2" else SIZES
     torch.manual_seed(0)
@@ -92,5 +93,5 @@ def novice(folder):
     model.save_pretrained(folder)
 
 
-def load_policy(folder, seed=0):
-    return Policy(BaseModelFiles("tiny", folder), lora_rank=4, seed=seed)
+def load_policy(folder, start=None, **settings):
+    return Policy(BaseModelFiles("tiny", folder), Recipe(**settings), start)

@@ -1,17 +1,33 @@
 import os
 import sys
+from contextlib import suppress
 
 from evomesh.runtime.process import Process, run
-from evomesh.settings import Settings
+from evomesh.settings import Settings, load_settings
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+# These load torch, so the settings and the port are checked first.
 def _build(settings: Settings) -> Process:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from rl_coordinator.worker.process import Worker  # loads torch, so settings and the port are checked first
+    from evomesh.training.ranks import Ranks
+    from rl_coordinator.worker.process import Worker
 
-    return Worker(settings)
+    return Worker(settings, Ranks.join())
 
 
-run("worker", _build)
+def _follow() -> None:
+    from evomesh.training.ranks import Ranks
+    from rl_coordinator.worker.attempt import follow
+
+    with suppress(KeyboardInterrupt):
+        follow(load_settings(), Ranks.join())
+
+
+# Under torchrun, only the first rank talks to the mesh and takes a port.
+if int(os.environ.get("WORLD_SIZE", "1")) > 1 and os.environ.get("RANK") != "0":
+    _follow()
+else:
+    run("worker", _build)
 sys.stderr.flush()
 os._exit(0)  # the training thread may be deep in torch, which aborts if the interpreter shuts down around it

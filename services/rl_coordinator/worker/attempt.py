@@ -1,23 +1,35 @@
-"""One attempt at a run, from where its record stands to its end. It blocks, so it runs in a thread."""
+"""One attempt at a run, from where its record stands to its end. It blocks, and every rank runs it."""
 
-from collections.abc import Sequence
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
-from typing import Protocol
+from pathlib import Path
+from typing import NoReturn
 
 from evomesh.environments import load_environment
-from evomesh.runs import Batch, BatchKind, Setup
+from evomesh.errors import EvomeshError, Invalid
+from evomesh.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
+from evomesh.training import hardware
 from evomesh.training.base_models import obtain
 from evomesh.training.policy import Policy
+from evomesh.training.ranks import Ranks
+from evomesh.training.reports import summarize
 from evomesh.training.rollout import Rollout
-from evomesh.training.trainer import Trainer, summarize
-from evomesh.trajectory import Trajectory, pack
+from evomesh.training.trainer import Trainer
+from evomesh.trajectory import Trajectory, pack, unpack
 from rl_coordinator.protocol import Grant, Progress, attempt_folder, trajectory_id
 
+log = logging.getLogger(__name__)
 
-class Link(Protocol):
-    phase: str
+
+class Link:
+    """What an attempt sees of the mesh. Only the first rank's leads anywhere."""
+
+    phase = "starting"
 
     def pulse(self) -> None:
         """Raises when the attempt is over."""
@@ -26,46 +38,102 @@ class Link(Protocol):
         """Returns once the coordinator has recorded it."""
 
 
-def train(grant: Grant, settings: Settings, link: Link) -> None:
-    recipe, artifacts = grant.recipe, Artifacts(settings.home)
-    folder = attempt_folder(grant.run_uuid, grant.attempt)
-    environment = load_environment(grant.environment)
+def lead(grant: Grant, settings: Settings, ranks: Ranks, link: Link) -> None:
+    _Attempt(ranks.tell(grant), settings, ranks, link).run()
 
-    link.phase = "downloading the model"
-    token = settings.hf_token.get_secret_value() if settings.hf_token else None
-    base = obtain(
-        grant.base_model, grant.setup.revision if grant.setup else None, settings.model_aliases, token, link.pulse
-    )
-    link.phase = "loading the model"
-    trainer = Trainer(Policy(base, recipe.lora_rank, recipe.seed), environment, recipe, link.pulse)
-    if grant.checkpoint:
-        trainer.restore(artifacts.read_folder(grant.checkpoint))
-    versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
-    setup = Setup(revision=base.revision, max_new_tokens=trainer.max_new_tokens, versions=versions)
 
-    def store(
-        kind: BatchKind, step: int, rollouts: list[Rollout], metrics: dict[str, float], weights: str | None
+def follow(settings: Settings, ranks: Ranks) -> NoReturn:
+    """The life of every rank but the first."""
+    while True:
+        grant: Grant = ranks.tell()
+        try:
+            _Attempt(grant, settings, ranks, Link()).run()
+        except Exception as error:  # noqa: BLE001 (the first rank has the same error, and reports it)
+            log.info("Run %s: attempt %d is over: %r", grant.run_id, grant.attempt, error)
+        gc.collect()
+        hardware.return_freed_memory()
+
+
+class _Attempt:
+    def __init__(self, grant: Grant, settings: Settings, ranks: Ranks, link: Link) -> None:
+        self._grant, self._settings, self._ranks, self._link = grant, settings, ranks, link
+        self._artifacts = Artifacts(settings.home)
+        self._folder = attempt_folder(grant.run_uuid, grant.attempt)
+
+    def run(self) -> None:
+        grant, recipe, link = self._grant, self._grant.recipe, self._link
+        hardware.keep_freed_memory()
+        self._ranks.each(self._prepare)
+        trainer, step = self._trainer, grant.step
+
+        if not grant.has_baseline and recipe.algorithm != "baseline":
+            link.phase = "testing the starting model"
+            self._record("baseline", 0, trainer.evaluate())
+
+        link.phase = "training"
+        while step < grant.steps and trainer.drought.steps < recipe.patience:
+            step += 1
+            self._record("step", step, *trainer.step(step), save=trainer.save)
+
+        note = None
+        if trainer.drought.steps >= min(step, recipe.patience) > 0:
+            note = trainer.drought.explain()
+            if step == recipe.patience:  # from the very start, so the model is unchanged
+                raise EvomeshError(f"Nothing was learnt. {note}")
+        link.phase = "testing"
+        self._record("final", step, trainer.evaluate(), save=trainer.policy.export if step else None, note=note)
+
+    def _prepare(self) -> None:
+        grant, settings, link, artifacts = self._grant, self._settings, self._link, self._artifacts
+        environment = load_environment(grant.environment, grant.recipe.reward_weights or {})
+        demonstrations = self._demonstrations(grant.demonstrations) if grant.demonstrations else []
+
+        link.phase = "downloading the model"
+        token = settings.hf_token.get_secret_value() if settings.hf_token else None
+        base = obtain(grant.base_model, grant.revision, grant.recipe, settings.model_aliases, token, link.pulse)
+        link.phase = "loading the model"
+        with artifacts.reading(grant.start) if grant.start else nullcontext() as start:
+            policy = Policy(base, grant.recipe, start)
+        self._trainer = Trainer(policy, environment, grant.recipe, demonstrations, self._ranks, link.pulse)
+        if grant.checkpoint:
+            with artifacts.reading(grant.checkpoint) as checkpoint:
+                self._trainer.restore(checkpoint)
+        versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
+        self._setup = Setup(revision=base.revision, max_new_tokens=self._trainer.max_new_tokens, versions=versions)
+
+    def _demonstrations(self, manifest: str) -> list[Trajectory]:
+        """Another run's successes in training. Its held-out episodes stay held out."""
+        found: list[Trajectory] = []
+        for batch in Manifest.model_validate_json(self._artifacts.read(manifest)).batches:
+            with self._artifacts.open(batch.key) as shard:
+                found += [one for one in unpack(shard) if one.split == "train" and one.success]
+        if not found:
+            raise Invalid(f"Run {self._grant.recipe.trajectories_from} has no successful training episode to imitate.")
+        return found
+
+    def _record(
+        self,
+        kind: BatchKind,
+        step: int,
+        rollouts: list[Rollout],
+        metrics: dict[str, float] | None = None,
+        save: Callable[[Path], None] | None = None,
+        note: str | None = None,
     ) -> None:
-        key = f"{folder}/{kind}-{step}.jsonl.gz"
-        batch = Batch(kind=kind, step=step, key=key, episodes=len(rollouts), metrics=metrics)
-        artifacts.write(key, pack(_trajectories(grant, batch, rollouts)))
-        link.report(Progress(run_id=grant.run_id, attempt=grant.attempt, batch=batch, setup=setup, weights=weights))
+        """Store the episodes and the weights, and only then tell the coordinator."""
 
-    if grant.setup is None:
-        link.phase = "testing the base model"
-        rollouts = trainer.evaluate()
-        store("baseline", 0, rollouts, summarize(rollouts), None)
+        def record() -> None:
+            grant, key, weights = self._grant, f"{self._folder}/{kind}-{step}.jsonl.gz", None
+            batch = Batch(kind=kind, step=step, key=key, episodes=len(rollouts), metrics=metrics or summarize(rollouts))
+            self._artifacts.write(key, pack(_trajectories(grant, batch, rollouts)))
+            if save:
+                weights = f"{self._folder}/{'model' if kind == 'final' else f'checkpoint-{step}'}"
+                with self._artifacts.writing(weights) as folder:
+                    save(folder)
+            attempt = {"run_id": grant.run_id, "attempt": grant.attempt}
+            self._link.report(Progress(**attempt, batch=batch, setup=self._setup, weights=weights, note=note))
 
-    link.phase = "training"
-    for step in range(grant.step + 1, recipe.steps + 1):
-        rollouts, metrics = trainer.step(step)
-        artifacts.write_folder(checkpoint := f"{folder}/checkpoint-{step}", trainer.checkpoint())
-        store("step", step, rollouts, metrics, checkpoint)
-
-    link.phase = "testing the trained model"
-    rollouts = trainer.evaluate()
-    artifacts.write_folder(model := f"{folder}/model", trainer.policy.export())
-    store("final", recipe.steps, rollouts, summarize(rollouts), model)
+        self._ranks.first(record)
 
 
 def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> list[Trajectory]:
@@ -83,6 +151,7 @@ def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> li
             final_output=rollout.replies[-1] if rollout.replies else None,
             reward=rollout.reward,
             turn_rewards=rollout.turn_rewards,
+            reward_parts=rollout.reward_parts,
             success=None if rollout.error else rollout.success,
             ending=rollout.ending,
             error=rollout.error,

@@ -25,24 +25,23 @@ from evomesh.settings import Settings
 from evomesh.tasks import Job, wait_at_most
 from evomesh.training import hardware
 from evomesh.training.base_models import default_model
+from evomesh.training.ranks import ALONE, Ranks
 from evomesh.validation import shorten
 from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop
-from rl_coordinator.worker.attempt import train
+from rl_coordinator.worker.attempt import Link, lead
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
+_LOGGED = ("success_rate", "loss")
 
 
-class _Revoked(BaseException):
-    """The attempt is over: cancelled, or given to another worker. No `except Exception` may swallow this."""
+class _Revoked(Exception):
+    """The attempt is over: cancelled, or given to another worker."""
 
 
-class _Link:
-    """What the training thread sees of the mesh."""
-
+class _Link(Link):
     def __init__(self, record: Callable[[Progress], Awaitable[None]]) -> None:
-        self.phase = "starting"
         self.revoked = threading.Event()
         self._record, self._loop = record, asyncio.get_running_loop()
 
@@ -58,12 +57,14 @@ class _Link:
             asyncio.run_coroutine_threadsafe(record(), self._loop).result()
         except (Conflict, NotFound) as error:
             raise _Revoked from error
+        except EvomeshError as error:  # another worker may do better
+            raise Unavailable(str(error)) from error
 
 
 class Worker(Process):
-    def __init__(self, settings: Settings) -> None:
-        hardware.keep_freed_memory()
+    def __init__(self, settings: Settings, ranks: Ranks = ALONE) -> None:
         super().__init__("worker", settings)
+        self._ranks = ranks
         self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
         self._default_model = settings.base_model or default_model()
         self._offered = asyncio.Event()
@@ -98,7 +99,7 @@ class Worker(Process):
             log.info("Run %s: attempt %d, from step %d", grant.run_id, grant.attempt, grant.step)
             if trouble := await self._attempt(grant):
                 method, reason = trouble
-                with suppress(Conflict, NotFound):
+                with suppress(EvomeshError):  # then the lease runs out instead
                     await self._tell(
                         method, Stop(run_id=grant.run_id, attempt=grant.attempt, reason=shorten(reason, 2000))
                     )
@@ -120,7 +121,7 @@ class Worker(Process):
         link = _Link(self._record)
         beating = asyncio.create_task(self._beat(grant, link))
         try:
-            await _in_thread(partial(train, grant, self.settings, link))
+            await _in_thread(partial(lead, grant, self.settings, self._ranks, link))
         except _Revoked:
             log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
         except Unavailable as error:
@@ -152,22 +153,15 @@ class Worker(Process):
         await self._tell("complete" if batch.kind == "final" else "progress", progress)
         self._episodes.labels(batch.split).inc(batch.episodes)
         self._steps.inc(batch.kind == "step")
-        log.info(
-            "Run %s: %s %d, success %.0f%%",
-            progress.run_id,
-            batch.kind,
-            batch.step,
-            100 * batch.metrics["success_rate"],
-        )
+        shown = ", ".join(f"{name} {batch.metrics[name]:.3g}" for name in _LOGGED if name in batch.metrics)
+        log.info("Run %s: %s %d, %s", progress.run_id, batch.kind, batch.step, shown)
 
     async def _tell(self, method: str, report: BaseModel) -> None:
-        """Until the coordinator takes it or refuses it. Saying it twice is harmless."""
+        """Until the coordinator answers. Saying it twice is harmless."""
         while True:
             try:
                 await call(self.bus, COORDINATOR, method, report)
-            except (Conflict, NotFound):
-                raise
-            except EvomeshError as error:
+            except Unavailable as error:
                 log.warning("%s Trying again.", error)
                 await asyncio.sleep(_POLL_SECONDS)
             else:
@@ -182,7 +176,7 @@ async def _in_thread(work: Callable[[], None]) -> None:
     def run() -> None:
         try:
             work()
-        except (Exception, _Revoked) as error:  # noqa: BLE001 (raised again by the await below)
+        except Exception as error:  # noqa: BLE001 (raised again by the await below)
             outcome.set_exception(error)
         else:
             outcome.set_result(None)

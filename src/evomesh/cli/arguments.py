@@ -1,10 +1,14 @@
 """Declaring a command."""
 
 import argparse
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pydantic import BaseModel
+
+from evomesh.errors import Invalid
 from evomesh.settings import Settings
+from evomesh.validation import parse_json
 
 Command = Callable[[argparse.Namespace, Settings], int | None]
 if TYPE_CHECKING:
@@ -20,6 +24,34 @@ def add_command(commands: Commands, name: str, command: Command, *, json: bool =
     if json:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
+
+
+def add_fields(parser: argparse.ArgumentParser, model: type[BaseModel], names: Sequence[str]) -> None:
+    """A flag for each field. One that is not given stays None, and the receiver's default applies."""
+    kinds: dict[str, tuple[Callable[[str], Any], str]] = {
+        "integer": (int, "N"),
+        "number": (float, "N"),
+        "string": (str, "NAME"),
+    }
+    schemas = model.model_json_schema()["properties"]
+    for name in names:
+        schema = schemas[name].get("anyOf", [{}])[0] | schemas[name]
+        read, metavar = kinds.get(schema["type"], (_json, "JSON"))
+        default = "" if schema.get("default") is None else f" Default: {schema['default']}."
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=read,
+            choices=schema.get("enum"),
+            metavar=None if "enum" in schema else metavar,
+            help=(schema["description"] + default).replace("%", "%%"),
+        )
+
+
+def _json(text: str) -> Any:
+    try:
+        return parse_json(text.encode(errors="surrogateescape"))
+    except Invalid as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def count(text: str) -> int:

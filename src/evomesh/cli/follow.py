@@ -51,18 +51,16 @@ def print_summary(status: Status) -> None:
     if status["started_at"] and status["completed_at"]:
         took = datetime.fromisoformat(status["completed_at"]) - datetime.fromisoformat(status["started_at"])
         state += f" after {took.total_seconds():.0f} s"
-    success = f"{percent(status['baseline_success_rate'])} before, {percent(status['task_success_rate'])} after"
+    steps = f"{status['current_epoch']} of {status['total_epochs']}, {config['algorithm']}"
     rows = [
         ("Run", status["run_id"]),
         ("Status", state),
         ("Error", status["error_message"]),
         ("Environment", status["environment"]),
         ("Base model", status["base_model"]),
-        ("Steps", f"{status['current_epoch']} of {status['total_epochs']}, {config['algorithm']}"),
-        (
-            "Success",
-            status["baseline_success_rate"] is not None and f"{success}, on {config['eval_tasks']} held-out tasks",
-        ),
+        ("Weights from", config["from_run"]),
+        ("Steps", status["total_epochs"] and steps),
+        ("Success", _success(status)),
         ("Gate", (published.get("gate") or {}).get("reason")),
         ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
         ("Model", published and published.get("model_url", "not published")),
@@ -75,6 +73,15 @@ def print_summary(status: Status) -> None:
     print_table(row for row in rows if row[1])
 
 
+def _success(status: Status) -> str | None:
+    before, fitness = status["baseline_success_rate"], (status["result"] or {}).get("fitness_metrics")
+    if not fitness:
+        return None if before is None else f"{percent(before)} before"
+    after, low, high = (percent(fitness[f"task_success_rate{end}"]) for end in ("", "_low", "_high"))
+    scores = after if before is None else f"{percent(before)} before, {after} after"
+    return f"{scores} (95% interval {low} to {high}), on {fitness['eval_tasks']:.0f} held-out tasks"
+
+
 def _settled(status: Status) -> bool:
     publication = status["publication"]
     return status["status"] in FINAL_STATES and (
@@ -85,6 +92,6 @@ def _settled(status: Status) -> bool:
 def _activity(status: Status) -> str:
     if status["status"] == "completed":
         return "publishing" if status["publication"]["status"] == "pending" else "waiting for the publisher"
-    if status["phase"] == "training" and status["metrics"]:
+    if status["phase"] == "training" and "success_rate" in status["metrics"]:
         return f"training, {percent(status['metrics']['success_rate'])} success in the last step"
     return str(status["phase"])

@@ -1,9 +1,10 @@
-"""`train`, `runs`, `show` and `cancel`: clients of a running mesh."""
+"""`train`, `eval`, `runs`, `show` and `cancel`: clients of a running mesh."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any, get_args
 
-from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.arguments import Commands, add_command, add_fields, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import Status, follow, print_summary, succeeded
 from evomesh.cli.output import moment, percent, print_json, print_table, say
@@ -12,28 +13,29 @@ from evomesh.recipe import Recipe
 from evomesh.runs import RunState
 from evomesh.settings import Settings
 
-_FLAGGED = ("base_model", "publish", *Recipe.model_fields)
-_TYPES = {"integer": int, "number": float, "string": str}
+_TRAIN_FLAGS = ("base_model", "publish", *Recipe.model_fields)
+_EVAL_FLAGS = (
+    "base_model",
+    "from_run",
+    "eval_tasks",
+    "horizon",
+    "max_new_tokens",
+    "reward_weights",
+    "memory_budget_gb",
+)
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "train", train)
-    parser.add_argument("environment", help="such as fetch")
-    parser.add_argument(
-        "--run-id", dest="training_run_id", metavar="ID", help="choose one, and asking twice is harmless"
-    )
-    parser.add_argument("--detach", action="store_true", help="print the run id, and don't wait")
-    schemas = TrainRequested.model_json_schema()["properties"]
-    for name in _FLAGGED:
-        schema = schemas[name] | schemas[name].get("anyOf", [{}])[0]
-        default = "" if schema["default"] is None else f" Default: {schema['default']}."
+    for parser, flags in (
+        (add_command(commands, "train", train), _TRAIN_FLAGS),
+        (add_command(commands, "eval", evaluate), _EVAL_FLAGS),
+    ):
+        parser.add_argument("environment", help="such as fetch")
         parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=_TYPES[schema["type"]],
-            choices=schema.get("enum"),
-            metavar=None if "enum" in schema else "NAME" if schema["type"] == "string" else "N",
-            help=(schemas[name]["description"] + default).replace("%", "%%"),
+            "--run-id", dest="training_run_id", metavar="ID", help="choose one, and asking twice is harmless"
         )
+        parser.add_argument("--detach", action="store_true", help="print the run id, and don't wait")
+        add_fields(parser, TrainRequested, flags)
 
     parser = add_command(commands, "runs", list_runs)
     parser.add_argument("--status", choices=get_args(RunState))
@@ -48,8 +50,17 @@ def register(commands: Commands) -> None:
 
 def train(arguments: Namespace, settings: Settings) -> int:
     """start a run, and follow it until it is published"""
+    return _start(arguments, settings, _TRAIN_FLAGS)
+
+
+def evaluate(arguments: Namespace, settings: Settings) -> int:
+    """score a base model, or a run's checkpoint (--from-run), on held-out tasks"""
+    return _start(arguments, settings, _EVAL_FLAGS, algorithm="baseline")
+
+
+def _start(arguments: Namespace, settings: Settings, flags: Sequence[str], **fixed: str) -> int:
     client = Client(settings.url)
-    given = {name: getattr(arguments, name) for name in ("environment", "training_run_id", *_FLAGGED)}
+    given = {name: getattr(arguments, name) for name in ("environment", "training_run_id", *flags)} | fixed
     accepted = client.start({name: value for name, value in given.items() if value is not None})
     for warning in accepted["warnings"]:
         say(f"Warning: {warning}")

@@ -1,6 +1,7 @@
 """What the trainer needs from an environment: text in, text and rewards out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Literal, Protocol
 
@@ -17,7 +18,7 @@ class Task:
 @dataclass(frozen=True)
 class Feedback:
     observation: str
-    reward: float = 0.0
+    rewards: Mapping[str, float] = field(default_factory=dict)  # by part, before weighting
     done: bool = False
     success: bool = False
     understood: bool = True  # False when the reply was no valid action
@@ -33,6 +34,10 @@ class Episode(Protocol):
 
 class Environment(Protocol):
     max_new_tokens: int  # enough for any sensible reply
+
+    @property
+    def reward_weights(self) -> Mapping[str, float]:
+        """Every reward part that it may report, with its weight unless a request sets another."""
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         """Draw distinct tasks. No task belongs to two splits."""

@@ -1,7 +1,9 @@
 """Fetch: find where a thing is, go there and take it. Three commands, and reward 1 only for holding the thing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from random import Random
+from types import MappingProxyType
 
 from evomesh.environments.base import Feedback, Message, Split, Task
 
@@ -43,6 +45,7 @@ _COMMANDS = 3
 
 class Fetch:
     max_new_tokens = 8
+    reward_weights = MappingProxyType({"task_success": 1.0, "valid_action": 0.0})
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         drawn: dict[str, Task] = {}
@@ -71,6 +74,11 @@ class _Errand:
         ]
 
     async def step(self, reply: str) -> Feedback:
+        feedback = self._obey(reply)
+        rewards = {"task_success": float(feedback.success), "valid_action": float(feedback.understood)}
+        return replace(feedback, rewards=rewards)
+
+    def _obey(self, reply: str) -> Feedback:
         self._commands += 1
         last = self._commands == _COMMANDS
         match reply.strip().removesuffix(".").lower().split():
@@ -82,7 +90,7 @@ class _Errand:
             case ["go", room] if room in self._rooms and not self._inside:
                 return Feedback("It is not here, and you may enter only one room.", done=True)
             case ["take", self._thing] if self._inside:
-                return Feedback(f"You have the {self._thing}.", reward=1.0, done=True, success=True)
+                return Feedback(f"You have the {self._thing}.", done=True, success=True)
             case ["take", thing] if thing in self._things and self._inside:
                 return Feedback("That is the wrong thing.", done=True)
             case _:

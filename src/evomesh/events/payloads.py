@@ -1,14 +1,25 @@
 """Every event's payload. Within v1, fields may be added, never changed."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
-from evomesh.events.fields import ArtifactKey, EnvironmentName, Label, Metrics, ModelName, Payload, Report, RunId, Time
+from evomesh.events.fields import Label, Metrics, Payload, Report, Time
+from evomesh.names import ArtifactKey, EnvironmentName, ModelName, RunId
 from evomesh.recipe import Recipe
 from evomesh.validation import Strict
 
 Publish = Literal["both", "model", "dataset", "none"]
+
+
+def _one_complaint(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return check(value)
+    except ValidationError as error:
+        raise ValueError("must be a number, a short text, true, false or null") from error
+
+
+_Scalar = Annotated[float | Label | bool | None, WrapValidator(_one_complaint)]
 
 
 class RunSettings(Recipe):
@@ -18,8 +29,8 @@ class RunSettings(Recipe):
     publish: Publish = Field(default="both", description="Which repositories to publish.")
     population_id: Label | None = Field(default=None, description="A label, passed on in the run's events.")
     trigger_reason: Label | None = Field(default=None, description="Why the run was asked for.")
-    geometry_config: Annotated[dict[Label, float | Label | bool | None], Field(max_length=50)] | None = Field(
-        default=None, description="Weights of reward parts. Recorded, without effect on training."
+    geometry_config: Annotated[dict[Label, _Scalar], Field(max_length=50)] | None = Field(
+        default=None, description="Recorded, without effect on training. See reward_weights."
     )
     timestamp: Time | None = None
 
@@ -27,6 +38,8 @@ class RunSettings(Recipe):
     def _one_length(self) -> Self:
         if "steps" in self.model_fields_set and self.num_epochs not in (None, self.steps):
             raise ValueError("steps and num_epochs are two names for one setting, and they differ")
+        if self.algorithm == "baseline" and self.num_epochs:
+            raise ValueError("num_epochs: baseline only tests, and takes no steps")
         return self
 
 
@@ -76,7 +89,7 @@ class TrainCompleted(Report):
     trajectory_ids: list[str] | None = Field(default=None, description="Empty when there are more than 1,000.")
     trajectory_count: int | None = None
     trajectories_key: ArtifactKey | None = Field(default=None, description="The list of the trajectories' files.")
-    model_key: ArtifactKey | None = Field(default=None, description="The trained adapter's folder.")
+    model_key: ArtifactKey | None = Field(default=None, description="The folder of the trained weights.")
     epoch: int | None = Field(default=None, description="The steps taken.")
     generation: int | None = None
     timestamp: Time | None = None
@@ -135,7 +148,7 @@ class ModelPublished(Report):
     training_run_id: RunId
     run_id: str | None = Field(default=None, description="The same as training_run_id.")
     model_id: str | None = Field(default=None, description="The base model.")
-    model_url: str | None = Field(default=None, description="The trained adapter.")
+    model_url: str | None = Field(default=None, description="The trained weights.")
     dataset_id: str | None = None
     repo_url: str | None = Field(default=None, description="The dataset.")
     trajectory_count: int | None = None

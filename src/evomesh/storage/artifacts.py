@@ -1,8 +1,8 @@
-"""Checkpoints, adapters and trajectories, under keys. A file counts only once a database row names it."""
+"""Checkpoints, models and trajectories, under keys. A file counts only once a database row names it."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 from pydantic import TypeAdapter, ValidationError
 
 from evomesh.errors import Invalid
-from evomesh.events.fields import ArtifactKey
+from evomesh.names import ArtifactKey
 
 _KEY: TypeAdapter[str] = TypeAdapter(ArtifactKey)
 
@@ -34,29 +34,45 @@ class Artifacts:
         with self.open(key) as file:
             return file.read()
 
-    def write_folder(self, key: str, files: Mapping[str, bytes]) -> None:
-        for name, data in files.items():
-            self.write(f"{key}/{name}", data)
+    def exists(self, key: str) -> bool:
+        return bool(self._files.exists(self._path(key)))
 
-    def read_folder(self, key: str) -> dict[str, bytes]:
-        if not (names := self.names(key)):
+    @contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
+        """A folder to fill, for files too large to hold in memory. They are stored once the block ends."""
+        folder = Path(self._path(key))
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+        for path in folder.iterdir():
+            if path.is_file():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+
+    @contextmanager
+    def reading(self, key: str) -> Iterator[Path]:
+        if not self.names(key):
             raise FileNotFoundError(f"{key} is not in the artifact store")
-        return {name: self.read(f"{key}/{name}") for name in names}
+        yield Path(self._path(key))
 
     def names(self, key: str) -> list[str]:
-        """What lies directly under a key, without the hidden files that desktops leave."""
+        """What lies directly under a key, without the stray files that desktops and people leave."""
         try:
             names = (path.rpartition("/")[2] for path in self._files.ls(self._path(key)))
         except FileNotFoundError:
             return []
-        return sorted(name for name in names if not name.startswith("."))
+        return sorted(name for name in names if _is_key(f"{key}/{name}"))
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._files.rm(self._path(key), recursive=True)
 
     def _path(self, key: str) -> str:
-        try:
-            return f"{self._root}/{_KEY.validate_python(key)}"
-        except ValidationError as error:
-            raise Invalid(f"{key!r} is no key in the artifact store") from error
+        if not _is_key(key):
+            raise Invalid(f"{key!r} is no key in the artifact store")
+        return f"{self._root}/{key}"
+
+
+def _is_key(key: str) -> bool:
+    with suppress(ValidationError):
+        return bool(_KEY.validate_python(key))
+    return False

@@ -20,7 +20,8 @@ from huggingface_hub.errors import (
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from evomesh.errors import Invalid, NotFound, Unavailable
-from evomesh.training import hardware
+from evomesh.recipe import Recipe
+from evomesh.training import hardware, memory
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGE_MODEL, _LARGE_PARAMETERS = "Qwen/Qwen3-8B", 8_200_000_000
@@ -48,39 +49,41 @@ class BaseModelFiles:
 
 
 def default_model() -> str:
-    fits = hardware.device().type == "cuda" and _memory_needed(_LARGE_PARAMETERS) <= hardware.free_memory()
+    fits = hardware.device().type == "cuda" and memory.needed(_LARGE_PARAMETERS, Recipe()) <= hardware.free_memory()
     return _LARGE_MODEL if fits else SMALL_MODEL
 
 
-def activation_budget(parameters: int) -> int:
-    """Bytes for one backward pass's activations. Free memory has no say, or a resumed run could round otherwise."""
-    return max(2**30, parameters * hardware.precision().itemsize // 2)
-
-
 def obtain(
-    name: str, revision: str | None, aliases: Mapping[str, Path], token: str | None, pulse: Callable[[], None]
+    name: str,
+    revision: str | None,
+    recipe: Recipe,
+    aliases: Mapping[str, Path],
+    token: str | None,
+    pulse: Callable[[], None],
 ) -> BaseModelFiles:
     """Find a model under the operator's aliases or on the Hub. A name is never taken for a path."""
     if name in aliases:
-        return _check(BaseModelFiles(name, aliases[name]))
+        return _check(BaseModelFiles(name, aliases[name]), recipe)
     try:
-        return _download(name, revision, token, pulse)
+        return _download(name, revision, recipe, token, pulse)
     except HFValidationError as error:
         raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
     except GatedRepoError as error:
         raise Invalid(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
     except HfHubHTTPError as error:
         if error.response.status_code not in (401, 403, 404):
-            return _cached(name, revision)
+            return _cached(name, revision, recipe)
         raise NotFound(
             f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
             "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
         ) from error
     except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError):
-        return _cached(name, revision)
+        return _cached(name, revision, recipe)
 
 
-def _download(name: str, revision: str | None, token: str | None, pulse: Callable[[], None]) -> BaseModelFiles:
+def _download(
+    name: str, revision: str | None, recipe: Recipe, token: str | None, pulse: Callable[[], None]
+) -> BaseModelFiles:
     info = HfApi(token=token).model_info(name, revision=revision, timeout=20)
     files = [sibling.rfilename for sibling in info.siblings or []]
     _require_files(name, files)
@@ -92,18 +95,18 @@ def _download(name: str, revision: str | None, token: str | None, pulse: Callabl
     # Asking by branch leaves a note of its commit in the cache, by which an offline worker finds the files.
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
-    _require_fit(name, folder)
+    _require_fit(name, folder, recipe)
     for file in sorted(files, key=_is_weights):
         if file in _SMALL_FILES or _is_weights(file):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
 
 
-def _cached(name: str, revision: str | None) -> BaseModelFiles:
+def _cached(name: str, revision: str | None, recipe: Recipe) -> BaseModelFiles:
     with suppress(LocalEntryNotFoundError):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True))
         if _is_whole(folder):
-            return _check(BaseModelFiles(name, folder, folder.name))
+            return _check(BaseModelFiles(name, folder, folder.name), recipe)
     raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
         f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
         "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
@@ -117,11 +120,11 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / file).exists() for file in weights)
 
 
-def _check(model: BaseModelFiles) -> BaseModelFiles:
+def _check(model: BaseModelFiles, recipe: Recipe) -> BaseModelFiles:
     if not model.folder.is_dir():
         raise NotFound(f"The alias {model.name!r} names no folder on this worker. Check EVOMESH_MODEL_ALIASES.")
     _require_files(model.name, [file.name for file in model.folder.iterdir()])
-    _require_fit(model.name, model.folder)
+    _require_fit(model.name, model.folder, recipe)
     return model
 
 
@@ -137,7 +140,7 @@ def _require_files(name: str, files: list[str]) -> None:
         )
 
 
-def _require_fit(name: str, folder: Path) -> None:
+def _require_fit(name: str, folder: Path, recipe: Recipe) -> None:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
@@ -148,14 +151,11 @@ def _require_fit(name: str, folder: Path) -> None:
             f"one that is, such as {SMALL_MODEL}."
         ) from error
     parameters = skeleton.num_parameters()
-    needed, free = _memory_needed(parameters), hardware.free_memory()
+    needed, free = memory.needed(parameters, recipe), hardware.free_memory()
     if needed > free:
+        cure = "Tune an adapter" if recipe.tune == "all" else "Lower memory_budget_gb"
         raise Invalid(
             f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
-            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). Name a smaller "
-            f"base_model, such as {SMALL_MODEL}, or give the worker more memory."
+            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {cure}, name a "
+            f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."
         )
-
-
-def _memory_needed(parameters: int) -> int:
-    return int(1.1 * parameters * hardware.precision().itemsize) + activation_budget(parameters)

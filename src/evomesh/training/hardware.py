@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,14 @@ def device() -> torch.device:
 def precision() -> torch.dtype:
     # On a CPU without hardware for it, bf16 is many times slower than fp32.
     return torch.bfloat16 if device().type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+
+
+def mixed_precision() -> AbstractContextManager[object]:
+    """Compute in `precision()`, also with weights that are trained in fp32."""
+    if precision() == torch.float32:
+        return nullcontext()
+    # Its cache would keep copies of weights that have since been swapped or updated.
+    return torch.autocast(device().type, precision(), cache_enabled=False)
 
 
 def free_memory() -> int:

@@ -1,11 +1,19 @@
 """What is asked of the model in one turn, what it answered, and how a token is drawn."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
 
 import torch
 from torch import Tensor
+
+from evomesh.errors import EvomeshError
+
+
+class Diverged(EvomeshError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} The last good checkpoint is kept. Try a lower learning_rate."
 
 
 @dataclass
@@ -16,6 +24,11 @@ class Turn:
     rng: Random  # the turn's own, so that its tokens don't depend on the rest of the batch
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[int]:
+        """What the model has to read to score the sampled tokens."""
+        return self.context + self.sampled[:-1]
 
 
 @dataclass(frozen=True)
@@ -30,16 +43,20 @@ class Sampling:
     def stopped(self, turn: Turn) -> bool:
         return bool(turn.sampled) and turn.sampled[-1] in self.stop_ids
 
-    def draw(self, turns: Sequence[Turn], logits_RV: Tensor) -> None:
-        """Give each turn its next token, from the whole vocabulary: top-k or top-p would bias the gradient."""
-        logprobs_RV = (logits_RV / (self.temperature or 1.0)).log_softmax(-1)
+    def draw(self, turns: Sequence[Turn], logits_RV: Tensor, rows: Sequence[int]) -> None:
+        """Give each turn its next token, by its row. From the whole vocabulary: top-k would bias the gradient."""
+        logprobs_RV = (logits_RV if self.temperature in (0, 1) else logits_RV / self.temperature).log_softmax(-1)
         if self.temperature == 0:
-            tokens_R1 = logprobs_RV.argmax(-1, keepdim=True)
+            tokens = logprobs_RV.argmax(-1)[list(rows)].tolist()
         else:
             cumulative_RV = logprobs_RV.exp().cumsum(-1, dtype=torch.float64)
-            points_R1 = cumulative_RV.new_tensor([[turn.rng.random()] for turn in turns]) * cumulative_RV[:, -1:]
-            tokens_R1 = torch.searchsorted(cumulative_RV, points_R1, right=True).clamp(max=logits_RV.shape[1] - 1)
-        logprobs = logprobs_RV.gather(1, tokens_R1).flatten().tolist()
-        for turn, token, logprob in zip(turns, tokens_R1.flatten().tolist(), logprobs, strict=True):
+            drawn = [
+                torch.searchsorted(cumulative_RV[row], turn.rng.random() * cumulative_RV[row, -1], right=True)
+                for turn, row in zip(turns, rows, strict=True)
+            ]
+            tokens = torch.stack(drawn).clamp(max=logits_RV.shape[1] - 1).tolist()
+        for turn, token, logprob in zip(turns, tokens, logprobs_RV[list(rows), tokens].tolist(), strict=True):
+            if math.isnan(logprob):
+                raise Diverged("The model's output is not finite.")
             turn.sampled.append(token)
             turn.logprobs.append(logprob)

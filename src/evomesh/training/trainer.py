@@ -1,102 +1,145 @@
-"""Multi-turn GRPO: play a group of episodes for each task, and move toward the ones that did better."""
+"""The training loop's step, for every algorithm: get episodes, give each turn its credit, and update."""
 
-import json
-import math
 import time
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from pathlib import Path
 from random import Random
-from statistics import fmean, pstdev
 
-import safetensors.torch
-import torch
+from pydantic import BaseModel
 
 from evomesh.environments.base import Environment, Split
 from evomesh.errors import EvomeshError, Invalid
 from evomesh.recipe import Recipe
-from evomesh.training.advantages import group_advantages
+from evomesh.training import advantages
+from evomesh.training.learner import Example, Learner
 from evomesh.training.policy import Policy
-from evomesh.training.rollout import Rollout, play
+from evomesh.training.ranks import ALONE, Ranks
+from evomesh.training.reports import Drought, summarize
+from evomesh.training.rollout import Rollout, Rules, play
 from evomesh.training.sampling import Sampling, Turn
+from evomesh.trajectory import Trajectory
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_STEPS = 3
 
+Group = list[Rollout]
+
+
+class _State(BaseModel):
+    format: int = _CHECKPOINT_FORMAT
+    drought: Drought = Drought()
+
 
 class Trainer:
-    """All randomness derives from the seed and the step, so weights and optimiser are the whole state."""
+    """All randomness derives from the seed and the step, so a checkpoint holds no generator."""
 
     def __init__(
-        self, policy: Policy, environment: Environment, recipe: Recipe, pulse: Callable[[], None] = lambda: None
+        self,
+        policy: Policy,
+        environment: Environment,
+        recipe: Recipe,
+        demonstrations: Sequence[Trajectory] = (),
+        ranks: Ranks = ALONE,
+        pulse: Callable[[], None] = lambda: None,
     ) -> None:
-        self.policy, self._environment, self._recipe, self._pulse = policy, environment, recipe, pulse
+        self.policy, self._environment, self._recipe = policy, environment, recipe
+        self._demonstrations, self._ranks, self._pulse = demonstrations, ranks, pulse
+        self._learner = Learner(policy, recipe, ranks, pulse)
         self.max_new_tokens = recipe.max_new_tokens or environment.max_new_tokens
-        self._optimizer = torch.optim.AdamW(policy.parameters.values(), betas=(0.9, 0.99), weight_decay=0, fused=True)
+        self.drought = Drought()
 
     def step(self, number: int) -> tuple[list[Rollout], dict[str, float]]:
         """Take the step with this number, counted from 1. Returns its episodes and metrics."""
         recipe, started = self._recipe, time.monotonic()
-        rollouts = self._play("train", f"{recipe.seed}/{number}", recipe.batch_size, recipe.group_size)
+        seed = f"{recipe.from_run or ''}/{recipe.seed}/{number}"  # a child does not repeat its parent's tasks
 
-        weighted: list[tuple[Turn, float]] = []
-        for _, members in groupby(rollouts, key=lambda rollout: rollout.task.id):
-            group = list(members)
-            for rollout, advantage in zip(group, group_advantages([rollout.reward for rollout in group]), strict=True):
-                if rollout.reward is not None and (advantage or recipe.kl_coef):
-                    weighted += [(turn, advantage) for turn in rollout.turns]
+        if recipe.algorithm == "sft":
+            rollouts, metrics = list[Rollout](), dict[str, float]()
+            examples = self._imitations(Random(seed))
+            tokens = sum(len(example.turn.sampled) for example in examples)
+        else:
+            rollouts, groups = self._collect(seed, recipe.horizon_at(number))
+            metrics = summarize(rollouts) | {"horizon": recipe.horizon_at(number)}
+            examples = self._credit(groups)
+            tokens = sum(len(example.turn.sampled) for example in examples)
+            if not (recipe.kl_coef or recipe.entropy_coef or recipe.algorithm == "ppo"):
+                examples = [example for example in examples if example.advantage]  # the rest have no gradient
+            if any(map(self._has_signal, groups)):
+                self.drought = Drought()
+            else:
+                self.drought.extend(rollouts)
 
         learning_rate = recipe.learning_rate * min(1.0, number / _WARM_UP_STEPS)
-        tokens = sum(len(turn.sampled) for rollout in rollouts for turn in rollout.turns)
-        metrics = summarize(rollouts) | {"learning_rate": learning_rate, "sampled_tokens": tokens}
-        if weighted:
-            metrics |= self._update(weighted, tokens, learning_rate)
-        return rollouts, metrics | {"seconds": time.monotonic() - started}
+        for _ in range(recipe.passes if examples else 0):
+            metrics |= self._learner.update(examples, tokens, learning_rate)
+        metrics["trained_tokens"] = sum(len(example.turn.sampled) for example in examples)
+        return rollouts, metrics | {"learning_rate": learning_rate, "seconds": time.monotonic() - started}
 
-    def _update(self, weighted: list[tuple[Turn, float]], tokens: int, learning_rate: float) -> dict[str, float]:
-        recipe, engine = self._recipe, self.policy.engine
-        loss = kl = gap = 0.0
-        for chunk in engine.chunks([turn for turn, _ in weighted]):
-            self._pulse()
-            turns = [weighted[index][0] for index in chunk]
-            if recipe.kl_coef:
-                with self.policy.as_it_started():
-                    reference_T = engine.logprobs(turns, recipe.temperature)
-            logprobs_T = engine.logprobs(turns, recipe.temperature)
-            sampler_T = logprobs_T.new_tensor([logprob for turn in turns for logprob in turn.logprobs])
-            advantages_T = logprobs_T.new_tensor([weighted[i][1] for i in chunk for _ in weighted[i][0].sampled])
+    def _collect(self, seed: str, horizon: int) -> tuple[list[Rollout], list[Group]]:
+        """Every episode played, and the groups to learn from: the episodes that are compared with one another."""
+        recipe, size = self._recipe, self._recipe.group_size
+        rollouts, kept, tasks = list[Rollout](), list[Group](), recipe.batch_size
+        for round_ in range(recipe.resample_rounds + 1):
+            played = self._play("train", f"{seed}/{round_}", tasks, size, horizon)
+            rollouts += played
+            if recipe.algorithm in ("reinforce++", "ppo"):
+                size = len(played)
+            groups = [_scored(played[start : start + size]) for start in range(0, len(played), size)]
+            last = round_ == recipe.resample_rounds
+            kept += [group for group in groups if last or self._has_signal(group)]
+            if not (tasks := recipe.batch_size - len(kept)):
+                break
+        return rollouts, kept
 
-            # One pass over fresh samples: the ratio is 1 up to rounding, so there is nothing to clip.
-            losses_T = -advantages_T * (logprobs_T - sampler_T).exp()
-            if recipe.kl_coef:
-                kl_T = (reference_T - logprobs_T).expm1() - (reference_T - logprobs_T)
-                losses_T = losses_T + recipe.kl_coef * kl_T
-                kl += kl_T.sum().item() / tokens
-            share = losses_T.sum() / tokens
-            share.backward()
-            loss += share.item()
-            gap = max(gap, (logprobs_T - sampler_T).abs().max().item())
+    def _has_signal(self, group: Group) -> bool:
+        compared = advantages.against_peers(_rewards(group), self._recipe.discount, advantages.normalized)
+        return any(map(any, compared))
 
-        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), 1.0).item()
-        if not math.isfinite(loss + norm):
-            raise EvomeshError("The loss or its gradient is not finite. Try a lower learning_rate.")
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return {"loss": loss, "grad_norm": norm, "sampler_gap": gap} | ({"kl": kl} if recipe.kl_coef else {})
+    def _credit(self, groups: list[Group]) -> list[Example]:
+        recipe = self._recipe
+        turns = [turn for group in groups for rollout in group for turn in rollout.turns]
+        if recipe.algorithm != "ppo":
+            estimate = advantages.leave_one_out if recipe.algorithm == "rloo" else advantages.normalized
+            episodes = (advantages.against_peers(_rewards(group), recipe.discount, estimate) for group in groups)
+            credits = [credit for group in episodes for episode in group for credit in episode]
+            return [Example(turn, credit) for turn, credit in zip(turns, credits, strict=True)]
+
+        values, credits = self._learner.values(turns), []
+        for rewards in _rewards(groups[0]):
+            expected = values[len(credits) : len(credits) + len(rewards)]
+            credits += advantages.against_values(rewards, expected, recipe.discount, recipe.gae_lambda)
+        scaled = advantages.normalized(credits)
+        return [Example(turn, scaled[index], values[index] + credits[index]) for index, turn in enumerate(turns)]
+
+    def _imitations(self, rng: Random) -> list[Example]:
+        """The teacher may be another model, so its replies are tokenized anew."""
+        chat, count = self.policy.chat, self._recipe.batch_size * self._recipe.group_size
+        chosen = rng.sample(self._demonstrations, min(count, len(self._demonstrations)))
+        turns = [
+            Turn(chat.encode(one.messages[:index]), rng, chat.encode_reply(one.messages[:index], one.messages[index]))
+            for one in sorted(chosen, key=lambda one: one.task_id)
+            for index in one.reply_indices()
+        ]
+        if not (fitting := [turn for turn in turns if len(turn.inputs) <= (self.policy.context_limit or 2**31)]):
+            raise Invalid("The episodes to imitate don't fit in the model's context. Name another base_model.")
+        return [Example(turn, 1.0) for turn in fitting]
 
     def evaluate(self) -> list[Rollout]:
         """Play the test tasks greedily. They are the same for every run, so scores can be compared."""
-        return self._play("test", "test", self._recipe.eval_tasks, 1)
+        return self._play("test", "test", self._recipe.eval_tasks, 1, self._recipe.horizon)
 
-    def _play(self, split: Split, seed: str, tasks: int, samples: int) -> list[Rollout]:
-        rollouts = [
+    def _play(self, split: Split, seed: str, tasks: int, samples: int, horizon: int) -> list[Rollout]:
+        recipe, environment = self._recipe, self._environment
+        sampling = Sampling(
+            recipe.temperature if split == "train" else 0, self.max_new_tokens, self.policy.chat.stop_ids
+        )
+        rules = Rules(environment, {**environment.reward_weights, **(recipe.reward_weights or {})}, horizon, sampling)
+        planned = [
             Rollout(task, sample, f"{seed}/{task.id}/{sample}")
-            for task in self._environment.tasks(split, tasks, Random(seed))
+            for task in environment.tasks(split, tasks, Random(seed))
             for sample in range(samples)
         ]
-        temperature = self._recipe.temperature if split == "train" else 0.0
-        sampling = Sampling(temperature, self.max_new_tokens, self.policy.stop_ids)
-        play(self.policy, self._environment, rollouts, sampling, self._recipe.horizon, self._pulse)
+        rollouts = self._ranks.split(planned, lambda share: play(self.policy, rules, share, self._pulse))
         if all(rollout.error for rollout in rollouts):
             raise EvomeshError(f"Every episode failed, the first with {rollouts[0].error}")
         if not any(rollout.turns for rollout in rollouts):
@@ -106,36 +149,24 @@ class Trainer:
             )
         return rollouts
 
-    def checkpoint(self) -> dict[str, bytes]:
-        moments = {
-            f"{name}/{kind}": value
-            for name, parameter in self.policy.parameters.items()
-            for kind, value in self._optimizer.state.get(parameter, {}).items()
-        }
-        return self.policy.save() | {
-            "optimizer.safetensors": safetensors.torch.save(moments),
-            "checkpoint.json": json.dumps({"format": _CHECKPOINT_FORMAT}).encode(),
-        }
+    def save(self, folder: Path) -> None:
+        self.policy.save(folder)
+        self._learner.save(folder)
+        (folder / "checkpoint.json").write_text(_State(drought=self.drought).model_dump_json())
 
-    def restore(self, files: dict[str, bytes]) -> None:
-        found = json.loads(files["checkpoint.json"])["format"]
-        if found > _CHECKPOINT_FORMAT:
-            raise Invalid(f"The checkpoint has format {found}, from a newer evomesh. Upgrade this worker.")
-        self.policy.load(files)
-        for key, value in safetensors.torch.load(files["optimizer.safetensors"]).items():
-            name, kind = key.rsplit("/", 1)
-            parameter = self.policy.parameters[name]
-            self._optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
+    def restore(self, folder: Path) -> None:
+        state = _State.model_validate_json((folder / "checkpoint.json").read_text())
+        if state.format > _CHECKPOINT_FORMAT:
+            raise Invalid(f"The checkpoint has format {state.format}, from a newer evomesh. Upgrade this worker.")
+        self.policy.load(folder)
+        self._learner.load(folder)
+        self.drought = state.drought
 
 
-def summarize(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """The metrics of a batch in which at least one episode was scored."""
-    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-    return {
-        "mean_reward": fmean(rewards),
-        "std_reward": pstdev(rewards),
-        "success_rate": sum(rollout.success for rollout in rollouts) / len(rewards),
-        "invalid_action_rate": sum(rollout.ending == "invalid_action" for rollout in rollouts) / len(rewards),
-        "episodes": len(rollouts),
-        "episode_errors": len(rollouts) - len(rewards),
-    }
+def _scored(rollouts: Sequence[Rollout]) -> Group:
+    """An episode that met a fault neither counts nor is trained."""
+    return [rollout for rollout in rollouts if rollout.reward is not None and rollout.turns]
+
+
+def _rewards(group: Group) -> list[list[float]]:
+    return [rollout.turn_rewards for rollout in group]

@@ -1,22 +1,12 @@
 """A trie of tokens, in which a prefix that many sequences share stands once. Token ids in, node numbers out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 ROOT = -1
 Path = NDArray[np.int32]
-
-
-@dataclass(frozen=True)
-class Block:
-    """Consecutive nodes, the nodes that any of them attends to, and which sees which."""
-
-    size: int
-    columns_C: Path
-    visible_RC: NDArray[np.bool_]
 
 
 class PrefixTree:
@@ -54,15 +44,22 @@ class PrefixTree:
         del self._children[parent, self.tokens[node]]
         return self.add([self.tokens[node]], parent)
 
-    def blocks(self, start: int, size: int) -> Iterator[Block]:
-        """Cut the nodes from `start` on into blocks: one mask over the whole tree would grow with its square."""
+    def blocks(self, start: int, size: int) -> Iterator[tuple[Path | None, NDArray[np.bool_]]]:
+        """Cut the nodes from `start` on into blocks: one mask over the whole tree would grow with its square.
+
+        Each block comes as the nodes that any of its rows attends to, and which sees which. Where that is most
+        nodes, picking them out would cost more than it saves, so it is None for all.
+        """
         for first in range(start, len(self), size):
             paths = self.paths[first : first + size]
             visible_RN = np.zeros((len(paths), first + len(paths)), dtype=np.bool_)
             for row, path in enumerate(paths):
                 visible_RN[row, path] = True
             columns_C = np.flatnonzero(visible_RN.any(axis=0)).astype(np.int32)
-            yield Block(len(paths), columns_C, np.ascontiguousarray(visible_RN[:, columns_C]))
+            if len(columns_C) > 0.6 * visible_RN.shape[1]:
+                yield None, visible_RN
+            else:
+                yield columns_C, np.ascontiguousarray(visible_RN[:, columns_C])
 
     def _follow(self, tokens: Sequence[int], node: int) -> tuple[int, int]:
         for known, token in enumerate(tokens):

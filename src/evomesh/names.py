@@ -1,0 +1,31 @@
+"""What the things that a request may name look like. None of them can be a path."""
+
+from types import MappingProxyType
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+_WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
+_NAME, _RUN_ID = f"^{_WORD}$", r"^[A-Za-z0-9_-]{1,100}$"
+_MODEL, _KEY = f"^{_WORD}(/{_WORD})?$", f"^{_WORD}(/{_WORD})*$"
+
+IN_WORDS = MappingProxyType(
+    {
+        _NAME: "up to 96 ASCII letters, digits, `_`, `.` and `-`",
+        _RUN_ID: "1 to 100 ASCII letters, digits, `_` and `-`",
+        _MODEL: "a name on the Hugging Face Hub, such as org/model, or a folder's alias in EVOMESH_MODEL_ALIASES",
+        _KEY: "a key inside the artifact store",
+    }
+)
+
+Name = Annotated[str, StringConstraints(pattern=_NAME)]
+RunId = Annotated[str, StringConstraints(pattern=_RUN_ID), Field(description=f"{IN_WORDS[_RUN_ID]}.")]
+EnvironmentName = Annotated[Name, Field(description="An environment that the workers have.")]
+ModelName = Annotated[
+    str,
+    StringConstraints(pattern=_MODEL),
+    Field(description="A model on the Hugging Face Hub, or the operator's alias for a local one. Never a path."),
+]
+ArtifactKey = Annotated[
+    str, StringConstraints(pattern=_KEY, max_length=500), Field(description="A key inside the artifact store.")
+]

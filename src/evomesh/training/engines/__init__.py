@@ -1,0 +1,53 @@
+"""Sampling and scoring turns: over a prefix tree, or plainly for a model that a tree can't compute exactly."""
+
+import logging
+from random import Random
+from typing import Any
+
+import torch
+
+from evomesh.training import hardware
+from evomesh.training.engines.attention import TREE_ATTENTION
+from evomesh.training.engines.base import Engine
+from evomesh.training.engines.plain import PlainEngine
+from evomesh.training.engines.tree import TreeEngine
+from evomesh.training.memory import Limits
+from evomesh.training.sampling import Turn
+
+log = logging.getLogger(__name__)
+
+
+def choose_engine(model: Any, limits: Limits) -> Engine:
+    original = model.config._attn_implementation
+    obstacle = _obstacle_in_config(model.config) or _obstacle_in_trial(model, limits)
+    if obstacle is None:
+        return TreeEngine(model, limits)
+    log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
+    model.set_attn_implementation(original)
+    return PlainEngine(model, limits)
+
+
+def _obstacle_in_config(config: Any) -> str | None:
+    """What only shows in contexts longer than the trial's."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if kinds - {"full_attention"}:
+        return f"it has layers of type {', '.join(sorted(kinds - {'full_attention'}))}"
+    if not kinds and (getattr(config, "sliding_window", None) or getattr(config, "window_size", None)):
+        return "it has a sliding window"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the length"
+    return None
+
+
+@torch.no_grad()
+def _obstacle_in_trial(model: Any, limits: Limits) -> str | None:
+    """Score two sequences that fork, both ways. Leaves the model set to tree attention."""
+    turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
+    plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
+    try:
+        model.set_attn_implementation(TREE_ATTENTION)
+        tree_T = TreeEngine(model, limits).score(turns, 1.0).logprobs_T
+    except (NotImplementedError, TypeError, ValueError, RuntimeError, IndexError) as error:
+        return str(error)
+    tolerance = 1e-3 if hardware.precision() == torch.float32 else 0.25
+    return None if torch.allclose(tree_T, plain_T, rtol=0, atol=tolerance) else "a tree gave other results in a trial"

@@ -1,0 +1,123 @@
+"""The fast engine: each distinct prefix is computed once, across tasks, samples and turns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from evomesh.training import hardware
+from evomesh.training.engines.attention import KeyValues, tree_states
+from evomesh.training.engines.base import Scores, entropies, recomputing
+from evomesh.training.engines.trie import ROOT, PrefixTree
+from evomesh.training.memory import Limits
+from evomesh.training.sampling import Sampling, Turn
+
+
+class TreeEngine:
+    def __init__(self, model: Any, limits: Limits) -> None:
+        self._model, self.limits = model, limits
+        self.forget()
+
+    def forget(self) -> None:
+        self._tree, self._cache = PrefixTree(), KeyValues(self.limits.cached_nodes)
+
+    @torch.inference_mode()
+    def sample(self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None]) -> None:
+        tips: list[tuple[Turn, int]] = []
+        for turn in sorted(turns, key=lambda turn: turn.context):
+            prefix = turn.context[:-1]  # the last token opens the decoding
+            growth = self._tree.missing(prefix) + (len(tips) + 1) * sampling.max_new_tokens
+            if len(self._tree) + growth > self.limits.cached_nodes:
+                self._decode(tips, sampling, pulse)
+                self.forget()
+                tips = []
+            tips.append((turn, self._prefill(prefix, pulse)))
+        self._decode(tips, sampling, pulse)
+
+    def _prefill(self, tokens: list[int], pulse: Callable[[], None]) -> int:
+        node, size = ROOT, self.limits.prefill_nodes
+        for start in range(0, len(tokens), size):
+            node = self._tree.add(tokens[start : start + size], node)
+            if len(self._tree) - self._cache.nodes >= size:
+                pulse()
+                tree_states(self._model, self._tree, [len(self._tree) - 1], self._cache)
+        return node
+
+    def _decode(self, tips: list[tuple[Turn, int]], sampling: Sampling, pulse: Callable[[], None]) -> None:
+        while tips:
+            pulse()
+            tips = [(turn, self._extend(node, (turn.sampled or turn.context)[-1])) for turn, node in tips]
+            wanted, rows = _distinct([node for _, node in tips])
+            logits_RV = self._logits(tree_states(self._model, self._tree, wanted, self._cache))
+            sampling.draw([turn for turn, _ in tips], logits_RV, rows)
+            tips = [(turn, node) for turn, node in tips if not sampling.finished(turn)]
+
+    def _extend(self, parent: int, token: int) -> int:
+        node = self._tree.add([token], parent)
+        return node if node >= self._cache.nodes else self._tree.renew(node)  # the cache holds no logits
+
+    def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:
+        tree, start, room = PrefixTree(), 0, self.limits.chunk_nodes
+        for index, turn in enumerate(turns):
+            missing = tree.missing(turn.inputs)
+            # A sequence longer than a chunk is recomputed layer by layer anyway, which leaves room for its kin.
+            room = max(room, 2 * len(turn.inputs)) if len(turn.inputs) > self.limits.chunk_nodes else room
+            if index > start and len(tree) + missing > room:
+                yield slice(start, index)
+                tree, start, room = PrefixTree(), index, self.limits.chunk_nodes
+            tree.add(turn.inputs)
+        if turns:
+            yield slice(start, len(turns))
+
+    def shrink(self) -> bool:
+        before = self.limits
+        self.limits = replace(before, chunk_nodes=-(-before.chunk_nodes // 2), logit_rows=-(-before.logit_rows // 2))
+        return before.chunk_nodes > 1
+
+    def score(self, turns: Sequence[Turn], temperature: float, *, entropy: bool = False) -> Scores:
+        tree, acting, firsts = PrefixTree(), list[int](), list[int]()
+        for turn in turns:
+            leaf = tree.add(turn.inputs)
+            firsts.append(len(acting))
+            acting += tree.paths[leaf][-len(turn.sampled) :].tolist()
+        wanted, rows = _distinct(acting)
+        large = torch.is_grad_enabled() and (self.limits.recompute or len(tree) > self.limits.chunk_nodes)
+        with recomputing(self._model) if large else nullcontext():
+            states_RD = tree_states(self._model, tree, wanted)
+
+        rows_T = torch.tensor(rows, device=states_RD.device)
+        tokens_T = rows_T.new_tensor([token for turn in turns for token in turn.sampled])
+        scores_2T, size = torch.zeros(2, len(rows), device=states_RD.device), self.limits.logit_rows
+        for first in range(0, len(wanted), size):
+            places = ((first <= rows_T) & (rows_T < first + size)).nonzero().flatten()
+            part = states_RD[first : first + size], rows_T[places] - first, tokens_T[places], temperature, entropy
+            # Logits are large, so all but the last slice's are made again in the backward pass.
+            last = first + size >= len(wanted)
+            found_2T = self._score_rows(*part) if last else checkpoint(self._score_rows, *part, use_reentrant=False)
+            scores_2T = scores_2T.index_copy(1, places, found_2T)
+        return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[firsts]))
+
+    def _score_rows(
+        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool
+    ) -> Tensor:
+        logits_RV = self._logits(states_RD)
+        logprobs_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
+        # index_select adds up its gradients in a fixed order; indexing with two tensors does not.
+        logprobs_T = logprobs_RV.flatten().index_select(0, rows_T * logprobs_RV.shape[1] + tokens_T)
+        entropies_T = entropies(logprobs_RV).index_select(0, rows_T) if entropy else torch.zeros_like(logprobs_T)
+        return torch.stack([logprobs_T, entropies_T])
+
+    def _logits(self, states_RD: Tensor) -> Tensor:
+        with hardware.mixed_precision():
+            logits_RV: Tensor = self._model.get_output_embeddings()(states_RD)
+        return logits_RV.float()
+
+
+def _distinct(nodes: list[int]) -> tuple[list[int], list[int]]:
+    """The nodes without repeats, and where each one stands among those."""
+    place = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
+    return list(place), [place[node] for node in nodes]

@@ -1,0 +1,62 @@
+"""How much memory a run takes, and how large its pieces may be to stay within its budget."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evomesh.recipe import Recipe
+from evomesh.training import hardware
+
+
+@dataclass(frozen=True)
+class Limits:
+    cached_nodes: int  # tokens whose keys and values the sampler keeps
+    prefill_nodes: int  # tokens in one pass of the sampler
+    chunk_nodes: int  # tokens in one backward pass
+    logit_rows: int  # positions whose logits exist at one time
+    recompute: bool = False  # always use activation checkpointing, not only for a sequence longer than a chunk
+
+
+def weights_dtype(recipe: Recipe) -> torch.dtype:
+    """Weights that are trained stay in fp32, or small updates would round away."""
+    return torch.float32 if recipe.tune == "all" else hardware.precision()
+
+
+def budget(parameters: int, recipe: Recipe) -> int:
+    """Free memory has no say, or a resumed run could cut its batches otherwise, and round otherwise."""
+    if recipe.memory_budget_gb:
+        return int(recipe.memory_budget_gb * 1e9)
+    return max(10**9, parameters * hardware.precision().itemsize // 2)
+
+
+def needed(parameters: int, recipe: Recipe) -> int:
+    # With all weights: those, their gradients, Adam's two moments, and the reference for the KL penalty.
+    copies = 4 + bool(recipe.kl_coef) if recipe.tune == "all" else 1.1
+    return int(copies * parameters * weights_dtype(recipe).itemsize) + budget(parameters, recipe)
+
+
+def limits(model: Any, recipe: Recipe) -> Limits:
+    config, size = model.config.get_text_config(), hardware.precision().itemsize
+    layers, width = config.num_hidden_layers, config.hidden_size
+    heads = getattr(config, "num_attention_heads", 1)
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    # What the backward pass keeps of one layer, in bytes a token.
+    layer = (8 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)) * size
+    recompute = hardware.device().type == "cuda"
+    token = layers * width * size + 3 * layer if recompute else layers * layer
+
+    total = budget(model.num_parameters(), recipe)
+    return Limits(
+        cached_nodes=max(1, int(0.4 * total / (layers * 2 * keys * size))),
+        prefill_nodes=max(16, min(4096 if recompute else 512, int(0.2 * total / layer))),
+        chunk_nodes=max(1, int(0.8 * total / token)),
+        logit_rows=max(1, int(0.2 * total / (4 * 4 * config.vocab_size))),
+        recompute=recompute,
+    )
+
+
+def ran_out(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

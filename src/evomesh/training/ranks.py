@@ -1,0 +1,80 @@
+"""The processes that train one run together, as `torchrun` starts them. Usually there is just one."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def join() -> "Ranks":
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return ALONE
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # Ranks wait for the next run inside a collective, so that may not time out. torchrun notices a dead one.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(3650))
+        return Ranks(dist.get_rank(), dist.get_world_size())
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part. Neighbours stay together, because they share prefixes."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank works, and gets all results. If one fails all do, so none is left waiting for another."""
+        if self.size == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            result = work()
+        except Exception as error:
+            dist.all_gather_object(outcomes, (None, _portable(error)))
+            raise
+        dist.all_gather_object(outcomes, (result, None))
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def split(self, items: Sequence[Any], work: Callable[[Sequence[Any]], Sequence[T]]) -> list[T]:
+        """Every rank works on its share, and gets the results for all items."""
+        return [result for results in self.each(lambda: work(self.share(items))) for result in results]
+
+    def first(self, work: Callable[[], None]) -> None:
+        """Only the first rank works, and the others wait for it."""
+        self.each(lambda: work() if self.rank == 0 else None)
+
+    def tell(self, message: Any = None) -> Any:
+        """Every rank gets the first one's message."""
+        return self.each(lambda: message)[0]
+
+    def add_gradients(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if self.size > 1:
+                dist.all_reduce(parameter.grad)
+
+
+ALONE = Ranks()
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:  # noqa: BLE001 (whatever the reason, it can't travel)
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

@@ -1,0 +1,65 @@
+"""What a batch of episodes says: its metrics, and why nothing is learnt from it."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from pydantic import BaseModel
+
+from evomesh.training.rollout import Rollout
+
+
+def summarize(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """The metrics of a batch in which at least one episode was scored."""
+    scored = [rollout for rollout in rollouts if rollout.reward is not None]
+    rewards = [sum(rollout.turn_rewards) for rollout in scored]
+    parts = sorted({part for rollout in scored for part in rollout.reward_parts})
+    logprobs = [logprob for rollout in rollouts for turn in rollout.turns for logprob in turn.logprobs]
+    return {
+        "mean_reward": fmean(rewards),
+        "std_reward": pstdev(rewards),
+        **{f"reward_{part}": fmean(rollout.reward_parts.get(part, 0.0) for rollout in scored) for part in parts},
+        "success_rate": fmean(rollout.success for rollout in scored),
+        "invalid_action_rate": fmean(rollout.ending == "invalid_action" for rollout in scored),
+        "episodes": len(rollouts),
+        "episode_errors": len(rollouts) - len(scored),
+        "sampled_tokens": len(logprobs),
+        "entropy": -fmean(logprobs),  # estimated from the sampled tokens
+    }
+
+
+class Drought(BaseModel):
+    """The latest steps in a row whose rewards gave nothing to learn from."""
+
+    steps: int = 0
+    episodes: int = 0
+    successes: int = 0
+    unparsed: int = 0
+    cut_off: int = 0
+    out_of_room: int = 0
+    dropped: int = 0
+
+    def extend(self, rollouts: Sequence[Rollout]) -> None:
+        self.steps += 1
+        self.episodes += len(rollouts)
+        for rollout in rollouts:
+            self.successes += rollout.success
+            self.unparsed += rollout.ending == "invalid_action"
+            self.cut_off += bool(rollout.cut_off)
+            self.out_of_room += rollout.ending in ("horizon", "context_full")
+            self.dropped += rollout.ending == "error"
+
+    def explain(self) -> str:
+        causes = {
+            "The tasks are too easy for more to be learnt.": self.successes,
+            "Raise max_new_tokens.": self.cut_off,
+            "Try a stronger base_model, or a warm start with sft.": self.unparsed,
+            "Raise horizon, or use a model with a longer context.": self.out_of_room,
+            "Look for the environment's errors in the worker's log.": self.dropped,
+        }
+        advice = max(causes, key=causes.__getitem__) if any(causes.values()) else "Try a warm start with sft."
+        return (
+            f"In the last {self.steps} steps there was no variance in rewards to learn from. Of {self.episodes} "
+            f"episodes, {self.successes} succeeded, {self.unparsed} ended in an unparsed action, {self.cut_off} had a "
+            f"reply cut off, {self.out_of_room} ran out of turns or context, and {self.dropped} were dropped after an "
+            f"error. {advice}"
+        )

@@ -1,0 +1,78 @@
+"""An environment that follows a script, and a model with a vocabulary of a few pieces."""
+
+from itertools import count
+
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from evomesh.environments.base import Feedback, Task
+from evomesh.recipe import Recipe
+from evomesh.training.trainer import Trainer
+from tests.support.models import load_policy
+
+PIECES = ["<|unk|>", "<|start|>", "<|end|>", "\n", "hel", "lo", "hello", "</think>", "user", "assistant", "system"]
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def piece_tokenizer(template=TEMPLATE):
+    """It writes "hello" as one piece, and reads "hel" and "lo" as the same text."""
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], unk_id=0))
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+class Scripted:
+    """Episodes take the scripts in turn. A script has a reward, or an async function, for each turn."""
+
+    max_new_tokens = 6
+
+    def __init__(self, *scripts, observation="lo"):
+        self.reward_weights = {"score": 1.0, "style": 0.0}
+        self._scripts, self._observation, self._numbers = scripts, observation, count()
+
+    def tasks(self, split, count, rng):
+        return [Task(f"{split}-{rng.random()}", {}) for _ in range(count)]
+
+    def episode(self, task):
+        return _Episode(list(self._scripts[next(self._numbers) % len(self._scripts)]), self._observation)
+
+
+class _Episode:
+    def __init__(self, script, observation):
+        self._script, self._observation = script, observation
+
+    async def reset(self):
+        return [{"role": "system", "content": "hello"}, {"role": "user", "content": "lo"}]
+
+    async def step(self, reply):
+        reward = self._script.pop(0)
+        reward = await reward() if callable(reward) else reward
+        rewards = reward if isinstance(reward, dict) else {"score": reward}
+        return Feedback(self._observation, rewards, done=not self._script, success=reward == 1)
+
+
+class Watched(Trainer):
+    """Keeps the examples of the latest update."""
+
+    def __init__(self, folder, environment, start=None, demonstrations=(), **settings):
+        super().__init__(load_policy(folder, start, **settings), environment, Recipe(**settings), demonstrations)
+        self.examples, update = [], self._learner.update
+
+        def watch(examples, *arguments):
+            self.examples = examples
+            return update(examples, *arguments)
+
+        self._learner.update = watch
+
+    def credits(self, rollouts):
+        """For each episode, the advantage that each of its turns was trained with."""
+        given = {id(example.turn): example.advantage for example in self.examples}
+        return [[given.get(id(turn)) for turn in rollout.turns] for rollout in rollouts]
+
+    def weights(self):
+        return {name: parameter.detach().clone() for name, parameter in self.policy.parameters.items()}
