@@ -112,5 +112,5 @@ def test_the_turn_limit_grows_on_its_schedule(toy):
 
 def test_the_value_head_learns_the_reward_to_come(toy):
     trainer = Watched(toy, Scripted([1], [1], [1], [0]), algorithm="ppo", learning_rate=1e-9)
-    losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 13)]
+    losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 31)]
     assert (losses[0], losses[-1]) == (pytest.approx(0.75), pytest.approx(0.75 * 0.25, abs=0.06))

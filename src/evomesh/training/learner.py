@@ -63,6 +63,7 @@ class Learner:
         if not math.isfinite(sum(metrics.values())):
             raise Diverged("The loss is not finite.")
         self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._policy.engine.forget()
         self._optimizer.step()
         self._optimizer.zero_grad()
         return metrics
@@ -98,7 +99,7 @@ class Learner:
         logprobs_T = scores.logprobs_T
         for example, part in zip(examples, logprobs_T.detach().split(lengths), strict=True):
             if example.old_T is None:
-                # Not the sampler's numbers: their last bits depend on which turns happened to share a batch.
+                # Not the sampler's numbers, whose last bits may depend on which turns happened to share a batch.
                 example.old_T = part
                 if example.turn.logprobs:
                     gap = (part - part.new_tensor(example.turn.logprobs)).abs().max().item()

@@ -19,7 +19,6 @@ from evomesh.training import hardware, memory
 from evomesh.training.base_models import BaseModelFiles
 from evomesh.training.chat import Chat
 from evomesh.training.engines import choose_engine
-from evomesh.training.linear import streamline
 
 _ADAPTER = "adapter_model.safetensors"
 
@@ -38,7 +37,6 @@ class Policy:
         torch.manual_seed(recipe.seed)
         self._adapted: Any = get_peft_model(self.model, _lora(self.model, recipe)) if recipe.tune == "lora" else None
         self.model.eval()  # dropout would set the update apart from the sampler
-        streamline(self.model)
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.engine = choose_engine(self.model, memory.limits(self.model, recipe))
         if start:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from queue import SimpleQueue
 from random import Random
+from typing import TypeVar
 
 from evomesh.clock import now
 from evomesh.environments.base import Environment, Message, Task
@@ -19,6 +20,8 @@ from evomesh.training.sampling import Sampling, Turn
 from evomesh.trajectory import Ending
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SIDE_BY_SIDE = 64
 _GRACE_SECONDS = 0.02  # how long the model waits for slow environments, to fill its batch
@@ -60,11 +63,11 @@ class _ContextFull(Exception):
 
 def play(policy: Policy, rules: Rules, rollouts: Sequence[Rollout], pulse: Callable[[], None]) -> Sequence[Rollout]:
     """Fill in the rollouts. The episodes run in a thread of their own, and go on while the model computes here."""
-    batches: SimpleQueue[tuple[list[Turn], Future[None]] | None] = SimpleQueue()
+    batches: SimpleQueue[tuple[list[Turn], bool, Future[None]] | None] = SimpleQueue()
 
-    async def compute(turns: list[Turn]) -> None:
+    async def compute(turns: list[Turn], steady: bool) -> None:
         answered: Future[None] = Future()
-        batches.put((turns, answered))
+        batches.put((turns, steady, answered))
         await asyncio.wrap_future(answered)
 
     with ThreadPoolExecutor(1, thread_name_prefix="episodes") as thread:
@@ -72,28 +75,30 @@ def play(policy: Policy, rules: Rules, rollouts: Sequence[Rollout], pulse: Calla
         playing.add_done_callback(lambda _: batches.put(None))
         try:
             while batch := batches.get():
-                turns, answered = batch
+                turns, steady, answered = batch
                 try:
-                    policy.engine.sample(turns, rules.sampling, pulse)
+                    # A result's last bits depend on its batch, so only batches that always recur may reach the update.
+                    policy.engine.sample(turns, rules.sampling, pulse, keep=steady and rules.sampling.temperature > 0)
                 except BaseException:
                     answered.cancel()  # which ends the episodes
                     raise
                 answered.set_result(None)
         finally:
-            policy.engine.forget()
+            policy.engine.rest()
         playing.result()
     return rollouts
 
 
 class _Table:
-    """Seats the episodes, and gathers their turns. With environments that answer at once, batches are always alike."""
+    """Seats the episodes, and gathers their turns."""
 
     def __init__(self, policy: Policy, rules: Rules) -> None:
         self._policy, self._rules = policy, rules
         self._waiting: dict[str, tuple[Turn, asyncio.Event]] = {}
         self._changed = asyncio.Event()
+        self._steady = True  # no environment has had to wait yet, so timing has had no say in the batches
 
-    async def play(self, rollouts: Sequence[Rollout], compute: Callable[[list[Turn]], Awaitable[None]]) -> None:
+    async def play(self, rollouts: Sequence[Rollout], compute: Callable[[list[Turn], bool], Awaitable[None]]) -> None:
         queue = iter(rollouts)
         seated = self._seated = min(len(rollouts), _SIDE_BY_SIDE)
 
@@ -112,7 +117,7 @@ class _Table:
                 async with asyncio.timeout(_GRACE_SECONDS):
                     await self._until(lambda: len(self._waiting) == self._seated)
             batch, self._waiting = [self._waiting[seed] for seed in sorted(self._waiting)], {}
-            await compute([turn for turn, _ in batch])
+            await compute([turn for turn, _ in batch], self._steady)
             for _, answered in batch:
                 answered.set()
         await asyncio.gather(*seats)
@@ -121,6 +126,14 @@ class _Table:
         while not holds():
             self._changed.clear()
             await self._changed.wait()
+
+    async def _ask(self, answer: Awaitable[T]) -> T:
+        # The loop gets to this only if the environment yields to it.
+        waited = asyncio.get_running_loop().call_soon(setattr, self, "_steady", False)
+        try:
+            return await answer
+        finally:
+            waited.cancel()
 
     async def _sample(self, rollout: Rollout) -> str:
         chat, sampling = self._policy.chat, self._rules.sampling
@@ -139,11 +152,11 @@ class _Table:
         rollout.started_at, started, rules = now(), time.monotonic(), self._rules
         try:
             episode = rules.environment.episode(rollout.task)
-            rollout.messages = await episode.reset()
+            rollout.messages = await self._ask(episode.reset())
             for _ in range(rules.horizon):
                 rollout.replies.append(reply := await self._sample(rollout))
                 rollout.messages.append({"role": "assistant", "content": reply})
-                feedback = await episode.step(reply)
+                feedback = await self._ask(episode.step(reply))
                 rollout.messages.append({"role": "user", "content": feedback.observation})
                 reward = sum(rules.reward_weights[part] * value for part, value in feedback.rewards.items())
                 if not math.isfinite(reward):

@@ -72,6 +72,7 @@ class Trainer:
         learning_rate = recipe.learning_rate * min(1.0, number / _WARM_UP_STEPS)
         for _ in range(recipe.passes if examples else 0):
             metrics |= self._learner.update(examples, tokens, learning_rate)
+        self.policy.engine.forget()
         metrics["trained_tokens"] = sum(len(example.turn.sampled) for example in examples)
         return rollouts, metrics | {"learning_rate": learning_rate, "seconds": time.monotonic() - started}
 

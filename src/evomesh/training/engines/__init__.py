@@ -9,6 +9,7 @@ import torch
 from evomesh.training import hardware
 from evomesh.training.engines.attention import TREE_ATTENTION
 from evomesh.training.engines.base import Engine
+from evomesh.training.engines.linear import Linears
 from evomesh.training.engines.plain import PlainEngine
 from evomesh.training.engines.tree import TreeEngine
 from evomesh.training.memory import Limits
@@ -18,10 +19,11 @@ log = logging.getLogger(__name__)
 
 
 def choose_engine(model: Any, limits: Limits) -> Engine:
+    linears = Linears(model)
     original = model.config._attn_implementation
-    obstacle = _obstacle_in_config(model.config) or _obstacle_in_trial(model, limits)
+    obstacle = _obstacle_in_config(model.config) or _obstacle_in_trial(model, linears, limits)
     if obstacle is None:
-        return TreeEngine(model, limits)
+        return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
     model.set_attn_implementation(original)
     return PlainEngine(model, limits)
@@ -40,13 +42,13 @@ def _obstacle_in_config(config: Any) -> str | None:
 
 
 @torch.no_grad()
-def _obstacle_in_trial(model: Any, limits: Limits) -> str | None:
+def _obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | None:
     """Score two sequences that fork, both ways. Leaves the model set to tree attention."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
     plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
     try:
         model.set_attn_implementation(TREE_ATTENTION)
-        tree_T = TreeEngine(model, limits).score(turns, 1.0).logprobs_T
+        tree_T = TreeEngine(model, linears, limits).score(turns, 1.0).logprobs_T
     except (NotImplementedError, TypeError, ValueError, RuntimeError, IndexError) as error:
         return str(error)
     tolerance = 1e-3 if hardware.precision() == torch.float32 else 0.25

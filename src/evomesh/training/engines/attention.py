@@ -17,7 +17,7 @@ from evomesh.training.engines.trie import PrefixTree
 TREE_ATTENTION = "evomesh_tree"
 _BLOCK_ROWS = 128
 
-_Block = tuple[Tensor | None, Tensor]  # the nodes that its rows attend to (None: the first C), and which sees which
+_Block = tuple[Tensor | None, Tensor]  # the nodes that its rows attend to (None: the first C), and the mask
 
 
 class KeyValues:
@@ -44,10 +44,10 @@ class KeyValues:
 def tree_states(model: Any, tree: PrefixTree, wanted: Sequence[int], cache: KeyValues | None = None) -> Tensor:
     """Pass once over the nodes that the cache lacks, and return the last hidden state at the wanted ones."""
     start, device = cache.nodes if cache else 0, model.device
-    blocks: list[_Block] = [
-        (None if columns_C is None else torch.from_numpy(columns_C).to(device), torch.from_numpy(visible_RC).to(device))
-        for columns_C, visible_RC in tree.blocks(start, _BLOCK_ROWS)
-    ]
+    blocks: list[_Block] = []
+    for columns_C, visible_RC in tree.blocks(start, _BLOCK_ROWS):
+        mask_RC = torch.where(torch.from_numpy(visible_RC).to(device), 0, -torch.inf).to(hardware.precision())
+        blocks.append((None if columns_C is None else torch.from_numpy(columns_C).to(device), mask_RC))
     with hardware.mixed_precision():
         output = model.base_model(
             input_ids=torch.tensor([tree.tokens[start:]], device=device),
@@ -81,15 +81,15 @@ def _attend(
         key_1HND = tree_cache.append(layer, "keys", key_1HND)
         value_1HND = tree_cache.append(layer, "values", value_1HND)
     outputs = []
-    queries = query_1HRD.split([len(visible_RC) for _, visible_RC in tree_blocks], dim=2)
-    for query, (columns_C, visible_RC) in zip(queries, tree_blocks, strict=True):
+    queries = query_1HRD.split([len(mask_RC) for _, mask_RC in tree_blocks], dim=2)
+    for query, (columns_C, mask_RC) in zip(queries, tree_blocks, strict=True):
         key, value = (
-            every[:, :, : visible_RC.shape[1]] if columns_C is None else every.index_select(2, columns_C)
+            every[:, :, : mask_RC.shape[1]] if columns_C is None else every.index_select(2, columns_C)
             for every in (key_1HND, value_1HND)
         )
-        output = scaled_dot_product_attention(query, key, value, visible_RC, scale=scaling, enable_gqa=True)
+        output = scaled_dot_product_attention(query, key, value, mask_RC, scale=scaling, enable_gqa=True)
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)

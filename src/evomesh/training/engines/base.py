@@ -23,11 +23,19 @@ class Scores:
 
 
 class Engine(Protocol):
-    def sample(self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None]) -> None:
-        """Fill in each turn's tokens. `pulse` is called between passes, and may raise to give up."""
+    def sample(
+        self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
+    ) -> None:
+        """Fill in each turn's tokens, and `keep` what would speed up their update.
+
+        `pulse` is called between passes, and may raise to give up.
+        """
+
+    def rest(self) -> None:
+        """Drop what only more sampling would need."""
 
     def forget(self) -> None:
-        """Drop what sampling has kept. Call it before the weights change."""
+        """Drop all that sampling has kept. Call it before the weights change."""
 
     def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:
         """Cut the turns into runs whose activations fit in memory together."""

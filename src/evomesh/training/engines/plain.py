@@ -23,8 +23,12 @@ class PlainEngine:
     def forget(self) -> None:
         """Nothing outlives a call."""
 
+    rest = forget
+
     @torch.no_grad()
-    def sample(self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None]) -> None:
+    def sample(
+        self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
+    ) -> None:
         for length, alike in groupby(sorted(turns, key=_length), key=_length):
             waiting, size = list(alike), max(1, self.limits.cached_nodes // (length + sampling.max_new_tokens))
             for start in range(0, len(waiting), size):

@@ -1,8 +1,9 @@
 """The fast engine: each distinct prefix is computed once, across tasks, samples and turns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,28 +13,38 @@ from torch.utils.checkpoint import checkpoint
 from evomesh.training import hardware
 from evomesh.training.engines.attention import KeyValues, tree_states
 from evomesh.training.engines.base import Scores, entropies, recomputing
+from evomesh.training.engines.linear import Linears, Products
 from evomesh.training.engines.trie import ROOT, PrefixTree
 from evomesh.training.memory import Limits
 from evomesh.training.sampling import Sampling, Turn
 
 
 class TreeEngine:
-    def __init__(self, model: Any, limits: Limits) -> None:
-        self._model, self.limits = model, limits
+    def __init__(self, model: Any, linears: Linears, limits: Limits) -> None:
+        self._model, self._linears, self.limits = model, linears, limits
         self.forget()
 
     def forget(self) -> None:
+        self._kept: tuple[PrefixTree, Products] | None = None
+        self.rest()
+
+    def rest(self) -> None:
         self._tree, self._cache = PrefixTree(), KeyValues(self.limits.cached_nodes)
 
     @torch.inference_mode()
-    def sample(self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None]) -> None:
+    def sample(
+        self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
+    ) -> None:
+        self._keeping = keep and not self.limits.recompute
+        if self._keeping and self._kept is None:
+            self._kept = self._tree, Products(self.limits.chunk_nodes)
         tips: list[tuple[Turn, int]] = []
         for turn in sorted(turns, key=lambda turn: turn.context):
             prefix = turn.context[:-1]  # the last token opens the decoding
             growth = self._tree.missing(prefix) + (len(tips) + 1) * sampling.max_new_tokens
             if len(self._tree) + growth > self.limits.cached_nodes:
                 self._decode(tips, sampling, pulse)
-                self.forget()
+                self.rest()
                 tips = []
             tips.append((turn, self._prefill(prefix, pulse)))
         self._decode(tips, sampling, pulse)
@@ -44,7 +55,7 @@ class TreeEngine:
             node = self._tree.add(tokens[start : start + size], node)
             if len(self._tree) - self._cache.nodes >= size:
                 pulse()
-                tree_states(self._model, self._tree, [len(self._tree) - 1], self._cache)
+                self._advance([len(self._tree) - 1])
         return node
 
     def _decode(self, tips: list[tuple[Turn, int]], sampling: Sampling, pulse: Callable[[], None]) -> None:
@@ -52,9 +63,21 @@ class TreeEngine:
             pulse()
             tips = [(turn, self._extend(node, (turn.sampled or turn.context)[-1])) for turn, node in tips]
             wanted, rows = _distinct([node for _, node in tips])
-            logits_RV = self._logits(tree_states(self._model, self._tree, wanted, self._cache))
+            logits_RV = self._logits(self._advance(wanted))
             sampling.draw([turn for turn, _ in tips], logits_RV, rows)
             tips = [(turn, node) for turn, node in tips if not sampling.finished(turn)]
+
+    def _advance(self, wanted: list[int]) -> Tensor:
+        """Compute the nodes that were added since the last pass."""
+        compute = partial(tree_states, self._model, self._tree, wanted, self._cache)
+        if self._keeping and self._kept:
+            tree, products = self._kept
+            if tree is self._tree and products.nodes == self._cache.nodes and len(tree) <= products.room:
+                with self._linears.using(products.keep):
+                    states_RD = compute()
+                products.nodes = len(tree)
+                return states_RD
+        return compute()
 
     def _extend(self, parent: int, token: int) -> int:
         node = self._tree.add([token], parent)
@@ -85,8 +108,7 @@ class TreeEngine:
             firsts.append(len(acting))
             acting += tree.paths[leaf][-len(turn.sampled) :].tolist()
         wanted, rows = _distinct(acting)
-        large = torch.is_grad_enabled() and (self.limits.recompute or len(tree) > self.limits.chunk_nodes)
-        with recomputing(self._model) if large else nullcontext():
+        with self._saving(tree) if torch.is_grad_enabled() else nullcontext():
             states_RD = tree_states(self._model, tree, wanted)
 
         rows_T = torch.tensor(rows, device=states_RD.device)
@@ -100,6 +122,19 @@ class TreeEngine:
             found_2T = self._score_rows(*part) if last else checkpoint(self._score_rows, *part, use_reentrant=False)
             scores_2T = scores_2T.index_copy(1, places, found_2T)
         return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[firsts]))
+
+    def _saving(self, tree: PrefixTree) -> AbstractContextManager[None]:
+        """Saves memory on a large chunk. Saves time on an update's first, with what the sampler has kept."""
+        kept, self._kept = self._kept, None
+        if self.limits.recompute or len(tree) > self.limits.chunk_nodes:
+            return recomputing(self._model)
+        if kept is None or not kept[1].nodes:
+            return nullcontext()
+        sampled, products = kept
+        found = [products.nodes if node is None else node for node in sampled.locate(tree)]
+        sources_R = torch.tensor(found, device=self._model.device)
+        fresh = (sources_R >= products.nodes).nonzero().flatten()
+        return self._linears.using(partial(products.reuse, sources_R.index_fill(0, fresh, 0), fresh))
 
     def _score_rows(
         self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool

@@ -44,6 +44,14 @@ class PrefixTree:
         del self._children[parent, self.tokens[node]]
         return self.add([self.tokens[node]], parent)
 
+    def locate(self, other: "PrefixTree") -> list[int | None]:
+        """For each node of the other tree, the one here with the same prefix."""
+        found: list[int | None] = []
+        for token, path in zip(other.tokens, other.paths, strict=True):
+            parent = found[path[-2]] if len(path) > 1 else ROOT
+            found.append(None if parent is None else self._children.get((parent, token)))
+        return found
+
     def blocks(self, start: int, size: int) -> Iterator[tuple[Path | None, NDArray[np.bool_]]]:
         """Cut the nodes from `start` on into blocks: one mask over the whole tree would grow with its square.
 
