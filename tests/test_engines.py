@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.recipe import Recipe
 from evomesh.training import hardware
-from evomesh.training.engines import PlainEngine, TreeEngine, attention
+from evomesh.training.engines import PlainEngine, TreeEngine, attention, linear
 from evomesh.training.learner import Example, Learner
 from evomesh.training.memory import Limits
 from evomesh.training.ranks import ALONE
@@ -35,7 +35,7 @@ SMALL = Limits(cached_nodes=40, prefill_nodes=6, chunk_nodes=16, logit_rows=5)
 @pytest.fixture(scope="module", autouse=True)
 def exact():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "_BLOCK_ROWS", 7)
+        patch.setattr(attention, "_block_rows", lambda _: 7)
         patch.setattr(hardware, "precision", lambda: torch.float32)
         yield
 
@@ -127,6 +127,42 @@ def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(p
     reported = torch.tensor([logprob for turn in played for logprob in turn.logprobs])
     torch.testing.assert_close(reported, padded(stock, played, 0.7)[0].cpu(), atol=1e-4, rtol=0)
     assert all(sampling.finished(turn) and not sampling.stop_ids & set(turn.sampled[:-1]) for turn in played)
+
+
+@settings(max_examples=15)
+@given(st.lists(TOKENS, min_size=1, max_size=4), st.sampled_from([8, 20, 200]), st.integers(1, 2))
+def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, prompts, room, kept_turns):
+    policy, stock, _ = pair
+    sampling, played = Sampling(1.0, 3, frozenset({2})), []
+    policy.engine.forget()
+    policy.engine.limits = replace(SMALL, chunk_nodes=room, cached_nodes=2 * room)
+    for number in range(2):
+        turns = [Turn(prompt, Random(f"{number}/{index}")) for index, prompt in enumerate(prompts)]
+        policy.engine.sample(turns, sampling, lambda: None, keep=number < kept_turns)
+        played, prompts = played + turns, [[*turn.context, *turn.sampled, 4] for turn in turns]
+    policy.engine.rest()
+
+    loss = -padded(stock, played[::-1], 1.0)[0].mean()
+    expected = torch.autograd.grad(loss, [parameter for parameter in stock.parameters() if parameter.requires_grad])
+    learner = Learner(policy, Recipe(), ALONE, lambda: None)
+    metrics, found = gradients(learner, policy, [Example(turn, 1.0) for turn in played[::-1]])
+    policy.engine.limits = SMALL
+    assert metrics["sampler_gap"] < 1e-4
+    torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a_fault(tmp_path, monkeypatch, keep):
+    random_model(tmp_path, num_hidden_layers=3)
+    monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
+    policy, computed, compute = load_policy(tmp_path), [], linear._Adapted.compute
+    turns = [Turn([3] * 20, Random(index)) for index in range(4)]
+    policy.engine.sample(turns, Sampling(1.0, 4, frozenset()), lambda: None, keep=keep)
+
+    monkeypatch.setattr(linear._Adapted, "compute", lambda *given: computed.append(1) or compute(*given))
+    policy.parameters["model.layers.2.self_attn.v_proj.lora_B.default.weight"].data.normal_()
+    metrics, _ = gradients(Learner(policy, Recipe(), ALONE, lambda: None), policy, [Example(t, 1.0) for t in turns])
+    assert (len(computed), metrics["sampler_gap"] > 0.01) == (7 if keep else 21, True)
 
 
 def uneven_examples():

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -123,6 +124,21 @@ def test_a_slow_environment_does_not_hold_up_the_other_episodes(tmp_path):
 
     trainer = Watched(tmp_path, Scripted([slow, 0], [0, 0, 0, last]), batch_size=1, group_size=2)
     assert [rollout.reward for rollout in trainer.step(1)[0]] == [0, 1]
+
+
+def test_the_timing_of_a_slow_environment_has_no_say_in_the_weights(tmp_path):
+    random_model(tmp_path, "llama", piece_tokenizer())
+
+    def weights(*delays):
+        scripts = [
+            [partial(asyncio.sleep, delay, 0), 0, reward] for delay, reward in zip(delays, (1, 0, 0), strict=True)
+        ]
+        trainer = Watched(tmp_path, Scripted(*scripts), batch_size=2, group_size=3)
+        for number in (1, 2):
+            trainer.step(number)
+        return trainer.weights()
+
+    torch.testing.assert_close(weights(0, 0, 0), weights(0.2, 0, 0.1), atol=0, rtol=0)
 
 
 def test_mixed_precision_and_activation_checkpointing_learn_too(novice, monkeypatch):

@@ -19,7 +19,7 @@ from evomesh.training.trainer import Trainer
 
 def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # as TRL's side
-    hardware.keep_freed_memory()
+    hardware.tune_process()
     sizes = {"batch_size": work.tasks, "group_size": work.group_size, "horizon": 100}
     recipe = Recipe(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
     policy = Policy(obtain(MODEL, None, recipe, {}, None, lambda: None), recipe)

@@ -33,7 +33,7 @@ class _Timing(TrainerCallback):
 
 def train(work: Work, stopwatch: Stopwatch, micro_batch: int, **settings: Any) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    hardware.keep_freed_memory()  # the same allocator settings as ours, without which TRL is much slower
+    hardware.tune_process()  # as on our side: without these allocator settings TRL is much slower
     environment, timing, rng = Noisy(work.environment), _Timing(stopwatch), Random(0)
     tasks, episodes = environment.tasks("train", work.tasks * _MOST_STEPS, rng), work.tasks * work.group_size
 

@@ -1,6 +1,7 @@
 """Deleting the files of a run that nothing needs: replaced checkpoints, and what dead attempts left half done."""
 
 import asyncio
+import logging
 from functools import partial
 
 from sqlalchemy import Connection, select, update
@@ -10,10 +11,15 @@ from evomesh.storage.database import Database
 from rl_coordinator.protocol import run_folder
 from rl_coordinator.tables import Run, batches, runs
 
+log = logging.getLogger(__name__)
+
 
 async def tidy(database: Database, artifacts: Artifacts) -> None:
     for run, needed in await database.run(_untidy):
-        await asyncio.to_thread(_sweep, artifacts, run, needed)
+        try:
+            await asyncio.to_thread(_sweep, artifacts, run, needed)
+        except OSError as error:  # it costs only disk space, and must not hold up other runs
+            log.warning("Run %s keeps files that nothing needs: %s", run.run_id, error)
         await database.run(partial(_mark_tidy, run))
 
 

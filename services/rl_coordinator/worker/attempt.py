@@ -62,7 +62,7 @@ class _Attempt:
 
     def run(self) -> None:
         grant, recipe, link = self._grant, self._grant.recipe, self._link
-        hardware.keep_freed_memory()
+        hardware.tune_process()
         self._ranks.each(self._prepare)
         trainer, step = self._trainer, grant.step
 

@@ -11,7 +11,7 @@ from evomesh.cli.output import moment, percent, print_json, print_table, say
 from evomesh.events.payloads import TrainRequested
 from evomesh.recipe import Recipe
 from evomesh.runs import RunState
-from evomesh.settings import Settings
+from evomesh.settings import Settings, command_name
 
 _TRAIN_FLAGS = ("base_model", "publish", *Recipe.model_fields)
 _EVAL_FLAGS = (
@@ -77,7 +77,7 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
     if arguments.json:
         return print_json(listing)
     if not listing["jobs"]:
-        return say("There are no such runs. Start one with `evomesh train fetch`.")
+        return say(f"There are no such runs. Start one with `{command_name()} train fetch`.")
     header = "RUN", "STATUS", "ENVIRONMENT", "STEP", "BEFORE", "AFTER", "CREATED (UTC)", "BASE MODEL"
     return print_table([header, *map(_cells, listing["jobs"])])
 
@@ -100,7 +100,7 @@ def _follow(arguments: Namespace, client: Client, run_id: str) -> int:
     try:
         status = follow(client, run_id)
     except KeyboardInterrupt:
-        say(f"The run goes on. See `evomesh show {run_id} --follow` or `evomesh cancel {run_id}`.")
+        say(f"The run goes on. See `{command_name()} show {run_id} --follow` or `{command_name()} cancel {run_id}`.")
         raise
     (print_json if arguments.json else print_summary)(status)
     return 0 if succeeded(status) else 1

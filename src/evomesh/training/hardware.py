@@ -1,8 +1,11 @@
 """The device that trains, and how much memory it has to give."""
 
 import ctypes
+import gc
+import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -44,8 +47,14 @@ def free_memory() -> int:
     return free
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory. By default it maps each large one anew, and pays for every page."""
+@cache
+def tune_process() -> None:
+    """Call it after the imports and before a model is loaded."""
+    gc.freeze()  # or each full collection walks through all of torch and transformers
+    # oneDNN keeps a kernel for each number of rows that it meets, which adds up to 500 MB.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+    # By default glibc maps each large tensor anew, and pays for every page.
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)

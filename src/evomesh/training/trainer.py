@@ -125,9 +125,9 @@ class Trainer:
             raise Invalid("The episodes to imitate don't fit in the model's context. Name another base_model.")
         return [Example(turn, 1.0) for turn in fitting]
 
-    def evaluate(self) -> list[Rollout]:
-        """Play the test tasks greedily. They are the same for every run, so scores can be compared."""
-        return self._play("test", "test", self._recipe.eval_tasks, 1, self._recipe.horizon)
+    def evaluate(self, split: Split = "test") -> list[Rollout]:
+        """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
+        return self._play(split, split, self._recipe.eval_tasks, 1, self._recipe.horizon)
 
     def _play(self, split: Split, seed: str, tasks: int, samples: int, horizon: int) -> list[Rollout]:
         recipe, environment = self._recipe, self._environment

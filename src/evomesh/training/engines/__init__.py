@@ -26,6 +26,8 @@ def choose_engine(model: Any, limits: Limits) -> Engine:
         return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
     model.set_attn_implementation(original)
+    for layer in linears.layers:
+        layer.unpack()
     return PlainEngine(model, limits)
 
 
@@ -43,9 +45,11 @@ def _obstacle_in_config(config: Any) -> str | None:
 
 @torch.no_grad()
 def _obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | None:
-    """Score two sequences that fork, both ways. Leaves the model set to tree attention."""
+    """Score two sequences that fork, both ways. Leaves the model set up for the tree."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
     plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
+    for layer in linears.layers:
+        layer.pack()
     try:
         model.set_attn_implementation(TREE_ATTENTION)
         tree_T = TreeEngine(model, linears, limits).score(turns, 1.0).logprobs_T

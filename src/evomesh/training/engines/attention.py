@@ -12,10 +12,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from evomesh.training import hardware
+from evomesh.training.engines.memo import Memo
 from evomesh.training.engines.trie import PrefixTree
 
 TREE_ATTENTION = "evomesh_tree"
-_BLOCK_ROWS = 128
+# What scaled_dot_product_attention calls on a CPU. These also give and take what the backward pass needs.
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 _Block = tuple[Tensor | None, Tensor]  # the nodes that its rows attend to (None: the first C), and the mask
 
@@ -41,11 +44,13 @@ class KeyValues:
         return buffer
 
 
-def tree_states(model: Any, tree: PrefixTree, wanted: Sequence[int], cache: KeyValues | None = None) -> Tensor:
+def tree_states(
+    model: Any, tree: PrefixTree, wanted: Sequence[int], memo: Memo | None, cache: KeyValues | None = None
+) -> Tensor:
     """Pass once over the nodes that the cache lacks, and return the last hidden state at the wanted ones."""
     start, device = cache.nodes if cache else 0, model.device
     blocks: list[_Block] = []
-    for columns_C, visible_RC in tree.blocks(start, _BLOCK_ROWS):
+    for columns_C, visible_RC in tree.blocks(start, _block_rows(model.device)):
         mask_RC = torch.where(torch.from_numpy(visible_RC).to(device), 0, -torch.inf).to(hardware.precision())
         blocks.append((None if columns_C is None else torch.from_numpy(columns_C).to(device), mask_RC))
     with hardware.mixed_precision():
@@ -55,11 +60,17 @@ def tree_states(model: Any, tree: PrefixTree, wanted: Sequence[int], cache: KeyV
             use_cache=False,
             tree_blocks=blocks,
             tree_cache=cache,
+            tree_memo=memo,
         )
     if cache:
         cache.nodes = len(tree)
     states_RD: Tensor = output.last_hidden_state[0].index_select(0, torch.tensor(wanted, device=device) - start)
     return states_RD
+
+
+def _block_rows(device: torch.device) -> int:
+    """Small blocks compute fewer pairs that are masked anyway. A GPU gains more from few, large calls."""
+    return 64 if device.type == "cpu" else 1024
 
 
 def _attend(
@@ -71,6 +82,7 @@ def _attend(
     *,
     tree_blocks: list[_Block],
     tree_cache: KeyValues | None,
+    tree_memo: Memo | None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -80,16 +92,42 @@ def _attend(
     if tree_cache:
         key_1HND = tree_cache.append(layer, "keys", key_1HND)
         value_1HND = tree_cache.append(layer, "values", value_1HND)
-    outputs = []
-    queries = query_1HRD.split([len(mask_RC) for _, mask_RC in tree_blocks], dim=2)
-    for query, (columns_C, mask_RC) in zip(queries, tree_blocks, strict=True):
+    memo = tree_memo if tree_memo and layer in tree_memo.covered else None
+    sizes, outputs, totals = [len(mask_RC) for _, mask_RC in tree_blocks], [], []
+    # A row's attention can't be computed apart from its block's, so with any fresh row nothing kept is used.
+    kept = [result_R.split(sizes) for result_R in memo.take(layer)] if memo and not tree_cache else []
+    for index, (query, (columns_C, mask_RC)) in enumerate(zip(query_1HRD.split(sizes, 2), tree_blocks, strict=True)):
         key, value = (
             every[:, :, : mask_RC.shape[1]] if columns_C is None else every.index_select(2, columns_C)
             for every in (key_1HND, value_1HND)
         )
-        output = scaled_dot_product_attention(query, key, value, mask_RC, scale=scaling, enable_gqa=True)
+        if memo and tree_cache:
+            output, total = _FLASH(query, key, value, attn_mask=mask_RC, scale=scaling)
+            totals.append(total[0].T)
+        elif memo and not len(memo.fresh):
+            known: Any = _Known.apply
+            output = known(mask_RC, scaling, query, key, value, *(part[index].transpose(0, 1)[None] for part in kept))
+        else:
+            output = scaled_dot_product_attention(query, key, value, mask_RC, scale=scaling, enable_gqa=True)
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
+    output_1RHD = torch.cat(outputs, dim=1)
+    if memo and tree_cache:
+        memo.keep(layer, output_1RHD[0], torch.cat(totals))
+    return output_1RHD, None
+
+
+class _Known(torch.autograd.Function):
+    """Attention on a CPU, given its output and the log of each row's total weight."""
+
+    @staticmethod
+    def forward(context: Any, mask_RC: Tensor, scale: float | None, *tensors: Tensor) -> Tensor:
+        context.options = {"attn_mask": mask_RC, "scale": scale}
+        context.save_for_backward(*tensors)
+        return tensors[3]
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_FLASH_BACKWARD(outer, *context.saved_tensors, 0.0, False, **context.options), None, None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)

@@ -51,10 +51,14 @@ def entropies(logprobs_RV: Tensor) -> Tensor:
     return -(logprobs_RV.exp() * logprobs_RV).sum(-1)
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
     """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = blocks_of(model)
     for layer in layers:
         vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
     try:

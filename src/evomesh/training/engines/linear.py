@@ -1,10 +1,9 @@
 """Leaner passes through linear layers, which is where nearly all of a step's time goes.
 
-The update's forward pass would multiply the same tokens by the same frozen weights as the sampler has just done. So
-the sampler keeps those products, and the update computes only the rest.
+The results stay those of peft and torch, up to rounding. K is the adapter's rank.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,103 +12,113 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-_Multiply = Callable[[Any, Tensor], Tensor]
+from evomesh.training.engines.memo import Memo
 
 
 class Linears:
-    """Takes over a model's linear layers. The results stay those of peft and torch, up to rounding."""
+    """Takes over a model's linear layers."""
 
     def __init__(self, model: Any) -> None:
-        self._multiply: _Multiply = _product
-        for name, module in model.named_modules():
-            if isinstance(module, LoraLinear) and type(module.base_layer) is nn.Linear:
-                # Attention's result is always multiplied anew, or `sampler_gap` could not show a fault in it.
-                multiply = _product if name.endswith("o_proj") else lambda *given: self._multiply(*given)
-                parts = module.base_layer, module.lora_A["default"], module.lora_B["default"], module.scaling["default"]
-                vars(module)["forward"] = partial(_adapted, multiply, *parts)
+        self._memo: Memo | None = None
+        adapted = (m for m in model.modules() if isinstance(m, LoraLinear) and type(m.base_layer) is nn.Linear)
+        self.layers = [_Adapted(module) for module in adapted]
+        for layer in self.layers:
+            vars(layer.module)["forward"] = partial(self._forward, layer)
         head = model.get_output_embeddings()
-        suits = head.weight.is_cpu and head.weight.dtype == torch.float32 and not head.weight.requires_grad
-        if type(head) is nn.Linear and suits and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        if type(head) is nn.Linear and _suits_onednn(head.weight):
             vars(head)["forward"] = partial(_Head.apply, head)
 
     @contextmanager
-    def using(self, multiply: _Multiply) -> Iterator[None]:
-        self._multiply = multiply
+    def using(self, memo: Memo | None) -> Iterator[None]:
+        """A pass without gradients fills the memo, and one with them draws on it."""
+        self._memo = memo
         try:
             yield
         finally:
-            self._multiply = _product
+            self._memo = None
+
+    def _forward(self, layer: "_Adapted", inputs: Tensor) -> Tensor:
+        inputs_RD = inputs.reshape(-1, inputs.shape[-1]).to(layer.base.weight.dtype)
+        memo = self._memo if self._memo and layer.module in self._memo.covered else None
+        if torch.is_grad_enabled():
+            differentiably: Any = _Differentiable.apply
+            outputs_RD: Tensor = differentiably(layer, memo, inputs_RD, layer.down_KD, layer.up_DK)
+        else:
+            outputs_RD, low_RK = layer.compute(inputs_RD)
+            if memo:
+                memo.keep(layer.module, outputs_RD, low_RK)
+        return outputs_RD.view(*inputs.shape[:-1], -1)
 
 
-class Products:
-    """Each frozen layer's outputs, for the first nodes of a tree."""
+class _Adapted:
+    """A frozen layer and its adapter. With K as the first axis, the BLAS is up to four times as fast."""
 
-    def __init__(self, room: int) -> None:
-        self.nodes, self.room = 0, room
-        self._buffers: dict[nn.Module, Tensor] = {}
+    def __init__(self, module: Any) -> None:
+        self.module, self.base, self.scale = module, module.base_layer, module.scaling["default"]
+        self.down_KD, self.up_DK = module.lora_A["default"].weight, module.lora_B["default"].weight
+        self._packed: Tensor | None = None
 
-    def keep(self, layer: Any, inputs_RD: Tensor) -> Tensor:
-        outputs_RD = _product(layer, inputs_RD)
-        if layer not in self._buffers:
-            self._buffers[layer] = outputs_RD.new_empty(self.room, outputs_RD.shape[1])
-        self._buffers[layer][self.nodes : self.nodes + len(outputs_RD)] = outputs_RD
-        return outputs_RD
+    def pack(self) -> None:
+        """Hold the weights as oneDNN reads them. With a decoder's few rows, packing them for each product is slow."""
+        if _suits_onednn(weight := self.base.weight):
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+            # One copy is enough. A model that reads the weights itself shows in the engine's trial.
+            weight.data = weight.new_full((), torch.nan).expand_as(weight)
 
-    def reuse(self, sources_R: Tensor, fresh: Tensor, layer: Any, inputs_RD: Tensor) -> Tensor:
-        """Each row's kept product, but for the `fresh` rows. Its memory goes, which makes room for activations."""
-        outputs_RD = self._buffers.pop(layer).index_select(0, sources_R)
-        if len(fresh):
-            outputs_RD.index_copy_(0, fresh, _product(layer, inputs_RD.index_select(0, fresh)))
-        return outputs_RD
+    def unpack(self) -> None:
+        self.base.weight.data, self._packed = self.weight(), None
 
+    def weight(self) -> Tensor:
+        return self.base.weight.data if self._packed is None else self._packed.to_dense()
 
-def _product(layer: Any, inputs_RD: Tensor) -> Tensor:
-    return nn.functional.linear(inputs_RD, layer.weight, layer.bias)
-
-
-def _adapted(multiply: _Multiply, base: Any, down: Any, up: Any, scale: float, inputs: Tensor) -> Tensor:
-    inputs_RD = inputs.reshape(-1, inputs.shape[-1]).to(base.weight.dtype)
-    given = inputs_RD, down.weight.to(inputs_RD.dtype), up.weight.to(inputs_RD.dtype), scale, base, multiply
-    apply: Any = _Adapted.apply
-    outputs_RD: Tensor = apply(*given) if torch.is_grad_enabled() else _adapt(*given)[0]
-    return outputs_RD.view(*inputs.shape[:-1], -1)
+    def compute(self, inputs_RD: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and the adapter's inner values."""
+        low_RK = (self.down_KD.to(inputs_RD.dtype) @ inputs_RD.T).T
+        if self._packed is None:
+            outputs_RD = nn.functional.linear(inputs_RD, self.base.weight, self.base.bias)
+        else:
+            outputs_RD = _by_onednn(inputs_RD, self._packed, self.base.bias)
+        return outputs_RD.addmm_(low_RK, self.up_DK.T.to(inputs_RD.dtype), alpha=self.scale), low_RK
 
 
-def _adapt(
-    inputs_RD: Tensor, down_KD: Tensor, up_DK: Tensor, scale: float, base: Any, multiply: _Multiply
-) -> tuple[Tensor, Tensor]:
-    low_KR = down_KD @ inputs_RD.T
-    return multiply(base, inputs_RD).addmm_(low_KR.T, up_DK.T, alpha=scale), low_KR
-
-
-class _Adapted(torch.autograd.Function):
-    """A frozen layer and its adapter of rank K. The BLAS is several times as fast with K as the first axis."""
-
+class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, *given: Any) -> Tensor:
-        outputs_RD, low_KR = _adapt(*given)
-        inputs_RD, down_KD, up_DK, context.scale, context.base, _ = given
-        context.save_for_backward(inputs_RD, down_KD, up_DK, low_KR)
+    def forward(context: Any, layer: _Adapted, memo: Memo | None, inputs_RD: Tensor, *adapter: Tensor) -> Tensor:
+        outputs_RD, low_RK = memo.take(layer.module) if memo else layer.compute(inputs_RD)
+        if memo and len(memo.fresh):
+            outputs_RD[memo.fresh], low_RK[memo.fresh] = layer.compute(inputs_RD[memo.fresh])
+        context.layer = layer
+        context.save_for_backward(inputs_RD, low_RK, *adapter)
         return outputs_RD
 
     @staticmethod
     def backward(context: Any, outer_RD: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_RD, down_KD, up_DK, low_KR = context.saved_tensors
-        inner_KR = (up_DK.T @ outer_RD.T).mul_(context.scale)
-        onward_RD = (
-            (outer_RD @ context.base.weight).addmm_(inner_KR.T, down_KD) if context.needs_input_grad[0] else None
-        )
-        return onward_RD, inner_KR @ inputs_RD, (low_KR @ outer_RD).mul_(context.scale).T, None, None, None
+        inputs_RD, low_RK, down_KD, up_DK = (saved.to(outer_RD.dtype) for saved in context.saved_tensors)
+        scale, onward_RD = context.layer.scale, None
+        inner_KR = (up_DK.T @ outer_RD.T).mul_(scale)
+        if context.needs_input_grad[2]:
+            onward_RD = (outer_RD @ context.layer.weight()).addmm_(inner_KR.T, down_KD)
+        return None, None, onward_RD, inner_KR @ inputs_RD, (low_RK.T @ outer_RD).mul_(scale).T
 
 
 class _Head(torch.autograd.Function):
     """A frozen layer as wide as a vocabulary, on which oneDNN is up to twice as fast as the BLAS."""
 
     @staticmethod
-    def forward(context: Any, layer: Any, inputs: Tensor) -> Any:
+    def forward(context: Any, layer: Any, inputs: Tensor) -> Tensor:
         context.weight = layer.weight
-        return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+        return _by_onednn(inputs, layer.weight, layer.bias)
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[None, Tensor]:
         return None, outer @ context.weight
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return usable and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+
+
+def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs

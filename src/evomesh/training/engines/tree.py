@@ -1,9 +1,7 @@
 """The fast engine: each distinct prefix is computed once, across tasks, samples and turns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from evomesh.training import hardware
 from evomesh.training.engines.attention import KeyValues, tree_states
 from evomesh.training.engines.base import Scores, entropies, recomputing
-from evomesh.training.engines.linear import Linears, Products
+from evomesh.training.engines.linear import Linears
+from evomesh.training.engines.memo import Memo
 from evomesh.training.engines.trie import ROOT, PrefixTree
 from evomesh.training.memory import Limits
 from evomesh.training.sampling import Sampling, Turn
@@ -25,7 +24,7 @@ class TreeEngine:
         self.forget()
 
     def forget(self) -> None:
-        self._kept: tuple[PrefixTree, Products] | None = None
+        self._memo: Memo | None = None
         self.rest()
 
     def rest(self) -> None:
@@ -35,9 +34,9 @@ class TreeEngine:
     def sample(
         self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
     ) -> None:
-        self._keeping = keep and not self.limits.recompute
-        if self._keeping and self._kept is None:
-            self._kept = self._tree, Products(self.limits.chunk_nodes)
+        self._keeping = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
+        if self._keeping and self._memo is None:
+            self._memo = Memo(self._model, self._tree, self.limits.chunk_nodes)
         tips: list[tuple[Turn, int]] = []
         for turn in sorted(turns, key=lambda turn: turn.context):
             prefix = turn.context[:-1]  # the last token opens the decoding
@@ -69,15 +68,14 @@ class TreeEngine:
 
     def _advance(self, wanted: list[int]) -> Tensor:
         """Compute the nodes that were added since the last pass."""
-        compute = partial(tree_states, self._model, self._tree, wanted, self._cache)
-        if self._keeping and self._kept:
-            tree, products = self._kept
-            if tree is self._tree and products.nodes == self._cache.nodes and len(tree) <= products.room:
-                with self._linears.using(products.keep):
-                    states_RD = compute()
-                products.nodes = len(tree)
-                return states_RD
-        return compute()
+        memo, tree = self._memo, self._tree
+        follows = memo and memo.tree is tree and memo.nodes == self._cache.nodes and len(tree) <= memo.room
+        memo = memo if follows and self._keeping else None
+        with self._linears.using(memo):
+            states_RD = tree_states(self._model, tree, wanted, memo, self._cache)
+        if memo:
+            memo.nodes = len(tree)
+        return states_RD
 
     def _extend(self, parent: int, token: int) -> int:
         node = self._tree.add([token], parent)
@@ -108,8 +106,7 @@ class TreeEngine:
             firsts.append(len(acting))
             acting += tree.paths[leaf][-len(turn.sampled) :].tolist()
         wanted, rows = _distinct(acting)
-        with self._saving(tree) if torch.is_grad_enabled() else nullcontext():
-            states_RD = tree_states(self._model, tree, wanted)
+        states_RD = self._states(tree, wanted)
 
         rows_T = torch.tensor(rows, device=states_RD.device)
         tokens_T = rows_T.new_tensor([token for turn in turns for token in turn.sampled])
@@ -123,18 +120,18 @@ class TreeEngine:
             scores_2T = scores_2T.index_copy(1, places, found_2T)
         return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[firsts]))
 
-    def _saving(self, tree: PrefixTree) -> AbstractContextManager[None]:
-        """Saves memory on a large chunk. Saves time on an update's first, with what the sampler has kept."""
-        kept, self._kept = self._kept, None
+    def _states(self, tree: PrefixTree, wanted: list[int]) -> Tensor:
+        if not torch.is_grad_enabled():
+            return tree_states(self._model, tree, wanted, None)
+        memo, self._memo = self._memo, None  # it serves an update's first chunk
         if self.limits.recompute or len(tree) > self.limits.chunk_nodes:
-            return recomputing(self._model)
-        if kept is None or not kept[1].nodes:
-            return nullcontext()
-        sampled, products = kept
-        found = [products.nodes if node is None else node for node in sampled.locate(tree)]
-        sources_R = torch.tensor(found, device=self._model.device)
-        fresh = (sources_R >= products.nodes).nonzero().flatten()
-        return self._linears.using(partial(products.reuse, sources_R.index_fill(0, fresh, 0), fresh))
+            del memo
+            with recomputing(self._model):
+                return tree_states(self._model, tree, wanted, None)
+        if memo := memo if memo and memo.nodes else None:
+            memo.serve(tree)
+        with self._linears.using(memo):
+            return tree_states(self._model, tree, wanted, memo)
 
     def _score_rows(
         self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool

@@ -55,8 +55,8 @@ class PrefixTree:
     def blocks(self, start: int, size: int) -> Iterator[tuple[Path | None, NDArray[np.bool_]]]:
         """Cut the nodes from `start` on into blocks: one mask over the whole tree would grow with its square.
 
-        Each block comes as the nodes that any of its rows attends to, and which sees which. Where that is most
-        nodes, picking them out would cost more than it saves, so it is None for all.
+        Each block comes as the nodes that any of its rows attends to, and which sees which. Where that is
+        nearly all nodes, picking them out would cost more than it saves, so it is None for all.
         """
         for first in range(start, len(self), size):
             paths = self.paths[first : first + size]
@@ -64,7 +64,7 @@ class PrefixTree:
             for row, path in enumerate(paths):
                 visible_RN[row, path] = True
             columns_C = np.flatnonzero(visible_RN.any(axis=0)).astype(np.int32)
-            if len(columns_C) > 0.6 * visible_RN.shape[1]:
+            if len(columns_C) > 0.9 * visible_RN.shape[1]:
                 yield None, visible_RN
             else:
                 yield columns_C, np.ascontiguousarray(visible_RN[:, columns_C])
