@@ -62,9 +62,8 @@ async def test_only_the_current_attempts_recorded_checkpoint_counts(mesh, outsid
         ("hand_back", stop),
     ):
         assert (await outsider.ask(method, report))["status"] == 409
-    await until(
-        lambda: files(mesh) == {f"attempt-1/{name}" for name in ("step-1.jsonl.gz", "step-2.jsonl.gz", "checkpoint-2")}
-    )
+    kept = {f"attempt-1/{name}" for step in (1, 2) for name in (f"step-{step}.jsonl.gz", f"checkpoint-{step}")}
+    await until(lambda: files(mesh) == kept)
 
     await outsider.wait("train.progress", count=2)
     assert [event["step"] for event in outsider.events("train.progress")] == [1, 2]
@@ -73,8 +72,8 @@ async def test_only_the_current_attempts_recorded_checkpoint_counts(mesh, outsid
 
 async def test_the_janitor_spares_what_a_live_attempt_is_writing(mesh, outsider):
     grant = await claim(outsider, "a")
-    reports = [write_step(mesh, grant, step) for step in (1, 2, 3)]
-    for report in reports[:2]:
+    reports = [write_step(mesh, grant, step) for step in (1, 2, 3, 4)]
+    for report in reports[:3]:
         await outsider.ask("progress", report)
 
     async def swept():
@@ -82,7 +81,7 @@ async def test_the_janitor_spares_what_a_live_attempt_is_writing(mesh, outsider)
         return "attempt-1/checkpoint-1" not in files(mesh)
 
     await until(swept)
-    assert {"attempt-1/checkpoint-2", "attempt-1/checkpoint-3", "attempt-1/step-3.jsonl.gz"} < files(mesh)
+    assert {*(f"attempt-1/checkpoint-{step}" for step in (2, 3, 4)), "attempt-1/step-4.jsonl.gz"} < files(mesh)
 
 
 async def test_unfinished_runs_are_offered_again_from_the_database(mesh, broker, outsider):

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from evomesh.errors import Unavailable
 from evomesh.recipe import RL
 from evomesh.training.advantages import against_peers, against_values, leave_one_out, normalized
 from tests.support.models import random_model
@@ -102,6 +103,13 @@ def test_an_episode_without_a_trained_token_changes_nothing_and_a_step_of_them_i
 def test_groups_without_signal_are_replaced_a_bounded_number_of_times(toy, scripts, played, trained):
     trainer = Watched(toy, Scripted(*scripts), batch_size=2, group_size=2, resample_rounds=3)
     assert (len(trainer.step(1)[0]), len(trainer.examples)) == (played, trained)
+
+
+def test_a_step_needs_only_some_episodes_without_a_fault(toy):
+    sizes = {"batch_size": 2, "group_size": 2, "resample_rounds": 1}
+    assert Watched(toy, Scripted([1], [0], *[[None]] * 4), **sizes).step(1)[1]["episode_errors"] == 4
+    with pytest.raises(Unavailable, match="Every episode failed, the first with TypeError"):
+        Watched(toy, Scripted([None]), **sizes).step(1)
 
 
 def test_the_turn_limit_grows_on_its_schedule(toy):

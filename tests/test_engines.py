@@ -24,6 +24,9 @@ KINDS = {
     "qwen3": ({}, TreeEngine),
     "gpt2": ({}, TreeEngine),
     "mistral": ({"sliding_window": 4}, PlainEngine),
+    "mamba": ({"state_size": 4}, PlainEngine),
+    "diffllama": ({}, PlainEngine),  # it attends twice in a layer, which only the trial shows
+    "qwen2": ({}, TreeEngine),  # with biases
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, PlainEngine),
 }
 TOKENS = st.lists(st.integers(3, 5), min_size=1, max_size=5)
@@ -183,20 +186,21 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(pair, limits, monk
 
 def test_running_out_of_memory_gives_smaller_chunks_and_the_same_update(tmp_path, caplog):
     random_model(tmp_path)
-    policy, room = load_policy(tmp_path), [1000]
+    policy, passes = load_policy(tmp_path), []
     learner = Learner(policy, Recipe(), ALONE, lambda: None)
     whole = gradients(learner, policy, uneven_examples())[1]
 
     def allocate(_, ids):
-        if ids[0].numel() > room[0]:
+        passes.append(ids[0].numel())
+        if len(passes) == 2 or len(passes) > 9:  # in the middle of the first update, and all through the second
             torch.empty(2**60, dtype=torch.uint8, device=hardware.device())
 
     policy.model.get_input_embeddings().register_forward_pre_hook(allocate)
-    room[0], policy.engine.limits = 90, replace(policy.engine.limits, chunk_nodes=256)
+    policy.engine.limits = replace(policy.engine.limits, chunk_nodes=100)
     torch.testing.assert_close(gradients(learner, policy, uneven_examples())[1], whole, atol=1e-5, rtol=1e-3)
     assert "smaller chunks" in caplog.text
 
-    room[0] = 10
+    passes += [0] * 9
     with pytest.raises(RuntimeError, match="memory"):
         gradients(learner, policy, uneven_examples())
 

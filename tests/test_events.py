@@ -54,6 +54,7 @@ def test_every_schema_is_valid_and_asyncapi_points_at_it():
         ("train.requested", FETCH | {"steps": 2, "num_epochs": 3}, "steps and num_epochs"),
         ("train.requested", FETCH | {"temperature": 0}, "temperature: "),
         ("train.requested", FETCH | {"group_size": 1}, "group_size"),
+        ("train.requested", FETCH | {"horizon_schedule": [[0, 5000]]}, "horizon: .*1000"),
         ("train.requested", FETCH | {"zzz": 1}, "zzz: unknown key$"),
         ("train.requested", FETCH | {"geometry_config": {"a": []}}, "^geometry_config.a: must be a number[^;]*$"),
         ("train.requested", FETCH | {"tune": "some"}, "^tune: [^;]*$"),

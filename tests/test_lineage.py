@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.intervals import wilson
 from evomesh.training.learner import Learner
-from evomesh.training.sampling import Diverged
 from tests.support.commands import evomesh
 
 
@@ -88,10 +87,8 @@ async def test_a_request_that_names_an_unusable_run_is_refused_when_it_arrives(m
 async def test_a_run_that_diverges_fails_and_its_last_checkpoint_can_be_used(mesh, outsider, monkeypatch):
     update, calls = Learner.update, iter(range(100))
 
-    def diverge_in_the_third(*arguments):
-        if next(calls) == 2:
-            raise Diverged("The loss is not finite.")
-        return update(*arguments)
+    def diverge_in_the_third(learner, examples, tokens, rate):
+        return update(learner, examples, tokens, 1e30 if next(calls) == 2 else rate)
 
     monkeypatch.setattr(Learner, "update", diverge_in_the_third)
     await mesh.train("run")

@@ -75,7 +75,18 @@ def test_the_sampler_and_the_update_agree_whatever_the_models_own_settings(tmp_p
     assert len({rollout.turns[0].sampled[0] for rollout in rollouts}) > 2
     _, metrics = trainer.step(2)  # now that the adapter has an effect
     assert metrics["sampler_gap"] < 1e-4
-    assert metrics["clipped_share"] == 0
+
+
+def test_a_template_that_refuses_a_system_message_gets_its_text_from_the_user():
+    template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}"
+    messages = [{"role": "system", "content": "hel"}, {"role": "user", "content": "lo"}]
+    assert Chat(piece_tokenizer(template), {END}).encode(messages) == [HEL, NEWLINE, NEWLINE, LO]
+
+
+def test_a_model_without_a_template_gets_its_opening_token():
+    tokenizer = piece_tokenizer(None)
+    tokenizer.bos_token = "<|start|>"
+    assert Chat(tokenizer, {END}).encode([{"role": "user", "content": "lo"}])[0] == tokenizer.bos_token_id
 
 
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 4})])

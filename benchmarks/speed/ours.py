@@ -3,17 +3,18 @@
 import itertools
 import os
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import psutil
-import torch
 
 from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
 from evomesh.recipe import Recipe
 from evomesh.training import hardware
 from evomesh.training.base_models import obtain
+from evomesh.training.engines.trie import PrefixTree
 from evomesh.training.policy import Policy
+from evomesh.training.sampling import Turn
 from evomesh.training.trainer import Trainer
 
 
@@ -25,7 +26,7 @@ def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = Non
     policy = Policy(obtain(MODEL, None, recipe, {}, None, lambda: None), recipe)
     if work.fixed_length:
         policy.chat.stop_ids = frozenset()
-    trainer, counts = Trainer(policy, Noisy(work.environment), recipe), _count_work(policy.model)
+    trainer, counts = Trainer(policy, Noisy(work.environment), recipe), _count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.
     resting = psutil.Process().memory_info().rss + 3 * sum(p.nbytes for p in policy.parameters.values())
 
@@ -41,18 +42,19 @@ def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = Non
             figures.update(plain_tokens=episodes, plain_work=turns + 2 * episodes)
 
 
-def _count_work(model: Any) -> Counter[str]:
+def _count_work(policy: Policy) -> Counter[str]:
     """The frozen weights' products that can't be avoided: one forward and one backward for each distinct token."""
-    counts, head = Counter[str](), model.get_output_embeddings()
+    counts, model, chunks = Counter[str](), policy.model, policy.engine.chunks
     body = sum(p.numel() for p in model.base_model.layers.parameters() if p.dim() == 2 and not p.requires_grad)
 
-    def count(rows: int, weights: int) -> None:
-        counts["flops"] += 4 * rows * weights * torch.is_grad_enabled()
+    def count(turns: Sequence[Turn]) -> Iterator[slice]:
+        tree, acting = PrefixTree(), set()
+        for turn in turns:
+            leaf = tree.add(turn.inputs)
+            acting.update(tree.paths[leaf][-len(turn.sampled) :].tolist())
+        counts["tree_tokens"] += len(tree)
+        counts["flops"] += 4 * (len(tree) * body + len(acting) * model.get_output_embeddings().weight.numel())
+        return chunks(turns)
 
-    def count_body(_: object, inputs: tuple[torch.Tensor]) -> None:
-        counts["tree_tokens"] += inputs[0].numel() * torch.is_grad_enabled()
-        count(inputs[0].numel(), body)
-
-    model.get_input_embeddings().register_forward_pre_hook(count_body)
-    head.register_forward_pre_hook(lambda _, inputs: count(len(inputs[0]), head.weight.numel()))
+    policy.engine.chunks = count
     return counts

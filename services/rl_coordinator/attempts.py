@@ -93,7 +93,9 @@ def record(tx: Transaction, report: Progress) -> Run:
         return runs.change(tx, run, baseline=batch.metrics)
     if batch.kind == "final":
         return run
-    run = runs.change(tx, run, step=batch.step, checkpoint=report.weights, metrics=batch.metrics)
+    run = runs.change(
+        tx, run, step=batch.step, checkpoint=report.weights, earlier_checkpoint=run.checkpoint, metrics=batch.metrics
+    )
     event = TrainProgress(
         training_run_id=run.run_id,
         step=batch.step,
@@ -129,6 +131,12 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
 
 def fail(tx: Transaction, report: Stop) -> None:
     runs.fail(tx, current(tx, report), report.reason)
+
+
+def diverge(tx: Transaction, report: Stop) -> None:
+    """Fail, and fall back on the last checkpoint that has been seen to work."""
+    run = current(tx, report)
+    runs.fail(tx, runs.change(tx, run, checkpoint=run.earlier_checkpoint), report.reason)
 
 
 def hand_back(tx: Transaction, report: Attempt) -> None:

@@ -37,6 +37,7 @@ class Dispatcher:
         service.responder.add("progress", Progress, partial(self._report, self._record))
         service.responder.add("complete", Progress, self._complete)
         service.responder.add("fail", Stop, partial(self._report, attempts.fail))
+        service.responder.add("diverge", Stop, partial(self._report, attempts.diverge))
         service.responder.add("stumble", Stop, partial(self._report, attempts.stumble))
         service.responder.add("hand_back", Attempt, partial(self._report, attempts.hand_back))
 

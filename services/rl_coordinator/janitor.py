@@ -36,7 +36,8 @@ def _untidy(sql: Connection) -> list[tuple[Run, set[str | None]]]:
         # "0" follows "/", so this is every key in the run's folder.
         inside = runs.c.start_checkpoint.between(f"{run_folder(run.id)}/", f"{run_folder(run.id)}0")
         lent = sql.scalars(select(runs.c.start_checkpoint).where(inside))
-        found.append((run, {*shards, *lent, run.checkpoint, result.get("model_key"), result.get("trajectories_key")}))
+        own = run.checkpoint, run.earlier_checkpoint, result.get("model_key"), result.get("trajectories_key")
+        found.append((run, {*shards, *lent, *own}))
     return found
 
 

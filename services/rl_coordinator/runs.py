@@ -93,7 +93,7 @@ def change(tx: Transaction, run: Run, status: RunState | None = None, **values: 
             raise Conflict(f"Run {run.run_id} is {run.status}, and can't become {status}.")
         values["status"] = status
     if status in FINAL_STATES:
-        values |= {"completed_at": now(), "worker": None, "phase": None, "untidy": True}
+        values |= {"completed_at": now(), "worker": None, "phase": None, "earlier_checkpoint": None, "untidy": True}
     changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), **values)
     return tx.sql.execute(changed.returning(runs)).one()
 

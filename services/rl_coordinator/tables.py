@@ -37,6 +37,7 @@ runs = Table(
     Column("setup", JSON),
     Column("step", Integer, nullable=False),
     Column("checkpoint", String),
+    Column("earlier_checkpoint", String),  # the latest may hold weights that have diverged, which shows a step later
     Column("metrics", JSON),
     Column("baseline", JSON),
     Column("result", JSON),

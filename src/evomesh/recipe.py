@@ -45,7 +45,7 @@ class Recipe(Strict):
         default=None,
         ge=0.1,
         le=10_000,
-        description="Working memory beside weights and optimiser. By default 1, or half the model's size if more.",
+        description="Working memory beside weights and optimiser. By default 1.8, or half the model's size if more.",
     )
 
     horizon_schedule: Annotated[list[_Stage], Field(min_length=1, max_length=100)] | None = Field(
@@ -53,6 +53,7 @@ class Recipe(Strict):
     )
     horizon: int = Field(
         default_factory=_default_horizon,
+        validate_default=True,
         ge=1,
         le=1000,
         description=f"The most turns in an episode. By default the schedule's last, else {_HORIZON}.",

@@ -18,7 +18,7 @@ def upgrade() -> None:
         *(Column(name, Integer, nullable=False) for name in ("attempt", "setbacks", "step")),
         *(Column(name, time, nullable=False) for name in ("not_before", "created_at", "updated_at")),
         *(Column(name, time) for name in ("heard_at", "started_at", "completed_at")),
-        *(Column(name, String) for name in ("correlation_id", "last_event_id", "checkpoint")),
+        *(Column(name, String) for name in ("correlation_id", "last_event_id", "checkpoint", "earlier_checkpoint")),
         *(Column(name, String) for name in ("claim_id", "worker", "device", "phase", "demonstrations", "revision")),
         Column("start_checkpoint", String, index=True),
         *(Column(name, JSON) for name in ("setup", "metrics", "baseline", "result")),

@@ -26,6 +26,7 @@ from evomesh.tasks import Job, wait_at_most
 from evomesh.training import hardware
 from evomesh.training.base_models import default_model
 from evomesh.training.ranks import ALONE, Ranks
+from evomesh.training.sampling import Diverged
 from evomesh.validation import shorten
 from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop
 from rl_coordinator.worker.attempt import Link, lead
@@ -128,7 +129,7 @@ class Worker(Process):
             return "stumble", str(error)
         except EvomeshError as error:
             log.warning("Run %s fails: %s", grant.run_id, error)
-            return "fail", str(error)
+            return "diverge" if isinstance(error, Diverged) else "fail", str(error)
         except Exception as error:
             log.exception("Run %s: attempt %d broke", grant.run_id, grant.attempt)
             return "stumble", f"{type(error).__name__}: {error}"

@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Collection
+from functools import partial
 from typing import Any
+
+from jinja2 import TemplateError
 
 from evomesh.environments.base import Message
 from evomesh.errors import Invalid
 
 _PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}"
     "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
@@ -37,12 +41,17 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def _render(self, messages: list[Message], *, prompt: bool) -> str:
-        text = self.tokenizer.apply_chat_template(
-            [_for_template(message) for message in messages],
-            tokenize=False,
-            add_generation_prompt=prompt,
-            enable_thinking=False,
+        render = partial(
+            self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=prompt, enable_thinking=False
         )
+        first, *rest = messages = [_for_template(message) for message in messages]
+        try:
+            text = render(messages)
+        except TemplateError:
+            if first["role"] != "system" or not rest:
+                raise
+            # Some templates refuse a system message.
+            text = render([rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]])
         if not text:
             raise Invalid("The model's chat template rendered nothing.")
         return str(text)

@@ -59,6 +59,9 @@ class Learner:
         metrics = {name: sum(share[name] for share in shares) for name in sorted(set().union(*shares))}
         if "sampler_gap" in metrics:
             metrics["sampler_gap"] = max(share["sampler_gap"] for share in shares)
+        return self._ranks.each(lambda: self._apply(metrics, learning_rate))[0]
+
+    def _apply(self, metrics: dict[str, float], learning_rate: float) -> dict[str, float]:
         metrics["grad_norm"] = nn.utils.clip_grad_norm_(self._policy.parameters.values(), 1.0).item()
         if not math.isfinite(sum(metrics.values())):
             raise Diverged("The loss is not finite.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from evomesh.recipe import Recipe
@@ -27,7 +28,7 @@ def budget(parameters: int, recipe: Recipe) -> int:
     """Free memory has no say, or a resumed run could cut its batches otherwise, and round otherwise."""
     if recipe.memory_budget_gb:
         return int(recipe.memory_budget_gb * 1e9)
-    return max(10**9, parameters * hardware.precision().itemsize // 2)
+    return max(1_800_000_000, parameters * hardware.precision().itemsize // 2)
 
 
 def needed(parameters: int, recipe: Recipe) -> int:
@@ -48,14 +49,31 @@ def limits(model: Any, recipe: Recipe) -> Limits:
     recompute = hardware.device().type == "cuda"
     token = layers * width * size + 3 * layer if recompute else layers * layer
 
+    # Sampling holds the cache, a pass and a memo of half a chunk's size; an update holds a chunk and logits.
     total = budget(model.num_parameters(), recipe)
     return Limits(
-        cached_nodes=max(1, int(0.4 * total / (layers * 2 * keys * size))),
-        prefill_nodes=max(16, min(4096 if recompute else 512, int(0.2 * total / layer))),
-        chunk_nodes=max(1, int(0.8 * total / token)),
-        logit_rows=max(1, int(0.2 * total / (4 * 4 * config.vocab_size))),
+        cached_nodes=max(1, int(0.33 * total / (layers * 2 * keys * size))),
+        prefill_nodes=max(16, min(4096 if recompute else 512, int(total / 8 / layer))),
+        chunk_nodes=max(1, int(0.5 * total / token)),
+        logit_rows=max(1, int(total / 8 / (4 * 4 * config.vocab_size))),
         recompute=recompute,
     )
+
+
+def hold_to_budget(model: Any, recipe: Recipe) -> None:
+    """Freed memory is kept for reuse, but in pieces that often don't fit. Give it back before it breaks the budget."""
+    process, trained = psutil.Process(), sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    hardware.return_freed_memory()
+    # Gradients and Adam's two moments are still to come, and a layer needs some room between two checks.
+    ceiling = process.memory_info().rss + 3 * trained + 0.875 * budget(model.num_parameters(), recipe) - 8e7
+
+    def check(*_: object) -> None:
+        if process.memory_info().rss > ceiling:
+            hardware.return_freed_memory()
+
+    for name, module in model.named_modules() if model.device.type == "cpu" else ():
+        if module is model.get_output_embeddings() or name.endswith(("attn", "mlp")):
+            module.register_forward_pre_hook(check)
 
 
 def ran_out(error: BaseException) -> bool:

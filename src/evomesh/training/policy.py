@@ -42,6 +42,7 @@ class Policy:
         if start:
             self.load(start)
         self._reference = {name: p.detach().clone() for name, p in self.parameters.items()} if recipe.kl_coef else {}
+        memory.hold_to_budget(self.model, recipe)
 
     @contextmanager
     def as_it_started(self) -> Iterator[None]:
@@ -97,6 +98,10 @@ def _lora(model: Any, recipe: Recipe) -> LoraConfig:
         r=recipe.lora_rank,
         lora_alpha=2 * recipe.lora_rank,
         target_modules="all-linear",
+        # Mamba's kernels read these layers' weights themselves, and would skip an adapter.
+        exclude_modules=["out_proj", "dt_proj"]
+        if any(hasattr(module, "A_log") for module in model.modules())
+        else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 

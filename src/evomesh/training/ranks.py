@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -61,12 +61,15 @@ class Ranks:
         """Every rank gets the first one's message."""
         return self.each(lambda: message)[0]
 
-    def add_gradients(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            if self.size > 1:
-                dist.all_reduce(parameter.grad)
+    def add_gradients(self, parameters: Collection[Tensor]) -> None:
+        def fill() -> None:
+            for parameter in parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+
+        self.each(fill)
+        for parameter in parameters if self.size > 1 else ():
+            dist.all_reduce(parameter.grad)
 
 
 ALONE = Ranks()

@@ -8,7 +8,7 @@ from random import Random
 from pydantic import BaseModel
 
 from evomesh.environments.base import Environment, Split
-from evomesh.errors import EvomeshError, Invalid
+from evomesh.errors import Invalid, Unavailable
 from evomesh.recipe import Recipe
 from evomesh.training import advantages
 from evomesh.training.learner import Example, Learner
@@ -90,7 +90,7 @@ class Trainer:
             kept += [group for group in groups if last or self._has_signal(group)]
             if not (tasks := recipe.batch_size - len(kept)):
                 break
-        return rollouts, kept
+        return self._checked(rollouts), kept
 
     def _has_signal(self, group: Group) -> bool:
         compared = advantages.against_peers(_rewards(group), self._recipe.discount, advantages.normalized)
@@ -127,7 +127,7 @@ class Trainer:
 
     def evaluate(self, split: Split = "test") -> list[Rollout]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
-        return self._play(split, split, self._recipe.eval_tasks, 1, self._recipe.horizon)
+        return self._checked(self._play(split, split, self._recipe.eval_tasks, 1, self._recipe.horizon))
 
     def _play(self, split: Split, seed: str, tasks: int, samples: int, horizon: int) -> list[Rollout]:
         recipe, environment = self._recipe, self._environment
@@ -137,12 +137,14 @@ class Trainer:
         rules = Rules(environment, {**environment.reward_weights, **(recipe.reward_weights or {})}, horizon, sampling)
         planned = [
             Rollout(task, sample, f"{seed}/{task.id}/{sample}")
-            for task in environment.tasks(split, tasks, Random(seed))
+            for task in self._ranks.each(lambda: environment.tasks(split, tasks, Random(seed)))[0]
             for sample in range(samples)
         ]
-        rollouts = self._ranks.split(planned, lambda share: play(self.policy, rules, share, self._pulse))
+        return self._ranks.split(planned, lambda share: play(self.policy, rules, share, self._pulse))
+
+    def _checked(self, rollouts: list[Rollout]) -> list[Rollout]:
         if all(rollout.error for rollout in rollouts):
-            raise EvomeshError(f"Every episode failed, the first with {rollouts[0].error}")
+            raise Unavailable(f"Every episode failed, the first with {rollouts[0].error}")
         if not any(rollout.turns for rollout in rollouts):
             raise Invalid(
                 f"The prompts and max_new_tokens ({self.max_new_tokens}) don't fit in the model's context of "

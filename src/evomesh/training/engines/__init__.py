@@ -13,7 +13,7 @@ from evomesh.training.engines.linear import Linears
 from evomesh.training.engines.plain import PlainEngine
 from evomesh.training.engines.tree import TreeEngine
 from evomesh.training.memory import Limits
-from evomesh.training.sampling import Turn
+from evomesh.training.sampling import Diverged, Sampling, Turn
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def choose_engine(model: Any, limits: Limits) -> Engine:
         return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
     model.set_attn_implementation(original)
-    for layer in linears.layers:
+    for layer in reversed(linears.layers):  # of layers that share weights, only the first packed the real ones
         layer.unpack()
     return PlainEngine(model, limits)
 
@@ -45,15 +45,22 @@ def _obstacle_in_config(config: Any) -> str | None:
 
 @torch.no_grad()
 def _obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | None:
-    """Score two sequences that fork, both ways. Leaves the model set up for the tree."""
+    """Score two sequences that fork both ways, then sample and score again. Leaves the model set up for the tree."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
     plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
     for layer in linears.layers:
         layer.pack()
+        hardware.return_freed_memory()  # or both copies of all weights would be resident
+    tree, sampled = TreeEngine(model, linears, limits), [Turn(turn.context, Random(0)) for turn in turns]
     try:
         model.set_attn_implementation(TREE_ATTENTION)
-        tree_T = TreeEngine(model, linears, limits).score(turns, 1.0).logprobs_T
-    except (NotImplementedError, TypeError, ValueError, RuntimeError, IndexError) as error:
-        return str(error)
-    tolerance = 1e-3 if hardware.precision() == torch.float32 else 0.25
-    return None if torch.allclose(tree_T, plain_T, rtol=0, atol=tolerance) else "a tree gave other results in a trial"
+        tree.sample(sampled, Sampling(1.0, 2, frozenset()), lambda: None, keep=True)
+        tree_T, sampled_T = tree.score(turns + sampled, 1.0).logprobs_T.split([len(plain_T), 4])
+        with torch.enable_grad():
+            reused_T = tree.score(sampled, 1.0).logprobs_T
+    except (Diverged, NotImplementedError, TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+        return f"a trial of the tree failed with {type(error).__name__}: {error.args[0] if error.args else ''}"
+    reported_T = tree_T.new_tensor([logprob for turn in sampled for logprob in turn.logprobs])
+    gap = torch.cat([tree_T - plain_T, reported_T - sampled_T, reused_T - sampled_T]).abs().max()
+    exact = gap <= (1e-3 if hardware.precision() == torch.float32 else 0.25)
+    return None if exact else "a tree gave other results in a trial"

@@ -108,12 +108,18 @@ def _attend(
             known: Any = _Known.apply
             output = known(mask_RC, scaling, query, key, value, *(part[index].transpose(0, 1)[None] for part in kept))
         else:
-            output = scaled_dot_product_attention(query, key, value, mask_RC, scale=scaling, enable_gqa=True)
+            output = _plainly(query, key, value, mask_RC, scaling)
         outputs.append(output.transpose(1, 2))
     output_1RHD = torch.cat(outputs, dim=1)
     if memo and tree_cache:
         memo.keep(layer, output_1RHD[0], torch.cat(totals))
     return output_1RHD, None
+
+
+def _plainly(query: Tensor, key: Tensor, value: Tensor, mask_RC: Tensor, scale: float | None) -> Tensor:
+    if not query.is_cpu:  # a GPU's frugal kernel takes a mask or shared heads, not both
+        key, value = (every.repeat_interleave(query.shape[1] // every.shape[1], dim=1) for every in (key, value))
+    return scaled_dot_product_attention(query, key, value, mask_RC, scale=scale, enable_gqa=query.is_cpu)
 
 
 class _Known(torch.autograd.Function):

@@ -21,6 +21,7 @@ from evomesh.training.sampling import Sampling, Turn
 class TreeEngine:
     def __init__(self, model: Any, linears: Linears, limits: Limits) -> None:
         self._model, self._linears, self.limits = model, linears, limits
+        self._kin = 2
         self.forget()
 
     def forget(self) -> None:
@@ -86,7 +87,7 @@ class TreeEngine:
         for index, turn in enumerate(turns):
             missing = tree.missing(turn.inputs)
             # A sequence longer than a chunk is recomputed layer by layer anyway, which leaves room for its kin.
-            room = max(room, 2 * len(turn.inputs)) if len(turn.inputs) > self.limits.chunk_nodes else room
+            room = max(room, self._kin * len(turn.inputs)) if len(turn.inputs) > self.limits.chunk_nodes else room
             if index > start and len(tree) + missing > room:
                 yield slice(start, index)
                 tree, start, room = PrefixTree(), index, self.limits.chunk_nodes
@@ -95,7 +96,7 @@ class TreeEngine:
             yield slice(start, len(turns))
 
     def shrink(self) -> bool:
-        before = self.limits
+        before, self._kin = self.limits, 1
         self.limits = replace(before, chunk_nodes=-(-before.chunk_nodes // 2), logit_rows=-(-before.logit_rows // 2))
         return before.chunk_nodes > 1
 
