@@ -72,6 +72,8 @@ services:
     environment:
       <<: *settings
       EVOMESH_PORT: 8114
+      SUPABASE_URL: ${SUPABASE_URL:-}
+      SUPABASE_SERVICE_ROLE_KEY: ${SUPABASE_SERVICE_ROLE_KEY:-${SUPABASE_SERVICE_KEY:-${SUPABASE_KEY:-}}}
     ports:
       - 127.0.0.1:8114:8114
 
@@ -81,6 +83,11 @@ services:
     environment:
       <<: *settings
       EVOMESH_PORT: 8115
+      HF_TOKEN: ${HF_TOKEN:-}
+      HF_ORG: ${HF_ORG:-}
+      EVOMESH_PUBLISH_TO: ${EVOMESH_PUBLISH_TO:-}
+      EVOMESH_HUB_PRIVATE: ${EVOMESH_HUB_PRIVATE:-}
+      EVOMESH_PUBLISH_ATTEMPTS: ${EVOMESH_PUBLISH_ATTEMPTS:-}
     ports:
       - 127.0.0.1:8115:8115
 

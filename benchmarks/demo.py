@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import psutil
+from pyarrow import parquet
 
 from evomesh.environments.base import Task
 from evomesh.environments.fetch import Fetch
@@ -48,8 +49,8 @@ async def play_plainly(published: dict[str, Any]) -> float:
     model = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(published["model_id"], dtype="float32"), adapter
     )
-    rows = map(json.loads, (dataset / "data" / "test.jsonl").read_text().splitlines())
-    tasks = [Task(row["task_id"], row["task"]) for row in rows if row["step"] == 0]
+    rows = parquet.read_table(dataset / "data" / "test-00000.parquet").to_pylist()
+    tasks = [Task(row["task_id"], json.loads(row["task"])) for row in rows if row["step"] == 0]
     solved = 0
     for task in tasks:
         episode = Fetch().episode(task)

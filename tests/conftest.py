@@ -8,6 +8,7 @@ from evomesh.local.nats_server import find_nats_server
 from evomesh.settings import Settings
 from tests.support import models
 from tests.support.broker import Broker, Outsider
+from tests.support.hub import serving
 from tests.support.mesh import Mesh
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,8 +26,8 @@ def pytest_sessionfinish(session):
 def isolated(tmp_path, monkeypatch):
     """Neither the developer's settings nor their .env reach a test."""
     monkeypatch.chdir(tmp_path)
-    for field in Settings.model_fields.values():
-        monkeypatch.delenv(field.alias, raising=False)
+    for name in (*(field.alias for field in Settings.model_fields.values()), "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +40,12 @@ def novice(tmp_path_factory):
     folder = tmp_path_factory.mktemp("novice")
     models.novice(folder)
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving(tmp_path / "hub") as hub:
+        yield hub
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.broker import ROOT, Outsider, envelope, subject
+from tests.support.broker import BENCHMARK, ROOT, Outsider, envelope, subject
 from tests.support.commands import EVOMESH, Up, wait_for_line
+from tests.support.episodes import folder
 from tests.support.mesh import QUICK
-from tests.test_publisher import BENCHMARK, folder
 
 QUICK_FLAGS = "fetch", "--steps", 5, "--learning-rate", 2e-3, "--eval-tasks", 16
 

@@ -140,7 +140,7 @@ def test_the_mesh_accepts_what_the_contract_does_and_nothing_else(topic, data):
     validator = contract(topic)
     good = {"integer": 1, "number": 0.5, "object": {}, "string": "fetch"}
     fields = validator.schema["properties"]
-    document = {key: good[fields[key]["type"]] for key in validator.schema["required"]}
+    document = {key: good[fields[key]["type"]] for key in validator.schema.get("required", ())}
     # JSON Schema leaves the checking of formats, such as a time's, to the validator.
     document[data.draw(st.sampled_from([*sorted(fields.keys() - {"timestamp"}), "other"]))] = data.draw(VALUES)
     try:

@@ -65,7 +65,7 @@ async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):
     assert before < 0.2 < 0.8 < after
     assert "model_url" in await outsider.wait("model.published", "pupil")
     assert [file.name for file in (mesh.home / "published/datasets/local/agentgym-pupil/data").iterdir()] == [
-        "test.jsonl"
+        "test-00000.parquet"
     ]
 
 

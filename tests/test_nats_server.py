@@ -30,7 +30,7 @@ def archive(nats_server):
 
 def release(archive, listed):
     sums = "".join(f"{listed}  nats-server-{module._VERSION}-{target}.tar.gz\n" for target in TARGETS).encode()
-    return website(lambda _, path: (200, {}, sums if path.endswith("SHA256SUMS") else archive))
+    return website(lambda asked: (200, {}, sums if asked.path.endswith("SHA256SUMS") else archive))
 
 
 @pytest.mark.parametrize("pin", [False, True])

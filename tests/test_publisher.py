@@ -4,29 +4,19 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import pytest
-from datasets import load_dataset
 from huggingface_hub import DatasetCard, ModelCard
 
-from evomesh.gate import FEWEST_TASKS, judge
-from tests.support.broker import subject, until
-
-BENCHMARK = "skills.pipeline.model-benchmark-viz.v1"
+from tests.support.broker import BENCHMARK, until
+from tests.support.episodes import files_in, folder, load
 
 
 @pytest.fixture
 async def mesh(mesh, novice):
-    mesh.settings["EVOMESH_MODEL_ALIASES"] = {"tiny": novice}
+    mesh.settings = {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "EVOMESH_PUBLISH_ATTEMPTS": 2}
     await mesh.start("coordinator", "worker", "publisher")
     return mesh
-
-
-def folder(url):
-    return Path(url2pathname(urlsplit(url).path))
 
 
 async def settled(outsider):
@@ -37,30 +27,9 @@ async def settled(outsider):
     await outsider.wait("publish.failed", "marker", count)
 
 
-def outcomes(won, lost, tied=0):
-    before = [False] * won + [True] * lost + [True] * tied
-    after = [True] * won + [False] * lost + [True] * tied
-    return dict(enumerate(before)), dict(enumerate(after))
-
-
-@pytest.mark.parametrize(
-    ("won", "lost", "p_value"),
-    [(0, 0, 1), (4, 0, 1 / 16), (5, 0, 1 / 32), (8, 2, 56 / 1024), (9, 1, 11 / 1024), (0, 9, 1)],
-)
-def test_the_gate_is_an_exact_sign_test(won, lost, p_value):
-    gate = judge(*outcomes(won, lost, tied=20))
-    assert (gate.p_value, gate.passed, gate.tasks) == (p_value, p_value <= 0.05, won + lost + 20)
-
-
-def test_the_gate_needs_enough_tasks_and_leaves_faults_out():
-    before, after = outcomes(FEWEST_TASKS, 0)
-    assert judge(before, after).passed
-    assert not judge(before | {0: None}, after).passed
-    assert judge(*outcomes(10_000, 0)).passed
-
-
-async def test_both_repositories_load_with_the_usual_libraries(mesh, outsider, novice, tmp_path, capsys):
-    await mesh.train("run")
+@pytest.mark.parametrize("merge", [False, True])
+async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, novice, tmp_path, capsys, merge):
+    await mesh.train("run", merge=merge)
     published = await outsider.wait("model.published")
     model, dataset = folder(published["model_url"]), folder(published["repo_url"])
     assert (published["dataset_id"], published["gate"]["passed"], "hf_id" in published) == (
@@ -73,15 +42,17 @@ async def test_both_repositories_load_with_the_usual_libraries(mesh, outsider, n
     for file in (*model.iterdir(), *dataset.rglob("*.*")):
         assert str(novice).encode() not in file.read_bytes(), file
 
-    # datasets reads a path as a pattern, and this home's name is an awkward one.
-    copy = shutil.copytree(dataset, tmp_path / "dataset")
-    splits = await asyncio.to_thread(load_dataset, str(copy), cache_dir=tmp_path / "cache")
+    splits = await asyncio.to_thread(load, files_in(published["repo_url"]))
+    assert str(novice) not in repr([list(rows) for rows in splits.values()])
+    assert all(len(row["sampled_ids"]) == len(row["turn_rewards"]) > 0 for row in splits["train"])
+    assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["published_count"] == 192
     assert (len(splits["train"]), len(splits["test"]), published["trajectory_count"]) == (160, 32, 192)
     assert not set(splits["train"]["task_id"]) & set(splits["test"]["task_id"])
     assert "evomesh" in DatasetCard.load(dataset / "README.md").data.tags
 
     card = ModelCard.load(model / "README.md")
-    assert (card.data.library_name, card.data.datasets) == ("peft", ["local/agentgym-run"])
+    assert (card.data.library_name, card.data.datasets) == ("transformers" if merge else "peft", ["local/agentgym-run"])
+    assert (card.data.base_model, (model / "model.safetensors").exists()) == (None, merge)
     shutil.copytree(model, tmp_path / "model")
     shutil.copytree(novice, tmp_path / "model" / "tiny")  # where a reader of the card has the base model
     capsys.readouterr()
@@ -125,11 +96,11 @@ async def test_an_outside_completed_is_ignored_for_a_run_of_ours(mesh, outsider)
     await outsider.send("train.completed", forged)
     await outsider.send("publish.requested", {"training_run_id": "run"})
     await settled(outsider)
-    assert "published already" in (await outsider.wait("publish.failed", "run"))["reason"]
+    assert outsider.events("publish.failed", "run") == []
     assert len(outsider.events("model.published")) == len(outsider.events(BENCHMARK)) == 1
 
 
-async def test_a_run_from_another_trainer_is_answered(mesh, outsider):
+async def test_a_run_from_another_trainer_without_trajectories_is_answered(mesh, outsider):
     await outsider.send("train.completed", {"training_run_id": "theirs", "trajectory_ids": ["episode-1"]})
     assert "did not train" in (await outsider.wait("publish.failed", "theirs"))["reason"]
 
@@ -152,7 +123,7 @@ async def test_a_crash_between_writing_and_announcing_writes_nothing_twice(mesh,
     first = await outsider.wait("model.published")
     await mesh.stop("publisher")
     with closing(sqlite3.connect(mesh.home / "databases" / "publisher.sqlite3")) as database, database:
-        database.execute("DELETE FROM publisher_publications")
+        database.execute("DELETE FROM publisher_jobs")
     written = folder(first["model_url"]).stat().st_ino
     await mesh.start("publisher")
     await outsider.send("publish.requested", {"training_run_id": "run"})
@@ -163,16 +134,17 @@ async def test_a_crash_between_writing_and_announcing_writes_nothing_twice(mesh,
 async def test_another_runs_repository_is_never_overwritten(mesh, outsider):
     theirs = mesh.home / "published" / "models" / "local" / "agentgym-run"
     theirs.mkdir(parents=True)
+    (theirs / "notes").touch()
     await mesh.train("run")
     published = await outsider.wait("model.published")
     assert json.loads((folder(published["model_url"]) / "adapter_config.json").read_text())["r"] == 8
-    assert list(theirs.iterdir()) == []
+    assert list(theirs.iterdir()) == [theirs / "notes"]
 
 
 async def test_a_lasting_failure_is_announced_and_can_be_tried_again(mesh, outsider):
     (obstacle := mesh.home / "published").write_text("a file, where a folder should be")
     await mesh.train("run")
-    assert subject("publish.requested") in (await outsider.wait("publish.failed", "run"))["reason"]
+    assert "evomesh publish run" in (await outsider.wait("publish.failed", "run"))["reason"]
     assert (await mesh.status("run"))["publication"]["status"] == "failed"
     obstacle.unlink()
     await outsider.send("publish.requested", {"training_run_id": "run"})

@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 from evomesh.errors import Invalid
 from evomesh.messaging.mailbox import Mailbox
 from evomesh.storage.artifacts import Artifacts
-from evomesh.trajectory import unpack
+from evomesh.trajectories.shards import unpack
 
 
 def migrated(service, home):

@@ -8,7 +8,7 @@ import pytest
 from evomesh.runs import Manifest
 from evomesh.storage.artifacts import Artifacts
 from evomesh.training.learner import Learner
-from evomesh.trajectory import unpack
+from evomesh.trajectories.shards import unpack
 from tests.support.broker import until
 
 

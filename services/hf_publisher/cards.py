@@ -1,76 +1,106 @@
 """The README of each repository: what it is, how it was made, and how to load it."""
 
 import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from evomesh.environments.base import Message
+from evomesh.environments.base import Message, Split
 from evomesh.events.payloads import Gate
+from evomesh.intervals import wilson
 from evomesh.recipe import RL
-from evomesh.runs import Manifest, RunRecord, Setup
+from evomesh.runs import RunRecord, Setup
 
-_KINDS = {
-    "lora": ("peft", "AutoPeftModelForCausalLM", "A LoRA adapter for"),
-    "all": ("transformers", "AutoModelForCausalLM", "A fully tuned"),
-}
+PICTURE = "results.svg"
+
 _USAGE = """\
-```python
 from {library} import {loader}
 from transformers import AutoTokenizer
 
-repository = "."  # this folder
+repository = {repository}
 tokenizer = AutoTokenizer.from_pretrained(repository)
 model = {loader}.from_pretrained(repository, dtype="float32")
 
 messages = {messages}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-```"""
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+_SPLITS = {
+    "train": "for training.",
+    "validation": "on held-out tasks. Don't train on these.",
+    "test": "on held-out tasks. Don't train on these.",
+}
 
 
-def model_card(run: RunRecord, setup: Setup, gate: Gate, dataset_id: str | None, prompt: list[Message]) -> str:
-    library, loader, what = _KINDS[run.recipe.tune]
-    method = (
-        f"by imitating the run `{run.recipe.trajectories_from}`"
-        if run.recipe.algorithm == "sft"
-        else "with multi-turn RL"
-    )
-    parent = f" It started from the weights of the run `{run.recipe.from_run}`." if run.recipe.from_run else ""
+@dataclass(frozen=True)
+class Trained:
+    """A run of this mesh."""
+
+    run: RunRecord
+    setup: Setup
+    gate: Gate
+
+
+def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bool, prompt: list[Message]) -> str:
+    run, setup, recipe = trained.run, trained.setup, trained.run.recipe
+    adapter = recipe.tune == "lora" and not recipe.merge
+    library, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
+    what = "A LoRA adapter for" if adapter else "A LoRA adapter merged into" if recipe.merge else "A fully tuned"
+    method = f"by imitating the run `{recipe.trajectories_from}`" if recipe.algorithm == "sft" else "with multi-turn RL"
+    parent = f" It started from the weights of the run `{recipe.from_run}`." if recipe.from_run else ""
+
     metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(run)}
     if setup.revision:  # a local model's alias means nothing to anyone else
         metadata["base_model"] = run.base_model
-    if dataset_id:
-        metadata["datasets"] = [dataset_id]
-    messages = "[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]"
+    if has_dataset:
+        metadata["datasets"] = [repository]
+    usage = _USAGE.format(
+        library=library,
+        loader=loader,
+        repository=f'"{repository}"' if on_hub else '"."  # this folder',
+        messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
+        max_new_tokens=setup.max_new_tokens,
+    )
+    local = f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
     return _card(
-        metadata,
+        metadata | setup.licence | {"model-index": _index(trained, repository, has_dataset)},
         f"# An agent for `{run.environment}`",
         f"{what} `{run.base_model}`, trained by evomesh {method} in the run `{run.run_id}`.{parent}",
-        *_results(gate),
+        *_results(trained),
         "## Use",
-        "This plays the first turn of a held-out task. For the next, add the reply and the environment's answer.",
-        _USAGE.format(library=library, loader=loader, messages=messages, max_new_tokens=setup.max_new_tokens),
-        *_training(run, setup),
+        "This plays the first turn of a held-out task, under the prompt that the model was trained with. For the next "
+        "turn, add its reply and the environment's answer.",
+        *([local] if adapter and not setup.revision else []),
+        _code("python", usage),
+        *_training(trained),
     )
 
 
-def dataset_card(run: RunRecord, setup: Setup, gate: Gate, manifest: Manifest) -> str:
-    counts = manifest.sizes()
-    files = [{"split": split, "path": f"data/{split}.jsonl"} for split in counts]
+def dataset_card(repository: str, sizes: Mapping[Split, int], source: Trained | dict[str, Any]) -> str:
+    """The source is a run of this mesh, or what another trainer has said of its own."""
+    files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in sizes]
+    tags, more = ["evomesh"], list[str]()
+    opening = "Episodes of agents, collected by evomesh. A session of events has no messages: see its `metadata`."
+    if isinstance(source, Trained):
+        tags, more = _tags(source.run), [*_results(source), *_training(source)]
+        opening = (
+            f"Every episode that `{source.run.base_model}` played in `{source.run.environment}` in the evomesh run "
+            f"`{source.run.run_id}`, failures included. The model wrote the replies, and the environment gave the "
+            "rewards. Held-out tasks were played greedily, before training (`step` 0) and after."
+        )
+    elif source:
+        more = ["## The run", "As its trainer reported it. evomesh has not checked this.", _json(source)]
     return _card(
-        {"tags": _tags(run), "configs": [{"config_name": "default", "data_files": files}]},
-        f"# Trajectories in `{run.environment}`",
-        f"Every episode that `{run.base_model}` played in the evomesh run `{run.run_id}`, failures included. The model "
-        "wrote the replies, and the environment gave the rewards.",
-        f"- `train`: {counts.get('train', 0)} episodes, sampled during training.\n"
-        f"- `test`: {counts['test']} greedy episodes on held-out tasks, before training (`step` 0) and after. "
-        "Don't train on these.",
-        "`messages` is the whole conversation. It opens with the environment's prompt and its worked examples; the "
-        "model wrote only the last assistant messages, one for each entry of `sampled_ids`.",
-        *_results(gate),
-        *_training(run, setup),
+        {"tags": tags, "configs": [{"config_name": "default", "data_files": files}]},
+        f"# {repository.partition('/')[2]}",
+        opening,
+        "\n".join(f"- `{split}`: {size:,} episodes {_SPLITS[split]}" for split, size in sizes.items()),
+        "`messages` is the whole conversation. Its first `prompt_length` entries were given to the model, worked "
+        "examples included. Secrets that were recognised read `[REDACTED]`.",
+        *more,
     )
 
 
@@ -78,17 +108,48 @@ def _tags(run: RunRecord) -> list[str]:
     return ["evomesh", *(["reinforcement-learning"] if run.recipe.algorithm in RL else []), run.recipe.algorithm]
 
 
-def _results(gate: Gate) -> list[str]:
-    table = (
-        f"| Model | Success on {gate.tasks} held-out tasks |\n|---|---|\n"
-        f"| Starting | {gate.baseline:.1%} |\n| Trained | {gate.trained:.1%} |"
-    )
-    return ["## Results", table, gate.reason]
+def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[str, Any]]:
+    environment = trained.run.environment
+    result = {
+        "task": {"type": "text-generation"},
+        "dataset": {"type": repository if has_dataset else environment, "name": environment, "split": "test"},
+        "metrics": [{"type": "success_rate", "name": "Success on held-out tasks", "value": trained.gate.trained}],
+    }
+    return [{"name": repository.partition("/")[2], "results": [result]}]
 
 
-def _training(run: RunRecord, setup: Setup) -> list[str]:
-    facts = run.recipe.model_dump() | {"max_new_tokens": setup.max_new_tokens, "base_revision": setup.revision}
-    return ["## Training", f"```json\n{json.dumps(facts | {'versions': setup.versions}, indent=2)}\n```"]
+def _results(trained: Trained) -> list[str]:
+    gate = trained.gate
+    rows = [
+        "| {} | {:.1%} | {:.1%} to {:.1%} |".format(name, rate, *wilson(rate, max(gate.tasks, 1)))
+        for name, rate in (("Starting", gate.baseline), ("Trained", gate.trained))
+    ]
+    head = f"| Model | Success on {gate.tasks} held-out tasks | 95% interval |\n|---|---|---|"
+    verdict = "**The model passed the gate.**" if gate.passed else "**The model did not pass the gate.**"
+    if gate.overridden:
+        verdict += " **The operator overrode the gate, and published it all the same.**"
+    return [
+        "## Results",
+        f"{verdict} {gate.reason} Both played greedily, for at most {trained.run.recipe.horizon} turns.",
+        "\n".join([head, *rows]),
+        f"![Success by step, and on held-out tasks before and after]({PICTURE})",
+    ]
+
+
+def _training(trained: Trained) -> list[str]:
+    setup = trained.setup
+    facts = {"max_new_tokens": setup.max_new_tokens, "base_revision": setup.revision, "versions": setup.versions}
+    done = {"steps_taken": (trained.run.result or {}).get("epoch")}
+    return ["## Training", _json(trained.run.recipe.model_dump() | done | facts)]
+
+
+def _json(value: Any) -> str:
+    return _code("json", json.dumps(value, indent=2))
+
+
+def _code(language: str, text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _card(metadata: dict[str, Any], *paragraphs: str) -> str:

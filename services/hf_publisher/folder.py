@@ -1,55 +1,35 @@
 """The local destination: repositories as folders, each of which appears whole or not at all."""
 
-import os
-import shutil
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 from uuid import UUID
 
-from evomesh.errors import Conflict
-
-Kind = Literal["models", "datasets"]
-Files = Mapping[str, Iterable[bytes]]
-
-_OWNER = ".evomesh-run"
+from hf_publisher.destination import Files, Kind, Stored, mark, staged
 
 
 class LocalFolder:
+    kind: Literal["local", "hub"] = "local"
+    org = "local"
+
     def __init__(self, home: Path) -> None:
-        self._root = home / "published"
+        self._home = home
 
-    def name_for(self, run_id: str, run_uuid: UUID) -> str:
-        """Never one that another run has: a file system may ignore case, and a folder may outlive the database."""
-        for name in (f"local/agentgym-{run_id}", f"local/agentgym-{run_id}.{run_uuid.hex[:8]}"):
-            if all(self._available(self._root / kind / name, run_uuid) for kind in get_args(Kind)):
-                return name
-        raise Conflict(f"Something else lies where the repository {name} belongs. Move it away.")
+    def files(self, kind: Kind, repository: str) -> set[str]:
+        folder = self._folder(kind, repository)
+        return {path.name for path in folder.iterdir()} if folder.exists() else set()
 
-    def write(self, kind: Kind, name: str, run_uuid: UUID, files: Files) -> str:
-        """Returns the repository's URL. One that is there already was written whole before a crash."""
-        final = self._root / kind / name
-        if not final.exists():
-            staging = self._root / ".staging" / f"{run_uuid}-{kind}"
-            shutil.rmtree(staging, ignore_errors=True)
-            try:
-                for path, chunks in {**files, _OWNER: [str(run_uuid).encode()]}.items():
-                    _write(staging / path, chunks)
-                final.parent.mkdir(parents=True, exist_ok=True)
-                staging.rename(final)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-        return final.as_uri()
+    def write(self, kind: Kind, repository: str, owner: UUID, files: Files, private: bool | None = None) -> Stored:
+        folder = self._folder(kind, repository)
+        if mark(owner) not in self.files(kind, repository):
+            with staged(self._home, owner, files) as new:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                if folder.exists():
+                    folder.rename(new.with_name("old"))
+                new.rename(folder)
+        return Stored(folder.as_uri(), private=True)
 
-    @staticmethod
-    def _available(folder: Path, run_uuid: UUID) -> bool:
-        owner = folder / _OWNER
-        return not folder.exists() or (owner.is_file() and owner.read_text() == str(run_uuid))
+    def url_of(self, stored: Stored, file: str) -> str:
+        return f"{stored.url}/{file}"
 
-
-def _write(path: Path, chunks: Iterable[bytes]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
+    def _folder(self, kind: Kind, repository: str) -> Path:
+        return self._home / "published" / f"{kind}s" / repository

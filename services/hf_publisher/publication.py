@@ -1,67 +1,115 @@
-"""From a completed run's files to its repositories. It blocks, and doing it twice is harmless."""
+"""From trajectories and weights to repositories. It blocks, and doing it twice is harmless."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
+from typing import Any, get_args
+from uuid import UUID
 
-from evomesh.clock import now
+from evomesh.batching import batched
+from evomesh.environments.base import Split
 from evomesh.errors import Invalid
-from evomesh.events.payloads import ModelPublished
-from evomesh.events.topics import PUBLISHER
 from evomesh.gate import judge
-from evomesh.runs import Batch, Manifest, RunRecord
+from evomesh.publications import Part, Selection
+from evomesh.runs import Manifest, RunRecord
 from evomesh.storage.artifacts import Artifacts
-from evomesh.trajectory import Trajectory, unpack
-from hf_publisher.cards import dataset_card, model_card
-from hf_publisher.folder import LocalFolder
+from evomesh.trajectories.forms import encode, rows_in
+from evomesh.trajectories.record import Trajectory
+from evomesh.trajectories.shards import unpack
+from hf_publisher import picture
+from hf_publisher.cards import PICTURE, Trained, dataset_card, model_card
+from hf_publisher.destination import Destination, Files, repository_of_run
+from hf_publisher.redaction import Redactor, without_tokens
+
+_EPISODES_A_FILE = 50_000
 
 
-def publish(run: RunRecord, artifacts: Artifacts, destination: LocalFolder) -> ModelPublished:
-    assert run.result
-    assert run.setup
-    manifest = Manifest.model_validate_json(artifacts.read(run.result["trajectories_key"]))
+class Press:
+    def __init__(self, artifacts: Artifacts, destination: Destination, redactor: Redactor) -> None:
+        self._artifacts, self._destination, self._redactor = artifacts, destination, redactor
 
-    def trajectories(batches: Iterable[Batch]) -> Iterator[Trajectory]:
-        for batch in batches:
-            with artifacts.open(batch.key) as shard:
+    def run(self, run: RunRecord, *, override_gate: bool) -> dict[str, Any]:
+        """A run of this mesh. Returns fields of `model.published`, and the picture's URL."""
+        assert run.result
+        assert run.setup
+        destination, model_key = self._destination, run.result["model_key"]
+        batches = Manifest.model_validate_json(self._artifacts.read(run.result["trajectories_key"])).batches
+        before, after = ([batch.key for batch in batches if batch.kind == kind] for kind in ("baseline", "final"))
+        gate = judge(*({one.task_id: one.success for one in self._read(keys)} for keys in (before, after)))
+        gate = gate.model_copy(update={"overridden": override_gate and not gate.passed and run.publish != "dataset"})
+        has_dataset, has_model = run.publish != "model", run.publish != "dataset" and (gate.passed or gate.overridden)
+        if not (has_dataset or has_model):
+            raise Invalid(f"The model did not pass the gate, and its dataset was not asked for. {gate.reason}")
+
+        repository, trained = repository_of_run(destination, run.run_id, run.id), Trained(run, run.setup, gate)
+        drawn = PICTURE, [picture.draw([batch for batch in batches if batch.kind == "step"], gate).encode()]
+        facts: dict[str, Any] = {"gate": gate.model_dump(), "trajectory_count": 0}
+        if has_dataset:
+            parts = [Part(split=batch.split, key=batch.key, episodes=batch.episodes) for batch in batches]
+            files = chain([drawn], self._dataset(repository, parts, trained, self._redactor.trajectory))
+            stored = destination.write("dataset", repository, run.id, files)
+            facts |= {"dataset_id": repository, "repo_url": stored.url, "trajectory_count": _count(parts)}
+        if has_model:
+            # An episode that met a fault may have no prompt.
+            example = self._redactor.trajectory(
+                max(self._read(after), key=lambda one: (bool(one.success), not one.error))
+            )
+            prompt = example.messages[: example.prompt_length]
+            card = model_card(trained, repository, destination.kind == "hub", has_dataset, prompt)
+            stored = destination.write(
+                "model", repository, run.id, chain(self._weights(model_key), [drawn, _readme(card)])
+            )
+            facts["model_url"] = stored.url
+            if stored.revision:
+                facts |= {"hf_id": repository, "revision": stored.revision}
+        return facts | {"picture_url": destination.url_of(stored, PICTURE)}
+
+    def selection(
+        self, repository: str, owner: UUID, selection: Selection, said: dict[str, Any], private: bool | None = None
+    ) -> dict[str, Any]:
+        """Trajectories from anywhere. We can't tell what their token ids spell, so those stay behind."""
+
+        def clean(trajectory: Trajectory) -> Trajectory:
+            return without_tokens(self._redactor.trajectory(trajectory))
+
+        files = self._dataset(repository, selection.parts, self._redactor.clean(said), clean)
+        stored = self._destination.write("dataset", repository, owner, files, private)
+        counted = {"trajectory_count": _count(selection.parts), "private": stored.private}
+        return {"dataset_id": repository, "repo_url": stored.url} | counted
+
+    def _dataset(
+        self,
+        repository: str,
+        parts: Sequence[Part],
+        source: Trained | dict[str, Any],
+        clean: Callable[[Trajectory], Trajectory],
+    ) -> Files:
+        sizes = Counter[Split]()
+        for split in get_args(Split):
+            chosen = [part for part in parts if part.split == split and part.episodes]
+            for number, group in enumerate(batched(chosen, len(chosen), lambda part: part.episodes, _EPISODES_A_FILE)):
+                sizes[split] += _count(group)
+                rows = rows_in("rows", map(clean, self._read(part.key for part in group)))
+                yield f"data/{split}-{number:05}.parquet", encode(rows, "rows", "parquet")
+        yield _readme(dataset_card(repository, sizes, source))
+
+    def _weights(self, key: str) -> Files:
+        if not (names := self._artifacts.names(key)):
+            raise FileNotFoundError(f"{key} is not in the artifact store")
+        for name in names:
+            with self._artifacts.open(f"{key}/{name}") as file:
+                yield name, iter(partial(file.read, 2**20), b"")
+
+    def _read(self, keys: Iterable[str]) -> Iterator[Trajectory]:
+        for key in keys:
+            with self._artifacts.open(key) as shard:
                 yield from unpack(shard)
 
-    def contents(key: str) -> Iterator[bytes]:
-        with artifacts.open(key) as file:
-            yield from iter(partial(file.read, 2**20), b"")
 
-    def lines(split: str) -> Iterator[bytes]:
-        for trajectory in trajectories(batch for batch in manifest.batches if batch.split == split):
-            yield trajectory.model_dump_json().encode() + b"\n"
+def _readme(card: str) -> tuple[str, list[bytes]]:
+    return "README.md", [card.encode()]
 
-    before, after = (
-        list(trajectories(b for b in manifest.batches if b.kind == kind)) for kind in ("baseline", "final")
-    )
-    gate = judge({one.task_id: one.success for one in before}, {one.task_id: one.success for one in after})
-    if run.publish == "model" and not gate.passed:
-        raise Invalid(f"The model did not pass the gate, and its dataset was not asked for. {gate.reason}")
 
-    name = destination.name_for(run.run_id, run.id)
-    written: dict[str, str] = {}
-    if run.publish in ("both", "dataset"):
-        card = dataset_card(run, run.setup, gate, manifest)
-        files = {"README.md": [card.encode()], **{f"data/{split}.jsonl": lines(split) for split in manifest.sizes()}}
-        written |= {"dataset_id": name, "repo_url": destination.write("datasets", name, run.id, files)}
-    if run.publish in ("both", "model") and gate.passed:
-        example, key = next(one for one in after if one.success), run.result["model_key"]
-        prompt = example.messages[: example.reply_indices()[0]]
-        card = model_card(run, run.setup, gate, written.get("dataset_id"), prompt)
-        if not (names := artifacts.names(key)):
-            raise FileNotFoundError(f"{key} is not in the artifact store")
-        files = {file: contents(f"{key}/{file}") for file in names} | {"README.md": [card.encode()]}
-        written["model_url"] = destination.write("models", name, run.id, files)
-
-    return ModelPublished(
-        training_run_id=run.run_id,
-        run_id=run.run_id,
-        model_id=run.base_model,
-        trajectory_count=run.result["trajectory_count"] if "dataset_id" in written else 0,
-        mean_reward=run.result["mean_reward"],
-        gate=gate,
-        source=PUBLISHER,
-        timestamp=now(),
-    ).model_copy(update=written)
+def _count(parts: Iterable[Part]) -> int:
+    return sum(part.episodes for part in parts)

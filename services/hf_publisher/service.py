@@ -2,152 +2,173 @@
 
 import asyncio
 import logging
-from datetime import timedelta
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prometheus_client import Counter
-from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from evomesh.clock import now
-from evomesh.errors import EvomeshError, NotFound, Unavailable
+from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import BenchmarkRequested, ModelPublished, PublishFailed, PublishRequested, TrainCompleted
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
-from evomesh.runs import RunRecord, RunRef
+from evomesh.publications import DatasetOrder, JobRef, Settlement
+from evomesh.runs import RunRef
+from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings
-from evomesh.storage.artifacts import Artifacts
+from evomesh.validation import Strict
+from hf_publisher import jobs
+from hf_publisher.destination import repository_named
 from hf_publisher.folder import LocalFolder
-from hf_publisher.publication import publish
-from hf_publisher.tables import jobs, publications
+from hf_publisher.hub import Hub
+from hf_publisher.setbacks import Passing, RateLimited
+from hf_publisher.tables import Job
+from hf_publisher.work import NothingToDo, Work
 
 log = logging.getLogger(__name__)
 
-Job = Row[*tuple[Any, ...]]
-
-_MOST_FAILURES = 4
+_LONGEST_PAUSE = 600
+_CHECK_AGAIN_SECONDS = 60  # the Hub allows few checks of a token
 
 
 class Publisher(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(PUBLISHER, settings, Path(__file__).parent / "migrations")
-        self._artifacts, self._destination = Artifacts(settings.home), LocalFolder(settings.home)
-        self._queue = self.chore(self._work, every=1)
-        self.on(TrainCompleted, self._enqueue)
-        self.on(PublishRequested, self._enqueue)
-        self.responder.add("publication", RunRef, lambda ref: self.database.run(lambda sql: _status(sql, ref.run_id)))
+        hub = Hub(settings) if settings.publishes_to_hub else None
+        self._destination = hub or LocalFolder(settings.home)
+        self._work, self._queue = Work(self, self._destination), self.chore(self._work_off, every=0.5)
+        self._hub_problem, self._paused_until = "The Hub has not checked HF_TOKEN yet." if hub else None, 0.0
+        if hub:
+            self._token_settled = False
+            self.chore(partial(self._check_token, hub), every=_CHECK_AGAIN_SECONDS)
+
+        self.on(TrainCompleted, self._on_event)
+        self.on(PublishRequested, self._on_event)
+        ask = self.database.run
+        self.responder.add("publication", RunRef, lambda ref: ask(partial(jobs.state_of_run, run_id=ref.run_id)))
+        self.responder.add("job", JobRef, lambda ref: ask(partial(jobs.state_of_job, job_id=str(ref.job))))
+        self.responder.add("dataset", DatasetOrder, self._on_order)
+        self.responder.add("hub", Strict, self._hub_state)
         self._outcomes = Counter("evomesh_publications", "Publications tried.", ["outcome"], registry=self.metrics)
         for outcome in ("with_weights", "dataset_only", "failed"):
             self._outcomes.labels(outcome)
 
-    def _enqueue(self, tx: Transaction, event: Event[TrainCompleted] | Event[PublishRequested]) -> None:
-        job = insert(jobs).values(
-            run_id=event.payload.training_run_id,
-            requested=isinstance(event.payload, PublishRequested),
-            correlation_id=event.origin.correlation_id,
-            parent_id=event.origin.parent_id,
-            failures=0,
-            not_before=now(),
-        )
-        tx.sql.execute(job)
+    async def health(self) -> dict[str, Any]:
+        return degraded(await super().health() | {"huggingface": await self._hub_state()}, self._hub_problem)
+
+    async def _hub_state(self, _: object = None) -> str:
+        return "disabled" if self._destination.kind == "local" else "disconnected" if self._hub_problem else "connected"
+
+    async def _check_token(self, hub: Hub) -> None:
+        """Until the Hub has said yes or no. After that, publications show how things stand."""
+        if self._token_settled:
+            return
+        try:
+            await asyncio.to_thread(hub.check_token)
+        except (EvomeshError, Passing, RateLimited) as error:
+            self._hub_problem, self._token_settled = str(error), isinstance(error, EvomeshError)
+            log.warning("%s", error)
+        else:
+            self._hub_problem, self._token_settled = None, True
+
+    def _on_event(self, tx: Transaction, event: Event[TrainCompleted] | Event[PublishRequested]) -> None:
+        request, requested = event.payload, isinstance(event.payload, PublishRequested)
+        jobs.add(tx.sql, request.training_run_id, request.as_sent(), event.origin, requested=requested)
         tx.after_commit(self._queue.wake)
 
-    async def _work(self) -> None:
-        def due(sql: Connection) -> Job | None:
-            return sql.execute(select(jobs).where(jobs.c.not_before <= now()).order_by(jobs.c.number).limit(1)).first()
+    async def _on_order(self, order: DatasetOrder) -> None:
+        repository_named(self._destination, order.name)
+        request, origin = order.model_dump(mode="json"), Origin(parent_id=str(order.job))
+        await self.database.run(lambda sql: jobs.add(sql, None, request, origin, requested=True))
+        self._queue.wake()
 
-        while job := await self.database.run(due):
+    async def _work_off(self) -> None:
+        while time.monotonic() >= self._paused_until and (job := await self.database.run(jobs.due)):
             try:
-                await self._do(job)
+                await self._attempt(job)
+            except Unavailable as error:
+                await self.database.run(partial(jobs.postpone, job=job, seconds=1, reason=None, failed=False))
+                log.debug("Job %s waits: %s", job.id, error)
+            except Exception:  # one job must not hold up those behind it
+                log.exception("Job %s failed, and will be tried again", job.id)
+                await self.database.run(partial(jobs.postpone, job=job, seconds=30, reason=None, failed=False))
+
+    async def _attempt(self, job: Job) -> None:
+        """Write, store the result, tell the coordinator, announce. A crash goes back to the last thing stored."""
+        run, transact = await self._work.record_of(job), self.mailbox.transact
+        origin = Origin(job.correlation_id, job.parent_id)
+        if run:
+            origin = Origin(run.correlation_id, job.parent_id if job.requested else run.last_event_id)
+        if job.result is None:
+            job = await self.database.run(partial(jobs.change, job=job, own_run=bool(run)))
+            try:
+                result = await self._work.do(job, run)
+            except NothingToDo as nothing:
+                return await transact(partial(self._pass_over, job, origin, nothing))
             except Unavailable:
                 raise
-            except Exception:  # one job must not hold up those behind it
-                log.exception("The job for %s failed, and will be tried again", job.run_id)
-                await self.mailbox.transact(partial(_postpone, job=job))
+            except Exception as error:  # noqa: BLE001 (it becomes the job's reason)
+                return await self._set_back(job, origin, error)
+            self._hub_problem, self._token_settled = None, True
+            job = await self.database.run(
+                partial(jobs.change, job=job, result=result, destination=self._destination.kind)
+            )
+        await self._settle(job)
+        return await transact(partial(self._announce, job, origin))
 
-    async def _do(self, job: Job) -> None:
-        """The event only says where to look. What is published is the coordinator's record."""
-        transact, origin = self.mailbox.transact, Origin(job.correlation_id, job.parent_id)
-        try:
-            run = RunRecord.model_validate(await call(self.bus, COORDINATOR, "record", RunRef(run_id=job.run_id)))
-        except NotFound:
-            reason = "This mesh did not train the run, and holds neither its weights nor its trajectories."
-            return await transact(lambda tx: self._refuse(tx, job, origin, reason))
+    async def _set_back(self, job: Job, origin: Origin, error: Exception) -> None:
+        if isinstance(error, RateLimited):  # the limit is the token's, so all jobs wait
+            log.warning("%s", error)
+            self._paused_until = time.monotonic() + error.seconds
+            waiting = partial(jobs.postpone, job=job, seconds=error.seconds, reason=str(error), failed=False)
+            return await self.database.run(waiting)
+        reason = str(error)
+        if isinstance(error, Passing):
+            self._hub_problem = reason
+        elif not isinstance(error, EvomeshError):
+            log.error("Job %s failed", job.id, exc_info=error)
+            reason = f"{type(error).__name__}: {error}."
+        if not isinstance(error, EvomeshError):
+            if job.failures + 1 < self.settings.publish_attempts:
+                pause = min(2**job.failures, _LONGEST_PAUSE)
+                return await self.database.run(
+                    partial(jobs.postpone, job=job, seconds=pause, reason=reason, failed=True)
+                )
+            reason += f" Nothing is lost: try again with `evomesh publish {job.run_id}`." if job.run_id else ""
+        await self._settle(job)
+        return await self.mailbox.transact(partial(self._fail, job, origin, reason, "failed"))
 
-        if run.status != "completed" or run.publish == "none":
-            if not job.requested:
-                return await transact(lambda tx: _drop(tx, job))
-            reason = f"The run is {run.status}." if run.status != "completed" else "The run asked to publish nothing."
-            return await transact(lambda tx: self._refuse(tx, job, origin, reason))
-        decided = await self.database.run(lambda sql: _decision(sql, job.run_id))
-        if decided and not job.requested:
-            return await transact(lambda tx: _drop(tx, job))
-        if decided and decided.status == "published":
-            reason = f"The run is published already, at {decided.event.get('model_url') or decided.event['repo_url']}."
-            return await transact(lambda tx: self._refuse(tx, job, origin, reason))
+    async def _settle(self, job: Job) -> None:
+        settlement = Settlement(job=job.id, own_run=job.run_id if job.own_run else None, facts=job.result)
+        await call(self.bus, COORDINATOR, "settle", settlement)
 
-        origin = Origin(run.correlation_id, job.parent_id if job.requested else run.last_event_id)
-        try:
-            event = await asyncio.to_thread(publish, run, self._artifacts, self._destination)
-        except EvomeshError as error:
-            reason, again = str(error), False
-        except Exception as error:
-            log.exception("Publishing %s failed", job.run_id)
-            reason = f"{type(error).__name__}: {error}. Mend that, then send {PublishRequested.subject}."
-            again = job.failures + 1 < _MOST_FAILURES
+    def _announce(self, job: Job, origin: Origin, tx: Transaction) -> None:
+        result, url = dict(job.result), job.result.get("repo_url") or job.result["model_url"]
+        if job.run_id:
+            pictured = {key: result.pop(key) for key in ("picture_url",) if key in result}
+            event = ModelPublished.model_validate(result)
+            shared = {key: result[key] for key in ("training_run_id", "model_id", "gate", "source") if key in result}
+            benchmark = BenchmarkRequested.model_validate(shared | pictured | {"repo_url": url})
+            tx.send(benchmark, Origin(origin.correlation_id, str(tx.send(event, origin))))
+            result = event.as_sent()
+        jobs.change(tx.sql, job, status="published", reason=None, result=result)
+        tx.after_commit(self._outcomes.labels("with_weights" if "model_url" in result else "dataset_only").inc)
+        log.info("Published %s", " ".join([result.get("model_url", url), *result.get("warnings", ())]))
+
+    def _pass_over(self, job: Job, origin: Origin, nothing: NothingToDo, tx: Transaction) -> None:
+        if nothing.reason:
+            self._fail(job, origin, nothing.reason, "refused", tx)
         else:
-            return await transact(lambda tx: self._announce(tx, job, origin, event))
-        await transact(lambda tx: _postpone(tx, job) if again else self._give_up(tx, job, origin, reason))
+            jobs.change(tx.sql, job, status="repeated" if nothing.result else "refused", result=nothing.result)
 
-    def _announce(self, tx: Transaction, job: Job, origin: Origin, event: ModelPublished) -> None:
-        _drop(tx, job)
-        _decide(tx, job, status="published", event=event.as_sent())
-        published = tx.send(event, origin)
-        url = event.repo_url or event.model_url
-        benchmark = BenchmarkRequested(
-            training_run_id=job.run_id, model_id=event.model_id, repo_url=url, source=PUBLISHER
-        )
-        tx.send(benchmark, Origin(origin.correlation_id, str(published)))
-        tx.after_commit(self._outcomes.labels("with_weights" if event.model_url else "dataset_only").inc)
-        log.info("Run %s is published at %s", job.run_id, event.model_url or url)
-
-    def _give_up(self, tx: Transaction, job: Job, origin: Origin, reason: str) -> None:
-        _decide(tx, job, status="failed", reason=reason)
-        self._refuse(tx, job, origin, reason)
-
-    def _refuse(self, tx: Transaction, job: Job, origin: Origin, reason: str) -> None:
-        _drop(tx, job)
-        tx.send(PublishFailed(training_run_id=job.run_id, reason=reason, timestamp=now()), origin)
+    def _fail(self, job: Job, origin: Origin, reason: str, status: str, tx: Transaction) -> None:
+        jobs.change(tx.sql, job, status=status, reason=reason)
+        if job.run_id:
+            tx.send(PublishFailed(training_run_id=job.run_id, reason=reason, timestamp=now()), origin)
         tx.after_commit(self._outcomes.labels("failed").inc)
-        log.warning("Run %s is not published: %s", job.run_id, reason)
-
-
-def _drop(tx: Transaction, job: Job) -> None:
-    tx.sql.execute(delete(jobs).where(jobs.c.number == job.number))
-
-
-def _postpone(tx: Transaction, job: Job) -> None:
-    later = {"failures": job.failures + 1, "not_before": now() + timedelta(seconds=2 ** min(job.failures, 10))}
-    tx.sql.execute(update(jobs).where(jobs.c.number == job.number).values(later))
-
-
-def _decide(tx: Transaction, job: Job, **values: Any) -> None:
-    # A published row stays, so a second publication of the run would break its key and send nothing.
-    tx.sql.execute(delete(publications).where(publications.c.run_id == job.run_id, publications.c.status == "failed"))
-    tx.sql.execute(insert(publications).values(run_id=job.run_id, decided_at=now(), **values))
-
-
-def _decision(sql: Connection, run_id: str) -> Row[*tuple[Any, ...]] | None:
-    return sql.execute(select(publications).where(publications.c.run_id == run_id)).first()
-
-
-def _status(sql: Connection, run_id: str) -> dict[str, Any]:
-    decided = _decision(sql, run_id)
-    retrying = sql.scalar(select(jobs.c.number).where(jobs.c.run_id == run_id, jobs.c.requested)) is not None
-    if decided is None or (decided.status == "failed" and retrying):
-        return {"status": "pending", "reason": None, "event": None}
-    return {"status": decided.status, "reason": decided.reason, "event": decided.event}
+        log.warning("%s is not published: %s", f"Run {job.run_id}" if job.run_id else "A dataset", reason)

@@ -1,6 +1,10 @@
-from sqlalchemy import JSON, Boolean, Column, Integer, MetaData, String, Table, Text
+from typing import Any
+
+from sqlalchemy import JSON, Boolean, Column, Integer, MetaData, Row, String, Table, Text
 
 from evomesh.storage.database import UtcTime
+
+Job = Row[*tuple[Any, ...]]
 
 metadata = MetaData()
 
@@ -9,20 +13,19 @@ jobs = Table(
     "publisher_jobs",
     metadata,
     Column("number", Integer, primary_key=True),
-    Column("run_id", String, nullable=False, index=True),
-    Column("requested", Boolean, nullable=False),  # by `publish.requested`, whose sender expects an answer
+    Column("id", String, nullable=False, unique=True),
+    Column("run_id", String, index=True),  # none for a dataset that was asked for by name
+    Column("requested", Boolean, nullable=False),  # so its sender expects an answer
+    Column("request", JSON, nullable=False),
     Column("correlation_id", String),
     Column("parent_id", String),
+    # pending, published or failed; or, if it had nothing to do, repeated or refused
+    Column("status", String, nullable=False, index=True),
+    Column("reason", Text),
     Column("failures", Integer, nullable=False),
     Column("not_before", UtcTime, nullable=False),
-)
-
-publications = Table(
-    "publisher_publications",
-    metadata,
-    Column("run_id", String, primary_key=True),
-    Column("status", String, nullable=False),  # published or failed
-    Column("reason", Text),
-    Column("event", JSON),  # the payload of model.published
-    Column("decided_at", UtcTime, nullable=False),
+    Column("own_run", Boolean, nullable=False),  # this mesh trained it
+    Column("destination", String),
+    Column("result", JSON(none_as_null=True)),  # what it wrote: for a run, the payload of model.published
+    Column("created_at", UtcTime, nullable=False),
 )

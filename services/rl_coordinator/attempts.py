@@ -85,7 +85,7 @@ def record(tx: Transaction, report: Progress) -> Run:
     same = batches.c.run == run.number, batches.c.step == batch.step, batches.c.kind == batch.kind
     if tx.sql.execute(select(batches).where(*same)).first():
         return run
-    tx.sql.execute(insert(batches).values(run=run.number, **batch.model_dump()))
+    tx.sql.execute(insert(batches).values(run=run.number, catalogued=False, **batch.model_dump()))
     facts = {"setup": report.setup.model_dump(), "revision": report.setup.revision}
     warnings = [*run.warnings, report.note] if report.note else run.warnings
     run = runs.change(tx, run, None, warnings=warnings, setbacks=0, heard_at=now(), untidy=True, **facts)

@@ -1,5 +1,6 @@
-"""Reading a request's JSON body whatever its content type, since `curl -d` sends the wrong one."""
+"""Reading a request's body whatever its content type, since `curl -d` sends the wrong one."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
@@ -10,16 +11,26 @@ from evomesh.events.wire import MAX_BODY_BYTES
 from evomesh.validation import parse_json
 
 
-async def json_object(request: Request) -> dict[str, Any]:
-    body = b""
+async def chunks(request: Request) -> AsyncIterator[bytes]:
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise Invalid(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+            yield chunk
     except ClientDisconnect as error:
         raise Invalid("The connection closed before the body was complete.") from error
-    document = parse_json(body) if body.strip() else {}
-    if not isinstance(document, dict):
+
+
+async def json_value(request: Request) -> Any:
+    """None for an empty body."""
+    body = b""
+    async for chunk in chunks(request):
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise Invalid(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    return parse_json(body) if body.strip() else None
+
+
+async def json_object(request: Request) -> dict[str, Any]:
+    document = await json_value(request)
+    if not isinstance(document, dict | None):
         raise Invalid("The body must be a JSON object.")
-    return document
+    return document or {}

@@ -80,6 +80,7 @@ def accept(
         "correlation_id": origin.correlation_id or str(uuid4()),
         "last_event_id": origin.parent_id,
         "untidy": False,
+        "unrecorded": True,
         **dict.fromkeys(("attempt", "setbacks", "step"), 0),
         **dict.fromkeys(("not_before", "created_at", "updated_at"), now()),
     }
@@ -94,7 +95,7 @@ def change(tx: Transaction, run: Run, status: RunState | None = None, **values: 
         values["status"] = status
     if status in FINAL_STATES:
         values |= {"completed_at": now(), "worker": None, "phase": None, "earlier_checkpoint": None, "untidy": True}
-    changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), **values)
+    changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), unrecorded=True, **values)
     return tx.sql.execute(changed.returning(runs)).one()
 
 

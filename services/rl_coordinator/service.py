@@ -1,36 +1,62 @@
 """The coordinator: what users ask of it, whether by event, by NATS request or over HTTP."""
 
+import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from nats.aio.client import Client
 from prometheus_client import Gauge
 from sqlalchemy import func, select
 
 from evomesh.errors import Unavailable
-from evomesh.events.payloads import TrainRequested, TrainStarted
+from evomesh.events.payloads import GeometryEvent, ModelDownloaded, TokenismGeometryEvent, TrainRequested, TrainStarted
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
+from evomesh.publications import Select, Settlement
 from evomesh.runs import JobsQuery, RunRecord, RunRef, RunState
+from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings
-from evomesh.validation import validate
-from rl_coordinator import event_routes, run_routes, runs, views
+from evomesh.storage.artifacts import Artifacts
+from evomesh.tasks import Job
+from evomesh.validation import Strict, validate
+from rl_coordinator import event_routes, publication_routes, run_routes, runs, trajectory_routes, views
 from rl_coordinator.dispatcher import Dispatcher
+from rl_coordinator.record.recorder import Recorder
+from rl_coordinator.record.tables import connect_supabase
 from rl_coordinator.tables import Run
 from rl_coordinator.tables import runs as table
+from rl_coordinator.trajectories import sessions
+from rl_coordinator.trajectories.catalogue import Catalogue
+from rl_coordinator.trajectories.selections import Selections
+
+log = logging.getLogger(__name__)
 
 
 class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations")
-        self._dispatcher = Dispatcher(self)
+        self._dispatcher, self._hub = Dispatcher(self), "unknown" if settings.publishes_to_hub else "disabled"
+        supabase = connect_supabase(settings)
+        self.catalogue = Catalogue(self.database, Artifacts(settings.home), supabase)
+        self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
+        selections = Selections(self.catalogue)
+        self.chore(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
+        self.chore(self._ask_about_hub, every=2)
 
         self.on(TrainRequested, self._on_requested)
         self.on(TrainStarted, self._on_started)
+        self.on(GeometryEvent, sessions.add_event)
+        self.on(TokenismGeometryEvent, sessions.add_event)
+        self.on(ModelDownloaded, lambda _, event: log.info("Model %r was downloaded elsewhere", event.payload.model_id))
+        self.responder.add("select", Select, selections.select)
+        self.responder.add("settle", Settlement, selections.settle)
         self.responder.add("start", TrainRequested, self.start_run)
         self.responder.add("status", RunRef, self.status)
         self.responder.add("jobs", JobsQuery, self.list_runs)
@@ -38,14 +64,22 @@ class Coordinator(Service):
         self.responder.add("record", RunRef, self._record)
         self.api.include_router(run_routes.router(self))
         self.api.include_router(event_routes.router(self))
+        self.api.include_router(trajectory_routes.router(self.catalogue, settings.home / "uploads"))
+        self.api.include_router(publication_routes.router(self))
 
         self._runs = Gauge("evomesh_runs", "Runs in each state.", ["status"], registry=self.metrics)
         self.before_scrape.append(self._count_runs)
         self.gauge("evomesh_workers", "Workers heard from lately.", self._dispatcher.workers)
         self.gauge("agentgym_up", "1 while the coordinator runs.", lambda: 1)
         self.gauge("agentgym_nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
-        self.gauge("agentgym_supabase_connected", "0: nothing is recorded in Supabase.", lambda: 0)
-        self.gauge("agentgym_hf_configured", "0: publications go to a local folder.", lambda: 0)
+        self.gauge("agentgym_supabase_connected", "1 while Supabase takes the record.", self.supabase_connected)
+        self.gauge("agentgym_hf_configured", "1 if publications go to the Hub.", lambda: self._hub != "disabled")
+
+    async def prepare(self, client: Client) -> Sequence[Job]:
+        return [*await super().prepare(client), *(await self._recorder.prepare(client) if self._recorder else [])]
+
+    def supabase_connected(self) -> bool:
+        return bool(self._recorder and not self._recorder.problem)
 
     def _on_requested(self, tx: Transaction, event: Event[TrainRequested]) -> None:
         self._accept(tx, event.payload, event.origin)
@@ -88,10 +122,16 @@ class Coordinator(Service):
 
     async def health(self) -> dict[str, Any]:
         workers = self._dispatcher.workers()
-        health = await super().health() | {"workers": workers, "supabase": "disabled", "huggingface": "disabled"}
-        if health["status"] == "ok" and not workers:
-            return health | {"status": "degraded", "reason": "No worker is connected, so runs wait."}
-        return health
+        supabase = ("connected" if self.supabase_connected() else "disconnected") if self._recorder else "disabled"
+        return degraded(
+            await super().health() | {"workers": workers, "supabase": supabase, "huggingface": self._hub},
+            None if workers else "No worker is connected, so runs wait.",
+            self._recorder.problem if self._recorder else None,
+            f"The Hub is out of reach: see the {PUBLISHER}'s /healthz." if self._hub == "disconnected" else None,
+        )
+
+    async def _ask_about_hub(self) -> None:
+        self._hub = await call(self.bus, PUBLISHER, "hub", Strict(), timeout=2)
 
     async def _count_runs(self) -> None:
         counts = select(table.c.status, func.count()).group_by(table.c.status)

@@ -1,6 +1,6 @@
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, MetaData, Row, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, Integer, MetaData, Row, String, Table, Text
 
 from evomesh.storage.database import UtcTime
 
@@ -43,6 +43,7 @@ runs = Table(
     Column("result", JSON),
     Column("error_message", Text),
     Column("untidy", Boolean, nullable=False, index=True),  # it may have files that nothing needs
+    Column("unrecorded", Boolean, index=True),  # Supabase lacks its latest change; null if it refused that
     Column("created_at", UtcTime, nullable=False),
     Column("updated_at", UtcTime, nullable=False),
     Column("started_at", UtcTime),
@@ -59,4 +60,56 @@ batches = Table(
     Column("key", String, nullable=False),
     Column("episodes", Integer, nullable=False),
     Column("metrics", JSON, nullable=False),
+    Column("catalogued", Boolean, nullable=False, index=True),
+)
+
+# What the publisher has reported.
+publications = Table(
+    "coordinator_publications",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("dataset_id", String),
+    Column("repo_url", String),
+    Column("facts", JSON, nullable=False),
+    Column("borrowed", JSON, nullable=False),  # the ids of its trajectories that only Supabase holds
+    Column("unrecorded", Boolean, index=True),
+    Column("created_at", UtcTime, nullable=False),
+)
+
+# The catalogue. An episode lies in a shard, and a session in `session_events`.
+trajectories = Table(
+    "coordinator_trajectories",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("session_id", String, nullable=False, index=True),  # an episode's is its id
+    Column("run_id", String, index=True),
+    Column("environment", String),
+    Column("task_type", String),
+    Column("split", String, nullable=False),
+    Column("reward", Float),
+    Column("success", Boolean),
+    Column("usable", Boolean, nullable=False),  # for training: it has a reply, and met no fault
+    Column("prompt", String, nullable=False),  # a digest
+    Column("siblings", String, nullable=False),  # a digest of the run, the step and the prompt
+    Column("shard", String, index=True),
+    Column("position", Integer),
+    Column("size", Integer, nullable=False),
+    Column("event_count", Integer, nullable=False),
+    Column("publication", Integer, ForeignKey(publications.c.number)),  # the latest
+    Column("unrecorded", Boolean, index=True),
+    Column("created_at", UtcTime, nullable=False),
+    Column("updated_at", UtcTime, nullable=False),
+    Index("ix_coordinator_trajectories_prompt", "prompt", "split"),
+    Index("ix_coordinator_trajectories_siblings", "siblings", "reward"),
+)
+
+session_events = Table(
+    "coordinator_session_events",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("trajectory", Integer, ForeignKey(trajectories.c.number), nullable=False, index=True),
+    Column("key", String, nullable=False),
+    Column("event", JSON, nullable=False),
 )

@@ -26,4 +26,6 @@ def judge(before: Mapping[str, bool | None], after: Mapping[str, bool | None]) -
         trained=sum(bool(second) for _, second in pairs) / max(len(pairs), 1),
         tasks=len(pairs),
         p_value=p_value,
+        level=LEVEL,
+        overridden=False,
     )

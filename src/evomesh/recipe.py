@@ -18,7 +18,7 @@ _HORIZON = 10
 # Settings that only some algorithms read. Changing one for another algorithm is a mistake.
 _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
-    **dict.fromkeys(("steps", "batch_size", "group_size", "passes", "kl_coef"), (*RL, "sft")),
+    **dict.fromkeys(("steps", "batch_size", "group_size", "passes", "kl_coef", "merge"), (*RL, "sft")),
     "resample_rounds": ("grpo", "rloo"),
     "gae_lambda": ("ppo",),
     "trajectories_from": ("sft",),
@@ -41,6 +41,7 @@ class Recipe(Strict):
     trajectories_from: RunId | None = Field(default=None, description="For sft: the run whose successes to imitate.")
     tune: Literal["lora", "all"] = Field(default="lora", description="An adapter, or all of the model's weights.")
     lora_rank: int = Field(default=8, ge=1, le=512, description="Rank of the adapter, on every linear layer.")
+    merge: bool = Field(default=False, description="Publish a full model with the adapter merged into it.")
     memory_budget_gb: float | None = Field(
         default=None,
         ge=0.1,
@@ -97,8 +98,9 @@ class Recipe(Strict):
             raise ValueError(f"batch_size: {self.algorithm} compares a step's episodes, so it needs 2 or more")
         if self.algorithm == "sft" and not self.trajectories_from:
             raise ValueError("trajectories_from: required for sft")
-        if self.tune == "all" and changed("lora_rank"):
-            raise ValueError("lora_rank: there is no adapter when all weights are tuned")
+        for name in ("lora_rank", "merge"):
+            if self.tune == "all" and changed(name):
+                raise ValueError(f"{name}: there is no adapter when all weights are tuned")
         if stages := self.horizon_schedule:
             grows = all(one[0] < next_[0] and one[1] <= next_[1] for one, next_ in pairwise(stages))
             if not grows or stages[0][0] != 0 or not 1 <= stages[0][1] <= stages[-1][1] <= self.horizon:

@@ -31,6 +31,7 @@ class Setup(BaseModel):
     """What a worker learnt on loading the model, and what others need to repeat the run."""
 
     revision: str | None
+    licence: dict[str, str] = {}  # the base model's, as a card's metadata has it
     max_new_tokens: int
     versions: dict[str, str]
 

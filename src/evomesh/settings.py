@@ -2,12 +2,13 @@
 
 import io
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from dotenv.parser import parse_stream
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from evomesh.errors import Invalid
@@ -33,6 +34,15 @@ def command_name() -> str:
     return shlex.quote(os.environ.get("EVOMESH_COMMAND") or "evomesh")
 
 
+def _project_url(url: str) -> str:
+    """Supabase's client appends the path itself."""
+    if not re.match(r"https?://[^/\s]", url := url.strip()):
+        raise ValueError("must start with https:// or http://")
+    return url.rstrip("/").removesuffix("/rest/v1")
+
+
+_SUPABASE_KEYS = "SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"
+_SupabaseUrl = Annotated[str, AfterValidator(_project_url)]
 _Folder = Annotated[Path, AfterValidator(expand)]
 _Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)]
 
@@ -50,9 +60,19 @@ class Settings(BaseSettings):
 
     base_model: ModelName | None = Field(default=None, alias="AGENTGYM_BASE_MODEL")
     model_aliases: dict[ModelName, _Folder] = Field(default={}, alias="EVOMESH_MODEL_ALIASES")
-    hf_token: SecretStr | None = Field(default=None, alias="HF_TOKEN")
     started_is_request: bool = Field(default=True, alias="EVOMESH_STARTED_IS_REQUEST")
     lease_seconds: float = Field(default=15, ge=1, le=3600, alias="EVOMESH_LEASE_SECONDS")
+
+    hf_token: SecretStr | None = Field(default=None, alias="HF_TOKEN")
+    hf_org: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,95}$", alias="HF_ORG")
+    publish_to: Literal["local", "hub"] | None = Field(default=None, alias="EVOMESH_PUBLISH_TO")
+    hub_private: bool = Field(default=True, alias="EVOMESH_HUB_PRIVATE")
+    publish_attempts: int = Field(default=6, ge=1, le=1000, alias="EVOMESH_PUBLISH_ATTEMPTS")
+
+    supabase_url: _SupabaseUrl | None = Field(default=None, alias="SUPABASE_URL")
+    supabase_key: SecretStr | None = Field(
+        default=None, alias=_SUPABASE_KEYS[0], validation_alias=AliasChoices(*_SUPABASE_KEYS)
+    )
 
     triggers_enabled: bool = Field(default=True, alias="AGENTGYM_ENABLE")
     trigger_on_plateau: bool = Field(default=True, alias="AGENTGYM_TRIGGER_ON_PLATEAU")
@@ -63,6 +83,10 @@ class Settings(BaseSettings):
     def _comments_are_empty(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Compose and some shells pass the line `KEY=  # a hint` on with the hint as its value."""
         return {key: value for key, value in values.items() if str(value).strip()[:1] not in ("", "#")}
+
+    @property
+    def publishes_to_hub(self) -> bool:
+        return self.publish_to == "hub" or (self.publish_to is None and bool(self.hf_token and self.hf_org))
 
     @property
     def broker_url(self) -> str:

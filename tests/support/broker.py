@@ -15,6 +15,7 @@ from jsonschema import Draft7Validator
 
 ROOT = Path(__file__).parents[2]
 CONTRACTS = ROOT / "contracts"
+BENCHMARK = "skills.pipeline.model-benchmark-viz.v1"
 
 
 def free_port():
@@ -39,7 +40,7 @@ async def until(check, timeout=60):
 
 
 def subject(name):
-    return name if name.count(".") >= 3 else f"agentgym.{name}.v1"
+    return name if name.count(".") >= 2 else f"agentgym.{name}.v1"
 
 
 def envelope(name, payload, **fields):

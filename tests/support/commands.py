@@ -48,7 +48,11 @@ class Up:
     def __init__(self, folder, *arguments, **settings):
         self.offset, self.log, self.home = free_offset(), folder / "up.log", folder / ".evomesh"
         self.url, self.nats_url = f"http://127.0.0.1:{8114 + self.offset}", f"nats://127.0.0.1:{4222 + self.offset}"
-        inherited = {key: value for key, value in os.environ.items() if not re.match("EVOMESH_|AGENTGYM_|NATS_", key)}
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not re.match("EVOMESH_|AGENTGYM_|NATS_|SUPABASE_|HF_ORG", key)
+        }
         command = [*EVOMESH, "up", "--port-offset", str(self.offset), *arguments]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=folder, env=inherited | settings, stderr=log)

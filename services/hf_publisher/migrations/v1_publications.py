@@ -1,4 +1,4 @@
-"""Jobs and publications."""
+"""Jobs, which are also the record of publications."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, DateTime, Integer, String, Text
@@ -11,17 +11,14 @@ def upgrade() -> None:
     op.create_table(
         "publisher_jobs",
         Column("number", Integer, primary_key=True),
-        Column("run_id", String, nullable=False, index=True),
-        Column("requested", Boolean, nullable=False),
-        *(Column(name, String) for name in ("correlation_id", "parent_id")),
-        Column("failures", Integer, nullable=False),
-        Column("not_before", DateTime(timezone=True), nullable=False),
-    )
-    op.create_table(
-        "publisher_publications",
-        Column("run_id", String, primary_key=True),
-        Column("status", String, nullable=False),
+        Column("id", String, nullable=False, unique=True),
+        Column("run_id", String, index=True),
+        *(Column(name, Boolean, nullable=False) for name in ("requested", "own_run")),
+        Column("request", JSON, nullable=False),
+        *(Column(name, String) for name in ("correlation_id", "parent_id", "destination")),
+        Column("status", String, nullable=False, index=True),
         Column("reason", Text),
-        Column("event", JSON),
-        Column("decided_at", DateTime(timezone=True), nullable=False),
+        Column("failures", Integer, nullable=False),
+        Column("result", JSON),
+        *(Column(name, DateTime(timezone=True), nullable=False) for name in ("not_before", "created_at")),
     )

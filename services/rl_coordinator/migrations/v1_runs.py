@@ -24,6 +24,7 @@ def upgrade() -> None:
         *(Column(name, JSON) for name in ("setup", "metrics", "baseline", "result")),
         Column("error_message", Text),
         Column("untidy", Boolean, nullable=False, index=True),
+        Column("unrecorded", Boolean, index=True),
     )
     op.create_index("ix_coordinator_runs_status", "coordinator_runs", ["status", "number"])
     op.create_table(
@@ -34,4 +35,5 @@ def upgrade() -> None:
         Column("key", String, nullable=False),
         Column("episodes", Integer, nullable=False),
         Column("metrics", JSON, nullable=False),
+        Column("catalogued", Boolean, nullable=False, index=True),
     )

@@ -13,6 +13,7 @@ from evomesh.errors import EvomeshError, Invalid
 from evomesh.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
+from evomesh.text import storable
 from evomesh.training import hardware
 from evomesh.training.base_models import obtain
 from evomesh.training.policy import Policy
@@ -20,7 +21,8 @@ from evomesh.training.ranks import Ranks
 from evomesh.training.reports import summarize
 from evomesh.training.rollout import Rollout
 from evomesh.training.trainer import Trainer
-from evomesh.trajectory import Trajectory, pack, unpack
+from evomesh.trajectories.record import Trajectory
+from evomesh.trajectories.shards import as_line, pack, unpack
 from rl_coordinator.protocol import Grant, Progress, attempt_folder, trajectory_id
 
 log = logging.getLogger(__name__)
@@ -99,7 +101,12 @@ class _Attempt:
             with artifacts.reading(grant.checkpoint) as checkpoint:
                 self._trainer.restore(checkpoint)
         versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
-        self._setup = Setup(revision=base.revision, max_new_tokens=self._trainer.max_new_tokens, versions=versions)
+        self._setup = Setup(
+            revision=base.revision,
+            licence=base.licence(),
+            max_new_tokens=self._trainer.max_new_tokens,
+            versions=versions,
+        )
 
     def _demonstrations(self, manifest: str) -> list[Trajectory]:
         """Another run's successes in training. Its held-out episodes stay held out."""
@@ -125,7 +132,7 @@ class _Attempt:
         def record() -> None:
             grant, key, weights = self._grant, f"{self._folder}/{kind}-{step}.jsonl.gz", None
             batch = Batch(kind=kind, step=step, key=key, episodes=len(rollouts), metrics=metrics or summarize(rollouts))
-            self._artifacts.write(key, pack(_trajectories(grant, batch, rollouts)))
+            self._artifacts.write(key, pack(map(as_line, _trajectories(grant, batch, rollouts))))
             if save:
                 weights = f"{self._folder}/{'model' if kind == 'final' else f'checkpoint-{step}'}"
                 with self._artifacts.writing(weights) as folder:
@@ -145,16 +152,17 @@ def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> li
             split=batch.split,
             step=batch.step,
             task_id=rollout.task.id,
-            task=rollout.task.data,
+            task=storable(rollout.task.data),
             sample=rollout.sample,
-            messages=rollout.messages,
+            messages=storable(rollout.messages),
+            prompt_length=rollout.prompt_length,
             final_output=rollout.replies[-1] if rollout.replies else None,
             reward=rollout.reward,
             turn_rewards=rollout.turn_rewards,
             reward_parts=rollout.reward_parts,
             success=None if rollout.error else rollout.success,
             ending=rollout.ending,
-            error=rollout.error,
+            error=storable(rollout.error),
             sampled_ids=[turn.sampled for turn in rollout.turns],
             logprobs=[turn.logprobs for turn in rollout.turns],
             started_at=rollout.started_at,

@@ -36,14 +36,18 @@ def add_fields(parser: argparse.ArgumentParser, model: type[BaseModel], names: S
     schemas = model.model_json_schema()["properties"]
     for name in names:
         schema = schemas[name].get("anyOf", [{}])[0] | schemas[name]
+        flag, description = f"--{name.replace('_', '-')}", schema["description"].replace("%", "%%")
+        if schema["type"] == "boolean":
+            parser.add_argument(flag, action="store_const", const=True, help=description)
+            continue
         read, metavar = kinds.get(schema["type"], (_json, "JSON"))
         default = "" if schema.get("default") is None else f" Default: {schema['default']}."
         parser.add_argument(
-            f"--{name.replace('_', '-')}",
+            flag,
             type=read,
             choices=schema.get("enum"),
             metavar=None if "enum" in schema else metavar,
-            help=(schema["description"] + default).replace("%", "%%"),
+            help=description + default,
         )
 
 

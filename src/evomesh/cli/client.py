@@ -1,6 +1,9 @@
 """The coordinator's routes, as the commands use them."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
 import httpx2
@@ -8,6 +11,8 @@ from pydantic_core import to_json
 
 from evomesh.errors import EvomeshError, Invalid, Unavailable
 from evomesh.settings import command_name
+
+_NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
 
 
 class Client:
@@ -29,24 +34,47 @@ class Client:
         return self.post(f"/agentgym/train/cancel/{quote(run_id, safe='')}", {})
 
     def get(self, path: str, **query: Any) -> Any:
-        return self._request("GET", path, params={key: value for key, value in query.items() if value is not None})
+        return self._request("GET", path, query)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._request("POST", path, content=to_json(body), headers={"Content-Type": "application/json"})
+        return self._request("POST", path, {}, content=to_json(body), headers={"Content-Type": "application/json"})
 
-    def _request(self, method: str, path: str, **options: Any) -> Any:
+    def upload(self, path: str, file: IO[bytes], **query: Any) -> Any:
+        return self._request("POST", path, query, content=iter(partial(file.read, 2**20), b""), timeout=_NO_HURRY)
+
+    def download(self, path: str, **query: Any) -> Iterator[bytes]:
+        with self._exchange("GET", path, query, timeout=_NO_HURRY) as response:
+            try:
+                yield from response.iter_bytes()
+            except httpx2.HTTPError as error:
+                raise Unavailable("The download broke off. See the coordinator's log.") from error
+
+    def _request(self, method: str, path: str, query: dict[str, Any], **options: Any) -> Any:
+        with self._exchange(method, path, query, **options) as response:
+            return self._document(response)
+
+    @contextmanager
+    def _exchange(self, method: str, path: str, query: dict[str, Any], **options: Any) -> Iterator[httpx2.Response]:
+        given = {key: value for key, value in query.items() if value is not None}
         try:
-            response = self._http.request(method, path, **options)
-            document = response.json()
+            with self._http.stream(method, path, params=given, **options) as response:
+                if not response.is_success:
+                    document = self._document(response)
+                    raise (Unavailable if response.status_code == 503 else EvomeshError)(
+                        document.get("detail", document)
+                    )
+                yield response
         except httpx2.HTTPError as error:
             raise Unavailable(
                 f"No coordinator answers at {self._url} ({error}). "
                 f"Start one with `{command_name()} up`, or set EVOMESH_URL."
             ) from error
+
+    def _document(self, response: httpx2.Response) -> Any:
+        try:
+            response.read()
+            return response.json()
         except ValueError as error:
             raise Unavailable(
                 f"{self._url} answered with HTTP {response.status_code}, and not as a coordinator."
             ) from error
-        if response.is_error:
-            raise (Unavailable if response.status_code == 503 else EvomeshError)(document.get("detail", document))
-        return document

@@ -61,16 +61,21 @@ def print_summary(status: Status) -> None:
         ("Weights from", config["from_run"]),
         ("Steps", status["total_epochs"] and steps),
         ("Success", _success(status)),
-        ("Gate", (published.get("gate") or {}).get("reason")),
         ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
-        ("Model", published and published.get("model_url", "not published")),
-        (
-            "Dataset",
-            published.get("repo_url") and f"{published['repo_url']} ({published['trajectory_count']} episodes)",
-        ),
+        *(publication_rows(published) if published else ()),
         *(("Warning", warning) for warning in status["warnings"]),
     ]
     print_table(row for row in rows if row[1])
+
+
+def publication_rows(published: dict[str, Any]) -> list[tuple[str, Any]]:
+    gate, dataset = published.get("gate") or {}, published.get("repo_url")
+    return [
+        ("Gate", gate and gate["reason"] + (" The operator overrode it." if gate["overridden"] else "")),
+        ("Model", published.get("model_url", "not published")),
+        ("Dataset", dataset and f"{dataset} ({published['trajectory_count']:,} episodes)"),
+        *(("Warning", warning) for warning in published.get("warnings") or ()),
+    ]
 
 
 def _success(status: Status) -> str | None:
@@ -91,7 +96,10 @@ def _settled(status: Status) -> bool:
 
 def _activity(status: Status) -> str:
     if status["status"] == "completed":
-        return "publishing" if status["publication"]["status"] == "pending" else "waiting for the publisher"
+        publication = status["publication"]
+        return (
+            publication["reason"] or "publishing" if publication["status"] == "pending" else "waiting for the publisher"
+        )
     if status["phase"] == "training" and "success_rate" in status["metrics"]:
         return f"training, {percent(status['metrics']['success_rate'])} success in the last step"
     return str(status["phase"])

@@ -63,7 +63,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     """start a mesh, and take one real run from an event to a published model"""
     run_id = f"demo-{uuid4().hex[:8]}"
     request = validate(TrainRequested, {"environment": "fetch", "training_run_id": run_id, "seed": arguments.seed})
-    mesh = LocalMesh(settings, 1, arguments.port_offset, say)
+    mesh = LocalMesh(settings.model_copy(update={"publish_to": "local"}), 1, arguments.port_offset, say)
     client = Client(mesh.urls["coordinator"])
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")

@@ -1,27 +1,12 @@
 """Types that several events share."""
 
-from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, StringConstraints
+from pydantic import ConfigDict, StringConstraints
 
-from evomesh.clock import as_utc
 from evomesh.validation import Strict
 
-
-def _parse_time(value: Any) -> Any:
-    return datetime.fromisoformat(value) if isinstance(value, str) else value
-
-
-def _to_utc(moment: datetime) -> datetime:
-    try:
-        return as_utc(moment)
-    except OverflowError as error:
-        raise ValueError("the time is out of range") from error
-
-
 Label = Annotated[str, StringConstraints(max_length=500)]
-Time = Annotated[datetime, BeforeValidator(_parse_time), AfterValidator(_to_utc)]
 Metrics = dict[str, float]
 
 
@@ -38,3 +23,7 @@ class Report(Payload):
     """Says what happened. Other systems send these too, with keys of their own."""
 
     model_config = ConfigDict(extra="allow")
+
+
+class Observation(Report):
+    """Any object will do."""

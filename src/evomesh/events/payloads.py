@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
-from evomesh.events.fields import Label, Metrics, Payload, Report, Time
+from evomesh.clock import Time
+from evomesh.events.fields import Label, Metrics, Observation, Payload, Report
 from evomesh.names import ArtifactKey, EnvironmentName, ModelName, RunId
 from evomesh.recipe import Recipe
 from evomesh.validation import Strict
@@ -114,15 +115,16 @@ class TrainCancelled(_Stopped):
 
 
 class PublishRequested(Payload):
-    """Asks to publish a completed run whose publication failed."""
+    """Asks to publish what the publisher's destination still lacks of a run."""
 
     subject = "agentgym.publish.requested.v1"
 
     training_run_id: RunId
+    override_gate: bool = Field(default=False, description="Publish weights that the gate refused. The card says so.")
 
 
 class PublishFailed(_Stopped):
-    """Nothing was published. The run's files are kept."""
+    """The publication is not complete. The run's files are kept."""
 
     subject = "agentgym.publish.failed.v1"
 
@@ -138,6 +140,8 @@ class Gate(Strict):
     trained: float = Field(description="The trained model's success rate.")
     tasks: int
     p_value: float
+    level: float = Field(description="The chance that a model which is no better passes, at most.")
+    overridden: bool = Field(description="Whether the weights went out although they did not pass.")
 
 
 class ModelPublished(Report):
@@ -149,11 +153,14 @@ class ModelPublished(Report):
     run_id: str | None = Field(default=None, description="The same as training_run_id.")
     model_id: str | None = Field(default=None, description="The base model.")
     model_url: str | None = Field(default=None, description="The trained weights.")
+    hf_id: str | None = Field(default=None, description="The weights' repository, if they are on the Hub.")
+    revision: str | None = Field(default=None, description="Their commit there.")
     dataset_id: str | None = None
     repo_url: str | None = Field(default=None, description="The dataset.")
     trajectory_count: int | None = None
     mean_reward: float | None = None
-    gate: Gate | None = None
+    gate: Gate | None = Field(default=None, description="Absent for a run that this mesh did not train.")
+    warnings: list[str] | None = None
     source: str | None = None
     timestamp: Time | None = None
 
@@ -166,7 +173,29 @@ class BenchmarkRequested(Report):
     training_run_id: RunId
     model_id: str | None = None
     repo_url: str | None = None
+    picture_url: str | None = Field(default=None, description="The learning curve, and before against after, as SVG.")
+    gate: Gate | None = None
     source: str | None = None
+
+
+class GeometryEvent(Observation):
+    """A step of an agent elsewhere. Those with one `session_id` (or `session`) make up one trajectory."""
+
+    subject = "geometry.event.v1"
+
+
+class TokenismGeometryEvent(Observation):
+    """The same as geometry.event.v1."""
+
+    subject = "tokenism.geometry.event.v1"
+
+
+class ModelDownloaded(Report):
+    """Another system has downloaded a model. It is only recorded."""
+
+    subject = "hf.model.downloaded.v1"
+
+    model_id: str
 
 
 class FitnessReported(Report):

@@ -40,6 +40,9 @@ TOPICS: Mapping[str, Topic] = MappingProxyType(
             Topic(payloads.ModelPublished, (PUBLISHER,)),
             Topic(payloads.BenchmarkRequested, (PUBLISHER,)),
             Topic(payloads.FitnessReported, (), (CONTROLLER,)),
+            Topic(payloads.GeometryEvent, (), (COORDINATOR,)),
+            Topic(payloads.TokenismGeometryEvent, (), (COORDINATOR,)),
+            Topic(payloads.ModelDownloaded, (), (COORDINATOR,)),
             Topic(payloads.EventRejected, SERVICES),
         )
     }

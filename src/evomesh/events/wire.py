@@ -8,10 +8,10 @@ from uuid import UUID
 from pydantic import Field
 from pydantic_core import to_json
 
-from evomesh.clock import now
+from evomesh.clock import Time, now
 from evomesh.errors import Invalid
-from evomesh.events.fields import Label, Payload, Time
-from evomesh.events.topics import find_topic
+from evomesh.events.fields import Label, Observation, Payload
+from evomesh.events.topics import TOPICS, find_topic
 from evomesh.validation import Strict, parse_json, shorten, validate
 
 # The broker's limit is 1 MiB, and a client whose headers take a message over it is disconnected.
@@ -73,10 +73,15 @@ def is_enveloped(document: Any) -> bool:
     return isinstance(document, dict) and "payload" in document and bool(document.keys() & {"topic", "version", "ts"})
 
 
+def _is_free_form(subject: str) -> bool:
+    """Its payload may have keys such as `payload` and `ts` of its own."""
+    return subject in TOPICS and issubclass(TOPICS[subject].model, Observation)
+
+
 def unwrap(subject: str, body: bytes) -> tuple[Envelope | None, Any]:
     """The envelope, if there is one, and the payload, not yet validated."""
     document = parse_json(body)
-    if not is_enveloped(document):
+    if not is_enveloped(document) or (_is_free_form(subject) and document.get("topic") != subject):
         return None, document
     envelope = validate(Envelope, document)
     if envelope.topic != subject:

@@ -107,6 +107,8 @@ class LocalMesh:
 
     def _environment(self, port: int) -> dict[str, str]:
         environment = {"NATS_URL": self.nats_url, "EVOMESH_HOST": _LOOPBACK, "EVOMESH_PORT": str(port)}
+        if self._settings.publish_to:
+            environment["EVOMESH_PUBLISH_TO"] = self._settings.publish_to
         if self._workers > 1 and "OMP_NUM_THREADS" not in os.environ:  # threads that fight for a core spin
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             environment["OMP_NUM_THREADS"] = str(max(1, cores // self._workers))

@@ -69,14 +69,14 @@ class Courier:
         await puller.subscribe()
         while True:
             messages = await puller.fetch()
-            deliveries = [_delivery(message) for message in messages]
+            deliveries = [delivery_of(message) for message in messages]
             outcomes = await patiently(partial(self._mailbox.receive, subject, deliveries, self.handlers[subject]))
             for message, outcome in zip(messages, outcomes, strict=True):
                 self._received.labels(subject, outcome).inc()
                 await message.ack()
 
 
-def _delivery(message: Msg) -> Delivery:
+def delivery_of(message: Msg) -> Delivery:
     stored = message.metadata
     try:
         header_id = str(UUID((message.headers or {}).get(ID_HEADER, "")))

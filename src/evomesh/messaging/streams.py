@@ -12,7 +12,7 @@ from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from evomesh.clock import now
 from evomesh.errors import Unavailable
-from evomesh.events.topics import TOPICS, ServiceName, any_version
+from evomesh.events.topics import TOPICS, any_version
 
 OUR_STREAM = "EVOMESH"
 RETENTION = timedelta(days=7)  # of our stream, and of sent events in an outbox
@@ -28,8 +28,8 @@ class Route:
     filter: str  # takes in other versions of the subject where it can, so that they are rejected and not lost
 
 
-def consumer_name(service: ServiceName, subject: str) -> str:
-    return f"evomesh-{service}-{subject.replace('.', '-')}"
+def consumer_name(reader: str, subject: str) -> str:
+    return f"evomesh-{reader}-{subject.replace('.', '-')}"
 
 
 def covers(pattern: str, subject: str) -> bool:
@@ -94,15 +94,21 @@ async def ensure_consumers(
     for subject, topic in TOPICS.items():
         route = routes[subject]
         for service in topic.consumers:
-            name = consumer_name(service, subject)
-            try:
-                info = await jetstream.consumer_info(route.stream, name)
-            except NotFoundError:
-                try:
-                    info = await jetstream.add_consumer(route.stream, _consumer(name, route, since.get(subject)))
-                except APIError as error:
-                    raise Unavailable(f"The stream {route.stream} refuses {name}: {error.description}") from error
-            created[subject] = info.created
+            created[subject] = await ensure_consumer(
+                jetstream, consumer_name(service, subject), route, since.get(subject)
+            )
+    return created
+
+
+async def ensure_consumer(jetstream: JetStreamContext, name: str, route: Route, since: datetime | None) -> datetime:
+    try:
+        info = await jetstream.consumer_info(route.stream, name)
+    except NotFoundError:
+        try:
+            info = await jetstream.add_consumer(route.stream, _consumer(name, route, since))
+        except APIError as error:
+            raise Unavailable(f"The stream {route.stream} refuses {name}: {error.description}") from error
+    created: datetime = info.created
     return created
 
 

@@ -88,6 +88,13 @@ class Process:
         return Response(generate_latest(self.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
+def degraded(health: dict[str, Any], *problems: str | None) -> dict[str, Any]:
+    """Add the problems with which a process can go on."""
+    if health["status"] == "unhealthy" or not any(problems):
+        return health
+    return health | {"status": "degraded", "reason": " ".join(filter(None, (health.get("reason"), *problems)))}
+
+
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -129,5 +136,5 @@ def _start_logging(role: Role, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(formatter)
     logging.basicConfig(level=level, handlers=[handler])
-    for chatty in ("uvicorn", "alembic", "httpx2", "httpcore2"):
+    for chatty in ("uvicorn", "alembic", "httpx2", "httpcore2", "httpx", "httpcore"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -20,7 +20,7 @@ from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
 from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
 from evomesh.messaging.rpc import Responder
 from evomesh.runtime.chore import Chore
-from evomesh.runtime.process import Process
+from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
 from evomesh.tasks import Job
 
@@ -68,9 +68,7 @@ class Service(Process):
         except (Unavailable, TimeoutError) as error:
             reason = str(error) or "The database does not answer"
             return health | {"status": "unhealthy", "reason": reason, "database": "disconnected"}
-        if health["status"] == "ok" and (refusal := self._courier.relay.problem):
-            health |= {"status": "degraded", "reason": refusal}
-        return health | {"database": "connected"}
+        return degraded(health | {"database": "connected"}, self._courier.relay.problem)
 
     async def _count_unsent(self) -> None:
         unsent = select(func.count()).where(self.mailbox.tables.outbox.c.sent_to.is_(None))

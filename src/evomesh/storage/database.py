@@ -51,6 +51,10 @@ class Database:
         """Run the function in a transaction, which commits unless it raises."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
 
+    def wait(self, work: Callable[[Connection], T]) -> T:
+        """The same, for long work that has a thread of its own."""
+        return self._thread.submit(self._transact, work).result()
+
     def migrate(self, versions: Path, prefix: str, version_table: str) -> None:
         """Not in the thread: Alembic keeps its state in globals."""
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import httpx2
 import torch
-from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+import yaml
+from huggingface_hub import HfApi, constants, hf_hub_download, metadata_load, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -27,6 +28,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGE_MODEL, _LARGE_PARAMETERS = "Qwen/Qwen3-8B", 8_200_000_000
 
 _SMALL_FILES = (
+    "README.md",
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -46,6 +48,19 @@ class BaseModelFiles:
     name: str
     folder: Path
     revision: str | None = None  # the Hub's commit; a local model has none
+
+    def licence(self) -> dict[str, str]:
+        """What its card says, if it has one that can be read."""
+        try:
+            metadata = metadata_load(self.folder / "README.md") or {}
+        except (OSError, ValueError, yaml.YAMLError):
+            return {}
+        keys = "license", "license_name", "license_link"
+        found = {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
+        link = found.pop("license_link", "")
+        if link and "://" not in link and self.revision:  # a file in its own repository
+            link = f"https://huggingface.co/{self.name}/blob/{self.revision}/{link}"
+        return found | ({"license_link": link} if link.startswith("https://") else {})
 
 
 def default_model() -> str:

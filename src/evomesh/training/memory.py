@@ -34,6 +34,7 @@ def budget(parameters: int, recipe: Recipe) -> int:
 def needed(parameters: int, recipe: Recipe) -> int:
     # With all weights: those, their gradients, Adam's two moments, and the reference for the KL penalty.
     copies = 4 + bool(recipe.kl_coef) if recipe.tune == "all" else 1.1
+    copies += recipe.merge and hardware.device().type == "cpu"  # merging loads the base again
     return int(copies * parameters * weights_dtype(recipe).itemsize) + budget(parameters, recipe)
 
 

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -26,7 +27,7 @@ _ADAPTER = "adapter_model.safetensors"
 class Policy:
     def __init__(self, base: BaseModelFiles, recipe: Recipe, start: Path | None = None) -> None:
         """`start` is a checkpoint of another run, to begin from in place of the base model."""
-        self._base = base
+        self._base, self._merge = base, recipe.merge
         self.model = _load(base.folder, memory.weights_dtype(recipe), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
         self.chat = Chat(tokenizer, _stop_ids(base.name, self.model, tokenizer))
@@ -82,8 +83,18 @@ class Policy:
 
     def export(self, folder: Path) -> None:
         """The weights with the tokenizer, which holds the chat template that they were trained with."""
-        self.save(folder)
+        (self._save_merged if self._merge else self.save)(folder)
         self.chat.tokenizer.save_pretrained(folder)
+
+    def _save_merged(self, folder: Path) -> None:
+        """Into a second copy of the base, on the CPU: the engine has taken over the layers of the first."""
+        base = _load(self._base.folder, hardware.precision(), torch.device("cpu"))
+        base.generation_config = GenerationConfig()  # saving refuses many that load
+        with TemporaryDirectory() as adapter:
+            self.save(Path(adapter))
+            adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+        adapted.merge_and_unload().save_pretrained(folder)
+        self._generation.to_json_file(folder / "generation_config.json")
 
 
 def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:

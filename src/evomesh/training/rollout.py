@@ -17,7 +17,7 @@ from evomesh.clock import now
 from evomesh.environments.base import Environment, Message, Task
 from evomesh.training.policy import Policy
 from evomesh.training.sampling import Sampling, Turn
-from evomesh.trajectory import Ending
+from evomesh.trajectories.record import Ending
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Rollout:
     sample: int
     seed: str
     messages: list[Message] = field(default_factory=list)
+    prompt_length: int = 0  # the messages that the environment opened with
     turns: list[Turn] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
     turn_rewards: list[float] = field(default_factory=list)
@@ -153,6 +154,7 @@ class _Table:
         try:
             episode = rules.environment.episode(rollout.task)
             rollout.messages = await self._ask(episode.reset())
+            rollout.prompt_length = len(rollout.messages)
             for _ in range(rules.horizon):
                 rollout.replies.append(reply := await self._sample(rollout))
                 rollout.messages.append({"role": "assistant", "content": reply})

@@ -17,7 +17,7 @@ from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.reports import Drought, summarize
 from evomesh.training.rollout import Rollout, Rules, play
 from evomesh.training.sampling import Sampling, Turn
-from evomesh.trajectory import Trajectory
+from evomesh.trajectories.record import Trajectory
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_STEPS = 3

@@ -1,0 +1,73 @@
+"""The stored jobs: which is next, and what became of each."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import Connection, insert, select, update
+
+from evomesh.clock import now
+from evomesh.events.wire import Origin
+from evomesh.publications import JobState
+from hf_publisher.tables import Job, jobs
+
+_SEEN_AS = {"repeated": "published", "refused": "failed"}
+
+
+def add(sql: Connection, run_id: str | None, request: dict[str, Any], origin: Origin, *, requested: bool) -> None:
+    """A job goes by the id of the event that asked for it."""
+    job_id = origin.parent_id or str(uuid4())
+    if sql.scalar(select(jobs.c.number).where(jobs.c.id == job_id)) is None:
+        row = {"id": job_id, "run_id": run_id, "requested": requested, "request": request, **vars(origin)}
+        fresh = {"status": "pending", "failures": 0, "own_run": False, "not_before": now(), "created_at": now()}
+        sql.execute(insert(jobs).values(row | fresh))
+
+
+def due(sql: Connection) -> Job | None:
+    """A job waits for an earlier one of its run that has written something and not yet said so."""
+    earlier = jobs.alias()
+    unsaid = select(earlier.c.run_id).where(
+        earlier.c.status == "pending", earlier.c.result.is_not(None), earlier.c.number != jobs.c.number
+    )
+    ready = (
+        jobs.c.status == "pending",
+        jobs.c.not_before <= now(),
+        ~unsaid.where(earlier.c.run_id == jobs.c.run_id).exists(),
+    )
+    return sql.execute(select(jobs).where(*ready).order_by(jobs.c.number).limit(1)).first()
+
+
+def change(sql: Connection, job: Job, **values: Any) -> Job:
+    return sql.execute(update(jobs).where(jobs.c.number == job.number).values(values).returning(jobs)).one()
+
+
+def postpone(sql: Connection, job: Job, seconds: float, reason: str | None, *, failed: bool) -> None:
+    change(sql, job, not_before=now() + timedelta(seconds=seconds), reason=reason, failures=job.failures + failed)
+
+
+def history(sql: Connection, run_id: str, *, own_run: bool) -> Sequence[Job]:
+    """The jobs that tried to publish the run, and are over. The newest first."""
+    tried = jobs.c.run_id == run_id, jobs.c.own_run == own_run, jobs.c.status.in_(("published", "failed"))
+    return sql.execute(select(jobs).where(*tried).order_by(jobs.c.number.desc())).all()
+
+
+def state_of_job(sql: Connection, job_id: str) -> JobState:
+    """An event may still be on its way here."""
+    return _state(sql.execute(select(jobs).where(jobs.c.id == job_id)).first())
+
+
+def state_of_run(sql: Connection, run_id: str) -> JobState:
+    over = history(sql, run_id, own_run=True)
+    waiting = sql.execute(select(jobs).where(jobs.c.run_id == run_id, jobs.c.status == "pending")).all()
+    published = [job for job in over if job.status == "published"]
+    return _state(next(iter([*published, *(job for job in waiting if job.requested), *over, *waiting]), None))
+
+
+def _state(job: Job | None) -> JobState:
+    if job is None:
+        return JobState(status="pending")
+    event = None if job.status == "pending" else job.result
+    return JobState.model_validate(
+        {"status": _SEEN_AS.get(job.status, job.status), "reason": job.reason, "event": event}
+    )

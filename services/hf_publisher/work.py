@@ -1,0 +1,118 @@
+"""What a job has to do, and doing it. For a run of this mesh, the coordinator's record counts, and no event."""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import NAMESPACE_URL, UUID, uuid5
+
+from pydantic import TypeAdapter, ValidationError
+
+from evomesh.clock import now
+from evomesh.errors import Invalid, NotFound
+from evomesh.events.topics import COORDINATOR, PUBLISHER
+from evomesh.messaging.rpc import call
+from evomesh.names import ModelName
+from evomesh.publications import DatasetOrder, Query, Select, Selection
+from evomesh.runs import RunRecord, RunRef
+from evomesh.runtime.service import Service
+from evomesh.storage.artifacts import Artifacts
+from evomesh.trajectories.record import digest
+from hf_publisher import jobs
+from hf_publisher.destination import Destination, refuse_foreign, repository_named, repository_of_run
+from hf_publisher.publication import Press
+from hf_publisher.redaction import Redactor
+from hf_publisher.tables import Job
+
+_MODEL_NAME: TypeAdapter[str] = TypeAdapter(ModelName)
+_REPORTED = ("training_run_id", "environment", "population_id", "fitness_metrics", "epoch", "generation")
+
+
+class NothingToDo(Exception):
+    """With a result, that is published already. With a reason, the sender is told it."""
+
+    def __init__(self, reason: str | None = None, result: dict[str, Any] | None = None) -> None:
+        self.reason, self.result = reason, result
+
+
+class Work:
+    def __init__(self, service: Service, destination: Destination) -> None:
+        self._service, self._destination, settings = service, destination, service.settings
+        secrets = [secret.get_secret_value() for secret in (settings.hf_token, settings.supabase_key) if secret]
+        self._press = Press(Artifacts(settings.home), destination, Redactor(os.environ, secrets))
+
+    async def record_of(self, job: Job) -> RunRecord | None:
+        with suppress(NotFound):
+            if job.run_id:
+                found = await call(self._service.bus, COORDINATOR, "record", RunRef(run_id=job.run_id))
+                return RunRecord.model_validate(found)
+        return None
+
+    async def do(self, job: Job, run: RunRecord | None) -> dict[str, Any]:
+        """Writes the repositories, and returns what is to be announced."""
+        if job.run_id is None:
+            return await self._named_dataset(job, DatasetOrder.model_validate(job.request))
+        if run and (run.status != "completed" or run.publish == "none"):
+            reason = f"The run is {run.status}." if run.status != "completed" else "The run asked to publish nothing."
+            raise NothingToDo(reason if job.requested else None)
+
+        history = await self._service.database.run(partial(jobs.history, run_id=job.run_id, own_run=bool(run)))
+        published = [one for one in history if one.status == "published"]
+        if not job.requested and (history if run else published):
+            raise NothingToDo
+        # An override holds when the publication goes on to another destination.
+        override = any(one.request.get("override_gate") for one in (job, *published) if one.requested)
+        here = next((one for one in published if one.destination == self._destination.kind), None)
+        if here and not (run and override and run.publish != "dataset" and "model_url" not in here.result):
+            raise NothingToDo(result=here.result)
+
+        if run and run.result:
+            facts = await asyncio.to_thread(self._press.run, run, override_gate=override)
+            facts |= {"model_id": run.base_model, "mean_reward": run.result["mean_reward"]}
+        else:
+            reports = (one.request for one in (job, *published, *history) if not one.requested)
+            facts = await self._other_run(job, next(reports, {}))
+        return (
+            facts
+            | dict.fromkeys(("training_run_id", "run_id"), job.run_id)
+            | {"source": PUBLISHER, "timestamp": now().isoformat()}
+        )
+
+    async def _other_run(self, job: Job, report: dict[str, Any]) -> dict[str, Any]:
+        """Another trainer's run, or one that was imported. There are no weights."""
+        named = report.get("trajectory_ids") or []
+        ids = [UUID(one) for one in named if re.fullmatch(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}", one)]
+        query = Query(ids=ids) if named else Query(run_id=job.run_id)
+        selection = await self._select(
+            job, query, "This mesh did not train the run, and holds none of its trajectories."
+        )
+        said = {key: report[key] for key in _REPORTED if report.get(key) is not None}
+        with suppress(ValidationError):  # a path on its machine is nobody's business
+            said["model_id"] = _MODEL_NAME.validate_python(report.get("model_id"))
+
+        owner = uuid5(NAMESPACE_URL, digest(job.run_id, query.model_dump_json()))
+        repository = await asyncio.to_thread(repository_of_run, self._destination, job.run_id, owner)
+        facts = await asyncio.to_thread(self._press.selection, repository, owner, selection, said)
+        reward = (report.get("fitness_metrics") or {}).get("avg_reward", report.get("mean_reward"))
+        warnings = _skipped(len(named) - len(ids), selection.missing)
+        return facts | {"model_id": report.get("model_id"), "mean_reward": reward, "warnings": warnings}
+
+    async def _named_dataset(self, job: Job, order: DatasetOrder) -> dict[str, Any]:
+        repository = repository_named(self._destination, order.name)
+        selection = await self._select(job, order.query, "There is no such trajectory to publish.")
+        await asyncio.to_thread(refuse_foreign, self._destination, repository)
+        facts = await asyncio.to_thread(self._press.selection, repository, order.job, selection, {}, order.private)
+        return facts | {"warnings": _skipped(0, selection.missing)}
+
+    async def _select(self, job: Job, query: Query, if_none: str) -> Selection:
+        found = await call(self._service.bus, COORDINATOR, "select", Select(job=job.id, query=query))
+        if not (selection := Selection.model_validate(found)).parts:
+            raise Invalid(if_none)
+        return selection
+
+
+def _skipped(malformed: int, missing: int) -> list[str]:
+    counts = {"are not UUIDs": malformed, "were not found": missing}
+    return [f"Trajectory ids that {why} are skipped: {count}." for why, count in counts.items() if count]

@@ -1,0 +1,74 @@
+"""The routes for datasets and publications. The publisher does the work."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+from uuid import UUID, uuid4
+
+from fastapi import APIRouter, Depends
+from sqlalchemy import func, select
+
+from evomesh.errors import Invalid, Unavailable
+from evomesh.events.topics import PUBLISHER
+from evomesh.messaging.rpc import call
+from evomesh.publications import DatasetOrder, JobRef, JobState, Query
+from evomesh.validation import validate
+from rl_coordinator.bodies import json_value
+from rl_coordinator.tables import publications
+from rl_coordinator.trajectory_routes import count
+
+if TYPE_CHECKING:
+    from rl_coordinator.service import Coordinator
+
+_WAIT_SECONDS = 600
+
+
+def router(coordinator: "Coordinator") -> APIRouter:
+    routes = APIRouter(prefix="/agentgym")
+
+    @routes.get("/publications/{job}")
+    async def publication(job: UUID) -> JobState:
+        """What became of the `publish.requested` with this id."""
+        return JobState.model_validate(await call(coordinator.bus, PUBLISHER, "job", JobRef(job=job)))
+
+    @routes.post("/dataset/publish")
+    async def publish_dataset(
+        ids: Annotated[Any, Depends(json_value)],
+        dataset_name: str,
+        session_id: str = "",
+        run_id: str = "",
+        private: bool | None = None,
+    ) -> Any:
+        """The body is an array of trajectory ids. With no ids, session or run, it takes all that are unpublished."""
+        named = session_id or run_id
+        query = {"ids": (ids or None) if named else ids, "session_id": session_id or None, "run_id": run_id or None}
+        order = DatasetOrder(job=uuid4(), name=dataset_name, private=private, query=validate(Query, query))
+        await call(coordinator.bus, PUBLISHER, "dataset", order)
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while (state := await publication(order.job)).status == "pending":
+            if state.reason or time.monotonic() > deadline:
+                where = f"/agentgym/publications/{order.job}"
+                raise Unavailable(f"{state.reason or 'It takes long.'} The publisher goes on with it: see {where}.")
+            await asyncio.sleep(0.2)
+        if state.event is None:
+            raise Invalid(state.reason)
+        return state.event
+
+    @routes.get("/datasets")
+    async def datasets() -> Any:
+        """The newest first, each as it was last published."""
+        latest = select(func.max(publications.c.number)).where(publications.c.repo_url.is_not(None))
+        query = select(publications.c.facts, publications.c.created_at).order_by(publications.c.number.desc())
+        query = query.where(publications.c.number.in_(latest.group_by(publications.c.repo_url)))
+        rows = [
+            {key: facts[key] for key in ("dataset_id", "repo_url", "trajectory_count")} | {"created_at": created_at}
+            for facts, created_at in await coordinator.database.run(lambda sql: sql.execute(query).all())
+        ]
+        return {"datasets": rows, "count": len(rows)}
+
+    @routes.get("/stats")
+    def stats() -> Any:
+        links = {"nats_connected": not coordinator.bus.problem, "supabase_connected": coordinator.supabase_connected()}
+        return links | count(coordinator.catalogue)
+
+    return routes

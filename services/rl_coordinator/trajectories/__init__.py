@@ -1,0 +1,1 @@
+"""All trajectories that the mesh holds. This code blocks, and runs in threads."""

@@ -1,0 +1,94 @@
+"""Choosing the trajectories to export. The database gets short questions, so that it stays free for other work."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from pydantic import Field
+from sqlalchemy import ColumnElement, FromClause, Select, exists, func, select
+
+from evomesh.batching import batched
+from evomesh.environments.base import Split
+from evomesh.errors import NotFound
+from evomesh.trajectories.forms import Form, Format, encode, rows_in
+from evomesh.validation import Strict
+from rl_coordinator.tables import trajectories
+from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry
+
+_STRIDE = 2000
+_NONE_FOUND = {
+    "rows": "No trajectory matches.",
+    "sft": "No trajectory matches. The sft form takes episodes with a reply that did not fail.",
+    "dpo": "No pair matches. The dpo form needs episodes with one prompt, other replies and other rewards.",
+}
+
+
+class Export(Strict):
+    form: Form = "rows"
+    format: Format = "jsonl"
+    run_id: str | None = None
+    split: Split | None = Field(default=None, description="For sft and dpo, train unless given.")
+    min_reward: float | None = None
+    max_reward: float | None = None
+
+
+def export(catalogue: Catalogue, request: Export) -> Iterator[bytes]:
+    """Raises here, and not in mid-stream, when there is nothing to export."""
+    catalogue.catch_up()
+    if request.form == "dpo":
+        entries = _pairs(catalogue, request)
+    else:
+        entries = scan(catalogue, ENTRIES.where(*_conditions(trajectories, request)), request.run_id)
+    rows = rows_in(request.form, (trajectory for _, trajectory in catalogue.load(entries)))
+    if (first := next(rows, None)) is None:
+        raise NotFound(_NONE_FOUND[request.form])
+    return encode(chain([first], rows), request.form, request.format)
+
+
+def scan(catalogue: Catalogue, query: Select[*tuple[Any, ...]], run_id: str | None) -> Iterator[Entry]:
+    """Oldest first, up to what is there now."""
+    number, within = trajectories.c.number, [trajectories.c.run_id == run_id] if run_id else []
+    first, last = (catalogue.entries(select(end(number)).where(*within))[0][0] or 0 for end in (func.min, func.max))
+    for start in range(first, last + 1, _STRIDE):
+        stride = number.between(start, min(start + _STRIDE - 1, last))
+        yield from catalogue.entries(query.where(stride, *within).order_by(number))
+
+
+def _conditions(table: FromClause, request: Export) -> Iterator[ColumnElement[bool]]:
+    split = request.split or (None if request.form == "rows" else "train")
+    if split:
+        yield table.c.split == split
+    if split == "train":
+        yield ~held_out(table)
+    if request.min_reward is not None:
+        yield table.c.reward >= request.min_reward
+    if request.max_reward is not None:
+        yield table.c.reward <= request.max_reward
+    if request.form != "rows":
+        yield table.c.usable
+    if request.form == "sft" and request.min_reward is None and request.max_reward is None:
+        yield table.c.success.is_not(False)
+
+
+def held_out(table: FromClause) -> ColumnElement[bool]:
+    """Whether any episode with this prompt is: a copy that lost its label on the way is held out all the same."""
+    other = trajectories.alias()
+    return exists().where(other.c.prompt == table.c.prompt, other.c.split.in_(("validation", "test"))).correlate(table)
+
+
+def _pairs(catalogue: Catalogue, request: Export) -> Iterator[Entry]:
+    """The best and then the worst of each group."""
+
+    def extreme(*, best: bool) -> ColumnElement[Any]:
+        other = trajectories.alias()
+        group = other.c.siblings == trajectories.c.siblings, other.c.reward.is_not(None), *_conditions(other, request)
+        order = (column.desc() if best else column for column in (other.c.reward, other.c.number))
+        return select(other.c.number).where(*group).order_by(*order).limit(1).correlate(trajectories).scalar_subquery()
+
+    leaders = ENTRIES.add_columns(extreme(best=False).label("worst")).where(trajectories.c.number == extreme(best=True))
+    for page in batched(scan(catalogue, leaders, request.run_id), 500):
+        found = catalogue.entries(ENTRIES.where(trajectories.c.number.in_([best.worst for best in page])))
+        by_number = {entry.number: entry for entry in found}
+        for best in page:
+            if best.reward > by_number[best.worst].reward:
+                yield from (best, by_number[best.worst])

@@ -1,0 +1,110 @@
+"""The routes for trajectories: looking at them, bringing them in and taking them out."""
+
+import asyncio
+import gzip
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Annotated, Any
+from uuid import UUID
+
+from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi.responses import Response, StreamingResponse
+from pydantic_core import to_json
+from sqlalchemy import func, select
+
+from evomesh.errors import NotFound
+from evomesh.trajectories.importing import Labels, read_trajectories
+from evomesh.trajectories.shards import as_line
+from evomesh.validation import shorten, validate
+from rl_coordinator.bodies import chunks
+from rl_coordinator.record.rows import trajectory_row
+from rl_coordinator.record.tables import TRAJECTORIES
+from rl_coordinator.tables import trajectories
+from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
+from rl_coordinator.trajectories.exports import Export, export
+from rl_coordinator.trajectories.sessions import session_uuid
+
+_MEDIA_TYPES = {"jsonl": "application/x-ndjson", "parquet": "application/vnd.apache.parquet"}
+
+
+def router(catalogue: Catalogue, uploads: Path) -> APIRouter:
+    routes = APIRouter(prefix="/agentgym/trajectories")
+
+    @routes.get("")
+    def listing(
+        session_id: str = "",
+        run_id: str = "",
+        unpublished_only: bool = False,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> Response:
+        """The newest first."""
+        catalogue.catch_up()
+        filters = (
+            (session_id, trajectories.c.session_id == session_uuid(session_id)),
+            (run_id, trajectories.c.run_id == run_id),
+            (unpublished_only, trajectories.c.publication.is_(None)),
+        )
+        query = ENTRIES.where(*(condition for given, condition in filters if given))
+        entries = catalogue.entries(query.order_by(trajectories.c.number.desc()).limit(limit))
+        rows = [trajectory_row(*loaded) for loaded in catalogue.load(entries)]
+        return Response(to_json({"trajectories": rows, "count": len(rows)}), media_type="application/json")
+
+    @routes.get("/stats")
+    def stats() -> Any:
+        return count(catalogue)
+
+    @routes.post("/import")
+    async def import_(request: Request) -> Any:
+        """The body is the file. With one bad row, none is stored."""
+        labels = validate(Labels, dict(request.query_params))
+        uploads.mkdir(exist_ok=True)  # on disk, which the system's folder for these may not be
+        with TemporaryFile(dir=uploads) as file, TemporaryFile(dir=uploads) as spool:
+            async for chunk in chunks(request):
+                file.write(chunk)
+            file.seek(0)
+            return await asyncio.to_thread(_import, catalogue, file, spool, labels)
+
+    @routes.get("/export")
+    def export_(request: Request, min_reward: float | None = None, max_reward: float | None = None) -> Response:
+        """Takes `form` (rows, sft, dpo), `format` (jsonl, parquet), `run_id` and `split` too."""
+        wanted = validate(Export, {**request.query_params, "min_reward": min_reward, "max_reward": max_reward})
+        return StreamingResponse(export(catalogue, wanted), media_type=_MEDIA_TYPES[wanted.format])
+
+    @routes.get("/{trajectory_id}")
+    def one(trajectory_id: str) -> Any:
+        try:
+            wanted = str(UUID(trajectory_id))
+        except ValueError as error:
+            raise HTTPException(400, f"{shorten(trajectory_id, 100)!r} is not a UUID.") from error
+        catalogue.catch_up()
+        for loaded in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == wanted))):
+            return trajectory_row(*loaded)
+        for row in catalogue.supabase.find(TRAJECTORIES, "id", [wanted]) if catalogue.supabase else ():
+            return row
+        raise NotFound(f"There is no trajectory {wanted}.")
+
+    return routes
+
+
+def count(catalogue: Catalogue) -> dict[str, int]:
+    catalogue.catch_up()
+    sums = select(func.count(), func.sum(trajectories.c.event_count), func.count(trajectories.c.publication))
+    total, events, published = catalogue.entries(sums)[0]
+    return {
+        "total_trajectories": total,
+        "total_events": events or 0,
+        "unpublished_count": total - published,
+        "published_count": published,
+    }
+
+
+def _import(catalogue: Catalogue, file: IO[bytes], spool: IO[bytes], labels: Labels) -> dict[str, int]:
+    rows = 0
+    with gzip.open(spool, "wb", compresslevel=1) as checked:
+        for trajectory in read_trajectories(file, labels):
+            checked.write(f"{trajectory.id} ".encode() + as_line(trajectory))
+            rows += 1
+    spool.seek(0)
+    with gzip.open(spool) as checked:
+        added = catalogue.add((id_.decode(), line) for id_, line in (both.split(b" ", 1) for both in checked))
+    return {"rows": rows, "added": added, "known": rows - added}

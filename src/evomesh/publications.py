@@ -1,0 +1,60 @@
+"""What the coordinator and the publisher say to each other about publications."""
+
+from typing import Any, Literal
+from uuid import UUID
+
+from pydantic import BaseModel
+
+from evomesh.environments.base import Split
+from evomesh.names import ArtifactKey
+
+
+class Query(BaseModel):
+    """Trajectories by their ids, else by session or run. With none of these, all that are still unpublished."""
+
+    ids: list[UUID] | None = None
+    session_id: str | None = None
+    run_id: str | None = None
+
+
+class Select(BaseModel):
+    job: UUID  # asking again under one id gets the same selection
+    query: Query
+
+
+class Part(BaseModel):
+    split: Split
+    key: ArtifactKey
+    episodes: int
+
+
+class Selection(BaseModel):
+    """Copies of the trajectories that were asked for. They last until the job is settled."""
+
+    parts: list[Part]
+    missing: int
+
+
+class Settlement(BaseModel):
+    """A job is over."""
+
+    job: UUID
+    own_run: str | None  # a run of this mesh, whose batches were published in place of a selection
+    facts: dict[str, Any] | None  # what was published, if anything
+
+
+class DatasetOrder(BaseModel):
+    job: UUID
+    name: str
+    private: bool | None
+    query: Query
+
+
+class JobRef(BaseModel):
+    job: UUID
+
+
+class JobState(BaseModel):
+    status: Literal["pending", "published", "failed"]
+    reason: str | None = None  # why it failed, or why it waits
+    event: dict[str, Any] | None = None

@@ -1,0 +1,122 @@
+"""From a file's rows to trajectories: our own, Youtu-agent's, and plain OpenAI `messages`."""
+
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+from uuid import UUID
+
+from pydantic import ValidationError
+
+from evomesh.environments.base import Message, Split
+from evomesh.errors import Invalid
+from evomesh.names import EnvironmentName, RunId
+from evomesh.text import storable
+from evomesh.trajectories.files import read_rows
+from evomesh.trajectories.messages import SYSTEM_ROLES, decoded, read_messages, read_tools, text_of
+from evomesh.trajectories.record import Trajectory, digest
+from evomesh.trajectories.shards import as_line
+from evomesh.validation import Strict, shorten, validate
+
+_OURS = {"id", "split", "task_id", "prompt_length"}
+_SPLITS = {"training": "train", "testing": "test"} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
+# Without these a row would be trained on wrongly. Another program may mean something else by any other name.
+_ESSENTIAL = {"split", "reward", "success"}
+
+
+class Labels(Strict):
+    """For the rows that don't say."""
+
+    run_id: RunId | None = None
+    environment: EnvironmentName | None = None
+    split: Split | None = None
+
+
+def read_trajectories(file: IO[bytes], labels: Labels) -> Iterator[Trajectory]:
+    defaults, found = labels.model_dump(exclude_none=True), False
+    for place, value in read_rows(file):
+        inner = _wrapped_rows(value)
+        for number, row in enumerate(inner or [value], 1):
+            try:
+                yield _trajectory(row, defaults)
+            except Invalid as error:
+                raise Invalid(f"{place}{f', row {number}' if inner else ''}: {error}") from error
+            except (RecursionError, ValueError) as error:
+                raise Invalid(f"{place}: the row is nested too deeply") from error
+            found = True
+    if not found:
+        raise Invalid("The file has no rows.")
+
+
+def _wrapped_rows(value: Any) -> list[Any] | None:
+    """As in {"data": [...]}."""
+    if not isinstance(value, dict) or _is_row(value):
+        return None
+    lists = [rows for rows in value.values() if isinstance(rows, list) and rows and _is_row(rows[0])]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"messages", "query"})
+
+
+def _trajectory(given: Any, defaults: dict[str, Any]) -> Trajectory:
+    if not isinstance(given, dict):
+        raise Invalid("a row must be a JSON object")
+    row = {key: value for key, value in storable(given).items() if value is not None}
+    ours = row.keys() >= _OURS
+    messages, tools = _conversation(row, may_be_empty=ours), read_tools(row.pop("tools", None))
+    if isinstance(split := row.get("split"), str):
+        row["split"] = _SPLITS.get(split.strip().lower(), split.strip().lower())
+    unsaid = [key for key in (*_ESSENTIAL, "error") if row.get(key) == ""]
+    fields = {key: value for key, value in row.items() if key not in unsaid} | {"messages": messages, "tools": tools}
+    fields |= {key: decoded(fields[key]) for key in ("task", "reward_parts", "metadata") if key in fields}
+    trajectory = _checked(fields, defaults, lenient=False) if ours else _foreign(fields, defaults)
+    return Trajectory.model_validate_json(as_line(trajectory))  # what is stored must read back
+
+
+def _conversation(row: dict[str, Any], *, may_be_empty: bool) -> list[Message]:
+    messages = read_messages(row.pop("messages", None))
+    if not messages and isinstance(row.get("query"), str):
+        messages = [{"role": "user", "content": row["query"]}]  # a task that failed before any reply
+    if not messages and not may_be_empty:
+        keys = shorten(", ".join(row), 200) or "nothing else"
+        raise Invalid(f"messages: required, as a list of objects with `role` and `content` (the row has {keys})")
+    if isinstance(row.get("system_prompt"), str):
+        system, opening = row.pop("system_prompt"), messages[0] if messages else {}
+        if system and opening.get("role") not in SYSTEM_ROLES:
+            messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
+def _foreign(fields: dict[str, Any], defaults: dict[str, Any]) -> Trajectory:
+    """Its id comes from its content, since another program's `id` may well be the task's."""
+    messages = fields["messages"]
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    length = replies[0] if replies else len(messages)
+    derived = {
+        "task_id": digest(fields["tools"], messages[:length])[:16],
+        "task": {"query": fields["query"]} if "query" in fields else {},
+        "final_output": text_of(messages[replies[-1]].get("content")) or None if replies else None,
+        "ending": "error" if fields.get("error") else None,
+    }
+    said = {key: value for key, value in fields.items() if key != "id" and (key != "query" or "task" in fields)}
+    if not said.get("error"):
+        said.pop("error", None)
+    for key in said.keys() & {"task_id", "run_id", "error"}:
+        said[key] = said[key] if isinstance(said[key], str) else json.dumps(said[key], ensure_ascii=False)
+    fixed = {"id": UUID(digest(fields), version=5), "prompt_length": length}
+    source = {"source_id": fields["id"]} if "id" in fields else {}
+    return _checked(said | source | fixed, derived | defaults, lenient=True)
+
+
+def _checked(fields: dict[str, Any], defaults: dict[str, Any], *, lenient: bool) -> Trajectory:
+    """Keys that we don't know go under `metadata`. If lenient, so do those whose value doesn't fit."""
+    known = {key: value for key, value in fields.items() if key in Trajectory.model_fields}
+    try:
+        trajectory = Trajectory.model_validate(defaults | known)
+    except ValidationError as error:
+        for key in {str(problem["loc"][0]) for problem in error.errors()} - _ESSENTIAL if lenient else ():
+            del known[key]
+        trajectory = validate(Trajectory, defaults | known)
+    trajectory.metadata |= {key: value for key, value in fields.items() if key not in known}
+    return trajectory

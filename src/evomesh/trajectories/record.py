@@ -1,0 +1,64 @@
+"""The record of one episode, whoever played it."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from evomesh.clock import Time
+from evomesh.environments.base import Message, Split
+from evomesh.trajectories.messages import SYSTEM_ROLES, text_of
+
+Ending = Literal["done", "invalid_action", "horizon", "context_full", "error"]
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Trajectory(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    id: UUID
+    run_id: str | None = None
+    environment: str | None = None
+    split: Split = "train"
+    step: _Count | None = None  # that it was played for; a test before training has 0, and one after it the last
+    task_id: str
+    task: dict[str, Any] = {}
+    sample: _Count | None = None
+    tools: list[dict[str, Any]] = []
+    messages: list[Message] = []
+    prompt_length: _Count = 0  # the messages that were given, worked examples included
+    final_output: str | None = None
+    reward: float | None = None  # None after a fault, which is no failure of the model
+    turn_rewards: list[float] = []
+    reward_parts: dict[str, float] = {}  # summed over the turns, before weighting
+    success: bool | None = None
+    ending: Ending | None = None
+    error: str | None = None
+    sampled_ids: list[list[_Count]] = []  # one list a turn
+    logprobs: list[list[float]] = []
+    started_at: Time | None = None
+    elapsed: float | None = None
+    metadata: dict[str, Any] = {}  # whatever else its source said
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def system_prompt(self) -> str | None:
+        opening = self.messages[0] if self.messages else {}
+        return text_of(opening.get("content")) if opening.get("role") in SYSTEM_ROLES else None
+
+    def reply_indices(self) -> list[int]:
+        """Which messages the model wrote."""
+        played = range(self.prompt_length, len(self.messages))
+        return [index for index in played if self.messages[index]["role"] == "assistant"]
+
+    def prompt_digest(self) -> str:
+        """The same for episodes that began alike."""
+        return digest(self.tools, self.messages[: self.prompt_length] or self.task_id)
+
+
+def digest(*values: object) -> str:
+    """128 bits that depend on the content alone, and not on the order of keys."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]

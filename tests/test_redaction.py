@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from hf_publisher.redaction import MARK, Redactor
+from tests.support.episodes import calling, chat, files_in, jsonl, load, publish, read, tool, upload
+
+# Put together here, so that no scanner takes this file for a leak.
+BODY = "A1b2C3d4E5f6G7h8I9j0K1l2M3n4O5p6Q7r8"
+KEYS = [
+    *(prefix + BODY for prefix in ("hf_", "sk-", "sk-ant-api03-", "sk_live_", "ghp_", "xoxb-", "sb_secret_")),
+    "AKIA" + BODY[:16].upper(),
+    "AIza" + BODY[:35],
+    f"eyJ{BODY}.eyJ{BODY}.{BODY}",
+    f"-----BEGIN RSA {'PRIVATE'} KEY-----\n{BODY}\n-----END RSA PRIVATE KEY-----",
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        *((f"Use {key} for it.", key) for key in KEYS),
+        (f"Authorization: Bearer {BODY}", BODY),
+        ("postgres://app:hunter2@db/app", "hunter2"),
+        ("nats://me:pw@broker, pwd", ":pw@"),
+        (f"export MY_API_KEY={BODY} && run", BODY),
+        (f"https://example.org/?token={BODY}&page=2", BODY),
+        (json.dumps(json.dumps({"password": "correct horse"})), "correct horse"),
+        ("It is quite-unremarkable.", "quite-unremarkable"),
+    ],
+)
+def test_a_secret_goes_and_the_text_around_it_stays(text, secret):
+    redactor = Redactor({"MAIL_PASSWORD": "quite-unremarkable", "HOME": "unremarkable"})
+    assert redactor.clean(text) == text.replace(secret, f":{MARK}@" if secret == ":pw@" else MARK)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "take key. The secret: nobody knows. A task-specific-long-identifier; hf_hub_download; Basic understanding.",
+        "https://example.org:8080/a@b and max_tokens=4096000",
+        {"eos_token": "<|im_end|>", "max_new_tokens": 32, "tools": [tool("login", password="string")]},
+        "token" * 50_000 + "eyJ" * 50_000 + "sk-" * 50_000 + "://" * 50_000,
+    ],
+    ids=range(4),
+)
+def test_ordinary_text_is_left_alone(value):
+    assert Redactor({}).clean(value) is value
+
+
+def test_token_ids_go_with_a_secret_and_stay_without():
+    rows = [chat("q", answer, sampled_ids=[[1, 2]], logprobs=[[-1, -2]]) for answer in (KEYS[0], "a")]
+    cleaned = [Redactor({}).trajectory(one) for one in read(jsonl(rows))]
+    assert [(one.final_output, one.sampled_ids, len(one.logprobs)) for one in cleaned] == [
+        (MARK, [], 0),
+        ("a", [[1, 2]], 1),
+    ]
+
+
+async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
+    await mesh.start("coordinator", "publisher", HF_TOKEN="the-operators-own")
+    messages = [
+        {"role": "system", "content": "Log in with the-operators-own."},
+        calling("login", json.dumps({"password": "assistant", "url": KEYS[0]}), reasoning=f"Try {KEYS[1]}"),
+        {"role": "tool", "content": json.dumps({KEYS[4]: "You sent assistant."})},
+    ]
+    leaky = {"messages": messages, "error": f"401 for {KEYS[7]}", "config": {"api_key": "plainwords"}}
+    await upload(mesh, [leaky, chat("q", "a", sampled_ids=[[5, 6]])], run_id="theirs")
+    await outsider.send("train.completed", {"training_run_id": "theirs", "population_id": KEYS[5]})
+    files = files_in((await outsider.wait("model.published"))["repo_url"])
+    rows = list(load(files)["train"])
+    everything = json.dumps(rows) + files["README.md"].decode()
+    assert [key for key in (*KEYS, "the-operators-own", "plainwords", "sent assistant") if key in everything] == []
+    assert rows[0]["messages"][1] == calling("login", {"password": MARK, "url": MARK}, reasoning_content=f"Try {MARK}")
+    assert rows[1]["sampled_ids"] == []
+    assert (await publish(mesh, "again", run_id="theirs")).json()["trajectory_count"] == 2
