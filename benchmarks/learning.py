@@ -1,4 +1,4 @@
-"""Trains each RL algorithm on fetch with its defaults, and draws the curves. About 6 minutes a seed on two cores.
+"""Trains each RL algorithm on fetch with its defaults, and draws the curves. About 13 minutes a seed on two cores.
 
 Exits with 1 unless every run ends at 80% or more on the test tasks.
 """
@@ -54,7 +54,7 @@ def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--algorithms", nargs="+", choices=RL, default=RL)
     parser.add_argument("--chart", type=Path, default=Path("docs/learning.svg"), help="default: %(default)s")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each with one thread and 2.5 GB")

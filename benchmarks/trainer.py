@@ -1,4 +1,4 @@
-"""Times whole training steps beside TRL's GRPOTrainer, and at ten times the size. It takes about half an hour.
+"""Times whole training steps beside TRL's GRPOTrainer, and at ten times the size. It takes about 35 minutes.
 
 The two sides take turns, so that a machine whose speed drifts treats both alike. Each one's first step is not timed.
 """
@@ -36,7 +36,8 @@ def mean(steps: list[Figures], name: str) -> float:
     return fmean(step[name] for step in steps)
 
 
-def compare(work: str, rounds: int, micro_batch: int) -> dict[str, Any]:
+def compare(work: str, rounds: int, micro_batch: int | None) -> dict[str, Any]:
+    micro_batch = micro_batch or WORKS[work].micro_batch
     ours, theirs, peaks = [], [], []
     with closing(Side("ours", work)) as we, closing(Side("theirs", work, micro_batch=micro_batch)) as they:
         we.step()
@@ -86,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*WORKS, "scale"], default=[*WORKS, "scale"])
     parser.add_argument("--rounds", type=int, default=3, help="TRL's timed steps; evomesh takes two for each")
-    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], default=4, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="TRL's; default: its best")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results = {

@@ -88,12 +88,13 @@ class Work:
     tasks: int
     group_size: int
     fixed_length: bool = False  # no reply ends before max_new_tokens
+    micro_batch: int = 4  # the fastest for TRL
 
 
 WORKS = {
     "shared_prompt": Work(Prompts(8, _DESK, words=6), tasks=4, group_size=8),
     "multi_turn": Work(Fetch(), tasks=4, group_size=8),
-    "little_sharing": Work(Prompts(64, None, words=40), tasks=16, group_size=2, fixed_length=True),
+    "little_sharing": Work(Prompts(64, None, words=40), tasks=16, group_size=2, fixed_length=True, micro_batch=8),
 }
 # Without the long prompt that they share, so that nearly every token has to be computed.
 SCALES = {

@@ -55,7 +55,7 @@ def limits(model: Any, recipe: Recipe) -> Limits:
     return Limits(
         cached_nodes=max(1, int(0.33 * total / (layers * 2 * keys * size))),
         prefill_nodes=max(16, min(4096 if recompute else 512, int(total / 8 / layer))),
-        chunk_nodes=max(1, int(0.5 * total / token)),
+        chunk_nodes=max(1, int(0.45 * total / token)),  # any more, and each chunk would reach the ceiling below
         logit_rows=max(1, int(total / 8 / (4 * 4 * config.vocab_size))),
         recompute=recompute,
     )
