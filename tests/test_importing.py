@@ -31,6 +31,8 @@ SAVED = {
     "lists as strings": jsonl(
         [{k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in ROWS]
     ),
+    "pasted": f"// three rows\n```json\n{TEXT}# the end\n```".encode(),
+    "numbers as pandas leaves them": TEXT.replace('"task_id": 7', '"task_id": 7.0').replace("30.0", '"30"').encode(),
     "gzip": gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")),
 }
 
@@ -45,7 +47,7 @@ def test_a_row_may_be_cut_anywhere_by_the_end_of_a_chunk(chunk):
     whole = read(TEXT.encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "_CHUNK", chunk)
-        assert read(SAVED["indented array"]) == read(SAVED["array"]) == whole
+        assert read(SAVED["indented array"]) == read(SAVED["array"]) == read(SAVED["pasted"]) == whole
 
 
 def test_youtu_rows_and_plain_messages_get_one_shape():
@@ -65,6 +67,12 @@ def test_youtu_rows_and_plain_messages_get_one_shape():
 def test_our_own_rows_come_back_as_they_went(format):
     ours = read(jsonl([*ROWS, chat("x", "y", started_at="2026-01-02T03:04:05+01:00", sampled_ids=[[1]], step=3)]))
     assert read(b"".join(encode(rows_in("rows", ours), "rows", format)), split="test") == ours
+
+
+def test_an_id_depends_on_the_row_alone_and_stays_as_it_was_released():
+    assert [str(one.id) for one in (*read(GOOD), *read(GOOD, run_id="x", split="test"))] == [
+        "a40de858-5bce-5af9-8475-41a9b057eb86"
+    ] * 2
 
 
 def test_what_another_program_means_by_our_names_is_kept_apart():

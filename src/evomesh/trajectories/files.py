@@ -15,8 +15,9 @@ from evomesh.errors import Invalid
 
 _LARGEST_ROW = 64 * 2**20
 _CHUNK = 2**20
-# Also a byte order mark where files were joined, a record separator, and the end mark of DOS.
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1e\x1a]*")
+# Also a byte order mark where files were joined, a record separator, the end mark of DOS, comments and code fences.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1e\x1a]|(?:#|//|```).*\n)*+")
+_OPEN_COMMENT = re.compile(r"(?:#|//|```).*\Z|[/`]{0,2}\Z")
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 
@@ -59,8 +60,10 @@ class _Scanner:
         while True:
             gap = _BETWEEN_ROWS.match(self._text, self._at)
             self._move(gap.end() if gap else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            if not _OPEN_COMMENT.match(self._text, self._at):
+                return self._text[self._at]
+            if not self._read_more():
+                return ""
 
     def _value(self) -> Any:
         while True:

@@ -102,11 +102,19 @@ def _foreign(fields: dict[str, Any], defaults: dict[str, Any]) -> Trajectory:
     said = {key: value for key, value in fields.items() if key != "id" and (key != "query" or "task" in fields)}
     if not said.get("error"):
         said.pop("error", None)
-    for key in said.keys() & {"task_id", "run_id", "error"}:
-        said[key] = said[key] if isinstance(said[key], str) else json.dumps(said[key], ensure_ascii=False)
-    fixed = {"id": UUID(digest(fields), version=5), "prompt_length": length}
-    source = {"source_id": fields["id"]} if "id" in fields else {}
-    return _checked(said | source | fixed, derived | defaults, lenient=True)
+    said |= {key: _as_text(said[key]) for key in said.keys() & {"task_id", "run_id", "error"}}
+    said |= {"source_id": fields["id"]} if "id" in fields else {}
+    trajectory = _checked(said | {"id": UUID(int=0), "prompt_length": length}, derived | defaults, lenient=True)
+    # Neither the importer's labels nor columns that a later release adds may change it.
+    unsaid = {key for key in defaults if key not in said or key in trajectory.metadata}
+    content = trajectory.model_dump(mode="json", exclude={"system_prompt", *unsaid}, exclude_defaults=True)
+    trajectory.id = UUID(digest(content), version=5)
+    return trajectory
+
+
+def _as_text(value: Any) -> str:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value  # as pandas leaves an id
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _checked(fields: dict[str, Any], defaults: dict[str, Any], *, lenient: bool) -> Trajectory:
