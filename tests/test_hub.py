@@ -149,11 +149,11 @@ async def test_p2_a_failed_upload_leaves_the_old_revision_and_the_retry_is_one_w
     await mesh.start("publisher", **ON_HUB)
     await upload(mesh, [chat("old", "a", split="validation")])
     assert (await publish(mesh, "set")).json()["private"]
-    await upload(mesh, [chat(split, "b", split=split) for split in ("train", "validation", "test")])
+    await upload(mesh, [chat(split, "b", split=split) for split in ("train", "validation", "test")], run_id="new")
     uploads, repository = itertools.count(), hub["dataset", "acme/set"]
     hub.meddle = lambda step, act: reply({}, 409) if step == "put" and next(uploads) == 1 else act()
 
-    response = await publish(mesh, "set")
+    response = await publish(mesh, "set", run_id="new")
     assert (response.status_code, len(repository.commits)) == (503, 2)
     old = repository.files
     job = re.search(r"/agentgym/publications/[\w-]+", response.json()["detail"])[0]
@@ -206,6 +206,34 @@ async def test_a_local_publication_goes_to_the_hub_later_after_a_lasting_failure
     assert (commits(hub), len(outsider.events("model.published"))) == ([1, 1], 3)
     assert b"The operator overrode the gate" in hub["model", NAME].files["README.md"]
     assert (await mesh.status("run"))["publication"]["event"]["hf_id"] == NAME
+
+
+async def test_a_session_that_grows_during_its_upload_is_still_unpublished(mesh, hub, outsider):
+    async def step():
+        await outsider.send("geometry.event.v1", {"session_id": "s"})
+        await outsider.drained("rl-coordinator", "geometry.event.v1")
+
+    await mesh.start("publisher", **ON_HUB)
+    await step()
+    loop = asyncio.get_running_loop()
+    hub.meddle = lambda name, act: (
+        (name == "commit" and asyncio.run_coroutine_threadsafe(step(), loop).result()) or act()
+    )
+    assert (await publish(mesh, "set")).json()["trajectory_count"] == 1
+    assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["unpublished_count"] == 1
+
+
+async def test_another_organisation_is_another_destination_and_a_revoked_token_shows(mesh, hub, outsider):
+    await upload(mesh, [chat("q", "a")], run_id="run")
+    for count, org in enumerate(("acme", "robot"), 1):
+        await mesh.start("publisher", HF_TOKEN=TOKEN, HF_ORG=org)
+        await outsider.send("publish.requested", {"training_run_id": "run"})
+        assert (await outsider.wait("model.published", count=count))["dataset_id"] == f"{org}/agentgym-run"
+        if org == "acme":
+            await mesh.stop("publisher")
+    hub.meddle = lambda *_: reply({"error": "Revoked"}, 403)
+    assert "HF_TOKEN" in (await publish(mesh, "set", run_id="run")).json()["detail"]
+    assert (await mesh.publisher.health())[1]["huggingface"] == "disconnected"
 
 
 async def test_kill_9_after_each_step_gives_no_second_commit_and_no_second_event(mesh, hub, outsider, monkeypatch):

@@ -70,7 +70,7 @@ def test_our_own_rows_come_back_as_they_went(format):
 
 
 def test_an_id_depends_on_the_row_alone_and_stays_as_it_was_released():
-    assert [str(one.id) for one in (*read(GOOD), *read(GOOD, run_id="x", split="test"))] == [
+    assert [str(one.id) for one in (*read(GOOD), *read(GOOD, run_id="x", split="train"))] == [
         "a40de858-5bce-5af9-8475-41a9b057eb86"
     ] * 2
 
@@ -80,6 +80,26 @@ def test_what_another_program_means_by_our_names_is_kept_apart():
     first, second = read(jsonl([chat("q", answer, id=same, step="final", task="sums", split="Dev") for answer in "ab"]))
     assert (first.id != second.id, first.task_id == second.task_id, first.split) == (True, True, "validation")
     assert first.metadata == {"source_id": same, "step": "final", "task": "sums"}
+
+
+def test_a_split_is_found_wherever_it_is_said():
+    row = chat("q", "a")
+    wrappers = (
+        {"test": [row], "train_sft": [row]},
+        {"split": "dev", "data": [row]},
+        row | {"metadata": {"split": "test"}},
+    )
+    assert [one.split for one in read(jsonl(wrappers))] == ["test", "train", "validation", "test"]
+
+
+def test_other_layouts_give_the_same_conversation():
+    user, reply = chat("q", "a")["messages"]
+    rows = [user, reply], {"query": "q", "final_output": "a"}, {"query": "q", "messages": [reply]}
+    assert [one.messages for one in read(jsonl(rows))] == [[user, reply]] * 3
+    older = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    [greeted] = read(jsonl([{"messages": [reply, user, older], "functions": [tool("f")["function"]]}]))
+    assert (greeted.prompt_length, greeted.tools) == (2, [tool("f")])
+    assert greeted.messages[2]["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {}}}]
 
 
 def test_a_malformed_call_is_kept_as_the_model_wrote_it_and_flat_tools_are_wrapped():

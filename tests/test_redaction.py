@@ -20,7 +20,10 @@ KEYS = [
     ("text", "secret"),
     [
         *((f"Use {key} for it.", key) for key in KEYS),
-        (f"Authorization: Bearer {BODY}", BODY),
+        *((json.dumps(f"keys:\n{key}\t"), key) for key in KEYS[:-1]),
+        *((f"鍵は{key}です a%3D{key}", key) for key in KEYS[:-1]),
+        *((f"-H 'Authorization: {scheme}{BODY}'", BODY) for scheme in ("", "Bearer ", "Basic ", "Token ")),
+        *((f"{name}Tr0ub4dor&3x; next", "Tr0ub4dor&3x") for name in ("password: ", "**Password:** ", "--password ")),
         ("postgres://app:hunter2@db/app", "hunter2"),
         ("nats://me:pw@broker, pwd", ":pw@"),
         (f"export MY_API_KEY={BODY} && run", BODY),
@@ -39,13 +42,24 @@ def test_a_secret_goes_and_the_text_around_it_stays(text, secret):
     [
         "take key. The secret: nobody knows. A task-specific-long-identifier; hf_hub_download; Basic understanding.",
         "https://example.org:8080/a@b and max_tokens=4096000",
+        '{"url":"https://example.org","mail":"a@example.org"} https://example.org,12:30,a@example.org',
+        "token = tokens[0]; fetch(url, {credentials: 'include'}); print('Password: ', end=''); Basic Object-Oriented",
+        ['input("Password: ") if asked else read("file")', {"token": "Ethereum", "password": "string"}],
         {"eos_token": "<|im_end|>", "max_new_tokens": 32, "tools": [tool("login", password="string")]},
         "token" * 50_000 + "eyJ" * 50_000 + "sk-" * 50_000 + "://" * 50_000,
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_ordinary_text_is_left_alone(value):
     assert Redactor({}).clean(value) is value
+
+
+def test_a_password_that_is_a_plain_word_goes_only_where_it_is_named():
+    given = [{"password": "content", "pin_password": 123456}, {"content": "password='assistant'", "role": "assistant"}]
+    assert Redactor({}).clean(given) == [
+        {"password": MARK, "pin_password": MARK},
+        {"content": f"password='{MARK}'", "role": "assistant"},
+    ]
 
 
 def test_token_ids_go_with_a_secret_and_stay_without():
@@ -61,8 +75,8 @@ async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
     await mesh.start("coordinator", "publisher", HF_TOKEN="the-operators-own")
     messages = [
         {"role": "system", "content": "Log in with the-operators-own."},
-        calling("login", json.dumps({"password": "assistant", "url": KEYS[0]}), reasoning=f"Try {KEYS[1]}"),
-        {"role": "tool", "content": json.dumps({KEYS[4]: "You sent assistant."})},
+        calling("login", json.dumps({"password": "hunter22", "url": KEYS[0]}), reasoning=f"Try {KEYS[1]}"),
+        {"role": "tool", "content": json.dumps({KEYS[4]: "You sent hunter22."})},
     ]
     leaky = {"messages": messages, "error": f"401 for {KEYS[7]}", "config": {"api_key": "plainwords"}}
     await upload(mesh, [leaky, chat("q", "a", sampled_ids=[[5, 6]])], run_id="theirs")
@@ -70,7 +84,7 @@ async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
     files = files_in((await outsider.wait("model.published"))["repo_url"])
     rows = list(load(files)["train"])
     everything = json.dumps(rows) + files["README.md"].decode()
-    assert [key for key in (*KEYS, "the-operators-own", "plainwords", "sent assistant") if key in everything] == []
+    assert [key for key in (*KEYS, "the-operators-own", "plainwords", "hunter22") if key in everything] == []
     assert rows[0]["messages"][1] == calling("login", {"password": MARK, "url": MARK}, reasoning_content=f"Try {MARK}")
     assert rows[1]["sampled_ids"] == []
     assert (await publish(mesh, "again", run_id="theirs")).json()["trajectory_count"] == 2

@@ -1,6 +1,7 @@
 """The record, with the real client, Supabase's local server and PostgreSQL."""
 
 import json
+import threading
 from uuid import uuid4
 
 import httpx2
@@ -192,3 +193,21 @@ async def test_a_session_that_began_before_keeps_its_row_and_its_events(mesh, po
     await outsider.send("geometry.event.v1", {"session_id": str(session)})
     [row] = await recorded(postgres, TRAJECTORIES, 1, "event_count = 2")
     assert (row["id"], row["task_type"], "first" in row["trajectory_data"]) == (row_id, "hop", True)
+    [published] = load(files_in((await publish(mesh, "set", session_id=session)).json()["repo_url"]))["train"]
+    assert published["metadata"]["events"] == row["trajectory_data"]
+
+
+async def test_look_ups_that_hang_hold_up_no_other_publication(mesh, proxy, outsider, monkeypatch):
+    monkeypatch.setattr("rl_coordinator.trajectories.selections._ANSWER_SECONDS", 1.2)
+    back = threading.Event()
+    proxy.meddle = lambda _, forward: back.wait(90) and forward()
+    await upload(mesh, [chat("q", "a")], run_id="ours")
+    for run_id in "ab":
+        await outsider.send("train.completed", {"training_run_id": run_id, "trajectory_ids": [str(uuid4())]})
+    await outsider.drained("hf-publisher", "train.completed")
+    await outsider.send("publish.requested", {"training_run_id": "ours"})
+    try:
+        await outsider.wait("model.published", "ours")
+    finally:
+        back.set()
+    await outsider.wait("publish.failed", count=2)

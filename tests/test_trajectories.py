@@ -147,6 +147,23 @@ async def test_events_with_one_session_make_one_trajectory_that_another_trainer_
     assert len(outsider.events("model.published")) == 1
 
 
+async def test_a_later_import_can_hold_rows_out(mesh):
+    await upload(mesh, [chat("q", "a"), chat("held", "out")])
+    await upload(mesh, [chat("held", "out")], split="test")
+    assert [row["messages"] for row in await export(mesh, form="sft")] == [chat("q", "a")["messages"]]
+
+
+async def test_a_dataset_grows_under_its_name_and_what_it_drops_is_unpublished(mesh):
+    for count, question in enumerate("abc", 1):
+        await upload(mesh, [chat(question, "x")], run_id=question)
+        assert (await publish(mesh, "set")).json()["trajectory_count"] == count
+    await publish(mesh, "set", run_id="b")
+    assert [row["agent_id"] for row in (await get(mesh, "trajectories", unpublished_only=True))["trajectories"]] == [
+        "c",
+        "a",
+    ]
+
+
 async def test_the_routes_say_what_is_wrong(mesh):
     http = mesh.coordinator.http
     await upload(mesh, YOUTU)

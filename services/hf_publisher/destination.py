@@ -44,6 +44,10 @@ class Destination(Protocol):
     def url_of(self, stored: Stored, file: str) -> str: ...
 
 
+def address(destination: Destination) -> str:
+    return f"{destination.kind}:{destination.org.lower()}"
+
+
 def mark(owner: UUID) -> str:
     return f"{_MARK}{owner}"
 

@@ -16,7 +16,7 @@ from evomesh.errors import Conflict, Invalid
 from evomesh.settings import Settings
 from evomesh.validation import shorten
 from hf_publisher.destination import Files, Kind, Stored, mark, staged
-from hf_publisher.setbacks import Passing, RateLimited
+from hf_publisher.setbacks import Denied, Passing, RateLimited
 
 _TIMEOUT = httpx2.Timeout(300, connect=20)
 _LONGEST_WAIT = 24 * 3600
@@ -113,5 +113,5 @@ def _explained() -> Iterator[None]:
         status, said = cause.response.status_code, shorten(" ".join((cause.server_message or "").split()), 300)
         answer = f"The Hub answered HTTP {status}{f' ({said})' if said else ''}."
         if status in (401, 403):
-            raise Invalid(f"{answer} Check that HF_TOKEN is valid, and may write to HF_ORG.") from error
+            raise Denied(f"{answer} Check that HF_TOKEN is valid, and may write to HF_ORG.") from error
         raise (Invalid if status in (400, 402, 413, 422) else Passing)(answer) from error

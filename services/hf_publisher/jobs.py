@@ -25,7 +25,10 @@ def add(sql: Connection, run_id: str | None, request: dict[str, Any], origin: Or
 
 
 def due(sql: Connection) -> Job | None:
-    """A job waits for an earlier one of its run that has written something and not yet said so."""
+    """The one that has been due the longest, so that jobs which keep being put off starve no other.
+
+    A job waits for one of the same run that has written something and not yet said so.
+    """
     earlier = jobs.alias()
     unsaid = select(earlier.c.run_id).where(
         earlier.c.status == "pending", earlier.c.result.is_not(None), earlier.c.number != jobs.c.number
@@ -35,7 +38,7 @@ def due(sql: Connection) -> Job | None:
         jobs.c.not_before <= now(),
         ~unsaid.where(earlier.c.run_id == jobs.c.run_id).exists(),
     )
-    return sql.execute(select(jobs).where(*ready).order_by(jobs.c.number).limit(1)).first()
+    return sql.execute(select(jobs).where(*ready).order_by(jobs.c.not_before, jobs.c.number).limit(1)).first()
 
 
 def change(sql: Connection, job: Job, **values: Any) -> Job:

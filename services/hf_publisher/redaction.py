@@ -1,7 +1,7 @@
 """Taking secrets out of what is published: known values, the shapes of common keys, and values named as secrets."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from evomesh.trajectories.record import Trajectory
@@ -9,34 +9,40 @@ from evomesh.trajectories.record import Trajectory
 MARK = "[REDACTED]"
 
 _WITH_TEXT = [name for name in Trajectory.model_fields if name not in ("split", "ending", "sampled_ids", "logprobs")]
-_SHORTEST = 6
-_STRUCTURE = {"content", "reasoning_content", "tool_calls", "function", "arguments", "parameters", "description"}
-_NAME = (
-    r"(?:api|access|private|secret|service|service[_-]role|supabase)[_ -]?key"
-    r"|secret|pass(?:word|wd|phrase)|credentials?|authorization|(?<!eos_|bos_|pad_|unk_)token"
+# Under the first names any value is a secret. The others are ordinary words too, so their value must look like one.
+_SURE = r"(?:api|access|private|secret|service|role|supabase)[_ -]?key|pass(?:word|wd|phrase)|_secret|authorization"
+_UNSURE = r"secret|credentials?|(?<!eos_|bos_|pad_|unk_)token"
+_NAMED = re.compile(rf"(?:(?P<sure>{_SURE})|{_UNSURE})$", re.IGNORECASE)
+_PLACEHOLDERS = {"string", "password", "required", "optional", MARK.lower()}
+
+# Where a word may begin: also after an escape, as in JSON that a tool returned or in a URL.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+_SCHEME = r"(?:(?:bearer|basic|token) )?"
+_ASSIGNED = (
+    rf"(?i)(?:(?P<sure>{_SURE})|{_UNSURE})"
+    r"""(?:[\\"'*]{0,3}[ \t]{0,8}[:=]\**[ \t]{0,8}|(?<=--password) |(?<=--api-key) |(?<=--token) )"""
+    rf"""(?:\\?["']{_SCHEME}(?P<quoted>[^\s"'\\,)][^"'\\\n]{{5,}})"""
+    # Without quotes it takes a digit to tell a secret from the next word of a sentence.
+    rf"""|{_SCHEME}(?=[^\s"'\\,(\[]{{0,200}}\d)(?P<bare>(?:(?!&\w+=)[^\s"'\\,()\[\]{{}}<>]){{5,}}[\w=!]))"""
 )
-_NAMED = re.compile(rf"(?:{_NAME})$", re.IGNORECASE)
 # Each comes with lower-case words, one of which a match must hold: looking for those is many times as fast.
-# Where a pattern has a group, only that is the secret.
 _SHAPES = [
-    (hints, re.compile(pattern))
+    (hints, re.compile(pattern, re.ASCII))
     for hints, pattern in (
-        (("hf_",), r"\bhf_[A-Za-z0-9]{20,}"),
-        (("sk-", "k_live_", "k_test_"), r"\b(?:sk-|[sr]k_(?:live|test)_)(?=[\w-]{0,200}[0-9A-Z])[\w-]{16,}"),
-        (("akia", "asia"), r"\bA[KS]IA[0-9A-Z]{16}\b"),
-        (("aiza",), r"\bAIza[\w-]{35}"),
-        (("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), r"\b(?:gh[pousr]|github_pat)_\w{30,}"),
-        (("xox", "glpat-", "sb_secret_", "sbp_", "gsk_"), r"\b(?:xox[a-z]-|glpat-|sb_secret_|sbp_|gsk_)[\w-]{16,}"),
-        (("eyj",), r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*"),
-        (("private key",), r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,30}-----|$)"),
-        (("://",), r"://[^\s/:@]{0,200}:([^\s/@]{1,500})@"),
-        (("bearer ", "basic "), r"\b(?:[Bb]earer|Basic) ((?=[\w.~+/-]{1,200}[0-9A-Z=])[\w.~+/-]{12,}=*)"),
+        (("hf_",), rf"{_START}hf_[A-Za-z0-9]{{20,}}"),
+        (("sk-", "k_live_", "k_test_"), rf"{_START}(?:sk-|[sr]k_(?:live|test)_)(?=[\w-]{{0,200}}[0-9A-Z])[\w-]{{16,}}"),
+        (("akia", "asia"), rf"{_START}A[KS]IA[0-9A-Z]{{16}}\b"),
+        (("aiza",), rf"{_START}AIza[\w-]{{35}}"),
+        (("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), rf"{_START}(?:gh[pousr]|github_pat)_\w{{30,}}"),
         (
-            ("key", "secret", "pass", "credential", "token"),
-            rf"""(?i)(?:{_NAME})\\?["']?[ \t]{{0,8}}[:=][ \t]{{0,8}}(?:\\?["']([^"'\\\n]{{{_SHORTEST},}})"""
-            # Without quotes it takes a digit to tell a secret from the next word of a sentence.
-            rf"""|((?=[^\s"'&,;]{{0,200}}\d)[^\s"'&,;\\]{{{_SHORTEST},}}))""",
+            ("xox", "glpat-", "sb_secret_", "sbp_", "gsk_"),
+            rf"{_START}(?:xox[a-z]-|glpat-|sb_secret_|sbp_|gsk_)[\w-]{{16,}}",
         ),
+        (("eyj",), rf"{_START}eyJ[\w-]{{8,2000}}+\.eyJ[\w-]{{8,}}+\.[\w-]*"),
+        (("private key",), r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,30}-----|$)"),
+        (("://",), r"""://[^\s/:@"',]{0,200}:(?P<bare>[^\s/@"',]{1,500})@"""),
+        (("bearer ",), r"[Bb]earer (?P<bare>(?=[\w.~+/-]{1,200}\d)[\w.~+/-]{12,}=*)"),
+        (("key", "secret", "pass", "credential", "token", "authorization"), _ASSIGNED),
     )
 ]
 
@@ -48,56 +54,81 @@ class Redactor:
         self._known = {value for value in (*named, *known) if len(value) >= 8}
 
     def clean(self, value: Any) -> Any:
-        """A secret that is found anywhere in the value is taken out everywhere in it. Unchanged, it is not copied."""
-        texts, secrets = list[str](), set[str]()
-        _gather(value, texts, secrets)
-        text = "\n".join(texts)
-        secrets.update((known for known in self._known if known in text), _shaped(texts, text.lower()))
-        secrets.discard(MARK)
-        if not secrets:
+        """A secret goes where it is found, and wherever else it stands in the value unless it may be a plain word."""
+        texts, found = list[str](), set[str]()
+        _gather(value, texts, found)
+        whole = "\n".join(texts)
+        lowered, known = whole.lower(), {one for one in self._known if one in whole}
+        shapes = [pattern for hints, pattern in _SHAPES if any(hint in lowered for hint in hints)]
+        spans = ((text, _secret_in(match)) for shape in shapes for text in texts for match in shape.finditer(text))
+        found.update(text[slice(*span)] for text, span in spans if span)
+        if not (found or known):
             return value
-        # One that is too short to be told from ordinary text goes only where it was found: in a URL.
-        spelled = (re.escape(one) if len(one) >= _SHORTEST else f"(?<=:){re.escape(one)}(?=@)" for one in secrets)
-        pattern = re.compile("|".join(sorted(spelled, key=len, reverse=True)))
-        return _rewritten(value, lambda text: pattern.sub(MARK, text))
+        everywhere = sorted(known | set(filter(_looks_random, found)), key=len, reverse=True)
+
+        def rewrite(text: str) -> str:
+            for secret in everywhere:
+                text = text.replace(secret, MARK)
+            for shape in shapes:
+                text = shape.sub(_marked, text)
+            return text
+
+        return _rewritten(value, rewrite)
 
     def trajectory(self, trajectory: Trajectory) -> Trajectory:
         """Token ids would spell a secret out again, so an episode that held one loses them."""
         values = [getattr(trajectory, name) for name in _WITH_TEXT]
         if (cleaned := self.clean(values)) is values:
             return trajectory
-        return without_tokens(trajectory.model_copy(update=dict(zip(_WITH_TEXT, cleaned, strict=True))))
+        changed = dict(zip(_WITH_TEXT, cleaned, strict=True))
+        return without_tokens(trajectory.model_copy(update=changed))
 
 
 def without_tokens(trajectory: Trajectory) -> Trajectory:
     return trajectory.model_copy(update={"sampled_ids": [], "logprobs": []})
 
 
-def _gather(value: Any, texts: list[str], secrets: set[str]) -> None:
+def _looks_random(text: str) -> bool:
+    return len(text) >= 16 or (len(text) >= 7 and any(map(str.isdigit, text)))
+
+
+def _fits(name: re.Match[str], value: str) -> bool:
+    return len(value) >= 6 and value.lower() not in _PLACEHOLDERS if name["sure"] else _looks_random(value)
+
+
+def _secret_in(match: re.Match[str]) -> tuple[int, int] | None:
+    group = match.lastgroup or 0
+    return None if "sure" in match.re.groupindex and not _fits(match, match[group]) else match.span(group)
+
+
+def _marked(match: re.Match[str]) -> str:
+    span, text = _secret_in(match), match.string
+    return text[match.start() : span[0]] + MARK + text[span[1] : match.end()] if span else match[0]
+
+
+def _is_named_secret(key: str, item: Any) -> bool:
+    name = type(item) in (str, int) and key not in ("role", "content") and _NAMED.search(key)
+    return bool(name and _fits(name, str(item)) and (name["sure"] or isinstance(item, str)))
+
+
+def _gather(value: Any, texts: list[str], found: set[str]) -> None:
     if isinstance(value, str):
         texts.append(value)
     elif isinstance(value, list):
         for item in value:
-            _gather(item, texts, secrets)
+            _gather(item, texts, found)
     elif isinstance(value, dict):
         for key, item in value.items():
             texts.append(key)
-            if key not in ("role", "content") and isinstance(item, str) and len(item) >= _SHORTEST:
-                secrets.update([item, item.removeprefix("Bearer ")] if _NAMED.search(key) else ())
-            _gather(item, texts, secrets)
-
-
-def _shaped(texts: list[str], lowered: str) -> Iterator[str]:
-    for hints, pattern in _SHAPES:
-        if any(hint in lowered for hint in hints):
-            yield from (match[match.lastindex or 0] for text in texts for match in pattern.finditer(text))
+            if _is_named_secret(key, item):
+                found.add(re.sub(f"(?i)^{_SCHEME}", "", str(item)))
+            _gather(item, texts, found)
 
 
 def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        # A password may be an ordinary word, and must not take the shape of a message with it.
         return {
-            key if key in _STRUCTURE else rewrite(key): item if key == "role" else _rewritten(item, rewrite)
+            rewrite(key): MARK if _is_named_secret(key, item) else _rewritten(item, rewrite)
             for key, item in value.items()
         }
     if isinstance(value, list):

@@ -23,10 +23,10 @@ from evomesh.runtime.service import Service
 from evomesh.settings import Settings
 from evomesh.validation import Strict
 from hf_publisher import jobs
-from hf_publisher.destination import repository_named
+from hf_publisher.destination import address, repository_named
 from hf_publisher.folder import LocalFolder
 from hf_publisher.hub import Hub
-from hf_publisher.setbacks import Passing, RateLimited
+from hf_publisher.setbacks import Denied, Passing, RateLimited
 from hf_publisher.tables import Job
 from hf_publisher.work import NothingToDo, Work
 
@@ -116,7 +116,7 @@ class Publisher(Service):
                 return await self._set_back(job, origin, error)
             self._hub_problem, self._token_settled = None, True
             job = await self.database.run(
-                partial(jobs.change, job=job, result=result, destination=self._destination.kind)
+                partial(jobs.change, job=job, result=result, destination=address(self._destination))
             )
         await self._settle(job)
         return await transact(partial(self._announce, job, origin))
@@ -128,7 +128,7 @@ class Publisher(Service):
             waiting = partial(jobs.postpone, job=job, seconds=error.seconds, reason=str(error), failed=False)
             return await self.database.run(waiting)
         reason = str(error)
-        if isinstance(error, Passing):
+        if isinstance(error, Passing | Denied):
             self._hub_problem = reason
         elif not isinstance(error, EvomeshError):
             log.error("Job %s failed", job.id, exc_info=error)

@@ -1,8 +1,14 @@
-"""Troubles after which a job is tried again."""
+"""Troubles with the Hub."""
+
+from evomesh.errors import Invalid
+
+
+class Denied(Invalid):
+    """The token is at fault, so trying again is no use."""
 
 
 class Passing(Exception):
-    """It counts as one of the job's attempts."""
+    """The job is tried again. This counts as one of its attempts."""
 
 
 class RateLimited(Exception):

@@ -21,7 +21,7 @@ from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.record import digest
 from hf_publisher import jobs
-from hf_publisher.destination import Destination, refuse_foreign, repository_named, repository_of_run
+from hf_publisher.destination import Destination, address, refuse_foreign, repository_named, repository_of_run
 from hf_publisher.publication import Press
 from hf_publisher.redaction import Redactor
 from hf_publisher.tables import Job
@@ -64,7 +64,7 @@ class Work:
             raise NothingToDo
         # An override holds when the publication goes on to another destination.
         override = any(one.request.get("override_gate") for one in (job, *published) if one.requested)
-        here = next((one for one in published if one.destination == self._destination.kind), None)
+        here = next((one for one in published if one.destination == address(self._destination)), None)
         if here and not (run and override and run.publish != "dataset" and "model_url" not in here.result):
             raise NothingToDo(result=here.result)
 
@@ -92,7 +92,7 @@ class Work:
         with suppress(ValidationError):  # a path on its machine is nobody's business
             said["model_id"] = _MODEL_NAME.validate_python(report.get("model_id"))
 
-        owner = uuid5(NAMESPACE_URL, digest(job.run_id, query.model_dump_json()))
+        owner = uuid5(NAMESPACE_URL, digest(job.run_id, query.model_dump_json(exclude_none=True)))
         repository = await asyncio.to_thread(repository_of_run, self._destination, job.run_id, owner)
         facts = await asyncio.to_thread(self._press.selection, repository, owner, selection, said)
         reward = (report.get("fitness_metrics") or {}).get("avg_reward", report.get("mean_reward"))
@@ -101,7 +101,8 @@ class Work:
 
     async def _named_dataset(self, job: Job, order: DatasetOrder) -> dict[str, Any]:
         repository = repository_named(self._destination, order.name)
-        selection = await self._select(job, order.query, "There is no such trajectory to publish.")
+        query = order.query.model_copy(update={"dataset_id": repository})
+        selection = await self._select(job, query, "There is no such trajectory to publish.")
         await asyncio.to_thread(refuse_foreign, self._destination, repository)
         facts = await asyncio.to_thread(self._press.selection, repository, order.job, selection, {}, order.private)
         return facts | {"warnings": _skipped(0, selection.missing)}

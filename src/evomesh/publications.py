@@ -15,6 +15,7 @@ class Query(BaseModel):
     ids: list[UUID] | None = None
     session_id: str | None = None
     run_id: str | None = None
+    dataset_id: str | None = None  # with the unpublished ones, those that this dataset has stay in it
 
 
 class Select(BaseModel):

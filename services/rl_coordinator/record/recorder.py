@@ -26,6 +26,7 @@ from evomesh.tasks import Job
 from rl_coordinator.record import rows
 from rl_coordinator.record.tables import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, Supabase
 from rl_coordinator.tables import publications, runs, trajectories
+from rl_coordinator.trajectories import sessions
 from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry
 
 log = logging.getLogger(__name__)
@@ -117,11 +118,13 @@ class Recorder:
             log.error("%s is left out of the record. %s", entries[0].id, error)
             self._refused.inc()
             return []
-        # A session may have begun before this mesh did. Its row keeps its id and its earlier events.
-        sessions = [entry.session_id for entry in entries if not entry.shard]
-        for earlier in self._supabase.find(TRAJECTORIES, "session_id", sessions):
+        # A session may have begun before this mesh did. Its row keeps its id, and we take over its earlier events.
+        numbers = {entry.session_id: entry.number for entry in entries if not entry.shard}
+        for earlier in self._supabase.find(TRAJECTORIES, "session_id", list(numbers)):
             row = found[earlier["session_id"]]
             events = rows.read_data(earlier["trajectory_data"]) | row["trajectory_data"]
+            if lacking := {key: events[key] for key in events if key not in row["trajectory_data"]}:
+                self._catalogue.database.wait(partial(sessions.extend, numbers[row["session_id"]], lacking, {}))
             kept = {key: earlier[key] for key in ("task_type", "environment", "agent_id") if row[key] is None}
             row |= kept | {key: earlier[key] for key in ("id", "created_at")}
             row |= {"trajectory_data": events, "event_count": len(events)}

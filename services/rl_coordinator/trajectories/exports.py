@@ -85,7 +85,9 @@ def _pairs(catalogue: Catalogue, request: Export) -> Iterator[Entry]:
         order = (column.desc() if best else column for column in (other.c.reward, other.c.number))
         return select(other.c.number).where(*group).order_by(*order).limit(1).correlate(trajectories).scalar_subquery()
 
-    leaders = ENTRIES.add_columns(extreme(best=False).label("worst")).where(trajectories.c.number == extreme(best=True))
+    # The filters come first, so that a large group which they rule out is not searched for each of its rows.
+    leaders = ENTRIES.where(*_conditions(trajectories, request), trajectories.c.number == extreme(best=True))
+    leaders = leaders.add_columns(extreme(best=False).label("worst"))
     for page in batched(scan(catalogue, leaders, request.run_id), 500):
         found = catalogue.entries(ENTRIES.where(trajectories.c.number.in_([best.worst for best in page])))
         by_number = {entry.number: entry for entry in found}

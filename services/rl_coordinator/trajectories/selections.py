@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, insert, or_, select, tuple_, update
 
 from evomesh.batching import batched
 from evomesh.clock import now
@@ -81,7 +81,7 @@ class Selections:
         lacking = set(wanted)
         for entry, trajectory in self._catalogue.load(self._entries(query, column, wanted)):
             lacking.discard(getattr(entry, column))
-            members["held"].append(entry.number)
+            members["held"].append((entry.number, entry.event_count))
             relabelled = entry.held_out and trajectory.split == "train"
             yield trajectory.model_copy(update={"split": "test"}) if relabelled else trajectory
         if supabase := self._catalogue.supabase:
@@ -93,7 +93,8 @@ class Selections:
         if query.ids is not None or query.session_id:
             pages = (_CANDIDATES.where(trajectories.c[column].in_(page)) for page in batched(wanted, 500))
             return iter(sorted(chain.from_iterable(map(self._catalogue.entries, pages)), key=lambda one: one.number))
-        unpublished = [] if query.run_id else [trajectories.c.publication.is_(None)]
+        kept = publications.c.dataset_id == query.dataset_id
+        unpublished = [] if query.run_id else [or_(trajectories.c.publication.is_(None), kept)]
         return scan(self._catalogue, _CANDIDATES.where(*unpublished), query.run_id)
 
     def _settle(self, settlement: Settlement) -> None:
@@ -104,14 +105,13 @@ class Selections:
             if self._artifacts.exists(f"{folder}/done"):
                 members = json.loads(self._artifacts.read(f"{folder}/members.json"))
             number = wait(partial(_note, str(settlement.job), facts, members["borrowed"]))
-            groups: list[ColumnElement[bool]] = [
-                trajectories.c.number.in_(page) for page in batched(members["held"], 500)
-            ]
+            groups = [_as_they_were(page) for page in batched(members["held"], 500)]
             if (run_id := settlement.own_run) and facts.get("dataset_id"):
                 recorded = wait(lambda sql: runs.batches_of(sql, runs.get(sql, run_id)))
                 groups = [trajectories.c.shard == batch.key for batch in recorded]
             for group in groups:
                 wait(partial(_mark, group, number))
+            wait(partial(_unmark_replaced, facts.get("repo_url") or "", number))
         self._artifacts.delete(f"{folder}/done")
         self._artifacts.delete(folder)
 
@@ -128,5 +128,17 @@ def _note(job: str, facts: dict[str, Any], borrowed: list[str], sql: Connection)
     return int(number or 0)
 
 
-def _mark(which: ColumnElement[bool], publication: int, sql: Connection) -> None:
+def _as_they_were(members: list[list[int]]) -> ColumnElement[bool]:
+    """A session may have grown since it was selected."""
+    size = tuple_(trajectories.c.number, trajectories.c.event_count)
+    return trajectories.c.number.in_([number for number, _ in members]) & size.in_([tuple(one) for one in members])
+
+
+def _unmark_replaced(repo_url: str, latest: int, sql: Connection) -> None:
+    same = select(publications.c.number).where(publications.c.repo_url == repo_url, publications.c.number < latest)
+    if replaced := sql.scalars(same).all():
+        _mark(trajectories.c.publication.in_(replaced), None, sql)
+
+
+def _mark(which: ColumnElement[bool], publication: int | None, sql: Connection) -> None:
     sql.execute(update(trajectories).where(which).values(publication=publication, unrecorded=True, updated_at=now()))

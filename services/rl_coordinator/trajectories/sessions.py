@@ -49,13 +49,19 @@ def add_event(tx: Transaction, event: Event[Any]) -> None:
 
     stamp = data.get("ts") or event.stored_at.isoformat()
     stored = {"timestamp": stamp, "subject": event.payload.subject, "event_type": data.get("type"), "data": data}
-    key = f"event_{event.origin.parent_id or uuid4()}"
-    tx.sql.execute(insert(session_events).values(trajectory=found.number, key=key, event=stored))
     labels = {key: data[key] for key in ("task_type", "environment") if isinstance(data.get(key), str)}
-    grown = {"size": found.size + len(to_json(stored)), "event_count": found.event_count + 1}
-    # A dataset that it was in lacks this event, so it counts as unpublished again.
-    changed = {"publication": None, "unrecorded": True, "updated_at": now()} | storable(labels, nul=False) | grown
-    tx.sql.execute(update(trajectories).where(trajectories.c.number == found.number).values(changed))
+    extend(found.number, {f"event_{event.origin.parent_id or uuid4()}": stored}, storable(labels, nul=False), tx.sql)
+
+
+def extend(number: int, events: dict[str, Any], labels: dict[str, str], sql: Connection) -> None:
+    """A dataset that the session was in lacks these events, so it counts as unpublished again."""
+    sql.execute(insert(session_events), [{"trajectory": number, "key": key, "event": events[key]} for key in events])
+    grown = {
+        "size": trajectories.c.size + len(to_json(events)),
+        "event_count": trajectories.c.event_count + len(events),
+    }
+    changed = {"publication": None, "unrecorded": True, "updated_at": now(), **labels, **grown}
+    sql.execute(update(trajectories).where(trajectories.c.number == number).values(changed))
 
 
 def events_of(number: int, sql: Connection) -> dict[str, Any]:

@@ -18,6 +18,7 @@ _CHUNK = 2**20
 # Also a byte order mark where files were joined, a record separator, the end mark of DOS, comments and code fences.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1e\x1a]|(?:#|//|```).*\n)*+")
 _OPEN_COMMENT = re.compile(r"(?:#|//|```).*\Z|[/`]{0,2}\Z")
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"')
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 
@@ -48,7 +49,7 @@ class _Scanner:
     def rows(self) -> Iterator[tuple[str, Any]]:
         array = 0  # the line on which the array that we are in began
         while sign := self._next_sign():
-            if sign == ("]" if array else "["):
+            if sign == "]" if array else sign == "[" and not self._opens_messages():
                 array = 0 if array else self._line
                 self._move(self._at + 1)
             else:
@@ -64,6 +65,12 @@ class _Scanner:
                 return self._text[self._at]
             if not self._read_more():
                 return ""
+
+    def _opens_messages(self) -> bool:
+        """A bare list of messages is one row."""
+        while len(self._text) - self._at < 100 and self._read_more():
+            pass
+        return bool(_MESSAGES.match(self._text, self._at))
 
     def _value(self) -> Any:
         while True:

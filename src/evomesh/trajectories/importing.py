@@ -1,6 +1,7 @@
 """From a file's rows to trajectories: our own, Youtu-agent's, and plain OpenAI `messages`."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 from uuid import UUID
@@ -18,7 +19,11 @@ from evomesh.trajectories.shards import as_line
 from evomesh.validation import Strict, shorten, validate
 
 _OURS = {"id", "split", "task_id", "prompt_length"}
-_SPLITS = {"training": "train", "testing": "test"} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 # Without these a row would be trained on wrongly. Another program may mean something else by any other name.
 _ESSENTIAL = {"split", "reward", "success"}
 
@@ -47,12 +52,23 @@ def read_trajectories(file: IO[bytes], labels: Labels) -> Iterator[Trajectory]:
         raise Invalid("The file has no rows.")
 
 
-def _wrapped_rows(value: Any) -> list[Any] | None:
-    """As in {"data": [...]}."""
+def _wrapped_rows(value: Any) -> list[Any]:
+    """As in {"data": [...]} or {"train": [...], "test": [...]}. A split that the wrapper names holds."""
+    if isinstance(value, list):
+        return value if value and _is_row(value[0]) else []
     if not isinstance(value, dict) or _is_row(value):
-        return None
-    lists = [rows for rows in value.values() if isinstance(rows, list) and rows and _is_row(rows[0])]
-    return lists[0] if len(lists) == 1 else None
+        return []
+    return [
+        {"split": _split(key) or value.get("split")} | row if isinstance(row, dict) else row
+        for key, rows in value.items()
+        if isinstance(rows, list) and rows and _is_row(rows[0])
+        for row in rows
+    ]
+
+
+def _split(name: Any) -> str | None:
+    """Also for `Dev` or `train_sft`."""
+    return _SPLITS.get(re.split(r"[_ -]", name.strip().lower())[0]) if isinstance(name, str) else None
 
 
 def _is_row(value: Any) -> bool:
@@ -60,13 +76,18 @@ def _is_row(value: Any) -> bool:
 
 
 def _trajectory(given: Any, defaults: dict[str, Any]) -> Trajectory:
+    given = {"messages": given} if isinstance(given, list) else given
     if not isinstance(given, dict):
         raise Invalid("a row must be a JSON object")
     row = {key: value for key, value in storable(given).items() if value is not None}
     ours = row.keys() >= _OURS
-    messages, tools = _conversation(row, may_be_empty=ours), read_tools(row.pop("tools", None))
-    if isinstance(split := row.get("split"), str):
-        row["split"] = _SPLITS.get(split.strip().lower(), split.strip().lower())
+    messages, tools = (
+        _conversation(row, may_be_empty=ours),
+        read_tools(row.pop("tools", None) or row.pop("functions", None)),
+    )
+    notes = decoded(row.get("metadata"))
+    if split := _split(row.get("split") or (notes.get("split") if isinstance(notes, dict) else None)):
+        row["split"] = split
     unsaid = [key for key in (*_ESSENTIAL, "error") if row.get(key) == ""]
     fields = {key: value for key, value in row.items() if key not in unsaid} | {"messages": messages, "tools": tools}
     fields |= {key: decoded(fields[key]) for key in ("task", "reward_parts", "metadata") if key in fields}
@@ -76,8 +97,12 @@ def _trajectory(given: Any, defaults: dict[str, Any]) -> Trajectory:
 
 def _conversation(row: dict[str, Any], *, may_be_empty: bool) -> list[Message]:
     messages = read_messages(row.pop("messages", None))
-    if not messages and isinstance(row.get("query"), str):
-        messages = [{"role": "user", "content": row["query"]}]  # a task that failed before any reply
+    if isinstance(row.get("query"), str) and not any(message["role"] == "user" for message in messages):
+        if not messages and isinstance(row.get("final_output"), str) and row["final_output"]:
+            messages = [{"role": "assistant", "content": row["final_output"]}]
+        messages.insert(
+            bool(messages) and messages[0]["role"] in SYSTEM_ROLES, {"role": "user", "content": row["query"]}
+        )
     if not messages and not may_be_empty:
         keys = shorten(", ".join(row), 200) or "nothing else"
         raise Invalid(f"messages: required, as a list of objects with `role` and `content` (the row has {keys})")
@@ -91,7 +116,10 @@ def _conversation(row: dict[str, Any], *, may_be_empty: bool) -> list[Message]:
 def _foreign(fields: dict[str, Any], defaults: dict[str, Any]) -> Trajectory:
     """Its id comes from its content, since another program's `id` may well be the task's."""
     messages = fields["messages"]
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    roles, given = [message["role"] for message in messages], fields.get("prompt_length")
+    # A greeting before the user's first message is part of the prompt.
+    start = given if type(given) is int and given > 0 else roles.index("user") if "user" in roles else 0
+    replies = [index for index in range(start, len(roles)) if roles[index] == "assistant"]
     length = replies[0] if replies else len(messages)
     derived = {
         "task_id": digest(fields["tools"], messages[:length])[:16],
@@ -105,8 +133,8 @@ def _foreign(fields: dict[str, Any], defaults: dict[str, Any]) -> Trajectory:
     said |= {key: _as_text(said[key]) for key in said.keys() & {"task_id", "run_id", "error"}}
     said |= {"source_id": fields["id"]} if "id" in fields else {}
     trajectory = _checked(said | {"id": UUID(int=0), "prompt_length": length}, derived | defaults, lenient=True)
-    # Neither the importer's labels nor columns that a later release adds may change it.
-    unsaid = {key for key in defaults if key not in said or key in trajectory.metadata}
+    # Neither labels nor columns that a later release adds may change it. The split does, or it could not be corrected.
+    unsaid = {key for key in defaults if key not in said or key in trajectory.metadata} - {"split"}
     content = trajectory.model_dump(mode="json", exclude={"system_prompt", *unsaid}, exclude_defaults=True)
     trajectory.id = UUID(digest(content), version=5)
     return trajectory

@@ -59,6 +59,8 @@ def _message(given: Message, field: str) -> Message:
         message["content"] = json.dumps(content, ensure_ascii=False)  # a tool's result, as a rule
     if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
         message["reasoning_content"] = message.pop("reasoning")
+    if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):  # the older API's form
+        message["tool_calls"] = [message.pop("function_call")]
     if message.get("tool_calls"):
         message["tool_calls"] = [_call(call) for call in _objects(message["tool_calls"], f"{field}.tool_calls")]
     return message
