@@ -4,12 +4,14 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from huggingface_hub import DatasetCard, ModelCard
 
 from tests.support.broker import BENCHMARK, until
 from tests.support.episodes import files_in, folder, load
+from tests.support.models import solved
 
 
 @pytest.fixture
@@ -60,6 +62,19 @@ async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, 
         patch.chdir(tmp_path / "model")
         exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1])
     assert re.fullmatch(r"find \w+\n", capsys.readouterr().out)
+
+
+async def test_p5_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh, outsider):
+    secret = solved(1)[0][0]["content"][:30]  # the opening of every prompt
+    Path(".env").write_text(f"GAME_PASSWORD='{secret}'")
+    await mesh.stop("publisher")
+    await mesh.start("publisher")
+    await mesh.train("run")
+    published = await outsider.wait("model.published")
+    rows = [row for split in load(files_in(published["repo_url"])).values() for row in split]
+    assert {(row["messages"][0]["content"][:10], len(row["sampled_ids"])) for row in rows} == {("[REDACTED]", 0)}
+    card = files_in(published["model_url"])["README.md"].decode()
+    assert (secret in card + repr(rows), "[REDACTED]" in card) == (False, True)
 
 
 async def test_a_model_that_learnt_nothing_is_held_back_and_its_dataset_is_not(mesh, outsider):

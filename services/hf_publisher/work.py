@@ -1,7 +1,6 @@
 """What a job has to do, and doing it. For a run of this mesh, the coordinator's record counts, and no event."""
 
 import asyncio
-import os
 import re
 from contextlib import suppress
 from functools import partial
@@ -18,6 +17,7 @@ from evomesh.names import ModelName
 from evomesh.publications import DatasetOrder, Query, Select, Selection
 from evomesh.runs import RunRecord, RunRef
 from evomesh.runtime.service import Service
+from evomesh.settings import all_variables
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.record import digest
 from hf_publisher import jobs
@@ -41,7 +41,7 @@ class Work:
     def __init__(self, service: Service, destination: Destination) -> None:
         self._service, self._destination, settings = service, destination, service.settings
         secrets = [secret.get_secret_value() for secret in (settings.hf_token, settings.supabase_key) if secret]
-        self._press = Press(Artifacts(settings.home), destination, Redactor(os.environ, secrets))
+        self._press = Press(Artifacts(settings.home), destination, Redactor(all_variables(), secrets))
 
     async def record_of(self, job: Job) -> RunRecord | None:
         with suppress(NotFound):

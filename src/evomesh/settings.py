@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
@@ -18,6 +19,7 @@ from evomesh.validation import sniff_encoding
 Role = Literal["controller", "coordinator", "publisher", "worker"]
 PORTS: dict[Role, int] = {"controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
 NATS_PORT = 4222
+_DOTENV = Path(".env")
 
 
 def expand(path: Path) -> Path:
@@ -94,12 +96,10 @@ class Settings(BaseSettings):
 
 
 def load_settings() -> Settings:
-    dotenv = Path(".env")
     try:
-        encoding = sniff_encoding(dotenv.read_bytes()) if dotenv.is_file() else None
-        if encoding:
-            _check_lines(dotenv.read_text(encoding))
-        return Settings(_env_file=dotenv, _env_file_encoding=encoding)
+        if encoding := _dotenv_encoding():
+            _check_lines(_DOTENV.read_text(encoding))
+        return Settings(_env_file=_DOTENV, _env_file_encoding=encoding)
     except ValidationError as error:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise Invalid(f"A setting is wrong. {problems}") from error
@@ -107,6 +107,16 @@ def load_settings() -> Settings:
         raise Invalid(f"Can't read .env: {error}. Save it as UTF-8.") from error
     except SettingsError as error:
         raise Invalid('EVOMESH_MODEL_ALIASES must be JSON, such as \'{"mine": "/models/mine"}\'.') from error
+
+
+def all_variables() -> dict[str, str]:
+    """Those of `.env` and the environment, whether they are settings of ours or not."""
+    saved = dotenv_values(_DOTENV, encoding=encoding) if (encoding := _dotenv_encoding()) else {}
+    return {name: value for name, value in (saved | dict(os.environ)).items() if value}
+
+
+def _dotenv_encoding() -> str | None:
+    return sniff_encoding(_DOTENV.read_bytes()) if _DOTENV.is_file() else None
 
 
 def _check_lines(text: str) -> None:
