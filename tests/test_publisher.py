@@ -65,7 +65,7 @@ async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, 
 
 
 async def test_p5_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh, outsider):
-    secret = solved(1)[0][0]["content"][:30]  # the opening of every prompt
+    secret = (await asyncio.to_thread(solved, 1))[0][0]["content"][:30]  # the opening of every prompt
     Path(".env").write_text(f"GAME_PASSWORD='{secret}'")
     await mesh.stop("publisher")
     await mesh.start("publisher")
