@@ -85,7 +85,7 @@ def test_every_schema_is_valid_and_asyncapi_points_at_it():
         ("fitness.reported", FETCH | {"fitness": 10**400}, "fitness: "),
         ("train.completed", {"training_run_id": "a", "model_key": "runs/../../x"}, "model_key: "),
     ],
-    ids=lambda value: str(value)[:40],
+    ids=lambda value: value if isinstance(value, str) else "",  # an envelope's id is random
 )
 def test_a_bad_event_is_refused_with_its_field(name, body, reason):
     with pytest.raises(Invalid, match=reason):

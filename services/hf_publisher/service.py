@@ -28,7 +28,7 @@ from hf_publisher.folder import LocalFolder
 from hf_publisher.hub import Hub
 from hf_publisher.setbacks import Denied, Passing, RateLimited
 from hf_publisher.tables import Job
-from hf_publisher.work import NothingToDo, Work
+from hf_publisher.work import Needless, Work
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +108,8 @@ class Publisher(Service):
             job = await self.database.run(partial(jobs.change, job=job, own_run=bool(run)))
             try:
                 result = await self._work.do(job, run)
-            except NothingToDo as nothing:
-                return await transact(partial(self._pass_over, job, origin, nothing))
+            except Needless as needless:
+                return await transact(partial(self._pass_over, job, origin, needless))
             except Unavailable:
                 raise
             except Exception as error:  # noqa: BLE001 (it becomes the job's reason)
@@ -160,11 +160,11 @@ class Publisher(Service):
         tx.after_commit(self._outcomes.labels("with_weights" if "model_url" in result else "dataset_only").inc)
         log.info("Published %s", " ".join([result.get("model_url", url), *result.get("warnings", ())]))
 
-    def _pass_over(self, job: Job, origin: Origin, nothing: NothingToDo, tx: Transaction) -> None:
-        if nothing.reason:
-            self._fail(job, origin, nothing.reason, "refused", tx)
+    def _pass_over(self, job: Job, origin: Origin, needless: Needless, tx: Transaction) -> None:
+        if needless.reason:
+            self._fail(job, origin, needless.reason, "refused", tx)
         else:
-            jobs.change(tx.sql, job, status="repeated" if nothing.result else "refused", result=nothing.result)
+            jobs.change(tx.sql, job, status="repeated" if needless.result else "refused", result=needless.result)
 
     def _fail(self, job: Job, origin: Origin, reason: str, status: str, tx: Transaction) -> None:
         jobs.change(tx.sql, job, status=status, reason=reason)

@@ -30,7 +30,7 @@ _MODEL_NAME: TypeAdapter[str] = TypeAdapter(ModelName)
 _REPORTED = ("training_run_id", "environment", "population_id", "fitness_metrics", "epoch", "generation")
 
 
-class NothingToDo(Exception):
+class Needless(Exception):
     """With a result, that is published already. With a reason, the sender is told it."""
 
     def __init__(self, reason: str | None = None, result: dict[str, Any] | None = None) -> None:
@@ -56,17 +56,17 @@ class Work:
             return await self._named_dataset(job, DatasetOrder.model_validate(job.request))
         if run and (run.status != "completed" or run.publish == "none"):
             reason = f"The run is {run.status}." if run.status != "completed" else "The run asked to publish nothing."
-            raise NothingToDo(reason if job.requested else None)
+            raise Needless(reason if job.requested else None)
 
         history = await self._service.database.run(partial(jobs.history, run_id=job.run_id, own_run=bool(run)))
         published = [one for one in history if one.status == "published"]
         if not job.requested and (history if run else published):
-            raise NothingToDo
+            raise Needless
         # An override holds when the publication goes on to another destination.
         override = any(one.request.get("override_gate") for one in (job, *published) if one.requested)
         here = next((one for one in published if one.destination == address(self._destination)), None)
         if here and not (run and override and run.publish != "dataset" and "model_url" not in here.result):
-            raise NothingToDo(result=here.result)
+            raise Needless(result=here.result)
 
         if run and run.result:
             facts = await asyncio.to_thread(self._press.run, run, override_gate=override)
