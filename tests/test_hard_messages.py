@@ -84,7 +84,7 @@ async def test_a_full_stream_holds_up_only_its_own_subject_and_gets_it_later_in_
     await post(mesh, "train.requested", named("other"))
 
     reason = f"The stream THEIRS refuses {subject('fitness.reported')}: maximum messages exceeded."
-    assert await until(lambda: refusal(mesh)) == (200, "degraded", reason)
+    assert await until(lambda: refusal(mesh)) == (200, "degraded", f"{reason} No worker is connected, so runs wait.")
     assert await has_runs(mesh, "other")
     assert (await outsider.ask("jobs", {}))["count"] == 1
 

@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import func, insert, select, update
+from sqlalchemy import func, insert, literal_column, select, update
 
 from evo_controller.tables import fitness
 from evomesh.clock import now
@@ -43,7 +43,7 @@ def mailbox(tmp_path):
 
 
 async def column(mailbox, *columns):
-    return await mailbox.database.run(lambda sql: list(sql.scalars(select(*columns))))
+    return await mailbox.database.run(lambda sql: list(sql.scalars(select(*columns).order_by(literal_column("rowid")))))
 
 
 async def test_the_key_is_the_envelopes_id_else_the_position_and_never_the_body(mailbox):
