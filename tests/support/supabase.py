@@ -84,8 +84,9 @@ def postgres():
 @contextmanager
 def lite(database, folder):
     """Yields its address."""
-    if not (_LITE.exists() and shutil.which("node")):
-        pytest.skip("It needs Node, and `npm install --prefix tests/supabase`.")
+    recent = ["node", "-e", "process.exit(util.styleText ? 0 : 1)"]
+    if not (_LITE.exists() and shutil.which("node")) or subprocess.run(recent).returncode:
+        pytest.skip("It needs Node 20.12 or later, and `npm install --prefix tests/supabase`.")
     shutil.copytree(MIGRATION.parent, folder / "supabase/migrations")
     config = _CONFIG.format(port=(port := free_port()), url=database.url("postgres"), key=KEY, public_key=PUBLIC_KEY)
     (folder / "supabase/config.toml").write_text(config)
