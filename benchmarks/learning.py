@@ -22,6 +22,7 @@ from evomesh.environments.fetch import Fetch
 from evomesh.recipe import RL, Algorithm, Recipe
 from evomesh.training import hardware
 from evomesh.training.base_models import SMALL_MODEL, obtain
+from evomesh.training.context import RunContext
 from evomesh.training.policy import Policy
 from evomesh.training.trainer import Trainer
 
@@ -33,10 +34,10 @@ def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
     hardware.tune_process()
     recipe = Recipe(algorithm=algorithm, seed=seed)
     policy = Policy(obtain(SMALL_MODEL, None, recipe, {}, None, lambda: None), recipe)
-    trainer = Trainer(policy, Course({"fetch": Fetch()}, recipe), recipe)
+    trainer = Trainer(RunContext(policy, Course({"fetch": Fetch()}, recipe), recipe))
 
     def success(split: Split) -> float:
-        return fmean(rollout.success for rollout in trainer.evaluate(split))
+        return fmean(rollout.success for rollout in trainer.context.evaluate(split))
 
     validation, training = {0: success("validation")}, []
     for number in range(1, recipe.steps + 1):

@@ -10,6 +10,7 @@ from tests.support import models
 from tests.support.broker import Broker, Outsider
 from tests.support.hub import serving
 from tests.support.mesh import Mesh
+from tests.support.runners import Runners
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,3 +69,10 @@ async def mesh(broker, tmp_path):
     mesh = Mesh(broker, tmp_path / "a home [1] 100%")
     yield mesh
     await mesh.stop()
+
+
+@pytest.fixture
+async def runners(mesh):
+    runners = Runners(mesh)
+    yield runners
+    await runners.stop()

@@ -117,7 +117,7 @@ def test_a_step_needs_only_some_episodes_without_a_fault(toy):
 def test_the_turn_limit_grows_on_its_schedule(toy):
     trainer = Watched(toy, Scripted([0] * 9), batch_size=1, group_size=2, horizon_schedule=[[0, 1], [2, 3]])
     assert [len(trainer.step(number)[0][0].turns) for number in (1, 2, 3)] == [1, 1, 3]
-    assert {(len(rollout.turns), rollout.ending) for rollout in trainer.evaluate()} == {(3, "horizon")}
+    assert {(len(rollout.turns), rollout.ending) for rollout in trainer.context.evaluate()} == {(3, "horizon")}
 
 
 def test_the_value_head_learns_the_reward_to_come(toy):

@@ -54,7 +54,7 @@ def trainer(server, toy, monkeypatch):
         servers = {"textcraft": {"url": server.url, "concurrency": concurrency, "max_new_tokens": 2, "tasks": [0, 39]}}
         gym = Catalog(Settings(EVOMESH_ENV_SERVERS=servers)).load("textcraft")
         trainer = Watched(toy, {"textcraft": gym}, **{"horizon": 2, "entropy_coef": 0.01} | settings)
-        trainer._pulse = pulse
+        trainer.context.pulse = pulse
         return trainer
 
     return build
@@ -126,7 +126,7 @@ def test_a_server_that_always_fails_or_is_gone_is_named(server, trainer):
 def test_a_server_that_never_answers_is_given_up_after_a_few_episodes(server, trainer):
     server.trouble = lambda path, number: "hang" if path == "reset" else None
     with pytest.raises(Unavailable, match=r"textcraft: no answer within 0\.3 s"):
-        trainer(concurrency=1, env_timeout=0.3, eval_tasks=100).evaluate()
+        trainer(concurrency=1, env_timeout=0.3, eval_tasks=100).context.evaluate()
     assert server.created <= 3
 
 

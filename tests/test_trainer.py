@@ -20,7 +20,7 @@ FAST = {"learning_rate": 2e-3, "eval_tasks": 16}
 
 
 def success(trainer):
-    return fmean(rollout.success for rollout in trainer.evaluate())
+    return fmean(rollout.success for rollout in trainer.context.evaluate())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from evomesh.environments.course import Course
 from evomesh.recipe import Recipe
 from evomesh.training import hardware
 from evomesh.training.base_models import obtain
+from evomesh.training.context import RunContext
 from evomesh.training.engines.trie import PrefixTree
 from evomesh.training.policy import Policy
 from evomesh.training.sampling import Turn
@@ -26,7 +27,8 @@ def train(work: Work, folder: Path | None, stopwatch: Stopwatch, memory_budget_g
     policy = Policy(obtain(MODEL, None, recipe, {MODEL: folder} if folder else {}, None, lambda: None), recipe)
     if work.fixed_length:
         policy.chat.stop_ids = frozenset()
-    trainer, counts = Trainer(policy, Course({"work": Noisy(work.environment)}, recipe), recipe), _count_work(policy)
+    context = RunContext(policy, Course({"work": Noisy(work.environment)}, recipe), recipe)
+    trainer, counts = Trainer(context), _count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.
     resting = psutil.Process().memory_info().rss + 3 * sum(p.nbytes for p in policy.parameters.values())
 

@@ -14,10 +14,8 @@ from evomesh.events.payloads import Gate
 from evomesh.events.wire import Origin
 from evomesh.gate import LEVEL, fewest_tasks
 from evomesh.messaging.mailbox import Transaction
-from evomesh.recipe import Recipe
+from evomesh.recipe import PROMPTING, Recipe
 from evomesh.runs import Match, RunRecord
-
-_PROMPTING = ("system_prompt", "worked_examples", "max_new_tokens")
 
 
 def level_of(try_number: int) -> float:
@@ -52,14 +50,14 @@ def arrange(tx: Transaction, number: int) -> Match | None:
         annul(tx, number, why)
         return None
     # A champion defends itself under its own prompt, and no challenger may cut its turns. The operator may.
-    same_prompt = champion is None or all(recipe[name] == champion.recipe[name] for name in _PROMPTING)
+    same_prompt = champion is None or all(recipe[name] == champion.recipe[name] for name in PROMPTING)
     retrained = tx.sql.scalar(select(launches.c.kind).filter_by(run_id=contest.run_id)) == "retrain"
     usual = champion.recipe if champion else Recipe().model_dump() | agent.training
     terms = {name: recipe[name] if retrained else max(recipe[name], usual[name]) for name in ("horizon", "env_timeout")}
     if recipe["from_run"] == defender and same_prompt and terms.items() <= recipe.items():
         return Match(run_id=contest.run_id, rival=None, level=level)
     if contest.defence is None:
-        names = ("eval_tasks", "memory_budget_gb", *(() if champion else _PROMPTING))
+        names = ("eval_tasks", "memory_budget_gb", "runner_wait", *(() if champion else PROMPTING))
         fields = {name: recipe[name] for name in names} | terms | {"algorithm": "baseline", "from_run": defender}
         run_id, origin = f"defence-{uuid4().hex[:12]}", Origin(contest.correlation_id)
         ledger.launch(

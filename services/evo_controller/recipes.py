@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from evomesh.recipe import LEARNING_RATES
+from evomesh.recipe import LEARNING_RATES, PROMPTING
 from evomesh.settings import Settings
 
 _DEFAULTS = ("algorithm", "horizon", "steps", "batch_size", "learning_rate", "kl_coef")
 _WEIGHTS = ("task_success_weight", "retrieval_quality_weight", "cgp_fitness_weight", "efficiency_weight")
-_OF_A_TEST = ("horizon", "eval_tasks", "max_new_tokens", "system_prompt", "worked_examples", "env_timeout")
+_OF_A_TEST = ("horizon", "eval_tasks", "env_timeout", "runner_wait", *PROMPTING)
 _SETTLED_BY_A_CHAMPION = ("tune", "lora_rank", "warm_start")
 
 

@@ -16,7 +16,7 @@ from evomesh.runs import RunRecord, Setup
 from evomesh.trajectories.plain_tools import without_tools
 from evomesh.trajectories.record import Trajectory
 
-PICTURE = "results.svg"
+PICTURE, PROMPT = "results.svg", "prompt.json"
 
 _USAGE = """\
 from {library} import {loader}
@@ -90,6 +90,23 @@ def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: boo
         "turn, add its reply and the environment's answer.",
         *([local] if adapter and not setup.revision else []),
         _code("python", usage),
+        *_training(trained),
+    )
+
+
+def prompt_card(trained: Trained, repository: str, has_dataset: bool, *, has_weights: bool) -> str:
+    run, recipe = trained.run, trained.run.recipe
+    weights = f" with the weights in this repository, which are those of the run `{recipe.from_run}`" * has_weights
+    texts = {"system_prompt": recipe.system_prompt, **(recipe.resources or {})}
+    return _card(
+        {"tags": _tags(run), "model-index": _index(trained, repository, has_dataset)},
+        f"# A prompt for {_environments(run)}",
+        f"evomesh found it by beam search in the run `{run.run_id}`, with `{recipe.critic_model or run.base_model}` as "
+        f"the critic. It is for `{run.base_model}`{weights}. No weights were changed: below, the starting and the "
+        f"trained model differ only in their prompt. `{PROMPT}` has it, as the settings of a request.",
+        *([_CHAMPION] if trained.champion else []),
+        *(f"## `{name}`\n\n{_code('text', text)}" for name, text in texts.items() if isinstance(text, str)),
+        *_results(trained),
         *_training(trained),
     )
 

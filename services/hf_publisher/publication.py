@@ -20,7 +20,7 @@ from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import unpack
 from evomesh.verdicts import verdict
 from hf_publisher import picture
-from hf_publisher.cards import PICTURE, Trained, dataset_card, model_card, vacant_card
+from hf_publisher.cards import PICTURE, PROMPT, Trained, dataset_card, model_card, prompt_card, vacant_card
 from hf_publisher.destination import (
     Destination,
     Files,
@@ -33,6 +33,7 @@ from hf_publisher.destination import (
 from hf_publisher.redaction import Redactor, without_tokens
 
 _EPISODES_A_FILE = 50_000
+_PROMPTS = {"system_prompt", "resources"}
 
 
 class Press:
@@ -84,7 +85,7 @@ class Press:
 
     def _trained(self, run: RunRecord, gate: Gate) -> Trained:
         assert run.setup
-        recipe = run.recipe.model_copy(update={"system_prompt": self._redactor.clean(run.recipe.system_prompt)})
+        recipe = run.recipe.model_copy(update=self._redactor.clean(run.recipe.model_dump(include=_PROMPTS)))
         return Trained(run.model_copy(update={"recipe": recipe}), run.setup, gate)
 
     def _batches(self, run: RunRecord) -> list[Batch]:
@@ -100,8 +101,14 @@ class Press:
         tested = self._read(batch.key for batch in self._batches(trained.run) if batch.kind == "final")
         # An episode that met a fault may have no prompt.
         example = self._redactor.trajectory(max(tested, key=lambda one: (bool(one.success), not one.error)))
-        card = model_card(trained, repository, self._destination.kind == "hub", has_dataset, example)
-        return chain(self._weights(trained.run.result["model_key"]), [self._picture(trained), _readme(card)])
+        key, recipe = trained.run.result.get("model_key"), trained.run.recipe
+        files = [self._picture(trained)]
+        if recipe.algorithm == "apo":
+            files.append((PROMPT, [recipe.model_dump_json(include=_PROMPTS, indent=2).encode()]))
+            card = prompt_card(trained, repository, has_dataset, has_weights=bool(key))
+        else:
+            card = model_card(trained, repository, self._destination.kind == "hub", has_dataset, example)
+        return chain(self._weights(key) if key else (), files, [_readme(card)])
 
     def _dataset(
         self,

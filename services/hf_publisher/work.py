@@ -40,7 +40,8 @@ class Needless(Exception):
 class Work:
     def __init__(self, service: Service, destination: Destination) -> None:
         self._service, self._destination, settings = service, destination, service.settings
-        secrets = [secret.get_secret_value() for secret in (settings.hf_token, settings.supabase_key) if secret]
+        keys = settings.hf_token, settings.supabase_key, *(server.api_key for server in settings.model_servers.values())
+        secrets = [key.get_secret_value() for key in keys if key]
         self._press = Press(Artifacts(settings.home), destination, Redactor(all_variables(), secrets))
 
     async def record_of(self, job: Job) -> RunRecord | None:

@@ -1,10 +1,11 @@
 """Granting runs to workers, and taking their reports. Only a run's current attempt is heard."""
 
 import logging
+from collections.abc import Collection
 from datetime import timedelta
 from uuid import UUID
 
-from sqlalchemy import insert, select
+from sqlalchemy import Connection, insert, select
 
 from evomesh.clock import now
 from evomesh.errors import Conflict
@@ -24,9 +25,10 @@ MOST_SETBACKS = 5
 _MOST_LISTED_IDS = 1000
 
 
-def claim(tx: Transaction, request: Claim, lease_seconds: float) -> Grant | None:
+def claim(tx: Transaction, request: Claim, lease_seconds: float, present: Collection[str]) -> Grant | None:
+    """`present` has the agents that have a runner."""
     held = select(table).where(table.c.status == "running", table.c.claim_id == request.id, table.c.worker.is_not(None))
-    run = tx.sql.execute(held).first() or _grant_next(tx, request)
+    run = tx.sql.execute(held).first() or _grant_next(tx, request, present)
     if run is None:
         return None
     return Grant(
@@ -49,10 +51,15 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float) -> Grant | None
     )
 
 
-def _grant_next(tx: Transaction, request: Claim) -> Run | None:
+def next_free(sql: Connection, present: Collection[str]) -> Run | None:
     free = table.c.status.in_(("pending", "running")), table.c.worker.is_(None), table.c.not_before <= now()
-    run = tx.sql.execute(select(table).where(*free).order_by(table.c.number).limit(1)).first()
-    if run is None:
+    with sql.execute(select(table.c.run_id, table.c.agents).where(*free).order_by(table.c.number)) as rows:
+        first = next((row.run_id for row in rows if all(agent in present for agent in row.agents or ())), None)
+    return runs.get(sql, first) if first else None
+
+
+def _grant_next(tx: Transaction, request: Claim, present: Collection[str]) -> Run | None:
+    if (run := next_free(tx.sql, present)) is None:
         return None
     holder = {"claim_id": request.id, "worker": request.worker, "device": request.device}
     run = runs.change(tx, run, None, attempt=run.attempt + 1, phase="starting", heard_at=now(), **holder)

@@ -1,15 +1,17 @@
 """The coordinator's side of the workers: it answers their requests, and notices when one falls silent."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from evomesh.errors import Conflict, Invalid, Unavailable
+from evomesh.errors import Conflict, Invalid
 from evomesh.messaging.bus import NATS_ERRORS
 from evomesh.messaging.mailbox import Transaction
 from evomesh.runs import Manifest
+from evomesh.runtime.hearing import TICK_SECONDS, Hearing
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from rl_coordinator import attempts, janitor, runs
@@ -17,21 +19,22 @@ from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Pr
 
 A = TypeVar("A", bound=Attempt)
 
-_TICK_SECONDS = 0.5
-_ABSENT_SECONDS = 10
+_ABSENT_SECONDS, _IDLE_SECONDS = 10, 3
 
 
 class Dispatcher:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, present: Callable[[], Collection[str]]) -> None:
+        self._present = present
         self._service, self._transact = service, service.mailbox.transact
         self._artifacts = Artifacts(service.settings.home)
         self._lease = service.settings.lease_seconds
         self._heard: dict[str, float] = {}
-        self._listening_since = self._last_tick = time.monotonic()
+        self._idle: dict[str, float] = {}  # by address
+        self._hearing = Hearing(service.bus, self._lease)
 
         self.offers = service.chore(self._offer, every=60)
         self.janitor = service.chore(partial(janitor.tidy, service.database, self._artifacts), every=30)
-        service.chore(self._watch, every=_TICK_SECONDS)
+        service.chore(self._watch, every=TICK_SECONDS)
         service.responder.add("claim", Claim, self._claim)
         service.responder.add("heartbeat", Heartbeat, self._heartbeat)
         service.responder.add("progress", Progress, partial(self._report, self._record))
@@ -45,13 +48,21 @@ class Dispatcher:
         self._heard = {name: at for name, at in self._heard.items() if time.monotonic() - at < _ABSENT_SECONDS}
         return len(self._heard)
 
+    def idle_worker(self) -> str | None:
+        """The same one for as long as it is idle, since it may have the model loaded."""
+        self._idle = {address: at for address, at in self._idle.items() if time.monotonic() - at < _IDLE_SECONDS}
+        return next(iter(self._idle), None)
+
     async def _offer(self) -> None:
         with suppress(*NATS_ERRORS):  # idle workers also ask by themselves
             await self._service.bus.client.publish(OFFERS)
 
     async def _claim(self, claim: Claim) -> Grant | None:
         self._heard[claim.worker] = time.monotonic()
-        return await self._transact(lambda tx: attempts.claim(tx, claim, self._lease))
+        present = self._present()
+        grant = await self._transact(lambda tx: attempts.claim(tx, claim, self._lease, present))
+        self._idle[claim.address] = -math.inf if grant else time.monotonic()
+        return grant
 
     async def _heartbeat(self, heartbeat: Heartbeat) -> None:
         self._heard[heartbeat.worker] = time.monotonic()
@@ -85,16 +96,7 @@ class Dispatcher:
         await self._report(complete, report)
 
     async def _watch(self) -> None:
-        """Silence counts against a worker only while we could have heard it."""
-        tick, previous = time.monotonic(), self._last_tick
-        self._last_tick = tick
-        if self._service.bus.problem or tick - previous > _TICK_SECONDS + self._lease / 2:
-            self._listening_since = tick
-        if tick - self._listening_since < self._lease:
-            return
-        try:
-            if await self._transact(lambda tx: attempts.expire(tx, self._lease)):
+        with self._hearing.deaf_in_outages():
+            if self._hearing.long_enough() and await self._transact(lambda tx: attempts.expire(tx, self._lease) > 0):
                 self.offers.wake()
                 self.janitor.wake()
-        except Unavailable:
-            self._listening_since = time.monotonic()

@@ -6,12 +6,11 @@ from sqlalchemy import Connection, select
 
 from evomesh.errors import Invalid
 from evomesh.events.payloads import TrainRequested
-from evomesh.recipe import Recipe
+from evomesh.recipe import PROMPTING, Recipe
 from evomesh.runs import Ancestor
 from rl_coordinator.tables import Run, runs
 
 _INHERITED = ("base_model", "tune", "lora_rank")
-_PROMPTING = ("system_prompt", "worked_examples", "max_new_tokens")  # only defaults: the weights expect them
 _OF_A_STAGE = {"algorithm", "batch_size", "group_size", "learning_rate", "kl_coef", "entropy_coef", "temperature"}
 
 
@@ -21,6 +20,8 @@ def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], d
     columns: dict[str, Any] = {}
     if request.resume_run:
         parent = _with_checkpoint(sql, "resume_run", request.resume_run)
+        if parent.config["algorithm"] == "apo":
+            raise Invalid(f"resume_run: {parent.run_id} trained no weights. Use from_run")
         if parent.status != "completed":
             raise Invalid(f"resume_run: {parent.run_id} is {parent.status}, not completed")
         settings = _settings(request, parent, (*_INHERITED, "environment", "from_run"))
@@ -29,13 +30,23 @@ def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], d
     elif request.from_run:
         parent = _with_checkpoint(sql, "from_run", request.from_run)
         settings = _settings(request, parent, _INHERITED)
-        columns = {"start_checkpoint": parent.checkpoint, "revision": parent.revision}
+        columns = {"start_checkpoint": weights_of(parent), "revision": parent.revision}
     if request.trajectories_from:
         teacher = _named(sql, "trajectories_from", request.trajectories_from)
         if teacher.status != "completed":
             raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
         columns["demonstrations"] = teacher.result["trajectories_key"]
     return settings, columns
+
+
+def weights_of(run: Run) -> str | None:
+    """Its latest, or None for the base model's. A prompt search's checkpoint holds none."""
+    weights: str | None = (run.checkpoint if run.config["algorithm"] != "apo" else None) or run.start_checkpoint
+    return weights
+
+
+def prompting_of(run: Run) -> dict[str, Any]:
+    return dict((run.setup or {}).get("prompting", {}))
 
 
 def _settings(request: TrainRequested, parent: Run, binding: tuple[str, ...]) -> dict[str, Any]:
@@ -45,7 +56,8 @@ def _settings(request: TrainRequested, parent: Run, binding: tuple[str, ...]) ->
         if given[name] != settings[name]:
             raise Invalid(f"{name}: {parent.run_id} has {settings[name]}, and a run that starts from it must too")
     if request.environment == parent.config["environment"]:
-        settings |= {name: parent.config[name] for name in _PROMPTING if name not in given}
+        settled = parent.config | prompting_of(parent)
+        settings |= {name: settled.get(name) for name in PROMPTING if name not in given}
     return settings
 
 

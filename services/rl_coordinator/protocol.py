@@ -4,15 +4,19 @@ from uuid import UUID, uuid5
 
 from pydantic import BaseModel
 
+from evomesh.completions.forms import Answer, Question, Refusal
 from evomesh.recipe import Recipe
+from evomesh.rollouts import AttemptRef, Order, Terms
 from evomesh.runs import Batch, BatchKind, Setup
 
 OFFERS = "evomesh.rpc.idle.wake"  # only a hint to ask now: the queue is the database
+POLL_SECONDS = 2  # a request that waits for something is answered after this long, and made again
 
 
 class Claim(BaseModel):
     id: str  # asking again with one id, after a lost answer, gets the same attempt
     worker: str
+    address: str = ""  # under which it answers calls to a model
     device: str
     default_model: str
 
@@ -29,7 +33,7 @@ class Grant(Attempt):
     environment: str
     base_model: str
     recipe: Recipe
-    task_sets: dict[str, str]  # the files of those environments that are uploaded tasks
+    task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
     geometry: dict[str, float]  # more reward weights
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint
@@ -57,6 +61,47 @@ class Progress(Attempt):
 
 class Stop(Attempt):
     reason: str
+
+
+class Enqueue(Attempt):
+    address: str
+    terms: Terms
+    orders: list[Order]
+
+
+class Collect(Attempt):
+    taken: list[str]  # the rollouts of the last answer
+
+
+class SpansPage(AttemptRef):
+    skip: int
+
+
+class AgentCall(AttemptRef):
+    id: str
+    question: Question
+
+
+class Served(BaseModel):
+    base_model: str
+    revision: str | None
+    weights: str | None
+    recipe: Recipe
+
+
+class ChatCall(BaseModel):
+    id: str
+    model: Served
+    question: Question
+    temperature: float
+    seed: str
+
+
+class Relayed(BaseModel):
+    """With neither, the worker is still at it."""
+
+    answer: Answer | None = None
+    refusal: Refusal | None = None
 
 
 def run_folder(run_uuid: UUID | str) -> str:

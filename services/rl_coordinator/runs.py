@@ -13,14 +13,14 @@ from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.gate import fewest_tasks
 from evomesh.messaging.mailbox import Transaction
-from evomesh.recipe import LEARNING_RATES, Recipe
+from evomesh.recipe import LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
 from evomesh.runs import FINAL_STATES, Batch, RunState
 from evomesh.validation import validate
 from rl_coordinator import lineage, task_sets
 from rl_coordinator.tables import Run, batches, runs
 
 _LEGAL: Mapping[RunState, set[RunState]] = {
-    "pending": {"running", "cancelled"},
+    "pending": {"running", "failed", "cancelled"},
     "running": {"completed", "failed", "cancelled"},
     "completed": set(),
     "failed": set(),
@@ -46,6 +46,11 @@ def batches_of(sql: Connection, run: Run) -> list[Batch]:
 
 def recipe_of(run: Run) -> Recipe:
     return Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
+
+
+def settled_recipe(run: Run) -> Recipe:
+    """With the best prompt that a search has found."""
+    return recipe_of(run).model_copy(update=lineage.prompting_of(run))
 
 
 def total_steps(run: Run) -> int:
@@ -78,6 +83,7 @@ def accept(
         "request": sent,
         "config": settled.model_dump(exclude=_NOT_SETTINGS),
         "task_sets": {name: key for name, key in (pinned | (files.get("task_sets") or {})).items() if name in pinned},
+        "agents": task_sets.agents_among(tx.sql, pinned) or None,
         "warnings": [*notes, *_warnings(settled)],
         "correlation_id": origin.correlation_id or str(uuid4()),
         "last_event_id": origin.parent_id,
@@ -133,6 +139,7 @@ def _warnings(request: TrainRequested) -> list[str]:
         (
             request.tune == "lora"
             and request.learning_rate < 2e-5
+            and request.algorithm not in WITHOUT_GRADIENTS
             and request.total_steps
             and request.trigger_reason != "evolution",
             f"A LoRA adapter hardly learns at the rate {request.learning_rate:g}. "

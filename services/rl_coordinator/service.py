@@ -46,7 +46,10 @@ from rl_coordinator import (
     views,
 )
 from rl_coordinator.dispatcher import Dispatcher
+from rl_coordinator.endpoint import of_attempts, of_runs
 from rl_coordinator.record.recorder import Recorder
+from rl_coordinator.rollouts import routes as rollout_routes
+from rl_coordinator.rollouts.desk import Desk
 from rl_coordinator.tables import Run
 from rl_coordinator.tables import runs as table
 from rl_coordinator.task_sets import TaskSets
@@ -60,7 +63,9 @@ log = logging.getLogger(__name__)
 class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations")
-        self._dispatcher, self._hub = Dispatcher(self), "unknown" if settings.publishes_to_hub else "disabled"
+        self._desk: Desk = Desk(self, on_free_run=lambda: self._dispatcher.offers.wake())
+        self._dispatcher = Dispatcher(self, self._desk.present)
+        self._hub = "unknown" if settings.publishes_to_hub else "disabled"
         supabase = connect_supabase(settings)
         self.catalogue = Catalogue(self.database, Artifacts(settings.home), supabase)
         self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
@@ -84,7 +89,11 @@ class Coordinator(Service):
         self.responder.add("release", Release, self._release)
         self.api.include_router(agents.router(partial(call, self.bus, CONTROLLER)))
         self.api.include_router(run_routes.router(self))
-        self.api.include_router(environment_routes.router(self.bus, TaskSets(self.database, Artifacts(settings.home))))
+        task_sets = TaskSets(self.database, Artifacts(settings.home))
+        self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
+        self.api.include_router(rollout_routes.router(self.database, self._desk))
+        self.api.include_router(of_attempts.router(self, self._desk))
+        self.api.include_router(of_runs.router(self, self._dispatcher.idle_worker))
         self.api.include_router(event_routes.router(self))
         self.api.include_router(trajectory_routes.router(self.catalogue, settings.home / "uploads"))
         self.api.include_router(publication_routes.router(self))
@@ -160,6 +169,7 @@ class Coordinator(Service):
             await super().health() | {"workers": workers, "supabase": supabase, "huggingface": self._hub},
             None if workers else "No worker is connected, so runs wait.",
             self._recorder.problem if self._recorder else None,
+            self._desk.queue.problem,
             f"The Hub is out of reach: see the {PUBLISHER}'s /healthz." if self._hub == "disconnected" else None,
         )
 

@@ -21,6 +21,9 @@ runs = Table(
     Column("correlation_id", String),
     Column("last_event_id", String),
     Column("task_sets", JSON),  # the files of the uploaded tasks that it names
+    Column("agents", JSON(none_as_null=True)),  # those of its environments that need a runner
+    Column("awaited", String),  # those that have none
+    Column("awaited_since", UtcTime),
     # What it takes from other runs.
     Column("start_checkpoint", String, index=True),
     Column("demonstrations", String),
@@ -73,7 +76,67 @@ task_sets = Table(
     Column("scorer", String, nullable=False),
     Column("sizes", JSON, nullable=False),
     Column("documents", Integer, nullable=False),
+    Column("agent", JSON(none_as_null=True)),  # what the runner of their agent has declared
     Column("updated_at", UtcTime, nullable=False),
+)
+
+resources = Table(
+    "coordinator_resources",
+    metadata,
+    Column("version", String, primary_key=True),  # a digest of the content
+    Column("content", JSON, nullable=False),
+)
+
+rollouts = Table(
+    "coordinator_rollouts",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("run_id", String, nullable=False),
+    Column("run_attempt", Integer, nullable=False),
+    Column("address", String, nullable=False),  # of the worker that answers its calls
+    Column("agent", String, nullable=False),
+    Column("task_id", String, nullable=False),
+    Column("task", JSON, nullable=False),
+    Column("terms", JSON, nullable=False),
+    Column("resources", String, nullable=False),
+    Column("status", String, nullable=False, index=True),
+    Column("attempt", Integer, nullable=False),  # the newest
+    Column("setbacks", Integer, nullable=False),
+    Column("not_before", UtcTime, nullable=False),
+    Column("offered", Boolean, nullable=False),
+    Column("uncollected", Boolean, nullable=False, index=True),  # it has ended, and the worker has yet to hear so
+    Column("created_at", UtcTime, nullable=False),
+    Column("ended_at", UtcTime),
+    Index("ix_coordinator_rollouts_run", "run_id", "number"),
+)
+
+rollout_attempts = Table(
+    "coordinator_rollout_attempts",
+    metadata,
+    Column("rollout", Integer, ForeignKey(rollouts.c.number), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("status", String, nullable=False),
+    Column("runner", String, nullable=False),
+    Column("key", String, nullable=False),  # only its digest
+    Column("resources", String, nullable=False),
+    Column("turns", Integer, nullable=False),
+    Column("spans", Integer, nullable=False),
+    Column("at_limit", Boolean, nullable=False),
+    Column("result", JSON),
+    Column("error", Text),
+    Column("started_at", UtcTime, nullable=False),
+    Column("ended_at", UtcTime),
+)
+
+spans = Table(
+    "coordinator_spans",
+    metadata,
+    Column("rollout", Integer, ForeignKey(rollouts.c.number), primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("id", String, primary_key=True),
+    Column("position", Integer, nullable=False),
+    Column("body", Text, nullable=False),
 )
 
 # What the publisher has reported.

@@ -1,17 +1,21 @@
-"""Uploaded tasks and corpora. A name points to its latest file, and a run keeps the file that it was accepted with."""
+"""Uploaded tasks, corpora and agents. A name points to its latest file; a run keeps the one it was accepted with."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, get_args
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, Row, delete, insert, select
 
 from evomesh.clock import now
+from evomesh.environments.base import Split
 from evomesh.environments.catalog import Entry
 from evomesh.environments.task_files.documents import check_sources, read_documents
+from evomesh.environments.task_files.for_agents import read_agent_tasks
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
-from evomesh.environments.task_files.stored import Corpus
-from evomesh.errors import Invalid, NotFound
+from evomesh.environments.task_files.scorers import NO_SCORER
+from evomesh.environments.task_files.stored import Corpus, TaskSet
+from evomesh.errors import Conflict, Invalid, NotFound
+from evomesh.rollouts import AgentSpec
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from rl_coordinator.tables import task_sets
@@ -20,6 +24,12 @@ from rl_coordinator.tables import task_sets
 def pinned(sql: Connection, names: Collection[str]) -> dict[str, str]:
     """For those of the environments that are uploaded tasks, their files."""
     return dict(sql.execute(select(task_sets.c.name, task_sets.c.key).where(task_sets.c.name.in_(names))).all())
+
+
+def agents_among(sql: Connection, names: Collection[str]) -> list[str]:
+    return list(
+        sql.scalars(select(task_sets.c.name).where(task_sets.c.name.in_(names), task_sets.c.agent.is_not(None)))
+    )
 
 
 class TaskSets:
@@ -35,23 +45,46 @@ class TaskSets:
         return {"corpus": digest, "documents": len(documents), "notes": notes}
 
     def put(self, name: str, data: bytes, options: Options, corpus: str | None) -> dict[str, Any]:
-        reading, documents = read_tasks(data, options, searched=bool(corpus)), []
+        """Under an agent's name, they become that agent's."""
+        spec, documents = (earlier := self._row(name)) and earlier.agent, []
+        if spec and corpus:
+            raise Invalid(f"corpus: {name} is an agent, which brings its own tools")
+        if options.scorer == NO_SCORER and not spec:
+            raise Invalid(f"scorer: none is for agents, and no runner of {name} has started yet")
+        reading = read_agent_tasks(data, options) if spec else read_tasks(data, options, searched=bool(corpus))
         if corpus:
             if not (corpus.isalnum() and corpus.isascii() and self._artifacts.exists(f"corpora/{corpus[:32]}.json.gz")):
                 raise Invalid("corpus: must be what POST /agentgym/corpora answered")
             documents = Corpus.unpack(self._artifacts.read(f"corpora/{corpus[:32]}.json.gz")).documents
             check_sources(reading.rows, documents)
         tasks, notes = reading.task_set(documents)
-        facts = {"name": name, "scorer": tasks.scorer, "sizes": tasks.pool().sizes(), "documents": len(documents)}
+        tasks.agent = AgentSpec.model_validate(spec) if spec else None
+        return self._store(name, tasks, earlier) | {"notes": notes}
+
+    def register(self, name: str, declared: TaskSet) -> dict[str, Any]:
+        """A runner's agent. If it brings no tasks, it keeps those that it has."""
+        if (earlier := self._row(name)) and not earlier.agent:
+            raise Conflict(f"Uploaded tasks are named {name!r}. Give the agent another name, with --name.")
+        if earlier and not declared.rows:
+            declared = TaskSet.unpack(self._artifacts.read(earlier.key)).model_copy(update={"agent": declared.agent})
+        return self._store(name, declared, earlier)
+
+    def _row(self, name: str) -> Row[Any] | None:
+        return self._database.wait(lambda sql: sql.execute(select(task_sets).filter_by(name=name)).first())
+
+    def _store(self, name: str, tasks: TaskSet, earlier: Row[Any] | None) -> dict[str, Any]:
+        sizes = tasks.pool().sizes() if tasks.rows else dict.fromkeys(get_args(Split), 0)
+        facts = {"name": name, "scorer": tasks.scorer, "sizes": sizes, "documents": len(tasks.corpus)}
         digest, packed = tasks.pack()
         self._artifacts.replace(key := f"tasks/{digest}.json.gz", packed)
 
-        def point(sql: Connection) -> bool:
-            earlier = sql.scalar(delete(task_sets).where(task_sets.c.name == name).returning(task_sets.c.key))
-            sql.execute(insert(task_sets).values(key=key, updated_at=now(), **facts))
-            return earlier not in (None, key)
+        def point(sql: Connection) -> None:
+            sql.execute(delete(task_sets).filter_by(name=name))
+            spec = tasks.agent and tasks.agent.model_dump()
+            sql.execute(insert(task_sets).values(key=key, updated_at=now(), agent=spec, **facts))
 
-        return facts | {"replaced": self._database.wait(point), "notes": notes}
+        self._database.wait(point)
+        return facts | {"replaced": bool(earlier and earlier.key != key and any(earlier.sizes.values()))}
 
     def file(self, name: str) -> bytes:
         if not (keys := self._database.wait(lambda sql: pinned(sql, [name]))):
@@ -61,11 +94,13 @@ class TaskSets:
     def entries(self) -> list[Entry]:
         rows = self._database.wait(lambda sql: sql.execute(select(task_sets).order_by(task_sets.c.name)).all())
         return [
-            Entry(
-                name=row.name,
-                kind="tasks",
-                description=f"{sum(row.sizes.values()):,} tasks, scored by {row.scorer}"
-                + (f", over {row.documents:,} documents" if row.documents else ""),
-            )
-            for row in rows
+            Entry(name=row.name, kind="agent" if row.agent else "tasks", description=_describe(row)) for row in rows
         ]
+
+
+def _describe(row: Row[Any]) -> str:
+    scoring = "rewarded by the agent" if row.scorer == NO_SCORER else f"scored by {row.scorer}"
+    corpus = f", over {row.documents:,} documents" if row.documents else ""
+    return (
+        f"{row.agent['description'] if row.agent else ''} {sum(row.sizes.values()):,} tasks, {scoring}{corpus}".strip()
+    )

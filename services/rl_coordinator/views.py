@@ -1,9 +1,11 @@
 """A run as callers see it."""
 
+from datetime import timedelta
 from typing import Any
 
-from evomesh.runs import RunRecord
-from rl_coordinator.runs import recipe_of, total_steps
+from evomesh.runs import FINAL_STATES, RunRecord
+from rl_coordinator.lineage import prompting_of
+from rl_coordinator.runs import settled_recipe, total_steps
 from rl_coordinator.tables import Run
 
 
@@ -22,16 +24,16 @@ def accepted(run: Run) -> dict[str, Any]:
 
 def row(run: Run) -> dict[str, Any]:
     latest, fitness = run.metrics or {}, (run.result or {}).get("fitness_metrics", {})
-    waiting = run.status in ("pending", "running") and run.worker is None
     return {
         "id": run.id,
         "run_id": run.run_id,
         "status": run.status,
-        "phase": "waiting for a worker" if waiting else run.phase,
+        "phase": _phase(run),
         "environment": run.config["environment"],
         "base_model": run.config["base_model"],
         "config": run.config,
         "warnings": run.warnings,
+        "best_prompt": prompting_of(run) or None,
         "attempt": run.attempt,
         "device": run.device,
         "current_epoch": run.step,
@@ -52,9 +54,18 @@ def row(run: Run) -> dict[str, Any]:
     }
 
 
+def _phase(run: Run) -> str | None:
+    if run.status in FINAL_STATES:
+        return None
+    if run.awaited:
+        deadline = run.awaited_since + timedelta(seconds=run.config["runner_wait"])
+        return f"waiting for a runner of {run.awaited}, until {deadline:%Y-%m-%d %H:%M:%S} UTC"
+    return str(run.phase) if run.worker else "waiting for a worker"
+
+
 def record(run: Run) -> RunRecord:
     more = {
-        "recipe": recipe_of(run),
+        "recipe": settled_recipe(run),
         "ancestry": run.ancestry or [],
         "model_was_named": bool(run.request.keys() & {"base_model", "from_run", "resume_run"}),
     }

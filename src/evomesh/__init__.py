@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from evomesh.environments.base import Feedback
 from evomesh.environments.interface import Environment, tool
+from evomesh.sdk.interface import Context, agent
 
 __version__ = version("evomesh")
-__all__ = ["Environment", "Feedback", "__version__", "tool"]
+__all__ = ["Context", "Environment", "Feedback", "__version__", "agent", "tool"]

@@ -6,19 +6,24 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evomesh.names import Name, RunId
+from evomesh.names import ModelName, Name, RunId
+from evomesh.rollouts import Resources
 from evomesh.validation import Strict
 
-Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline"]
+Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline", "apo"]
 RL: tuple[Algorithm, ...] = ("grpo", "rloo", "reinforce++", "ppo")
+WITHOUT_GRADIENTS: tuple[Algorithm, ...] = ("baseline", "apo")
+PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens")  # what trained weights come to expect
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}
 
 _Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
-_HORIZON = 10
+_HORIZON, _APO_ROUNDS = 10, 3
 # Settings that only some algorithms read. Changing one for another algorithm is a mistake.
 _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
-    **dict.fromkeys(("steps", "batch_size", "group_size", "passes", "kl_coef", "merge"), (*RL, "sft")),
+    **dict.fromkeys(("group_size", "passes", "kl_coef", "merge"), (*RL, "sft")),
+    **dict.fromkeys(("steps", "batch_size"), (*RL, "sft", "apo")),
+    **dict.fromkeys(("apo_resource", "critic_model", "beam_width", "branches", "validation_batch"), ("apo",)),
     "warm_start": RL,
     "resample_rounds": ("grpo", "rloo"),
     "gae_lambda": ("ppo",),
@@ -31,14 +36,18 @@ def _default_horizon(given: dict[str, Any]) -> int:
 
 
 class Recipe(Strict):
-    algorithm: Algorithm = Field(default="grpo", description="`sft` imitates solved episodes; `baseline` only tests.")
-    steps: int = Field(default=24, ge=0, le=100_000, description="Training steps.")
+    algorithm: Algorithm = Field(
+        default="grpo", description="`sft` imitates solved episodes; `apo` improves a prompt; `baseline` only tests."
+    )
+    steps: int = Field(default=24, ge=0, le=100_000, description=f"Training steps, or apo's rounds ({_APO_ROUNDS}).")
     batch_size: int = Field(default=4, ge=1, le=1024, description="Tasks a step.")
     group_size: int = Field(default=8, ge=1, le=256, description="Episodes for each task.")
     seed: int = Field(default=0, ge=0, le=2**53 - 1, description="All of a run's randomness derives from it.")
     eval_tasks: int = Field(default=64, ge=1, le=10_000, description="Held-out tasks, played before and after.")
-    eval_split: Literal["test", "validation"] = Field(
-        default="test", description="With `validation` they are played only afterwards, and nothing is published."
+    eval_split: Literal["test", "validation", "train"] = Field(
+        default="test",
+        description="With `validation` they are played only afterwards, and nothing is published. With `train`, "
+        "baseline collects episodes to learn from.",
     )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."
@@ -55,7 +64,16 @@ class Recipe(Strict):
         default=0, ge=0, le=100_000, description="Extra steps before RL that imitate the tasks' own solutions."
     )
     env_timeout: float = Field(
-        default=120.0, gt=0, le=86_400, description="Seconds that an environment may take over one answer."
+        default=120.0,
+        gt=0,
+        le=86_400,
+        description="Seconds that an environment, or an agent, may take between two turns.",
+    )
+    resources: Resources | None = Field(
+        default=None, description="Values for an agent's resources, in place of its own."
+    )
+    runner_wait: float = Field(
+        default=600.0, gt=0, le=10**7, description="Seconds after which a run gives up when its agent has no runner."
     )
 
     from_run: RunId | None = Field(default=None, description="Start from this run's latest checkpoint.")
@@ -110,6 +128,20 @@ class Recipe(Strict):
     )
     patience: int = Field(default=20, ge=1, le=100_000, description="Stop after so many steps in a row without signal.")
 
+    apo_resource: Name | None = Field(
+        default=None, description="The prompt to improve. By default the agent's only text, or else `system_prompt`."
+    )
+    critic_model: ModelName | None = Field(default=None, description="Who rewrites it. By default the base model.")
+    beam_width: int = Field(default=4, ge=1, le=32, description="Prompts that apo keeps after a round.")
+    branches: int = Field(default=4, ge=1, le=32, description="Rewrites of each of them in a round.")
+    validation_batch: int = Field(default=16, ge=1, le=10_000, description="Validation tasks that rank them.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_rounds(cls, data: Any) -> Any:
+        unsaid = isinstance(data, dict) and data.get("algorithm") == "apo" and not data.get("num_epochs")
+        return {"steps": _APO_ROUNDS} | data if unsaid else data
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         def changed(name: str) -> bool:
@@ -124,8 +156,10 @@ class Recipe(Strict):
             raise ValueError(f"batch_size: {self.algorithm} compares a step's episodes, so it needs 2 or more")
         if not (self.steps or self.resume_run):
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
-        if self.resume_run and (self.warm_start or self.algorithm == "baseline"):
-            raise ValueError("resume_run: not with warm_start or baseline. Use from_run")
+        if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):
+            raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
+        if self.eval_split == "train" and self.algorithm != "baseline":
+            raise ValueError("eval_split: `train` is only for baseline")
         for name in ("lora_rank", "merge"):
             if self.tune == "all" and changed(name):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")

@@ -60,6 +60,7 @@ class Setup(BaseModel):
     max_new_tokens: int
     plain_tools: bool = False  # tools went as plain text, since the chat template has none
     versions: dict[str, str]
+    prompting: dict[str, Any] = {}  # the best so far of a search, as settings of a request
 
 
 class Batch(BaseModel):

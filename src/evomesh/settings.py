@@ -13,6 +13,7 @@ from dotenv.parser import parse_stream
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
+from evomesh.completions.config import ModelServer
 from evomesh.environments.servers.config import Servers, ServerUrl, with_pmoves
 from evomesh.errors import Invalid
 from evomesh.names import ModelName
@@ -25,6 +26,7 @@ NATS_PORT = 4222
 _DOTENV = Path(".env")
 _JSON_EXAMPLES = {
     "model_aliases": ("EVOMESH_MODEL_ALIASES", '{"mine": "/models/mine"}'),
+    "model_servers": ("EVOMESH_MODEL_SERVERS", '{"teacher": {"url": "http://127.0.0.1:8000/v1"}}'),
     "env_servers": ("EVOMESH_ENV_SERVERS", '{"textcraft": "http://127.0.0.1:36001"}'),
 }
 
@@ -76,6 +78,7 @@ class Settings(BaseSettings):
 
     base_model: ModelName | None = Field(default=None, alias="AGENTGYM_BASE_MODEL")
     model_aliases: dict[ModelName, _Folder] = Field(default={}, alias="EVOMESH_MODEL_ALIASES")
+    model_servers: dict[ModelName, ModelServer] = Field(default={}, alias="EVOMESH_MODEL_SERVERS")
     started_is_request: bool = Field(default=True, alias="EVOMESH_STARTED_IS_REQUEST")
     lease_seconds: float = Field(default=15, ge=1, le=3600, alias="EVOMESH_LEASE_SECONDS")
 

@@ -1,10 +1,13 @@
 """Running coroutines side by side."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, object]]
 
 
@@ -21,6 +24,21 @@ async def race(*jobs: Job) -> None:
     for task in done:
         if error := errors.get(task):
             raise error
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Unlike an executor's thread, this one does not hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:  # noqa: BLE001 (raised again by the await below)
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 async def wait_at_most(event: asyncio.Event, seconds: float) -> None:

@@ -18,12 +18,23 @@ ROLES = {"controller": Controller, "coordinator": Coordinator, "publisher": Publ
 QUICK = {"environment": "fetch", "base_model": "tiny", "steps": 5, "learning_rate": 2e-3, "eval_tasks": 16}
 
 
-class Running:
+class Reachable:
+    def __init__(self, url):
+        self.url, self.http = url, httpx2.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30)
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.http.get("/metrics")).text)
+        return next(s.value for family in families for s in family.samples if s.name == name and s.labels == labels)
+
+    async def stop(self):
+        await self.http.aclose()
+
+
+class Running(Reachable):
     def __init__(self, process):
         self.process, self._stopping = process, asyncio.Event()
         listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self.http = httpx2.AsyncClient(base_url=self.url, trust_env=False, verify=False, timeout=30)
+        super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}")
         self._task = asyncio.create_task(process.serve(listener, self._stopping))
 
     async def health(self):
@@ -38,14 +49,10 @@ class Running:
 
         return await until(reached)
 
-    async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self.http.get("/metrics")).text)
-        return next(s.value for family in families for s in family.samples if s.name == name and s.labels == labels)
-
     async def stop(self):
         self._stopping.set()
         await self._task
-        await self.http.aclose()
+        await super().stop()
 
 
 class Mesh:
@@ -72,7 +79,7 @@ class Mesh:
         return response.raise_for_status().json()
 
     async def command(self, *arguments):
-        return await asyncio.to_thread(evomesh, *arguments, EVOMESH_URL=self.coordinator.url)
+        return await asyncio.to_thread(evomesh, *arguments, EVOMESH_URL=self.coordinator.url, NATS_URL=self.broker.url)
 
     async def status(self, run_id):
         return (await self.coordinator.http.get(f"/agentgym/train/status/{run_id}")).json()

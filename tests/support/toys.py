@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from evomesh.environments.base import Episode, Feedback, Gym, Task
 from evomesh.environments.course import Course
 from evomesh.recipe import Recipe
+from evomesh.training.context import RunContext
 from evomesh.training.trainer import Trainer
 from tests.support.models import load_policy
 
@@ -63,7 +64,9 @@ class Watched(Trainer):
 
     def __init__(self, folder, environment, start=None, demonstrations=(), **settings):
         recipe, gyms = Recipe(**settings), environment if isinstance(environment, dict) else {"toy": environment}
-        super().__init__(load_policy(folder, start, **settings), Course(gyms, recipe), recipe, demonstrations)
+        super().__init__(
+            RunContext(load_policy(folder, start, **settings), Course(gyms, recipe), recipe, demonstrations)
+        )
         self.examples, update = [], self._learner.update
 
         def watch(examples, *arguments):

@@ -9,6 +9,10 @@ from types import SimpleNamespace
 import uvicorn
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 @contextmanager
 def website(answer):
     """Yields the site's address. `answer(request)` gives the status, the headers and the body, or None to hang up."""
@@ -33,7 +37,7 @@ def website(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -2,39 +2,48 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from evomesh.completions.outside import OutsideModel
 from evomesh.environments.catalog import Catalog
 from evomesh.environments.course import Course
+from evomesh.environments.outsourced import Runners
 from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import EvomeshError, Invalid
+from evomesh.errors import Invalid
 from evomesh.gate import fewest_tasks
+from evomesh.recipe import WITHOUT_GRADIENTS, Recipe
 from evomesh.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
 from evomesh.text import storable
 from evomesh.training import hardware
-from evomesh.training.base_models import obtain
+from evomesh.training.apo import Apo
+from evomesh.training.baseline import Baseline
+from evomesh.training.context import RunContext
 from evomesh.training.policy import Policy
 from evomesh.training.ranks import Ranks
-from evomesh.training.reports import Drought
 from evomesh.training.rollout import Rollout
+from evomesh.training.table import Player
 from evomesh.training.trainer import Trainer
 from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import as_line, pack, unpack
 from rl_coordinator.protocol import Grant, Progress, attempt_folder, trajectory_id
+from rl_coordinator.worker.models import load_base, outside_model
 
 log = logging.getLogger(__name__)
+
+_ALGORITHMS: Mapping[str, type[Baseline]] = {"baseline": Baseline, "apo": Apo}
 
 
 class Link:
     """What an attempt sees of the mesh. Only the first rank's leads anywhere."""
 
     phase = "starting"
+    runners: Runners | None = None
 
     def pulse(self) -> None:
         """Raises when the attempt is over."""
@@ -73,62 +82,70 @@ class _Attempt:
 
     def _train(self) -> None:
         grant, recipe, link = self._grant, self._grant.recipe, self._link
-        trainer, step = self._trainer, grant.step
+        context, algorithm, step = self._context, self._algorithm, grant.step
 
         gated = recipe.algorithm != "baseline" and recipe.eval_split == "test"
         if gated and not grant.has_baseline:
             link.phase = "testing the starting model"
-            self._record("baseline", 0, trainer.evaluate())
+            self._record("baseline", 0, context.evaluate())
         self._ranks.each(self._restore)
 
-        while step < recipe.total_steps and trainer.drought.steps < recipe.patience:
+        while step < recipe.total_steps and not algorithm.exhausted:
             step += 1
             link.phase = "warming up on solutions" if step <= recipe.warm_start else "training"
-            self._record("step", step, *trainer.step(grant.steps_before + step), save=trainer.save)
+            self._record("step", step, *algorithm.step(grant.steps_before + step), save=algorithm.save)
 
-        if trainer.drought.steps >= min(step - recipe.warm_start, recipe.patience) > 0:
-            if step == recipe.patience and not grant.steps_before:  # from the very start, so the model is unchanged
-                raise EvomeshError(f"Nothing was learnt. {trainer.drought.explain()}")
-            self._warnings.append(trainer.drought.explain())
-        link.phase = "testing"
-        self._record("final", step, trainer.evaluate(recipe.eval_split), save=trainer.policy.export if gated else None)
+        algorithm.conclude(step, inherited=bool(grant.steps_before))
+        link.phase = "collecting episodes" if recipe.eval_split == "train" else "testing"
+        export = algorithm.export if gated and algorithm.has_weights else None
+        self._record("final", step, context.evaluate(recipe.eval_split), save=export)
 
     def _prepare(self, held: ExitStack) -> None:
-        grant, settings, link, artifacts = self._grant, self._settings, self._link, self._artifacts
+        grant, recipe, link = self._grant, self._grant.recipe, self._link
         link.phase = "opening the environment"
-        catalog, names = Catalog(settings), dict.fromkeys([grant.environment, *(grant.recipe.mix or ())])
-        uploaded = {name: TaskSet.unpack(artifacts.read(key)) for name, key in grant.task_sets.items()}
+        catalog, names = Catalog(self._settings), dict.fromkeys([grant.environment, *(recipe.mix or ())])
+        uploaded = {name: TaskSet.unpack(self._artifacts.read(key)) for name, key in grant.task_sets.items()}
         gyms = {name: catalog.load(name, uploaded.get(name)) for name in names}
-        course = held.enter_context(closing(Course(gyms, grant.recipe, grant.geometry, link.pulse)))
-        self._warnings, wanted = list(course.warnings), grant.recipe.eval_tasks
-        fewest = fewest_tasks(grant.recipe.gate_level)
+        course = held.enter_context(closing(Course(gyms, recipe, grant.geometry, link.pulse)))
+        wanted, fewest = recipe.eval_tasks, fewest_tasks(recipe.gate_level)
         if (held_out := len(course.draw("test", wanted, "test"))) < fewest <= wanted:
-            self._warnings.append(
+            course.warn(
                 f"Only {held_out} of the tasks are held out. With fewer than {fewest} no model can pass the gate."
             )
         demonstrations = self._demonstrations(grant.demonstrations) if grant.demonstrations else []
 
-        link.phase = "downloading the model"
-        token = settings.hf_token.get_secret_value() if settings.hf_token else None
-        base = obtain(grant.base_model, grant.revision, grant.recipe, settings.model_aliases, token, link.pulse)
-        link.phase = "loading the model"
-        with artifacts.reading(grant.start) if grant.start else nullcontext() as start:
-            policy = Policy(base, grant.recipe, start)
-        self._trainer = Trainer(policy, course, grant.recipe, demonstrations, self._ranks, link.pulse)
         versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
-        self._setup = Setup(
-            revision=base.revision,
-            licence=base.licence(),
-            max_new_tokens=course.max_new_tokens,
-            versions=versions,
+        self._setup = Setup(revision=None, max_new_tokens=course.max_new_tokens, versions=versions)
+        outside = outside_model(self._settings, grant.base_model) if recipe.algorithm in WITHOUT_GRADIENTS else None
+        player = outside or self._policy()
+        critic = self._critic(recipe.critic_model) if recipe.critic_model else None
+        for model in (model for model in (player, critic) if isinstance(model, OutsideModel)):
+            held.callback(_hang_up, course, model)
+        proven = grant.has_baseline or bool(grant.step)
+        self._context = RunContext(
+            player, course, recipe, demonstrations, critic, link.runners, self._ranks, link.pulse, proven
+        )
+        self._algorithm = _ALGORITHMS.get(recipe.algorithm, Trainer)(self._context)
+
+    def _policy(self) -> Policy:
+        grant, link = self._grant, self._link
+        link.phase = "downloading the model"
+        base = load_base(self._settings, grant.base_model, grant.revision, grant.recipe, link.pulse)
+        self._setup.revision, self._setup.licence = base.revision, base.licence()
+        link.phase = "loading the model"
+        with self._artifacts.reading(grant.start) if grant.start else nullcontext() as start:
+            return Policy(base, grant.recipe, start)
+
+    def _critic(self, name: str) -> Player:
+        self._link.phase, recipe = "loading the critic", Recipe(memory_budget_gb=self._grant.recipe.memory_budget_gb)
+        return outside_model(self._settings, name) or Policy(
+            load_base(self._settings, name, None, recipe, self._link.pulse), recipe
         )
 
     def _restore(self) -> None:
         if self._grant.checkpoint:
             with self._artifacts.reading(self._grant.checkpoint) as checkpoint:
-                self._trainer.restore(checkpoint)
-        if not self._grant.step:  # that was its parent's
-            self._trainer.drought = Drought()
+                self._algorithm.restore(checkpoint, inherited=not self._grant.step)
 
     def _demonstrations(self, manifest: str) -> list[Trajectory]:
         """Another run's successes in training. Its held-out episodes stay held out."""
@@ -137,7 +154,10 @@ class _Attempt:
             with self._artifacts.open(batch.key) as shard:
                 found += [one for one in unpack(shard) if one.split == "train" and one.success]
         if not found:
-            raise Invalid(f"Run {self._grant.recipe.trajectories_from} has no successful training episode to imitate.")
+            raise Invalid(
+                f"Run {self._grant.recipe.trajectories_from} has no successful training episode to imitate. "
+                "A baseline run collects some with eval_split train."
+            )
         return found
 
     def _record(
@@ -157,19 +177,25 @@ class _Attempt:
                 step=step,
                 key=key,
                 episodes=len(rollouts),
-                metrics=metrics or self._trainer.summarize(rollouts),
+                metrics=metrics or self._context.summarize(rollouts),
             )
             self._artifacts.write(key, pack(map(as_line, _trajectories(grant, batch, rollouts))))
             if save:
                 weights = f"{self._folder}/{'model' if kind == 'final' else f'checkpoint-{step}'}"
                 with self._artifacts.writing(weights) as folder:
                     save(folder)
-            if any(rollout.tools for rollout in rollouts):
-                self._setup.plain_tools = not self._trainer.policy.chat.knows_tools
-            attempt = {"run_id": grant.run_id, "attempt": grant.attempt, "warnings": self._warnings}
+            if isinstance(player := self._context.player, Policy) and any(rollout.tools for rollout in rollouts):
+                self._setup.plain_tools = not player.chat.knows_tools
+            self._setup.prompting = self._algorithm.prompting
+            attempt = {"run_id": grant.run_id, "attempt": grant.attempt, "warnings": self._context.course.warnings}
             self._link.report(Progress(**attempt, batch=batch, setup=self._setup, weights=weights))
 
-        self._ranks.first(record)
+        self._ranks.alone(record)
+
+
+def _hang_up(course: Course, model: OutsideModel) -> None:
+    if not course.stage.stuck:
+        course.stage.run(model.close())
 
 
 def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> list[Trajectory]:
@@ -186,7 +212,8 @@ def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> li
             tools=storable(rollout.tools),
             messages=storable(rollout.messages),
             prompt_length=rollout.prompt_length,
-            final_output=next((rollout.messages[n]["content"] for n in reversed(rollout.reply_indices())), None),
+            branches=rollout.branches,
+            final_output=rollout.final_output,
             reward=rollout.reward,
             turn_rewards=rollout.turn_rewards,
             reward_parts=rollout.reward_parts,
@@ -197,6 +224,7 @@ def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> li
             logprobs=[turn.logprobs for turn in rollout.turns],
             started_at=rollout.started_at,
             elapsed=rollout.elapsed,
+            metadata=rollout.metadata,
         )
         for index, rollout in enumerate(rollouts)
     ]

@@ -6,7 +6,6 @@ import logging
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -19,18 +18,31 @@ from pydantic import BaseModel
 
 from evomesh.environments.catalog import Catalog, Offer
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
-from evomesh.events.topics import COORDINATOR, WORKERS
+from evomesh.events.topics import COORDINATOR, WORKERS, worker_at
 from evomesh.messaging.rpc import Responder, call
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
-from evomesh.tasks import Job, wait_at_most
+from evomesh.tasks import Job, in_thread, wait_at_most
 from evomesh.training import hardware
 from evomesh.training.base_models import default_model
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.sampling import Diverged
 from evomesh.validation import Strict, shorten
-from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop
+from rl_coordinator.protocol import (
+    OFFERS,
+    AgentCall,
+    Attempt,
+    ChatCall,
+    Claim,
+    Grant,
+    Heartbeat,
+    Progress,
+    Relayed,
+    Stop,
+)
 from rl_coordinator.worker.attempt import Link, lead
+from rl_coordinator.worker.exchange import Exchange
+from rl_coordinator.worker.showroom import Showroom
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +56,16 @@ class _Revoked(Exception):
 
 
 class _Link(Link):
-    def __init__(self, record: Callable[[Progress], Awaitable[None]]) -> None:
-        self.revoked = threading.Event()
+    runners: Exchange
+
+    def __init__(self, record: Callable[[Progress], Awaitable[None]], runners: Exchange) -> None:
+        self.revoked, self.runners = threading.Event(), runners
+        self.trouble: str | None = None
         self._record, self._loop = record, asyncio.get_running_loop()
 
     def pulse(self) -> None:
         if self.revoked.is_set():
-            raise _Revoked
+            raise Unavailable(self.trouble) if self.trouble else _Revoked
 
     def report(self, progress: Progress) -> None:
         async def record() -> None:
@@ -77,7 +92,11 @@ class Worker(Process):
         self._idle = asyncio.Event()
         self._responder = Responder(WORKERS)
         self._responder.add("offer", Strict, self._offer)
-        self.jobs.append(self._work)
+        self._address, self._showroom = uuid4().hex, Showroom(settings)
+        self._own_responder = Responder(worker_at(self._address))
+        self._own_responder.add("answer", AgentCall, self._answer)
+        self._own_responder.add("chat", ChatCall, self._showroom.answer)
+        self.jobs += [self._work, self._showroom.run]
 
         self.gauge("evomesh_worker_busy", "1 while the worker holds a run.", lambda: self._grant is not None)
         self._steps = Counter("evomesh_training_steps", "Training steps recorded.", registry=self.metrics)
@@ -89,7 +108,13 @@ class Worker(Process):
 
         await client.subscribe(OFFERS, cb=wake)
         await self._responder.subscribe(client)
+        await self._own_responder.subscribe(client)
         return []
+
+    async def _answer(self, asked: AgentCall) -> Relayed:
+        if self._link is None:
+            raise Conflict("The rollout is over.")
+        return await self._link.runners.answer(asked)
 
     async def _offer(self, _: Strict) -> Offer:
         return await asyncio.to_thread(Catalog(self.settings).offer)
@@ -122,7 +147,13 @@ class Worker(Process):
             hardware.return_freed_memory()
 
     async def _claim(self) -> Grant:
-        claim = Claim(id=uuid4().hex, worker=self._id, device=hardware.device().type, default_model=self._default_model)
+        claim = Claim(
+            id=uuid4().hex,
+            worker=self._id,
+            address=self._address,
+            device=hardware.device().type,
+            default_model=self._default_model,
+        )
         while True:
             self._offered.clear()
             with suppress(EvomeshError):
@@ -132,11 +163,12 @@ class Worker(Process):
 
     async def _attempt(self, grant: Grant) -> tuple[str, str] | None:
         """Returns what to tell the coordinator, and why, if the attempt went wrong."""
-        link = self._link = _Link(self._record)
+        link = self._link = _Link(self._record, Exchange(self._tell, grant, self._address))
         self._idle.clear()
-        beating = asyncio.create_task(self._beat(grant, link))
+        helpers = [asyncio.create_task(work) for work in (self._beat(grant, link), _exchange(link))]
         try:
-            await _in_thread(partial(lead, grant, self.settings, self._ranks, link))
+            await self._showroom.close()
+            await in_thread(partial(lead, grant, self.settings, self._ranks, link))
         except _Revoked:
             log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
         except Unavailable as error:
@@ -149,7 +181,9 @@ class Worker(Process):
             return "stumble", f"{type(error).__name__}: {error}"
         finally:
             link.revoked.set()
-            beating.cancel()
+            for helper in helpers:
+                helper.cancel()
+            self._showroom.open()
             self._idle.set()
         return None
 
@@ -172,30 +206,20 @@ class Worker(Process):
         shown = ", ".join(f"{name} {batch.metrics[name]:.3g}" for name in _LOGGED if name in batch.metrics)
         log.info("Run %s: %s %d, %s", progress.run_id, batch.kind, batch.step, shown)
 
-    async def _tell(self, method: str, report: BaseModel) -> None:
+    async def _tell(self, method: str, report: BaseModel) -> Any:
         """Until the coordinator answers. Saying it twice is harmless."""
         while True:
             try:
-                await call(self.bus, COORDINATOR, method, report)
+                return await call(self.bus, COORDINATOR, method, report)
             except Unavailable as error:
                 log.warning("%s Trying again.", error)
                 await asyncio.sleep(_POLL_SECONDS)
-            else:
-                return
 
 
-async def _in_thread(work: Callable[[], None]) -> None:
-    """Unlike an executor's thread, this one does not hold up the exit."""
-    outcome: Future[None] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:  # noqa: BLE001 (raised again by the await below)
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    threading.Thread(target=run, name="training", daemon=True).start()
-    await asyncio.wrap_future(outcome)
+async def _exchange(link: _Link) -> None:
+    try:
+        await link.runners.serve()
+    except Exception as error:  # noqa: BLE001 (the training thread raises it)
+        if not isinstance(error, Conflict | NotFound):
+            link.trouble = f"Its rollouts could not be exchanged: {error}"
+        link.revoked.set()

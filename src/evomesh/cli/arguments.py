@@ -40,7 +40,7 @@ def add_fields(parser: argparse._ActionsContainer, model: type[BaseModel], names
         if schema["type"] == "boolean":
             parser.add_argument(flag, action="store_const", const=True, help=description)
             continue
-        read, metavar = kinds.get(schema["type"], (_json, "JSON"))
+        read, metavar = kinds.get(schema["type"], (json_value, "JSON"))
         metavar = "TEXT" if metavar == "NAME" and "pattern" not in schema else metavar
         default = "" if schema.get("default") in (None, {}) else f" Default: {schema['default']}."
         parser.add_argument(
@@ -52,7 +52,7 @@ def add_fields(parser: argparse._ActionsContainer, model: type[BaseModel], names
         )
 
 
-def _json(text: str) -> Any:
+def json_value(text: str) -> Any:
     try:
         return parse_json(text.encode(errors="surrogateescape"))
     except Invalid as error:

@@ -17,10 +17,10 @@ _NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
 
 class Client:
     def __init__(self, url: str) -> None:
-        self._url = url if "://" in url else f"http://{url}"
+        self.url = url if "://" in url else f"http://{url}"
         try:
-            local = urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
-            self._http = httpx2.Client(base_url=self._url, timeout=15, trust_env=not local)
+            local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
+            self._http = httpx2.Client(base_url=self.url, timeout=15, trust_env=not local)
         except (ValueError, httpx2.InvalidURL) as error:
             raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
 
@@ -36,8 +36,12 @@ class Client:
     def get(self, path: str, **query: Any) -> Any:
         return self._request("GET", path, query)
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._request("POST", path, {}, content=to_json(body), headers={"Content-Type": "application/json"})
+    def post(self, path: str, body: dict[str, Any], *, patient: bool = False) -> Any:
+        options = {
+            "headers": {"Content-Type": "application/json"},
+            "timeout": _NO_HURRY if patient else self._http.timeout,
+        }
+        return self._request("POST", path, {}, content=to_json(body), **options)
 
     def upload(self, path: str, file: IO[bytes], method: str = "POST", **query: Any) -> Any:
         return self._request(method, path, query, content=iter(partial(file.read, 2**20), b""), timeout=_NO_HURRY)
@@ -61,11 +65,11 @@ class Client:
                 if not response.is_success:
                     document = self._document(response)
                     kind = {503: Unavailable, 404: NotFound}.get(response.status_code, EvomeshError)
-                    raise kind(document.get("detail", document))
+                    raise kind(document.get("detail") or document.get("error", {}).get("message", document))
                 yield response
         except httpx2.HTTPError as error:
             raise Unavailable(
-                f"No coordinator answers at {self._url} ({error}). "
+                f"No coordinator answers at {self.url} ({error}). "
                 f"Start one with `{command_name()} up`, or set EVOMESH_URL."
             ) from error
 
@@ -75,5 +79,5 @@ class Client:
             return response.json()
         except ValueError as error:
             raise Unavailable(
-                f"{self._url} answered with HTTP {response.status_code}, and not as a coordinator."
+                f"{self.url} answered with HTTP {response.status_code}, and not as a coordinator."
             ) from error

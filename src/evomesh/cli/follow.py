@@ -62,6 +62,8 @@ def print_summary(status: Status) -> None:
         ("Steps", status["total_epochs"] and steps),
         ("Success", _success(status)),
         *_each_success((status["result"] or {}).get("fitness_metrics") or {}),
+        ("Mean reward", _rewards((status["result"] or {}).get("fitness_metrics"))),
+        *(("Best prompt", prompt) for prompt in _prompts(status["best_prompt"] or {})),
         ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
         *(publication_rows(published) if published else ()),
         *(("Warning", warning) for warning in status["warnings"]),
@@ -85,7 +87,22 @@ def _success(status: Status) -> str | None:
         return None if before is None else f"{percent(before)} before"
     after, low, high = (percent(fitness[f"task_success_rate{end}"]) for end in ("", "_low", "_high"))
     scores = after if before is None else f"{percent(before)} before, {after} after"
-    return f"{scores} (95% interval {low} to {high}), on {fitness['eval_tasks']:.0f} held-out tasks"
+    kind = "training" if status["config"]["eval_split"] == "train" else "held-out"
+    failed = f"; {fitness['eval_errors']:.0f} more met a fault" if fitness["eval_errors"] else ""
+    return f"{scores} (95% interval {low} to {high}), on {fitness['eval_tasks']:.0f} {kind} tasks{failed}"
+
+
+def _rewards(fitness: dict[str, float] | None) -> str | None:
+    """Only where they say more than the success rate."""
+    if not fitness or fitness["avg_reward"] == fitness["task_success_rate"]:
+        return None
+    before, after = fitness.get("baseline_avg_reward"), f"{fitness['avg_reward']:.3g}"
+    return after if before is None else f"{before:.3g} before, {after} after"
+
+
+def _prompts(found: dict[str, Any]) -> list[str]:
+    named = found.get("resources") or found
+    return [f"{name}: {text}" for name, text in named.items() if isinstance(text, str)]
 
 
 def _each_success(fitness: dict[str, float]) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,10 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def print_text(text: str) -> None:
+    print("\n".join(map(printable, text.expandtabs().split("\n"))), flush=True)
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document), flush=True)
 

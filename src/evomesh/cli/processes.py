@@ -13,7 +13,7 @@ from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, print_summary, succeeded
 from evomesh.cli.output import print_json, say
-from evomesh.cli.requests import TRAIN_FLAGS, add_request, read_request
+from evomesh.cli.requests import TRAIN_FLAGS, Request, add_request
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import TrainRequested
 from evomesh.local.mesh import LocalMesh, command_for
@@ -65,18 +65,19 @@ def up(arguments: Namespace, settings: Settings) -> None:
 def demo(arguments: Namespace, settings: Settings) -> int:
     """start a mesh, and take one real run (by default in fetch) from an event to a published model"""
     run_id = f"demo-{uuid4().hex[:8]}"
-    fields, file = read_request(arguments, environment="fetch", training_run_id=run_id)
-    if file and arguments.dry_run:
-        file.print_rows()
+    wanted = Request(arguments, None, environment="fetch", training_run_id=run_id)
+    if arguments.dry_run:
+        wanted.print_tasks()
         return 0
-    request = validate(TrainRequested, fields)
+    request = validate(TrainRequested, wanted.fields)
     mesh = LocalMesh(settings.model_copy(update={"publish_to": "local"}), 1, arguments.port_offset, say)
     client = Client(mesh.urls["coordinator"])
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
-    with mesh.running(log_to_files=True, patience=arguments.patience_seconds):
-        if file:
-            file.upload(client)
+    with (
+        mesh.running(log_to_files=True, patience=arguments.patience_seconds),
+        wanted.provided_for(client, mesh.nats_url),
+    ):
         say(f"Sending {request.subject} for run {run_id}.")
         client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})
         try:

@@ -1,15 +1,18 @@
 """From the flags of `train`, `eval` and `demo` to a request for a run."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
-from evomesh.cli import task_files
+from evomesh.cli import side_runner, task_files
 from evomesh.cli.arguments import add_fields
+from evomesh.cli.client import Client
+from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.task_files import TaskFile
-from evomesh.errors import Invalid
+from evomesh.errors import EvomeshError, Invalid
 from evomesh.events.payloads import TrainRequested
 from evomesh.recipe import Recipe
+from evomesh.settings import Settings
 from evomesh.validation import validate
 
 TRAIN_FLAGS = ("base_model", "publish", *Recipe.model_fields)
@@ -20,6 +23,9 @@ EVAL_FLAGS = (
     "eval_split",
     "mix",
     "system_prompt",
+    "resources",
+    "runner_wait",
+    "seed",
     "worked_examples",
     "env_timeout",
     "horizon",
@@ -32,20 +38,55 @@ EVAL_FLAGS = (
 def add_request(parser: ArgumentParser, flags: Sequence[str]) -> None:
     about = "one that `envs` lists; with --tasks, the name to store them under (by default the file's)"
     parser.add_argument("environment", nargs="?", help=about)
+    about = "run this agent of yours for as long as the run lasts, as `runner` would"
+    parser.add_argument("--agent", metavar="FILE.py:FUNCTION", help=about)
     add_fields(parser, TrainRequested, flags)
     task_files.add_flags(parser)
     parser.set_defaults(request_flags=flags)
 
 
-def read_request(arguments: Namespace, **more: str | None) -> tuple[dict[str, Any], TaskFile | None]:
-    """The request, and the tasks to upload before it. `more` has defaults."""
-    file = TaskFile.given(arguments)
-    given = {name: getattr(arguments, name) for name in arguments.request_flags}
-    given["environment"] = file.name if file else arguments.environment
-    request = {name: value for some in (more, given) for name, value in some.items() if value is not None}
-    if "environment" not in request:
-        raise Invalid("Name an environment, such as fetch, or give --tasks FILE.")
-    if file and not arguments.dry_run:  # so that nothing is replaced for a run that would be refused
-        validate(TrainRequested, request)
-        file.check_size()
-    return request, file
+class Request:
+    """A request for a run, and what must be there before it is sent: tasks from a file, or an agent."""
+
+    def __init__(self, arguments: Namespace, settings: Settings | None, **defaults: str | None) -> None:
+        """`settings` lead to the mesh, if it runs already."""
+        given = {name: getattr(arguments, name) for name in arguments.request_flags}
+        self._agent = self._file = None
+        if arguments.agent:
+            # These flags are the run's here, and not the agent's.
+            own = Namespace(**vars(arguments) | dict.fromkeys(("resources", "reward_weights")))
+            self._agent = OwnAgent(own, [arguments.agent], arguments.environment, is_command=False)
+        elif arguments.tasks:
+            self._file = TaskFile(
+                arguments, for_agent=not arguments.dry_run and _is_agent(settings, arguments.environment)
+            )
+        else:
+            task_files.refuse_stray_flags(arguments)
+        given["environment"] = named.name if (named := self._agent or self._file) else arguments.environment
+        self.fields = {name: value for some in (defaults, given) for name, value in some.items() if value is not None}
+        if "environment" not in self.fields:
+            raise Invalid("Name an environment, such as fetch, or give --tasks FILE or --agent FILE.py:FUNCTION.")
+        if named and not arguments.dry_run:  # so that nothing is replaced for a run that would be refused
+            validate(TrainRequested, self.fields)
+            if self._file:
+                self._file.check_size()
+
+    def print_tasks(self) -> None:
+        if source := self._agent or self._file:
+            source.print_tasks()
+
+    @contextmanager
+    def provided_for(self, client: Client, nats_url: str) -> Iterator[None]:
+        if self._file:
+            self._file.upload(client)
+        if self._agent:
+            self._agent.register(client)
+        with side_runner.running(self._agent, client, nats_url) if self._agent else nullcontext():
+            yield
+
+
+def _is_agent(settings: Settings | None, name: str | None) -> bool:
+    with suppress(EvomeshError):  # then a mistake in the file shows first
+        listed = Client(settings.url).get("/agentgym/environments")["environments"] if settings and name else []
+        return any((one["name"], one["kind"]) == (name, "agent") for one in listed)
+    return False

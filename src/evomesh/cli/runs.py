@@ -9,8 +9,8 @@ from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import Status, follow, print_summary, succeeded
 from evomesh.cli.output import moment, percent, print_json, print_table, say
-from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, add_request, read_request
-from evomesh.errors import NotFound, Unavailable
+from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, Request, add_request
+from evomesh.errors import Invalid, NotFound, Unavailable
 from evomesh.runs import RunState
 from evomesh.settings import Settings, command_name
 
@@ -48,21 +48,23 @@ def evaluate(arguments: Namespace, settings: Settings) -> int:
 
 
 def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
-    request, file = read_request(arguments, training_run_id=arguments.training_run_id, **fixed)
-    if file and arguments.dry_run:
-        file.print_rows()
+    if arguments.agent and arguments.detach:
+        raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
+    request = Request(arguments, settings, training_run_id=arguments.training_run_id, **fixed)
+    if arguments.dry_run:
+        request.print_tasks()
         return 0
     client = Client(settings.url)
-    if file:
-        file.upload(client)
-    accepted = client.start(request)
-    for warning in accepted["warnings"]:
-        say(f"Warning: {warning}")
-    if arguments.detach:
-        _print(arguments, accepted, accepted["run_id"])
-        return 0
-    say(f"Run {accepted['run_id']} is accepted.")
-    return _follow(arguments, client, accepted["run_id"])
+    with request.provided_for(client, settings.broker_url):
+        accepted = client.start(request.fields)
+        for warning in accepted["warnings"]:
+            say(f"Warning: {warning}")
+        if arguments.detach:
+            _print(arguments, accepted, accepted["run_id"])
+            return 0
+        say(f"Run {accepted['run_id']} is accepted.")
+        status = _follow(client, accepted["run_id"])
+    return _sum_up(arguments, status)
 
 
 def list_runs(arguments: Namespace, settings: Settings) -> None:
@@ -82,7 +84,7 @@ def show(arguments: Namespace, settings: Settings) -> int:
     if _is_population(client, arguments.run):
         return populations.show(client, arguments.run, wait=arguments.follow, as_json=arguments.json)
     if arguments.follow:
-        return _follow(arguments, client, arguments.run)
+        return _sum_up(arguments, _follow(client, arguments.run))
     (print_json if arguments.json else print_summary)(client.status(arguments.run))
     return 0
 
@@ -107,12 +109,15 @@ def _is_population(client: Client, name: str) -> bool:
     return False
 
 
-def _follow(arguments: Namespace, client: Client, run_id: str) -> int:
+def _follow(client: Client, run_id: str) -> Status:
     try:
-        status = follow(client, run_id)
+        return follow(client, run_id)
     except KeyboardInterrupt:
         say(f"The run goes on. See `{command_name()} show {run_id} --follow` or `{command_name()} cancel {run_id}`.")
         raise
+
+
+def _sum_up(arguments: Namespace, status: Status) -> int:
     (print_json if arguments.json else print_summary)(status)
     return 0 if succeeded(status) else 1
 

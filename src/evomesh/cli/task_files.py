@@ -4,8 +4,9 @@ import io
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,9 +15,11 @@ from pydantic_core import to_json
 from evomesh.cli.client import Client
 from evomesh.cli.output import say
 from evomesh.environments.task_files.documents import check_sources, read_corpus
+from evomesh.environments.task_files.for_agents import read_agent_tasks
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.notation import Mark
 from evomesh.environments.task_files.reading import read_tasks
+from evomesh.environments.task_files.scorers import NO_SCORER
 from evomesh.environments.task_files.stored import Document
 from evomesh.environments.task_files.tables import LARGEST_FILE
 from evomesh.errors import Invalid, located
@@ -25,7 +28,7 @@ from evomesh.validation import validate
 _WITH_TASKS = ("corpus", "dry_run", *Options.model_fields)
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
     group, about = (
         parser.add_argument_group("a file of tasks"),
         {k: f.description for k, f in Options.model_fields.items()},
@@ -37,13 +40,22 @@ def add_flags(parser: ArgumentParser) -> None:
     group.add_argument("--answer-column", metavar="NAME", help=about["answer_column"])
     group.add_argument("--encoding", metavar="NAME", help=about["encoding"])
     group.add_argument("--decimal-mark", choices=get_args(Mark), metavar="MARK", help=about["decimal_mark"])
-    group.add_argument("--corpus", metavar="PATH", help="documents to search for the answers: a table, or a folder")
+    parser.set_defaults(corpus=None)
+    if corpus:
+        group.add_argument("--corpus", metavar="PATH", help="documents to search for the answers: a table, or a folder")
+
+
+def refuse_stray_flags(arguments: Namespace, but: Collection[str] = ()) -> None:
+    if stray := [name for name in _WITH_TASKS if getattr(arguments, name) and name not in but]:
+        raise Invalid(f"--{stray[0].replace('_', '-')} goes with --tasks FILE.")
 
 
 class TaskFile:
     """It is read at once, so that a mistake shows before anything starts."""
 
-    def __init__(self, arguments: Namespace) -> None:
+    def __init__(self, arguments: Namespace, *, for_agent: bool = False) -> None:
+        if for_agent and arguments.corpus:
+            raise Invalid("--corpus is not for an agent, which brings its own tools.")
         self._options = validate(Options, {name: getattr(arguments, name) for name in Options.model_fields})
         self._documents, notes = list[Document](), list[str]()
         if arguments.corpus:
@@ -52,31 +64,34 @@ class TaskFile:
         with _naming(path := arguments.tasks):
             with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
                 self._data = file.read(LARGEST_FILE + 1)
-            self._reading = read_tasks(self._data, self._options, searched=bool(arguments.corpus))
+            read = (
+                read_agent_tasks
+                if for_agent or arguments.scorer == NO_SCORER
+                else partial(read_tasks, searched=bool(arguments.corpus))
+            )
+            self._reading = read(self._data, self._options)
             check_sources(self._reading.rows, self._documents)
-        self._tasks, more = self._reading.task_set()
-        self._notes = [*notes, *more]
+        self.tasks, more = self._reading.task_set()
+        self.notes = [*notes, *more]
         stem = "" if path == "-" else re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", Path(path).name)
-        self.name: str = arguments.environment or re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:96] or "tasks"
+        self.name: str = (
+            getattr(arguments, "environment", None) or re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:96] or "tasks"
+        )
 
-    @staticmethod
-    def given(arguments: Namespace) -> "TaskFile | None":
-        if arguments.tasks:
-            return TaskFile(arguments)
-        if stray := [name for name in _WITH_TASKS if getattr(arguments, name)]:
-            raise Invalid(f"--{stray[0].replace('_', '-')} goes with --tasks FILE.")
-        return None
-
-    def print_rows(self) -> None:
-        sys.stdout.buffer.writelines(to_json(row, include={"prompt", "answer"}) + b"\n" for row in self._reading.rows)
+    def print_tasks(self) -> None:
+        shown = (
+            row.more["task"] if self.tasks.verbatim else row.model_dump(include={"prompt", "answer"})
+            for row in self._reading.rows
+        )
+        sys.stdout.buffer.writelines(to_json(row) + b"\n" for row in shown)
         sys.stdout.flush()
         try:
-            self._tell(_sizes(self._tasks.pool().sizes()))
+            self._tell(in_words(self.tasks.pool().sizes()))
         except Invalid as error:
             self._tell(f"Warning: {error}")
 
     def check_size(self) -> None:
-        self._tasks.pool()
+        self.tasks.pool()
 
     def upload(self, client: Client) -> None:
         query: dict[str, Any] = self._options.model_dump()
@@ -85,14 +100,14 @@ class TaskFile:
             query["corpus"] = client.upload("/agentgym/corpora", lines)["corpus"]
         stored = client.upload(f"/agentgym/tasks/{self.name}", io.BytesIO(self._data), method="PUT", **query)
         instead = ", in place of the earlier ones" if stored["replaced"] else ""
-        self._tell(f"{_sizes(stored['sizes'])} They are stored as the environment {self.name}{instead}.")
+        self._tell(f"{in_words(stored['sizes'])} They are stored as the environment {self.name}{instead}.")
 
     def _tell(self, last: str) -> None:
-        for note in (*self._notes, last):
+        for note in (*self.notes, last):
             say(note)
 
 
-def _sizes(sizes: dict[Any, int]) -> str:
+def in_words(sizes: dict[Any, int]) -> str:
     return "Tasks: {train:,} for training, {validation:,} for validation and {test:,} for the test.".format(**sizes)
 
 

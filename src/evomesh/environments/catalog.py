@@ -8,13 +8,14 @@ from pydantic import BaseModel
 
 from evomesh.environments.base import Gym
 from evomesh.environments.fetch import Fetch
+from evomesh.environments.outsourced import Outsourced
 from evomesh.environments.plugins import Plugins
 from evomesh.environments.search.game import Search
 from evomesh.environments.servers.agentgym import AgentGym
 from evomesh.environments.servers.config import PMOVES, with_pmoves
 from evomesh.environments.servers.openenv import OpenEnv
 from evomesh.environments.task_files.quiz import Quiz
-from evomesh.environments.task_files.scorers import SCORERS, Scorer
+from evomesh.environments.task_files.scorers import NO_SCORER, SCORERS, Scorer
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid, NotFound
 from evomesh.settings import Settings
@@ -27,7 +28,7 @@ BUILT_IN: Mapping[str, tuple[Callable[[], Gym], str]] = {
 
 class Entry(BaseModel):
     name: str
-    kind: Literal["built-in", "plug-in", "server", "tasks"]
+    kind: Literal["built-in", "plug-in", "server", "tasks", "agent"]
     description: str
 
 
@@ -57,6 +58,9 @@ class Catalog:
         kinds = [entry.kind for entry in entries if entry.name == name] + ["tasks"] * bool(uploaded)
         if len(kinds) > 1:
             raise Invalid(f"Two environments are named {name!r} ({' and '.join(kinds)}). Rename one.")
+        if uploaded and uploaded.agent:
+            scoring = None if uploaded.scorer == NO_SCORER else self.scorer(uploaded.scorer)
+            return Outsourced(name, uploaded.agent, uploaded, scoring)
         if uploaded:
             scorer = self.scorer(uploaded.scorer)
             return Search(uploaded, scorer) if uploaded.corpus else Quiz(uploaded, scorer)
@@ -73,7 +77,8 @@ class Catalog:
         if name == PMOVES:
             hint = " Set AGENTGYM_ENV_URL to its server."
         raise NotFound(
-            f"There is no environment named {name!r}.{hint} Name one of: {', '.join(names)}; or uploaded tasks. "
+            f"There is no environment named {name!r}.{hint} Name one of: {', '.join(names)}; or uploaded tasks, "
+            "or an agent whose runner has started once. "
             "The workers find more through EVOMESH_PLUGINS and EVOMESH_ENV_SERVERS."
         )
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from evomesh.environments.base import Gym, Message, Split, Task, calling, said
 from evomesh.environments.blame import blame
+from evomesh.environments.outsourced import Outsourced
 from evomesh.environments.referee import Referee, Transcript
 from evomesh.environments.stage import Stage
+from evomesh.environments.steward import Steward
 from evomesh.errors import EvomeshError, Invalid, Unavailable
 from evomesh.recipe import Recipe
 from evomesh.validation import shorten
@@ -38,12 +40,21 @@ class Course:
             for part in geometry or {}
             if part not in parts
         ]
+        self.agents = {name: gym.spec for name, gym in gyms.items() if isinstance(gym, Outsourced)}
+        declared = {name: value for spec in self.agents.values() for name, value in spec.resources.items()}
+        if strange := [name for name in recipe.resources or {} if name not in declared]:
+            known = f"It has: {', '.join(declared)}." if declared else "An agent declares them in its runner."
+            raise Invalid(f"resources: {' or '.join(gyms)} has no resource {strange[0]!r}. {known}")
+        self.resources = declared | (recipe.resources or {})
         self.stage, self._pulse, self._recipe = Stage(), pulse, recipe
         weights = {**(geometry or {}), **(recipe.reward_weights or {})}
         self.referees = {
-            name: Referee(name, gym, self.stage, weights, recipe.env_timeout, recipe.system_prompt)
+            name: (Steward if name in self.agents else Referee)(
+                name, gym, self.stage, weights, recipe.env_timeout, self.warn
+            )
             for name, gym in gyms.items()
         }
+        self.dress(recipe.system_prompt, recipe.resources or {})
         self._shares = {name: (recipe.mix or {}).get(name, 1.0) for name in gyms}
         self._shown: dict[str, set[str]] = {name: set() for name in gyms}  # the worked examples' tasks
         self.max_new_tokens = recipe.max_new_tokens or max(gym.max_new_tokens for gym in gyms.values())
@@ -58,6 +69,17 @@ class Course:
             with suppress(Exception):
                 self.stage.run(referee.ask(referee.gym.close()))
         self.stage.close()
+
+    def warn(self, words: str, example: str = "") -> None:
+        """Once, with the first example."""
+        if not any(warning.startswith(words) for warning in self.warnings):
+            self.warnings.append(words + example)
+
+    def dress(self, system_prompt: str | None, resources: Mapping[str, Any]) -> None:
+        """For the episodes from now on. Each agent gets those of the resources that it has declared."""
+        for name, referee in self.referees.items():
+            own = self.agents[name].resources if name in self.agents else {}
+            referee.preamble, referee.resources = system_prompt, {key: resources.get(key, own[key]) for key in own}
 
     def draw(self, split: Split, count: int, seed: str, among: Collection[str] = ()) -> list[tuple[str, Task]]:
         """Tasks, each with its environment's name."""
@@ -125,7 +147,8 @@ class Course:
         self._solvable = {name for name, task in firsts.items() if self.solution(name, task)}
         if lacking := " and ".join(name for name in firsts if name not in self._solvable):
             if not self._solvable:
-                cure = "Give it a `solution` method, or imitate a stronger model's run with trajectories_from."
+                cure = "Imitate" if self.agents else "Give it a `solution` method, or imitate"
+                cure += " a stronger model's run with trajectories_from."
                 raise Invalid(f"A warm start and worked examples need solutions, and {lacking} has none. {cure}")
             self.warnings.append(f"{lacking} has no solutions, so it gets no warm start and no worked examples.")
         for name in self._solvable:

@@ -40,9 +40,7 @@ class Hosted(Gym):
         self._pool = Pool(self._listed(self._sample.tasks()))
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        return [
-            Task(name, {"task": json.loads(_as_json(self._tasks[name]))}) for name in self._pool.draw(split, count, rng)
-        ]
+        return [Task(name, {"task": as_plain(self._tasks[name])}) for name in self._pool.draw(split, count, rng)]
 
     def episode(self, task: Task) -> Episode:
         return HostedEpisode(self._kind(), self._toolbox, deepcopy(self._tasks[task.id]))
@@ -52,18 +50,24 @@ class Hosted(Gym):
         return actions
 
     def _listed(self, given: Any) -> Iterator[tuple[str, str, Split | None]]:
-        if isinstance(_plain("tasks", given), str) or not hasattr(given, "__iter__"):
-            raise Invalid(f"`tasks` must return or yield the tasks, not {type(given).__name__}.")
-        if isinstance(given, Mapping) and (strange := [key for key in given if key not in get_args(Split)]):
-            raise Invalid(f"`tasks` returned a mapping with the key {strange[0]!r}. Use train, test and validation.")
-        for split, tasks in (given if isinstance(given, Mapping) else {None: given}).items():
-            # Going through a DataFrame would give the names of its columns.
-            for number, task in enumerate(tasks.to_dict("records") if hasattr(tasks, "iterrows") else tasks):
-                if number == MOST_TASKS:
-                    raise Invalid(f"`tasks` gives over {MOST_TASKS:,} tasks. Stop it sooner.")
-                content = json.dumps(json.loads(_as_json(task)), sort_keys=True)
-                self._tasks.setdefault(name := digest(content), deepcopy(task))
-                yield name, content, split
+        for task, split in each_task(given):
+            content = json.dumps(as_plain(task), sort_keys=True)
+            self._tasks.setdefault(name := digest(content), deepcopy(task))
+            yield name, content, split
+
+
+def each_task(given: Any) -> Iterator[tuple[Any, Split | None]]:
+    """Of what a user's `tasks` gave."""
+    if isinstance(_plain("tasks", given), str) or not hasattr(given, "__iter__"):
+        raise Invalid(f"`tasks` must return or yield the tasks, not {type(given).__name__}.")
+    if isinstance(given, Mapping) and (strange := [key for key in given if key not in get_args(Split)]):
+        raise Invalid(f"`tasks` returned a mapping with the key {strange[0]!r}. Use train, test and validation.")
+    for split, tasks in (given if isinstance(given, Mapping) else {None: given}).items():
+        # Going through a DataFrame would give the names of its columns.
+        for number, task in enumerate(tasks.to_dict("records") if hasattr(tasks, "iterrows") else tasks):
+            if number == MOST_TASKS:
+                raise Invalid(f"`tasks` gives over {MOST_TASKS:,} tasks. Stop it sooner.")
+            yield task, split
 
 
 class Toolbox:
@@ -131,11 +135,11 @@ def _plain(method: str, result: Any) -> Any:
     return result
 
 
-def _as_json(task: Any) -> str:
+def as_plain(task: Any, what: str = "A task") -> Any:
     try:
-        return json.dumps(task, allow_nan=False, default=_from_numpy)
+        return json.loads(json.dumps(task, allow_nan=False, default=_from_numpy))
     except (TypeError, ValueError) as error:
-        raise Invalid(f"A task must be what JSON can hold, not {shorten(repr(task), 80)}: {error}") from error
+        raise Invalid(f"{what} must be what JSON can hold, not {shorten(repr(task), 80)}: {error}") from error
 
 
 def _from_numpy(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """What users write an environment with. It is public, and stays as it is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from evomesh.environments.base import CALL_A_TOOL, ONLY_SUCCESS, Action, Feedback, Message
 
@@ -10,11 +10,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 TOOL_MARK = "_evomesh_tool"
 
 
-def tool(method: F) -> F:
+@overload
+def tool(method: F, /) -> F: ...
+@overload
+def tool() -> Callable[[F], F]: ...
+def tool(method: Any = None, /) -> Any:
     """Let the model call this method. Its name, annotations and docstring describe it to the model.
 
     It returns its result, as text or anything that JSON can hold, or a `Feedback` to give a reward or end the episode.
     """
+    if method is None:
+        return tool
     setattr(getattr(method, "__func__", method), TOOL_MARK, True)
     return method
 

@@ -30,6 +30,7 @@ from evomesh.environments.stage import Overdue, Stage
 from evomesh.errors import Invalid
 from evomesh.text import storable
 from evomesh.trajectories.messages import SYSTEM_ROLES, for_template, read_messages, text_of
+from evomesh.trajectories.record import Branch, replies_in
 from evomesh.validation import shorten
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,9 @@ class Transcript:
     tools: list[Tool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     prompt_length: int = 0  # the messages that it opened with
+    branches: list[Branch] = field(default_factory=list)
+    answer: str | None = None  # of an outside agent
+    metadata: dict[str, Any] = field(default_factory=dict)
     turn_rewards: list[float] = field(default_factory=list)
     reward_parts: dict[str, float] = field(default_factory=dict)  # summed over the turns, unweighted
     success: bool = False
@@ -59,7 +63,15 @@ class Transcript:
         return None if self.error else sum(self.turn_rewards)
 
     def reply_indices(self) -> list[int]:
-        return [n for n in range(self.prompt_length, len(self.messages)) if self.messages[n]["role"] == "assistant"]
+        return replies_in(self.messages, self.prompt_length)
+
+    @property
+    def final_output(self) -> str | None:
+        last = next((self.messages[n]["content"] for n in reversed(self.reply_indices())), None)
+        return last if self.answer is None else self.answer
+
+    def settle(self, success: bool | None) -> None:
+        self.success = self.reward_parts.get(SUCCESS, 0) >= 1 - 1e-9 if success is None else bool(success)
 
 
 Agent = Callable[[], Awaitable[Message]]  # gives the next reply, by the transcript so far
@@ -74,9 +86,17 @@ class CannotGoOn(Exception):
 
 class Referee:
     def __init__(
-        self, name: str, gym: Gym, stage: Stage, weights: Mapping[str, float], timeout: float, preamble: str | None
+        self,
+        name: str,
+        gym: Gym,
+        stage: Stage,
+        weights: Mapping[str, float],
+        timeout: float,
+        warn: Callable[[str], None],
     ) -> None:
-        self.name, self.gym, self._stage, self._timeout, self._preamble = name, gym, stage, timeout, preamble
+        self.name, self.gym, self._stage, self._timeout, self.warn = name, gym, stage, timeout, warn
+        self.preamble: str | None = None
+        self.resources: dict[str, Any] = {}
         self._weights = {part: weights.get(part, weight) for part, weight in gym.reward_weights.items()}
         self._seats = asyncio.Semaphore(gym.concurrency) if gym.concurrency else None
         self.examples: list[Message] = []
@@ -141,8 +161,7 @@ class Referee:
                 elif observation or not over:
                     messages.append(said("user", observation))
                 if over:
-                    earned = transcript.reward_parts.get(SUCCESS, 0) >= 1 - 1e-9
-                    transcript.success = earned if feedback.success is None else bool(feedback.success)
+                    transcript.settle(feedback.success)
                     transcript.ending = "done" if feedback.understood else "invalid_action"
                     return
 
@@ -160,14 +179,14 @@ class Referee:
             raise Fault(f"an observation must be a text, not {shorten(repr(feedback.observation), 80)}")
         return feedback
 
-    def _count(self, feedback: Feedback, transcript: Transcript) -> None:
+    def _count(self, feedback: Feedback, transcript: Transcript, turn: int = -1) -> None:
         reward = feedback.reward
         parts = reward if isinstance(reward, Mapping) else {SUCCESS: reward}
         for part, given in parts.items():
             if not hasattr(given, "__float__") or not abs(value := float(given)) < 1e100 or math.isnan(value):
                 raise Fault(f"a reward must be a finite number, not {shorten(repr(given), 80)}")
             if part in self._weights:
-                transcript.turn_rewards[-1] += self._weights[part] * value
+                transcript.turn_rewards[turn] += self._weights[part] * value
                 transcript.reward_parts[part] = transcript.reward_parts.get(part, 0.0) + value
             elif value or parts is reward:
                 raise Fault(f"the reward part {part!r} is not among its reward_weights ({', '.join(self._weights)})")
@@ -181,7 +200,7 @@ class Referee:
         if not any(message["content"] for message in messages):
             raise Fault(f"`reset` must return a prompt, not {shorten(repr(given), 80)}")
         own = text_of(messages.pop(0)["content"]) if messages[0]["role"] in SYSTEM_ROLES else None
-        system = "\n\n".join(filter(None, (self._preamble, own)))
+        system = "\n\n".join(filter(None, (self.preamble, own)))
         return [*([said("system", system)] if system else []), *self.examples, *messages]
 
     def _note(self, error: BaseException, words: str) -> str:

@@ -54,6 +54,11 @@ TOPICS: Mapping[str, Topic] = MappingProxyType(
 )
 
 
+def worker_at(address: str) -> str:
+    """One worker in particular."""
+    return f"rl-worker_{address}"
+
+
 def any_version(subject: str) -> str:
     return subject.rpartition(".")[0] + ".*"
 

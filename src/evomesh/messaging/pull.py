@@ -23,15 +23,15 @@ class Puller:
     async def subscribe(self) -> None:
         await self._client.subscribe(f"{self._inbox}.*", cb=self._arrived.put)
 
-    async def fetch(self) -> list[Msg]:
+    async def fetch(self, most: int = _BATCH) -> list[Msg]:
         """Waits for one message, and takes along those that lie behind it."""
         messages: list[Msg] = []
         while not messages:
             messages, status = await self._pull(1, expires=_WAIT_SECONDS * 10**9)
             if not messages and status not in _NOTHING_CAME:
-                await asyncio.sleep(0.5)  # the consumer is gone or moving, and the courier makes it anew
-        if backlog := messages[0].metadata.num_pending:
-            more, _ = await self._pull(min(backlog, _BATCH - 1), no_wait=True)
+                await asyncio.sleep(0.5)  # the consumer is gone or moving, and its owner makes it anew
+        if backlog := min(messages[0].metadata.num_pending, most - 1):
+            more, _ = await self._pull(backlog, no_wait=True)
             messages += more
         return messages
 

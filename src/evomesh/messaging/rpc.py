@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -12,19 +12,17 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.events.topics import ServiceName
 from evomesh.messaging.bus import NATS_ERRORS, Bus, largest_body
 from evomesh.validation import M, parse_json, validate
 
 log = logging.getLogger(__name__)
 
-_Callee = ServiceName | Literal["rl-workers"]
 _ERROR_CODE, _ERROR = "Nats-Service-Error-Code", "Nats-Service-Error"  # the convention of NATS services
 _ANSWERED_BY = "Evomesh-Service"  # a stream that captures a request replies too, but without this
 _ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Unavailable)}
 
 
-def rpc_subject(service: _Callee, method: str) -> str:
+def rpc_subject(service: str, method: str) -> str:
     return f"evomesh.rpc.{service.partition('-')[2]}.{method}"
 
 
@@ -32,7 +30,7 @@ def is_answer(reply: Msg) -> bool:
     return _ANSWERED_BY in (reply.headers or {})
 
 
-async def call(bus: Bus, service: _Callee, method: str, request: BaseModel, timeout: float = 5) -> Any:
+async def call(bus: Bus, service: str, method: str, request: BaseModel, timeout: float = 5) -> Any:
     """Ask a service. Its error is raised here; no answer is `Unavailable`, and the request may have had its effect."""
     body = request.model_dump_json(exclude_unset=True).encode()
     if len(body) > (limit := largest_body(bus.client)):
@@ -50,7 +48,7 @@ async def call(bus: Bus, service: _Callee, method: str, request: BaseModel, time
 
 
 class Responder:
-    def __init__(self, service: _Callee) -> None:
+    def __init__(self, service: str) -> None:
         self._service = service
         self._methods: dict[str, Callable[[object], Awaitable[object]]] = {}
         self._answering: set[asyncio.Task[None]] = set()

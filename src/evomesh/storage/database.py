@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +44,8 @@ class Database:
         self._file = file
         self._engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 1})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
+        self._gathered: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
+        self._committing: asyncio.Task[None] | None = None
         event.listen(self._engine, "connect", _configure)
         # The driver's own late BEGIN would break savepoints, and let two writers deadlock.
         event.listen(self._engine, "begin", lambda sql: sql.exec_driver_sql("BEGIN IMMEDIATE"))
@@ -50,6 +53,25 @@ class Database:
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run the function in a transaction, which commits unless it raises."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
+
+    async def together(self, work: Callable[[Connection], T]) -> T:
+        """The same, sharing one commit with the calls that wait beside it."""
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._gathered.append((work, outcome))
+        if not self._committing or self._committing.done():
+            self._committing = asyncio.create_task(self._commit_gathered())
+        return await outcome
+
+    async def _commit_gathered(self) -> None:
+        while self._gathered:
+            group, self._gathered = self._gathered, []
+            try:
+                outcomes = await self.run(partial(_each, [work for work, _ in group]))
+            except Exception as error:  # noqa: BLE001 (each caller gets it)
+                outcomes = [(None, error)] * len(group)
+            for (_, outcome), (result, failure) in zip(group, outcomes, strict=True):
+                if not outcome.done():
+                    outcome.set_exception(failure) if failure else outcome.set_result(result)
 
     def wait(self, work: Callable[[Connection], T]) -> T:
         """The same, for long work that has a thread of its own."""
@@ -85,6 +107,22 @@ class Database:
             if is_outage(error):
                 raise Unavailable(f"The database {self._file.name} is unavailable: {error.orig}") from error
             raise
+
+
+def _each(works: list[Callable[[Connection], Any]], sql: Connection) -> list[tuple[Any, Exception | None]]:
+    """One that raises is undone alone. SQLAlchemy's own savepoints cost as much as three statements."""
+    outcomes: list[tuple[Any, Exception | None]] = []
+    for work in works:
+        sql.exec_driver_sql("SAVEPOINT one")
+        try:
+            outcomes.append((work(sql), None))
+        except Exception as error:
+            if is_outage(error):
+                raise
+            sql.exec_driver_sql("ROLLBACK TO one")
+            outcomes.append((None, error))
+        sql.exec_driver_sql("RELEASE one")
+    return outcomes
 
 
 def _configure(connection: Any, _: object) -> None:

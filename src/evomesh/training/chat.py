@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -40,9 +40,16 @@ class Chat:
         """Whether tools go through the template. If not, they go as plain text."""
         return self._parser is not None
 
-    def encode(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
+    def encode(self, messages: list[Message], tools: Sequence[Tool] = (), *, thinking: bool = False) -> list[int]:
         """Render the whole conversation, as someone who calls `generate()` would."""
-        return self._tokens(self._render(*self._dressed(messages, tools), prompt=True))
+        return self._tokens(self._render(*self._dressed(messages, tools), prompt=True, thinking=thinking))
+
+    def watch_for(self, stops: Sequence[str]) -> Callable[[list[int]], bool]:
+        """Tells whether the last of some tokens has completed one of the strings."""
+        reach = (
+            max(len(stop.encode()) for stop in stops) + 4
+        )  # a token is at least a byte, and the first may lose its space
+        return lambda sampled: _first_stop(self.tokenizer.decode(sampled[-reach:]), stops) is not None
 
     def encode_reply(self, messages: list[Message], reply: Message, tools: Sequence[Tool] = ()) -> list[int]:
         """The tokens that the model would have to sample to give this reply, up to the one that ends its turn."""
@@ -51,11 +58,12 @@ class Chat:
         ends = [index for index, token in enumerate(tokens) if token in self.stop_ids]
         return tokens[: ends[0] + 1] if ends else [*tokens, self.tokenizer.eos_token_id]
 
-    def read(self, sampled: list[int], tools: Sequence[Tool] = ()) -> Message:
+    def read(self, sampled: list[int], tools: Sequence[Tool] = (), stops: Sequence[str] = ()) -> Message:
         """The reply that these tokens spell, with its reasoning and its calls apart from its text."""
         written = sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
         # Special tokens may be what marks reasoning and calls.
-        opening, text = opening_reasoning(self.tokenizer.decode(written))
+        text = self.tokenizer.decode(written)
+        opening, text = opening_reasoning(text[: _first_stop(text, stops)])
         calls: list[Call] = []
         if tools:  # before the rest of the reasoning goes, whose marks may stand inside an argument
             ending = self.tokenizer.decode(sampled[len(written) :]) if self._parser else ""
@@ -117,8 +125,8 @@ class Chat:
     def _tokens(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def _render(self, messages: list[Message], tools: Sequence[Tool], *, prompt: bool) -> str:
-        options = {"tools": list(tools) or None, "add_generation_prompt": prompt, "enable_thinking": False}
+    def _render(self, messages: list[Message], tools: Sequence[Tool], *, prompt: bool, thinking: bool = False) -> str:
+        options = {"tools": list(tools) or None, "add_generation_prompt": prompt, "enable_thinking": thinking}
         render = partial(self.tokenizer.apply_chat_template, tokenize=False, **options)
         first, *rest = messages
         try:
@@ -131,6 +139,10 @@ class Chat:
         if not text:
             raise Invalid("The model's chat template rendered nothing.")
         return str(text)
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    return min((text.index(stop) for stop in stops if stop in text), default=None)
 
 
 def _calling(calls: list[Call]) -> Message:

@@ -27,7 +27,7 @@ _ADAPTER = "adapter_model.safetensors"
 class Policy:
     def __init__(self, base: BaseModelFiles, recipe: Recipe, start: Path | None = None) -> None:
         """`start` is a checkpoint of another run, to begin from in place of the base model."""
-        self._base, self._merge = base, recipe.merge
+        self._base, self._merge, self.name, self.inherits = base, recipe.merge, base.name, start is not None
         self.model = _load(base.folder, memory.weights_dtype(recipe), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
         self.chat = Chat(tokenizer, _stop_ids(base.name, self.model, tokenizer))

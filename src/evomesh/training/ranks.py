@@ -59,9 +59,9 @@ class Ranks:
         """Every rank works on its share, and gets the results for all items."""
         return [result for results in self.each(lambda: work(self.share(items))) for result in results]
 
-    def first(self, work: Callable[[], None]) -> None:
-        """Only the first rank works, and the others wait for it."""
-        self.each(lambda: work() if self.rank == 0 else None)
+    def alone(self, work: Callable[[], T]) -> T:
+        """Only the first rank works, and all get its result."""
+        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
 
     def tell(self, message: Any = None) -> Any:
         """Every rank gets the first one's message."""

@@ -1,7 +1,7 @@
 """What is asked of the model in one turn, what it answered, and how a token is drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -24,6 +24,8 @@ class Turn:
     rng: Random  # the turn's own, so that its tokens don't depend on the rest of the batch
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    limit: int | None = None  # in place of the batch's max_new_tokens, and no higher
+    halts: Callable[[list[int]], bool] | None = None  # whether the tokens have just spelt a stop string
 
     @property
     def inputs(self) -> list[int]:
@@ -38,10 +40,12 @@ class Sampling:
     stop_ids: frozenset[int]
 
     def finished(self, turn: Turn) -> bool:
-        return len(turn.sampled) >= self.max_new_tokens or self.stopped(turn)
+        return len(turn.sampled) >= (turn.limit or self.max_new_tokens) or self.stopped(turn)
 
     def stopped(self, turn: Turn) -> bool:
-        return bool(turn.sampled) and turn.sampled[-1] in self.stop_ids
+        return bool(turn.sampled) and (
+            turn.sampled[-1] in self.stop_ids or bool(turn.halts and turn.halts(turn.sampled))
+        )
 
     def draw(self, turns: Sequence[Turn], logits_RV: Tensor, rows: Sequence[int]) -> None:
         """Give each turn its next token, by its row. From the whole vocabulary: top-k would bias the gradient."""

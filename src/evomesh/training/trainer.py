@@ -1,25 +1,24 @@
 """The training loop's step, for every algorithm: get episodes, give each turn its credit, and update."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
 from pydantic import BaseModel
 
-from evomesh.environments.base import Split
-from evomesh.environments.course import Course
 from evomesh.environments.referee import Transcript
-from evomesh.errors import Invalid, Unavailable
-from evomesh.recipe import Recipe
+from evomesh.errors import EvomeshError, Invalid
 from evomesh.training import advantages
+from evomesh.training.answering import as_text
+from evomesh.training.baseline import Baseline
+from evomesh.training.context import RunContext
 from evomesh.training.learner import Example, Learner
 from evomesh.training.policy import Policy
-from evomesh.training.ranks import ALONE, Ranks
-from evomesh.training.reports import Drought, summarize
-from evomesh.training.rollout import Rollout, Rules, play
-from evomesh.training.sampling import Sampling, Turn
-from evomesh.trajectories.record import Trajectory
+from evomesh.training.reports import Drought
+from evomesh.training.rollout import Rollout
+from evomesh.training.sampling import Turn
+from evomesh.trajectories.record import Trajectory, replies_in, threads_of
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_STEPS = 3
@@ -32,25 +31,23 @@ class _State(BaseModel):
     drought: Drought = Drought()
 
 
-class Trainer:
+class Trainer(Baseline):
     """All randomness derives from the seed and the step, so a checkpoint holds no generator."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        course: Course,
-        recipe: Recipe,
-        demonstrations: Sequence[Trajectory] = (),
-        ranks: Ranks = ALONE,
-        pulse: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.policy, self._course, self._recipe = policy, course, recipe
-        self._demonstrations, self._ranks, self._pulse = demonstrations, ranks, pulse
-        self._learner = Learner(policy, recipe, ranks, pulse)
+    has_weights = True
+
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        assert isinstance(context.player, Policy)
+        self.policy, self._recipe = context.player, context.recipe
+        self._learner = Learner(self.policy, context.recipe, context.ranks, context.pulse)
         self.drought = Drought()
 
+    @property
+    def exhausted(self) -> bool:
+        return self.drought.steps >= self._recipe.patience
+
     def step(self, number: int) -> tuple[list[Rollout], dict[str, float]]:
-        """Take the step with this number, counted from 1. Returns its episodes and metrics."""
         recipe, started = self._recipe, time.monotonic()
         seed = f"{recipe.from_run or ''}/{recipe.seed}/{number}"  # a child does not repeat its parent's tasks
 
@@ -60,7 +57,7 @@ class Trainer:
             tokens = sum(len(example.turn.sampled) for example in examples)
         else:
             rollouts, groups = self._collect(seed, recipe.horizon_at(number))
-            metrics = self.summarize(rollouts) | {"horizon": recipe.horizon_at(number)}
+            metrics = self.context.summarize(rollouts) | {"horizon": recipe.horizon_at(number)}
             examples = self._credit(groups)
             tokens = sum(len(example.turn.sampled) for example in examples)
             if not (recipe.kl_coef or recipe.entropy_coef or recipe.algorithm == "ppo"):
@@ -82,7 +79,9 @@ class Trainer:
         recipe, size = self._recipe, self._recipe.group_size
         rollouts, kept, tasks = list[Rollout](), list[Group](), recipe.batch_size
         for round_ in range(recipe.resample_rounds + 1):
-            played = self._play("train", f"{seed}/{round_}", tasks, size, horizon)
+            played = self.context.play(
+                "train", f"{seed}/{round_}", tasks, samples=size, horizon=horizon, temperature=recipe.temperature
+            )
             rollouts += played
             if recipe.algorithm in ("reinforce++", "ppo"):
                 size = len(played)
@@ -91,7 +90,7 @@ class Trainer:
             kept += [group for group in groups if last or self._has_signal(group)]
             if not (tasks := recipe.batch_size - len(kept)):
                 break
-        return self._checked(rollouts), kept
+        return self.context.checked(rollouts), kept
 
     def _has_signal(self, group: Group) -> bool:
         compared = advantages.against_peers(_rewards(group), self._recipe.discount, advantages.normalized)
@@ -115,14 +114,19 @@ class Trainer:
 
     def _imitations(self, seed: str) -> list[Example]:
         """Another run's episodes, or else the tasks' own solutions. Their replies are tokenized anew."""
-        chat, recipe, rng = self.policy.chat, self._recipe, Random(seed)
+        context, chat, recipe, rng = self.context, self.policy.chat, self._recipe, Random(seed)
         chosen: Sequence[Trajectory | Transcript]
-        if self._demonstrations:
-            count = min(recipe.batch_size * recipe.group_size, len(self._demonstrations))
-            chosen = sorted(rng.sample(self._demonstrations, count), key=lambda one: one.task_id)
+        if context.demonstrations:
+            count = min(recipe.batch_size * recipe.group_size, len(context.demonstrations))
+            chosen = sorted(rng.sample(context.demonstrations, count), key=lambda one: one.task_id)
         else:
-            chosen = self._ranks.each(lambda: self._course.demonstrations(recipe.batch_size, seed))[0]
-        replies = [(one.messages[:n], one.messages[n], one.tools) for one in chosen for n in one.reply_indices()]
+            chosen = context.ranks.each(lambda: context.course.demonstrations(recipe.batch_size, seed))[0]
+        threads = [thread for one in chosen for thread in threads_of(one)]
+        replies = [
+            (list(map(as_text, one.messages[:n])), as_text(one.messages[n]), one.tools)
+            for one in threads
+            for n in replies_in(one.messages, one.prompt_length)
+        ]
         turns = [
             Turn(chat.encode(before, tools), rng, chat.encode_reply(before, reply, tools))
             for before, reply, tools in replies
@@ -131,49 +135,28 @@ class Trainer:
             raise Invalid("The episodes to imitate don't fit in the model's context. Name another base_model.")
         return [Example(turn, None) for turn in fitting]
 
-    def evaluate(self, split: Split = "test") -> list[Rollout]:
-        """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
-        rollouts = self._play(split, split, self._recipe.eval_tasks, 1, self._recipe.horizon)
-        for name in self._course.referees:  # or a mix would be scored without one of its parts
-            self._checked([rollout for rollout in rollouts if rollout.environment == name])
-        return rollouts
+    def conclude(self, steps: int, *, inherited: bool) -> None:
+        recipe = self._recipe
+        if self.drought.steps >= min(steps - recipe.warm_start, recipe.patience) > 0:
+            if steps == recipe.patience and not inherited:  # from the very start, so the model is unchanged
+                raise EvomeshError(f"Nothing was learnt. {self.drought.explain()}")
+            self.context.course.warn(self.drought.explain())
 
-    def summarize(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        return summarize(rollouts, each=len(self._course.referees) > 1)
-
-    def _play(self, split: Split, seed: str, tasks: int, samples: int, horizon: int) -> list[Rollout]:
-        course, temperature = self._course, self._recipe.temperature if split == "train" else 0
-        rules = Rules(course, horizon, Sampling(temperature, course.max_new_tokens, self.policy.chat.stop_ids))
-        planned = [
-            Rollout(name, task, sample=sample, seed=f"{seed}/{task.id}/{sample}")
-            for name, task in self._ranks.each(lambda: course.draw(split, tasks, seed))[0]
-            for sample in range(samples)
-        ]
-        return self._ranks.split(planned, lambda share: play(self.policy, rules, share, self._pulse))
-
-    def _checked(self, rollouts: list[Rollout]) -> list[Rollout]:
-        first = rollouts[0]
-        if all(rollout.error for rollout in rollouts):
-            raise Unavailable(f"Every episode failed, the first in the environment {first.environment}: {first.error}")
-        if not any(rollout.turns for rollout in rollouts):
-            raise Invalid(
-                f"The prompts and max_new_tokens ({self._course.max_new_tokens}) don't fit in the model's context of "
-                f"{self.policy.context_limit} tokens. Lower max_new_tokens, or name another base_model."
-            )
-        return rollouts
+    def export(self, folder: Path) -> None:
+        self.policy.export(folder)
 
     def save(self, folder: Path) -> None:
         self.policy.save(folder)
         self._learner.save(folder)
         (folder / "checkpoint.json").write_text(_State(drought=self.drought).model_dump_json())
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, *, inherited: bool = False) -> None:
         state = _State.model_validate_json((folder / "checkpoint.json").read_text())
         if state.format > _CHECKPOINT_FORMAT:
             raise Invalid(f"The checkpoint has format {state.format}, from a newer evomesh. Upgrade this worker.")
         self.policy.load(folder)
         self._learner.load(folder)
-        self.drought = state.drought
+        self.drought = Drought() if inherited else state.drought
 
 
 def _scored(rollouts: Sequence[Rollout]) -> Group:

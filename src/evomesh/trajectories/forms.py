@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from evomesh.batching import batched
 from evomesh.environments.base import Message
 from evomesh.trajectories.messages import for_template
-from evomesh.trajectories.record import Trajectory
+from evomesh.trajectories.record import Thread, Trajectory, replies_in, threads_of
 
 Form = Literal["rows", "sft", "dpo"]
 Format = Literal["jsonl", "parquet"]
@@ -22,7 +22,11 @@ def rows_in(form: Form, trajectories: Iterable[Trajectory]) -> Iterator[Row]:
     if form == "dpo":
         return filter(None, (_preference(*pair) for pair in batched(trajectories, 2)))
     if form == "sft":
-        return ({"messages": _to_last_reply(one), "tools": _tools(one)} for one in trajectories)
+        return (
+            {"messages": _to_last_reply(thread), "tools": _tools(thread)}
+            for one in trajectories
+            for thread in threads_of(one)
+        )
     return (one.model_dump() for one in trajectories)
 
 
@@ -45,10 +49,11 @@ def _preference(better: Trajectory, worse: Trajectory) -> Row | None:
     return {"prompt": chosen[:fork], "chosen": chosen[fork:], "rejected": rejected[fork:], "tools": _tools(better)}
 
 
-def _to_last_reply(trajectory: Trajectory) -> list[Message]:
-    return [for_template(message) for message in trajectory.messages[: trajectory.reply_indices()[-1] + 1]]
+def _to_last_reply(thread: Thread) -> list[Message]:
+    last = max(replies_in(thread.messages, thread.prompt_length), default=-1)
+    return [for_template(message) for message in thread.messages[: last + 1]]
 
 
-def _tools(trajectory: Trajectory) -> str:
+def _tools(thread: Thread) -> str:
     """TRL takes them as one string too, which no reader's guess at a schema can change."""
-    return json.dumps(trajectory.tools, ensure_ascii=False)
+    return json.dumps(thread.tools, ensure_ascii=False)

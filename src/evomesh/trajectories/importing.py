@@ -91,8 +91,14 @@ def _trajectory(given: Any, defaults: dict[str, Any]) -> Trajectory:
     unsaid = [key for key in (*_ESSENTIAL, "error") if row.get(key) == ""]
     fields = {key: value for key, value in row.items() if key not in unsaid} | {"messages": messages, "tools": tools}
     fields |= {key: decoded(fields[key]) for key in ("task", "reward_parts", "metadata") if key in fields}
+    if ours and isinstance(branches := fields.get("branches"), list):
+        fields["branches"] = [_branch(decoded(branch)) for branch in branches]
     trajectory = _checked(fields, defaults, lenient=False) if ours else _foreign(fields, defaults)
     return Trajectory.model_validate_json(as_line(trajectory))  # what is stored must read back
+
+
+def _branch(given: Any) -> Any:
+    return given | {"messages": read_messages(given.get("messages"))} if isinstance(given, dict) else given
 
 
 def _conversation(row: dict[str, Any], *, may_be_empty: bool) -> list[Message]:
@@ -132,6 +138,7 @@ def _foreign(fields: dict[str, Any], defaults: dict[str, Any]) -> Trajectory:
         said.pop("error", None)
     said |= {key: _as_text(said[key]) for key in said.keys() & {"task_id", "run_id", "error"}}
     said |= {"source_id": fields["id"]} if "id" in fields else {}
+    said |= {"source_branches": said.pop("branches")} if "branches" in said else {}
     trajectory = _checked(said | {"id": UUID(int=0), "prompt_length": length}, derived | defaults, lenient=True)
     # Neither labels nor columns that a later release adds may change it. The split does, or it could not be corrected.
     unsaid = {key for key in defaults if key not in said or key in trajectory.metadata} - {"split"}

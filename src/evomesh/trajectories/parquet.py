@@ -23,6 +23,7 @@ _SCHEMAS = {
             "system_prompt": pa.string(),
             **dict.fromkeys(("tools", "messages"), _OBJECTS),
             "prompt_length": pa.int32(),
+            "branches": _OBJECTS,
             "final_output": pa.string(),
             "reward": pa.float64(),
             "turn_rewards": pa.list_(pa.float64()),

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
@@ -12,6 +12,20 @@ from evomesh.environments.base import Ending, Message, Split, Tool
 from evomesh.trajectories.messages import SYSTEM_ROLES, text_of
 
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Branch(BaseModel):
+    """A further conversation of one episode, which does not go on from an earlier one."""
+
+    tools: list[Tool] = []
+    messages: list[Message]
+    prompt_length: _Count
+    turns: list[_Count]  # which of the episode's turns its replies are
+
+
+def replies_in(messages: list[Message], prompt_length: int) -> list[int]:
+    """Which messages the model wrote."""
+    return [index for index in range(prompt_length, len(messages)) if messages[index]["role"] == "assistant"]
 
 
 class Trajectory(BaseModel):
@@ -28,6 +42,7 @@ class Trajectory(BaseModel):
     tools: list[Tool] = []
     messages: list[Message] = []
     prompt_length: _Count = 0  # the messages that were given, worked examples included
+    branches: list[Branch] = []
     final_output: str | None = None
     reward: float | None = None  # None after a fault, which is no failure of the model
     turn_rewards: list[float] = []
@@ -48,13 +63,25 @@ class Trajectory(BaseModel):
         return text_of(opening.get("content")) if opening.get("role") in SYSTEM_ROLES else None
 
     def reply_indices(self) -> list[int]:
-        """Which messages the model wrote."""
-        played = range(self.prompt_length, len(self.messages))
-        return [index for index in played if self.messages[index]["role"] == "assistant"]
+        return replies_in(self.messages, self.prompt_length)
 
     def prompt_digest(self) -> str:
         """The same for episodes that began alike."""
         return digest(self.tools, self.messages[: self.prompt_length] or self.task_id)
+
+
+class Thread(Protocol):
+    tools: list[Tool]
+    messages: list[Message]
+    prompt_length: int
+
+
+class _Episode(Thread, Protocol):
+    branches: list[Branch]
+
+
+def threads_of(episode: _Episode) -> list[Thread]:
+    return [episode, *episode.branches]
 
 
 def digest(*values: object) -> str:

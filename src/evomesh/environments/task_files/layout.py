@@ -22,7 +22,8 @@ Values = dict[str, Any]  # a row, by the keys of its columns
 class Options(Strict):
     scorer: Name | None = Field(
         default=None,
-        description="exact, contains, number, regex or a plug-in. By default number if all answers are, else exact.",
+        description="exact, contains, number, regex, a plug-in, or none for an agent that gives its own rewards. "
+        "By default number if all answers are, else exact.",
     )
     prompt_column: list[str] | None = Field(default=None, description="Give it again to join several columns.")
     answer_column: str | None = Field(default=None, description="In JSON, `a.b` names a value inside an object.")

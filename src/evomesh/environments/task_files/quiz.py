@@ -1,14 +1,11 @@
 """Playing uploaded tasks: one prompt, one reply, one score."""
 
-from copy import deepcopy
 from random import Random
 from typing import Any
 
-from evomesh.environments.base import Action, Episode, Fault, Feedback, Gym, Message, Split, Task
-from evomesh.environments.hosted import settled
-from evomesh.environments.task_files.scorers import Scorer, as_reply
+from evomesh.environments.base import Action, Episode, Feedback, Gym, Message, Split, Task
+from evomesh.environments.task_files.scorers import Scorer, as_reply, scored
 from evomesh.environments.task_files.stored import Row, TaskSet
-from evomesh.validation import shorten
 
 _ROOM_TO_TALK = 64
 _MOST_TOKENS = 2048
@@ -32,10 +29,7 @@ class Quiz(Gym):
         return None if answer is None or self._uploaded.scorer == "regex" else [as_reply(answer)]
 
     async def score(self, reply: str, task: dict[str, Any]) -> float:
-        score = await settled(self._scorer(reply, deepcopy(task)))
-        if not hasattr(score, "__float__"):
-            raise Fault(f"the scorer {self._uploaded.scorer} must return a number, not {shorten(repr(score), 80)}")
-        return float(score)
+        return await scored(self._scorer, self._uploaded.scorer, reply, task)
 
 
 class _Question(Episode):

@@ -32,6 +32,7 @@ class Reading:
     rows: list[Row]  # as they stand in the file
     scorer: str
     notes: list[str]
+    verbatim: bool = False
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
         """Rows with one prompt become one task, for which any of their answers is right."""
@@ -53,15 +54,20 @@ class Reading:
             notes.append(
                 f"Prompts with several answers, of which any is right: {len(disputed):,}, such as {example!r}."
             )
-        return TaskSet(scorer=self.scorer, rows=list(merged.values()), corpus=list(corpus)), notes
+        rows = list(merged.values())
+        return TaskSet(scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim), notes
 
 
-def read_tasks(data: bytes, options: Options, *, searched: bool = False) -> Reading:
-    table = read_table(data, options.encoding, lambda names: is_header(names, options))
+def refuse_size(table: Table) -> None:
     if len(table.records) > MOST_TASKS:
         raise Invalid(f"The file has over {MOST_TASKS:,} rows. Take a part of it.")
     if not table.records:
         raise Invalid("The file has no tasks.")
+
+
+def read_tasks(data: bytes, options: Options, *, searched: bool = False, every_column: bool = False) -> Reading:
+    refuse_size(table := read_table(data, options.encoding, lambda names: is_header(names, options)))
+    every_column |= options.plugged_in
     records = [(place, columns.flattened(storable(values))) for place, values in table.records]
     names = {key(name): name for _, values in reversed(records) for name in values}
     found = {place: {key(name): value for name, value in values.items()} for place, values in records}
@@ -73,7 +79,7 @@ def read_tasks(data: bytes, options: Options, *, searched: bool = False) -> Read
     rows: dict[str, Row] = {}
     for place, values in found.items():
         with located(place):
-            rows[place] = _row(values, layout, options)
+            rows[place] = _row(values, layout, options, every_column)
     if layout.choices:
         _add_choices(rows, found, layout)
     for place, row in rows.items():
@@ -81,7 +87,7 @@ def read_tasks(data: bytes, options: Options, *, searched: bool = False) -> Read
             row.prompt = [said("system", system), *row.messages]
     _refuse_collapse(list(rows.values()), layout, options)
     scorer = _settle_answers(rows, table, options)
-    return Reading(list(rows.values()), scorer, [*table.notes, _summary(layout, options, scorer)])
+    return Reading(list(rows.values()), scorer, [*table.notes, _summary(layout, options, scorer, every_column)])
 
 
 def _drop_total(found: dict[str, Values], layout: Layout, notes: list[str]) -> None:
@@ -103,7 +109,7 @@ def _unfold(found: dict[str, Values], name: str | None) -> None:
             found[place][key(name)] = value
 
 
-def _row(values: Values, layout: Layout, options: Options) -> Row:
+def _row(values: Values, layout: Layout, options: Options, every_column: bool) -> Row:
     def value(name: str | None) -> Any:
         cell = values.get(key(name)) if name else None
         if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell.strip()):
@@ -134,7 +140,7 @@ def _row(values: Values, layout: Layout, options: Options) -> Row:
         )
     sources = unfolded(value(layout.sources)) or []
     titles = filter(None, map(as_text, sources if isinstance(sources, list) else as_text(sources).split("|")))
-    more = {name: values.get(key(name)) for name in layout.unused if "." not in name} if options.plugged_in else {}
+    more = {name: values.get(key(name)) for name in layout.unused if "." not in name} if every_column else {}
     return Row(
         prompt=prompt, answer=answer, split=split, sources=list(titles), more=json.loads(json.dumps(more, default=str))
     )
@@ -189,12 +195,12 @@ def _settle_answers(rows: dict[str, Row], table: Table, options: Options) -> str
     return scorer
 
 
-def _summary(layout: Layout, options: Options, scorer: str) -> str:
+def _summary(layout: Layout, options: Options, scorer: str, every_column: bool) -> str:
     answer = (
         repr(layout.answer) if layout.answer else "its last reply, if any" if options.plugged_in else "its last reply"
     )
     words = f"The prompt is {' + '.join(map(repr, layout.prompt + layout.choices))}, the answer is {answer}, "
-    unused = f" Not used: {_listed(layout.unused)}." if layout.unused and not options.plugged_in else ""
+    unused = f" Not used: {_listed(layout.unused)}." if layout.unused and not every_column else ""
     return f"{words}and the scorer is {scorer}.{unused}"
 
 

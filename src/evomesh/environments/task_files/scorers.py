@@ -5,14 +5,19 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from fractions import Fraction
 from typing import Any
 
 import regex
 
 from evomesh.environments.base import Fault
+from evomesh.environments.hosted import settled
+from evomesh.validation import shorten
 
 Scorer = Callable[[str, Mapping[str, Any]], Any]
+
+NO_SCORER = "none"  # for an agent that gives its own rewards
 
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])-[$€£]?)?"
@@ -120,6 +125,13 @@ SCORERS: Mapping[str, Scorer] = {
     "number": _any_answer(_number),
     "regex": _any_answer(_regex),
 }
+
+
+async def scored(scorer: Scorer, name: str, reply: str, task: dict[str, Any]) -> float:
+    score = await settled(scorer(reply, deepcopy(task)))
+    if not hasattr(score, "__float__"):
+        raise Fault(f"the scorer {name} must return a number, not {shorten(repr(score), 80)}")
+    return float(score)
 
 
 def misfit(scorer: str, answer: Any) -> str | None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from evomesh.environments.base import Message, Split, Task, said
 from evomesh.environments.pool import Pool
 from evomesh.errors import Invalid
+from evomesh.rollouts import AgentSpec
 from evomesh.trajectories.messages import SYSTEM_ROLES
 from evomesh.trajectories.record import digest
 
@@ -76,6 +77,8 @@ class TaskSet(_Stored):
     scorer: str
     rows: list[Row]  # no two with one prompt
     corpus: list[Document] = []
+    agent: AgentSpec | None = None  # whose runners play them
+    verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
 
     def pool(self) -> Pool[int]:
         return Pool((number, row.content(), row.split) for number, row in enumerate(self.rows))

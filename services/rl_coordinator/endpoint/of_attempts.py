@@ -1,0 +1,108 @@
+"""The endpoint of one attempt at a rollout. Its key is good for that attempt alone, and while it lasts."""
+
+import asyncio
+import hmac
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any
+from uuid import uuid4
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Connection, select
+
+from evomesh.completions.forms import CONTEXT_FULL, HORIZON, Answer, Question, Refused
+from evomesh.errors import Conflict, NotFound, Unavailable
+from evomesh.rollouts import AttemptRef, Span, Spans, Tally, endpoint_path
+from evomesh.runtime.service import Service
+from evomesh.text import storable
+from evomesh.trajectories.record import digest
+from evomesh.validation import validate
+from rl_coordinator.endpoint.replies import OpenAiRoute, body_of, complete, model_list, no_such_route, relay
+from rl_coordinator.protocol import AgentCall
+from rl_coordinator.rollouts import ledger
+from rl_coordinator.rollouts.desk import Desk
+from rl_coordinator.tables import rollout_attempts, rollouts, runs
+
+_RETRY_SECONDS = 0.25
+
+
+class _Batch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    spans: list[Span]
+
+
+def router(service: Service, desk: Desk) -> APIRouter:
+    routes = APIRouter(prefix=endpoint_path("{rollout}", "{attempt}"), route_class=OpenAiRoute)
+    together = service.database.together
+
+    async def admitted(rollout: str, attempt: str, request: Request) -> AttemptRef:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        ref = AttemptRef(rollout=rollout, attempt=int(attempt) if attempt.isdecimal() and len(attempt) < 9 else 0)
+        stored = await together(partial(_key_of, ref))
+        if not (stored and scheme.lower() == "bearer" and hmac.compare_digest(stored, digest(key.strip()))):
+            raise Refused("This is not the key of this attempt.", status=401, code="invalid_api_key")
+        return ref
+
+    async def standing(ref: AttemptRef, **values: Any) -> ledger.Standing:
+        def look(sql: Connection) -> ledger.Standing:
+            rollout = ledger.live(sql, ref)
+            ledger.stir(
+                sql, rollout, **values | ({"turns": max(rollout.turns, values["turns"])} if "turns" in values else {})
+            )
+            return rollout
+
+        try:
+            return await together(look)
+        except (Conflict, NotFound) as error:
+            raise Refused(str(error), status=403, code="attempt_over") from error
+
+    async def answer(ref: AttemptRef, question: Question) -> Answer:
+        """It outlasts an outage of the broker or the database, and ends when the attempt does."""
+        asked = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, question=question)
+        with desk.calling((ref.rollout, ref.attempt)) as was_answered:
+            while True:
+                try:
+                    if found := await relay(service.bus, (await standing(ref)).address, "answer", asked):
+                        await standing(ref, turns=found.turn + 1, at_limit=False)
+                        was_answered()
+                        return found
+                except Refused as error:
+                    if error.refusal.code in (HORIZON, CONTEXT_FULL):
+                        with suppress(Unavailable):
+                            await standing(ref, at_limit=True)
+                    raise
+                except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    Admitted = Annotated[AttemptRef, Depends(admitted)]
+
+    @routes.post("/chat/completions")
+    async def chat_completions(ref: Admitted, request: Request) -> Response:
+        return await complete(request, lambda _, question: answer(ref, question))
+
+    @routes.get("/models")
+    async def models(ref: Admitted) -> Any:
+        run = (
+            select(runs.c.config).join(rollouts, rollouts.c.run_id == runs.c.run_id).where(rollouts.c.id == ref.rollout)
+        )
+        return model_list([(await together(lambda sql: sql.scalar(run)))["base_model"]])
+
+    @routes.post("/spans")
+    async def spans(ref: Admitted, request: Request) -> Tally:
+        body = storable(await body_of(request))
+        batch = validate(_Batch, {"spans": body} if isinstance(body, list) else body)
+        return await desk.add_spans(Spans(rollout=ref.rollout, attempt=ref.attempt, spans=batch.spans))
+
+    @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def other(rest: str) -> None:
+        raise no_such_route(rest)
+
+    return routes
+
+
+def _key_of(ref: AttemptRef, sql: Connection) -> str | None:
+    one = rollouts.c.id == ref.rollout, rollout_attempts.c.number == ref.attempt
+    key: str | None = sql.scalar(select(rollout_attempts.c.key).join(rollouts).where(*one))
+    return key

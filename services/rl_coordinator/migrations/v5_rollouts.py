@@ -1,0 +1,51 @@
+"""Rollouts of outside agents, and what a run waits for."""
+
+from alembic import op
+from sqlalchemy import JSON, Boolean, Column, DateTime, ForeignKey, Integer, String, Text
+
+revision = "5"
+down_revision = "4"
+
+
+def upgrade() -> None:
+    time = DateTime(timezone=True)
+    op.add_column("coordinator_task_sets", Column("agent", JSON))
+    for column in (Column("agents", JSON), Column("awaited", String), Column("awaited_since", time)):
+        op.add_column("coordinator_runs", column)
+    op.create_table(
+        "coordinator_resources", Column("version", String, primary_key=True), Column("content", JSON, nullable=False)
+    )
+    op.create_table(
+        "coordinator_rollouts",
+        Column("number", Integer, primary_key=True),
+        Column("id", String, nullable=False, unique=True),
+        *(Column(name, String, nullable=False) for name in ("run_id", "address", "agent", "task_id", "resources")),
+        *(Column(name, JSON, nullable=False) for name in ("task", "terms")),
+        *(Column(name, Integer, nullable=False) for name in ("run_attempt", "attempt", "setbacks")),
+        Column("status", String, nullable=False, index=True),
+        *(Column(name, time, nullable=False) for name in ("not_before", "created_at")),
+        Column("offered", Boolean, nullable=False),
+        Column("uncollected", Boolean, nullable=False, index=True),
+        Column("ended_at", time),
+    )
+    op.create_index("ix_coordinator_rollouts_run", "coordinator_rollouts", ["run_id", "number"])
+    op.create_table(
+        "coordinator_rollout_attempts",
+        Column("rollout", Integer, ForeignKey("coordinator_rollouts.number"), primary_key=True),
+        Column("number", Integer, primary_key=True),
+        *(Column(name, String, nullable=False) for name in ("status", "runner", "key", "resources")),
+        *(Column(name, Integer, nullable=False) for name in ("turns", "spans")),
+        Column("at_limit", Boolean, nullable=False),
+        Column("result", JSON),
+        Column("error", Text),
+        Column("started_at", time, nullable=False),
+        Column("ended_at", time),
+    )
+    op.create_table(
+        "coordinator_spans",
+        Column("rollout", Integer, ForeignKey("coordinator_rollouts.number"), primary_key=True),
+        Column("attempt", Integer, primary_key=True),
+        Column("id", String, primary_key=True),
+        Column("position", Integer, nullable=False),
+        Column("body", Text, nullable=False),
+    )

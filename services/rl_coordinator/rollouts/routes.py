@@ -1,0 +1,40 @@
+"""The routes for looking at rollouts."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter
+
+from evomesh.storage.database import Database
+from evomesh.validation import validate
+from rl_coordinator.rollouts import outcomes
+from rl_coordinator.rollouts.desk import Desk
+
+
+def router(database: Database, desk: Desk) -> APIRouter:
+    routes = APIRouter(prefix="/agentgym")
+
+    @routes.get("/rollouts")
+    async def rollouts(
+        run_id: str | None = None, status: str | None = None, limit: int = 50, before: int | None = None
+    ) -> Any:
+        """The newest first."""
+        given = {"run_id": run_id, "status": status or None, "limit": limit, "before": before}
+        return await database.run(partial(outcomes.listing, query=validate(outcomes.RolloutsQuery, given)))
+
+    @routes.get("/rollouts/{rollout_id}")
+    async def rollout(rollout_id: str) -> Any:
+        """With its task, and every attempt with its spans."""
+        return await database.run(partial(outcomes.detail, rollout_id=rollout_id))
+
+    @routes.post("/rollouts/{rollout_id}/cancel")
+    async def cancel(rollout_id: str) -> Any:
+        """Its run goes on without it."""
+        await desk.cancel(rollout_id)
+        return {"id": rollout_id, "status": "cancelled"}
+
+    @routes.get("/resources/{version}")
+    async def resources(version: str) -> Any:
+        return await database.run(partial(outcomes.resources_of, version=version))
+
+    return routes

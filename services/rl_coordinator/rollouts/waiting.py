@@ -1,0 +1,35 @@
+"""Runs whose agent has no runner: they say so, hold up no other run, and give up at their deadline."""
+
+from collections.abc import Collection
+from datetime import timedelta
+
+from sqlalchemy import select
+
+from evomesh.clock import now
+from evomesh.messaging.mailbox import Transaction
+from rl_coordinator import attempts, runs
+from rl_coordinator.protocol import Attempt
+from rl_coordinator.tables import runs as table
+
+
+def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
+    """Returns whether a run has become free. We are `sure` once every runner has had time to be heard."""
+    freed = False
+    active = table.c.status.in_(("pending", "running")), table.c.agents.is_not(None)
+    for run in tx.sql.execute(select(table).where(*active)).all():
+        awaited = " and ".join(agent for agent in run.agents if agent not in present) or None
+        if awaited != run.awaited and (sure or not awaited or not run.worker):
+            run = runs.change(tx, run, awaited=awaited, awaited_since=awaited and (run.awaited_since or now()))
+            freed |= not awaited
+        if not (awaited and sure):
+            continue
+        if now() - run.awaited_since > timedelta(seconds=(wait := run.config["runner_wait"])):
+            runs.fail(
+                tx,
+                run,
+                f"No runner of {awaited} was there for {wait:g} s (runner_wait). Start one with `evomesh runner`.",
+            )
+        elif run.worker and attempts.next_free(tx.sql, present):  # else it keeps the episodes that it has
+            attempts.hand_back(tx, Attempt(run_id=run.run_id, attempt=run.attempt))
+            freed = True
+    return freed

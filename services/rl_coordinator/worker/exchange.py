@@ -1,0 +1,102 @@
+"""The worker's side of rollouts: it queues them, answers their calls to the model, and collects their outcomes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NoReturn
+from uuid import uuid4
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from evomesh.batching import batched
+from evomesh.completions.forms import Answer
+from evomesh.environments.base import Fault
+from evomesh.environments.outsourced import Answering
+from evomesh.errors import Conflict
+from evomesh.rollouts import ROOM, Order, Outcome, Terms
+from evomesh.tasks import race
+from rl_coordinator.protocol import AgentCall, Attempt, Collect, Enqueue, Relayed, SpansPage
+from rl_coordinator.worker.calls import relayed
+
+Ask = Callable[[str, BaseModel], Awaitable[Any]]  # asks the coordinator until it answers
+
+
+@dataclass
+class _Open:
+    answer: Answering
+    loop: asyncio.AbstractEventLoop  # that `answer` runs on
+    ended: asyncio.Future[Outcome]
+    calls: dict[str, asyncio.Future[Answer]] = field(default_factory=dict)
+
+
+class Exchange:
+    """For one attempt at a run. It lives on the worker's event loop, and `run` may be called on any other."""
+
+    def __init__(self, ask: Ask, attempt: Attempt, address: str) -> None:
+        self._ask, self._attempt, self._address = ask, attempt.model_dump(include={"run_id", "attempt"}), address
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[str, _Open] = {}
+        self._unsent: list[tuple[Terms, Order]] = []
+        self._ordered, self._expecting = asyncio.Event(), asyncio.Event()
+
+    async def run(self, terms: Terms, task_id: str, task: Any, answer: Answering) -> Outcome:
+        if len(to_json(order := Order(id=uuid4().hex, task_id=task_id, task=task))) > ROOM:
+            raise Fault(f"a task is over the limit of {ROOM:,} bytes")
+        work = self._run(terms, order, answer, asyncio.get_running_loop())
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def serve(self) -> None:
+        """Raises once the coordinator says that the attempt is over."""
+        await race(self._enqueue, self._collect)
+
+    async def answer(self, call: AgentCall) -> Relayed:
+        if (rollout := self._open.get(call.rollout)) is None:
+            raise Conflict("The rollout is over.")
+        if call.id not in rollout.calls:
+
+            async def answer() -> Answer:
+                return await rollout.answer(call.attempt, call.question)
+
+            rollout.calls[call.id] = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(answer(), rollout.loop))
+        return await relayed(rollout.calls[call.id])
+
+    async def _run(self, terms: Terms, order: Order, answer: Answering, loop: asyncio.AbstractEventLoop) -> Outcome:
+        rollout = self._open[order.id] = _Open(answer, loop, self._loop.create_future())
+        self._unsent.append((terms, order))
+        self._ordered.set()
+        self._expecting.set()
+        try:
+            return await rollout.ended
+        finally:
+            del self._open[order.id]
+            for call in rollout.calls.values():
+                call.cancel()
+
+    async def _enqueue(self) -> NoReturn:
+        while True:
+            await self._ordered.wait()
+            self._ordered.clear()
+            unsent, self._unsent = self._unsent, []
+            for terms, alike in groupby(unsent, key=lambda pair: pair[0]):
+                for orders in batched((order for _, order in alike), 500, lambda order: len(to_json(order)), ROOM):
+                    await self._ask(
+                        "enqueue", Enqueue(**self._attempt, address=self._address, terms=terms, orders=orders)
+                    )
+
+    async def _collect(self) -> NoReturn:
+        taken: list[str] = []
+        while True:
+            if not (self._open or taken):
+                self._expecting.clear()
+                await self._expecting.wait()
+            found = await self._ask("collect", Collect(**self._attempt, taken=taken))
+            outcomes = [Outcome.model_validate(outcome) for outcome in found]
+            for outcome in outcomes:
+                while len(outcome.spans) < outcome.span_count:
+                    page = SpansPage(rollout=outcome.id, attempt=outcome.attempt, skip=len(outcome.spans))
+                    outcome.spans += await self._ask("spans_of", page)
+                if (rollout := self._open.get(outcome.id)) and not rollout.ended.done():
+                    rollout.ended.set_result(outcome)
+            taken = [outcome.id for outcome in outcomes]

@@ -1,0 +1,25 @@
+"""From a model's name to something that answers: weights that are loaded here, or the operator's outside server."""
+
+from collections.abc import Callable
+
+from evomesh.completions.outside import OutsideModel
+from evomesh.errors import Invalid
+from evomesh.recipe import Recipe
+from evomesh.settings import Settings
+from evomesh.training.base_models import BaseModelFiles, obtain
+
+
+def outside_model(settings: Settings, name: str) -> OutsideModel | None:
+    return OutsideModel(name, settings.model_servers[name]) if name in settings.model_servers else None
+
+
+def load_base(
+    settings: Settings, name: str, revision: str | None, recipe: Recipe, pulse: Callable[[], None]
+) -> BaseModelFiles:
+    if name in settings.model_servers:
+        raise Invalid(
+            f"{name} is on an outside server, so it can't be trained or served here. It can play, with baseline or "
+            "apo, and criticise."
+        )
+    token = settings.hf_token.get_secret_value() if settings.hf_token else None
+    return obtain(name, revision, recipe, settings.model_aliases, token, pulse)

@@ -1,0 +1,1 @@
+"""OpenAI's chat completions: reading a request, writing its response, and asking an outside server."""

@@ -1,0 +1,102 @@
+"""Asking a model on someone else's server."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx2
+
+from evomesh.completions.config import ModelServer
+from evomesh.completions.forms import CONTEXT_FULL, Answer, Question, Refused
+from evomesh.completions.responses import on_the_wire
+from evomesh.errors import Invalid
+from evomesh.text import storable
+from evomesh.trajectories.messages import read_messages, text_of
+from evomesh.trajectories.reasoning import opening_reasoning
+from evomesh.validation import shorten
+
+_TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.25, 60.0
+_TIMEOUT = httpx2.Timeout(600, connect=15)
+_TOO_LONG = ("context length", "context_length", "context window", "prompt is too long")
+
+
+class OutsideModel:
+    def __init__(self, name: str, server: ModelServer) -> None:
+        self.name, self._server, self._seats = name, server, asyncio.Semaphore(server.concurrency)
+        self._key = server.api_key.get_secret_value() if server.api_key else None
+        self._http = httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=_TIMEOUT,
+            limits=httpx2.Limits(max_connections=server.concurrency),
+            trust_env=urlsplit(server.url).hostname not in ("127.0.0.1", "localhost", "::1"),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def ask(self, question: Question, temperature: float, most_tokens: int | None) -> Answer:
+        limit = min(filter(None, (question.max_tokens, most_tokens)), default=None)
+        ours = {
+            "model": self._server.model or self.name,
+            "messages": list(map(on_the_wire, question.messages)),
+            "tools": question.tools or None,
+            "stop": question.stop or None,
+            "temperature": temperature,
+            "max_completion_tokens": limit,
+        }
+        body = question.parameters | ours | self._server.parameters
+        async with self._seats:
+            response = await self._post({key: value for key, value in body.items() if value is not None})
+        try:
+            return self._answer(storable(response.json()))
+        except (ValueError, LookupError, TypeError, AttributeError, Invalid) as error:
+            raise self._fault(f"answered with no chat completion: {self._words(response)}") from error
+
+    async def _post(self, body: dict[str, Any]) -> httpx2.Response:
+        for number in range(1, _TRIES + 1):
+            pause = _FIRST_PAUSE * 2**number
+            try:
+                response = await self._http.post(f"{self._server.url}/chat/completions", json=body)
+            except httpx2.HTTPError as error:
+                trouble = f"can't be reached ({type(error).__name__})"
+            else:
+                if response.is_success:
+                    return response
+                trouble = f"answered with HTTP {response.status_code}: {self._words(response)}"
+                if response.status_code < 500 and any(words in response.text.lower() for words in _TOO_LONG):
+                    raise Refused(f"The model server {self.name} {trouble}", code=CONTEXT_FULL, param="messages")
+                if response.status_code < 500 and response.status_code not in (408, 429):
+                    raise self._fault(trouble, status=400)
+                with suppress(KeyError, ValueError):
+                    pause = min(_LONGEST_PAUSE, max(0.0, float(response.headers["Retry-After"])))
+            if number < _TRIES:
+                await asyncio.sleep(pause)
+        raise self._fault(trouble)
+
+    def _answer(self, document: Any) -> Answer:
+        choice, usage = document["choices"][0], document.get("usage") or {}
+        (given,) = read_messages([choice["message"] | {"role": "assistant"}])
+        message = {key: value for key, value in given.items() if value not in (None, [])}
+        reasoning, message["content"] = opening_reasoning(text_of(given.get("content")))
+        if reasoning and not message.get("reasoning_content"):  # a server without a parser for it
+            message["reasoning_content"] = reasoning
+        if not all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ())):
+            raise TypeError
+        return Answer(
+            message=message,
+            finish_reason=choice.get("finish_reason") or "stop",
+            prompt_tokens=usage.get("prompt_tokens") or 0,
+            completion_tokens=usage.get("completion_tokens") or 0,
+            model=self.name,
+            cut_off=choice.get("finish_reason") == "length",
+        )
+
+    def _words(self, response: httpx2.Response) -> str:
+        text = response.text
+        with suppress(ValueError, LookupError, TypeError):
+            text = str(response.json()["error"]["message"])
+        return shorten(storable(text.replace(self._key, "[key]") if self._key else text), 500)
+
+    def _fault(self, trouble: str, status: int = 502) -> Refused:
+        return Refused(f"The model server {self.name} {trouble}", status=status, code="model_server_error")

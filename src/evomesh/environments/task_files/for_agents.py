@@ -1,0 +1,67 @@
+"""Tasks for an agent. Those without a prompt and an answer go to it as they are, and it gives its own rewards."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from evomesh.environments.base import Split
+from evomesh.environments.pool import split_named
+from evomesh.environments.task_files import columns
+from evomesh.environments.task_files.cells import as_answer
+from evomesh.environments.task_files.layout import Options, is_header
+from evomesh.environments.task_files.reading import Reading, read_tasks, refuse_size
+from evomesh.environments.task_files.scorers import NO_SCORER, SCORERS, misfit
+from evomesh.environments.task_files.stored import Row
+from evomesh.environments.task_files.tables import key, read_table
+from evomesh.errors import Invalid
+from evomesh.text import storable
+from evomesh.validation import shorten
+
+_ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]")
+
+
+def read_agent_tasks(data: bytes, options: Options) -> Reading:
+    if options.scorer != NO_SCORER and (options != Options(encoding=options.encoding) or _has_answers(data, options)):
+        return read_tasks(data, options, every_column=True)
+    headers: list[list[str]] = []
+
+    def could_be_header(names: list[str]) -> bool:
+        filled = [name.strip() for name in names if name.strip()]
+        headers.append(filled)
+        return len(filled) > 1 or (len(names) == 1 and not _ABOVE_HEADER.fullmatch(names[0]))
+
+    table = read_table(data, options.encoding, could_be_header)
+    refuse_size(table)
+    names = list(table.records[0][1])
+    if table.separator and len(next((one for one in headers if set(one) == set(names)), names)) > len(names):
+        raise Invalid(f"Two columns have one name. Rename one. {columns.listing(names)}")
+    tasks = (json.loads(json.dumps(storable(values), default=str)) for _, values in table.records)
+    reading = as_given(((task, _split(task)) for task in tasks), NO_SCORER)
+    words = f"The agent gets each row as it is, and must give its own rewards. {columns.listing(names)}"
+    reading.notes.extend([*table.notes, words])
+    return reading
+
+
+def as_given(tasks: Iterable[tuple[Any, Split | None]], scorer: str) -> Reading:
+    """Each task is a value that JSON can hold."""
+    rows = []
+    for task, split in tasks:
+        answer = as_answer(task.get("answer")) if isinstance(task, dict) else None
+        if scorer in SCORERS and (reason := "is missing" if answer is None else misfit(scorer, answer)):
+            raise Invalid(f"The `answer` of the task {shorten(repr(task), 80)} {reason}, so `{scorer}` can't score it.")
+        content = (
+            {name: value for name, value in task.items() if key(name) != "split"} if isinstance(task, dict) else task
+        )
+        rows.append(Row(prompt=json.dumps(content, sort_keys=True), answer=None, split=split, more={"task": task}))
+    return Reading(rows, scorer, [], verbatim=True)
+
+
+def _has_answers(data: bytes, options: Options) -> bool:
+    table = read_table(data, options.encoding, lambda names: is_header(names, options))
+    names = {name for _, values in table.records[:100] for name in columns.flattened(values)}
+    return is_header(list(names), options)
+
+
+def _split(task: dict[str, Any]) -> Split | None:
+    return next((split_named(str(value)) for name, value in task.items() if key(name) == "split"), None)

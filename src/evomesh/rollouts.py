@@ -1,0 +1,168 @@
+"""What workers, the coordinator and runners say about rollouts: a task to run, and the attempts at it."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+
+from evomesh.clock import Time
+from evomesh.environments.base import ONLY_SUCCESS
+from evomesh.names import Name
+from evomesh.trajectories.record import digest
+
+RolloutState = Literal["queuing", "preparing", "running", "requeuing", "succeeded", "failed", "cancelled"]
+AttemptState = Literal["preparing", "running", "succeeded", "failed", "timeout", "unresponsive", "cancelled"]
+Setback = Literal["failed", "timeout", "unresponsive"]
+
+_ATTEMPT_ENDS = frozenset({"succeeded", "cancelled", *get_args(Setback)})
+_ROLLOUT_ENDS = frozenset({"succeeded", "failed", "cancelled", "requeuing"})
+# Every legal change of state. A state that is no key here is final.
+LEGAL: Mapping[tuple[str, str], frozenset[str]] = MappingProxyType(
+    {
+        ("rollout", "queuing"): frozenset({"preparing", "cancelled"}),
+        ("rollout", "requeuing"): frozenset({"preparing", "cancelled"}),
+        ("rollout", "preparing"): _ROLLOUT_ENDS | {"running"},
+        ("rollout", "running"): _ROLLOUT_ENDS,
+        ("attempt", "preparing"): _ATTEMPT_ENDS | {"running"},
+        ("attempt", "running"): _ATTEMPT_ENDS,
+    }
+)
+WAITING, LIVE = ("queuing", "requeuing"), ("preparing", "running")
+
+STREAM = "EVOMESH_ROLLOUTS"
+SUBJECTS = "evomesh.rollouts"
+ROOM = 400_000  # bytes for a task, a result or a batch of spans, so that any two fit in one message
+LARGEST_SPAN, MOST_SPANS = 65_536, 1000
+_LARGEST_RESOURCES = 100_000  # they go to a command in one variable
+
+
+def queue_of(agent: str) -> str:
+    """The last token of its subject, and its consumer's name. Those may hold no dot, and may ignore case."""
+    return f"{agent.replace('.', '_')}-{digest(agent)[:8]}"
+
+
+def endpoint_path(rollout: str, attempt: object) -> str:
+    return f"/rollouts/{rollout}/attempts/{attempt}/v1"
+
+
+def _small(resources: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(resources)) > _LARGEST_RESOURCES:
+        raise ValueError(f"must be at most {_LARGEST_RESOURCES:,} bytes as JSON")
+    return resources
+
+
+Resources = Annotated[dict[Name, Any], AfterValidator(_small)]
+Reward = float | dict[str, float]  # a number is the part `task_success`
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Retries(_Closed):
+    attempts: int = Field(default=3, ge=1, le=20)
+    retry_on: list[Setback] = list(get_args(Setback))
+
+
+class AgentSpec(Retries):
+    """What a runner declares of its agent."""
+
+    description: str = Field(default="", max_length=200)
+    resources: Resources = {}
+    max_new_tokens: int = Field(default=256, ge=1, le=32_768)
+    reward_weights: dict[Name, float] = Field(default=dict(ONLY_SUCCESS), min_length=1)
+
+
+class Span(_Closed):
+    name: str = Field(min_length=1, max_length=200)
+    status: Literal["ok", "error"] = "ok"
+    attributes: dict[str, Any] = {}
+    start_time: Time | float | None = None
+    end_time: Time | float | None = None
+    id: str | None = Field(default=None, min_length=1, max_length=64)  # with one, sending it twice is harmless
+
+
+class Tally(BaseModel):
+    inserted: int = 0
+    duplicates: int = 0
+    failed: int = 0
+
+
+class Result(_Closed):
+    reward: Reward | None = None
+    success: bool | None = None
+    answer: str | None = None  # for the tasks' scorer
+    turn_rewards: list[Reward] = []  # one for each call to the model, from the first on
+
+
+class Terms(Retries):
+    """What the rollouts of one batch share."""
+
+    agent: str
+    resources: Resources
+    timeout: float
+
+
+class Order(BaseModel):
+    id: str
+    task_id: str
+    task: Any
+
+
+class Offer(Order):
+    """A message in the queue. It is only a hint: the coordinator grants the attempt."""
+
+    run_id: str
+    resources: str  # their version
+
+
+class Outcome(BaseModel):
+    """How a rollout ended, by its newest attempt."""
+
+    id: str
+    attempt: int
+    status: AttemptState
+    result: Result
+    error: str | None
+    resources: str
+    span_count: int
+    spans: list[dict[str, Any]] = []
+
+
+class AttemptRef(BaseModel):
+    rollout: str
+    attempt: int
+
+
+class Claims(BaseModel):
+    runner: str
+    keys: list[tuple[str, str]]  # a rollout, and the digest of a key. Asking again with it gets the same attempt
+
+
+class Beat(BaseModel):
+    runner: str
+    agent: str
+    leaving: bool
+    held: list[tuple[str, int]]
+
+
+class BeatAnswer(BaseModel):
+    over: list[tuple[str, int]]
+    seconds: float  # until the next one
+    known: bool  # whether the agent is registered
+
+
+class Spans(AttemptRef):
+    spans: list[Span]
+
+
+class Finish(Spans):
+    status: Literal["succeeded", "failed", "cancelled"]
+    result: Result
+    error: str | None
+
+
+class ResourcesRef(BaseModel):
+    version: str

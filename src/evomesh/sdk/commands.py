@@ -1,0 +1,97 @@
+"""An agent that is a program: the task goes to its standard input, and its result is its last line of output."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+from evomesh.errors import Invalid
+from evomesh.rollouts import ROOM
+from evomesh.sdk.interface import Context
+from evomesh.validation import shorten
+
+_KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
+_FORMS = 'a reward such as 1, an answer such as "Oslo" in quotes, or {"reward": …, "answer": …}'
+
+
+class Command:
+    def __init__(self, words: Sequence[str]) -> None:
+        if shutil.which(words[0]) is None:
+            raise Invalid(f"There is no program {words[0]!r} that can be run.")
+        self._words = words
+
+    async def __call__(self, task: Any, context: Context) -> Any:
+        variables = {
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), context.base_url),  # LiteLLM reads the second
+            "OPENAI_API_KEY": context.api_key,
+            "EVOMESH_RESOURCES": json.dumps(dict(context.resources), ensure_ascii=False, separators=(",", ":")),
+        }
+        pipe = asyncio.subprocess.PIPE
+        transport, process = await asyncio.get_running_loop().subprocess_exec(
+            _Process,
+            *self._words,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env=os.environ | variables,
+            start_new_session=True,
+        )
+        try:
+            feed: Any = transport.get_pipe_transport(0)
+            feed.write(json.dumps(task, ensure_ascii=False).encode() + b"\n")
+            feed.write_eof()
+            await process.exited.wait()
+            _kill_group(transport.get_pid())  # what it has left running would hold its output open
+            await process.drained.wait()
+        finally:
+            _kill_group(transport.get_pid())
+            transport.close()
+        if code := transport.get_returncode():
+            how = f"signal {-code}" if code < 0 else f"status {code}"
+            raise Invalid(f"the command ended with {how}. {process.tail(2)[-500:]}".strip())
+        return _result_in(process.tail(1))
+
+
+class _Process(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self._written = {1: bytearray(), 2: bytearray()}
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._written[fd] += data
+        del self._written[fd][:-_KEPT_BYTES]
+        if fd == 2:
+            _pass_on(data, sys.stderr)
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
+
+    def tail(self, fd: int) -> str:
+        return self._written[fd].decode("utf-8-sig", errors="replace").strip()
+
+
+def _pass_on(data: bytes, stream: IO[str]) -> None:
+    with suppress(OSError):
+        print(data.decode(errors="replace"), end="", file=stream, flush=True)
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _result_in(output: str) -> Any:
+    """Bare text is refused: where a program prints the model's words, the model could write its own reward."""
+    last = output.rpartition("\n")[2]
+    for text in (last, output):  # the whole may be one indented value
+        with suppress(ValueError, RecursionError):
+            return json.loads(text or "null")
+    raise Invalid(f"the command's last line must be JSON: {_FORMS}. It is {shorten(last, 100)!r}")

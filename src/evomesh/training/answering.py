@@ -1,0 +1,53 @@
+"""A question as a turn for the engine, and that turn as an answer."""
+
+import math
+from random import Random
+
+from jinja2 import TemplateError
+
+from evomesh.completions.forms import CONTEXT_FULL, Answer, Question, Refused
+from evomesh.environments.base import Message
+from evomesh.training.policy import Policy
+from evomesh.training.sampling import Sampling, Turn
+from evomesh.trajectories.messages import for_template
+
+TEMPLATE_REFUSES = "chat_template_error"
+
+
+def turn_for(policy: Policy, question: Question, seed: str, sampling: Sampling) -> Turn:
+    chat, limit = policy.chat, min(sampling.max_new_tokens, question.max_tokens or sampling.max_new_tokens)
+    try:
+        context = chat.encode(list(map(as_text, question.messages)), question.tools, thinking=question.thinking)
+    except (TemplateError, TypeError, ValueError) as error:
+        words = f"The model's chat template refuses these messages: {error}"
+        raise Refused(words, code=TEMPLATE_REFUSES, param="messages") from error
+    if len(context) + limit > (policy.context_limit or math.inf):
+        raise Refused(
+            f"This model's maximum context length is {policy.context_limit} tokens. The messages take {len(context)}, "
+            f"and the reply may take {limit}.",
+            code=CONTEXT_FULL,
+            param="messages",
+        )
+    return Turn(context, Random(seed), limit=limit, halts=chat.watch_for(question.stop) if question.stop else None)
+
+
+def answer_of(policy: Policy, question: Question, turn: Turn, sampling: Sampling) -> Answer:
+    tools = () if question.parameters.get("tool_choice") == "none" else question.tools
+    message, ended = policy.chat.read(turn.sampled, tools, question.stop), sampling.stopped(turn)
+    turn.halts = None  # ranks send each other their turns
+    return Answer(
+        message=message,
+        finish_reason="tool_calls" if message.get("tool_calls") else "stop" if ended else "length",
+        prompt_tokens=len(turn.context),
+        completion_tokens=len(turn.sampled),
+        model=policy.name,
+        tokens=turn,
+        cut_off=not ended,
+    )
+
+
+def as_text(message: Message) -> Message:
+    plain = for_template(message)
+    if not isinstance(plain["content"], str):
+        raise Refused("This model reads only text.", code="unsupported_content", param="messages")
+    return plain | {"role": "system"} if plain["role"] == "developer" else plain

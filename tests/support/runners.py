@@ -1,0 +1,167 @@
+"""Runners inside the test's event loop, a worker's part for tests that play it, and a scripted model server."""
+
+import asyncio
+import json
+import textwrap
+from argparse import Namespace
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from uuid import uuid4
+
+from evomesh.cli.client import Client
+from evomesh.cli.own_agent import OwnAgent
+from evomesh.environments.task_files.layout import Options
+from evomesh.sdk.runner import Runner
+from tests.support.broker import until
+from tests.support.web import website
+
+NO_FLAGS = dict.fromkeys(("tasks", "corpus", "dry_run", *Options.model_fields))
+
+
+def own_agent(source, **flags):
+    """`source` is a file's text, which has `evomesh` imported already."""
+    with open(file := f"agent_{uuid4().hex}.py", "w") as written:  # noqa: PTH123
+        written.write("import evomesh\n" + textwrap.dedent(source))
+    return OwnAgent(Namespace(**NO_FLAGS | flags), [file], None, is_command=False)
+
+
+class Runners:
+    def __init__(self, mesh):
+        self._mesh, self._running = mesh, []
+
+    async def start(self, function, concurrency=32, drain=0, **declared):
+        """A function of the test's, with what `@agent` would declare."""
+        agent = own_agent(f"@evomesh.agent(**{ {'name': 'mine', 'tasks': range(200)} | declared!r})\ndef f(_, __): ...")
+        agent.play._function = function
+        return await self.serve(agent, concurrency, drain)
+
+    async def serve(self, agent, concurrency=32, drain=0):
+        url, stopping = self._mesh.coordinator.url, asyncio.Event()
+        await (register := partial(asyncio.to_thread, agent.register, Client(url)))()
+        runner = Runner(agent.name, agent.play, url, self._mesh.broker.url, concurrency, register)
+        self._running.append(
+            one := SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))
+        )
+        return one
+
+    async def stop(self):
+        for one in self._running:
+            one.stopping.set()
+        await asyncio.gather(*(one.task for one in self._running), return_exceptions=True)
+
+
+class Employer:
+    """Holds a run as a worker would, and queues rollouts for it."""
+
+    def __init__(self, mesh, outsider):
+        self._mesh, self._ask = mesh, outsider.ask
+
+    async def hire(self):
+        await self._mesh.train("run")
+        grant = await self._ask("claim", {"id": "a", "worker": "a", "device": "cpu", "default_model": "m"})
+        self.attempt = {"run_id": "run", "attempt": grant["attempt"]}
+        self.beating = asyncio.create_task(self._beat())
+        return self
+
+    async def _beat(self):
+        while True:
+            await asyncio.sleep(0.2)
+            await asyncio.gather(
+                self._ask("heartbeat", self.attempt | {"worker": "a", "phase": ""}), return_exceptions=True
+            )
+
+    async def enqueue(self, *ids, **terms):
+        orders = [{"id": name, "task_id": name, "task": name} for name in ids]
+        terms = {"agent": "mine", "resources": {}, "timeout": 60} | terms
+        assert await self._ask("enqueue", self.attempt | {"address": "a", "terms": terms, "orders": orders}) is None
+
+    async def collect(self, *taken):
+        return await self._ask("collect", self.attempt | {"taken": list(taken)})
+
+    async def rollout(self, name):
+        return (await self._mesh.coordinator.http.get(f"/agentgym/rollouts/{name}")).json()
+
+    async def wait(self, name, status):
+        async def reached():
+            return found if (found := await self.rollout(name))["status"] == status else None
+
+        return await until(reached)
+
+
+def history(rollout):
+    return [attempt["status"] for attempt in rollout["attempts"]]
+
+
+def calls(*pairs):
+    made = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in pairs]
+    return [{"id": f"call_{uuid4().hex[:8]}", "type": "function", "function": function} for function in made]
+
+
+@contextmanager
+def model_server(script):
+    """Yields its `url` and `requests`. `script(body)` gives a text, a message, or a status and a body."""
+
+    def answer(request):
+        server.requests.append(body := json.loads(request.body) | {"headers": request.headers, "path": request.path})
+        if isinstance(reply := script(body), tuple):
+            return reply[0], {"Retry-After": 0}, json.dumps(reply[1]).encode()
+        message = {"role": "assistant"} | (reply if isinstance(reply, dict) else {"content": reply})
+        choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
+        document = {"choices": [choice], "usage": {"prompt_tokens": 11, "completion_tokens": 7}}
+        return 200, {"Content-Type": "application/json"}, json.dumps(document).encode()
+
+    with website(answer) as url:
+        yield (server := SimpleNamespace(url=f"{url}/v1", requests=[]))
+
+
+async def ended(mesh, run_id):
+    async def final():
+        return status if (status := await mesh.status(run_id))["status"] not in ("pending", "running") else None
+
+    return await until(final, timeout=120)
+
+
+async def exported(mesh, run_id, **query):
+    response = await mesh.coordinator.http.get("/agentgym/trajectories/export", params={"run_id": run_id} | query)
+    return [json.loads(line) for line in response.raise_for_status().text.splitlines()]
+
+
+async def start_run(mesh, run_id, **fields):
+    request = {"environment": "mine", "training_run_id": run_id} | fields
+    response = await mesh.coordinator.http.post("/agentgym/train/start", json=request)
+    assert response.is_success, response.text
+
+
+async def whole_run(mesh, run_id, **fields):
+    await start_run(mesh, run_id, **fields)
+    return await ended(mesh, run_id)
+
+
+FETCHER = """
+import asyncio, time
+from pathlib import Path
+from random import Random
+from openai import OpenAI
+from evomesh.environments.base import Task
+from evomesh.environments.fetch import Fetch
+
+shared = OpenAI(api_key="none", max_retries=0)
+
+tasks = {split: [task.data for task in Fetch().tasks(split, 40, Random(0))] for split in ("train", "test")}
+
+@evomesh.agent(tasks=tasks, max_new_tokens=4)
+def fetcher(task, context):
+    client = shared.with_options(base_url=context.base_url, api_key=context.api_key)
+    episode = Fetch().episode(Task("", task))
+    messages = asyncio.run(episode.reset())
+    while True:
+        reply = client.chat.completions.create(model="gpt-4o", messages=messages, temperature=0).choices[0].message
+        while Path("hold").exists():
+            Path(f"held-{context.rollout_id}").touch()
+            time.sleep(0.05)
+        feedback = asyncio.run(episode.step(reply.content))
+        if feedback.done:
+            return feedback.success
+        messages += [reply, {"role": "user", "content": feedback.observation}]
+"""
