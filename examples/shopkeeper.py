@@ -2,7 +2,15 @@
 
 from itertools import product
 
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from agents import (
+    Agent,
+    MaxTurnsExceeded,
+    ModelBehaviorError,
+    OpenAIChatCompletionsModel,
+    Runner,
+    function_tool,
+    set_tracing_disabled,
+)
 from openai import AsyncOpenAI
 
 import evomesh
@@ -42,5 +50,7 @@ async def shopkeeper(task, context):
         tools=[price, multiply],
         model=OpenAIChatCompletionsModel("gpt-4o", client),
     )
-    # Without a limit of its own, the run's horizon ends an episode, and that counts against the model.
-    return (await Runner.run(agent, task["prompt"], max_turns=None)).final_output
+    try:
+        return (await Runner.run(agent, task["prompt"])).final_output
+    except (ModelBehaviorError, MaxTurnsExceeded):  # the model's own mistakes, which should count against it
+        return 0

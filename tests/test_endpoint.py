@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import threading
 from argparse import Namespace
 from pathlib import Path
 
@@ -105,6 +106,8 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
         "length",
         verb,
     )
+    odd = [{"properties": {"x": True}, "required": None}, None]
+    await create(**ask, tools=[{"type": "function", "function": {"name": "f", "parameters": one}} for one in odd])
     parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in OPENING]
     parts[0]["role"] = "developer"
     assert (await create(model="x", messages=parts)).usage == whole.usage
@@ -125,7 +128,7 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
     assert refused.value.code == "context_length_exceeded"
     with pytest.raises(openai.NotFoundError, match="Switch the client to chat completions"):
         await client.responses.create(model="gpt-4o", input="Hi")
-    assert len((await attempts.finish())[0]["sampled_ids"]) == 8
+    assert len((await attempts.finish())[0]["sampled_ids"]) == 9
 
 
 def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_path):
@@ -147,6 +150,7 @@ def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_pat
 
 
 async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(attempts):
+    given_up = threading.Event()
     troubles = [(429, {"error": {"message": "slow down"}}), (503, {})]
 
     def script(body):
@@ -155,6 +159,8 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
                 return troubles.pop()
             case "forbidden":
                 return 401, {"error": {"message": "Wrong key: sk-operators-own"}}
+            case "slow":
+                given_up.wait(30)
             case "odd":
                 return 200, {"choices": []}
         return {"content": "<think>Hm.</think>So.", "tool_calls": calls(("find", {"thing": 'a"b'}), ("find", {}))}
@@ -163,6 +169,10 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
         config = {"url": server.url, "model": "big", "api_key": "sk-operators-own", "parameters": {"temperature": None}}
         good, bad = await attempts({"EVOMESH_MODEL_SERVERS": {"teacher": config}}, base_model="teacher")
         ask = {"model": "gpt-4o", "temperature": 0.3, "tools": TOOLS, "tool_choice": "required"}
+        with pytest.raises(openai.APITimeoutError):
+            await good.chat.completions.create(messages=[{"role": "user", "content": "slow"}], timeout=0.3, **ask)
+        await until(lambda: server.requests)
+        given_up.set()
         async with good.chat.completions.stream(messages=[{"role": "user", "content": "busy"}], **ask) as stream:
             reply = (await stream.get_final_completion()).choices[0].message
         for content, kind in (("forbidden", openai.BadRequestError), ("odd", openai.InternalServerError)):
@@ -173,7 +183,7 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
 
     assert (reply.content, reply.reasoning_content) == ("So.", "Hm.")
     assert [json.loads(call.function.arguments) for call in reply.tool_calls] == [{"thing": 'a"b'}, {}]
-    sent = server.requests[2]
+    sent = server.requests[3]
     assert (sent["headers"]["Authorization"], sent["model"], sent["tool_choice"]) == (
         "Bearer sk-operators-own",
         "big",
@@ -184,6 +194,7 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
         TOOLS,
         {"thing": 'a"b'},
     )
+    assert (recorded["messages"][0]["content"], recorded["branches"]) == ("busy", [])
     assert (faulty["reward"], "no chat completion" in faulty["error"]) == (None, True)
 
 

@@ -109,14 +109,21 @@ async def test_only_the_attempt_that_counts_is_recorded_and_only_the_models_fail
             case "swallowing":
                 with pytest.raises(BadRequestError):
                     ask(context, [{"type": "image_url", "image_url": {"url": "data:,"}}])
+            case "greedy":
+                ask(context, "Bring the hat.", n=3)
+            case "huge":
+                ask(context, "x" * 1_000_000)
+            case "probing":
+                with pytest.raises(BadRequestError):
+                    ask(context, "Bring the hat.", logprobs=True)
             case "nan":
                 return float("nan")
         return 1
 
-    kinds = ["flaky", "late", "broken", "chatty", "wordy", "swallowing", "nan"]
+    kinds = ["flaky", "late", "broken", "chatty", "wordy", "swallowing", "nan", "greedy", "huge", "probing"]
     await mesh.start("coordinator", "worker")
     await runners.start(varied, tasks={"train": ["a"], "test": kinds}, attempts=2, max_new_tokens=3)
-    status = await whole_run(mesh, "run", algorithm="baseline", horizon=3, env_timeout=2, **TINY | {"eval_tasks": 7})
+    status = await whole_run(mesh, "run", algorithm="baseline", horizon=3, env_timeout=2, **TINY | {"eval_tasks": 10})
     rows = {row["task"]["task"]: row for row in await exported(mesh, "run")}
     assert {kind: (row["reward"], row["ending"], row["metadata"]["attempt"]) for kind, row in rows.items()} == {
         "flaky": (1, "done", 2),
@@ -126,13 +133,17 @@ async def test_only_the_attempt_that_counts_is_recorded_and_only_the_models_fail
         "wordy": (0, "context_full", 1),
         "swallowing": (None, "error", 1),
         "nan": (None, "error", 2),
+        "greedy": (0, "horizon", 1),
+        "huge": (0, "context_full", 1),
+        "probing": (None, "error", 1),
     }
+    assert (len(rows["greedy"]["sampled_ids"]), status["warnings"][:-1]) == (1, [])
     for kind in ("flaky", "late"):
         assert (rows[kind]["messages"][0]["content"], len(rows[kind]["sampled_ids"])) == ("Bring the key.", 1)
     assert (
         status["result"]["fitness_metrics"]["eval_errors"],
-        "neither scored nor trained" in status["warnings"][0],
-    ) == (3, True)
+        "neither scored nor trained" in status["warnings"][-1],
+    ) == (4, True)
 
 
 async def test_mistakes_in_an_agent_end_its_run_with_the_cause(mesh, runners):

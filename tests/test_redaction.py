@@ -1,7 +1,9 @@
 import json
+from uuid import uuid4
 
 import pytest
 
+from evomesh.trajectories.record import Trajectory
 from hf_publisher.redaction import MARK, Redactor
 from tests.support.episodes import calling, chat, files_in, jsonl, load, publish, read, tool, upload
 
@@ -88,3 +90,9 @@ async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
     assert rows[0]["messages"][1] == calling("login", {"password": MARK, "url": MARK}, reasoning_content=f"Try {MARK}")
     assert rows[1]["sampled_ids"] == []
     assert (await publish(mesh, "again", run_id="theirs")).json()["trajectory_count"] == 2
+
+
+def test_a_secret_in_a_branch_alone_goes_too():
+    branch = {"messages": [{"role": "user", "content": "hf_" + "a1" * 17}], "prompt_length": 1, "turns": [0]}
+    cleaned = Redactor({}).trajectory(Trajectory(id=uuid4(), task_id="t", branches=[branch], sampled_ids=[[1]]))
+    assert (cleaned.model_dump()["branches"][0]["messages"][0]["content"], cleaned.sampled_ids) == ("[REDACTED]", [])

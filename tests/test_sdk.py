@@ -18,7 +18,7 @@ from evomesh.environments.task_files.for_agents import read_agent_tasks
 from evomesh.environments.task_files.layout import Options
 from evomesh.errors import Invalid
 from evomesh.sdk.commands import Command
-from evomesh.sdk.results import Takings
+from evomesh.sdk.results import Printed, Takings
 from tests.support.broker import until
 from tests.support.commands import alive, evomesh
 from tests.support.runners import NO_FLAGS, exported, model_server, own_agent, whole_run
@@ -141,7 +141,7 @@ def test_a_file_that_would_lose_a_value_is_refused():
             ["url", "key", {"p": "é $HOME"}],
         ),
         ("printf '{\\r\\n \"reward\": 1\\r\\n}'", {"reward": 1}),
-        ("sleep 600 & echo 1", 1),
+        ("sleep 600 & echo 1", Printed(1, "1")),
         ("true", None),
         ("echo Oslo", Invalid("must be JSON")),
         ("echo 1; echo why >&2; exit 3", Invalid("status 3. why")),
@@ -170,7 +170,7 @@ async def test_a_command_plays_a_file_that_train_gives_it_and_is_scored(mesh, ru
         "key = {'Authorization': 'Bearer ' + os.environ['OPENAI_API_KEY']}\n"
         "request = web.Request(os.environ['OPENAI_BASE_URL'] + '/chat/completions', body, key)\n"
         "reply = json.load(web.build_opener(web.ProxyHandler({})).open(request))['choices'][0]['message']\n"
-        "print(json.dumps(reply['content'].upper()))\n"
+        "print(json.dumps(reply['content'].upper()) if reply['content'][-1] in '13579' else 42)\n"
     )
     Path("words.csv").write_text("question,answer\n" + "".join(f"w{n},{'W' if n % 2 else 'V'}{n}\n" for n in range(40)))
     with model_server(lambda body: body["messages"][0]["content"]) as server:

@@ -41,7 +41,7 @@ def enter(sql: Connection, agent: Record, run: RunRecord) -> None:
 def arrange(tx: Transaction, number: int) -> Match | None:
     """The match that decides a contest, once the present champion has been tested on its tasks."""
     contest = ledger.row(tx.sql, contests, number)
-    agent, recipe = ledger.row(tx.sql, agents, contest.agent), contest.recipe
+    agent, recipe = ledger.row(tx.sql, agents, contest.agent), _recipe_of(contest)
     champion, level = ledger.champion_of(tx.sql, agent), next_level(tx.sql, agent)
     defender = champion and champion.run_id
     if contest.incumbent != agent.champion:  # it has changed since
@@ -50,9 +50,9 @@ def arrange(tx: Transaction, number: int) -> Match | None:
         annul(tx, number, why)
         return None
     # A champion defends itself under its own prompt, and no challenger may cut its turns. The operator may.
-    same_prompt = champion is None or all(recipe[name] == champion.recipe[name] for name in PROMPTING)
+    same_prompt = champion is None or all(recipe[name] == _recipe_of(champion)[name] for name in PROMPTING)
     retrained = tx.sql.scalar(select(launches.c.kind).filter_by(run_id=contest.run_id)) == "retrain"
-    usual = champion.recipe if champion else Recipe().model_dump() | agent.training
+    usual = _recipe_of(champion) if champion else Recipe().model_dump() | agent.training
     terms = {name: recipe[name] if retrained else max(recipe[name], usual[name]) for name in ("horizon", "env_timeout")}
     if recipe["from_run"] == defender and same_prompt and terms.items() <= recipe.items():
         return Match(run_id=contest.run_id, rival=None, level=level)
@@ -71,6 +71,11 @@ def arrange(tx: Transaction, number: int) -> Match | None:
     if defence.outcome:
         annul(tx, number, f"The champion could not be tested. {defence.error or 'The run was cancelled.'}")
     return None
+
+
+def _recipe_of(contest: Record) -> dict[str, Any]:
+    """One that an earlier version stored lacks the newer settings."""
+    return Recipe().model_dump() | dict(contest.recipe)
 
 
 def _unfit(sql: Connection, recipe: dict[str, Any], champion: Record | None) -> str | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from evomesh.trajectories.record import Trajectory
+from evomesh.trajectories.record import Branch, Trajectory
 
 MARK = "[REDACTED]"
 
@@ -77,10 +77,11 @@ class Redactor:
 
     def trajectory(self, trajectory: Trajectory) -> Trajectory:
         """Token ids would spell a secret out again, so an episode that held one loses them."""
-        values = [getattr(trajectory, name) for name in _WITH_TEXT]
+        values = list(trajectory.model_dump(include=set(_WITH_TEXT)).values())
         if (cleaned := self.clean(values)) is values:
             return trajectory
         changed = dict(zip(_WITH_TEXT, cleaned, strict=True))
+        changed["branches"] = [Branch.model_construct(**branch) for branch in changed["branches"]]
         return without_tokens(trajectory.model_copy(update=changed))
 
 

@@ -120,9 +120,9 @@ rollout_attempts = Table(
     Column("runner", String, nullable=False),
     Column("key", String, nullable=False),  # only its digest
     Column("resources", String, nullable=False),
-    Column("turns", Integer, nullable=False),
+    Column("delivered", JSON, nullable=False),  # the numbers of the answers that have reached the agent
     Column("spans", Integer, nullable=False),
-    Column("at_limit", Boolean, nullable=False),
+    Column("refusal", JSON),  # of its last call
     Column("result", JSON),
     Column("error", Text),
     Column("started_at", UtcTime, nullable=False),

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
 from evomesh.clock import Time
+from evomesh.completions.forms import Refusal
 from evomesh.environments.base import ONLY_SUCCESS
 from evomesh.names import Name
 from evomesh.trajectories.record import digest
@@ -97,6 +98,10 @@ class Result(_Closed):
     turn_rewards: list[Reward] = []  # one for each call to the model, from the first on
 
 
+class Returned(Result):
+    printed: str | None = None  # a command's bare number. Where the tasks have a scorer, it is an answer
+
+
 class Terms(Retries):
     """What the rollouts of one batch share."""
 
@@ -124,8 +129,10 @@ class Outcome(BaseModel):
     id: str
     attempt: int
     status: AttemptState
-    result: Result
+    result: Returned
     error: str | None
+    delivered: list[int]  # the answers that reached the agent, in that order
+    refusal: Refusal | None  # of its last call
     resources: str
     span_count: int
     spans: list[dict[str, Any]] = []
@@ -160,7 +167,7 @@ class Spans(AttemptRef):
 
 class Finish(Spans):
     status: Literal["succeeded", "failed", "cancelled"]
-    result: Result
+    result: Returned
     error: str | None
 
 

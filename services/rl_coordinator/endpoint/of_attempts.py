@@ -2,27 +2,30 @@
 
 import asyncio
 import hmac
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
-from evomesh.completions.forms import CONTEXT_FULL, HORIZON, Answer, Question, Refused
-from evomesh.errors import Conflict, NotFound, Unavailable
+from evomesh.completions.forms import Answer, Question, Refused
+from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
+from evomesh.messaging.mailbox import patiently
 from evomesh.rollouts import AttemptRef, Span, Spans, Tally, endpoint_path
 from evomesh.runtime.service import Service
 from evomesh.text import storable
 from evomesh.trajectories.record import digest
 from evomesh.validation import validate
-from rl_coordinator.endpoint.replies import OpenAiRoute, body_of, complete, model_list, no_such_route, relay
+from rl_coordinator.endpoint.replies import OpenAiRoute, as_refusal, body_of, complete, model_list, no_such_route, relay
 from rl_coordinator.protocol import AgentCall
 from rl_coordinator.rollouts import ledger
 from rl_coordinator.rollouts.desk import Desk
 from rl_coordinator.tables import rollout_attempts, rollouts, runs
+
+T = TypeVar("T")
 
 _RETRY_SECONDS = 0.25
 
@@ -40,47 +43,43 @@ def router(service: Service, desk: Desk) -> APIRouter:
     async def admitted(rollout: str, attempt: str, request: Request) -> AttemptRef:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         ref = AttemptRef(rollout=rollout, attempt=int(attempt) if attempt.isdecimal() and len(attempt) < 9 else 0)
-        stored = await together(partial(_key_of, ref))
+        stored = await in_record(partial(_key_of, ref))
         if not (stored and scheme.lower() == "bearer" and hmac.compare_digest(stored, digest(key.strip()))):
             raise Refused("This is not the key of this attempt.", status=401, code="invalid_api_key")
         return ref
 
-    async def standing(ref: AttemptRef, **values: Any) -> ledger.Standing:
-        def look(sql: Connection) -> ledger.Standing:
-            rollout = ledger.live(sql, ref)
-            ledger.stir(
-                sql, rollout, **values | ({"turns": max(rollout.turns, values["turns"])} if "turns" in values else {})
-            )
-            return rollout
-
+    async def in_record(work: Callable[[Connection], T]) -> T:
         try:
-            return await together(look)
+            return await patiently(partial(together, work))
         except (Conflict, NotFound) as error:
             raise Refused(str(error), status=403, code="attempt_over") from error
 
     async def answer(ref: AttemptRef, question: Question) -> Answer:
         """It outlasts an outage of the broker or the database, and ends when the attempt does."""
         asked = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, question=question)
-        with desk.calling((ref.rollout, ref.attempt)) as was_answered:
-            while True:
-                try:
-                    if found := await relay(service.bus, (await standing(ref)).address, "answer", asked):
-                        await standing(ref, turns=found.turn + 1, at_limit=False)
-                        was_answered()
-                        return found
-                except Refused as error:
-                    if error.refusal.code in (HORIZON, CONTEXT_FULL):
-                        with suppress(Unavailable):
-                            await standing(ref, at_limit=True)
-                    raise
-                except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
-                    await asyncio.sleep(_RETRY_SECONDS)
+        while True:
+            address = (await in_record(partial(ledger.live, ref=ref))).address
+            try:
+                if found := await relay(service.bus, address, "answer", asked):
+                    return found
+            except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
+                await asyncio.sleep(_RETRY_SECONDS)
 
     Admitted = Annotated[AttemptRef, Depends(admitted)]
 
     @routes.post("/chat/completions")
     async def chat_completions(ref: Admitted, request: Request) -> Response:
-        return await complete(request, lambda _, question: answer(ref, question))
+        with desk.calling((ref.rollout, ref.attempt)) as was_answered:
+            try:
+                answers, response = await complete(request, lambda _, question: answer(ref, question))
+            except EvomeshError as error:
+                if not await request.is_disconnected():
+                    await in_record(partial(ledger.note_call, ref=ref, turns=(), refusal=as_refusal(error)))
+                raise
+            if not await request.is_disconnected():  # an answer that the client has given up on is no turn
+                await in_record(partial(ledger.note_call, ref=ref, turns=[one.turn for one in answers], refusal=None))
+            was_answered()
+        return response
 
     @routes.get("/models")
     async def models(ref: Admitted) -> Any:

@@ -75,7 +75,7 @@ def router(service: Service, idle_worker: Callable[[], str | None]) -> APIRouter
     @routes.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         """`model` is a run's id, or an environment's name for its champion."""
-        return await complete(request, answer)
+        return (await complete(request, answer))[1]
 
     @routes.get("/models")
     async def models() -> Any:

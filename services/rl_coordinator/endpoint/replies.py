@@ -32,20 +32,28 @@ class OpenAiRoute(APIRoute):
         async def with_their_errors(request: Request) -> Response:
             try:
                 return await handle(request)
-            except Refused as error:
-                refusal = error.refusal
             except EvomeshError as error:
-                refusal = Refusal(message=str(error), status=_STATUSES.get(type(error), 400))
+                refusal = as_refusal(error)
             return JSONResponse(error_body(refusal), refusal.status)
 
         return with_their_errors
+
+
+def as_refusal(error: EvomeshError) -> Refusal:
+    return (
+        error.refusal
+        if isinstance(error, Refused)
+        else Refusal(message=str(error), status=_STATUSES.get(type(error), 400))
+    )
 
 
 async def body_of(request: Request) -> Any:
     return parse_json(await whole(request, _LARGEST_BODY, f"The body is over the limit of {_LARGEST_BODY:,} bytes."))
 
 
-async def complete(request: Request, answer: Callable[[ChatRequest, Question], Awaitable[Answer]]) -> Response:
+async def complete(
+    request: Request, answer: Callable[[ChatRequest, Question], Awaitable[Answer]]
+) -> tuple[list[Answer], Response]:
     if not isinstance(body := await body_of(request), dict):
         raise Invalid("The body must be a JSON object.")
     asked, questions = read_request(body, again=request.headers.get("x-stainless-retry-count", "0") != "0")
@@ -56,8 +64,10 @@ async def complete(request: Request, answer: Callable[[ChatRequest, Question], A
         answers.append(outcome)
     if asked.stream:
         chunks = events(answers, usage=bool(asked.stream_options.include_usage))
-        return Response(b"".join(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-    return Response(to_json(completion(answers)), media_type="application/json")
+        return answers, Response(
+            b"".join(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
+    return answers, Response(to_json(completion(answers)), media_type="application/json")
 
 
 async def relay(bus: Bus, address: str, method: str, request: BaseModel) -> Answer | None:

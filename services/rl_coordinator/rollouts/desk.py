@@ -77,7 +77,7 @@ class Desk:
         add("runner_beat", Beat, self._beat)
         add("claim_rollouts", Claims, self._claim)
         add("resources", ResourcesRef, lambda ref: read(partial(outcomes.resources_of, version=ref.version)))
-        add("turns", AttemptRef, lambda ref: read(lambda sql: ledger.live(sql, ref).turns))
+        add("turns", AttemptRef, lambda ref: read(lambda sql: len(ledger.live(sql, ref).delivered)))
         add("add_spans", Spans, self.add_spans)
         add("finish", Finish, self._finish)
 

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, insert, select, update
 
 from evomesh.clock import now
+from evomesh.completions.forms import HORIZON, LIMITS, Refusal
 from evomesh.errors import Conflict, NotFound
 from evomesh.rollouts import LEGAL, LIVE, WAITING, AttemptRef, AttemptState, Finish, RolloutState, Tally
 from evomesh.text import storable
@@ -24,7 +25,7 @@ _r, _a = rollouts.c, rollout_attempts.c
 # Built once: these run thousands of times a second.
 _STANDING = select(
     *(_r.number, _r.id, _r.status, _r.attempt, _r.setbacks, _r.not_before, _r.terms, _r.resources, _r.address),
-    *(_a.status.label("attempt_status"), _a.key, _a.turns, _a.spans, _a.at_limit),
+    *(_a.status.label("attempt_status"), _a.key, _a.delivered, _a.spans, _a.refusal),
 ).outerjoin_from(rollouts, rollout_attempts, (_a.rollout == _r.number) & (_a.number == _r.attempt))
 _BY_ID = _STANDING.where(_r.id == bindparam("id"))
 _SET_ROLLOUT = update(rollouts).where(_r.number == bindparam("of"))
@@ -47,9 +48,14 @@ class Standing:
     address: str
     attempt_status: AttemptState | None
     key: str
-    turns: int
+    delivered: list[int]
     spans: int
-    at_limit: bool  # its last call was refused for lack of turns or context, which another attempt would meet too
+    refusal: dict[str, Any] | None
+
+    @property
+    def limit(self) -> str | None:
+        """Whether its last call was refused for lack of turns or context, which another attempt would meet too."""
+        return code if (code := (self.refusal or {}).get("code")) in LIMITS else None
 
 
 def find(sql: Connection, rollout: str) -> Standing:
@@ -114,7 +120,7 @@ def claim(sql: Connection, rollout_id: str, runner: str, key: str) -> int | None
     sql.execute(
         _NEW_ATTEMPT,
         {"rollout": rollout.number, "number": number, "status": "preparing", "runner": runner, "key": key}
-        | {"resources": rollout.resources, "turns": 0, "spans": 0, "at_limit": False, "started_at": moment},
+        | {"resources": rollout.resources, "delivered": [], "spans": 0, "started_at": moment},
     )
     return number
 
@@ -126,6 +132,13 @@ def stir(sql: Connection, rollout: Standing, **values: Any) -> None:
         _change(sql, rollout, "running")
     elif values:
         _change_attempt(sql, rollout, None, **values)
+
+
+def note_call(sql: Connection, ref: AttemptRef, turns: Sequence[int], refusal: Refusal | None) -> None:
+    """What the agent is about to get. An answer puts an earlier refusal behind it, unless that was the horizon."""
+    rollout = live(sql, ref)
+    last = refusal.model_dump() if refusal else rollout.refusal if rollout.limit == HORIZON else None
+    stir(sql, rollout, delivered=list(dict.fromkeys([*rollout.delivered, *turns])), refusal=last)
 
 
 def add_spans(sql: Connection, ref: AttemptRef, batch: Sequence[spans.Packed]) -> Tally:
@@ -156,7 +169,7 @@ def end(sql: Connection, rollout: Standing, status: AttemptState, error: str | N
     setbacks, terms = rollout.setbacks + (status != "cancelled"), rollout.terms
     again = (
         ("unresponsive" if status == "cancelled" else status) in terms["retry_on"]
-        and not (rollout.at_limit and status in ("failed", "timeout"))
+        and not (rollout.limit and status in ("failed", "timeout"))
         and setbacks < terms["attempts"]
         and rollout.attempt < terms["attempts"] + _MOST_HANDOVERS
     )

@@ -34,17 +34,8 @@ def collect(sql: Connection, request: Collect) -> list[Outcome]:
     """Each is given again until the worker says that it has taken it."""
     if request.taken:
         sql.execute(update(rollouts).where(_r.id.in_(request.taken)).values(uncollected=False))
-    columns = (
-        _r.number,
-        _r.id,
-        _r.attempt,
-        _r.resources,
-        _r.status,
-        _a.status.label("how"),
-        _a.result,
-        _a.error,
-        _a.spans,
-    )
+    columns: tuple[Any, ...] = _r.number, _r.id, _r.attempt, _r.resources, _r.status, _a.status.label("how")
+    columns += tuple(_a[name] for name in ("result", "error", "spans", "delivered", "refusal"))
     mine = _r.uncollected, _r.run_id == request.run_id, _r.run_attempt == request.attempt
     outcomes, room = list[Outcome](), ROOM
     for row in sql.execute(select(*columns).select_from(_NEWEST).where(*mine).limit(200)).all():
@@ -55,6 +46,8 @@ def collect(sql: Connection, request: Collect) -> list[Outcome]:
             status="cancelled" if cancelled else row.how,
             result=row.result or {},
             error="the rollout was cancelled" if cancelled else row.error,
+            delivered=row.delivered or [],
+            refusal=row.refusal,
             resources=row.resources,
             span_count=row.spans or 0,
             spans=spans.of(sql, row.number, row.attempt, room=ROOM // 8) if row.spans else [],
@@ -68,20 +61,27 @@ def collect(sql: Connection, request: Collect) -> list[Outcome]:
 def listing(sql: Connection, query: RolloutsQuery) -> dict[str, Any]:
     wanted = [_r[name] == value for name in ("run_id", "status") if (value := getattr(query, name))]
     wanted += [] if query.before is None else [_r.number < query.before]
-    columns = select(*_SHOWN, _a.runner, _a.turns, _a.result["reward"].label("reward"), _a.error).select_from(_NEWEST)
+    columns = select(*_SHOWN, _a.runner, _a.delivered, _a.result, _a.error).select_from(_NEWEST)
     rows = sql.execute(columns.where(*wanted).order_by(_r.number.desc()).limit(query.limit)).all()
-    return {"rollouts": [row._asdict() for row in rows], "count": len(rows)}
+    return {
+        "rollouts": [_shown(row, "result") | {"reward": (row.result or {}).get("reward")} for row in rows],
+        "count": len(rows),
+    }
 
 
 def detail(sql: Connection, rollout_id: str) -> dict[str, Any]:
     def attempt(row: Row[Any]) -> dict[str, Any]:
-        shown = {name: value for name, value in row._asdict().items() if name not in ("rollout", "key", "at_limit")}
-        return shown | {"spans": spans.of(sql, number, row.number)}
+        return _shown(row, "rollout", "key") | {"spans": spans.of(sql, number, row.number)}
 
     number = ledger.find(sql, rollout_id).number
     attempts = sql.execute(select(rollout_attempts).filter_by(rollout=number).order_by(_a.number)).all()
     rollout = sql.execute(select(*_SHOWN, _r.task).where(_r.number == number)).one()
     return rollout._asdict() | {"attempts": list(map(attempt, attempts))}
+
+
+def _shown(row: Row[*tuple[Any, ...]], *hidden: str) -> dict[str, Any]:
+    kept = {name: value for name, value in row._asdict().items() if name not in ("delivered", *hidden)}
+    return kept | {"turns": len(row.delivered or ())}
 
 
 def resources_of(sql: Connection, version: str) -> dict[str, Any]:

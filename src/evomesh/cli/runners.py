@@ -107,6 +107,8 @@ async def _serve(runner: Runner, drain: float) -> None:
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: serving.cancel() if stopping.is_set() else stopping.set()
         )
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stopping.set)
     with suppress(asyncio.CancelledError):
         await runner.serve(stopping, drain)
 

@@ -1,5 +1,6 @@
 """`train`, `eval`, `runs`, `show` and `cancel`: clients of a running mesh."""
 
+import shlex
 from argparse import Namespace
 from contextlib import suppress
 from typing import Any, get_args
@@ -63,7 +64,9 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
             _print(arguments, accepted, accepted["run_id"])
             return 0
         say(f"Run {accepted['run_id']} is accepted.")
-        status = _follow(client, accepted["run_id"])
+        status = _follow(
+            client, accepted["run_id"], arguments.agent and [arguments.agent, "--name", accepted["environment"]]
+        )
     return _sum_up(arguments, status)
 
 
@@ -109,11 +112,13 @@ def _is_population(client: Client, name: str) -> bool:
     return False
 
 
-def _follow(client: Client, run_id: str) -> Status:
+def _follow(client: Client, run_id: str, runner: list[str] | None = None) -> Status:
     try:
         return follow(client, run_id)
     except KeyboardInterrupt:
-        say(f"The run goes on. See `{command_name()} show {run_id} --follow` or `{command_name()} cancel {run_id}`.")
+        waits = f"The run now waits for `{command_name()} runner {shlex.join(runner or ())}`."
+        ways = f"See `{command_name()} show {run_id} --follow` or `{command_name()} cancel {run_id}`."
+        say(f"{waits if runner else 'The run goes on.'} {ways}")
         raise
 
 

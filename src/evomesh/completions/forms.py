@@ -11,7 +11,7 @@ from evomesh.errors import EvomeshError
 from evomesh.trajectories.messages import SYSTEM_ROLES, text_of
 from evomesh.trajectories.record import digest
 
-HORIZON, CONTEXT_FULL = "horizon_reached", "context_length_exceeded"
+LIMITS = HORIZON, CONTEXT_FULL = "horizon_reached", "context_length_exceeded"
 
 
 class Question(BaseModel):
@@ -21,7 +21,9 @@ class Question(BaseModel):
     stop: list[str] = []
     max_tokens: int | None = None
     thinking: bool = False
-    choice: int = 0  # among the `n` of one request
+    request: str = ""  # an id, which its `choices` share
+    choices: int = 1
+    choice: int = 0
     again: bool = False  # the client says that it is retrying
 
     def digest(self) -> str:
@@ -47,7 +49,7 @@ class Answer(BaseModel):
     completion_tokens: int
     model: str = ""
     cut_off: bool = False
-    turn: int = 0  # its place among the answers of its attempt
+    turn: int = 0  # its number among the answers to its attempt
     tokens: Any = Field(default=None, exclude=True)  # as sampled, if the model is ours
 
     def name_calls(self, salt: str) -> None:

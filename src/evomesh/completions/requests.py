@@ -1,6 +1,7 @@
 """Reading the body of `/v1/chat/completions`."""
 
 from typing import Annotated, Any
+from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -27,7 +28,7 @@ class _Open(BaseModel):
 
 
 class _Schema(_Open):
-    properties: dict[str, dict[str, Any]] = {}
+    properties: dict[str, dict[str, Any] | bool] = {}
     required: list[str] = []
 
 
@@ -66,6 +67,14 @@ class ChatRequest(_Open):
     reasoning_effort: str = "none"
 
 
+def _without_nulls(value: Any, path: tuple[str, ...]) -> Any:
+    """At each level down the path. Deeper in a schema, null may be meant."""
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if item is not None}
+    return kept | {key: _without_nulls(kept[key], path[1:]) for key in path[:1] if key in kept}
+
+
 def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequest, list[Question]]:
     """The request, and a question for each of its choices."""
     given = {key: value for key, value in storable(body).items() if value is not None}
@@ -74,6 +83,8 @@ def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequest, lis
             raise Refused(f"`{name}` is not supported. {cure}", code="unsupported_parameter", param=name)
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
+    if isinstance(given.get("tools"), list):
+        given["tools"] = [_without_nulls(tool, ("function", "parameters")) for tool in given["tools"]]
     request, messages = validate(ChatRequest, given), read_messages(given.get("messages"))
     for index, message in enumerate(messages):
         if message["role"] not in _ROLES:
@@ -90,6 +101,8 @@ def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequest, lis
         thinking=bool(
             request.chat_template_kwargs.get("enable_thinking", request.reasoning_effort not in ("none", "minimal"))
         ),
+        request=uuid4().hex,
+        choices=request.n,
         again=again,
     )
     return request, [question.model_copy(update={"choice": choice}) for choice in range(request.n)]

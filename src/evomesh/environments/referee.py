@@ -92,7 +92,7 @@ class Referee:
         stage: Stage,
         weights: Mapping[str, float],
         timeout: float,
-        warn: Callable[[str], None],
+        warn: Callable[..., None],
     ) -> None:
         self.name, self.gym, self._stage, self._timeout, self.warn = name, gym, stage, timeout, warn
         self.preamble: str | None = None

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from evomesh.completions.forms import CONTEXT_FULL, HORIZON, Answer, Model, Question, Refusal, Refused
+from evomesh.completions.forms import CONTEXT_FULL, HORIZON, Answer, Model, Question, Refused
 from evomesh.environments.base import SUCCESS, Ending, Fault, Feedback
 from evomesh.environments.blame import blame
 from evomesh.environments.outsourced import Outsourced, Runners
@@ -24,8 +24,8 @@ class _Calls:
     answered: list[tuple[Question, Answer]] = field(default_factory=list)
     latest: dict[str, asyncio.Task[Answer]] = field(default_factory=dict)  # by the question's digest
     repeats: Counter[str] = field(default_factory=Counter)
+    admitted: dict[str, bool] = field(default_factory=dict)  # by request: all of its choices, or none
     seated: int = 0  # answered, or being answered
-    refusal: Refusal | None = None  # of the last one
 
 
 class Steward(Referee):
@@ -58,52 +58,66 @@ class Steward(Referee):
         finally:
             for call in running:
                 call.cancel() or call.cancelled() or call.exception()
-        calls, transcript.elapsed = attempts[outcome.attempt], time.monotonic() - started
-        self._transcribe(transcript, calls, outcome)
+        answered = [attempts[outcome.attempt].answered[turn] for turn in outcome.delivered]
+        transcript.elapsed = time.monotonic() - started
+        self._transcribe(transcript, answered, outcome)
         try:
             with self._stage.interruptible():
-                await self._judge(transcript, calls.refusal, outcome)
+                await self._judge(transcript, outcome)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
             transcript.ending = "timeout" if isinstance(error, Overdue) else "error"
             transcript.error = self._note(error, str(error) if isinstance(error, Overdue) else blame(error))
-        return [answer for _, answer in calls.answered]
+        return [answer for _, answer in answered]
 
     async def _answer(self, calls: _Calls, question: Question, model: Model, horizon: int) -> Answer:
-        key = question.digest()
-        calls.seated += 1
-        calls.repeats[key] += 1
+        if question.choices > horizon:
+            raise Refused(
+                f"n is {question.choices}, and each choice is a turn. Raise the run's horizon ({horizon}).", param="n"
+            )
+        if question.request not in calls.admitted:
+            calls.admitted[question.request] = fits = calls.seated + question.choices <= horizon
+            calls.seated += question.choices * fits
+        if not calls.admitted[question.request]:
+            raise Refused(f"An attempt may have {horizon} answers from the model (horizon).", code=HORIZON)
+        calls.repeats[key := question.digest()] += 1
         try:
-            if calls.seated > horizon:
-                raise Refused(f"This attempt has made its {horizon} calls to the model (horizon).", code=HORIZON)
             # By what is asked, and not by when: calls that are made side by side arrive in any order.
             answer = await model(question, seed := f"{key}/{calls.repeats[key]}")
-        except Refused as error:
-            calls.seated, calls.refusal = calls.seated - 1, error.refusal
+        except Refused:
+            calls.seated -= 1
             raise
         answer.name_calls(seed)
         answer.turn = len(calls.answered)
         calls.answered.append((question, answer))
-        if calls.refusal and calls.refusal.code != HORIZON:  # the agent has got over it
-            calls.refusal = None
         return answer
 
-    def _transcribe(self, transcript: Transcript, calls: _Calls, outcome: Outcome) -> None:
-        if found := threads((asked.messages, asked.tools, answer.message) for asked, answer in calls.answered):
+    def _transcribe(self, transcript: Transcript, answered: list[tuple[Question, Answer]], outcome: Outcome) -> None:
+        if found := threads((asked.messages, asked.tools, answer.message) for asked, answer in answered):
             first, *transcript.branches = found
             transcript.messages, transcript.tools = first.messages, first.tools
             transcript.prompt_length = first.prompt_length
-        last = calls.answered[-1][1].message["content"] if calls.answered else None
+        if self.gym.scorer and outcome.result.printed:  # or a model whose words are printed would write its own reward
+            outcome.result.answer, outcome.result.reward = outcome.result.printed, None
+        last = answered[-1][1].message["content"] if answered else None
         transcript.answer = last if outcome.result.answer is None else outcome.result.answer
-        transcript.turn_rewards = [0.0] * max(1, len(calls.answered))
+        transcript.turn_rewards = [0.0] * max(1, len(answered))
         transcript.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
 
-    async def _judge(self, transcript: Transcript, refusal: Refusal | None, outcome: Outcome) -> None:
+    async def _judge(self, transcript: Transcript, outcome: Outcome) -> None:
         """Running out of turns or context is the model's doing, and counts. Any other trouble is a fault."""
-        limit, result = _LIMITS.get(refusal.code) if refusal else None, outcome.result
+        refusal, result = outcome.refusal, outcome.result
+        limit = _LIMITS.get(refusal.code) if refusal else None
         if refusal and not limit:  # even if the agent caught it, and gave a reward
             raise Fault(refusal.message)
         if outcome.status != "succeeded" and not (limit and outcome.status in ("failed", "timeout")):
             raise (Overdue if outcome.status == "timeout" else Fault)(outcome.error)
+        if (
+            refusal
+            and outcome.error
+            and not any(str(sign) in outcome.error for sign in (refusal.code, refusal.message))
+        ):
+            words = f"{self.name} failed after running out of turns or context, and that is no fault. The first time: "
+            self.warn(words, outcome.error)
         if len(result.turn_rewards) > len(transcript.turn_rewards):
             turns = len(transcript.turn_rewards)
             raise Fault(f"it gave rewards for {len(result.turn_rewards)} turns, and called the model in {turns}")
@@ -116,6 +130,8 @@ class Steward(Referee):
 
     async def _final_reward(self, transcript: Transcript, result: Result) -> Reward:
         if result.reward is not None:
+            if self.gym.scorer and isinstance(result.reward, float) and abs(result.reward) > 1:
+                self.warn(f"{self.name} returned a number, which is its reward. To have it scored, return it as text.")
             return result.reward
         if result.success is not None:
             return float(result.success) if SUCCESS in self._weights else 0.0

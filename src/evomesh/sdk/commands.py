@@ -13,6 +13,7 @@ from typing import IO, Any
 from evomesh.errors import Invalid
 from evomesh.rollouts import ROOM
 from evomesh.sdk.interface import Context
+from evomesh.sdk.results import Printed
 from evomesh.validation import shorten
 
 _KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
@@ -89,9 +90,10 @@ def _kill_group(pid: int) -> None:
 
 
 def _result_in(output: str) -> Any:
-    """Bare text is refused: where a program prints the model's words, the model could write its own reward."""
+    """Bare text is refused, so that a program does not come to print the model's words as they are."""
     last = output.rpartition("\n")[2]
     for text in (last, output):  # the whole may be one indented value
         with suppress(ValueError, RecursionError):
-            return json.loads(text or "null")
+            value = json.loads(text or "null")
+            return Printed(value, text.strip()) if isinstance(value, int | float) else value
     raise Invalid(f"the command's last line must be JSON: {_FORMS}. It is {shorten(last, 100)!r}")

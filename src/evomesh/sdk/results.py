@@ -2,17 +2,26 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
 
 from evomesh.environments.base import SUCCESS
 from evomesh.errors import Invalid
-from evomesh.rollouts import LARGEST_SPAN, MOST_SPANS, ROOM, Result, Reward, Span
+from evomesh.rollouts import LARGEST_SPAN, MOST_SPANS, ROOM, Result, Returned, Reward, Span
 from evomesh.text import storable
 from evomesh.validation import shorten, validate
 
 _MOST_TURNS = 1000
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A command's bare number or truth value."""
+
+    value: float
+    text: str
 
 
 class Takings:
@@ -45,8 +54,9 @@ class Takings:
             for part, value in parts.items():
                 self._turn_rewards[turn][part] = self._turn_rewards[turn].get(part, 0) + value
 
-    def result(self, returned: Any = None) -> Result:
-        fields = _fields(returned)
+    def result(self, returned: Any = None) -> Returned:
+        printed = returned.text if isinstance(returned, Printed) else None
+        fields = _fields(returned.value if printed else returned)
         if not isinstance(spans := fields.pop("spans", None) or [], list):
             raise Invalid("spans: must be a list")
         for span in spans:
@@ -58,7 +68,7 @@ class Takings:
             result.turn_rewards = [dict(parts) for parts in self._turn_rewards]
         if len(to_json(result)) > ROOM:
             raise Invalid(f"its result is over the limit of {ROOM:,} bytes")
-        return result
+        return Returned(**dict(result), printed=printed)
 
 
 def _fields(returned: Any) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class _Search(BaseModel):
     beam: list[str]
     best: str
     best_score: float | None = None  # on the whole validation set
+    worst_reward: float = 0.0  # so far
 
 
 class Apo(Baseline):
@@ -112,7 +113,8 @@ class Apo(Baseline):
                 self.context.checked(batch)
             elif error := next((rollout.error for rollout in batch if rollout.error), None):
                 self.context.course.warn("Episodes failed under a rewritten prompt. The first: ", shorten(error, 300))
-        worst = min(0.0, *(rollout.reward or 0.0 for batch in played for rollout in batch))
+        rewards = (rollout.reward or 0.0 for batch in played for rollout in batch)
+        worst = self._search.worst_reward = min(self._search.worst_reward, *rewards)
         return [
             fmean(worst if rollout.reward is None else rollout.reward for rollout in batch)
             if any(not rollout.error for rollout in batch)

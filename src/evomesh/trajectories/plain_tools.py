@@ -88,7 +88,7 @@ def _written(function: dict[str, Any]) -> str:
 def _signature(function: dict[str, Any]) -> str:
     schema, parts = function.get("parameters") or {}, []
     for name, field in schema.get("properties", {}).items():
-        kind = field["type"] if field.keys() == {"type"} else _json(field)
+        kind = field["type"] if isinstance(field, dict) and field.keys() == {"type"} else _json(field)
         parts.append(f"{name}: {kind}{'' if name in schema.get('required', ()) else ' (optional)'}")
     definitions = f" Types: {_json(schema['$defs'])}" if "$defs" in schema else ""
     return f"{function['name']}({', '.join(parts)}): {function.get('description') or ''}{definitions}".rstrip(": ")
