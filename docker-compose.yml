@@ -22,6 +22,19 @@ x-settings: &settings
   EVOMESH_STARTED_IS_REQUEST: ${EVOMESH_STARTED_IS_REQUEST:-}
   EVOMESH_LEASE_SECONDS: ${EVOMESH_LEASE_SECONDS:-}
   AGENTGYM_BASE_MODEL: ${AGENTGYM_BASE_MODEL:-}
+  EVOMESH_PRIVATE_NETWORK: "true" # the ports are published on loopback alone
+  EVOMESH_API_TOKEN: ${EVOMESH_API_TOKEN:-}
+  EVOMESH_ALLOWED_HOSTS: ${EVOMESH_ALLOWED_HOSTS:-}
+  EVOMESH_ARTIFACTS: ${EVOMESH_ARTIFACTS:-}
+  AWS_ENDPOINT_URL: ${AWS_ENDPOINT_URL:-}
+  AWS_REGION: ${AWS_REGION:-}
+  AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:-}
+  AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:-}
+  AWS_SESSION_TOKEN: ${AWS_SESSION_TOKEN:-}
+
+# For the profile `postgres`, set DATABASE_URL=postgresql://postgres@postgres/postgres.
+x-database: &database
+  DATABASE_URL: ${DATABASE_URL:-}
 
 x-supabase: &supabase
   SUPABASE_URL: ${SUPABASE_URL:-}
@@ -62,7 +75,7 @@ services:
     <<: *process
     command: ["evomesh", "serve", "controller"]
     environment:
-      <<: [*settings, *supabase]
+      <<: [*settings, *database, *supabase]
       EVOMESH_PORT: 8113
       AGENTGYM_ENABLE: ${AGENTGYM_ENABLE:-}
       AGENTGYM_TRIGGER_ON_PLATEAU: ${AGENTGYM_TRIGGER_ON_PLATEAU:-}
@@ -98,8 +111,13 @@ services:
     <<: *process
     command: ["evomesh", "serve", "coordinator"]
     environment:
-      <<: [*settings, *supabase]
+      <<: [*settings, *database, *supabase]
       EVOMESH_PORT: 8114
+      EVOMESH_ALLOWED_MODELS: ${EVOMESH_ALLOWED_MODELS:-}
+      EVOMESH_MAX_QUEUE: ${EVOMESH_MAX_QUEUE:-}
+      EVOMESH_MAX_IMPORT_GB: ${EVOMESH_MAX_IMPORT_GB:-}
+      EVOMESH_DISK_BUDGET_GB: ${EVOMESH_DISK_BUDGET_GB:-}
+      EVOMESH_WORKER_WAIT_SECONDS: ${EVOMESH_WORKER_WAIT_SECONDS:-}
     ports:
       - 127.0.0.1:8114:8114
 
@@ -107,7 +125,7 @@ services:
     <<: *process
     command: ["evomesh", "serve", "publisher"]
     environment:
-      <<: *settings
+      <<: [*settings, *database]
       EVOMESH_PORT: 8115
       HF_TOKEN: ${HF_TOKEN:-}
       HF_ORG: ${HF_ORG:-}
@@ -117,8 +135,9 @@ services:
     ports:
       - 127.0.0.1:8115:8115
 
-  worker:
+  worker: &worker
     <<: *process
+    stop_grace_period: 1m
     build:
       context: .
       dockerfile: deploy/Dockerfile
@@ -126,6 +145,7 @@ services:
     environment:
       <<: *settings
       EVOMESH_PORT: 8116
+      EVOMESH_DRAIN_SECONDS: ${EVOMESH_DRAIN_SECONDS:-}
       EVOMESH_MODEL_ALIASES: ${EVOMESH_MODEL_ALIASES:-}
       EVOMESH_MODEL_SERVERS: ${EVOMESH_MODEL_SERVERS:-}
       EVOMESH_PLUGINS: /plugins
@@ -141,6 +161,32 @@ services:
         source: ${EVOMESH_PLUGINS:-./plugins}
         target: /plugins
         read_only: true
+
+  # It goes first, and `worker` takes what is left. It needs NVIDIA's container toolkit.
+  gpu-worker:
+    <<: *worker
+    profiles: [gpu]
+    ports:
+      - 127.0.0.1:8117:8116
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+
+  postgres:
+    <<: *container
+    profiles: [postgres]
+    image: postgres:17
+    environment:
+      POSTGRES_HOST_AUTH_METHOD: trust # it publishes no port
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      <<: *often
+      test: ["CMD", "pg_isready", "-h", "127.0.0.1", "-U", "postgres"]
 
   prometheus:
     <<: *container
@@ -158,4 +204,5 @@ volumes:
   nats:
   state:
   models:
+  postgres:
   prometheus:

@@ -17,21 +17,20 @@ from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
 import nats
 from pydantic import BaseModel
 
-from benchmarks.rollout_sides.trivial import SPANS
-from benchmarks.trajectories import running
+from benchmarks.local import own_home, running
+from benchmarks.sides.trivial import SPANS
 from evomesh.batching import batched
 from evomesh.cli.client import Client
 from evomesh.rollouts import Order, Terms
 from rl_coordinator.protocol import Claim, Enqueue
 
-SIDES = Path(__file__).parent / "rollout_sides"
+SIDES = Path(__file__).parent / "sides"
 AT_A_TIME, TARGET = 32, 3
 
 
@@ -65,21 +64,18 @@ async def enqueue(nats_url: str, rollouts: int) -> None:
 
 def ours(rollouts: int, offset: int) -> dict[str, Any]:
     """From the first claim to the last result, by the coordinator's record."""
-    os.environ["EVOMESH_LEASE_SECONDS"] = "3600"  # no worker is there to keep the run
-    # In the environment, since the temporary folder may be in memory.
-    with TemporaryDirectory(dir=sys.prefix) as folder, running(home := Path(folder), offset) as mesh:
-        client = Client(url := mesh.urls["coordinator"])
+    with own_home(EVOMESH_LEASE_SECONDS="3600") as home, running(offset) as mesh:  # no worker keeps the run
+        client = Client(mesh.settings)
         client.start({"environment": "fetch", "algorithm": "baseline"})
         asyncio.run(enqueue(mesh.nats_url, rollouts))
         command = sys.executable, "-m", "evomesh", "runner", SIDES / "trivial.py", "--concurrency", AT_A_TIME
-        with started(*command, EVOMESH_URL=url, NATS_URL=mesh.nats_url) as runner:
+        with started(*command, EVOMESH_URL=client.url, NATS_URL=mesh.nats_url) as runner:
             while runner.poll() is None and client.get("/agentgym/rollouts", status="queuing", limit=1)["count"]:
                 time.sleep(0.5)
         with closing(sqlite3.connect(home / "databases" / "coordinator.sqlite3")) as sql:
             query = "SELECT count(*), min(started_at), max(ended_at) FROM coordinator_rollout_attempts WHERE status = ?"
             succeeded, first, last = sql.execute(query, ["succeeded"]).fetchone()
             (spans,) = sql.execute("SELECT count(*) FROM coordinator_spans").fetchone()
-    os.chdir(SIDES)
     seconds = (datetime.fromisoformat(last) - datetime.fromisoformat(first)).total_seconds()
     return {"seconds": seconds, "succeeded": succeeded, "spans": spans}
 

@@ -11,18 +11,16 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from random import Random
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx2
 import psutil
 from pyarrow import parquet
 
+from benchmarks.local import own_home, peak_mb, running
 from evomesh.local.mesh import LocalMesh
-from evomesh.settings import Settings
 
 LIMIT_MB = 500
 
@@ -76,30 +74,12 @@ class Watch:
                 self.peaks[name] = max(self.peaks[name], peak_mb(child))
 
 
-def peak_mb(process: psutil.Process) -> float:
-    """Linux keeps the true peak. Elsewhere we sample."""
-    if sys.platform != "linux":
-        return process.memory_info().rss / 1e6
-    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-
-@contextmanager
-def running(home: Path, port_offset: int) -> Iterator[LocalMesh]:
-    os.chdir(home)  # away from any .env
-    for name in ("NATS_URL", "SUPABASE_URL"):
-        os.environ.pop(name, None)
-    os.environ |= {"EVOMESH_HOME": str(home), "EVOMESH_PUBLISH_TO": "local"}
-    mesh = LocalMesh(Settings(), 0, port_offset, lambda line: print(line, file=sys.stderr))
-    with mesh.running(log_to_files=True, patience=60):
-        yield mesh
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--port-offset", type=int, default=700)
     arguments = parser.parse_args()
-    with TemporaryDirectory() as folder, running(home := Path(folder), arguments.port_offset) as mesh:
+    with own_home() as home, running(arguments.port_offset) as mesh:
         with (source := home / "source.jsonl").open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows(arguments.rows))
         watch = Watch(mesh)

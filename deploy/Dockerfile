@@ -7,7 +7,7 @@ WORKDIR /app
 # Dependencies first, so that a change to the code installs none of them again.
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], sep='\n', file=open('base.txt', 'w')); \
+print(*p['dependencies'], *p['optional-dependencies']['cluster'], sep='\n', file=open('base.txt', 'w')); \
 print(*p['optional-dependencies']['train'], sep='\n', file=open('train.txt', 'w'))" \
     && python -m pip install --constraint constraints.txt --requirement base.txt
 

@@ -8,13 +8,19 @@ from evomesh.local.nats_server import find_nats_server
 from evomesh.settings import Settings
 from tests.support import models
 from tests.support.broker import Broker, Outsider
+from tests.support.cluster import seaweed
 from tests.support.hub import serving
 from tests.support.mesh import Mesh
 from tests.support.runners import Runners
+from tests.support.supabase import postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="run every mesh of the tests on PostgreSQL")
 
 
 def pytest_sessionfinish(session):
@@ -43,6 +49,23 @@ def novice(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with seaweed() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request):
+    return request.getfixturevalue("postgres_server").fresh() if request.param == "postgresql" else None
+
+
 @pytest.fixture
 def hub(tmp_path):
     with serving(tmp_path / "hub") as hub:
@@ -65,8 +88,10 @@ async def outsider(broker):
 
 
 @pytest.fixture
-async def mesh(broker, tmp_path):
+async def mesh(broker, tmp_path, request):
     mesh = Mesh(broker, tmp_path / "a home [1] 100%")
+    if request.config.getoption("postgres"):
+        mesh.settings["DATABASE_URL"] = request.getfixturevalue("postgres_server").fresh()
     yield mesh
     await mesh.stop()
 

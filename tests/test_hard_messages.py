@@ -11,6 +11,7 @@ from evomesh.events.topics import COORDINATOR
 from evomesh.messaging.bus import Bus
 from evomesh.messaging.rpc import call
 from evomesh.runs import JobsQuery
+from evomesh.settings import Settings
 from tests.support.broker import subject, until
 from tests.test_messaging import FETCH, has_runs, named
 
@@ -49,7 +50,7 @@ async def test_a_consumer_that_is_deleted_under_a_service_comes_back(mesh, outsi
 
 
 async def test_an_unexpected_error_is_logged_and_the_bus_connects_again(broker, caplog):
-    bus, sessions = Bus(broker.url, "test"), []
+    bus, sessions = Bus(Settings(NATS_URL=broker.url), "test"), []
 
     async def prepare(client):
         sessions.append(client)

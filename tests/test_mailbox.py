@@ -40,12 +40,19 @@ def handler(tx, event):
 
 
 @pytest.fixture
-def mailbox(tmp_path):
-    return migrated("evo-controller", tmp_path)
+def mailbox(tmp_path, database_url):
+    mailbox = migrated("evo-controller", tmp_path, database_url)
+    yield mailbox
+    mailbox.database.close()
 
 
 async def column(mailbox, *columns):
-    return await mailbox.database.run(lambda sql: list(sql.scalars(select(*columns).order_by(literal_column("rowid")))))
+    def read(sql):
+        return list(
+            sql.scalars(select(*columns).order_by(literal_column("rowid" if sql.dialect.name == "sqlite" else "ctid")))
+        )
+
+    return await mailbox.database.run(read)
 
 
 async def test_the_key_is_the_envelopes_id_else_the_position_and_never_the_body(mailbox):

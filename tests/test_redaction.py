@@ -3,8 +3,8 @@ from uuid import uuid4
 
 import pytest
 
+from evomesh.redaction import MARK, Redactor
 from evomesh.trajectories.record import Trajectory
-from hf_publisher.redaction import MARK, Redactor
 from tests.support.episodes import calling, chat, files_in, jsonl, load, publish, read, tool, upload
 
 # Put together here, so that no scanner takes this file for a leak.

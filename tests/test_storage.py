@@ -1,63 +1,109 @@
+import asyncio
 import gzip
 import io
+import threading
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import func, insert, select
 
-from evomesh.errors import Invalid
+from evomesh.clock import now
+from evomesh.errors import Invalid, Unavailable
 from evomesh.messaging.mailbox import Mailbox
-from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
+from hf_publisher.tables import jobs
 
 
-def migrated(service, home):
+def migrated(service, home, url=None):
     package = import_module(service.replace("-", "_"))
-    mailbox = Mailbox(service, home, bare=False, on_outgoing=print)
+    mailbox = Mailbox(service, home, bare=False, on_outgoing=print, url=url)
     mailbox.migrate(Path(package.__file__).parent / "migrations")
     return mailbox
 
 
 @pytest.mark.parametrize("service", ["rl-coordinator", "hf-publisher", "evo-controller"])
-async def test_migrations_make_the_tables_that_the_code_uses(service, tmp_path):
-    migrated(service, tmp_path)
-    mailbox = migrated(service, tmp_path)
+async def test_migrations_make_the_tables_that_the_code_uses(service, tmp_path, database_url):
+    migrated(service, tmp_path, database_url)
+    mailbox = migrated(service, tmp_path, database_url)
     expected = [mailbox.tables.metadata, import_module(f"{service.replace('-', '_')}.tables").metadata]
     changes = await mailbox.database.run(lambda sql: compare_metadata(MigrationContext.configure(sql), expected))
     prefix = service.partition("-")[2]
     assert sorted(change[1].name for change in changes) == [f"{prefix}_mailbox_version", f"{prefix}_version"]
 
 
-async def test_a_newer_database_is_refused(tmp_path):
-    mailbox = migrated("hf-publisher", tmp_path)
+async def test_a_newer_database_is_refused(tmp_path, database_url):
+    mailbox = migrated("hf-publisher", tmp_path, database_url)
     await mailbox.database.run(lambda sql: sql.exec_driver_sql("UPDATE publisher_version SET version_num = '99'"))
     with pytest.raises(Invalid, match="newer evomesh"):
-        migrated("hf-publisher", tmp_path)
+        migrated("hf-publisher", tmp_path, database_url)
+
+
+async def test_two_processes_of_a_service_take_turns_and_one_that_holds_on_is_an_outage(tmp_path, database_url):
+    first, second = (migrated("hf-publisher", tmp_path, database_url) for _ in range(2))
+    inbox, holding, release = first.tables.inbox, threading.Event(), threading.Event()
+
+    def add_next(sql):
+        sql.execute(insert(inbox), {"key": str(sql.scalar(select(func.count()).select_from(inbox))), "seen_at": now()})
+
+    await asyncio.gather(*(one.database.run(add_next) for one in [first, second] * 10))
+    held = asyncio.create_task(first.database.run(lambda sql: holding.set() or release.wait(30)))
+    await asyncio.to_thread(holding.wait)
+    with pytest.raises(Unavailable, match="is unavailable"):
+        await second.database.run(add_next)
+    release.set()
+    await held
+    await second.database.run(add_next)
+
+
+async def test_work_that_shares_a_commit_fails_alone_and_odd_values_are_stored(tmp_path, database_url):
+    database = migrated("hf-publisher", tmp_path, database_url).database
+    row = {
+        "requested": True,
+        "status": "",
+        "own_run": False,
+        "not_before": now(),
+        "created_at": now(),
+        "failures": 2**40,
+    }
+
+    def add(name, sql):
+        sql.execute(insert(jobs), row | {"id": name, "request": {"text": "\0", "n": float("nan")}, "reason": "a\0b"})
+
+    outcomes = await asyncio.gather(*(database.together(partial(add, name)) for name in "aBab"), return_exceptions=True)
+    found = await database.run(lambda sql: sql.execute(select(jobs).order_by(jobs.c.id)).all())
+    assert ([outcome is None for outcome in outcomes], [one.id for one in found]) == (
+        [True, True, False, True],
+        ["B", "a", "b"],
+    )
+    assert (found[0].request["text"], found[0].reason[::2], found[0].created_at) == ("\0", "ab", row["created_at"])
+
+
+async def test_postgresql_that_drops_us_is_an_outage_that_passes(tmp_path, postgres_server):
+    database = Database(tmp_path / "x.sqlite3", url := postgres_server.fresh())
+    await database.run(lambda sql: sql.scalar(select(1)))
+    postgres_server.run(
+        f"select pg_terminate_backend(pid, 5000) from pg_stat_activity where datname = '{url.rpartition('/')[2]}'"
+    )
+    with pytest.raises(Unavailable):
+        await database.run(lambda sql: sql.scalar(select(1)))
+    assert await database.run(lambda sql: sql.scalar(select(1))) == 1
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["mysql://me:hunter2@host/db", "hunter2", "postgresql://me:hunter2@x@host/db", "postgres://me:hunter2@h:port/d"],
+)
+def test_a_wrong_database_url_is_named_and_not_shown(tmp_path, url):
+    with pytest.raises(Invalid, match="DATABASE_URL must be like") as refused:
+        Database(tmp_path / "x.sqlite3", url)
+    assert "hunter2" not in str(refused.value)
 
 
 def test_newer_trajectories_are_refused():
     with pytest.raises(Invalid, match="newer evomesh"):
         list(unpack(io.BytesIO(gzip.compress(b'{"format": 99}\n'))))
-
-
-@pytest.mark.parametrize("key", ["../x", "/etc/passwd", "a/../../x", "a//b", "", "a/*"])
-def test_a_key_stays_inside_the_store(tmp_path, key):
-    with pytest.raises(Invalid, match="no key"):
-        Artifacts(tmp_path).write(key, b"")
-
-
-@pytest.mark.parametrize("home", ["plain", "a [1]", "50% *?", "é::x"])
-def test_the_store_works_under_any_folder_name(tmp_path, home):
-    store = Artifacts(tmp_path / home)
-    with store.writing("a/b") as folder:
-        for name in ("one", "two", ".DS_Store", "one (copy)"):
-            (folder / name).write_text(name)
-    store.write("a/c", b"3")
-    assert (store.names("a/b"), store.read("a/b/two")) == (["one", "two"], b"two")
-    with store.reading("a/b") as folder:
-        assert (folder / "one").read_text() == "one"
-    store.delete("a/b")
-    store.delete("a/b")
-    assert store.names("a") == ["c"]

@@ -63,7 +63,11 @@ async def test_a_hopeless_run_fails_at_once_and_the_next_one_trains(mesh, outsid
     assert reason in (await outsider.wait("train.failed", "bad"))["reason"]
     await outsider.wait("train.completed", "good")
     status = await mesh.status("bad")
-    assert (status["status"], status["attempt"], reason in status["error_message"]) == ("failed", 1, True)
+    assert (status["status"], status["attempt"], reason in status["error_message"]) == (
+        "failed",
+        int(fields.keys().isdisjoint({"environment", "base_model"})),
+        True,
+    )
 
 
 async def test_cancelling_stops_the_training_and_frees_the_worker(mesh, outsider):

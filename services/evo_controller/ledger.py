@@ -4,9 +4,9 @@ import logging
 from dataclasses import asdict
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Table, insert, select, update
+from sqlalchemy import Connection, Table, insert, select, true, update
 
-from evo_controller.tables import Record, agents, contests, decisions, launches, populations
+from evo_controller.tables import Record, agents, contests, decisions, launches, populations, rumours
 from evo_controller.triggers import Decision
 from evomesh.clock import now
 from evomesh.events.payloads import TrainRequested
@@ -53,6 +53,20 @@ def in_flight(sql: Connection, agent: Record, *, waiting_counts: bool = True) ->
     return next(filter(None, (sql.scalar(query.limit(1)) for query in queries)), None)
 
 
+def needed(sql: Connection, run_ids: list[str]) -> list[str]:
+    """Those of the runs whose files we may yet use: champions, also earlier ones, and all that is still undecided."""
+    active = select(populations.c.number).where(populations.c.status.in_(("pending", "running")))
+    holders = (
+        (contests.c.run_id, contests.c.status.in_(("won", "pending"))),
+        (contests.c.defence, contests.c.status == "pending"),
+        (launches.c.run_id, launches.c.outcome.is_(None) | launches.c.population.in_(active)),
+        (rumours.c.run_id, true()),
+    )
+    return sorted(
+        {run for column, holds in holders for run in sql.scalars(select(column).where(holds, column.in_(run_ids)))}
+    )
+
+
 def rest(sql: Connection, agent_number: int, *, gained: bool) -> None:
     """A run of the controller's is over. Earlier reports were about the agent as it was before."""
     fruitless = 0 if gained else agents.c.fruitless + 1
@@ -64,6 +78,11 @@ def note(sql: Connection, agent: Record, decision: Decision, run_id: str | None 
     sql.execute(insert(decisions), values)
     if decision.action != "wait":
         log.info("%s: %s %s. %s", agent.environment, decision.action, run_id or "", decision.explanation)
+
+
+def note_waits(sql: Connection, agent: Record, waits: list[Decision]) -> None:
+    if waits:
+        sql.execute(insert(decisions).values(agent=agent.number, decided_at=now()), list(map(vars, waits)))
 
 
 def launch(

@@ -1,6 +1,7 @@
 """The controller: what it hears, what it is asked, and the loops that keep it going."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -25,7 +26,7 @@ from evomesh.events.payloads import FitnessReported, TrainCancelled, TrainComple
 from evomesh.events.topics import CONTROLLER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
-from evomesh.runs import FINAL_STATES, RunRecord
+from evomesh.runs import FINAL_STATES, Release, RunRecord
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings
@@ -50,7 +51,7 @@ class Controller(Service):
         self.chore(self._poll, every=settings.poll_seconds)
         self.chore(lambda: self.database.run(partial(self._watcher.prune, now())), every=3600)
 
-        self.on(FitnessReported, self._on_fitness)
+        self.on(FitnessReported, lambda tx, event: tx.gather(self._on_fitness, event))
         self.on(EvolutionRequested, self._on_requested)
         self.on(TrainCompleted, self._on_completed)
         self.on(TrainFailed, self._on_end)
@@ -85,6 +86,7 @@ class Controller(Service):
         add("watch", Watch, lambda watch: read(partial(self._watch, watch)))
         add("unwatch", AgentRef, lambda ref: read(partial(self._unwatch, ref)))
         add("rollback", Rollback, lambda rollback: read(partial(self._roll_back, rollback)))
+        add("needed", Release, lambda asked: read(lambda sql: ledger.needed(sql, asked.run_ids)))
         add("evolve", EvolutionRequested, self.evolve)
         add("lineage", LineagePage, lambda page: read(lambda sql: views.lineage(sql, page)))
         add("population", PopulationRef, lambda ref: read(partial(_population, ref)))
@@ -133,12 +135,13 @@ class Controller(Service):
     def _on_requested(self, tx: Transaction, event: Event[EvolutionRequested]) -> None:
         self._accept(tx, event.payload, event.origin)
 
-    def _on_fitness(self, tx: Transaction, event: Event[FitnessReported]) -> None:
-        report = event.payload
-        agent = self._enrol(tx.sql, report.environment, report.base_model)
-        self._watcher.record(tx.sql, agent, report.fitness, "report", event.stored_at)
-        self._watcher.sight(tx.sql, agent, filter(None, [report.constellation_id]))
-        self._watcher.consider(tx, agent, event.origin)
+    def _on_fitness(self, tx: Transaction, events: list[Event[FitnessReported]]) -> None:
+        by_agent = defaultdict[tuple[str, str | None], list[Event[FitnessReported]]](list)
+        for event in events:
+            by_agent[event.payload.environment, event.payload.base_model or self.settings.base_model].append(event)
+        for name, reports in by_agent.items():
+            while reports:
+                reports = self._watcher.hear(tx, self._enrol(tx.sql, *name), reports)
 
     def _on_completed(self, tx: Transaction, event: Event[TrainCompleted]) -> None:
         """Someone else's run may challenge a champion, if its environment has an agent."""

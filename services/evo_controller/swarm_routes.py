@@ -9,7 +9,7 @@ from evo_controller import recipes, views
 from evo_controller.tables import agents, decisions
 from evomesh.errors import Invalid
 from evomesh.events.evolution import EvolutionRequested
-from evomesh.runtime.bodies import json_object
+from evomesh.runtime.bodies import described, json_object
 from evomesh.validation import validate
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def router(controller: "Controller") -> APIRouter:
     async def status() -> Any:
         return await controller.database.run(views.swarm)
 
-    @routes.post("/swarm/force-evolution")
+    @routes.post("/swarm/force-evolution", openapi_extra=described(EvolutionRequested))
     async def force(body: Annotated[dict[str, Any], Depends(json_object)]) -> Any:
         """The body may have the fields of `evolution.requested`. Without one, it is for the agent last heard of."""
         if "environment" not in body:

@@ -1,8 +1,8 @@
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, Integer, MetaData, Row, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
-from evomesh.storage.database import UtcTime
+from evomesh.storage.columns import Int64, Str, UtcTime
 
 Record = Row[*tuple[Any, ...]]
 
@@ -10,27 +10,27 @@ metadata = MetaData()
 
 
 def _agent() -> Column[int]:
-    return Column("agent", Integer, ForeignKey("controller_agents.number"), nullable=False, index=True)
+    return Column("agent", Int64, ForeignKey("controller_agents.number"), nullable=False, index=True)
 
 
 agents = Table(
     "controller_agents",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("environment", String, nullable=False),
-    Column("base_model", String, nullable=False),  # "" for whichever suits the worker
+    Column("number", Int64, primary_key=True),
+    Column("environment", Str, nullable=False),
+    Column("base_model", Str, nullable=False),  # "" for whichever suits the worker
     Column("training", JSON, nullable=False),  # its own settings for runs
     Column("target", Float),
     Column("every", Float),  # seconds between checks, while it is watched
     Column("next_check_at", UtcTime),
-    Column("champion", Integer),  # a contest
+    Column("champion", Int64),  # a contest
     Column("judged_from", UtcTime),  # earlier reports are about the agent as it was
     Column("launched_at", UtcTime, nullable=False),  # or enrolled
     Column("rested_from", UtcTime),
-    Column("fruitless", Integer, nullable=False),  # runs in a row that failed or gained nothing
+    Column("fruitless", Int64, nullable=False),  # runs in a row that failed or gained nothing
     # Its repository, which lags behind `champion` while a move is under way.
-    Column("move", String),
-    Column("move_reason", String),
+    Column("move", Str),
+    Column("move_reason", Str),
     Column("move_not_before", UtcTime),
     Column("move_problem", Text),
     Column("repository", JSON),
@@ -40,11 +40,11 @@ agents = Table(
 fitness = Table(
     "controller_fitness",
     metadata,
-    Column("number", Integer, primary_key=True),
+    Column("number", Int64, primary_key=True),
     _agent(),
     Column("fitness", Float),  # a packet may have none, which is no 0
-    Column("source", String, nullable=False),
-    Column("key", String, unique=True),  # a packet's digest
+    Column("source", Str, nullable=False),
+    Column("key", Str, unique=True),  # a packet's digest
     Column("reported_at", UtcTime, nullable=False),
     Index("ix_controller_fitness_time", "agent", "reported_at"),
 )
@@ -52,21 +52,21 @@ fitness = Table(
 constellations = Table(
     "controller_constellations",
     metadata,
-    Column("agent", Integer, ForeignKey(agents.c.number), primary_key=True),
-    Column("id", String, primary_key=True),
-    Column("run_id", String, index=True),  # the run that trains or has trained on it; null while it is new
+    Column("agent", Int64, ForeignKey(agents.c.number), primary_key=True),
+    Column("id", Str, primary_key=True),
+    Column("run_id", Str, index=True),  # the run that trains or has trained on it; null while it is new
 )
 
 decisions = Table(
     "controller_decisions",
     metadata,
-    Column("number", Integer, primary_key=True),
+    Column("number", Int64, primary_key=True),
     _agent(),
-    Column("action", String, nullable=False),
-    Column("reason", String, nullable=False),
+    Column("action", Str, nullable=False),
+    Column("reason", Str, nullable=False),
     Column("explanation", Text, nullable=False),
     Column("numbers", JSON, nullable=False),
-    Column("run_id", String),
+    Column("run_id", Str),
     Column("decided_at", UtcTime, nullable=False),
 )
 
@@ -74,20 +74,20 @@ decisions = Table(
 launches = Table(
     "controller_launches",
     metadata,
-    Column("number", Integer, primary_key=True),
+    Column("number", Int64, primary_key=True),
     _agent(),
-    Column("run_id", String, nullable=False, unique=True),
-    Column("kind", String, nullable=False),
+    Column("run_id", Str, nullable=False, unique=True),
+    Column("kind", Str, nullable=False),
     Column("request", JSON, nullable=False),
-    Column("correlation_id", String),
+    Column("correlation_id", Str),
     Column("sent_at", UtcTime, nullable=False),
-    Column("outcome", String, index=True),  # null while the run is in flight
+    Column("outcome", Str, index=True),  # null while the run is in flight
     Column("error", Text),
     Column("unwanted", Boolean, nullable=False),  # it is to be cancelled
     # Of a population's member.
-    Column("population", Integer, index=True),
-    Column("generation", Integer),
-    Column("slot", Integer),
+    Column("population", Int64, index=True),
+    Column("generation", Int64),
+    Column("slot", Int64),
     Column("genes", JSON),
     Column("fitness", Float),
     Column("spare", Boolean, index=True),  # its checkpoint is to be released
@@ -97,14 +97,14 @@ launches = Table(
 contests = Table(
     "controller_contests",
     metadata,
-    Column("number", Integer, primary_key=True),
+    Column("number", Int64, primary_key=True),
     _agent(),
-    Column("run_id", String, nullable=False, unique=True),
+    Column("run_id", Str, nullable=False, unique=True),
     Column("recipe", JSON, nullable=False),
-    Column("correlation_id", String),
-    Column("status", String, nullable=False, index=True),  # pending, won, lost, void or rolled_back
-    Column("incumbent", Integer),  # the contest of the champion that it was set against; null for the base model
-    Column("defence", String),  # the run that tests the incumbent, unless this run's own first test did
+    Column("correlation_id", Str),
+    Column("status", Str, nullable=False, index=True),  # pending, won, lost, void or rolled_back
+    Column("incumbent", Int64),  # the contest of the champion that it was set against; null for the base model
+    Column("defence", Str),  # the run that tests the incumbent, unless this run's own first test did
     Column("gate", JSON(none_as_null=True)),
     Column("decided_at", UtcTime),
 )
@@ -112,20 +112,20 @@ contests = Table(
 populations = Table(
     "controller_populations",
     metadata,
-    Column("number", Integer, primary_key=True),
+    Column("number", Int64, primary_key=True),
     _agent(),
-    Column("population_id", String, nullable=False, unique=True),
+    Column("population_id", Str, nullable=False, unique=True),
     Column("request", JSON, nullable=False),  # as sent
     Column("config", JSON, nullable=False),
-    Column("correlation_id", String),
-    Column("status", String, nullable=False, index=True),
+    Column("correlation_id", Str),
+    Column("status", Str, nullable=False, index=True),
     Column("reason", Text),
-    Column("from_run", String),
-    Column("generation", Integer, nullable=False),
-    Column("best_run", String),
+    Column("from_run", Str),
+    Column("generation", Int64, nullable=False),
+    Column("best_run", Str),
     Column("best_fitness", Float),
-    Column("improved_in", Integer, nullable=False),
-    Column("final_run", String),
+    Column("improved_in", Int64, nullable=False),
+    Column("final_run", Str),
     Column("result", JSON),
     Column("created_at", UtcTime, nullable=False),
     Column("updated_at", UtcTime, nullable=False),
@@ -135,6 +135,6 @@ populations = Table(
 rumours = Table(
     "controller_rumours",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("run_id", String, nullable=False),
+    Column("number", Int64, primary_key=True),
+    Column("run_id", Str, nullable=False),
 )

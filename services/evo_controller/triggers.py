@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, pvariance
+from statistics import fmean
 from typing import Any, Literal
 
 from evomesh.settings import Settings
@@ -39,7 +39,7 @@ def decide(now: Situation, settings: Settings) -> Decision:
     numbers = {
         "window": list(newer),
         "mean": fmean(newer) if newer else None,
-        "variance": pvariance(newer) if newer else None,
+        "variance": _variance(newer) if newer else None,
         "earlier_mean": fmean(older) if len(older) == window else None,
         "target": now.target,
         "new_constellations": len(now.new_constellations),
@@ -95,7 +95,7 @@ def is_plateau(fitness: Sequence[float], window: int) -> bool:
         return False
     first, *_, last = recent = fitness[-window:]
     # The margin keeps a change of exactly the limit, such as 0.50 to 0.51, inside it despite rounding.
-    return pvariance(recent) < 0.01 and abs(last - first) <= max(0.02 * abs(first), 0.01) + 1e-12
+    return _variance(recent) < 0.01 and abs(last - first) <= max(0.02 * abs(first), 0.01) + 1e-12
 
 
 def has_degraded(fitness: Sequence[float], window: int) -> bool:
@@ -111,3 +111,9 @@ def rest(cooldown: float, fruitless: int) -> float:
     if not fruitless:
         return cooldown
     return max(cooldown, min(max(cooldown, _LEAST_BACK_OFF) * 2.0 ** min(fruitless, 30), _LONGEST_BACK_OFF))
+
+
+def _variance(values: Sequence[float]) -> float:
+    """statistics' own works in fractions, and would take most of a report's time."""
+    mean = fmean(values)
+    return fmean([(value - mean) ** 2 for value in values])

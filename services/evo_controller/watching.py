@@ -13,12 +13,15 @@ from evo_controller.triggers import Decision, Situation, decide
 from evomesh.agents import Watch
 from evomesh.clock import now
 from evomesh.errors import Invalid
+from evomesh.events.payloads import FitnessReported
 from evomesh.events.wire import Origin
-from evomesh.messaging.mailbox import Transaction
+from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.recipe import Recipe
 from evomesh.runs import RunRecord
 from evomesh.settings import Settings
 from evomesh.validation import validate
+
+Report = Event[FitnessReported]
 
 _RETENTION = timedelta(days=30)
 _MOST_FAULTS = 0.25  # for each episode that was scored
@@ -40,6 +43,35 @@ class Watcher:
         for name in ids:
             if sql.scalar(select(constellations.c.id).filter_by(agent=agent.number, id=name)) is None:
                 sql.execute(insert(constellations), {"agent": agent.number, "id": name})
+
+    def hear(self, tx: Transaction, agent: Record, reports: list[Report]) -> list[Report]:
+        """Take reports in, each with a decision. Returns those after the first that changes more than the fitness."""
+        situation, waits = self._situation(tx.sql, agent), list[Decision]()
+        newest = tx.sql.scalar(
+            select(fitness.c.reported_at).filter_by(agent=agent.number).order_by(*_NEWEST_FIRST).limit(1)
+        )
+        known = set(
+            tx.sql.scalars(
+                select(constellations.c.id)
+                .filter_by(agent=agent.number)
+                .where(constellations.c.id.in_({one.payload.constellation_id for one in reports} - {None}))
+            )
+        )
+        for report in reports:
+            late = any(report.stored_at < moment for moment in (newest, agent.judged_from) if moment)
+            values = [*situation.fitness, report.payload.fitness][-2 * self._settings.plateau_window :]
+            decision, newest = decide(situation := replace(situation, fitness=values), self._settings), report.stored_at
+            if late or decision.action != "wait" or report.payload.constellation_id not in (None, "", *known):
+                break
+            waits.append(decision)
+        taken, rest = reports[: len(waits) + 1], reports[len(waits) + 1 :]
+        rows = [{"fitness": one.payload.fitness, "reported_at": one.stored_at} for one in taken]
+        tx.sql.execute(insert(fitness).values(agent=agent.number, source="report"), rows)
+        ledger.note_waits(tx.sql, agent, waits)
+        for report in taken[len(waits) :]:
+            self.sight(tx.sql, agent, filter(None, [report.payload.constellation_id]))
+            self.consider(tx, agent, report.origin)
+        return rest
 
     def consider(self, tx: Transaction, agent: Record, origin: Origin, *, news: bool = True) -> None:
         """Without `news` only time has passed, and a decision that repeats the last one is not stored again."""

@@ -24,6 +24,17 @@ def add(sql: Connection, run_id: str | None, request: dict[str, Any], origin: Or
         sql.execute(insert(jobs).values(row | fresh))
 
 
+def add_missed(sql: Connection, run_ids: list[str]) -> None:
+    """For runs of this mesh whose `train.completed` has not come."""
+    known = set(
+        sql.scalars(
+            select(jobs.c.run_id).where(jobs.c.run_id.in_(run_ids), jobs.c.own_run | (jobs.c.status == "pending"))
+        )
+    )
+    for run_id in (run_id for run_id in run_ids if run_id not in known):
+        add(sql, run_id, {}, Origin(), requested=False)
+
+
 def is_for_champion(job: Job) -> bool:
     return job.run_id is None and "champion" in job.request
 

@@ -13,6 +13,7 @@ from evomesh.environments.base import Split
 from evomesh.errors import Invalid
 from evomesh.events.payloads import Gate
 from evomesh.publications import ChampionOrder, Part, Selection
+from evomesh.redaction import Redactor, without_tokens
 from evomesh.runs import Batch, Manifest, RunRecord
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.forms import encode, rows_in
@@ -30,7 +31,6 @@ from hf_publisher.destination import (
     repository_of_agent,
     repository_of_run,
 )
-from hf_publisher.redaction import Redactor, without_tokens
 
 _EPISODES_A_FILE = 50_000
 _PROMPTS = {"system_prompt", "resources"}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
-from evomesh.publications import ChampionOrder, DatasetOrder, JobRef, JobState, Settlement
+from evomesh.messaging.streams import RETENTION
+from evomesh.publications import ChampionOrder, Completions, DatasetOrder, JobRef, JobState, Settlement
 from evomesh.runs import RunRef
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
@@ -33,6 +35,7 @@ from hf_publisher.work import Needless, Work
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 600
+_OVERDUE = timedelta(minutes=1)
 _CHECK_AGAIN_SECONDS = 60  # the Hub allows few checks of a token
 
 
@@ -47,6 +50,8 @@ class Publisher(Service):
             self._token_settled = False
             self.chore(partial(self._check_token, hub), every=_CHECK_AGAIN_SECONDS)
 
+        self._looked_until = now() - RETENTION
+        self.chore(self._look_for_missed, every=_OVERDUE.total_seconds() / 2)
         self.on(TrainCompleted, self._on_event)
         self.on(PublishRequested, self._on_event)
         ask = self.database.run
@@ -62,6 +67,15 @@ class Publisher(Service):
 
     async def health(self) -> dict[str, Any]:
         return degraded(await super().health() | {"huggingface": await self._hub_state()}, self._hub_problem)
+
+    async def _look_for_missed(self) -> None:
+        """A broker that loses power can lose an event that it has acknowledged."""
+        while True:
+            asked = Completions(after=self._looked_until, until=now() - _OVERDUE)
+            if not (found := await call(self.bus, COORDINATOR, "completions", asked)):
+                return
+            await self.database.run(partial(jobs.add_missed, run_ids=[run_id for run_id, _ in found]))
+            self._looked_until = datetime.fromisoformat(found[-1][1])
 
     async def _address(self, _: object) -> str:
         return address(self._destination)

@@ -1,8 +1,8 @@
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, Integer, MetaData, Row, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, MetaData, Row, Table, Text
 
-from evomesh.storage.database import UtcTime
+from evomesh.storage.columns import Int64, Str, UtcTime
 
 Job = Row[*tuple[Any, ...]]
 
@@ -12,20 +12,20 @@ metadata = MetaData()
 jobs = Table(
     "publisher_jobs",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("id", String, nullable=False, unique=True),
-    Column("run_id", String, index=True),  # none for a dataset that was asked for by name
+    Column("number", Int64, primary_key=True),
+    Column("id", Str, nullable=False, unique=True),
+    Column("run_id", Str, index=True),  # none for a dataset that was asked for by name
     Column("requested", Boolean, nullable=False),  # so its sender expects an answer
     Column("request", JSON, nullable=False),
-    Column("correlation_id", String),
-    Column("parent_id", String),
+    Column("correlation_id", Str),
+    Column("parent_id", Str),
     # pending, published or failed; or, if it had nothing to do, repeated or refused
-    Column("status", String, nullable=False, index=True),
+    Column("status", Str, nullable=False, index=True),
     Column("reason", Text),
-    Column("failures", Integer, nullable=False),
+    Column("failures", Int64, nullable=False),
     Column("not_before", UtcTime, nullable=False),
     Column("own_run", Boolean, nullable=False),  # this mesh trained it
-    Column("destination", String),
+    Column("destination", Str),
     Column("result", JSON(none_as_null=True)),  # what it wrote: for a run, the payload of model.published
     Column("created_at", UtcTime, nullable=False),
 )

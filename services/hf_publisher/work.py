@@ -17,13 +17,11 @@ from evomesh.names import ModelName
 from evomesh.publications import ChampionOrder, DatasetOrder, Query, Select, Selection
 from evomesh.runs import RunRecord, RunRef
 from evomesh.runtime.service import Service
-from evomesh.settings import all_variables
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.record import digest
 from hf_publisher import jobs
 from hf_publisher.destination import Destination, address, refuse_foreign, repository_named, repository_of_run
 from hf_publisher.publication import Press
-from hf_publisher.redaction import Redactor
 from hf_publisher.tables import Job
 
 _MODEL_NAME: TypeAdapter[str] = TypeAdapter(ModelName)
@@ -40,9 +38,7 @@ class Needless(Exception):
 class Work:
     def __init__(self, service: Service, destination: Destination) -> None:
         self._service, self._destination, settings = service, destination, service.settings
-        keys = settings.hf_token, settings.supabase_key, *(server.api_key for server in settings.model_servers.values())
-        secrets = [key.get_secret_value() for key in keys if key]
-        self._press = Press(Artifacts(settings.home), destination, Redactor(all_variables(), secrets))
+        self._press = Press(Artifacts.of(settings), destination, service.redactor)
 
     async def record_of(self, job: Job) -> RunRecord | None:
         with suppress(NotFound):
@@ -71,6 +67,8 @@ class Work:
         if here and not (run and override and run.publish != "dataset" and "model_url" not in here.result):
             raise Needless(result=here.result)
 
+        if run and run.files_left:
+            raise Needless("The run's files were deleted, to make room.")
         if run and run.result:
             facts = await asyncio.to_thread(self._press.run, run, override_gate=override)
             facts |= {"model_id": run.base_model, "mean_reward": run.result["mean_reward"]}

@@ -1,7 +1,7 @@
 """Granting runs to workers, and taking their reports. Only a run's current attempt is heard."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable
 from datetime import timedelta
 from uuid import UUID
 
@@ -15,22 +15,26 @@ from evomesh.intervals import wilson
 from evomesh.messaging.mailbox import Transaction
 from evomesh.runs import Batch
 from rl_coordinator import runs
-from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Stop, trajectory_id
-from rl_coordinator.tables import Run, batches
+from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Proposal, Stop, trajectory_id
+from rl_coordinator.tables import Run, batches, task_sets
 from rl_coordinator.tables import runs as table
 
 log = logging.getLogger(__name__)
+
+MayTake = Callable[[str, list[str]], bool]  # by a run's id and its agents
 
 MOST_SETBACKS = 5
 _MOST_LISTED_IDS = 1000
 
 
-def claim(tx: Transaction, request: Claim, lease_seconds: float, present: Collection[str]) -> Grant | None:
-    """`present` has the agents that have a runner."""
+def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTake) -> Grant | Proposal | None:
     held = select(table).where(table.c.status == "running", table.c.claim_id == request.id, table.c.worker.is_not(None))
-    run = tx.sql.execute(held).first() or _grant_next(tx, request, present)
-    if run is None:
-        return None
+    if (run := tx.sql.execute(held).first()) is None:
+        if (run := next_free(tx.sql, may_take)) is None:
+            return None
+        if request.fits is not None and run.run_id not in request.fits:
+            return _proposal(tx.sql, run, request)
+        run = _grant(tx, run, request)
     return Grant(
         run_id=run.run_id,
         attempt=run.attempt,
@@ -51,17 +55,33 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, present: Collec
     )
 
 
-def next_free(sql: Connection, present: Collection[str]) -> Run | None:
+def next_free(sql: Connection, may_take: MayTake) -> Run | None:
     free = table.c.status.in_(("pending", "running")), table.c.worker.is_(None), table.c.not_before <= now()
     with sql.execute(select(table.c.run_id, table.c.agents).where(*free).order_by(table.c.number)) as rows:
-        first = next((row.run_id for row in rows if all(agent in present for agent in row.agents or ())), None)
+        first = next((row.run_id for row in rows if may_take(row.run_id, row.agents or [])), None)
     return runs.get(sql, first) if first else None
 
 
-def _grant_next(tx: Transaction, request: Claim, present: Collection[str]) -> Run | None:
-    if (run := next_free(tx.sql, present)) is None:
-        return None
-    holder = {"claim_id": request.id, "worker": request.worker, "device": request.device}
+def _proposal(sql: Connection, run: Run, request: Claim) -> Proposal:
+    names, uploaded = [run.config["environment"], *(run.config["mix"] or ())], list(run.task_sets or ())
+    return Proposal(
+        run_id=run.run_id,
+        environments=[name for name in names if name not in uploaded],
+        scorers=list(sql.scalars(select(task_sets.c.scorer).where(task_sets.c.name.in_(uploaded)))),
+        base_model=run.config["base_model"] or request.default_model,
+        revision=run.revision,
+        recipe=runs.recipe_of(run),
+    )
+
+
+def _grant(tx: Transaction, run: Run, request: Claim) -> Run:
+    holder = {
+        "unfit": None,
+        "unfit_since": None,
+        "claim_id": request.id,
+        "worker": request.worker,
+        "device": request.device,
+    }
     run = runs.change(tx, run, None, attempt=run.attempt + 1, phase="starting", heard_at=now(), **holder)
     log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, request.worker)
     if run.status == "running":
@@ -152,7 +172,7 @@ def diverge(tx: Transaction, report: Stop) -> None:
 
 
 def hand_back(tx: Transaction, report: Attempt) -> None:
-    """The worker is shutting down, which is no fault of the run."""
+    """The worker is shutting down, or the store is out, which is no fault of the run."""
     _free(tx, current(tx, report))
 
 

@@ -1,6 +1,6 @@
 """The coordinator's side of the workers: it answers their requests, and notices when one falls silent."""
 
-import math
+import asyncio
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,58 +14,62 @@ from evomesh.runs import Manifest
 from evomesh.runtime.hearing import TICK_SECONDS, Hearing
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
-from rl_coordinator import attempts, janitor, runs
-from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Stop, attempt_folder
+from rl_coordinator import attempts, deadlines, janitor, placement, runs
+from rl_coordinator.placement import Placement
+from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Proposal, Stop, attempt_folder
+from rl_coordinator.store_watch import StoreWatch
 
 A = TypeVar("A", bound=Attempt)
 
-_ABSENT_SECONDS, _IDLE_SECONDS = 10, 3
+_ROLL_CALL_SECONDS = 1.5  # in which every worker speaks
 
 
 class Dispatcher:
-    def __init__(self, service: Service, present: Callable[[], Collection[str]]) -> None:
-        self._present = present
+    def __init__(self, service: Service, artifacts: Artifacts, present: Callable[[], Collection[str]]) -> None:
+        """`present` gives the agents that have a runner."""
         self._service, self._transact = service, service.mailbox.transact
-        self._artifacts = Artifacts(service.settings.home)
+        self._artifacts, self._present = artifacts, present
         self._lease = service.settings.lease_seconds
-        self._heard: dict[str, float] = {}
-        self._idle: dict[str, float] = {}  # by address
-        self._hearing = Hearing(service.bus, self._lease)
+        self._hearing, self._last_tick = Hearing(service.bus, self._lease), time.monotonic()
+        self.placement, self.store = Placement(), StoreWatch(artifacts)
 
         self.offers = service.chore(self._offer, every=60)
-        self.janitor = service.chore(partial(janitor.tidy, service.database, self._artifacts), every=30)
-        service.chore(self._watch, every=TICK_SECONDS)
+        self.janitor = service.chore(partial(janitor.tidy, service.database, artifacts), every=30)
+        self._watchdog = service.chore(self._watch, every=TICK_SECONDS)
+        service.chore(self._keep_time, every=1)
+        service.chore(self.store.tick, every=1)
         service.responder.add("claim", Claim, self._claim)
         service.responder.add("heartbeat", Heartbeat, self._heartbeat)
-        service.responder.add("progress", Progress, partial(self._report, self._record))
+        service.responder.add("progress", Progress, self._progress)
         service.responder.add("complete", Progress, self._complete)
         service.responder.add("fail", Stop, partial(self._report, attempts.fail))
         service.responder.add("diverge", Stop, partial(self._report, attempts.diverge))
-        service.responder.add("stumble", Stop, partial(self._report, attempts.stumble))
-        service.responder.add("hand_back", Attempt, partial(self._report, attempts.hand_back))
-
-    def workers(self) -> int:
-        self._heard = {name: at for name, at in self._heard.items() if time.monotonic() - at < _ABSENT_SECONDS}
-        return len(self._heard)
-
-    def idle_worker(self) -> str | None:
-        """The same one for as long as it is idle, since it may have the model loaded."""
-        self._idle = {address: at for address, at in self._idle.items() if time.monotonic() - at < _IDLE_SECONDS}
-        return next(iter(self._idle), None)
+        service.responder.add("stumble", Stop, self._stumble)
+        service.responder.add("hand_back", Attempt, self._hand_back)
 
     async def _offer(self) -> None:
         with suppress(*NATS_ERRORS):  # idle workers also ask by themselves
             await self._service.bus.client.publish(OFFERS)
 
-    async def _claim(self, claim: Claim) -> Grant | None:
-        self._heard[claim.worker] = time.monotonic()
-        present = self._present()
-        grant = await self._transact(lambda tx: attempts.claim(tx, claim, self._lease, present))
-        self._idle[claim.address] = -math.inf if grant else time.monotonic()
-        return grant
+    async def _claim(self, claim: Claim) -> Grant | Proposal | None:
+        self.placement.hear_claim(claim)
+        present, (declined, only) = set(self._present()), self.placement.barred(claim)
+
+        def may_take(run_id: str, agents: list[str]) -> bool:
+            return present.issuperset(agents) and run_id not in declined and (only is None or run_id in only)
+
+        if self.store.problem:
+            return None
+        if given := await self._transact(lambda tx: attempts.claim(tx, claim, self._lease, may_take)):
+            self.placement.engage(claim.worker, checking=isinstance(given, Proposal))
+        if claim.unfit:
+            self._watchdog.wake()
+        if claim.device == "cuda" and (claim.unfit or isinstance(given, Grant)):  # others have waited for it
+            self.offers.wake()
+        return given
 
     async def _heartbeat(self, heartbeat: Heartbeat) -> None:
-        self._heard[heartbeat.worker] = time.monotonic()
+        self.placement.hear(heartbeat.worker)
         await self._transact(lambda tx: attempts.heartbeat(tx, heartbeat))
 
     async def _report(self, apply: Callable[[Transaction, A], object], report: A) -> None:
@@ -77,26 +81,48 @@ class Dispatcher:
         finally:
             self.janitor.wake()
 
-    def _record(self, tx: Transaction, report: Progress) -> None:
-        attempts.record(tx, report)
-        if not self._artifacts.exists(report.batch.key):
-            raise Invalid("The coordinator can't see the worker's files. Give both the same EVOMESH_HOME.")
+    async def _progress(self, report: Progress) -> None:
+        await self._require_files(report)
+        await self._report(attempts.record, report)
+
+    async def _require_files(self, report: Progress) -> None:
+        if not await asyncio.to_thread(self._artifacts.exists, report.batch.key):
+            await self._report(attempts.current, report)  # an old attempt's are deleted
+            raise Invalid(
+                "The coordinator can't see the worker's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
+            )
 
     async def _complete(self, report: Progress) -> None:
-        run = await self._service.database.run(lambda sql: runs.get(sql, report.run_id))
-        key = f"{attempt_folder(run.id, report.attempt)}/trajectories.json"
+        def so_far(tx: Transaction) -> tuple[str, Manifest]:
+            run = runs.get(tx.sql, report.run_id)
+            earlier = [batch for batch in runs.batches_of(tx.sql, run) if batch.kind != "final"]
+            return f"{attempt_folder(run.id, report.attempt)}/trajectories.json", Manifest(
+                batches=[*earlier, report.batch]
+            )
 
-        # In the transaction, so that a repeated request can't rewrite the file under a reader.
-        def complete(tx: Transaction, report: Progress) -> None:
-            self._record(tx, report)
-            attempts.complete(tx, report, key)
-            manifest = Manifest(batches=runs.batches_of(tx.sql, run))
-            self._artifacts.write(key, manifest.model_dump_json().encode())
+        await self._require_files(report)
+        key, manifest = await self._transact(so_far)
+        await asyncio.to_thread(self._artifacts.write, key, manifest.model_dump_json().encode())
+        await self._report(lambda tx, report: attempts.complete(tx, report, key), report)
 
-        await self._report(complete, report)
+    async def _stumble(self, report: Stop) -> None:
+        await self._report(attempts.stumble if await self.store.works() else attempts.hand_back, report)
+
+    async def _hand_back(self, report: Attempt) -> None:
+        await self._report(attempts.hand_back, report)
+        self.offers.wake()
 
     async def _watch(self) -> None:
         with self._hearing.deaf_in_outages():
             if self._hearing.long_enough() and await self._transact(lambda tx: attempts.expire(tx, self._lease) > 0):
                 self.offers.wake()
                 self.janitor.wake()
+            if time.monotonic() - self._hearing.since > _ROLL_CALL_SECONDS and (verdicts := self.placement.verdicts()):
+                wait = self._service.settings.worker_wait
+                self.placement.forget(await self._transact(lambda tx: placement.review(tx, verdicts, wait)))
+
+    async def _keep_time(self) -> None:
+        """A long gap is a machine that slept, or a process that was frozen."""
+        passed, self._last_tick = min(time.monotonic() - self._last_tick, 5), time.monotonic()
+        if not self._service.bus.problem and await self._transact(lambda tx: deadlines.advance(tx, passed)):
+            self.janitor.wake()

@@ -12,7 +12,7 @@ from evomesh.events.topics import SERVICES, ServiceName
 from evomesh.events.wire import Envelope
 from evomesh.messaging.rejections import Listing, Replay
 from evomesh.messaging.rpc import call
-from evomesh.runtime.bodies import json_object
+from evomesh.runtime.bodies import described, json_object
 from evomesh.runtime.service import Service
 from evomesh.validation import validate
 
@@ -22,7 +22,7 @@ _Body = Annotated[dict[str, Any], Depends(json_object)]
 def router(coordinator: Service) -> APIRouter:
     routes = APIRouter(prefix="/events")
 
-    @routes.post("/publish")
+    @routes.post("/publish", openapi_extra=described(Envelope))
     async def publish(body: _Body) -> Any:
         """Send an envelope, of which only `topic` and `payload` are required.
 
@@ -34,9 +34,9 @@ def router(coordinator: Service) -> APIRouter:
         return {"published": envelope.topic, "id": envelope.id}
 
     @routes.get("/rejected")
-    async def rejected(limit: int = 50) -> Any:
+    async def rejected(limit: int = 50, before: str | None = None) -> Any:
         """The newest first. `unavailable` names the services that did not answer."""
-        listing, unavailable = validate(Listing, {"limit": limit}), []
+        listing, unavailable = validate(Listing, {"limit": limit, "before": before}), []
 
         async def ask(service: ServiceName) -> Any:
             try:

@@ -6,7 +6,7 @@ from functools import partial
 
 from sqlalchemy import Connection, select, update
 
-from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.artifacts import Artifacts, StoreDown
 from evomesh.storage.database import Database
 from rl_coordinator.protocol import run_folder
 from rl_coordinator.tables import Run, batches, runs
@@ -15,12 +15,24 @@ log = logging.getLogger(__name__)
 
 
 async def tidy(database: Database, artifacts: Artifacts) -> None:
-    for run, needed in await database.run(_untidy):
-        try:
-            await asyncio.to_thread(_sweep, artifacts, run, needed)
-        except OSError as error:  # it costs only disk space, and must not hold up other runs
-            log.warning("Run %s keeps files that nothing needs: %s", run.run_id, error)
-        await database.run(partial(_mark_tidy, run))
+    after = 0
+    while page := await database.run(partial(_untidy, after)):
+        for run, needed in page:
+            try:
+                await asyncio.to_thread(_sweep, artifacts, run, needed)
+            except StoreDown as error:  # it costs only disk space, and must not hold up other runs
+                log.warning("Run %s keeps files that nothing needs, for now. %s", run.run_id, error)
+            else:
+                await database.run(partial(_mark_tidy, run))
+        after = page[-1][0].number
+
+
+def held_in(sql: Connection, run: Run, *, by_others: bool = False) -> list[str]:
+    """The checkpoints in a run's folder that a row names."""
+    inside = f"{run_folder(run.id)}/", f"{run_folder(run.id)}0"  # "0" follows "/"
+    holders = [runs.c.number != run.number] if by_others else []
+    columns = runs.c.start_checkpoint, runs.c.checkpoint, runs.c.earlier_checkpoint
+    return [key for column in columns for key in sql.scalars(select(column).where(column.between(*inside), *holders))]
 
 
 def _mark_tidy(run: Run, sql: Connection) -> None:
@@ -28,16 +40,16 @@ def _mark_tidy(run: Run, sql: Connection) -> None:
     sql.execute(update(runs).where(*unchanged).values(untidy=False))
 
 
-def _untidy(sql: Connection) -> list[tuple[Run, set[str | None]]]:
+def _untidy(after: int, sql: Connection) -> list[tuple[Run, set[str | None]]]:
     found = []
-    for run in sql.execute(select(runs).where(runs.c.untidy).limit(100)).all():
+    for run in sql.execute(
+        select(runs).where(runs.c.untidy, runs.c.number > after).order_by("number").limit(100)
+    ).all():
         result = run.result or {}
-        shards = sql.scalars(select(batches.c.key).where(batches.c.run == run.number))
-        # "0" follows "/", so this is every key in the run's folder.
-        inside = f"{run_folder(run.id)}/", f"{run_folder(run.id)}0"
-        columns = runs.c.start_checkpoint, runs.c.checkpoint, runs.c.earlier_checkpoint
-        held = [key for column in columns for key in sql.scalars(select(column).where(column.between(*inside)))]
-        found.append((run, {*shards, *held, result.get("model_key"), result.get("trajectories_key")}))
+        needed = {*held_in(sql, run), result.get("model_key") if run.files_left != "none" else None}
+        if not run.files_left:
+            needed |= {*sql.scalars(select(batches.c.key).filter_by(run=run.number)), result.get("trajectories_key")}
+        found.append((run, needed))
     return found
 
 
@@ -52,6 +64,8 @@ def _sweep(artifacts: Artifacts, run: Run, needed: set[str | None]) -> None:
             step, key = _number(name, "checkpoint-"), f"{root}/{attempt}/{name}"
             if key not in needed and (not live or (step is not None and step < run.step)):
                 artifacts.delete(key)
+        if run.files_left and not artifacts.names(f"{root}/{attempt}"):
+            artifacts.delete(f"{root}/{attempt}")
 
 
 def _number(name: str, prefix: str) -> int | None:

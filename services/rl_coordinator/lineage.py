@@ -85,4 +85,6 @@ def _with_checkpoint(sql: Connection, field: str, run_id: str) -> Run:
 def _named(sql: Connection, field: str, run_id: str) -> Run:
     if (run := sql.execute(select(runs).where(runs.c.run_id == run_id)).first()) is None:
         raise Invalid(f"{field}: there is no run {run_id!r}")
+    if run.files_left:
+        raise Invalid(f"{field}: the files of {run_id} were deleted, to make room")
     return run

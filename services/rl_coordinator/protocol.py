@@ -13,12 +13,31 @@ OFFERS = "evomesh.rpc.idle.wake"  # only a hint to ask now: the queue is the dat
 POLL_SECONDS = 2  # a request that waits for something is answered after this long, and made again
 
 
+class Proposal(BaseModel):
+    """A run that a worker is to check, before it is granted."""
+
+    run_id: str
+    environments: list[str]  # that the worker must have itself
+    scorers: list[str]
+    base_model: str
+    revision: str | None
+    recipe: Recipe
+
+
+class Unfit(BaseModel):
+    run_id: str
+    reason: str
+    unknown: bool = False  # it has never heard of something that the run names
+
+
 class Claim(BaseModel):
     id: str  # asking again with one id, after a lost answer, gets the same attempt
     worker: str
     address: str = ""  # under which it answers calls to a model
     device: str
     default_model: str
+    fits: list[str] | None = None  # the runs that it has checked; None if it takes any
+    unfit: Unfit | None = None
 
 
 class Attempt(BaseModel):

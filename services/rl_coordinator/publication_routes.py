@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from uuid import UUID, uuid4
 
 from fastapi import APIRouter, Depends
-from sqlalchemy import func, select
+from fastapi import Query as InQuery
+from sqlalchemy import exists, select
 
 from evomesh.errors import Invalid, Unavailable
 from evomesh.events.topics import PUBLISHER
@@ -55,14 +56,18 @@ def router(coordinator: "Coordinator") -> APIRouter:
         return state.event
 
     @routes.get("/datasets")
-    async def datasets() -> Any:
+    async def datasets(
+        limit: Annotated[int, InQuery(ge=1, le=1000)] = 100, before: Annotated[int, InQuery(ge=0, lt=2**63)] = 2**63 - 1
+    ) -> Any:
         """The newest first, each as it was last published."""
-        latest = select(func.max(publications.c.number)).where(publications.c.repo_url.is_not(None))
-        query = select(publications.c.facts, publications.c.created_at).order_by(publications.c.number.desc())
-        query = query.where(publications.c.number.in_(latest.group_by(publications.c.repo_url)))
+        one, later = publications.c, publications.alias().c
+        replaced = exists().where(later.repo_url == one.repo_url, later.number > one.number)
+        query = select(one.number, one.facts, one.created_at).order_by(one.number.desc()).limit(limit)
+        query = query.where(one.number < before, one.repo_url.is_not(None), ~replaced)
         rows = [
-            {key: facts[key] for key in ("dataset_id", "repo_url", "trajectory_count")} | {"created_at": created_at}
-            for facts, created_at in await coordinator.database.run(lambda sql: sql.execute(query).all())
+            {key: facts[key] for key in ("dataset_id", "repo_url", "trajectory_count")}
+            | {"number": number, "created_at": created_at}
+            for number, facts, created_at in await coordinator.database.run(lambda sql: sql.execute(query).all())
         ]
         return {"datasets": rows, "count": len(rows)}
 

@@ -1,13 +1,14 @@
 """The routes for runs, in the forms that PMOVES's callers use."""
 
+import asyncio
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Depends
 
 from evomesh.errors import Invalid, NotFound
 from evomesh.events.payloads import TrainRequested
-from evomesh.runs import JobsQuery, RunRef
-from evomesh.runtime.bodies import json_object
+from evomesh.runs import Clearing, JobsQuery, RunRef
+from evomesh.runtime.bodies import described, json_object
 from evomesh.validation import shorten, validate
 
 if TYPE_CHECKING:
@@ -17,25 +18,35 @@ _DEFAULT_ENVIRONMENT = "fetch"
 
 
 def router(coordinator: "Coordinator") -> APIRouter:
-    routes = APIRouter(prefix="/agentgym/train")
+    routes = APIRouter(prefix="/agentgym")
 
-    @routes.post("/start")
+    @routes.post("/train/start", openapi_extra=described(TrainRequested))
     async def start(body: Annotated[dict[str, Any], Depends(json_object)], run_id: str | None = None) -> Any:
         """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
         return await coordinator.start_run(*read_start(body, run_id))
 
-    @routes.get("/status/{run_id:path}")
+    @routes.get("/train/status/{run_id:path}")
     async def status(run_id: str) -> Any:
         return await coordinator.status(_ref(run_id))
 
-    @routes.get("/jobs")
-    async def jobs(status: str | None = None, limit: int = 50) -> Any:
+    @routes.get("/train/jobs")
+    async def jobs(status: str | None = None, limit: int = 50, before: int | None = None) -> Any:
         """The newest runs first."""
-        return await coordinator.list_runs(validate(JobsQuery, {"status": status or None, "limit": limit}))
+        return await coordinator.list_runs(
+            validate(JobsQuery, {"status": status or None, "limit": limit, "before": before})
+        )
 
-    @routes.post("/cancel/{run_id:path}")
+    @routes.post("/train/cancel/{run_id:path}")
     async def cancel(run_id: str) -> Any:
         return await coordinator.cancel(_ref(run_id))
+
+    @routes.post("/gc", openapi_extra=described(Clearing))
+    async def gc(body: Annotated[dict[str, Any], Depends(json_object)]) -> Any:
+        """Delete the files of old runs. Give `older_than_days`, `budget_gb` or both."""
+        if body.get("older_than_days") is None and body.get("budget_gb") is None:
+            raise Invalid("older_than_days: required, unless budget_gb is given")
+        await asyncio.to_thread(coordinator.catalogue.catch_up)
+        return await coordinator.retention.clear(validate(Clearing, body))
 
     return routes
 

@@ -1,23 +1,27 @@
 """A run's life: how it is accepted, which changes of state are legal, and how it ends."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
 from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import Connection, insert, select, update
 
 from evomesh.clock import now
-from evomesh.errors import Conflict, NotFound
+from evomesh.errors import Conflict, Full, Invalid, NotFound
 from evomesh.events.fields import Payload
 from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.gate import fewest_tasks
 from evomesh.messaging.mailbox import Transaction
+from evomesh.publications import Completions
 from evomesh.recipe import LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
 from evomesh.runs import FINAL_STATES, Batch, RunState
+from evomesh.settings import Settings
 from evomesh.validation import validate
 from rl_coordinator import lineage, task_sets
-from rl_coordinator.tables import Run, batches, runs
+from rl_coordinator.tables import Run, batches, clock, runs
 
 _LEGAL: Mapping[RunState, set[RunState]] = {
     "pending": {"running", "failed", "cancelled"},
@@ -44,6 +48,12 @@ def batches_of(sql: Connection, run: Run) -> list[Batch]:
     return [Batch.model_validate(row, from_attributes=True) for row in sql.execute(query)]
 
 
+def to_publish(sql: Connection, asked: Completions) -> list[tuple[str, datetime]]:
+    within = runs.c.status == "completed", runs.c.completed_at > asked.after, runs.c.completed_at <= asked.until
+    query = select(runs.c.run_id, runs.c.completed_at).where(*within, runs.c.config["publish"].as_string() != "none")
+    return [(run_id, at) for run_id, at in sql.execute(query.order_by(runs.c.completed_at).limit(1000))]
+
+
 def recipe_of(run: Run) -> Recipe:
     return Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
 
@@ -58,7 +68,7 @@ def total_steps(run: Run) -> int:
 
 
 def accept(
-    tx: Transaction, request: TrainRequested, origin: Origin, default_model: str | None, notes: Sequence[str] = ()
+    tx: Transaction, request: TrainRequested, origin: Origin, settings: Settings, notes: Sequence[str] = ()
 ) -> Run:
     """Store a request. One with a known run id is that run."""
     sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
@@ -72,9 +82,10 @@ def accept(
             raise Conflict(f"training_run_id: {run_id} exists with other settings ({', '.join(differing)})")
         return known
 
+    _admit(tx.sql, request, settings)
     inherited, files = lineage.inherit(tx.sql, request)
     untrained = {"publish": "none"} if request.algorithm == "baseline" or request.eval_split != "test" else {}
-    settled = validate(TrainRequested, {"base_model": default_model} | sent | inherited | untrained)
+    settled = validate(TrainRequested, {"base_model": settings.base_model} | sent | inherited | untrained)
     pinned = task_sets.pinned(tx.sql, [settled.environment, *(settled.mix or ())])
     row = files | {
         "id": str(uuid4()),
@@ -84,6 +95,7 @@ def accept(
         "config": settled.model_dump(exclude=_NOT_SETTINGS),
         "task_sets": {name: key for name, key in (pinned | (files.get("task_sets") or {})).items() if name in pinned},
         "agents": task_sets.agents_among(tx.sql, pinned) or None,
+        "due": tx.sql.execute(select(clock.c.seconds)).scalar_one() + settled.deadline,
         "warnings": [*notes, *_warnings(settled)],
         "correlation_id": origin.correlation_id or str(uuid4()),
         "last_event_id": origin.parent_id,
@@ -95,6 +107,21 @@ def accept(
     return tx.sql.execute(insert(runs).values(row).returning(runs)).one()
 
 
+def _admit(sql: Connection, request: TrainRequested, settings: Settings) -> None:
+    for field in ("base_model", "critic_model"):
+        name, allowed = getattr(request, field), settings.allowed_models
+        if (
+            allowed
+            and name not in (None, settings.base_model)
+            and not any(fnmatchcase(name.lower(), one.lower()) for one in allowed)
+        ):
+            raise Invalid(f"{field}: {name} is not among the operator's EVOMESH_ALLOWED_MODELS ({', '.join(allowed)})")
+    if sql.scalar(select(runs.c.number).filter_by(status="pending").offset(settings.max_queue - 1).limit(1)):
+        raise Full(
+            f"The queue is full: {settings.max_queue:,} runs wait (EVOMESH_MAX_QUEUE). Cancel some, or try later."
+        )
+
+
 def change(tx: Transaction, run: Run, status: RunState | None = None, **values: Any) -> Run:
     """Every change of state passes through here."""
     if status is not None:
@@ -102,7 +129,14 @@ def change(tx: Transaction, run: Run, status: RunState | None = None, **values: 
             raise Conflict(f"Run {run.run_id} is {run.status}, and can't become {status}.")
         values["status"] = status
     if status in FINAL_STATES:
-        values |= {"completed_at": now(), "worker": None, "phase": None, "earlier_checkpoint": None, "untidy": True}
+        values |= {
+            "completed_at": now(),
+            "worker": None,
+            "phase": None,
+            "earlier_checkpoint": None,
+            "due": None,
+            "untidy": True,
+        }
     changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), unrecorded=True, **values)
     return tx.sql.execute(changed.returning(runs)).one()
 

@@ -26,7 +26,7 @@ from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
-from evomesh.publications import Select, Settlement
+from evomesh.publications import Completions, Select, Settlement
 from evomesh.runs import JobsQuery, Match, Release, RunRecord, RunRef, RunState
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
@@ -48,6 +48,7 @@ from rl_coordinator import (
 from rl_coordinator.dispatcher import Dispatcher
 from rl_coordinator.endpoint import of_attempts, of_runs
 from rl_coordinator.record.recorder import Recorder
+from rl_coordinator.retention import Retention
 from rl_coordinator.rollouts import routes as rollout_routes
 from rl_coordinator.rollouts.desk import Desk
 from rl_coordinator.tables import Run
@@ -63,14 +64,18 @@ log = logging.getLogger(__name__)
 class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations")
+        self.artifacts = Artifacts.of(settings)
         self._desk: Desk = Desk(self, on_free_run=lambda: self._dispatcher.offers.wake())
-        self._dispatcher = Dispatcher(self, self._desk.present)
+        self._dispatcher = Dispatcher(self, self.artifacts, self._desk.present)
         self._hub = "unknown" if settings.publishes_to_hub else "disabled"
         supabase = connect_supabase(settings)
-        self.catalogue = Catalogue(self.database, Artifacts(settings.home), supabase)
+        self.catalogue = Catalogue(self.database, self.artifacts, supabase)
         self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
         selections = Selections(self.catalogue)
         self.chore(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
+        self.retention = Retention(self, self.artifacts)
+        if settings.disk_budget_gb:
+            self.chore(self.retention.keep_budget, every=1)
         self.chore(self._ask_about_hub, every=2)
 
         self.on(TrainRequested, self._on_requested)
@@ -80,6 +85,9 @@ class Coordinator(Service):
         self.on(ModelDownloaded, lambda _, event: log.info("Model %r was downloaded elsewhere", event.payload.model_id))
         self.responder.add("select", Select, selections.select)
         self.responder.add("settle", Settlement, selections.settle)
+        self.responder.add(
+            "completions", Completions, lambda asked: self.database.run(partial(runs.to_publish, asked=asked))
+        )
         self.responder.add("start", TrainRequested, self.start_run)
         self.responder.add("status", RunRef, self.status)
         self.responder.add("jobs", JobsQuery, self.list_runs)
@@ -89,18 +97,18 @@ class Coordinator(Service):
         self.responder.add("release", Release, self._release)
         self.api.include_router(agents.router(partial(call, self.bus, CONTROLLER)))
         self.api.include_router(run_routes.router(self))
-        task_sets = TaskSets(self.database, Artifacts(settings.home))
+        task_sets = TaskSets(self.database, self.artifacts)
         self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
         self.api.include_router(rollout_routes.router(self.database, self._desk))
         self.api.include_router(of_attempts.router(self, self._desk))
-        self.api.include_router(of_runs.router(self, self._dispatcher.idle_worker))
+        self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_address))
         self.api.include_router(event_routes.router(self))
-        self.api.include_router(trajectory_routes.router(self.catalogue, settings.home / "uploads"))
+        self.api.include_router(trajectory_routes.router(self.catalogue, settings))
         self.api.include_router(publication_routes.router(self))
 
         self._runs = Gauge("evomesh_runs", "Runs in each state.", ["status"], registry=self.metrics)
         self.before_scrape.append(self._count_runs)
-        self.gauge("evomesh_workers", "Workers heard from lately.", self._dispatcher.workers)
+        self.gauge("evomesh_workers", "Workers heard from lately.", self._dispatcher.placement.count)
         self.gauge("agentgym_up", "1 while the coordinator runs.", lambda: 1)
         self.gauge("agentgym_nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
         self.gauge("agentgym_supabase_connected", "1 while Supabase takes the record.", self.supabase_connected)
@@ -123,7 +131,7 @@ class Coordinator(Service):
 
     def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
         tx.after_commit(self._dispatcher.offers.wake)
-        return runs.accept(tx, request, origin, self.settings.base_model, notes)
+        return runs.accept(tx, request, origin, self.settings, notes)
 
     async def start_run(self, request: TrainRequested, notes: Sequence[str] = ()) -> dict[str, Any]:
         return views.accepted(await self.mailbox.transact(lambda tx: self._accept(tx, request, Origin(), notes)))
@@ -140,6 +148,7 @@ class Coordinator(Service):
     async def list_runs(self, query: JobsQuery) -> dict[str, Any]:
         newest = select(table).order_by(table.c.number.desc()).limit(query.limit)
         wanted = newest.where(table.c.status == query.status) if query.status else newest
+        wanted = wanted if query.before is None else wanted.where(table.c.number < query.before)
         jobs = await self.database.run(lambda sql: [views.row(run) for run in sql.execute(wanted)])
         return {"jobs": jobs, "count": len(jobs)}
 
@@ -156,20 +165,22 @@ class Coordinator(Service):
         rival = await self._record(RunRef(run_id=match.rival)) if match.rival else None
         if any(one.status != "completed" for one in (run, rival or run)):
             raise Conflict("Only completed runs can be judged.")
-        return await asyncio.to_thread(verdict, Artifacts(self.settings.home), run, match.level, rival)
+        return await asyncio.to_thread(verdict, self.artifacts, run, match.level, rival)
 
     async def _release(self, release: Release) -> None:
         await self.mailbox.transact(lambda tx: runs.release(tx, release.run_ids))
         self._dispatcher.janitor.wake()
 
     async def health(self) -> dict[str, Any]:
-        workers = self._dispatcher.workers()
+        workers = self._dispatcher.placement.count()
         supabase = ("connected" if self.supabase_connected() else "disconnected") if self._recorder else "disabled"
         return degraded(
             await super().health() | {"workers": workers, "supabase": supabase, "huggingface": self._hub},
             None if workers else "No worker is connected, so runs wait.",
             self._recorder.problem if self._recorder else None,
             self._desk.queue.problem,
+            self._dispatcher.store.problem,
+            self.retention.problem,
             f"The Hub is out of reach: see the {PUBLISHER}'s /healthz." if self._hub == "disconnected" else None,
         )
 

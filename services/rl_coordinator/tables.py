@@ -1,8 +1,8 @@
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, Integer, MetaData, Row, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
-from evomesh.storage.database import UtcTime
+from evomesh.storage.columns import Int64, Str, UtcTime
 
 Run = Row[*tuple[Any, ...]]
 
@@ -11,38 +11,42 @@ metadata = MetaData()
 runs = Table(
     "coordinator_runs",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("id", String, nullable=False, unique=True),
-    Column("run_id", String, nullable=False, unique=True),
-    Column("status", String, nullable=False),
+    Column("number", Int64, primary_key=True),
+    Column("id", Str, nullable=False, unique=True),
+    Column("run_id", Str, nullable=False, unique=True),
+    Column("status", Str, nullable=False),
     Column("request", JSON, nullable=False),  # as sent, to tell a repeat from a conflict
     Column("config", JSON, nullable=False),  # with the defaults filled in
     Column("warnings", JSON, nullable=False),
-    Column("correlation_id", String),
-    Column("last_event_id", String),
+    Column("correlation_id", Str),
+    Column("last_event_id", Str),
     Column("task_sets", JSON),  # the files of the uploaded tasks that it names
     Column("agents", JSON(none_as_null=True)),  # those of its environments that need a runner
-    Column("awaited", String),  # those that have none
+    Column("awaited", Str),  # those that have none
     Column("awaited_since", UtcTime),
+    Column("unfit", Text),  # why it fits none of the workers
+    Column("unfit_since", UtcTime),
+    Column("due", Float, index=True),  # its deadline on `clock`, until it ends
+    Column("files_left", Str),  # after a clean-up: `model` or `none`
     # What it takes from other runs.
-    Column("start_checkpoint", String, index=True),
-    Column("demonstrations", String),
-    Column("revision", String),
+    Column("start_checkpoint", Str, index=True),
+    Column("demonstrations", Str),
+    Column("revision", Str),
     Column("ancestry", JSON),  # the runs that it goes on from. Until its first step, `checkpoint` is its parent's
     # The current attempt. It holds the run while `worker` is set.
-    Column("attempt", Integer, nullable=False),
-    Column("claim_id", String),
-    Column("worker", String),
-    Column("device", String),
-    Column("phase", String),
+    Column("attempt", Int64, nullable=False),
+    Column("claim_id", Str),
+    Column("worker", Str),
+    Column("device", Str),
+    Column("phase", Str),
     Column("heard_at", UtcTime),
-    Column("setbacks", Integer, nullable=False),  # attempts lost since the last progress
+    Column("setbacks", Int64, nullable=False),  # attempts lost since the last progress
     Column("not_before", UtcTime, nullable=False),
     # What has been recorded.
     Column("setup", JSON),
-    Column("step", Integer, nullable=False),
-    Column("checkpoint", String, index=True),
-    Column("earlier_checkpoint", String, index=True),  # weights that have diverged show it only a step later
+    Column("step", Int64, nullable=False),
+    Column("checkpoint", Str, index=True),
+    Column("earlier_checkpoint", Str, index=True),  # weights that have diverged show it only a step later
     Column("metrics", JSON),
     Column("baseline", JSON),
     Column("result", JSON),
@@ -56,14 +60,19 @@ runs = Table(
     Index("ix_coordinator_runs_status", "status", "number"),
 )
 
+# One row: for how long the mesh has been up with runs to do.
+clock = Table(
+    "coordinator_clock", metadata, Column("id", Int64, primary_key=True), Column("seconds", Float, nullable=False)
+)
+
 batches = Table(
     "coordinator_batches",
     metadata,
-    Column("run", Integer, ForeignKey(runs.c.number), primary_key=True),
-    Column("step", Integer, primary_key=True),
-    Column("kind", String, primary_key=True),
-    Column("key", String, nullable=False),
-    Column("episodes", Integer, nullable=False),
+    Column("run", Int64, ForeignKey(runs.c.number), primary_key=True),
+    Column("step", Int64, primary_key=True),
+    Column("kind", Str, primary_key=True),
+    Column("key", Str, nullable=False),
+    Column("episodes", Int64, nullable=False),
     Column("metrics", JSON, nullable=False),
     Column("catalogued", Boolean, nullable=False, index=True),
 )
@@ -71,11 +80,11 @@ batches = Table(
 task_sets = Table(
     "coordinator_task_sets",
     metadata,
-    Column("name", String, primary_key=True),
-    Column("key", String, nullable=False),
-    Column("scorer", String, nullable=False),
+    Column("name", Str, primary_key=True),
+    Column("key", Str, nullable=False),
+    Column("scorer", Str, nullable=False),
     Column("sizes", JSON, nullable=False),
-    Column("documents", Integer, nullable=False),
+    Column("documents", Int64, nullable=False),
     Column("agent", JSON(none_as_null=True)),  # what the runner of their agent has declared
     Column("updated_at", UtcTime, nullable=False),
 )
@@ -83,26 +92,26 @@ task_sets = Table(
 resources = Table(
     "coordinator_resources",
     metadata,
-    Column("version", String, primary_key=True),  # a digest of the content
+    Column("version", Str, primary_key=True),  # a digest of the content
     Column("content", JSON, nullable=False),
 )
 
 rollouts = Table(
     "coordinator_rollouts",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("id", String, nullable=False, unique=True),
-    Column("run_id", String, nullable=False),
-    Column("run_attempt", Integer, nullable=False),
-    Column("address", String, nullable=False),  # of the worker that answers its calls
-    Column("agent", String, nullable=False),
-    Column("task_id", String, nullable=False),
+    Column("number", Int64, primary_key=True),
+    Column("id", Str, nullable=False, unique=True),
+    Column("run_id", Str, nullable=False),
+    Column("run_attempt", Int64, nullable=False),
+    Column("address", Str, nullable=False),  # of the worker that answers its calls
+    Column("agent", Str, nullable=False),
+    Column("task_id", Str, nullable=False),
     Column("task", JSON, nullable=False),
     Column("terms", JSON, nullable=False),
-    Column("resources", String, nullable=False),
-    Column("status", String, nullable=False, index=True),
-    Column("attempt", Integer, nullable=False),  # the newest
-    Column("setbacks", Integer, nullable=False),
+    Column("resources", Str, nullable=False),
+    Column("status", Str, nullable=False, index=True),
+    Column("attempt", Int64, nullable=False),  # the newest
+    Column("setbacks", Int64, nullable=False),
     Column("not_before", UtcTime, nullable=False),
     Column("offered", Boolean, nullable=False),
     Column("uncollected", Boolean, nullable=False, index=True),  # it has ended, and the worker has yet to hear so
@@ -114,14 +123,14 @@ rollouts = Table(
 rollout_attempts = Table(
     "coordinator_rollout_attempts",
     metadata,
-    Column("rollout", Integer, ForeignKey(rollouts.c.number), primary_key=True),
-    Column("number", Integer, primary_key=True),
-    Column("status", String, nullable=False),
-    Column("runner", String, nullable=False),
-    Column("key", String, nullable=False),  # only its digest
-    Column("resources", String, nullable=False),
+    Column("rollout", Int64, ForeignKey(rollouts.c.number), primary_key=True),
+    Column("number", Int64, primary_key=True),
+    Column("status", Str, nullable=False),
+    Column("runner", Str, nullable=False),
+    Column("key", Str, nullable=False),  # only its digest
+    Column("resources", Str, nullable=False),
     Column("delivered", JSON, nullable=False),  # the numbers of the answers that have reached the agent
-    Column("spans", Integer, nullable=False),
+    Column("spans", Int64, nullable=False),
     Column("refusal", JSON),  # of its last call
     Column("result", JSON),
     Column("error", Text),
@@ -132,10 +141,10 @@ rollout_attempts = Table(
 spans = Table(
     "coordinator_spans",
     metadata,
-    Column("rollout", Integer, ForeignKey(rollouts.c.number), primary_key=True),
-    Column("attempt", Integer, primary_key=True),
-    Column("id", String, primary_key=True),
-    Column("position", Integer, nullable=False),
+    Column("rollout", Int64, ForeignKey(rollouts.c.number), primary_key=True),
+    Column("attempt", Int64, primary_key=True),
+    Column("id", Str, primary_key=True),
+    Column("position", Int64, nullable=False),
     Column("body", Text, nullable=False),
 )
 
@@ -143,10 +152,10 @@ spans = Table(
 publications = Table(
     "coordinator_publications",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("id", String, nullable=False, unique=True),
-    Column("dataset_id", String),
-    Column("repo_url", String),
+    Column("number", Int64, primary_key=True),
+    Column("id", Str, nullable=False, unique=True),
+    Column("dataset_id", Str),
+    Column("repo_url", Str, index=True),
     Column("facts", JSON, nullable=False),
     Column("borrowed", JSON, nullable=False),  # the ids of its trajectories that only Supabase holds
     Column("unrecorded", Boolean, index=True),
@@ -157,35 +166,36 @@ publications = Table(
 trajectories = Table(
     "coordinator_trajectories",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("id", String, nullable=False, unique=True),
-    Column("session_id", String, nullable=False, index=True),  # an episode's is its id
-    Column("run_id", String, index=True),
-    Column("environment", String),
-    Column("task_type", String),
-    Column("split", String, nullable=False),
+    Column("number", Int64, primary_key=True),
+    Column("id", Str, nullable=False, unique=True),
+    Column("session_id", Str, nullable=False, index=True),  # an episode's is its id
+    Column("run_id", Str, index=True),
+    Column("environment", Str),
+    Column("task_type", Str),
+    Column("split", Str, nullable=False),
     Column("reward", Float),
     Column("success", Boolean),
     Column("usable", Boolean, nullable=False),  # for training: it has a reply, and met no fault
-    Column("prompt", String, nullable=False),  # a digest
-    Column("siblings", String, nullable=False),  # a digest of the run, the step and the prompt
-    Column("shard", String, index=True),
-    Column("position", Integer),
-    Column("size", Integer, nullable=False),
-    Column("event_count", Integer, nullable=False),
-    Column("publication", Integer, ForeignKey(publications.c.number)),  # the latest
+    Column("prompt", Str, nullable=False),  # a digest
+    Column("siblings", Str, nullable=False),  # a digest of the run, the step and the prompt
+    Column("shard", Str, index=True),
+    Column("position", Int64),
+    Column("size", Int64, nullable=False),
+    Column("event_count", Int64, nullable=False),
+    Column("publication", Int64, ForeignKey(publications.c.number)),  # the latest
     Column("unrecorded", Boolean, index=True),
     Column("created_at", UtcTime, nullable=False),
     Column("updated_at", UtcTime, nullable=False),
     Index("ix_coordinator_trajectories_prompt", "prompt", "split"),
     Index("ix_coordinator_trajectories_siblings", "siblings", "reward"),
+    Index("ix_coordinator_trajectories_publication", "publication", "event_count"),
 )
 
 session_events = Table(
     "coordinator_session_events",
     metadata,
-    Column("number", Integer, primary_key=True),
-    Column("trajectory", Integer, ForeignKey(trajectories.c.number), nullable=False, index=True),
-    Column("key", String, nullable=False),
+    Column("number", Int64, primary_key=True),
+    Column("trajectory", Int64, ForeignKey(trajectories.c.number), nullable=False, index=True),
+    Column("key", Str, nullable=False),
     Column("event", JSON, nullable=False),
 )

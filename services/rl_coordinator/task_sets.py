@@ -41,7 +41,7 @@ class TaskSets:
     def add_corpus(self, data: bytes, encoding: str | None) -> dict[str, Any]:
         documents, notes = read_documents(data, encoding)
         digest, packed = Corpus(documents=documents).pack()
-        self._artifacts.replace(f"corpora/{digest}.json.gz", packed)
+        self._artifacts.write(f"corpora/{digest}.json.gz", packed)
         return {"corpus": digest, "documents": len(documents), "notes": notes}
 
     def put(self, name: str, data: bytes, options: Options, corpus: str | None) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class TaskSets:
         sizes = tasks.pool().sizes() if tasks.rows else dict.fromkeys(get_args(Split), 0)
         facts = {"name": name, "scorer": tasks.scorer, "sizes": sizes, "documents": len(tasks.corpus)}
         digest, packed = tasks.pack()
-        self._artifacts.replace(key := f"tasks/{digest}.json.gz", packed)
+        self._artifacts.write(key := f"tasks/{digest}.json.gz", packed)
 
         def point(sql: Connection) -> None:
             sql.execute(delete(task_sets).filter_by(name=name))

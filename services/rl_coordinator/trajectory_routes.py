@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Annotated, Any
 from uuid import UUID
@@ -14,6 +13,7 @@ from sqlalchemy import func, select
 
 from evomesh.errors import NotFound
 from evomesh.runtime.bodies import chunks
+from evomesh.settings import Settings
 from evomesh.storage.supabase import TRAJECTORIES
 from evomesh.trajectories.importing import Labels, read_trajectories
 from evomesh.trajectories.shards import as_line
@@ -27,7 +27,8 @@ from rl_coordinator.trajectories.sessions import session_uuid
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "parquet": "application/vnd.apache.parquet"}
 
 
-def router(catalogue: Catalogue, uploads: Path) -> APIRouter:
+def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
+    uploads, largest = settings.home / "uploads", int(settings.max_import_gb * 1e9)
     routes = APIRouter(prefix="/agentgym/trajectories")
 
     @routes.get("")
@@ -36,6 +37,7 @@ def router(catalogue: Catalogue, uploads: Path) -> APIRouter:
         run_id: str = "",
         unpublished_only: bool = False,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        before: Annotated[int, Query(ge=0, lt=2**63)] = 2**63 - 1,
     ) -> Response:
         """The newest first."""
         catalogue.catch_up()
@@ -44,9 +46,9 @@ def router(catalogue: Catalogue, uploads: Path) -> APIRouter:
             (run_id, trajectories.c.run_id == run_id),
             (unpublished_only, trajectories.c.publication.is_(None)),
         )
-        query = ENTRIES.where(*(condition for given, condition in filters if given))
+        query = ENTRIES.where(trajectories.c.number < before, *(condition for given, condition in filters if given))
         entries = catalogue.entries(query.order_by(trajectories.c.number.desc()).limit(limit))
-        rows = [trajectory_row(*loaded) for loaded in catalogue.load(entries)]
+        rows = [{"number": entry.number} | trajectory_row(entry, one) for entry, one in catalogue.load(entries)]
         return Response(to_json({"trajectories": rows, "count": len(rows)}), media_type="application/json")
 
     @routes.get("/stats")
@@ -57,12 +59,12 @@ def router(catalogue: Catalogue, uploads: Path) -> APIRouter:
     async def import_(request: Request) -> Any:
         """The body is the file. With one bad row, none is stored."""
         labels = validate(Labels, dict(request.query_params))
-        uploads.mkdir(exist_ok=True)  # on disk, which the system's folder for these may not be
+        uploads.mkdir(parents=True, exist_ok=True)  # on disk, which the system's folder for these may not be
         with TemporaryFile(dir=uploads) as file, TemporaryFile(dir=uploads) as spool:
-            async for chunk in chunks(request):
+            async for chunk in chunks(request, largest, _too_large(largest)):
                 file.write(chunk)
             file.seek(0)
-            return await asyncio.to_thread(_import, catalogue, file, spool, labels)
+            return await asyncio.to_thread(_import, catalogue, file, spool, labels, largest)
 
     @routes.get("/export")
     def export_(request: Request, min_reward: float | None = None, max_reward: float | None = None) -> Response:
@@ -98,10 +100,14 @@ def count(catalogue: Catalogue) -> dict[str, int]:
     }
 
 
-def _import(catalogue: Catalogue, file: IO[bytes], spool: IO[bytes], labels: Labels) -> dict[str, int]:
+def _too_large(limit: int) -> str:
+    return f"The file is over the limit of {limit / 1e9:g} GB (EVOMESH_MAX_IMPORT_GB). Import it in parts."
+
+
+def _import(catalogue: Catalogue, file: IO[bytes], spool: IO[bytes], labels: Labels, largest: int) -> dict[str, int]:
     rows = 0
     with gzip.open(spool, "wb", compresslevel=1) as checked:
-        for trajectory in read_trajectories(file, labels):
+        for trajectory in read_trajectories(file, labels, largest):
             checked.write(f"{trajectory.id} ".encode() + as_line(trajectory))
             rows += 1
     spool.seek(0)

@@ -25,6 +25,7 @@ def accepted(run: Run) -> dict[str, Any]:
 def row(run: Run) -> dict[str, Any]:
     latest, fitness = run.metrics or {}, (run.result or {}).get("fitness_metrics", {})
     return {
+        "number": run.number,
         "id": run.id,
         "run_id": run.run_id,
         "status": run.status,
@@ -38,6 +39,7 @@ def row(run: Run) -> dict[str, Any]:
         "device": run.device,
         "current_epoch": run.step,
         "total_epochs": total_steps(run),
+        "files_left": run.files_left or "all",
         "checkpoint_path": run.checkpoint,
         "metrics": latest,
         "mean_reward": fitness.get("avg_reward", latest.get("mean_reward")),
@@ -60,6 +62,8 @@ def _phase(run: Run) -> str | None:
     if run.awaited:
         deadline = run.awaited_since + timedelta(seconds=run.config["runner_wait"])
         return f"waiting for a runner of {run.awaited}, until {deadline:%Y-%m-%d %H:%M:%S} UTC"
+    if run.unfit:
+        return f"waiting for a worker that fits. {run.unfit}"
     return str(run.phase) if run.worker else "waiting for a worker"
 
 

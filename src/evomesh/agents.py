@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 from evomesh.errors import Invalid, NotFound
 from evomesh.events.evolution import EvolutionRequested, check_training
 from evomesh.names import EnvironmentName, ModelName, PopulationId
-from evomesh.runtime.bodies import json_object
+from evomesh.runtime.bodies import described, json_object
 from evomesh.validation import Strict, shorten, validate
 
 _Body = Annotated[dict[str, Any], Depends(json_object)]
@@ -61,7 +61,7 @@ def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
             return await ask(method, validate(AgentsQuery, given))
 
     def order(path: str, method: str, model: type[BaseModel]) -> None:
-        @routes.post(path, name=method)
+        @routes.post(path, name=method, openapi_extra=described(model))
         async def answer(body: _Body) -> Any:
             return await ask(method, validate(model, body))
 

@@ -12,12 +12,22 @@ class Invalid(EvomeshError):
     status = 422
 
 
+class TooLarge(Invalid):
+    status = 413
+
+
 class NotFound(EvomeshError):
     status = 404
 
 
 class Conflict(EvomeshError):
     status = 409
+
+
+class Full(Conflict):
+    """There is no room now. An event that meets this is rejected, and can be replayed."""
+
+    status = 429
 
 
 class Unavailable(EvomeshError):
@@ -32,4 +42,4 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except Invalid as error:
-        raise Invalid(f"{place}: {error}") from error
+        raise type(error)(f"{place}: {error}") from error

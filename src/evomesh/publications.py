@@ -1,5 +1,6 @@
 """What the coordinator and the publisher say to each other about publications."""
 
+from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
@@ -60,6 +61,13 @@ class ChampionOrder(BaseModel):
     base_model: str | None
     champion: str | None  # a run
     gate: Gate | None
+
+
+class Completions(BaseModel):
+    """Asks for the runs that were completed in this time and are to be published, the earliest first."""
+
+    after: datetime
+    until: datetime
 
 
 class JobRef(BaseModel):

@@ -17,7 +17,7 @@ PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens") 
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}
 
 _Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
-_HORIZON, _APO_ROUNDS = 10, 3
+_HORIZON, _APO_ROUNDS, _MOST_EPISODES = 10, 3, 16_384
 # Settings that only some algorithms read. Changing one for another algorithm is a mistake.
 _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
@@ -51,6 +51,15 @@ class Recipe(Strict):
     )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."
+    )
+    deadline: float = Field(
+        default=604_800.0,
+        gt=0,
+        le=10**9,
+        description="Seconds from its acceptance, while the mesh is up, until the run fails.",
+    )
+    device: Literal["cpu", "cuda"] | None = Field(
+        default=None, description="Only a worker with this. By default a GPU first."
     )
 
     mix: Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e6)]], Field(max_length=32)] | None = Field(
@@ -154,6 +163,10 @@ class Recipe(Strict):
             raise ValueError(f"group_size: {self.algorithm} compares a task's episodes, so it needs 2 or more")
         if self.algorithm in RL and self.batch_size * self.group_size < 2:
             raise ValueError(f"batch_size: {self.algorithm} compares a step's episodes, so it needs 2 or more")
+        if self.batch_size * self.group_size > _MOST_EPISODES:
+            raise ValueError(
+                f"batch_size: a step may have {_MOST_EPISODES:,} episodes, which is batch_size times group_size"
+            )
         if not (self.steps or self.resume_run):
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
         if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):

@@ -25,6 +25,7 @@ class RunRef(Strict):
 class JobsQuery(Strict):
     status: RunState | None = None
     limit: int = Field(default=50, ge=1, le=1000)
+    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the last run of the page before
 
 
 class Match(Strict):
@@ -36,9 +37,17 @@ class Match(Strict):
 
 
 class Release(Strict):
-    """Says that nobody needs these members' checkpoints any more."""
+    """Runs whose files may go: the controller says so of members' checkpoints, and is asked about old runs."""
 
     run_ids: list[RunId]
+
+
+class Clearing(Strict):
+    """Asks to delete the files of old runs."""
+
+    older_than_days: float = Field(default=0, ge=0, le=100_000)
+    budget_gb: float | None = Field(default=None, ge=0, le=10**9)
+    dry_run: bool = False
 
 
 class Ancestor(BaseModel):
@@ -104,6 +113,7 @@ class RunRecord(BaseModel):
     ancestry: list[Ancestor]  # the oldest first
     model_was_named: bool  # or inherited, and not left to the worker
     checkpoint: str | None
+    files_left: str | None = None  # after a clean-up: `model` or `none`
     result: dict[str, Any] | None  # the payload of train.completed
     error_message: str | None
     completed_at: datetime | None

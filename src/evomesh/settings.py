@@ -52,6 +52,25 @@ def _project_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/rest/v1")
 
 
+def _bucket(url: str) -> str:
+    if not re.fullmatch(r"s3://[\w.-]+(/\S*)?", url := url.strip(), re.ASCII):
+        raise ValueError("must be like s3://bucket/prefix. Unset it for a folder under EVOMESH_HOME")
+    return url
+
+
+def _fits_a_header(token: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", text := token.get_secret_value().strip()):
+        raise ValueError("must be ASCII without spaces")
+    return SecretStr(text)
+
+
+def _words(given: Any) -> Any:
+    return re.findall(r"[^\s,\[\]\"']+", given) if isinstance(given, str) else given
+
+
+_Bucket = Annotated[str, AfterValidator(_bucket)]
+_Token = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+_Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
 _SUPABASE_KEYS = "SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"
 _SupabaseUrl = Annotated[str, AfterValidator(_project_url)]
 _Folder = Annotated[Path, AfterValidator(expand)]
@@ -69,6 +88,14 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(extra="ignore", env_ignore_empty=True, frozen=True)
 
     nats_url: str | None = Field(default=None, alias="NATS_URL")
+    nats_token: SecretStr | None = Field(default=None, alias="NATS_TOKEN")
+    nats_user: str | None = Field(default=None, alias="NATS_USER")
+    nats_password: SecretStr | None = Field(default=None, alias="NATS_PASSWORD")
+    nats_creds: _Folder | None = Field(default=None, alias="NATS_CREDS")
+    nats_ca: _Folder | None = Field(default=None, alias="NATS_CA")
+    nats_cert: _Folder | None = Field(default=None, alias="NATS_CERT")
+    nats_key: _Folder | None = Field(default=None, alias="NATS_KEY")
+    replicas: int | None = Field(default=None, ge=1, le=5, alias="EVOMESH_REPLICAS")
     url: str = Field(default=f"http://127.0.0.1:{PORTS['coordinator']}", alias="EVOMESH_URL")
     home: _Folder = Field(default=Path(".evomesh"), alias="EVOMESH_HOME")
     host: str = Field(default="127.0.0.1", alias="EVOMESH_HOST")
@@ -76,11 +103,29 @@ class Settings(BaseSettings):
     log_level: _Level = Field(default="INFO", alias="LOG_LEVEL")
     wire: Literal["envelope", "bare"] = Field(default="envelope", alias="EVOMESH_WIRE")
 
+    database_url: SecretStr | None = Field(default=None, alias="DATABASE_URL")
+    artifacts_url: _Bucket | None = Field(default=None, alias="EVOMESH_ARTIFACTS")
+    s3_endpoint: ServerUrl | None = Field(default=None, alias="AWS_ENDPOINT_URL")
+    s3_region: str | None = Field(default=None, pattern=r"^[A-Za-z0-9-]+$", alias="AWS_REGION")
+    s3_key_id: str | None = Field(default=None, alias="AWS_ACCESS_KEY_ID")
+    s3_secret: SecretStr | None = Field(default=None, alias="AWS_SECRET_ACCESS_KEY")
+    s3_session_token: SecretStr | None = Field(default=None, alias="AWS_SESSION_TOKEN")
+    disk_budget_gb: float | None = Field(default=None, gt=0, le=10**9, alias="EVOMESH_DISK_BUDGET_GB")
+
+    api_token: _Token | None = Field(default=None, alias="EVOMESH_API_TOKEN")
+    private_network: bool = Field(default=False, alias="EVOMESH_PRIVATE_NETWORK")
+    allowed_hosts: _Words = Field(default=[], alias="EVOMESH_ALLOWED_HOSTS")
+    allowed_models: _Words = Field(default=[], alias="EVOMESH_ALLOWED_MODELS")
+    max_queue: int = Field(default=20_000, ge=1, le=10**9, alias="EVOMESH_MAX_QUEUE")
+    max_import_gb: float = Field(default=10, gt=0, le=10**6, alias="EVOMESH_MAX_IMPORT_GB")
+
     base_model: ModelName | None = Field(default=None, alias="AGENTGYM_BASE_MODEL")
     model_aliases: dict[ModelName, _Folder] = Field(default={}, alias="EVOMESH_MODEL_ALIASES")
     model_servers: dict[ModelName, ModelServer] = Field(default={}, alias="EVOMESH_MODEL_SERVERS")
     started_is_request: bool = Field(default=True, alias="EVOMESH_STARTED_IS_REQUEST")
     lease_seconds: float = Field(default=15, ge=1, le=3600, alias="EVOMESH_LEASE_SECONDS")
+    drain_seconds: float = Field(default=8, ge=0, le=86_400, alias="EVOMESH_DRAIN_SECONDS")
+    worker_wait: float = Field(default=600, ge=0, le=10**8, alias="EVOMESH_WORKER_WAIT_SECONDS")
 
     plugins: _Folder | None = Field(default=None, alias="EVOMESH_PLUGINS")
     env_servers: Servers = Field(default={}, alias="EVOMESH_ENV_SERVERS")

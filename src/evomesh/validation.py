@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, TooLarge
 from evomesh.names import IN_WORDS
 
 M = TypeVar("M", bound=BaseModel)
@@ -50,6 +50,11 @@ def parse_json(data: bytes) -> Any:
 def sniff_encoding(data: bytes) -> str:
     """UTF-8, unless a byte order mark says that Windows saved the text as UTF-16."""
     return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def refuse_beyond(limit: float, size: int) -> None:
+    if size > limit:
+        raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
 
 
 def shorten(text: str, limit: int) -> str:

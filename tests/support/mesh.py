@@ -64,7 +64,11 @@ class Mesh:
 
     async def start(self, *roles, wait=True, **settings):
         for role in roles:
-            values = {"NATS_URL": self.broker.url, "EVOMESH_HOME": self.home} | self.settings | settings
+            values = (
+                {"NATS_URL": self.broker.url, "EVOMESH_HOME": self.home, "EVOMESH_DRAIN_SECONDS": 0}
+                | self.settings
+                | settings
+            )
             self.running[role] = Running(ROLES[role](Settings(**values)))
         for role in roles if wait else ():
             await self.running[role].wait_health(200)
@@ -78,8 +82,10 @@ class Mesh:
         )
         return response.raise_for_status().json()
 
-    async def command(self, *arguments):
-        return await asyncio.to_thread(evomesh, *arguments, EVOMESH_URL=self.coordinator.url, NATS_URL=self.broker.url)
+    async def command(self, *arguments, **settings):
+        return await asyncio.to_thread(
+            evomesh, *arguments, EVOMESH_URL=self.coordinator.url, NATS_URL=self.broker.url, **settings
+        )
 
     async def status(self, run_id):
         return (await self.coordinator.http.get(f"/agentgym/train/status/{run_id}")).json()

@@ -13,6 +13,7 @@ from evomesh.cli.client import Client
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.environments.task_files.layout import Options
 from evomesh.sdk.runner import Runner
+from evomesh.settings import Settings
 from tests.support.broker import until
 from tests.support.web import website
 
@@ -38,8 +39,9 @@ class Runners:
 
     async def serve(self, agent, concurrency=32, drain=0):
         url, stopping = self._mesh.coordinator.url, asyncio.Event()
-        await (register := partial(asyncio.to_thread, agent.register, Client(url)))()
-        runner = Runner(agent.name, agent.play, url, self._mesh.broker.url, concurrency, register)
+        settings = Settings(**self._mesh.settings, EVOMESH_URL=url, NATS_URL=self._mesh.broker.url)
+        await (register := partial(asyncio.to_thread, agent.register, Client(settings)))()
+        runner = Runner(agent.name, agent.play, url, settings, concurrency, register)
         self._running.append(
             one := SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))
         )

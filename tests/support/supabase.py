@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import httpx2
 import pytest
@@ -51,6 +52,11 @@ class Postgres:
 
     def url(self, database):
         return f"postgres://postgres@127.0.0.1:{self.port}/{database}"
+
+    def fresh(self):
+        """The address of a new database."""
+        self.run(f"create database {(name := f'test_{uuid4().hex}')}")
+        return self.url(name)
 
     def run(self, sql, database="postgres"):
         command = [self.programs / "psql", "-XAtq", "-v", "ON_ERROR_STOP=1", self.url(database)]

@@ -3,7 +3,9 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, DateTime, Float, ForeignKey, Integer, String, Text
+from sqlalchemy import JSON, Boolean, Column, DateTime, Float, ForeignKey, Text
+
+from evomesh.storage.columns import Int64, Str
 
 revision = "2"
 down_revision = "1"
@@ -17,20 +19,20 @@ def upgrade() -> None:
     op.drop_table("controller_launches")  # their runs go on, and compete as anyone's do
 
     def table(name: str, *columns: Column[Any]) -> None:
-        agent = Column("agent", Integer, ForeignKey("controller_agents.number"), nullable=False, index=True)
-        op.create_table(f"controller_{name}", Column("number", Integer, primary_key=True), agent, *columns)
+        agent = Column("agent", Int64, ForeignKey("controller_agents.number"), nullable=False, index=True)
+        op.create_table(f"controller_{name}", Column("number", Int64, primary_key=True), agent, *columns)
 
     op.create_table(
         "controller_agents",
-        Column("number", Integer, primary_key=True),
-        *(Column(name, String, nullable=False) for name in ("environment", "base_model")),
+        Column("number", Int64, primary_key=True),
+        *(Column(name, Str, nullable=False) for name in ("environment", "base_model")),
         Column("training", JSON, nullable=False),
         *(Column(name, Float) for name in ("target", "every")),
         *(Column(name, time) for name in ("next_check_at", "judged_from", "rested_from", "move_not_before")),
-        Column("champion", Integer),
+        Column("champion", Int64),
         Column("launched_at", time, nullable=False),
-        Column("fruitless", Integer, nullable=False),
-        *(Column(name, String) for name in ("move", "move_reason")),
+        Column("fruitless", Int64, nullable=False),
+        *(Column(name, Str) for name in ("move", "move_reason")),
         Column("move_problem", Text),
         Column("repository", JSON),
     )
@@ -38,65 +40,65 @@ def upgrade() -> None:
     table(
         "fitness",
         Column("fitness", Float),
-        Column("source", String, nullable=False),
-        Column("key", String, unique=True),
+        Column("source", Str, nullable=False),
+        Column("key", Str, unique=True),
         Column("reported_at", time, nullable=False),
     )
     op.create_index("ix_controller_fitness_time", "controller_fitness", ["agent", "reported_at"])
     op.create_table(
         "controller_constellations",
-        Column("agent", Integer, ForeignKey("controller_agents.number"), primary_key=True),
-        Column("id", String, primary_key=True),
-        Column("run_id", String, index=True),
+        Column("agent", Int64, ForeignKey("controller_agents.number"), primary_key=True),
+        Column("id", Str, primary_key=True),
+        Column("run_id", Str, index=True),
     )
     table(
         "decisions",
-        *(Column(name, String, nullable=False) for name in ("action", "reason")),
+        *(Column(name, Str, nullable=False) for name in ("action", "reason")),
         Column("explanation", Text, nullable=False),
         Column("numbers", JSON, nullable=False),
-        Column("run_id", String),
+        Column("run_id", Str),
         Column("decided_at", time, nullable=False),
     )
     table(
         "launches",
-        Column("run_id", String, nullable=False, unique=True),
-        Column("kind", String, nullable=False),
+        Column("run_id", Str, nullable=False, unique=True),
+        Column("kind", Str, nullable=False),
         Column("request", JSON, nullable=False),
-        Column("correlation_id", String),
+        Column("correlation_id", Str),
         Column("sent_at", time, nullable=False),
-        Column("outcome", String, index=True),
+        Column("outcome", Str, index=True),
         Column("error", Text),
         Column("unwanted", Boolean, nullable=False),
-        Column("population", Integer, index=True),
-        *(Column(name, Integer) for name in ("generation", "slot")),
+        Column("population", Int64, index=True),
+        *(Column(name, Int64) for name in ("generation", "slot")),
         Column("genes", JSON),
         Column("fitness", Float),
         Column("spare", Boolean, index=True),
     )
     table(
         "contests",
-        Column("run_id", String, nullable=False, unique=True),
+        Column("run_id", Str, nullable=False, unique=True),
         Column("recipe", JSON, nullable=False),
-        Column("status", String, nullable=False, index=True),
-        Column("incumbent", Integer),
-        *(Column(name, String) for name in ("correlation_id", "defence")),
+        Column("status", Str, nullable=False, index=True),
+        Column("incumbent", Int64),
+        *(Column(name, Str) for name in ("correlation_id", "defence")),
         Column("gate", JSON),
         Column("decided_at", time),
     )
     table(
         "populations",
-        Column("population_id", String, nullable=False, unique=True),
+        Column("population_id", Str, nullable=False, unique=True),
         *(Column(name, JSON, nullable=False) for name in ("request", "config")),
-        Column("status", String, nullable=False, index=True),
+        Column("status", Str, nullable=False, index=True),
         Column("reason", Text),
-        *(Column(name, String) for name in ("correlation_id", "from_run", "best_run", "final_run")),
-        *(Column(name, Integer, nullable=False) for name in ("generation", "improved_in")),
+        *(Column(name, Str) for name in ("correlation_id", "from_run", "best_run", "final_run")),
+        *(Column(name, Int64, nullable=False) for name in ("generation", "improved_in")),
         Column("best_fitness", Float),
         Column("result", JSON),
         *(Column(name, time, nullable=False) for name in ("created_at", "updated_at")),
     )
     op.create_table(
-        "controller_rumours", Column("number", Integer, primary_key=True), Column("run_id", String, nullable=False)
+        "controller_rumours", Column("number", Int64, primary_key=True), Column("run_id", Str, nullable=False)
     )
     op.execute(
         "INSERT INTO controller_agents (environment, base_model, training, launched_at, fruitless) "

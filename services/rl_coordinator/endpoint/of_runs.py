@@ -15,6 +15,7 @@ from evomesh.errors import Conflict, Unavailable
 from evomesh.events.topics import CONTROLLER
 from evomesh.messaging.rpc import call
 from evomesh.recipe import Recipe
+from evomesh.runtime.bodies import described
 from evomesh.runtime.service import Service
 from evomesh.validation import shorten
 from rl_coordinator import lineage, runs
@@ -51,7 +52,7 @@ def router(service: Service, idle_worker: Callable[[], str | None]) -> APIRouter
         run = await run_named(request.model)
         if not (run.setup or run.revision or lineage.weights_of(run)):
             raise Conflict(f"Run {run.run_id} is {run.status}, and has not loaded its model.")
-        if run.step and not run.checkpoint:
+        if run.files_left or (run.step and not run.checkpoint):
             raise Conflict(f"Run {run.run_id} has no checkpoint any more.")
         recipe, name = runs.settled_recipe(run), uuid4().hex
         model = Served(
@@ -72,7 +73,7 @@ def router(service: Service, idle_worker: Callable[[], str | None]) -> APIRouter
             raise Unavailable(_BUSY) from error
         return found.model_copy(update={"model": run.run_id})
 
-    @routes.post("/chat/completions")
+    @routes.post("/chat/completions", openapi_extra=described(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         """`model` is a run's id, or an environment's name for its champion."""
         return (await complete(request, answer))[1]

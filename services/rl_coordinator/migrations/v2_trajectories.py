@@ -1,7 +1,9 @@
 """The catalogue of trajectories, and their publications."""
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, DateTime, Float, ForeignKey, Integer, String
+from sqlalchemy import JSON, Boolean, Column, DateTime, Float, ForeignKey
+
+from evomesh.storage.columns import Int64, Str
 
 revision = "2"
 down_revision = "1"
@@ -11,27 +13,27 @@ def upgrade() -> None:
     time = DateTime(timezone=True)
     op.create_table(
         "coordinator_publications",
-        Column("number", Integer, primary_key=True),
-        Column("id", String, nullable=False, unique=True),
-        *(Column(name, String) for name in ("dataset_id", "repo_url")),
+        Column("number", Int64, primary_key=True),
+        Column("id", Str, nullable=False, unique=True),
+        *(Column(name, Str) for name in ("dataset_id", "repo_url")),
         *(Column(name, JSON, nullable=False) for name in ("facts", "borrowed")),
         Column("unrecorded", Boolean, index=True),
         Column("created_at", time, nullable=False),
     )
     op.create_table(
         "coordinator_trajectories",
-        Column("number", Integer, primary_key=True),
-        Column("id", String, nullable=False, unique=True),
-        Column("session_id", String, nullable=False, index=True),
-        *(Column(name, String, index=True) for name in ("run_id", "shard")),
-        *(Column(name, String) for name in ("environment", "task_type")),
-        *(Column(name, String, nullable=False) for name in ("split", "prompt", "siblings")),
+        Column("number", Int64, primary_key=True),
+        Column("id", Str, nullable=False, unique=True),
+        Column("session_id", Str, nullable=False, index=True),
+        *(Column(name, Str, index=True) for name in ("run_id", "shard")),
+        *(Column(name, Str) for name in ("environment", "task_type")),
+        *(Column(name, Str, nullable=False) for name in ("split", "prompt", "siblings")),
         Column("reward", Float),
         Column("success", Boolean),
         Column("usable", Boolean, nullable=False),
-        Column("position", Integer),
-        *(Column(name, Integer, nullable=False) for name in ("size", "event_count")),
-        Column("publication", Integer, ForeignKey("coordinator_publications.number")),
+        Column("position", Int64),
+        *(Column(name, Int64, nullable=False) for name in ("size", "event_count")),
+        Column("publication", Int64, ForeignKey("coordinator_publications.number")),
         Column("unrecorded", Boolean, index=True),
         *(Column(name, time, nullable=False) for name in ("created_at", "updated_at")),
     )
@@ -39,8 +41,8 @@ def upgrade() -> None:
     op.create_index("ix_coordinator_trajectories_siblings", "coordinator_trajectories", ["siblings", "reward"])
     op.create_table(
         "coordinator_session_events",
-        Column("number", Integer, primary_key=True),
-        Column("trajectory", Integer, ForeignKey("coordinator_trajectories.number"), nullable=False, index=True),
-        Column("key", String, nullable=False),
+        Column("number", Int64, primary_key=True),
+        Column("trajectory", Int64, ForeignKey("coordinator_trajectories.number"), nullable=False, index=True),
+        Column("key", Str, nullable=False),
         Column("event", JSON, nullable=False),
     )

@@ -53,7 +53,7 @@ class Recorder:
             client.jetstream(timeout=5),
             {k: v for k, v in self._problems.items() if k == "rows"},
         )
-        routes = await ensure_streams(jetstream)
+        routes = await ensure_streams(jetstream, 1)
         routes = {subject: routes[subject] for subject in routes if not issubclass(TOPICS[subject].model, Observation)}
         for subject, route in routes.items():
             await ensure_consumer(jetstream, consumer_name("supabase", subject), route, None)

@@ -65,7 +65,7 @@ class Desk:
         self._runners: dict[tuple[str, str], float] = {}  # by agent and runner
         self._clocks: dict[Key, _Clock] = {}
         self._ended = asyncio.Event()
-        self.queue = Queue(service.bus, service.database, self.present)
+        self.queue = Queue(service, self.present)
         self._offers = service.chore(self.queue.offer, every=TICK_SECONDS)
         self._watchdog = service.chore(self._watch, every=TICK_SECONDS)
         service.chore(self._prune, every=3600)

@@ -13,9 +13,9 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 
 from evomesh.clock import now
 from evomesh.errors import Unavailable
-from evomesh.messaging.bus import NATS_ERRORS, Bus
+from evomesh.messaging.bus import NATS_ERRORS, replicas
 from evomesh.rollouts import STREAM, SUBJECTS, WAITING, Offer, queue_of
-from evomesh.storage.database import Database
+from evomesh.runtime.service import Service
 from rl_coordinator.tables import rollouts
 
 _PAGE, _CHECK_SECONDS, _ACK_WAIT_SECONDS, _MAX_AGE_SECONDS = 200, 3, 5, 86_400
@@ -25,8 +25,13 @@ _WAITING = _r.status.in_(WAITING)
 
 
 class Queue:
-    def __init__(self, bus: Bus, database: Database, present: Callable[[], Collection[str]]) -> None:
-        self._bus, self._database, self._present = bus, database, present
+    def __init__(self, service: Service, present: Callable[[], Collection[str]]) -> None:
+        self._bus, self._database, self._settings, self._present = (
+            service.bus,
+            service.database,
+            service.settings,
+            present,
+        )
         self._checked_at: dict[str, float] = {}
         self.problem: str | None = None
 
@@ -52,7 +57,7 @@ class Queue:
         try:
             info = await jetstream.consumer_info(STREAM, queue_of(agent))
         except NotFoundError:
-            info = await _create(jetstream, agent)
+            info = await _create(jetstream, agent, replicas(self._bus.client, self._settings))
         # A runner acknowledges an offer only after its claim, so with none left, what still waits has lost its own.
         if not (info.num_pending or info.num_ack_pending):
             lost = update(rollouts).where(_WAITING, _r.agent == agent, _r.offered).values(offered=False)
@@ -60,11 +65,11 @@ class Queue:
         self._checked_at[agent] = time.monotonic()
 
 
-async def _create(jetstream: JetStreamContext, agent: str) -> Any:
+async def _create(jetstream: JetStreamContext, agent: str, copies: int) -> Any:
     try:
         await jetstream.stream_info(STREAM)
     except NotFoundError:
-        kind = {"retention": RetentionPolicy.WORK_QUEUE, "max_age": _MAX_AGE_SECONDS}
+        kind = {"retention": RetentionPolicy.WORK_QUEUE, "max_age": _MAX_AGE_SECONDS, "num_replicas": copies}
         await jetstream.add_stream(StreamConfig(STREAM, subjects=[f"{SUBJECTS}.*"]).evolve(**kind))
     name = queue_of(agent)
     config = ConsumerConfig(

@@ -29,7 +29,9 @@ def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
                 run,
                 f"No runner of {awaited} was there for {wait:g} s (runner_wait). Start one with `evomesh runner`.",
             )
-        elif run.worker and attempts.next_free(tx.sql, present):  # else it keeps the episodes that it has
+        elif run.worker and attempts.next_free(
+            tx.sql, lambda _, agents: set(agents) <= set(present)
+        ):  # else it keeps the episodes that it has
             attempts.hand_back(tx, Attempt(run_id=run.run_id, attempt=run.attempt))
             freed = True
     return freed

@@ -71,7 +71,7 @@ def follow(settings: Settings, ranks: Ranks) -> NoReturn:
 class _Attempt:
     def __init__(self, grant: Grant, settings: Settings, ranks: Ranks, link: Link) -> None:
         self._grant, self._settings, self._ranks, self._link = grant, settings, ranks, link
-        self._artifacts = Artifacts(settings.home)
+        self._artifacts = Artifacts.of(settings)
         self._folder = attempt_folder(grant.run_uuid, grant.attempt)
 
     def run(self) -> None:

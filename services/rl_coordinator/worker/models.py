@@ -14,7 +14,13 @@ def outside_model(settings: Settings, name: str) -> OutsideModel | None:
 
 
 def load_base(
-    settings: Settings, name: str, revision: str | None, recipe: Recipe, pulse: Callable[[], None]
+    settings: Settings,
+    name: str,
+    revision: str | None,
+    recipe: Recipe,
+    pulse: Callable[[], None],
+    *,
+    weights: bool = True,
 ) -> BaseModelFiles:
     if name in settings.model_servers:
         raise Invalid(
@@ -22,4 +28,4 @@ def load_base(
             "apo, and criticise."
         )
     token = settings.hf_token.get_secret_value() if settings.hf_token else None
-    return obtain(name, revision, recipe, settings.model_aliases, token, pulse)
+    return obtain(name, revision, recipe, settings.model_aliases, token, pulse, weights=weights)

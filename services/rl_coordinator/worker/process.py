@@ -24,7 +24,7 @@ from evomesh.runtime.process import Process
 from evomesh.settings import Settings
 from evomesh.tasks import Job, in_thread, wait_at_most
 from evomesh.training import hardware
-from evomesh.training.base_models import default_model
+from evomesh.training.base_models import TooBig, default_model
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.sampling import Diverged
 from evomesh.validation import Strict, shorten
@@ -37,17 +37,21 @@ from rl_coordinator.protocol import (
     Grant,
     Heartbeat,
     Progress,
+    Proposal,
     Relayed,
     Stop,
+    Unfit,
 )
 from rl_coordinator.worker.attempt import Link, lead
 from rl_coordinator.worker.exchange import Exchange
+from rl_coordinator.worker.fit import Fit
 from rl_coordinator.worker.showroom import Showroom
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
 _CLOSING_SECONDS = 2
+_WORTH_FINISHING = ("training", "warming", "testing", "collecting")  # phases that end in a record
 _LOGGED = ("success_rate", "loss")
 
 
@@ -61,6 +65,7 @@ class _Link(Link):
     def __init__(self, record: Callable[[Progress], Awaitable[None]], runners: Exchange) -> None:
         self.revoked, self.runners = threading.Event(), runners
         self.trouble: str | None = None
+        self.leaving = False  # the next checkpoint is its last
         self._record, self._loop = record, asyncio.get_running_loop()
 
     def pulse(self) -> None:
@@ -77,6 +82,8 @@ class _Link(Link):
             raise _Revoked from error
         except EvomeshError as error:  # another worker may do better
             raise Unavailable(str(error)) from error
+        if self.leaving:
+            raise _Revoked
 
 
 class Worker(Process):
@@ -86,14 +93,14 @@ class Worker(Process):
         self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
         self._default_model = settings.base_model or default_model()
         self._offered = asyncio.Event()
-        self._stopping = False
+        self._stopping, self._fit = False, Fit(settings)
         self._grant: Grant | None = None
         self._link: _Link | None = None
         self._idle = asyncio.Event()
-        self._responder = Responder(WORKERS)
+        self._responder = Responder(WORKERS, self.redactor.clean)
         self._responder.add("offer", Strict, self._offer)
         self._address, self._showroom = uuid4().hex, Showroom(settings)
-        self._own_responder = Responder(worker_at(self._address))
+        self._own_responder = Responder(worker_at(self._address), self.redactor.clean)
         self._own_responder.add("answer", AgentCall, self._answer)
         self._own_responder.add("chat", ChatCall, self._showroom.answer)
         self.jobs += [self._work, self._showroom.run]
@@ -124,9 +131,12 @@ class Worker(Process):
 
     async def stop(self) -> None:
         self._stopping = True
-        if self._grant:
+        if (grant := self._grant) and self._link:
+            self._link.leaving = True
+            if self._link.phase.startswith(_WORTH_FINISHING):
+                await wait_at_most(self._idle, self.settings.drain_seconds)
             with suppress(EvomeshError):  # then the lease runs out instead
-                attempt = Attempt(run_id=self._grant.run_id, attempt=self._grant.attempt)
+                attempt = Attempt(run_id=grant.run_id, attempt=grant.attempt)
                 await call(self.bus, COORDINATOR, "hand_back", attempt, timeout=2)
         if self._link:
             self._link.revoked.set()
@@ -140,7 +150,12 @@ class Worker(Process):
                 method, reason = trouble
                 with suppress(EvomeshError):  # then the lease runs out instead
                     await self._tell(
-                        method, Stop(run_id=grant.run_id, attempt=grant.attempt, reason=shorten(reason, 2000))
+                        method,
+                        Stop(
+                            run_id=grant.run_id,
+                            attempt=grant.attempt,
+                            reason=shorten(self.redactor.clean(reason), 2000),
+                        ),
                     )
             self._grant = None
             gc.collect()
@@ -153,13 +168,31 @@ class Worker(Process):
             address=self._address,
             device=hardware.device().type,
             default_model=self._default_model,
+            fits=[],
         )
         while True:
             self._offered.clear()
             with suppress(EvomeshError):
-                if not self._stopping and (granted := await call(self.bus, COORDINATOR, "claim", claim)):
-                    return Grant.model_validate(granted)
+                given = None if self._stopping else await call(self.bus, COORDINATOR, "claim", claim)
+                claim.fits, claim.unfit = [], None
+                if given and "attempt" in given:
+                    return Grant.model_validate(given)
+                if given:
+                    claim.unfit = await self._obstacle(proposal := Proposal.model_validate(given))
+                    claim.fits = [] if claim.unfit else [proposal.run_id]
+                    continue
             await wait_at_most(self._offered, _POLL_SECONDS)
+
+    async def _obstacle(self, proposal: Proposal) -> Unfit | None:
+        try:
+            await self._showroom.close()  # its memory counts as free
+            unfit = await in_thread(partial(self._fit.obstacle, proposal))
+        finally:
+            self._showroom.open()
+        if unfit:
+            unfit.reason = shorten(self.redactor.clean(unfit.reason), 2000)
+            log.info("Run %s does not fit here: %s", proposal.run_id, unfit.reason)
+        return unfit
 
     async def _attempt(self, grant: Grant) -> tuple[str, str] | None:
         """Returns what to tell the coordinator, and why, if the attempt went wrong."""
@@ -171,7 +204,8 @@ class Worker(Process):
             await in_thread(partial(lead, grant, self.settings, self._ranks, link))
         except _Revoked:
             log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
-        except Unavailable as error:
+        except (Unavailable, TooBig) as error:
+            self._fit.fitted.clear()  # memory may have run short since it was checked
             return "stumble", str(error)
         except EvomeshError as error:
             log.warning("Run %s fails: %s", grant.run_id, error)
@@ -199,7 +233,7 @@ class Worker(Process):
                 log.debug("No heartbeat: %s", error)
 
     async def _record(self, progress: Progress) -> None:
-        batch = progress.batch
+        batch, progress.warnings = progress.batch, self.redactor.clean(progress.warnings)
         await self._tell("complete" if batch.kind == "final" else "progress", progress)
         self._episodes.labels(batch.split).inc(batch.episodes)
         self._steps.inc(batch.kind == "step")

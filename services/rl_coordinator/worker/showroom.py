@@ -105,9 +105,7 @@ class Showroom:
             hardware.tune_process()
             base = load_base(self._settings, model.base_model, model.revision, model.recipe, self._pulse)
             try:
-                with (
-                    Artifacts(self._settings.home).reading(model.weights) if model.weights else nullcontext() as weights
-                ):
+                with Artifacts.of(self._settings).reading(model.weights) if model.weights else nullcontext() as weights:
                     self._shown = model, Policy(base, model.recipe, weights)
             except FileNotFoundError as error:
                 raise Unavailable("The run's checkpoint has just been replaced. Ask again.") from error

@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
 
 def watch(arguments: Namespace, settings: Settings) -> None:
     """have an agent's champion tested at intervals, and retrained when it stalls"""
-    client, training = Client(settings.url), given(arguments, TRAINING_FLAGS)
+    client, training = Client(settings), given(arguments, TRAINING_FLAGS)
     own = given(arguments, ("every", "target")) | ({"training": training} if training else {})
     if arguments.environment is None:
         if own or arguments.stop:
@@ -53,7 +53,7 @@ def watch(arguments: Namespace, settings: Settings) -> None:
 
 def champions(arguments: Namespace, settings: Settings) -> None:
     """list the champions, the newest first, or roll one back"""
-    client, agent = Client(settings.url), given(arguments, ("environment", "base_model"))
+    client, agent = Client(settings), given(arguments, ("environment", "base_model"))
     if arguments.to_base and not arguments.rollback:
         raise Invalid("--to-base goes with --rollback.")
     if arguments.rollback:
@@ -77,9 +77,7 @@ def champions(arguments: Namespace, settings: Settings) -> None:
 
 def decisions(arguments: Namespace, settings: Settings) -> None:
     """list what the controller has decided and why, the newest first"""
-    listing = Client(settings.url).get(
-        "/agentgym/decisions", **given(arguments, ("environment", "base_model", "limit"))
-    )
+    listing = Client(settings).get("/agentgym/decisions", **given(arguments, ("environment", "base_model", "limit")))
     if arguments.json:
         return print_json(listing)
     if not listing["decisions"]:

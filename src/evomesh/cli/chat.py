@@ -23,7 +23,7 @@ def register(commands: Commands) -> None:
 
 def chat(arguments: Namespace, settings: Settings) -> None:
     """talk to a run's model, or to a champion"""
-    client, messages = Client(settings.url), [said("system", arguments.system)] if arguments.system else []
+    client, messages = Client(settings), [said("system", arguments.system)] if arguments.system else []
     options = {"model": arguments.run, "temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
     for line in [arguments.message] if arguments.message is not None else _lines():
         messages.append(said("user", line))

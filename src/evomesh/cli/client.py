@@ -10,17 +10,18 @@ import httpx2
 from pydantic_core import to_json
 
 from evomesh.errors import EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.settings import command_name
+from evomesh.settings import Settings, command_name
 
 _NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
 
 
 class Client:
-    def __init__(self, url: str) -> None:
-        self.url = url if "://" in url else f"http://{url}"
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.url = settings, settings.url if "://" in settings.url else f"http://{settings.url}"
+        headers = {"Authorization": f"Bearer {settings.api_token.get_secret_value()}"} if settings.api_token else {}
         try:
             local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
-            self._http = httpx2.Client(base_url=self.url, timeout=15, trust_env=not local)
+            self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=15, trust_env=not local)
         except (ValueError, httpx2.InvalidURL) as error:
             raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
 

@@ -31,7 +31,7 @@ def list_environments(arguments: Namespace, settings: Settings) -> None:
     """list the environments and scorers that a run can name"""
     listing: dict[str, Any] = {"environments": [], "worker_answered": False}
     with suppress(Unavailable):
-        listing = Client(settings.url).get("/agentgym/environments")
+        listing = Client(settings).get("/agentgym/environments")
     if not listing["worker_answered"]:
         say("No worker answers, so this is what one would have with the settings here.")
         local = Catalog(settings).offer().model_dump()
@@ -49,7 +49,7 @@ def check_environment(arguments: Namespace, settings: Settings) -> int:
     catalog, uploaded = Catalog(settings), None
     if arguments.name not in (entry.name for entry in catalog.offer().environments):
         with suppress(EvomeshError):  # then the check says that there is none
-            stored = Client(settings.url).download(f"/agentgym/tasks/{quote(arguments.name, safe='')}")
+            stored = Client(settings).download(f"/agentgym/tasks/{quote(arguments.name, safe='')}")
             uploaded = TaskSet.unpack(b"".join(stored))
     with redirect_stdout(stderr):  # a plug-in may print
         report = check(arguments.name, partial(catalog.load, arguments.name, uploaded), arguments.env_timeout)

@@ -51,11 +51,11 @@ def tail(arguments: Namespace, settings: Settings) -> None:
     """print events as they pass, until Ctrl-C"""
     subjects = {find_topic(subject).model.subject for subject in arguments.subjects} or TOPICS.keys()
     with suppress(KeyboardInterrupt):
-        asyncio.run(_tail(settings.broker_url, list(subjects), as_json=arguments.json))
+        asyncio.run(_tail(settings, list(subjects), as_json=arguments.json))
 
 
-async def _tail(url: str, subjects: list[str], *, as_json: bool) -> None:
-    await disconnect(await connect(url, "evomesh"))  # a wrong address is an error now; a later outage is sat out
+async def _tail(settings: Settings, subjects: list[str], *, as_json: bool) -> None:
+    await disconnect(await connect(settings, "evomesh"))  # a wrong address is an error now; a later outage is sat out
     messages: asyncio.Queue[Msg] = asyncio.Queue()
 
     async def subscribe(client: NatsClient) -> list[Job]:
@@ -69,7 +69,7 @@ async def _tail(url: str, subjects: list[str], *, as_json: bool) -> None:
         while True:
             _print_message(await messages.get(), as_json=as_json)
 
-    await race(show, lambda: Bus(url, "evomesh").run(subscribe))
+    await race(show, lambda: Bus(settings, "evomesh").run(subscribe))
 
 
 def _print_message(message: Msg, *, as_json: bool) -> None:
@@ -91,12 +91,12 @@ def send(arguments: Namespace, settings: Settings) -> None:
     body = envelope.model_dump(mode="json") if envelope else {"topic": arguments.subject, "payload": payload}
     if arguments.id is not None:
         body["id"] = arguments.id
-    _print_sent(arguments, Client(settings.url).post("/events/publish", body))
+    _print_sent(arguments, Client(settings).post("/events/publish", body))
 
 
 def rejected(arguments: Namespace, settings: Settings) -> None:
     """list rejected messages, the newest first"""
-    listing = Client(settings.url).get("/events/rejected", limit=arguments.limit)
+    listing = Client(settings).get("/events/rejected", limit=arguments.limit)
     for service in listing["unavailable"]:
         say(f"The {service} does not answer, so what it rejected is missing.")
     if arguments.json:
@@ -114,7 +114,7 @@ def replay(arguments: Namespace, settings: Settings) -> None:
     """send a rejected message again, as it was or mended"""
     payload = None if arguments.payload is None else parse_json(_read(arguments.payload))
     body = {"topic": arguments.subject, "payload": payload}
-    _print_sent(arguments, Client(settings.url).post(f"/events/rejected/{quote(arguments.id, safe='')}/replay", body))
+    _print_sent(arguments, Client(settings).post(f"/events/rejected/{quote(arguments.id, safe='')}/replay", body))
 
 
 def _read(argument: str) -> bytes:

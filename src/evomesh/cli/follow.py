@@ -58,6 +58,8 @@ def print_summary(status: Status) -> None:
         ("Error", status["error_message"]),
         ("Environment", status["environment"]),
         ("Base model", status["base_model"]),
+        ("Device", status["device"]),
+        ("Files", {"none": "deleted", "model": "deleted, but for the model"}.get(status["files_left"])),
         ("Weights from", config["from_run"]),
         ("Steps", status["total_epochs"] and steps),
         ("Success", _success(status)),

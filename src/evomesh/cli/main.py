@@ -5,7 +5,7 @@ import os
 import sys
 
 from evomesh import __version__
-from evomesh.cli import agents, chat, environments, events, populations, processes, publishing, runners, runs
+from evomesh.cli import agents, chat, environments, events, populations, processes, publishing, runners, runs, upkeep
 from evomesh.cli.output import say
 from evomesh.errors import EvomeshError, Invalid
 from evomesh.settings import command_name, load_settings
@@ -19,7 +19,7 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"evomesh {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (processes, runs, environments, runners, chat, agents, populations, publishing, events):
+    for module in (processes, runs, environments, runners, chat, agents, populations, publishing, events, upkeep):
         module.register(commands)
     return root
 

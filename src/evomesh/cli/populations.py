@@ -33,7 +33,7 @@ def register(commands: Commands) -> None:
 
 def evolve(arguments: Namespace, settings: Settings) -> int:
     """train a population whose settings evolve, then test and publish its winner"""
-    client = Client(settings.url)
+    client = Client(settings)
     request = given(arguments, ("environment", *_OWN)) | {"training": given(arguments, _SHARED)}
     accepted = client.post("/agentgym/populations", request)
     if arguments.detach:

@@ -70,13 +70,15 @@ def demo(arguments: Namespace, settings: Settings) -> int:
         wanted.print_tasks()
         return 0
     request = validate(TrainRequested, wanted.fields)
-    mesh = LocalMesh(settings.model_copy(update={"publish_to": "local"}), 1, arguments.port_offset, say)
-    client = Client(mesh.urls["coordinator"])
+    mesh = LocalMesh(
+        settings.model_copy(update={"publish_to": "local", "worker_wait": 0}), 1, arguments.port_offset, say
+    )
+    client = Client(mesh.settings)
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
     with (
         mesh.running(log_to_files=True, patience=arguments.patience_seconds),
-        wanted.provided_for(client, mesh.nats_url),
+        wanted.provided_for(client),
     ):
         say(f"Sending {request.subject} for run {run_id}.")
         client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})

@@ -51,7 +51,7 @@ def register(commands: Commands) -> None:
 
 def publish(arguments: Namespace, settings: Settings) -> None:
     """publish what the destination lacks of a run: after a failure, or on the Hub at last"""
-    client, job = Client(settings.url), str(uuid4())
+    client, job = Client(settings), str(uuid4())
     request = validate(PublishRequested, {"training_run_id": arguments.run, "override_gate": arguments.override_gate})
     client.post("/events/publish", {"id": job, "topic": request.subject, "payload": request.as_sent()})
     state: dict[str, Any] = {"status": "pending"}
@@ -78,7 +78,7 @@ def import_file(arguments: Namespace, settings: Settings) -> None:
         if arguments.dry_run:
             sys.stdout.buffer.writelines(encode(rows_in("rows", read_trajectories(file, labels)), "rows", "jsonl"))
             return None
-        counts = Client(settings.url).upload("/agentgym/trajectories/import", file, **labels.model_dump())
+        counts = Client(settings).upload("/agentgym/trajectories/import", file, **labels.model_dump())
     if arguments.json:
         return print_json(counts)
     return print("Of {rows:,} rows, {added:,} are new and {known:,} were there already.".format(**counts))
@@ -89,7 +89,7 @@ def export(arguments: Namespace, settings: Settings) -> None:
     target = Path(arguments.output)
     format = arguments.format or ("parquet" if target.suffix.lower() == ".parquet" else "jsonl")
     query = {name: getattr(arguments, name) for name in _FILTERS}
-    chunks = Client(settings.url).download("/agentgym/trajectories/export", format=format, **query)
+    chunks = Client(settings).download("/agentgym/trajectories/export", format=format, **query)
     if arguments.output == "-" and format == "parquet" and sys.stdout.isatty():
         raise Invalid("Parquet is no text. Give a file with --output.")
     with nullcontext(sys.stdout.buffer) if arguments.output == "-" else _created(target) as file:

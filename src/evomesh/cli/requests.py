@@ -26,6 +26,8 @@ EVAL_FLAGS = (
     "resources",
     "runner_wait",
     "seed",
+    "deadline",
+    "device",
     "worked_examples",
     "env_timeout",
     "horizon",
@@ -76,17 +78,17 @@ class Request:
             source.print_tasks()
 
     @contextmanager
-    def provided_for(self, client: Client, nats_url: str) -> Iterator[None]:
+    def provided_for(self, client: Client) -> Iterator[None]:
         if self._file:
             self._file.upload(client)
         if self._agent:
             self._agent.register(client)
-        with side_runner.running(self._agent, client, nats_url) if self._agent else nullcontext():
+        with side_runner.running(self._agent, client) if self._agent else nullcontext():
             yield
 
 
 def _is_agent(settings: Settings | None, name: str | None) -> bool:
     with suppress(EvomeshError):  # then a mistake in the file shows first
-        listed = Client(settings.url).get("/agentgym/environments")["environments"] if settings and name else []
+        listed = Client(settings).get("/agentgym/environments")["environments"] if settings and name else []
         return any((one["name"], one["kind"]) == (name, "agent") for one in listed)
     return False

@@ -59,7 +59,7 @@ def run(arguments: Namespace, settings: Settings) -> None:
         agent.print_tasks()
         return
     _start_logging(settings)
-    client, told = Client(settings.url), None
+    client, told = Client(settings), None
     while True:
         try:
             agent.register(client)
@@ -72,14 +72,14 @@ def run(arguments: Namespace, settings: Settings) -> None:
         f"Running {agent.name}, {arguments.concurrency} at a time. Train it with `{command_name()} train {agent.name}`."
     )
     register_again = partial(asyncio.to_thread, agent.register, client)
-    runner = Runner(agent.name, agent.play, client.url, settings.broker_url, arguments.concurrency, register_again)
+    runner = Runner(agent.name, agent.play, client.url, settings, arguments.concurrency, register_again)
     asyncio.run(_serve(runner, arguments.drain))
     _leave()
 
 
 def rollouts(arguments: Namespace, settings: Settings) -> None:
     """list the rollouts of outside agents, the newest first"""
-    client = Client(settings.url)
+    client = Client(settings)
     if arguments.id:
         return print_json(client.get(f"/agentgym/rollouts/{quote(arguments.id, safe='')}"))
     if arguments.run:

@@ -55,8 +55,8 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
     if arguments.dry_run:
         request.print_tasks()
         return 0
-    client = Client(settings.url)
-    with request.provided_for(client, settings.broker_url):
+    client = Client(settings)
+    with request.provided_for(client):
         accepted = client.start(request.fields)
         for warning in accepted["warnings"]:
             say(f"Warning: {warning}")
@@ -72,7 +72,7 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
 
 def list_runs(arguments: Namespace, settings: Settings) -> None:
     """list runs, the newest first"""
-    listing = Client(settings.url).get("/agentgym/train/jobs", status=arguments.status, limit=arguments.limit)
+    listing = Client(settings).get("/agentgym/train/jobs", status=arguments.status, limit=arguments.limit)
     if arguments.json:
         return print_json(listing)
     if not listing["jobs"]:
@@ -83,7 +83,7 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
 
 def show(arguments: Namespace, settings: Settings) -> int:
     """show a run or a population: its state, scores and publication"""
-    client = Client(settings.url)
+    client = Client(settings)
     if _is_population(client, arguments.run):
         return populations.show(client, arguments.run, wait=arguments.follow, as_json=arguments.json)
     if arguments.follow:
@@ -94,7 +94,7 @@ def show(arguments: Namespace, settings: Settings) -> int:
 
 def cancel(arguments: Namespace, settings: Settings) -> None:
     """cancel a run that is waiting or training, or a population with all its members"""
-    client, name = Client(settings.url), arguments.run
+    client, name = Client(settings), arguments.run
     if _is_population(client, name):
         return _print(
             arguments, client.post(f"{populations.path_of(name)}/cancel", {}), f"Population {name} is cancelled."

@@ -14,11 +14,16 @@ from evomesh.sdk.runner import Runner
 
 
 @contextmanager
-def running(agent: OwnAgent, client: Client, nats_url: str) -> Iterator[None]:
+def running(agent: OwnAgent, client: Client) -> Iterator[None]:
     logging.getLogger("evomesh.messaging").setLevel(logging.ERROR)  # the command says itself when the mesh is away
     loop, stopping = asyncio.new_event_loop(), asyncio.Event()
     runner = Runner(
-        agent.name, agent.play, client.url, nats_url, CONCURRENCY, partial(asyncio.to_thread, agent.register, client)
+        agent.name,
+        agent.play,
+        client.url,
+        client.settings,
+        CONCURRENCY,
+        partial(asyncio.to_thread, agent.register, client),
     )
     thread = threading.Thread(target=lambda: loop.run_until_complete(runner.serve(stopping, drain=0)), daemon=True)
     thread.start()

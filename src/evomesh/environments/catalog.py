@@ -1,6 +1,6 @@
 """The environments that a request can name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Literal
 
@@ -72,11 +72,23 @@ class Catalog:
             case ["server"]:
                 server = self._servers[name]
                 return OpenEnv(server) if server.dialect == "openenv" else AgentGym(server)
-        names = [entry.name for entry in entries]
+        raise self._unknown(name)
+
+    def require(self, environments: Iterable[str], scorers: Iterable[str]) -> None:
+        """Raises NotFound unless all are here. Nothing is loaded."""
+        for name in (name for name in environments if name not in BUILT_IN and name not in self._servers):
+            if name not in self._plugins.described("environments"):
+                raise self._unknown(name)
+        for name in (name for name in scorers if name not in (*SCORERS, NO_SCORER)):
+            if name not in (names := self.offer().scorers):
+                raise NotFound(f"There is no scorer named {name!r}. Name one of: {', '.join(names)}.")
+
+    def _unknown(self, name: str) -> NotFound:
+        names = [entry.name for entry in self.offer().environments]
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, names, n=1))
         if name == PMOVES:
             hint = " Set AGENTGYM_ENV_URL to its server."
-        raise NotFound(
+        return NotFound(
             f"There is no environment named {name!r}.{hint} Name one of: {', '.join(names)}; or uploaded tasks, "
             "or an agent whose runner has started once. "
             "The workers find more through EVOMESH_PLUGINS and EVOMESH_ENV_SERVERS."
@@ -85,6 +97,5 @@ class Catalog:
     def scorer(self, name: str) -> Scorer:
         if name in SCORERS:
             return SCORERS[name]
-        if name not in (names := self.offer().scorers):
-            raise NotFound(f"There is no scorer named {name!r}. Name one of: {', '.join(names)}.")
+        self.require((), [name])
         return self._plugins.scorer(name)

@@ -46,11 +46,18 @@ class LocalMesh:
             **{role: (role, port + port_offset) for role, port in PORTS.items() if role != "worker"},
             **{f"worker-{n + 1}": ("worker", PORTS["worker"] + port_offset + n) for n in range(workers)},
         }
-        self._children: list[Child] = []
+        self.children: dict[str, Child] = {}
         self._next_check = 0.0
         self.nats_url = settings.nats_url or f"nats://{_LOOPBACK}:{self._nats_port}"
         self.urls = {name: f"http://{_LOOPBACK}:{port}" for name, (_, port) in self._plan.items()}
         self.logs = settings.home / "logs"
+        if not settings.nats_url and (settings.nats_ca or settings.nats_cert or settings.nats_creds):
+            raise Invalid(
+                "NATS_CA, NATS_CERT and NATS_CREDS are for a broker of yours. Set NATS_URL too, or unset them."
+            )
+        self.settings = settings.model_copy(
+            update={"nats_url": self.nats_url, "url": self.urls["coordinator"]}
+        )  # for its clients
 
     @contextmanager
     def running(self, *, log_to_files: bool, patience: float | None = None) -> Iterator[None]:
@@ -76,17 +83,17 @@ class LocalMesh:
             if not self._settings.nats_url:
                 store = ["-js", "-sd", str(self._settings.home / "nats")]
                 command = [str(find_nats_server(self._say)), "-a", _LOOPBACK, "-p", str(self._nats_port), *store]
-                self._children.append(Child("broker", command, {}, self.logs / "broker.log"))
+                self.children["broker"] = Child("broker", command, {}, self.logs / "broker.log")
             for name, (_, port) in self._plan.items():
                 log = self.logs / f"{name}.log" if log_to_files else None
-                self._children.append(Child(name, commands[name], self._environment(port), log))
+                self.children[name] = Child(name, commands[name], self._environment(port), log)
             self._health = stack.enter_context(closing(HealthWatch(self.urls, self._say, patience)))
             self._await_health()
             yield
 
-    def revive(self) -> None:
-        for child in self._children:
-            child.revive(self._say)
+    def revive(self, say: Callable[[str], None] | None = None) -> None:
+        for child in self.children.values():
+            child.revive(say or self._say)
 
     def watch(self) -> None:
         """Like `revive`, for a caller that waits on a run. A degraded process holds that up too."""
@@ -110,6 +117,7 @@ class LocalMesh:
         environment["EVOMESH_HOME"] = str(self._settings.home)
         if self._settings.publish_to:
             environment["EVOMESH_PUBLISH_TO"] = self._settings.publish_to
+        environment["EVOMESH_WORKER_WAIT_SECONDS"] = str(self._settings.worker_wait)
         if self._workers > 1 and "OMP_NUM_THREADS" not in os.environ:  # threads that fight for a core spin
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             environment["OMP_NUM_THREADS"] = str(max(1, cores // self._workers))
@@ -117,7 +125,7 @@ class LocalMesh:
 
     async def _check_broker(self) -> None:
         try:
-            client = await connect(self.nats_url, "evomesh")
+            client = await connect(self._settings, "evomesh")
         except Unavailable as error:
             return self._say(f"{error}. Waiting for it.")
         try:
@@ -133,7 +141,7 @@ class LocalMesh:
 
     def _await_health(self) -> None:
         while not self._health.check(degraded_will_do=True):
-            for child in self._children:
+            for child in self.children.values():
                 if (child.process.poll() or 0) > 0:  # it gave up, and would again
                     log = child.log.read_text(errors="replace") if child.log else "see above"
                     cause = log.strip().rpartition("\n")[2]
@@ -143,7 +151,7 @@ class LocalMesh:
 
     def _stop(self) -> None:
         # Workers go first, to hand their runs back while the coordinator and the broker still listen.
-        workers = [child for child in self._children if child.name.startswith("worker")]
-        stop(workers)
-        stop([child for child in self._children if child.name in PORTS])
-        stop(self._children)
+        workers = [child for child in self.children.values() if child.name.startswith("worker")]
+        stop(workers, 5 + self._settings.drain_seconds)
+        stop([child for child in self.children.values() if child.name in PORTS])
+        stop(list(self.children.values()))

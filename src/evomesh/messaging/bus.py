@@ -13,6 +13,8 @@ from nats.aio.msg import Msg
 
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.wire import MAX_BODY_BYTES
+from evomesh.messaging.credentials import connect_options
+from evomesh.settings import Settings
 from evomesh.tasks import Job, race
 
 log = logging.getLogger(__name__)
@@ -45,13 +47,18 @@ def largest_body(client: Client) -> int:
     return min(MAX_BODY_BYTES, client.max_payload - _HEADER_BYTES)
 
 
+def replicas(client: Client, settings: Settings) -> int:
+    """Of each stream that we make."""
+    return settings.replicas or (3 if client._server_info.get("cluster") else 1)
+
+
 def without_secrets(url: str) -> str:
     return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
 
 
-async def connect(url: str, name: str, closed: asyncio.Event | None = None) -> Client:
+async def connect(settings: Settings, name: str, closed: asyncio.Event | None = None) -> Client:
     """Try once, for a bounded time. The client never reconnects by itself."""
-    causes: list[Exception] = []
+    url, causes = settings.broker_url, list[Exception]()
 
     async def on_error(error: Exception) -> None:
         causes[:] = [error]
@@ -73,6 +80,7 @@ async def connect(url: str, name: str, closed: asyncio.Event | None = None) -> C
             connect_timeout=3,
             ping_interval=5,
             max_outstanding_pings=2,
+            **connect_options(settings),
         )
     except (*NATS_ERRORS, ValueError) as error:
         cause = causes[0] if causes else error
@@ -86,10 +94,10 @@ async def disconnect(client: Client) -> None:
 
 
 class Bus:
-    def __init__(self, url: str, name: str) -> None:
-        self._url, self._name = url, name
+    def __init__(self, settings: Settings, name: str) -> None:
+        self._settings, self._url, self._name = settings, settings.broker_url, name
         self._client: Client | None = None
-        self.problem: str | None = f"Connecting to NATS at {without_secrets(url)}"
+        self.problem: str | None = f"Connecting to NATS at {without_secrets(self._url)}"
 
     @property
     def client(self) -> Client:
@@ -114,7 +122,7 @@ class Bus:
 
     async def _session(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> None:
         closed = asyncio.Event()
-        client = await connect(self._url, self._name, closed)
+        client = await connect(self._settings, self._name, closed)
         try:
             jobs = await prepare(client)
             await client.flush()

@@ -30,14 +30,14 @@ class Courier:
         self._mailbox = mailbox
         self._received = Counter("evomesh_events_received", "Events taken.", ["subject", "outcome"], registry=metrics)
 
-    async def prepare(self, client: Client) -> list[Job]:
+    async def prepare(self, client: Client, replicas: int) -> list[Job]:
         jetstream = client.jetstream(timeout=5)
-        routes = await ensure_streams(jetstream)
+        routes = await ensure_streams(jetstream, replicas)
         since = await self._mailbox.database.run(self._consumed_since)
         created = await ensure_consumers(jetstream, routes, since)
         await self._mailbox.database.run(partial(self._note_routes, routes, created))
         return [
-            partial(self._watch, jetstream, routes, created | since),
+            partial(self._watch, jetstream, replicas, routes, created | since),
             partial(self.relay.run, client, routes),
             *(partial(self._consume, client, subject, routes[subject]) for subject in self.handlers),
         ]
@@ -54,11 +54,11 @@ class Courier:
         sql.execute(update(tables.outbox).where(tables.outbox.c.sent_to.not_in(alive)).values(sent_to=None))
 
     async def _watch(
-        self, jetstream: JetStreamContext, routes: Mapping[str, Route], since: Mapping[str, datetime]
+        self, jetstream: JetStreamContext, replicas: int, routes: Mapping[str, Route], since: Mapping[str, datetime]
     ) -> NoReturn:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            if await ensure_streams(jetstream) != routes:
+            if await ensure_streams(jetstream, replicas) != routes:
                 raise Unavailable("A stream was made anew")
             await ensure_consumers(jetstream, routes, since)
 
@@ -71,8 +71,9 @@ class Courier:
             messages = await puller.fetch()
             deliveries = [delivery_of(message) for message in messages]
             outcomes = await patiently(partial(self._mailbox.receive, subject, deliveries, self.handlers[subject]))
-            for message, outcome in zip(messages, outcomes, strict=True):
-                self._received.labels(subject, outcome).inc()
+            for outcome in set(outcomes):
+                self._received.labels(subject, outcome).inc(outcomes.count(outcome))
+            for message in messages:
                 await message.ack()
 
 

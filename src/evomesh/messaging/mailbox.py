@@ -3,14 +3,15 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID, uuid4
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, insert, select
 
 from evomesh.clock import now
 from evomesh.errors import Conflict, Invalid, Unavailable
@@ -55,6 +56,26 @@ class Transaction:
         self.sql = sql
         self.callbacks: list[Callable[[], None]] = []
         self._mailbox = mailbox
+        self._gathered: dict[Callable[[Transaction, list[Any]], None], list[Any]] = {}
+
+    def gather(self, handle: Callable[["Transaction", list[T]], None], item: T) -> None:
+        """From a handler: have the items of a whole fetch handled in one call, which is many times as fast."""
+        self._gathered.setdefault(handle, []).append(item)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """For running handlers."""
+        callbacks = len(self.callbacks)
+        try:
+            with self.sql.begin_nested():
+                yield
+                for handle, items in self._gathered.items():
+                    handle(self, items)
+        except Exception:
+            del self.callbacks[callbacks:]
+            raise
+        finally:
+            self._gathered = {}
 
     def send(self, payload: Payload, origin: Origin) -> UUID:
         """The event goes out if, and only if, this transaction commits."""
@@ -88,11 +109,37 @@ class Transaction:
 Handler = Callable[[Transaction, Event[Any]], None]
 
 
+@dataclass(frozen=True)
+class _Read:
+    event: Event[Any]
+    key: str
+    rejection_key: str
+
+
+def _read(delivery: Delivery) -> _Read:
+    envelope, payload = decode(delivery.subject, delivery.body)
+    event_id = str(envelope.id) if envelope else delivery.header_id
+    origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
+    return _Read(
+        Event(payload, origin, delivery.stored_at), event_id or delivery.position, _rejection_key(delivery, origin)
+    )
+
+
 class Mailbox:
-    def __init__(self, service: ServiceName, home: Path, *, bare: bool, on_outgoing: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        service: ServiceName,
+        home: Path,
+        *,
+        bare: bool,
+        on_outgoing: Callable[[], None],
+        url: str | None = None,
+        clean: Callable[[str], str] = str,
+    ) -> None:
         self.service, self.bare, self.on_outgoing = service, bare, on_outgoing
+        self.clean = clean  # takes secrets out of a text
         self._prefix = service.partition("-")[2]
-        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3")
+        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3", url)
         self.tables = MailboxTables(self._prefix)
 
     def migrate(self, own_migrations: Path) -> None:
@@ -111,52 +158,69 @@ class Mailbox:
 
     async def receive(self, subject: str, deliveries: Sequence[Delivery], handler: Handler) -> list[Outcome]:
         """Handle a fetch under one commit. Only after this returns may its messages be acknowledged."""
-        return await self.transact(lambda tx: [self._receive(tx, subject, one, handler) for one in deliveries])
+
+        def receive(tx: Transaction) -> list[Outcome]:
+            try:
+                if len(deliveries) > 1:
+                    return self._handle(tx, [_read(one) for one in deliveries], handler)
+            except Exception as error:  # one of them is bad, and the way below finds out which
+                if is_outage(error):
+                    raise
+            return [self._receive(tx, subject, one, handler) for one in deliveries]
+
+        return await self.transact(receive)
 
     async def prune(self, moment: datetime) -> None:
-        inbox, outbox = self.tables.inbox, self.tables.outbox
+        inbox, outbox, rejected = self.tables.inbox.c, self.tables.outbox.c, self.tables.rejected.c
+        await self.database.purge(inbox.key, inbox.seen_at < moment - INBOX_RETENTION)
+        await self.database.purge(outbox.number, outbox.sent_to.is_not(None), outbox.created_at < moment - RETENTION)
+        await self.database.purge(rejected.id, rejected.rejected_at < moment - INBOX_RETENTION)
 
-        def run(sql: Connection) -> None:
-            sql.execute(delete(inbox).where(inbox.c.seen_at < moment - INBOX_RETENTION))
-            sql.execute(delete(outbox).where(outbox.c.sent_to.is_not(None), outbox.c.created_at < moment - RETENTION))
+    def shown(self, body: bytes, limit: int) -> str:
+        """Cut only after cleaning, or the start of a secret would stay."""
+        return shorten(self.clean(body[: 4 * SHOWN_BODY].decode(errors="replace")), limit)
 
-        await self.database.run(run)
+    def _handle(self, tx: Transaction, messages: list[_Read], handler: Handler) -> list[Outcome]:
+        """All of them, or none."""
+        seen = self._seen(tx, *(key for one in messages for key in (one.key, one.rejection_key)))
+        outcomes, new = list[Outcome](), list[str]()
+        with tx.all_or_nothing():
+            for one in messages:
+                outcomes.append("duplicate" if one.key in seen or one.rejection_key in seen else "handled")
+                if outcomes[-1] == "handled":
+                    seen.add(one.key)
+                    new.append(one.key)
+                    handler(tx, one.event)
+            self._note(tx, *new)
+        return outcomes
 
     def _receive(self, tx: Transaction, subject: str, delivery: Delivery, handler: Handler) -> Outcome:
         try:
-            envelope, payload = decode(delivery.subject, delivery.body)
+            message = _read(delivery)
         except Invalid as error:
             if TOPICS[subject].consumers[0] != self.service:
                 return "rejected"
             return self._reject(tx, delivery, peek_origin(delivery.body, delivery.header_id), str(error))
-
-        event_id = str(envelope.id) if envelope else delivery.header_id
-        origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
-        key = event_id or delivery.position
-        if self._seen(tx, key, _rejection_key(delivery, origin)):
-            return "duplicate"
-        callbacks = len(tx.callbacks)
         try:
-            with tx.sql.begin_nested():
-                self._note(tx, key)
-                handler(tx, Event(payload, origin, delivery.stored_at))
+            return self._handle(tx, [message], handler)[0]
         except Exception as error:  # whatever is wrong with one message, it must not hold up the rest
             if is_outage(error):
                 raise
-            del tx.callbacks[callbacks:]
             if isinstance(error, Invalid | Conflict):
-                return self._reject(tx, delivery, origin, str(error))
+                return self._reject(tx, delivery, message.event.origin, str(error))
             log.exception("Handling %s failed", subject)
-            return self._reject(tx, delivery, origin, f"the {self.service} failed with {type(error).__name__}")
-        return "handled"
+            return self._reject(
+                tx, delivery, message.event.origin, f"the {self.service} failed with {type(error).__name__}"
+            )
 
     def _reject(self, tx: Transaction, delivery: Delivery, origin: Origin, reason: str) -> Outcome:
         if self._seen(tx, key := _rejection_key(delivery, origin)):
             return "duplicate"
         self._note(tx, key)
+        reason = self.clean(reason)
         row = {"id": uuid4().hex[:12], "subject": delivery.subject, "reason": reason}
         tx.sql.execute(insert(self.tables.rejected), row | {"body": delivery.body, "rejected_at": now()})
-        body = shorten(delivery.body.decode(errors="replace"), SHOWN_BODY)
+        body = self.shown(delivery.body, SHOWN_BODY)
         event = EventRejected(
             rejection_id=row["id"], subject=delivery.subject, reason=reason, body=body, timestamp=now()
         )
@@ -164,12 +228,13 @@ class Mailbox:
         log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
         return "rejected"
 
-    def _seen(self, tx: Transaction, *keys: str) -> bool:
+    def _seen(self, tx: Transaction, *keys: str) -> set[str]:
         inbox = self.tables.inbox
-        return tx.sql.scalar(select(inbox.c.key).where(inbox.c.key.in_(keys))) is not None
+        return set(tx.sql.scalars(select(inbox.c.key).where(inbox.c.key.in_(keys))))
 
-    def _note(self, tx: Transaction, key: str) -> None:
-        tx.sql.execute(insert(self.tables.inbox), {"key": key, "seen_at": now()})
+    def _note(self, tx: Transaction, *keys: str) -> None:
+        if keys:
+            tx.sql.execute(insert(self.tables.inbox).values(seen_at=now()), [{"key": key} for key in keys])
 
 
 async def patiently(transaction: Callable[[], Awaitable[T]]) -> T:

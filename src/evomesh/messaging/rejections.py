@@ -6,17 +6,18 @@ from typing import Any
 from pydantic import Field
 from sqlalchemy import func, select, update
 
-from evomesh.clock import now
+from evomesh.clock import Time, now
 from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.events.fields import Payload
 from evomesh.events.topics import find_topic
 from evomesh.events.wire import Envelope, Origin, decode, is_enveloped, peek_origin
 from evomesh.messaging.mailbox import SHOWN_BODY, Event, Handler, Mailbox, Transaction
-from evomesh.validation import Strict, parse_json, shorten, validate
+from evomesh.validation import Strict, parse_json, validate
 
 
 class Listing(Strict):
     limit: int = Field(default=50, ge=1, le=100)
+    before: Time | None = None
 
 
 class Replay(Strict):
@@ -30,11 +31,9 @@ async def list_rejected(mailbox: Mailbox, listing: Listing) -> list[dict[str, An
     start = func.substr(table.c.body, 1, 4 * SHOWN_BODY, type_=table.c.body.type).label("body")
     columns = [start if column is table.c.body else column for column in table.c]
     query = select(*columns).order_by(table.c.rejected_at.desc()).limit(listing.limit)
+    query = query.where(table.c.rejected_at < listing.before) if listing.before else query
     rows = await mailbox.database.run(lambda sql: sql.execute(query).mappings().all())
-    return [
-        dict(row) | {"service": mailbox.service, "body": shorten((row["body"] or b"").decode(errors="replace"), 1000)}
-        for row in rows
-    ]
+    return [dict(row) | {"service": mailbox.service, "body": mailbox.shown(row["body"] or b"", 1000)} for row in rows]
 
 
 async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Replay) -> dict[str, str]:
@@ -51,7 +50,8 @@ async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Rep
             payload, origin = _mend(row.subject, row.body, request)
             if handler := handlers.get(payload.subject):
                 with tx.sql.begin_nested() as rehearsal:
-                    handler(Transaction(mailbox, tx.sql), Event(payload, origin, now()))
+                    with (trial := Transaction(mailbox, tx.sql)).all_or_nothing():
+                        handler(trial, Event(payload, origin, now()))
                     rehearsal.rollback()
         except (Invalid, Conflict) as error:
             raise type(error)(

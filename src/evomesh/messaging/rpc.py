@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
-from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
+from evomesh.errors import Conflict, EvomeshError, Full, Invalid, NotFound, Unavailable
 from evomesh.messaging.bus import NATS_ERRORS, Bus, largest_body
 from evomesh.validation import M, parse_json, validate
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _ERROR_CODE, _ERROR = "Nats-Service-Error-Code", "Nats-Service-Error"  # the convention of NATS services
 _ANSWERED_BY = "Evomesh-Service"  # a stream that captures a request replies too, but without this
-_ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Unavailable)}
+_ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Full, Unavailable)}
 
 
 def rpc_subject(service: str, method: str) -> str:
@@ -48,8 +48,9 @@ async def call(bus: Bus, service: str, method: str, request: BaseModel, timeout:
 
 
 class Responder:
-    def __init__(self, service: str) -> None:
-        self._service = service
+    def __init__(self, service: str, clean: Callable[[str], str]) -> None:
+        """`clean` takes secrets out of an error."""
+        self._service, self._clean = service, clean
         self._methods: dict[str, Callable[[object], Awaitable[object]]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -73,7 +74,7 @@ class Responder:
         try:
             body = await self._result(message, largest_body(client))
         except EvomeshError as error:
-            body = to_json({"detail": str(error), "status": error.status})
+            body = to_json({"detail": self._clean(str(error)), "status": error.status})
             headers |= {_ERROR_CODE: str(error.status), _ERROR: type(error).__name__}
         if message.reply:
             with suppress(*NATS_ERRORS):  # the caller times out, and asks again

@@ -17,6 +17,7 @@ from evomesh.events.topics import TOPICS, any_version
 OUR_STREAM = "EVOMESH"
 RETENTION = timedelta(days=7)  # of our stream, and of sent events in an outbox
 _ACK_WAIT_SECONDS = 10
+_NO_LEADER = 10008  # JetStream's error code
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ async def list_streams(jetstream: JetStreamContext) -> list[StreamInfo]:
         while page := await jetstream.streams_info(offset=len(streams)):
             streams += page
     except (NoRespondersError, ServiceUnavailableError) as error:
+        if getattr(error, "err_code", None) == _NO_LEADER:
+            raise Unavailable("The NATS cluster has no leader. Most of its servers must be up") from error
         raise Unavailable(
             "The NATS server has no JetStream. Start it with `nats-server -js`, or unset NATS_URL to have evomesh "
             "start its own."
@@ -66,16 +69,23 @@ def refuse_captors(streams: list[StreamInfo]) -> None:
                 )
 
 
-async def ensure_streams(jetstream: JetStreamContext) -> dict[str, Route]:
+async def ensure_streams(jetstream: JetStreamContext, replicas: int) -> dict[str, Route]:
     """Streams may not overlap, so one that covers a subject already is used as it is, and ours takes the rest."""
     streams = await list_streams(jetstream)
     refuse_captors(streams)
-    if uncovered := [_widest_free(streams, subject) for subject in TOPICS if not _route(streams, subject)]:
-        ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
-        if ours:
-            await jetstream.update_stream(ours.evolve(subjects=[*(ours.subjects or []), *uncovered]))
-        else:
-            await jetstream.add_stream(StreamConfig(OUR_STREAM, subjects=uncovered, max_age=RETENTION.total_seconds()))
+    ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
+    uncovered = [_widest_free(streams, subject) for subject in TOPICS if not _route(streams, subject)]
+    if uncovered or (ours and (ours.num_replicas or 1) < replicas):
+        config = ours or StreamConfig(OUR_STREAM, max_age=RETENTION.total_seconds())
+        more = {
+            "subjects": [*(config.subjects or []), *uncovered],
+            "num_replicas": max(replicas, config.num_replicas or 1),
+        }
+        try:
+            await (jetstream.update_stream if ours else jetstream.add_stream)(config.evolve(**more))
+        except APIError as error:
+            cure = f" It asks for {replicas} replicas (EVOMESH_REPLICAS)." if replicas > 1 else ""
+            raise Unavailable(f"NATS refuses the stream {OUR_STREAM}: {error.description}.{cure}") from error
         streams = await list_streams(jetstream)
     routes = {subject: route for subject in TOPICS if (route := _route(streams, subject))}
     if len(routes) < len(TOPICS):

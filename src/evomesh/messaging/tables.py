@@ -1,8 +1,8 @@
 """The tables that every service has, under its own prefix."""
 
-from sqlalchemy import Column, Integer, LargeBinary, MetaData, String, Table, Text
+from sqlalchemy import Column, LargeBinary, MetaData, Table, Text
 
-from evomesh.storage.database import UtcTime
+from evomesh.storage.columns import Int64, Str, UtcTime
 
 
 class MailboxTables:
@@ -11,32 +11,32 @@ class MailboxTables:
         self.inbox = Table(
             f"{prefix}_inbox",
             self.metadata,
-            Column("key", String, primary_key=True),
+            Column("key", Str, primary_key=True),
             Column("seen_at", UtcTime, nullable=False, index=True),
         )
         self.outbox = Table(
             f"{prefix}_outbox",
             self.metadata,
-            Column("number", Integer, primary_key=True),
-            Column("id", String, nullable=False, index=True),
-            Column("subject", String, nullable=False),
+            Column("number", Int64, primary_key=True),
+            Column("id", Str, nullable=False, index=True),
+            Column("subject", Str, nullable=False),
             Column("body", LargeBinary, nullable=False),
             Column("created_at", UtcTime, nullable=False, index=True),
-            Column("sent_to", String, index=True),  # a stream's identity; null until it has acknowledged
+            Column("sent_to", Str, index=True),  # a stream's identity; null until it has acknowledged
         )
         self.rejected = Table(
             f"{prefix}_rejected",
             self.metadata,
-            Column("id", String, primary_key=True),
+            Column("id", Str, primary_key=True),
             Column("subject", Text, nullable=False),
             Column("reason", Text, nullable=False),
             Column("body", LargeBinary, nullable=False),
             Column("rejected_at", UtcTime, nullable=False, index=True),
-            Column("replayed_as", String),
+            Column("replayed_as", Str),
         )
         self.subjects = Table(
             f"{prefix}_subjects",
             self.metadata,
-            Column("subject", String, primary_key=True),
+            Column("subject", Str, primary_key=True),
             Column("consumed_since", UtcTime, nullable=False),
         )

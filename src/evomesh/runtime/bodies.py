@@ -4,16 +4,22 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, TooLarge
 from evomesh.events.wire import MAX_BODY_BYTES
 from evomesh.validation import parse_json
 
 
-async def chunks(request: Request) -> AsyncIterator[bytes]:
+async def chunks(request: Request, limit: int, complaint: str) -> AsyncIterator[bytes]:
+    announced, size = request.headers.get("content-length", ""), 0
+    if announced.isdecimal() and int(announced) > limit:
+        raise TooLarge(complaint)
     try:
         async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                raise TooLarge(complaint)
             yield chunk
     except ClientDisconnect as error:
         raise Invalid("The connection closed before the body was complete.") from error
@@ -21,11 +27,24 @@ async def chunks(request: Request) -> AsyncIterator[bytes]:
 
 async def whole(request: Request, limit: int, complaint: str) -> bytes:
     body = bytearray()
-    async for chunk in chunks(request):
+    async for chunk in chunks(request, limit, complaint):
         body += chunk
-        if len(body) > limit:
-            raise Invalid(complaint)
     return bytes(body)
+
+
+def described(model: type[BaseModel]) -> dict[str, Any]:
+    """For `openapi_extra`, since FastAPI does not see a body that we read ourselves."""
+    return {"requestBody": {"content": {"application/json": {"schema": _inlined(model.model_json_schema())}}}}
+
+
+def _inlined(schema: Any, definitions: dict[str, Any] | None = None) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    definitions = definitions or schema.get("$defs", {})
+    named = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else {}
+    return {key: _inlined(part, definitions) for key, part in (named | schema).items() if key not in ("$ref", "$defs")}
 
 
 async def json_value(request: Request) -> Any:

@@ -21,9 +21,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Pro
 from evomesh import __version__
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.messaging.bus import Bus
+from evomesh.redaction import Redactor
+from evomesh.runtime.access import Guard, refuse_open_door
 from evomesh.runtime.ports import listen
+from evomesh.secrecy import redactor_for
 from evomesh.settings import PORTS, Role, Settings, load_settings
 from evomesh.tasks import Job, race
+from evomesh.text import storable
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,8 @@ log = logging.getLogger(__name__)
 class Process:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
-        self.bus = Bus(settings.broker_url, name)
+        self.bus = Bus(settings, name)
+        self.redactor = redactor_for(settings)
         self.jobs: list[Job] = []  # each runs for the life of the process
         self.before_scrape: list[Callable[[], Awaitable[None]]] = []
 
@@ -41,8 +46,9 @@ class Process:
 
         # FastAPI's documentation pages load their scripts from the internet.
         self.api = FastAPI(title=name, version=__version__, docs_url=None, redoc_url=None)
-        self.api.add_exception_handler(EvomeshError, _error_response)
-        self.api.add_exception_handler(RequestValidationError, _error_response)
+        self.api.add_middleware(Guard, settings=settings)
+        self.api.add_exception_handler(EvomeshError, self._error_response)
+        self.api.add_exception_handler(RequestValidationError, self._error_response)
         self.api.get("/healthz")(self._healthz)
         self.api.get("/metrics", response_class=Response)(self._metrics)
 
@@ -78,7 +84,13 @@ class Process:
 
     async def _healthz(self) -> JSONResponse:
         health = await self.health()
-        return JSONResponse(health, 503 if health["status"] == "unhealthy" else 200)
+        return JSONResponse(self.redactor.clean(health), 503 if health["status"] == "unhealthy" else 200)
+
+    def _error_response(self, _: Request, error: Exception) -> JSONResponse:
+        detail, status = str(error), getattr(error, "status", 500)
+        if isinstance(error, RequestValidationError):
+            detail, status = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()), 422
+        return JSONResponse({"detail": storable(self.redactor.clean(detail))}, status)
 
     async def _metrics(self) -> Response:
         with suppress(Unavailable, TimeoutError):  # during an outage the other metrics matter most
@@ -101,11 +113,15 @@ class _Server(uvicorn.Server):
         yield  # the process stops the server, not the other way round
 
 
-def _error_response(_: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
-        detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
-        return JSONResponse({"detail": detail}, 422)
-    return JSONResponse({"detail": str(error)}, getattr(error, "status", 500))
+class _Discreet(logging.Formatter):
+    converter = staticmethod(time.gmtime)
+
+    def __init__(self, role: Role, redactor: Redactor) -> None:
+        super().__init__(f"%(asctime)s {role} %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+        self._clean = redactor.clean
+
+    def format(self, record: logging.LogRecord) -> str:
+        return str(self._clean(super().format(record)))
 
 
 def run(role: Role, build: Callable[[Settings], Process]) -> None:
@@ -119,7 +135,8 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
 
     try:
         settings = load_settings()
-        _start_logging(role, settings.log_level)
+        _start_logging(role, settings)
+        refuse_open_door(settings)
         port = settings.port or PORTS[role]
         listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
         log.info("Serving on http://%s:%d", settings.host, port)
@@ -130,11 +147,20 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         sys.exit(130)
 
 
-def _start_logging(role: Role, level: str) -> None:
-    formatter = logging.Formatter(f"%(asctime)s {role} %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    formatter.converter = time.gmtime
+def _start_logging(role: Role, settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
-    logging.basicConfig(level=level, handlers=[handler])
-    for chatty in ("uvicorn", "alembic", "httpx2", "httpcore2", "httpx", "httpcore"):
+    handler.setFormatter(_Discreet(role, redactor_for(settings)))
+    logging.basicConfig(level=settings.log_level, handlers=[handler])
+    for chatty in (
+        "uvicorn",
+        "alembic",
+        "httpx2",
+        "httpcore2",
+        "httpx",
+        "httpcore",
+        "botocore",
+        "boto3",
+        "s3transfer",
+        "urllib3",
+    ):
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -1,6 +1,7 @@
 """A process that owns a database, and takes and sends events."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
@@ -15,6 +16,7 @@ from sqlalchemy import func, select
 from evomesh.clock import now
 from evomesh.errors import Unavailable
 from evomesh.events.topics import ServiceName
+from evomesh.messaging.bus import replicas
 from evomesh.messaging.courier import Courier
 from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
 from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
@@ -22,7 +24,9 @@ from evomesh.messaging.rpc import Responder
 from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
-from evomesh.tasks import Job
+from evomesh.tasks import Job, wait_at_most
+
+log = logging.getLogger(__name__)
 
 
 class Service(Process):
@@ -30,11 +34,19 @@ class Service(Process):
         super().__init__(name, settings)
         self._migrations = migrations
         outgoing = asyncio.Event()
-        self.mailbox = Mailbox(name, settings.home, bare=settings.wire == "bare", on_outgoing=outgoing.set)
+        url = settings.database_url.get_secret_value() if settings.database_url else None
+        self.mailbox = Mailbox(
+            name,
+            settings.home,
+            bare=settings.wire == "bare",
+            on_outgoing=outgoing.set,
+            url=url,
+            clean=self.redactor.clean,
+        )
         self.database = self.mailbox.database
         self._courier = Courier(self.mailbox, outgoing, self.metrics)
 
-        self.responder = Responder(name)
+        self.responder = Responder(name, self.redactor.clean)
         self.responder.add("rejected", Listing, partial(list_rejected, self.mailbox))
         self.responder.add("replay", Replay, partial(replay, self.mailbox, self._courier.handlers))
         self.chore(lambda: self.mailbox.prune(now()), every=3600)
@@ -53,11 +65,17 @@ class Service(Process):
 
     async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
         with closing(self.database):
-            self.mailbox.migrate(self._migrations)
-            await super().serve(listener, stopping)
+            while not stopping.is_set():
+                try:
+                    self.mailbox.migrate(self._migrations)
+                except Unavailable as error:
+                    log.warning("%s. Trying again.", error)
+                    await wait_at_most(stopping, 1)
+                else:
+                    await super().serve(listener, stopping)
 
     async def prepare(self, client: Client) -> Sequence[Job]:
-        jobs = await self._courier.prepare(client)
+        jobs = await self._courier.prepare(client, replicas(client, self.settings))
         await self.responder.subscribe(client)
         return jobs
 

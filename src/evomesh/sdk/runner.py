@@ -40,6 +40,8 @@ from evomesh.rollouts import (
 )
 from evomesh.sdk.interface import Context
 from evomesh.sdk.results import Takings
+from evomesh.secrecy import redactor_for
+from evomesh.settings import Settings
 from evomesh.tasks import Job, race
 from evomesh.text import storable
 from evomesh.trajectories.record import digest
@@ -68,14 +70,15 @@ class Runner:
         name: str,
         agent: Agent,
         url: str,
-        nats_url: str,
+        settings: Settings,
         concurrency: int,
         register: Callable[[], Awaitable[None]],
     ) -> None:
         """`register` declares the agent again, to a coordinator that has lost it."""
         self._name, self._agent, self._url, self._register = name, agent, url.rstrip("/"), register
         self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
-        self._bus, self._free, self._freed = Bus(nats_url, "runner"), concurrency, asyncio.Event()
+        self._bus, self._free, self._freed = Bus(settings, "runner"), concurrency, asyncio.Event()
+        self._clean = redactor_for(settings).clean
         self._leaving = asyncio.Event()
         self._held: dict[tuple[str, int], tuple[asyncio.Task[Any], Takings]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -198,7 +201,7 @@ class Runner:
             )
             result = takings.result(await self._agent(offer.task, context))
         except Exception as error:  # noqa: BLE001 (whatever an agent raises ends its attempt alone)
-            words = shorten(storable(blame(error)), 1000)
+            words = shorten(storable(self._clean(blame(error))), 1000)
             self._log_once(f"An attempt failed: {words}", None if isinstance(error, EvomeshError) else error)
             return {"status": "failed", "error": words, "result": takings.result()}
         return {"status": "succeeded", "error": None, "result": result}

@@ -1,81 +1,100 @@
 """Checkpoints, models and trajectories, under keys. A file counts only once a database row names it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import IO
-from uuid import uuid4
+from typing import IO, TYPE_CHECKING
 
-from fsspec.implementations.local import LocalFileSystem
 from pydantic import TypeAdapter, ValidationError
 
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, Unavailable
 from evomesh.names import ArtifactKey
+from evomesh.settings import Settings
+from evomesh.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from evomesh.storage.bucket import Bucket
 
 _KEY: TypeAdapter[str] = TypeAdapter(ArtifactKey)
 
 
+class StoreDown(Unavailable):
+    """The store is at fault (out of reach, full, forbidden), and not what was asked of it."""
+
+
 class Artifacts:
-    def __init__(self, home: Path) -> None:
-        self._files = LocalFileSystem(auto_mkdir=True)
-        self._root = (home / "artifacts").as_posix()
+    """All of these block. A key that is missing raises FileNotFoundError."""
+
+    def __init__(self, home: Path, bucket: "Bucket | None" = None) -> None:
+        self._store = bucket or Folder(home / "artifacts")
+
+    @staticmethod
+    def of(settings: Settings) -> "Artifacts":
+        if settings.artifacts_url is None:
+            return Artifacts(settings.home)
+        if not find_spec("boto3"):
+            raise Invalid("EVOMESH_ARTIFACTS needs the `cluster` extra. Install evomesh with `[cluster]`.")
+        from evomesh.storage.bucket import Bucket  # boto3 takes memory that most meshes can do without
+
+        return Artifacts(settings.home, Bucket(settings.artifacts_url, settings))
 
     def write(self, key: str, data: bytes) -> None:
-        with self._files.open(self._path(key), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def replace(self, key: str, data: bytes) -> None:
-        """For a file that a row may name already: a reader, and a crash, find it whole."""
-        self.write(partial := f"{key}.{uuid4().hex}", data)
-        Path(self._path(partial)).replace(self._path(key))
+        """A reader finds the old file or the new one, whole."""
+        with self._using(key):
+            self._store.write(key, data)
 
     def open(self, key: str) -> IO[bytes]:
-        file: IO[bytes] = self._files.open(self._path(key), "rb")
-        return file
+        with self._using(key):
+            return self._store.open(key)
 
     def read(self, key: str) -> bytes:
-        with self.open(key) as file:
+        with self.open(key) as file, self._using(key):
             return file.read()
 
     def exists(self, key: str) -> bool:
-        return bool(self._files.exists(self._path(key)))
+        with self._using(key):
+            return self._store.exists(key)
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         """A folder to fill, for files too large to hold in memory. They are stored once the block ends."""
-        folder = Path(self._path(key))
-        folder.mkdir(parents=True, exist_ok=True)
-        yield folder
-        for path in folder.iterdir():
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+        with self._using(key), self._store.writing(key) as folder:
+            yield folder
 
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:
-        if not self.names(key):
+        if not (names := self.names(key)):
             raise FileNotFoundError(f"{key} is not in the artifact store")
-        yield Path(self._path(key))
+        with self._using(key), self._store.reading(key, names) as folder:
+            yield folder
 
     def names(self, key: str) -> list[str]:
         """What lies directly under a key, without the stray files that desktops and people leave."""
-        try:
-            names = (path.rpartition("/")[2] for path in self._files.ls(self._path(key)))
-        except FileNotFoundError:
-            return []
-        return sorted(name for name in names if _is_key(f"{key}/{name}"))
+        with self._using(key):
+            return sorted(name for name in self._store.names(key) if _is_key(f"{key}/{name}"))
+
+    def files(self) -> Iterator[tuple[str, int, float]]:
+        """Every file's key, size and time of writing."""
+        with self._using("all"):
+            yield from self._store.files()
 
     def delete(self, key: str) -> None:
-        with suppress(FileNotFoundError):
-            self._files.rm(self._path(key), recursive=True)
+        with self._using(key):
+            self._store.delete(key)
 
-    def _path(self, key: str) -> str:
+    @contextmanager
+    def _using(self, key: str) -> Iterator[None]:
         if not _is_key(key):
             raise Invalid(f"{key!r} is no key in the artifact store")
-        return f"{self._root}/{key}"
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except self._store.errors as error:
+            raise StoreDown(
+                f"The artifact store is unavailable: {getattr(error, 'strerror', None) or error}"
+            ) from error
 
 
 def _is_key(key: str) -> bool:

@@ -1,9 +1,9 @@
 """A service's database. Transactions are plain functions, run one at a time in a thread."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,44 +11,34 @@ from typing import Any, TypeVar
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, DateTime, Dialect, TypeDecorator, create_engine, event
-from sqlalchemy.exc import DatabaseError, DBAPIError, OperationalError
+from sqlalchemy import Column, ColumnElement, Connection, delete, select
+from sqlalchemy.exc import DatabaseError, DBAPIError, InterfaceError, OperationalError
 
-from evomesh.clock import as_utc
 from evomesh.errors import Invalid, Unavailable
+from evomesh.storage import engines
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones."""
-
-    impl = DateTime(timezone=True)
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return as_utc(value) if value else None
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return as_utc(value) if value else None
-
-
 def is_outage(error: BaseException) -> bool:
     """Whether the database is at fault (locked, full, damaged) and not what was asked of it."""
-    return isinstance(error, OperationalError) or type(error) is DatabaseError
+    kinds = OperationalError | InterfaceError
+    state = getattr(getattr(error, "orig", None), "sqlstate", None)  # read-only, as after a failover; idle for too long
+    return isinstance(error, kinds) or type(error) is DatabaseError or state in ("25006", "25P03")
 
 
 class Database:
-    def __init__(self, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self._file = file
-        self._engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 1})
+    def __init__(self, file: Path, url: str | None = None) -> None:
+        """With a `url`, the tables are in that PostgreSQL and not in the file."""
+        self._engine = engines.postgres(url, file.stem) if url else engines.sqlite(file)
+        self._name = f"{self._engine.url.database} at {self._engine.url.host}" if url else file.name
+        if url and file.exists():
+            log.warning("DATABASE_URL is set, so what %s holds is not used.", file)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
         self._gathered: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
-        event.listen(self._engine, "connect", _configure)
-        # The driver's own late BEGIN would break savepoints, and let two writers deadlock.
-        event.listen(self._engine, "begin", lambda sql: sql.exec_driver_sql("BEGIN IMMEDIATE"))
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run the function in a transaction, which commits unless it raises."""
@@ -73,6 +63,12 @@ class Database:
                 if not outcome.done():
                     outcome.set_exception(failure) if failure else outcome.set_result(result)
 
+    async def purge(self, key: Column[Any], *conditions: ColumnElement[bool]) -> None:
+        """Delete rows, a few at a time, so that other work goes on."""
+        some = delete(key.table).where(key.in_(select(key).where(*conditions).limit(5000)))
+        while await self.run(lambda sql: sql.execute(some).rowcount):
+            pass
+
     def wait(self, work: Callable[[Connection], T]) -> T:
         """The same, for long work that has a thread of its own."""
         return self._thread.submit(self._transact, work).result()
@@ -93,7 +89,11 @@ class Database:
         try:
             self._transact(upgrade)
         except CommandError as error:
-            raise Invalid(f"{self._file} was written by a newer evomesh ({error}). Upgrade to open it.") from error
+            raise Invalid(
+                f"The database {self._name} was written by a newer evomesh ({error}). Upgrade to open it."
+            ) from error
+        except DBAPIError as error:
+            raise Invalid(f"The tables can't be set up in the database {self._name}: {_cause(error)}") from error
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -105,8 +105,12 @@ class Database:
                 return work(sql)
         except DBAPIError as error:
             if is_outage(error):
-                raise Unavailable(f"The database {self._file.name} is unavailable: {error.orig}") from error
+                raise Unavailable(f"The database {self._name} is unavailable: {_cause(error)}") from error
             raise
+
+
+def _cause(error: DBAPIError) -> str:
+    return str(error.orig).partition("\n")[0]
 
 
 def _each(works: list[Callable[[Connection], Any]], sql: Connection) -> list[tuple[Any, Exception | None]]:
@@ -123,9 +127,3 @@ def _each(works: list[Callable[[Connection], Any]], sql: Connection) -> list[tup
             outcomes.append((None, error))
         sql.exec_driver_sql("RELEASE one")
     return outcomes
-
-
-def _configure(connection: Any, _: object) -> None:
-    connection.isolation_level = None
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")

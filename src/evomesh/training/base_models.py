@@ -43,6 +43,10 @@ _SMALL_FILES = (
 )
 
 
+class TooBig(Invalid):
+    """For this worker, now."""
+
+
 @dataclass(frozen=True)
 class BaseModelFiles:
     name: str
@@ -75,12 +79,14 @@ def obtain(
     aliases: Mapping[str, Path],
     token: str | None,
     pulse: Callable[[], None],
+    *,
+    weights: bool = True,
 ) -> BaseModelFiles:
     """Find a model under the operator's aliases or on the Hub. A name is never taken for a path."""
     if name in aliases:
         return _check(BaseModelFiles(name, aliases[name]), recipe)
     try:
-        return _download(name, revision, recipe, token, pulse)
+        return _download(name, revision, recipe, token, pulse, weights)
     except HFValidationError as error:
         raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
     except GatedRepoError as error:
@@ -97,7 +103,7 @@ def obtain(
 
 
 def _download(
-    name: str, revision: str | None, recipe: Recipe, token: str | None, pulse: Callable[[], None]
+    name: str, revision: str | None, recipe: Recipe, token: str | None, pulse: Callable[[], None], weights: bool
 ) -> BaseModelFiles:
     info = HfApi(token=token).model_info(name, revision=revision, timeout=20)
     files = [sibling.rfilename for sibling in info.siblings or []]
@@ -111,7 +117,7 @@ def _download(
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
     _require_fit(name, folder, recipe)
-    for file in sorted(files, key=_is_weights):
+    for file in sorted(files, key=_is_weights) if weights else ():
         if file in _SMALL_FILES or _is_weights(file):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
@@ -169,7 +175,7 @@ def _require_fit(name: str, folder: Path, recipe: Recipe) -> None:
     needed, free = memory.needed(parameters, recipe), hardware.free_memory()
     if needed > free:
         cure = "Tune an adapter" if recipe.tune == "all" else "Lower memory_budget_gb"
-        raise Invalid(
+        raise TooBig(
             f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
             f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {cure}, name a "
             f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."

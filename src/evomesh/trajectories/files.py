@@ -6,12 +6,14 @@ JSON lines, indented objects and one array are read alike, in UTF-8, UTF-16 or U
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
 from evomesh.errors import Invalid
+from evomesh.validation import refuse_beyond
 
 _LARGEST_ROW = 64 * 2**20
 _CHUNK = 2**20
@@ -23,27 +25,30 @@ _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 
 
-def read_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    """Each row, after the words for its place. The file must be seekable."""
+def read_rows(file: IO[bytes], largest: float = math.inf, *, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each row, after the words for its place. The file must be seekable, and hold at most `largest` bytes unpacked."""
     start = file.read(4)
     file.seek(0)
     if start == b"PAR1":
         from evomesh.trajectories import parquet
 
-        yield from ((f"row {number}", row) for number, row in enumerate(parquet.read(file), 1))
+        yield from ((f"row {number}", row) for number, row in enumerate(parquet.read(file, largest), 1))
     elif start == b"PK\3\4":
         raise Invalid("This is a zip archive or a spreadsheet. Give the rows as JSON, JSON lines or Parquet.")
     elif start.startswith(b"\x1f\x8b"):
+        if depth == 2:
+            raise Invalid("The file is gzipped over and over. Unpack it.")
         try:
-            yield from read_rows(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")))
+            yield from read_rows(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")), largest, depth=depth + 1)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise Invalid(f"The gzip file is cut short or damaged: {error}") from error
     else:
-        yield from _Scanner(io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape")).rows()
+        yield from _Scanner(io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape"), largest).rows()
 
 
 class _Scanner:
-    def __init__(self, source: IO[str]) -> None:
+    def __init__(self, source: IO[str], largest: float) -> None:
+        self._largest, self._size = largest, 0
         self._source, self._text, self._at, self._line = source, "", 0, 1
 
     def rows(self) -> Iterator[tuple[str, Any]]:
@@ -100,6 +105,8 @@ class _Scanner:
             more = self._source.read(max(_CHUNK, len(rest)))
         except UnicodeError as error:
             raise Invalid(f"The text is damaged after line {self._line}: {error}") from error
+        self._size += len(more)
+        refuse_beyond(self._largest, self._size)
         if more:
             self._text, self._at = rest + more, 0
         return bool(more)

@@ -1,6 +1,7 @@
 """From a file's rows to trajectories: our own, Youtu-agent's, and plain OpenAI `messages`."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -36,9 +37,9 @@ class Labels(Strict):
     split: Split | None = None
 
 
-def read_trajectories(file: IO[bytes], labels: Labels) -> Iterator[Trajectory]:
+def read_trajectories(file: IO[bytes], labels: Labels, largest: float = math.inf) -> Iterator[Trajectory]:
     defaults, found = labels.model_dump(exclude_none=True), False
-    for place, value in read_rows(file):
+    for place, value in read_rows(file, largest):
         inner = _wrapped_rows(value)
         for number, row in enumerate(inner or [value], 1):
             try:

@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 
 from evomesh.batching import batched
 from evomesh.errors import Invalid
+from evomesh.validation import refuse_beyond
 
 _OBJECTS = pa.list_(pa.json_())
 _SCHEMAS = {
@@ -78,10 +79,14 @@ def write(rows: Iterable[Mapping[str, Any]], form: str) -> Iterator[bytes]:
     yield sink.take()
 
 
-def read(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+def read(file: IO[bytes], largest: float) -> Iterator[dict[str, Any]]:
     """Rows as JSON would give them. JSON columns stay strings."""
     try:
-        for batch in parquet.ParquetFile(file, pre_buffer=False).iter_batches(200, use_threads=False):
+        table, size = parquet.ParquetFile(file, pre_buffer=False), 0
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        refuse_beyond(largest, sum(group.total_byte_size for group in groups))
+        for batch in table.iter_batches(200, use_threads=False):
+            refuse_beyond(largest, size := size + batch.nbytes)  # a dictionary hides repeats from the first check
             yield from from_json(to_json(batch.to_pylist(), bytes_mode="base64"))
     except (pa.ArrowException, OSError) as error:
         raise Invalid(f"The Parquet file is cut short or damaged: {error}") from error

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, TooLarge
 from evomesh.trajectories.files import read_rows
 from evomesh.validation import shorten
 
@@ -47,7 +47,7 @@ def read_table(data: bytes, encoding: str | None, is_header: Callable[[list[str]
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise Invalid(f"The gzip file is cut short or damaged: {error}") from error
     if len(data) > LARGEST_FILE:
-        raise Invalid(TOO_LARGE)
+        raise TooLarge(TOO_LARGE)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
     if data.startswith(b"PAR1"):
@@ -82,7 +82,7 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
 
 
 def _objects(data: bytes, is_header: Callable[[list[str]], bool]) -> list[Record]:
-    rows = list(read_rows(io.BytesIO(data)))
+    rows = list(read_rows(io.BytesIO(data), LARGEST_FILE))
     if len(rows) == 1 and (inner := _unwrapped(rows[0][1], is_header)) is not None:
         rows = [(f"item {number}", row) for number, row in enumerate(inner, 1)]
     elif len({place for place, _ in rows}) < len(rows):  # an array on one line

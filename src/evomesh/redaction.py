@@ -1,4 +1,4 @@
-"""Taking secrets out of what is published: known values, the shapes of common keys, and values named as secrets."""
+"""Taking secrets out of text: known values, the shapes of common keys, and values named as secrets."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping

@@ -1,0 +1,37 @@
+"""A mesh on this machine for a benchmark, apart from the user's settings and state."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from evomesh.local.mesh import LocalMesh
+from evomesh.settings import Settings
+
+
+@contextmanager
+def own_home(**variables: str) -> Iterator[Path]:
+    """Under the environment's folder, since the system's temporary one may be in memory."""
+    for field in Settings.model_fields.values():
+        os.environ.pop(str(field.alias), None)
+    with TemporaryDirectory(dir=sys.prefix) as home, chdir(home):  # away from any .env
+        os.environ |= {"EVOMESH_HOME": home, "EVOMESH_PUBLISH_TO": "local"} | variables
+        yield Path(home)
+
+
+@contextmanager
+def running(port_offset: int, workers: int = 0) -> Iterator[LocalMesh]:
+    mesh = LocalMesh(Settings(), workers, port_offset, lambda line: print(line, file=sys.stderr))
+    with mesh.running(log_to_files=True, patience=120):
+        yield mesh
+
+
+def peak_mb(process: psutil.Process) -> float:
+    """Linux keeps the true peak. Elsewhere we sample."""
+    if sys.platform != "linux":
+        return process.memory_info().rss / 1e6
+    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6

@@ -1,0 +1,105 @@
+"""Which worker gets which run: one that it fits, and a GPU first. Workers say all this again after a restart."""
+
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+from evomesh.clock import now
+from evomesh.messaging.mailbox import Transaction
+from rl_coordinator import runs
+from rl_coordinator.protocol import Claim, Unfit
+
+_ABSENT_SECONDS, _IDLE_SECONDS, _CHECKING_SECONDS = 10, 3, 30
+_ASK_AGAIN_SECONDS = 30  # memory comes free, and plug-ins are added
+
+Verdicts = dict[str, list[Unfit]]  # by run
+
+
+@dataclass
+class _Worker:
+    heard: float = 0
+    idle_until: float = 0
+    device: str = ""
+    address: str = ""
+
+
+class Placement:
+    def __init__(self) -> None:
+        self._workers: dict[str, _Worker] = {}
+        self._declined: dict[str, dict[str, tuple[Unfit, float]]] = {}  # by run and worker
+
+    def count(self) -> int:
+        moment = time.monotonic()
+        self._workers = {
+            name: one
+            for name, one in self._workers.items()
+            if moment - one.heard < _ABSENT_SECONDS or one.idle_until > moment
+        }
+        return len(self._workers)
+
+    def hear(self, name: str) -> None:
+        self._workers.setdefault(name, _Worker()).heard = time.monotonic()
+
+    def hear_claim(self, claim: Claim) -> None:
+        moment = time.monotonic()
+        self._workers[claim.worker] = _Worker(moment, moment + _IDLE_SECONDS, claim.device, claim.address)
+        if claim.unfit:
+            self._declined.setdefault(claim.unfit.run_id, {})[claim.worker] = claim.unfit, moment
+        for run_id in claim.fits or ():
+            self._declined.get(run_id, {}).pop(claim.worker, None)
+
+    def engage(self, name: str, *, checking: bool) -> None:
+        """It has been given a run: to check, or to train."""
+        self._workers.setdefault(name, _Worker()).idle_until = time.monotonic() + _CHECKING_SECONDS * checking
+
+    def idle_address(self) -> str | None:
+        """The same one for as long as it is idle, since it may have a model loaded."""
+        return next((one.address for one in self._workers.values() if one.idle_until > time.monotonic()), None)
+
+    def barred(self, claim: Claim) -> tuple[set[str], set[str] | None]:
+        """The runs that this worker has lately declined; and, while a GPU is idle, the only ones that it may take."""
+        moment = time.monotonic()
+        own = {
+            run
+            for run, by in self._declined.items()
+            if claim.worker in by and moment - by[claim.worker][1] < _ASK_AGAIN_SECONDS
+        }
+        ahead = {
+            name
+            for name, one in self._workers.items()
+            if one.device == "cuda" != claim.device and one.idle_until > moment
+        }
+        return own, {run for run, by in self._declined.items() if ahead <= by.keys()} if ahead else None
+
+    def verdicts(self) -> Verdicts:
+        """For each run that has been declined: why, or nothing while a worker that is there has yet to be asked."""
+        self.count()
+        return {
+            run: [unfit for name, (unfit, _) in by.items() if name in self._workers]
+            if self._workers.keys() <= by.keys()
+            else []
+            for run, by in self._declined.items()
+        }
+
+    def forget(self, run_ids: list[str]) -> None:
+        for run_id in run_ids:
+            self._declined.pop(run_id, None)
+
+
+def review(tx: Transaction, verdicts: Verdicts, wait: float) -> list[str]:
+    """Fail the runs that no worker fits in time. Returns those that wait no longer."""
+    settled = []
+    for run_id, reasons in verdicts.items():
+        run = runs.find(tx.sql, run_id)
+        if run is None or run.worker or run.completed_at:
+            settled.append(run_id)
+            continue
+        reason = min(reasons, key=lambda unfit: unfit.unknown).reason if reasons else None
+        if reason != run.unfit:
+            run = runs.change(tx, run, unfit=reason, unfit_since=(run.unfit_since or now()) if reason else None)
+        # A name that no worker knows is a slip, unless the run has been trained under it.
+        if reason and run.status == "pending" and all(unfit.unknown for unfit in reasons):
+            runs.fail(tx, run, reason)
+        elif reason and now() - run.unfit_since >= timedelta(seconds=wait):
+            runs.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)
+    return settled

@@ -1,0 +1,155 @@
+"""Making room: the files of old runs go, the oldest first, unless something still needs them."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, delete, exists, select, update
+
+from evomesh.batching import batched
+from evomesh.clock import now
+from evomesh.errors import Unavailable
+from evomesh.events.topics import CONTROLLER, PUBLISHER
+from evomesh.messaging.rpc import call
+from evomesh.publications import JobState
+from evomesh.runs import Clearing, Release, RunRef
+from evomesh.runtime.service import Service
+from evomesh.storage.artifacts import Artifacts
+from rl_coordinator import janitor
+from rl_coordinator.protocol import run_folder
+from rl_coordinator.tables import Run, batches, publications, runs, task_sets, trajectories
+
+log = logging.getLogger(__name__)
+
+_BUDGET_SECONDS = 120
+_UPLOAD_GRACE_SECONDS = 86_400  # a file is written before a row names it
+
+
+class Retention:
+    def __init__(self, service: Service, artifacts: Artifacts) -> None:
+        self._service, self._database, self._artifacts = service, service.database, artifacts
+        self._one_at_a_time, self._due = asyncio.Lock(), 0.0
+        self.problem: str | None = None
+
+    async def keep_budget(self) -> None:
+        if time.monotonic() < self._due or self._service.bus.problem:
+            return
+        budget, self._due = self._service.settings.disk_budget_gb, time.monotonic() + _BUDGET_SECONDS
+        try:
+            left = (await self.clear(Clearing(budget_gb=budget)))["bytes_left"] / 1e9
+        except Unavailable as error:
+            self.problem = f"The disk budget can't be kept. {error}"
+            return
+        words = f"The artifacts take {left:.3g} GB, over EVOMESH_DISK_BUDGET_GB, and all that is left is needed."
+        self.problem = words if budget and left > budget else None
+
+    async def clear(self, request: Clearing) -> dict[str, Any]:
+        """With both limits, a run goes only if it is old and the store is over the budget."""
+        async with self._one_at_a_time:
+            sizes, uploads = await asyncio.to_thread(self._measure)
+            left = before = sum(size for key, size in sizes.items() if key.count("/") < 2)
+            for key in await self._database.run(partial(_unused, list(uploads))):
+                left -= uploads[key]
+                if not request.dry_run:
+                    await asyncio.to_thread(self._artifacts.delete, key)
+            cleared, spared, budget = list[str](), Counter[str](), (request.budget_gb or 0) * 1e9
+            ended = select(runs.c.run_id).where(
+                runs.c.completed_at <= now() - timedelta(days=request.older_than_days), runs.c.files_left.is_(None)
+            )
+            candidates = await self._database.run(lambda sql: sql.scalars(ended.order_by(runs.c.completed_at)).all())
+            for page in batched(candidates, 50):
+                if left <= budget:
+                    break
+                needed = await call(self._service.bus, CONTROLLER, "needed", Release(run_ids=page))
+                for run_id in (run_id for run_id in page if left > budget):
+                    why, freed = (
+                        ("a champion's, or the controller's", 0)
+                        if run_id in needed
+                        else await self._clear(run_id, sizes, request)
+                    )
+                    spared.update(filter(None, [why]))
+                    cleared += [] if why else [run_id]
+                    left -= freed
+            if cleared and not request.dry_run:
+                await janitor.tidy(self._database, self._artifacts)
+                log.info("The files of %d old runs are deleted", len(cleared))
+            return {"runs": cleared, "spared": spared, "bytes_freed": before - left, "bytes_left": left}
+
+    async def _clear(self, run_id: str, sizes: Counter[str], request: Clearing) -> tuple[str | None, int]:
+        """Why the run is spared, or else how many bytes it frees."""
+        run, model = (
+            await self._database.run(lambda sql: sql.execute(select(runs).filter_by(run_id=run_id)).one()),
+            None,
+        )
+        if run.status == "completed" and run.config["publish"] != "none":
+            state = JobState.model_validate(
+                await call(self._service.bus, PUBLISHER, "publication", RunRef(run_id=run_id))
+            )
+            if state.status != "published":
+                return "not yet published", 0
+            model = run.result.get("model_key") if "model_url" in (state.event or {}) else None
+
+        def give_up(sql: Connection) -> tuple[str | None, int]:
+            if why := _why_needed(sql, run, recorded=bool(self._service.settings.supabase_url)):
+                return why, 0
+            kept = {model, *janitor.held_in(sql, run, by_others=True)}
+            if not request.dry_run:
+                _forget_files(sql, run, "model" if model else "none")
+            return None, sizes[run_folder(run.id)] - sum(sizes[key] for key in kept if key)
+
+        return await self._database.run(give_up)
+
+    def _measure(self) -> tuple[Counter[str], dict[str, int]]:
+        """Bytes by run, and by folder of weights; and the uploads that are old enough to go."""
+        sizes, uploads = Counter[str](), {}
+        for key, size, written in self._artifacts.files():
+            parts = key.split("/")
+            sizes["/".join(parts[: 2 if parts[0] == "runs" else 1])] += size
+            if parts[0] == "runs" and len(parts) > 4:
+                sizes["/".join(parts[:4])] += size
+            if (
+                parts[0] in ("tasks", "corpora")
+                and written < time.time() - _UPLOAD_GRACE_SECONDS
+                and key.endswith(".json.gz")
+            ):
+                uploads[key] = size
+        return sizes, uploads
+
+
+def _unused(keys: list[str], sql: Connection) -> list[str]:
+    """Tasks that a later upload has replaced. A corpus is copied into its tasks."""
+    if not keys:
+        return []
+    pinned = sql.scalars(select(runs.c.task_sets).where(runs.c.files_left.is_(None)))
+    used = {*sql.scalars(select(task_sets.c.key)), *(key for named in pinned for key in (named or {}).values())}
+    return [key for key in keys if key not in used]
+
+
+def _why_needed(sql: Connection, run: Run, *, recorded: bool) -> str | None:
+    own = trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))
+    named = publications.c.facts["training_run_id"].as_string()
+    in_dataset = exists().where(
+        own, trajectories.c.publication == publications.c.number, named.is_distinct_from(run.run_id)
+    )
+    imitated = exists().where(
+        runs.c.completed_at.is_(None), runs.c.demonstrations == ((run.result or {}).get("trajectories_key") or "")
+    )
+    checks = {
+        "in a named dataset": in_dataset,
+        "being imitated": imitated,
+        "not yet listed": exists().where(batches.c.run == run.number, ~batches.c.catalogued),
+    } | ({"not yet in Supabase": exists().where(own, trajectories.c.unrecorded)} if recorded else {})
+    return next((why for why, holds in checks.items() if sql.scalar(select(holds))), None)
+
+
+def _forget_files(sql: Connection, run: Run, left: str) -> None:
+    """The janitor deletes what no row names, so a crash here loses nothing that is still listed."""
+    sql.execute(delete(trajectories).where(trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))))
+    owners = [run.id, *(key.split("/")[1] for key in (run.start_checkpoint, run.checkpoint) if key)]
+    sql.execute(update(runs).where(runs.c.id.in_(owners)).values(untidy=True, updated_at=now()))
+    gone = {"checkpoint": None, "start_checkpoint": None, "unrecorded": True}
+    sql.execute(update(runs).filter_by(number=run.number).values(files_left=left, **gone))

@@ -1,0 +1,73 @@
+"""Writes a small state folder for `tests/states`: `python -m tests.support.states tests/states/N.tar.xz`.
+
+Add one whenever a stored format changes. Never change or remove one: every later version must open them all.
+"""
+
+import asyncio
+import json
+import sys
+import tarfile
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from evomesh.local.nats_server import find_nats_server
+from tests.support import models
+from tests.support.broker import Broker, Outsider
+from tests.support.mesh import Mesh
+from tests.support.runners import Runners, whole_run
+
+READ = (
+    "/agentgym/train/jobs",
+    "/agentgym/train/status/champion",
+    "/agentgym/champions",
+    "/agentgym/decisions",
+    "/agentgym/datasets",
+    "/agentgym/trajectories/stats",
+    "/agentgym/trajectories?run_id=imported",
+    "/agentgym/trajectories?run_id=champion&limit=2",
+    "/agentgym/rollouts",
+    "/events/rejected",
+)
+
+
+async def fill(mesh, outsider):
+    await mesh.start("coordinator", "publisher", "controller", "worker", EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
+    http, runners = mesh.coordinator.http, Runners(mesh)
+    await outsider.send("fitness.reported", {"environment": "fetch", "base_model": "tiny", "fitness": 1})
+    await outsider.send("train.requested", b"{")
+    await outsider.send("geometry.event.v1", {"session_id": "session", "type": "step"})
+    await mesh.train("champion", eval_tasks=8)
+    await outsider.wait("champion.changed")
+    await http.put(
+        "/agentgym/tasks/sums", content="question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(20))
+    )
+    await http.post("/agentgym/trajectories/import?run_id=imported", json={"query": "Why?", "final_output": "So."})
+    await runners.start(lambda task, context: context.emit("seen") or 1, resources={"prompt": "Go."})
+    await whole_run(mesh, "played", algorithm="baseline", base_model="tiny", eval_tasks=1)
+    await runners.stop()
+    await mesh.train("unfinished", steps=8, publish="dataset", eval_tasks=8)
+    await outsider.wait("train.progress", "unfinished")
+    await mesh.stop("worker")
+    await asyncio.sleep(1)  # for the janitor
+    Path("seen.json").write_text(json.dumps({path: (await http.get(path)).raise_for_status().json() for path in READ}))
+
+
+async def make():
+    broker = Broker(find_nats_server(print), Path("broker"))
+    broker.start()
+    mesh, outsider = Mesh(broker, Path("home")), await Outsider().connect(broker.url)
+    try:
+        await fill(mesh, outsider)
+    finally:
+        await mesh.stop()
+        await outsider.client.close()
+        broker.kill()
+
+
+if __name__ == "__main__":
+    with tarfile.open(sys.argv[1], "x:xz") as archive, TemporaryDirectory() as folder, chdir(folder):
+        models.novice(Path("tiny"))
+        asyncio.run(make())
+        for name in ("home", "tiny", "seen.json"):
+            archive.add(name)
