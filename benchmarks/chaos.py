@@ -54,6 +54,25 @@ class Trial:
             await asyncio.sleep(0.3)
         self.accepted[run_id] = seed
 
+    async def report(self, number: int) -> None:
+        """Work for the controller, which must store each once."""
+        event = envelope("fitness.reported", {"environment": "watched", "fitness": number})
+        while True:
+            with suppress(httpx2.HTTPError):
+                (await self.http.post("/events/publish", json=event)).raise_for_status()
+                return
+            await asyncio.sleep(0.3)
+
+    async def reports_stored(self, expected: int) -> list[float]:
+        found, query = [], {"limit": 500}
+        for _ in range(100):
+            with suppress(httpx2.HTTPError):
+                found = (await self.http.get("/agentgym/fitness", params=query)).raise_for_status().json()["fitness"]
+            if len(found) >= min(expected, 500):
+                break
+            await asyncio.sleep(0.3)
+        return [one["fitness"] for one in found]
+
     async def status(self, run_id: str) -> dict[str, Any] | None:
         with suppress(httpx2.HTTPError):
             return (await self.http.get(f"/agentgym/train/status/{run_id}")).raise_for_status().json()
@@ -75,6 +94,7 @@ class Trial:
             while self.faults.made.total() < faults * number / count:
                 await asyncio.sleep(0.1)
             await self.request(name, number % seeds)
+            await self.report(len(self.accepted))
             if number >= AHEAD:
                 await self.wait(names[number - AHEAD], published=False)
                 print(f"{name}: {self.faults.made.total()} faults so far", file=sys.stderr)
@@ -106,6 +126,9 @@ async def trial(mesh: LocalMesh, home: Path, hub: Hub, arguments: argparse.Names
     listed = (await one.http.get("/agentgym/train/jobs", params={"limit": 1000}, timeout=60)).json()["jobs"]
     lost, duplicated = audit(home, hub, one.witness, statuses, {name: right[one.accepted[name]] for name in names})
     duplicated += [f"{run['run_id']} was never asked for" for run in listed if run["run_id"] not in one.accepted]
+    stored = Counter(await one.reports_stored(len(one.accepted)))
+    lost += [f"report {number} is missing" for number in range(1, len(one.accepted) + 1)[-400:] if not stored[number]]
+    duplicated += [f"report {number} is stored {count} times" for number, count in stored.items() if count > 1]
     reviving.cancel()
     await one.witness.client.close()
     for problem in (*lost, *duplicated):
@@ -135,7 +158,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.faults = arguments.faults or 2 * arguments.runs
     settings = {"EVOMESH_PUBLISH_TO": "hub", "HF_ORG": "acme", "HF_TOKEN": TOKEN, "EVOMESH_LEASE_SECONDS": "3"}
-    with own_home(**settings, OMP_NUM_THREADS="1") as home, serving(home / "hub") as hub:
+    with own_home(**settings, AGENTGYM_ENABLE="false", OMP_NUM_THREADS="1") as home, serving(home / "hub") as hub:
         models.novice(home / "tiny")
         os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps({"tiny": str(home / "tiny")})
         Faults.prepare(home)

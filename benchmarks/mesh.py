@@ -1,7 +1,7 @@
 """The mesh under load: events a second, the time to a run's start, memory, and long lists.
 
-Exits with 1 unless the share of a bare consumer's rate is 0.2, a run starts in under 100 ms, and each service's memory
-stays under its limit and level.
+Exits with 1 unless the share of a bare consumer's rate is 0.2, a run starts in under 100 ms, each service's memory
+stays under its limit and level, and each list takes under 500 ms.
 """
 
 import argparse
@@ -118,7 +118,6 @@ async def throughput(mesh: LocalMesh, events: int) -> dict[str, Any]:
         "events_per_second": round(median(ours)),
         "bare_events_per_second": round(median(bare)),
         "share": round(median(ours) / median(bare), 3),
-        "peak_mb": {name: round(peak_mb(process)) for name, process in processes.items()},
         "growth_mb": {name: round(seen[-1] - seen[1], 1) for name, seen in memory.items()},
     }
 
@@ -161,10 +160,21 @@ def main() -> None:
         figures = {"start_ms": median(times), "first_start_ms": times[0]}
         figures |= asyncio.run(throughput(mesh, arguments.events))
         figures["lists_ms"] = list_times(mesh, home, 10_000, 1_000_000)
+        figures["peak_mb"] = {
+            name: round(peak_mb(psutil.Process(mesh.children[name].process.pid))) for name in LIMITS_MB
+        }
     print(json.dumps(figures))
     small = all(figures["peak_mb"][name] < limit for name, limit in LIMITS_MB.items())
     level = max(figures["growth_mb"].values()) < LEVEL_MB
-    sys.exit(not (figures["share"] >= 0.2 and figures["start_ms"] < 100 and small and level))
+    sys.exit(
+        not (
+            figures["share"] >= 0.2
+            and figures["start_ms"] < 100
+            and small
+            and level
+            and max(figures["lists_ms"].values()) < 500
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -6,20 +6,23 @@ It needs only Python. It trains a real run, which takes a few minutes.
 
 import argparse
 import json
+import os
 import socket
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 JOBS = {"evo-controller", "rl-coordinator", "hf-publisher", "worker"}
 REQUEST = b'{"environment": "fetch"}'
 
 
 def get(url: str) -> Any:
-    with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
+    token = os.environ.get("EVOMESH_API_TOKEN") if "/agentgym/" in url else None
+    request = Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    with build_opener(ProxyHandler({})).open(request, timeout=10) as response:
         return json.load(response)
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -44,9 +45,15 @@ def nats_server():
 
 @pytest.fixture(scope="session")
 def novice(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("novice")
-    models.novice(folder)
-    return folder
+    """Made once, by whichever of the test processes asks first."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own
+    with (shared / "novice.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (shared / "novice").exists():
+            models.novice(own / "making")
+            (own / "making").rename(shared / "novice")
+    return shared / "novice"
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,8 @@ from pyarrow import parquet
 
 from evomesh.errors import EvomeshError
 from evomesh.messaging.bus import connect
-from evomesh.settings import Settings
+from evomesh.runtime.access import refuse_open_door
+from evomesh.settings import Settings, load_settings
 from tests.support.broker import Broker, free_port, until
 from tests.support.commands import EVOMESH, evomesh
 from tests.support.mesh import Reachable
@@ -91,10 +92,18 @@ async def test_a_web_page_cannot_drive_the_mesh(mesh):
 
 
 def test_listening_beyond_loopback_is_refused_without_a_token():
-    done = evomesh("serve", "publisher", EVOMESH_HOST="192.0.2.1")  # no machine has this address
+    done = evomesh("serve", "controller", EVOMESH_HOST="192.0.2.1")  # no machine has this address
     assert (done.returncode, "Set EVOMESH_API_TOKEN" in done.stderr) == (1, True)
-    for way in ({"EVOMESH_API_TOKEN": TOKEN}, {"EVOMESH_PRIVATE_NETWORK": "true"}):
-        assert "Can't listen on 192.0.2.1" in evomesh("serve", "publisher", EVOMESH_HOST="192.0.2.1", **way).stderr
+    for way in ({"EVOMESH_API_TOKEN": TOKEN}, {"EVOMESH_PRIVATE_NETWORK": "true"}, {"EVOMESH_HOST": "::1"}):
+        assert refuse_open_door(Settings(**{"EVOMESH_HOST": "0.0.0.0"} | way)) is None
+
+
+@pytest.mark.parametrize("word", ["Ab3/xYz9", "Ab3,xYz9", "Ab3#xYz9"])
+def test_a_password_that_would_break_the_brokers_url_is_refused_unseen(monkeypatch, word):
+    monkeypatch.setenv("NATS_URL", f"nats://app:{word}@127.0.0.1:1")
+    with pytest.raises(EvomeshError, match="NATS_PASSWORD") as refused:
+        load_settings()
+    assert "Ab3" not in str(refused.value)
 
 
 def signed(issuer, subject, **claims):

@@ -219,6 +219,7 @@ async def problem(mesh):
 
 
 async def test_reports_of_the_first_schema_are_kept(mesh, tmp_path):
+    mesh.settings.pop("DATABASE_URL", None)  # it writes the file
     (first := tmp_path / "migrations").mkdir()
     shutil.copy(v1_fitness.__file__, first)
     with closing(Database(mesh.home / "databases/controller.sqlite3")) as database:

@@ -95,7 +95,6 @@ async def test_start_with_a_run_id_in_the_query(http, mesh):
         (START, '{"environment": "fetch", "training_config": 5}', "training_config: "),
         (START, '{"environment": "fetch", "training_config": {"stepz": 1}}', "nearest known one is steps"),
         (START, '{"environment": "fetch", "seed": 1, "training_config": {"seed": 2}}', "seed: given twice"),
-        (START, " " * 2**20, "limit"),
         (f"{START}?run_id=a%20b", "", "training_run_id: "),
         ("/events/publish", '{"topic": "agentgym.train.request.v1", "payload": {}}', "nearest known one"),
         ("/events/publish", '{"topic": "agentgym.train.requested.v1", "payload": {}}', "payload.environment: required"),

@@ -210,6 +210,7 @@ async def test_a_stream_that_we_cannot_live_with_is_named(mesh, outsider, stream
 
 
 async def test_l8_a_database_outage_turns_health_red_and_parks_nothing(mesh, outsider):
+    mesh.settings.pop("DATABASE_URL", None)  # it locks the file
     await mesh.start("coordinator")
     with closing(sqlite3.connect(mesh.home / "databases" / "coordinator.sqlite3", isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")

@@ -89,7 +89,7 @@ async def test_a_run_keeps_the_tasks_that_it_was_accepted_with(mesh, outsider):
         ("mine", CSV, {"answer_colum": "a"}, 422, "the nearest known one is answer_column"),
         ("mine", CSV, {"corpus": "../../x"}, 422, "corpus: must be"),
         ("mine", "q,a\nx,y", {}, 422, "It takes two different tasks"),
-        ("mine", None, {}, 422, "over the limit of 100 MB"),
+        ("mine", None, {}, 413, "over the limit of 100 MB"),
     ],
     ids=range(8),
 )

@@ -115,6 +115,7 @@ async def test_an_agent_that_exits_ends_only_its_attempt(kind):
             "none",
             {"city": "Oslo", "note": "a, b", "split": "test"},
         ),
+        ("Details,,Values\ncity,land,size\nOslo ,NO,1\nTotal,,1", "none", {"city": "Oslo", "land": "NO", "size": "1"}),
         ("sep=;\ncity;size\nOslo;1,5", "none", {"city": "Oslo", "size": "1,5"}),
         ("prompt\tid\nOne, two, three, four\t1", "none", {"prompt": "One, two, three, four", "id": "1"}),
         ('{"board": [[1, 2]], "goal": {"x": 1}}\n{"board": []}', "none", {"board": [[1, 2]], "goal": {"x": 1}}),
@@ -123,6 +124,7 @@ async def test_an_agent_that_exits_ends_only_its_attempt(kind):
 def test_a_file_gives_an_agent_every_column_and_needs_no_answers(text, scorer, first):
     reading = read_agent_tasks(text.encode(), Options())
     row = reading.rows[0]
+    assert "Total" not in str(reading.rows)
     assert (reading.scorer, row.more["task"] if reading.verbatim else row.task().data) == (scorer, first)
 
 

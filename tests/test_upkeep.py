@@ -72,6 +72,28 @@ async def test_a_run_waits_a_bounded_time_for_a_worker_that_fits_and_holds_up_no
     assert outsider.events("train.started", "gpu") == []
 
 
+async def test_an_older_run_outwaits_the_restart_of_the_only_worker_that_knows_its_model(mesh, monkeypatch):
+    monkeypatch.setattr("rl_coordinator.placement._NEW", timedelta())
+    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": "nowhere"})
+    await mesh.train("run", steps=1)
+    await phase(mesh, "run", "names no folder on this worker")
+    await mesh.stop("worker")
+    await mesh.start("worker")
+    assert (await ended(mesh, "run"))["status"] == "completed"
+
+
+async def test_gc_spares_a_run_whose_later_publication_has_failed(mesh, outsider, hub):
+    await mesh.start("coordinator", "worker", "publisher", "controller")
+    await mesh.train("run", steps=1)
+    await outsider.wait("model.published")
+    await mesh.stop("publisher")
+    await mesh.start("publisher", HF_TOKEN="wrong", HF_ORG="acme")
+    await outsider.send("publish.requested", {"training_run_id": "run"})
+    await outsider.wait("publish.failed")
+    report = (await mesh.coordinator.http.post("/agentgym/gc", json={"older_than_days": 0})).json()
+    assert (report["runs"], report["spared"]) == ([], {"not yet published": 1})
+
+
 async def test_a_deadline_ends_a_run_and_does_not_count_a_shutdown(mesh, outsider):
     await mesh.start("coordinator")
     await mesh.train("run", deadline=3)

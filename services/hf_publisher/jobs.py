@@ -93,6 +93,12 @@ def state_of_run(sql: Connection, run_id: str) -> JobState:
     return _state(next(iter([*published, *(job for job in waiting if job.requested), *over, *waiting]), None))
 
 
+def last_word(sql: Connection, run_id: str) -> JobState:
+    """Like `state_of_run`, but a later publication that waits or has failed counts for more than an earlier one."""
+    waiting = sql.execute(select(jobs).where(jobs.c.run_id == run_id, jobs.c.status == "pending")).all()
+    return _state(next(iter([*waiting, *history(sql, run_id, own_run=True)]), None))
+
+
 def _state(job: Job | None) -> JobState:
     if job is None:
         return JobState(status="pending")

@@ -56,6 +56,7 @@ class Publisher(Service):
         self.on(PublishRequested, self._on_event)
         ask = self.database.run
         self.responder.add("publication", RunRef, lambda ref: ask(partial(jobs.state_of_run, run_id=ref.run_id)))
+        self.responder.add("last_word", RunRef, lambda ref: ask(partial(jobs.last_word, run_id=ref.run_id)))
         self.responder.add("job", JobRef, lambda ref: ask(partial(jobs.state_of_job, job_id=str(ref.job))))
         self.responder.add("dataset", DatasetOrder, self._on_order)
         self.responder.add("champion", ChampionOrder, self._on_move)
@@ -151,12 +152,12 @@ class Publisher(Service):
             self._paused_until = time.monotonic() + error.seconds
             waiting = partial(jobs.postpone, job=job, seconds=error.seconds, reason=str(error), failed=False)
             return await self.database.run(waiting)
-        reason = str(error)
+        reason = self.redactor.clean(str(error))
         if isinstance(error, Passing | Denied):
             self._hub_problem = reason
         elif not isinstance(error, EvomeshError):
             log.error("Job %s failed", job.id, exc_info=error)
-            reason = f"{type(error).__name__}: {error}."
+            reason = f"{type(error).__name__}: {reason}."
         if not isinstance(error, EvomeshError):
             if job.failures + 1 < self.settings.publish_attempts:
                 pause = min(2**job.failures, _LONGEST_PAUSE)

@@ -58,7 +58,7 @@ class Dispatcher:
         def may_take(run_id: str, agents: list[str]) -> bool:
             return present.issuperset(agents) and run_id not in declined and (only is None or run_id in only)
 
-        if self.store.problem:
+        if not self.store.is_well:
             return None
         if given := await self._transact(lambda tx: attempts.claim(tx, claim, self._lease, may_take)):
             self.placement.engage(claim.worker, checking=isinstance(given, Proposal))
@@ -118,8 +118,9 @@ class Dispatcher:
                 self.offers.wake()
                 self.janitor.wake()
             if time.monotonic() - self._hearing.since > _ROLL_CALL_SECONDS and (verdicts := self.placement.verdicts()):
-                wait = self._service.settings.worker_wait
-                self.placement.forget(await self._transact(lambda tx: placement.review(tx, verdicts, wait)))
+                review = partial(placement.review, verdicts=verdicts, wait=self._service.settings.worker_wait)
+                # Without the store no worker can take anything, which says nothing of what fits.
+                self.placement.forget(await self._transact(review) if self.store.is_well else list(verdicts))
 
     async def _keep_time(self) -> None:
         """A long gap is a machine that slept, or a process that was frozen."""

@@ -10,7 +10,7 @@ from rl_coordinator import runs
 from rl_coordinator.protocol import Claim, Unfit
 
 _ABSENT_SECONDS, _IDLE_SECONDS, _CHECKING_SECONDS = 10, 3, 30
-_ASK_AGAIN_SECONDS = 30  # memory comes free, and plug-ins are added
+_NEW = timedelta(seconds=30)
 
 Verdicts = dict[str, list[Unfit]]  # by run
 
@@ -62,7 +62,7 @@ class Placement:
         own = {
             run
             for run, by in self._declined.items()
-            if claim.worker in by and moment - by[claim.worker][1] < _ASK_AGAIN_SECONDS
+            if claim.worker in by and moment - by[claim.worker][1] < by[claim.worker][0].holds_for
         }
         ahead = {
             name
@@ -97,8 +97,13 @@ def review(tx: Transaction, verdicts: Verdicts, wait: float) -> list[str]:
         reason = min(reasons, key=lambda unfit: unfit.unknown).reason if reasons else None
         if reason != run.unfit:
             run = runs.change(tx, run, unfit=reason, unfit_since=(run.unfit_since or now()) if reason else None)
-        # A name that no worker knows is a slip, unless the run has been trained under it.
-        if reason and run.status == "pending" and all(unfit.unknown for unfit in reasons):
+        # A name that no worker knows is a slip. But for an older run, the one that knows it may be restarting.
+        if (
+            reason
+            and run.status == "pending"
+            and now() - run.created_at < _NEW
+            and all(unfit.unknown for unfit in reasons)
+        ):
             runs.fail(tx, run, reason)
         elif reason and now() - run.unfit_since >= timedelta(seconds=wait):
             runs.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)

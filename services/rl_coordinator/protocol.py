@@ -28,6 +28,7 @@ class Unfit(BaseModel):
     run_id: str
     reason: str
     unknown: bool = False  # it has never heard of something that the run names
+    holds_for: float = 30  # seconds until it is asked again: memory comes free, and plug-ins are added
 
 
 class Claim(BaseModel):
@@ -121,6 +122,9 @@ class Relayed(BaseModel):
 
     answer: Answer | None = None
     refusal: Refusal | None = None
+
+
+PROBE = "probe"  # a file that the coordinator writes, to try the store
 
 
 def run_folder(run_uuid: UUID | str) -> str:

@@ -20,11 +20,12 @@ from evomesh.runs import Clearing, Release, RunRef
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from rl_coordinator import janitor
-from rl_coordinator.protocol import run_folder
+from rl_coordinator.protocol import PROBE, run_folder
 from rl_coordinator.tables import Run, batches, publications, runs, task_sets, trajectories
 
 log = logging.getLogger(__name__)
 
+_FOLDERS = ("tasks", "corpora", "imports", "selections", PROBE)
 _BUDGET_SECONDS = 120
 _UPLOAD_GRACE_SECONDS = 86_400  # a file is written before a row names it
 
@@ -50,7 +51,8 @@ class Retention:
     async def clear(self, request: Clearing) -> dict[str, Any]:
         """With both limits, a run goes only if it is old and the store is over the budget."""
         async with self._one_at_a_time:
-            sizes, uploads = await asyncio.to_thread(self._measure)
+            ids = await self._database.run(lambda sql: sql.scalars(select(runs.c.id)).all())
+            sizes, uploads = await asyncio.to_thread(self._measure, {*map(run_folder, ids), *_FOLDERS})
             left = before = sum(size for key, size in sizes.items() if key.count("/") < 2)
             for key in await self._database.run(partial(_unused, list(uploads))):
                 left -= uploads[key]
@@ -87,7 +89,7 @@ class Retention:
         )
         if run.status == "completed" and run.config["publish"] != "none":
             state = JobState.model_validate(
-                await call(self._service.bus, PUBLISHER, "publication", RunRef(run_id=run_id))
+                await call(self._service.bus, PUBLISHER, "last_word", RunRef(run_id=run_id))
             )
             if state.status != "published":
                 return "not yet published", 0
@@ -103,12 +105,14 @@ class Retention:
 
         return await self._database.run(give_up)
 
-    def _measure(self) -> tuple[Counter[str], dict[str, int]]:
+    def _measure(self, ours: set[str]) -> tuple[Counter[str], dict[str, int]]:
         """Bytes by run, and by folder of weights; and the uploads that are old enough to go."""
         sizes, uploads = Counter[str](), {}
         for key, size, written in self._artifacts.files():
             parts = key.split("/")
-            sizes["/".join(parts[: 2 if parts[0] == "runs" else 1])] += size
+            if (folder := "/".join(parts[: 2 if parts[0] == "runs" else 1])) not in ours:
+                continue
+            sizes[folder] += size
             if parts[0] == "runs" and len(parts) > 4:
                 sizes["/".join(parts[:4])] += size
             if (
@@ -121,25 +125,24 @@ class Retention:
 
 
 def _unused(keys: list[str], sql: Connection) -> list[str]:
-    """Tasks that a later upload has replaced. A corpus is copied into its tasks."""
-    if not keys:
-        return []
-    pinned = sql.scalars(select(runs.c.task_sets).where(runs.c.files_left.is_(None)))
-    used = {*sql.scalars(select(task_sets.c.key)), *(key for named in pinned for key in (named or {}).values())}
-    return [key for key in keys if key not in used]
+    """Corpora, which are copied into their tasks, and replaced tasks that only our cleared runs have named."""
+    used, named = set(sql.scalars(select(task_sets.c.key))), set[str]()
+    for files, cleared in sql.execute(select(runs.c.task_sets, runs.c.files_left)) if keys else ():
+        (named if cleared else used).update((files or {}).values())
+    return [key for key in keys if key.startswith("corpora/") or key in named - used]
 
 
 def _why_needed(sql: Connection, run: Run, *, recorded: bool) -> str | None:
     own = trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))
-    named = publications.c.facts["training_run_id"].as_string()
-    in_dataset = exists().where(
-        own, trajectories.c.publication == publications.c.number, named.is_distinct_from(run.run_id)
+    holding = select(publications.c.facts).where(
+        publications.c.number.in_(select(trajectories.c.publication).where(own))
     )
+    if any(facts.get("training_run_id") != run.run_id for facts in sql.scalars(holding).all()):
+        return "in a named dataset"
     imitated = exists().where(
         runs.c.completed_at.is_(None), runs.c.demonstrations == ((run.result or {}).get("trajectories_key") or "")
     )
     checks = {
-        "in a named dataset": in_dataset,
         "being imitated": imitated,
         "not yet listed": exists().where(batches.c.run == run.number, ~batches.c.catalogued),
     } | ({"not yet in Supabase": exists().where(own, trajectories.c.unrecorded)} if recorded else {})

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
@@ -50,8 +51,9 @@ def batches_of(sql: Connection, run: Run) -> list[Batch]:
 
 def to_publish(sql: Connection, asked: Completions) -> list[tuple[str, datetime]]:
     within = runs.c.status == "completed", runs.c.completed_at > asked.after, runs.c.completed_at <= asked.until
-    query = select(runs.c.run_id, runs.c.completed_at).where(*within, runs.c.config["publish"].as_string() != "none")
-    return [(run_id, at) for run_id, at in sql.execute(query.order_by(runs.c.completed_at).limit(1000))]
+    query = select(runs.c.run_id, runs.c.completed_at, runs.c.config).where(*within).order_by(runs.c.completed_at)
+    with sql.execute(query) as rows:  # not by SQL, which in PostgreSQL can't look into JSON that holds a NUL
+        return list(islice(((row.run_id, row.completed_at) for row in rows if row.config["publish"] != "none"), 1000))
 
 
 def recipe_of(run: Run) -> Recipe:

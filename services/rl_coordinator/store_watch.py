@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from evomesh.storage.artifacts import Artifacts, StoreDown
+from rl_coordinator.protocol import PROBE
 
 _WHILE_WELL_SECONDS = 30
 
@@ -13,13 +14,17 @@ class StoreWatch:
         self._artifacts, self._due = artifacts, 0.0
         self.problem: str | None = None
 
+    @property
+    def is_well(self) -> bool:
+        return bool(self._due) and self.problem is None
+
     async def tick(self) -> None:
         if self.problem or time.monotonic() >= self._due:
             await self.works()
 
     async def works(self) -> bool:
         try:
-            await asyncio.to_thread(self._artifacts.write, "probe", b"The coordinator writes this to try the store.\n")
+            await asyncio.to_thread(self._artifacts.write, PROBE, b"The coordinator writes this to try the store.\n")
         except (StoreDown, FileNotFoundError) as error:
             self.problem = f"{str(error).rstrip('.')}."
         else:

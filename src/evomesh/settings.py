@@ -52,6 +52,15 @@ def _project_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/rest/v1")
 
 
+def _brokers(urls: str) -> str:
+    """Otherwise it could not connect, and the message would show a part of the password."""
+    if "@" in urls and not all(
+        re.fullmatch(r"(\w+://)?([^/?#]*@)?(\[.*\]|[^:/@]+)(:\d+)?(/[^@]*)?", one.strip()) for one in urls.split(",")
+    ):
+        raise ValueError("a password or token with one of / , ? # must go into NATS_PASSWORD or NATS_TOKEN")
+    return urls
+
+
 def _bucket(url: str) -> str:
     if not re.fullmatch(r"s3://[\w.-]+(/\S*)?", url := url.strip(), re.ASCII):
         raise ValueError("must be like s3://bucket/prefix. Unset it for a folder under EVOMESH_HOME")
@@ -87,7 +96,7 @@ _Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], Bef
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(extra="ignore", env_ignore_empty=True, frozen=True)
 
-    nats_url: str | None = Field(default=None, alias="NATS_URL")
+    nats_url: Annotated[str, AfterValidator(_brokers)] | None = Field(default=None, alias="NATS_URL")
     nats_token: SecretStr | None = Field(default=None, alias="NATS_TOKEN")
     nats_user: str | None = Field(default=None, alias="NATS_USER")
     nats_password: SecretStr | None = Field(default=None, alias="NATS_PASSWORD")

@@ -10,6 +10,7 @@ import tarfile
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 from evomesh.local.nats_server import find_nats_server
 from tests.support import models
@@ -68,6 +69,7 @@ async def make():
 if __name__ == "__main__":
     with tarfile.open(sys.argv[1], "x:xz") as archive, TemporaryDirectory() as folder, chdir(folder):
         models.novice(Path("tiny"))
-        asyncio.run(make())
+        with patch("socket.gethostname", return_value="host"):
+            asyncio.run(make())
         for name in ("home", "tiny", "seen.json"):
             archive.add(name)

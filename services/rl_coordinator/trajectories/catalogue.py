@@ -109,7 +109,7 @@ def _describe(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
         prompt = one.prompt_digest()
         yield {
             **dict.fromkeys(("id", "session_id"), str(one.id)),
-            **storable({"run_id": one.run_id, "environment": one.environment}, nul=False),
+            **storable({"run_id": one.run_id and one.run_id[:500], "environment": one.environment}, nul=False),
             **one.model_dump(include={"split", "reward", "success"}),
             "usable": bool(one.reply_indices()) and not one.error,
             "prompt": prompt,

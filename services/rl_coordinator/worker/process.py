@@ -205,7 +205,7 @@ class Worker(Process):
         except _Revoked:
             log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
         except (Unavailable, TooBig) as error:
-            self._fit.fitted.clear()  # memory may have run short since it was checked
+            self._fit.known.clear()  # memory may have run short since it was checked
             return "stumble", str(error)
         except EvomeshError as error:
             log.warning("Run %s fails: %s", grant.run_id, error)

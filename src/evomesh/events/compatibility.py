@@ -84,6 +84,8 @@ def _as_it_is(path: str) -> str:
 
 
 def main() -> None:
+    if _git("rev-parse", "--is-shallow-repository").strip() == "true":
+        print("This clone is shallow, so older versions of contracts/ are not checked.", file=sys.stderr)
     first = _git("log", "--format=%H", "--diff-filter=A", "--", "*/events/compatibility.py").split()[-1]
     commits = [first, *_git("log", "--format=%H", f"{first}..HEAD", "--", "contracts").split()]
     found = {problem: commit[:7] for commit in commits for problem in breaks(partial(_as_of, commit), _as_it_is)}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import sys
@@ -142,7 +143,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         log.info("Serving on http://%s:%d", settings.host, port)
         asyncio.run(serve(build(settings), listener))
     except (EvomeshError, OSError) as error:
-        sys.exit(f"evomesh: {error}")
+        sys.exit(f"evomesh: {Redactor(os.environ).clean(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

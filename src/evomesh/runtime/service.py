@@ -69,6 +69,8 @@ class Service(Process):
                 try:
                     self.mailbox.migrate(self._migrations)
                 except Unavailable as error:
+                    if not self.settings.database_url:  # a server may start after us, but a file won't mend itself
+                        raise
                     log.warning("%s. Trying again.", error)
                     await wait_at_most(stopping, 1)
                 else:

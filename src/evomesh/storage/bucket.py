@@ -1,10 +1,11 @@
 """The artifact store on S3. An object appears whole or not at all."""
 
 import io
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from shutil import copyfileobj
+from shutil import copyfileobj, rmtree
 from tempfile import SpooledTemporaryFile, TemporaryDirectory
 from typing import IO, Any
 
@@ -16,7 +17,7 @@ from urllib3.exceptions import HTTPError
 
 from evomesh.settings import Settings
 
-_IN_MEMORY = 8 * 2**20
+_IN_MEMORY, _ABANDONED_SECONDS = 8 * 2**20, 6 * 3600
 _CONFIG = Config(
     connect_timeout=5,
     read_timeout=60,
@@ -98,5 +99,9 @@ class Bucket:
     @contextmanager
     def _folder(self) -> Iterator[Path]:
         self._scratch.mkdir(parents=True, exist_ok=True)  # on disk, which the system's folder for these may not be
+        for left in self._scratch.iterdir():  # by a process that was killed; others may be at work here too
+            with suppress(OSError):
+                if left.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    rmtree(left)
         with TemporaryDirectory(dir=self._scratch) as folder:
             yield Path(folder)

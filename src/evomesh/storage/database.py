@@ -26,6 +26,8 @@ def is_outage(error: BaseException) -> bool:
     """Whether the database is at fault (locked, full, damaged) and not what was asked of it."""
     kinds = OperationalError | InterfaceError
     state = getattr(getattr(error, "orig", None), "sqlstate", None)  # read-only, as after a failover; idle for too long
+    if str(state).startswith("54"):  # a value beyond one of its limits
+        return False
     return isinstance(error, kinds) or type(error) is DatabaseError or state in ("25006", "25P03")
 
 

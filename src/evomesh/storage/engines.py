@@ -39,7 +39,7 @@ def postgres(address: str, owner: str) -> Engine:
         url = None  # its message would show the password
     if url is None or url.get_backend_name() not in ("postgres", "postgresql") or "@" in (url.host or ""):
         raise Invalid(
-            "DATABASE_URL must be like postgresql://user:password@host:5432/name, with any @ in the password as %40. "
+            "DATABASE_URL must be like postgresql://user@host:5432/name, with any @ in a password as %40. "
             "Unset it for SQLite."
         )
     if not find_spec("psycopg"):

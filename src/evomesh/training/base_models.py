@@ -43,6 +43,10 @@ _SMALL_FILES = (
 )
 
 
+class Gated(Invalid):
+    """To this worker."""
+
+
 class TooBig(Invalid):
     """For this worker, now."""
 
@@ -90,7 +94,7 @@ def obtain(
     except HFValidationError as error:
         raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
     except GatedRepoError as error:
-        raise Invalid(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
+        raise Gated(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
     except HfHubHTTPError as error:
         if error.response.status_code not in (401, 403, 404):
             return _cached(name, revision, recipe)

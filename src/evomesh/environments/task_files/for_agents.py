@@ -10,10 +10,10 @@ from evomesh.environments.pool import split_named
 from evomesh.environments.task_files import columns
 from evomesh.environments.task_files.cells import as_answer
 from evomesh.environments.task_files.layout import Options, is_header
-from evomesh.environments.task_files.reading import Reading, read_tasks, refuse_size
+from evomesh.environments.task_files.reading import TOTAL, Reading, read_tasks, refuse_size
 from evomesh.environments.task_files.scorers import NO_SCORER, SCORERS, misfit
 from evomesh.environments.task_files.stored import Row
-from evomesh.environments.task_files.tables import key, read_table
+from evomesh.environments.task_files.tables import Table, key, read_table
 from evomesh.errors import Invalid
 from evomesh.text import storable
 from evomesh.validation import shorten
@@ -29,13 +29,18 @@ def read_agent_tasks(data: bytes, options: Options) -> Reading:
     def could_be_header(names: list[str]) -> bool:
         filled = [name.strip() for name in names if name.strip()]
         headers.append(filled)
-        return len(filled) > 1 or (len(names) == 1 and not _ABOVE_HEADER.fullmatch(names[0]))
+        merged = any(not name.strip() for name in names[1:]) and bool(names[-1].strip())  # cells that span columns
+        return (len(filled) > 1 and not merged) or (len(names) == 1 and not _ABOVE_HEADER.fullmatch(names[0]))
 
     table = read_table(data, options.encoding, could_be_header)
     refuse_size(table)
     names = list(table.records[0][1])
+    if table.separator and set(table.records[0][1].values()) == {"?"}:  # no row was taken for a header
+        raise Invalid("The first row must give every column a name.")
     if table.separator and len(next((one for one in headers if set(one) == set(names)), names)) > len(names):
         raise Invalid(f"Two columns have one name. Rename one. {columns.listing(names)}")
+    if table.separator:
+        _tidy(table)
     tasks = (json.loads(json.dumps(storable(values), default=str)) for _, values in table.records)
     reading = as_given(((task, _split(task)) for task in tasks), NO_SCORER)
     words = f"The agent gets each row as it is, and must give its own rewards. {columns.listing(names)}"
@@ -55,6 +60,14 @@ def as_given(tasks: Iterable[tuple[Any, Split | None]], scorer: str) -> Reading:
         )
         rows.append(Row(prompt=json.dumps(content, sort_keys=True), answer=None, split=split, more={"task": task}))
     return Reading(rows, scorer, [], verbatim=True)
+
+
+def _tidy(table: Table) -> None:
+    table.records = [(place, {name: cell.strip() for name, cell in row.items()}) for place, row in table.records]
+    place, last = table.records[-1]
+    if len(table.records) > 1 and TOTAL.fullmatch(key(first := next(iter(last.values())))):
+        table.notes.append(f"The last row ({place}, {first!r}) is a spreadsheet's total, and is left out.")
+        table.records.pop()
 
 
 def _has_answers(data: bytes, options: Options) -> bool:

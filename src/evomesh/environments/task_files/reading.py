@@ -23,7 +23,7 @@ from evomesh.trajectories.record import digest
 from evomesh.validation import shorten
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
-_TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
+TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
 _LONG_ANSWER = 200
 
 
@@ -93,7 +93,7 @@ def read_tasks(data: bytes, options: Options, *, searched: bool = False, every_c
 def _drop_total(found: dict[str, Values], layout: Layout, notes: list[str]) -> None:
     place, last = next(reversed(found.items()))
     asked = as_text(last.get(key(layout.prompt[0])))
-    if len(found) > 1 and _TOTAL.fullmatch(key(asked)) and re.search(r"\d", as_text(last.get(key(layout.answer)))):
+    if len(found) > 1 and TOTAL.fullmatch(key(asked)) and re.search(r"\d", as_text(last.get(key(layout.answer)))):
         notes.append(f"The last row ({place}, {asked!r}) is a spreadsheet's total, and is left out.")
         del found[place]
 
