@@ -159,6 +159,7 @@ def main() -> None:
         times = asyncio.run(start_times(mesh, 9))
         figures = {"start_ms": median(times), "first_start_ms": times[0]}
         figures |= asyncio.run(throughput(mesh, arguments.events))
+        print(json.dumps(figures), file=sys.stderr)
         figures["lists_ms"] = list_times(mesh, home, 10_000, 1_000_000)
         figures["peak_mb"] = {
             name: round(peak_mb(psutil.Process(mesh.children[name].process.pid))) for name in LIMITS_MB

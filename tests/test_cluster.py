@@ -61,7 +61,7 @@ def test_a_store_that_fails_is_an_outage_and_no_missing_file(s3, tmp_path):
 
 
 async def test_a_run_survives_its_streams_leader_with_a_worker_that_shares_no_folder(
-    mesh, nats_server, postgres_server, s3, novice, tmp_path
+    mesh, nats_server, postgres_server, s3, novice, tmp_path, caplog
 ):
     with nats_cluster(nats_server, tmp_path / "cluster") as nodes:
         mesh.settings = s3.settings() | {"NATS_URL": ",".join(node.url for node in nodes.values())}
@@ -89,6 +89,14 @@ async def test_a_run_survives_its_streams_leader_with_a_worker_that_shares_no_fo
             assert [one["payload"]["training_run_id"] for one in await outsider.stored(name)].count("shaken") == count
         await outsider.client.close()
         assert not [*tmp_path.glob("*/artifacts"), *tmp_path.glob("*/databases"), *tmp_path.glob("far/*/*")]
+
+        report = (await mesh.coordinator.http.post("/agentgym/gc", json={"budget_gb": 1e-9, "dry_run": True})).json()
+        left = [key for key, *_ in mesh.coordinator.process.artifacts.files() if "checkpoint-3/" in key]
+        assert (
+            "shaken" in report["runs"],
+            left,
+            [one.message for one in caplog.records if one.levelname == "ERROR"],
+        ) == (True, [], [])
 
         # A backup, restored into another database and beside another broker.
         rows = await exported(mesh, "shaken")

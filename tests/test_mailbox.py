@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import func, insert, literal_column, select, update
+from sqlalchemy import insert, literal_column, select, update
 
 from evo_controller.ledger import enrol
 from evo_controller.tables import fitness
@@ -104,9 +104,9 @@ async def test_the_inbox_remembers_longer_than_outbox_and_stream_together(mailbo
     await mailbox.database.run(lambda sql: sql.execute(update(outbox).where(outbox.c.number == 1).values(sent_to="a")))
 
     await mailbox.prune(now() + RETENTION - timedelta(hours=1))
-    assert await column(mailbox, outbox.c.number) == [1, 2]
+    assert sorted(await column(mailbox, outbox.c.number)) == [1, 2]
     await mailbox.prune(now() + 2 * RETENTION + timedelta(days=1))
     assert await column(mailbox, outbox.c.number) == [2], "an unsent event is kept for ever"
     assert await mailbox.receive(SUBJECT, fetch, handler) == ["duplicate", "duplicate"]
     await mailbox.prune(now() + timedelta(days=365))
-    assert await column(mailbox, func.count(mailbox.tables.inbox.c.key)) == [0]
+    assert await column(mailbox, mailbox.tables.inbox.c.key) == []

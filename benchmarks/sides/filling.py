@@ -14,7 +14,7 @@ _STRIDE = 10_000  # the coordinator gets its turn between two
 def fill(home: Path, client: Client, runs: int, trajectories: int) -> None:
     rows = ({"messages": [{"role": "user", "content": f"{n} {'x' * 2000}"}]} for n in range(100))
     client.upload("/agentgym/trajectories/import", io.BytesIO("\n".join(map(json.dumps, rows)).encode()), run_id="real")
-    client.post("/agentgym/dataset/publish?dataset_name=real&run_id=real", [])
+    client.upload("/agentgym/dataset/publish", io.BytesIO(), dataset_name="real", run_id="real")
     with closing(sqlite3.connect(home / "databases/coordinator.sqlite3", timeout=60)) as sql:
         name = "'filled-' || n"
         _copy(sql, "runs", "number = 1", runs, id=name, run_id=name, status="'completed'", untidy="0")

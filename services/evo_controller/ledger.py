@@ -50,7 +50,7 @@ def in_flight(sql: Connection, agent: Record, *, waiting_counts: bool = True) ->
         select(launches.c.run_id).filter_by(agent=agent.number, outcome=None).where(launches.c.kind != "check"),
         select(contests.c.run_id).filter_by(agent=agent.number, status="pending"),
     )
-    return next(filter(None, (sql.scalar(query.limit(1)) for query in queries)), None)
+    return next(filter(None, (sql.scalar(query.order_by("number").limit(1)) for query in queries)), None)
 
 
 def needed(sql: Connection, run_ids: list[str]) -> list[str]:

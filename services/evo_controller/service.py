@@ -157,7 +157,9 @@ class Controller(Service):
         tx.after_commit(self._following.wake)
 
     async def _follow(self) -> None:
-        for number, run_id in await self.database.run(lambda sql: sql.execute(select(rumours).limit(100)).all()):
+        for number, run_id in await self.database.run(
+            lambda sql: sql.execute(select(rumours).order_by("number").limit(100)).all()
+        ):
             run = None
             with suppress(NotFound):
                 run = await self._follower.record(run_id)

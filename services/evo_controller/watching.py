@@ -151,7 +151,9 @@ class Watcher:
             fitness=list(values)[::-1],
             target=self._settings.target_fitness if agent.target is None else agent.target,
             new_constellations=list(
-                sql.scalars(select(constellations.c.id).filter_by(agent=agent.number, run_id=None).limit(1000))
+                sql.scalars(
+                    select(constellations.c.id).filter_by(agent=agent.number, run_id=None).order_by("id").limit(1000)
+                )
             ),
             since_launch=(now() - agent.launched_at).total_seconds(),
             since_end=(now() - agent.rested_from).total_seconds() if agent.rested_from else None,

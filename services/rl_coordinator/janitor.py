@@ -29,10 +29,12 @@ async def tidy(database: Database, artifacts: Artifacts) -> None:
 
 def held_in(sql: Connection, run: Run, *, by_others: bool = False) -> list[str]:
     """The checkpoints in a run's folder that a row names."""
-    inside = f"{run_folder(run.id)}/", f"{run_folder(run.id)}0"  # "0" follows "/"
+    low, high = f"{run_folder(run.id)}/", f"{run_folder(run.id)}0"  # "0" follows "/"
     holders = [runs.c.number != run.number] if by_others else []
     columns = runs.c.start_checkpoint, runs.c.checkpoint, runs.c.earlier_checkpoint
-    return [key for column in columns for key in sql.scalars(select(column).where(column.between(*inside), *holders))]
+    return [
+        key for column in columns for key in sql.scalars(select(column).where(column > low, column < high, *holders))
+    ]
 
 
 def _mark_tidy(run: Run, sql: Connection) -> None:

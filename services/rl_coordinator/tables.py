@@ -188,7 +188,7 @@ trajectories = Table(
     Column("updated_at", UtcTime, nullable=False),
     Index("ix_coordinator_trajectories_prompt", "prompt", "split"),
     Index("ix_coordinator_trajectories_siblings", "siblings", "reward"),
-    Index("ix_coordinator_trajectories_publication", "publication", "event_count"),
+    Index("ix_coordinator_trajectories_publication", "publication", "number", "event_count"),
 )
 
 session_events = Table(

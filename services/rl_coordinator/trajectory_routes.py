@@ -79,8 +79,8 @@ def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
         except ValueError as error:
             raise HTTPException(400, f"{shorten(trajectory_id, 100)!r} is not a UUID.") from error
         catalogue.catch_up()
-        for loaded in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == wanted))):
-            return trajectory_row(*loaded)
+        for entry, found in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == wanted))):
+            return {"number": entry.number} | trajectory_row(entry, found)
         for row in catalogue.supabase.find(TRAJECTORIES, "id", [wanted]) if catalogue.supabase else ():
             return row
         raise NotFound(f"There is no trajectory {wanted}.")

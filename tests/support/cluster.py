@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from random import sample
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
@@ -12,9 +14,14 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.broker import Broker, free_port
+from tests.support.broker import Broker, is_listening
 
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": "the-stores-own-secret"}
+
+
+def quiet_ports(count):
+    """Below those that the system hands out by itself, which could be taken before a slow server binds them."""
+    return [port for port in sample(range(30_200, 32_700), 10 * count) if not is_listening(port)][:count]
 
 
 class S3:
@@ -34,11 +41,8 @@ class S3:
 def seaweed():
     if not (program := shutil.which("weed")):
         pytest.skip("SeaweedFS (`weed`) is not installed.")
-    ports = {
-        name: free_port()
-        for part in ("master", "volume", "filer", "s3")
-        for name in (f"{part}.port", f"{part}.port.grpc")
-    }
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, quiet_ports(len(names)), strict=True))
     flags = [f"-{name}={port}" for name, port in ports.items()]
     flags += [
         "-ip=127.0.0.1",
@@ -47,15 +51,13 @@ def seaweed():
         "-master.raftHashicorp",
         "-volume.minFreeSpace=0",
     ]
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         command = [program, "server", "-s3", f"-dir={folder}", "-master.volumeSizeLimitMB=64", *flags]
-        process = subprocess.Popen(
-            command, cwd=folder, env=S3_KEYS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
+        process = subprocess.Popen(command, cwd=folder, env=S3_KEYS, stdout=subprocess.DEVNULL, stderr=log)
         try:
-            server, deadline = S3(f"http://127.0.0.1:{ports['s3.port']}", process), time.monotonic() + 120
+            server, deadline = S3(f"http://127.0.0.1:{ports['s3.port']}", process), time.monotonic() + 60
             while True:
-                assert (process.poll(), time.monotonic() < deadline) == (None, True)
+                assert (process.poll(), time.monotonic() < deadline) == (None, True), Path(log.name).read_text()[-2000:]
                 with suppress(BotoCoreError, ClientError):
                     server.client.create_bucket(Bucket="tests")
                 with suppress(BotoCoreError, ClientError):
@@ -70,7 +72,7 @@ def seaweed():
 
 @contextmanager
 def nats_cluster(program, folder):
-    nodes, ports = {name: Broker(program, folder / name) for name in "abc"}, [free_port() for _ in range(3)]
+    nodes, ports = {name: Broker(program, folder / name) for name in "abc"}, quiet_ports(3)
     routes = ",".join(f"nats://127.0.0.1:{port}" for port in ports)
     try:
         for (name, node), port in zip(nodes.items(), ports, strict=True):

@@ -19,5 +19,5 @@ def upgrade() -> None:
     op.create_index("ix_coordinator_runs_due", "coordinator_runs", ["due"])
     op.create_index("ix_coordinator_publications_repo_url", "coordinator_publications", ["repo_url"])
     op.create_index(
-        "ix_coordinator_trajectories_publication", "coordinator_trajectories", ["publication", "event_count"]
+        "ix_coordinator_trajectories_publication", "coordinator_trajectories", ["publication", "number", "event_count"]
     )

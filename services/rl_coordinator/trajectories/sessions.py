@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID, uuid4, uuid5
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from evomesh.clock import now
 from evomesh.messaging.mailbox import Event, Transaction
@@ -14,6 +14,7 @@ from evomesh.text import storable
 from evomesh.trajectories.record import Trajectory
 from rl_coordinator.tables import session_events, trajectories
 
+_LABELS = ("task_type", "environment")
 _NAMESPACE = UUID("6f1d3c0a-8b5e-4e0f-9d57-2a4c7e91b3d6")
 
 
@@ -30,38 +31,53 @@ def add_event(tx: Transaction, event: Event[Any]) -> None:
     given = (data.get(key) for key in ("session_id", "session"))
     if (name := next((one for one in given if isinstance(one, str | int) and one != ""), None)) is None:
         return
-    session = session_uuid(str(name))
-    trajectory_id = str(uuid5(_NAMESPACE, f"trajectory/{session}"))
-    found = tx.sql.execute(select(trajectories).where(trajectories.c.id == trajectory_id)).first()
-    if found is None:
-        row = {
-            **dict.fromkeys(("id", "prompt", "siblings"), trajectory_id),
-            "session_id": session,
-            "split": "train",
-            "usable": False,
-            "unrecorded": True,
-            "size": 0,
-            "event_count": 0,
-            "created_at": now(),
-            "updated_at": now(),
-        }
-        found = tx.sql.execute(insert(trajectories).values(row).returning(trajectories)).one()
-
     stamp = data.get("ts") or event.stored_at.isoformat()
     stored = {"timestamp": stamp, "subject": event.payload.subject, "event_type": data.get("type"), "data": data}
-    labels = {key: data[key] for key in ("task_type", "environment") if isinstance(data.get(key), str)}
-    extend(found.number, {f"event_{event.origin.parent_id or uuid4()}": stored}, storable(labels, nul=False), tx.sql)
+    labels = {key: data[key] for key in _LABELS if isinstance(data.get(key), str)}
+    events = {f"event_{event.origin.parent_id or uuid4()}": stored}
+    tx.gather(_add_all, (session_uuid(str(name)), events, storable(labels, nul=False)))
+
+
+def _add_all(tx: Transaction, additions: list[tuple[str, dict[str, Any], dict[str, str]]]) -> None:
+    ids = {session: str(uuid5(_NAMESPACE, f"trajectory/{session}")) for session, _, _ in additions}
+    known = select(trajectories.c.id, trajectories.c.number).where(trajectories.c.id.in_(ids.values()))
+    numbers = dict(tx.sql.execute(known).all())
+    if new := [
+        {"session_id": session} | dict.fromkeys(("id", "prompt", "siblings"), id_)
+        for session, id_ in ids.items()
+        if id_ not in numbers
+    ]:
+        empty = {"split": "train", "usable": False, "unrecorded": True, "size": 0, "event_count": 0}
+        tx.sql.execute(insert(trajectories).values(created_at=now(), updated_at=now(), **empty), new)
+        numbers = dict(tx.sql.execute(known).all())
+    _extend_all(tx.sql, [(numbers[ids[session]], events, labels) for session, events, labels in additions])
 
 
 def extend(number: int, events: dict[str, Any], labels: dict[str, str], sql: Connection) -> None:
-    """A dataset that the session was in lacks these events, so it counts as unpublished again."""
-    sql.execute(insert(session_events), [{"trajectory": number, "key": key, "event": events[key]} for key in events])
-    grown = {
-        "size": trajectories.c.size + len(to_json(events)),
-        "event_count": trajectories.c.event_count + len(events),
+    _extend_all(sql, [(number, events, labels)])
+
+
+def _extend_all(sql: Connection, additions: list[tuple[int, dict[str, Any], dict[str, str]]]) -> None:
+    """A dataset that a session was in lacks these events, so it counts as unpublished again."""
+    rows = [
+        {"trajectory": number, "key": key, "event": events[key]} for number, events, _ in additions for key in events
+    ]
+    sql.execute(insert(session_events), rows)
+    one = trajectories.c
+    changed = {
+        "publication": None,
+        "unrecorded": True,
+        "updated_at": now(),
+        "size": one.size + bindparam("bytes"),
+        "event_count": one.event_count + bindparam("events"),
+        **{key: func.coalesce(bindparam(f"new_{key}", type_=one[key].type), one[key]) for key in _LABELS},
     }
-    changed = {"publication": None, "unrecorded": True, "updated_at": now(), **labels, **grown}
-    sql.execute(update(trajectories).where(trajectories.c.number == number).values(changed))
+    growth = [
+        {"of": number, "bytes": len(to_json(events)), "events": len(events)}
+        | {f"new_{key}": labels.get(key) for key in _LABELS}
+        for number, events, labels in additions
+    ]
+    sql.execute(update(trajectories).where(one.number == bindparam("of")).values(changed), growth)
 
 
 def events_of(number: int, sql: Connection) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic_core import to_json
 
-_BATCH = 100
+_BATCH, _BATCH_BYTES = 500, 8 * 2**20
 _WAIT_SECONDS = 5
 _NOTHING_CAME = ("404", "408")
 
@@ -31,7 +31,7 @@ class Puller:
             if not messages and status not in _NOTHING_CAME:
                 await asyncio.sleep(0.5)  # the consumer is gone or moving, and its owner makes it anew
         if backlog := min(messages[0].metadata.num_pending, most - 1):
-            more, _ = await self._pull(backlog, no_wait=True)
+            more, _ = await self._pull(backlog, no_wait=True, max_bytes=_BATCH_BYTES)
             messages += more
         return messages
 
