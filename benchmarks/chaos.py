@@ -18,6 +18,7 @@ from typing import Any
 
 import httpx2
 import nats
+import torch
 
 from benchmarks.local import own_home, running
 from benchmarks.sides.audit import Witness, audit, weights_of
@@ -159,6 +160,7 @@ def main() -> None:
     arguments.faults = arguments.faults or 2 * arguments.runs
     settings = {"EVOMESH_PUBLISH_TO": "hub", "HF_ORG": "acme", "HF_TOKEN": TOKEN, "EVOMESH_LEASE_SECONDS": "3"}
     with own_home(**settings, AGENTGYM_ENABLE="false", OMP_NUM_THREADS="1") as home, serving(home / "hub") as hub:
+        torch.set_num_threads(1)  # more gain nothing at this size, and spin on a busy machine
         models.novice(home / "tiny")
         os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps({"tiny": str(home / "tiny")})
         Faults.prepare(home)

@@ -145,11 +145,13 @@ def test_a_file_that_would_lose_a_value_is_refused():
         ("printf '{\\r\\n \"reward\": 1\\r\\n}'", {"reward": 1}),
         ("sleep 600 & echo 1", Printed(1, "1")),
         ("true", None),
+        ('echo "[$EVOMESH_API_TOKEN]"', []),
         ("echo Oslo", Invalid("must be JSON")),
         ("echo 1; echo why >&2; exit 3", Invalid("status 3. why")),
     ],
 )
-async def test_a_command_gets_its_task_and_endpoint_and_gives_json(script, expected):
+async def test_a_command_gets_its_task_and_endpoint_and_gives_json(script, expected, monkeypatch):
+    monkeypatch.setenv("EVOMESH_API_TOKEN", "1")
     playing = Command(["sh", "-c", script])({"text": "$(é)"}, context())
     if isinstance(expected, Invalid):
         with pytest.raises(Invalid, match=str(expected)):

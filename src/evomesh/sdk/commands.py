@@ -17,6 +17,7 @@ from evomesh.sdk.results import Printed
 from evomesh.validation import shorten
 
 _KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
+_KEYS_TO_THE_MESH = ("EVOMESH_API_TOKEN", "NATS_URL", "NATS_TOKEN", "NATS_PASSWORD", "NATS_CREDS", "NATS_KEY")
 _FORMS = 'a reward such as 1, an answer such as "Oslo" in quotes, or {"reward": …, "answer": …}'
 
 
@@ -32,6 +33,7 @@ class Command:
             "OPENAI_API_KEY": context.api_key,
             "EVOMESH_RESOURCES": json.dumps(dict(context.resources), ensure_ascii=False, separators=(",", ":")),
         }
+        inherited = {name: value for name, value in os.environ.items() if name not in _KEYS_TO_THE_MESH}
         pipe = asyncio.subprocess.PIPE
         transport, process = await asyncio.get_running_loop().subprocess_exec(
             _Process,
@@ -39,7 +41,7 @@ class Command:
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env=os.environ | variables,
+            env=inherited | variables,
             start_new_session=True,
         )
         try:

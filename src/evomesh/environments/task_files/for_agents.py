@@ -18,7 +18,7 @@ from evomesh.errors import Invalid
 from evomesh.text import storable
 from evomesh.validation import shorten
 
-_ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]")
+_ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]|.*[,;\t|]{2}.*")
 
 
 def read_agent_tasks(data: bytes, options: Options) -> Reading:
