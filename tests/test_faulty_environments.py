@@ -216,6 +216,6 @@ def test_a_cancellation_is_heard_while_every_episode_waits(toy):
         await asyncio.Event().wait()
 
     waiting, learner = [], Watched(toy, Scripted([never]), env_timeout=86_400)
-    learner._pulse = pulse
+    learner.context.pulse = pulse
     with pytest.raises(Cancelled):
         learner.step(1)
