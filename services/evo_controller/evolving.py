@@ -202,8 +202,9 @@ def _launch_generation(
             "eval_split": "validation",
             "eval_tasks": config["validation_tasks"],
         }
-        # Early stopping is the population's.
+        # Early stopping is the population's, and a generation ends in a validation anyway.
         fields |= {"steps": config["interval"], "patience": 100_000}
+        fields.setdefault("validate_every", 0)
         place = {"population": population.number, "generation": generation, "slot": slot, "genes": genes}
         run_id = f"{population.population_id}-g{generation}-m{slot + 1}"
         ledger.launch(tx, agent, "member", run_id, fields, Origin(population.correlation_id), **place)

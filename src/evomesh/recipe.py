@@ -21,7 +21,7 @@ _HORIZON, _APO_ROUNDS, _MOST_EPISODES = 10, 3, 16_384
 # Settings that only some algorithms read. Changing one for another algorithm is a mistake.
 _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
-    **dict.fromkeys(("group_size", "passes", "kl_coef", "merge"), (*RL, "sft")),
+    **dict.fromkeys(("group_size", "passes", "kl_coef", "merge", "validate_every"), (*RL, "sft")),
     **dict.fromkeys(("steps", "batch_size"), (*RL, "sft", "apo")),
     **dict.fromkeys(("apo_resource", "critic_model", "beam_width", "branches", "validation_batch"), ("apo",)),
     "warm_start": RL,
@@ -48,6 +48,9 @@ class Recipe(Strict):
         default="test",
         description="With `validation` they are played only afterwards, and nothing is published. With `train`, "
         "baseline collects episodes to learn from.",
+    )
+    validate_every: int = Field(
+        default=5, ge=0, le=100_000, description="Steps between points of the validation and KL curves. 0 for none."
     )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."

@@ -93,7 +93,10 @@ class _Attempt:
         while step < recipe.total_steps and not algorithm.exhausted:
             step += 1
             link.phase = "warming up on solutions" if step <= recipe.warm_start else "training"
-            self._record("step", step, *algorithm.step(grant.steps_before + step), save=algorithm.save)
+            rollouts, metrics = algorithm.step(grant.steps_before + step)
+            if recipe.validate_every and step % recipe.validate_every == 0:
+                metrics |= algorithm.measure(rollouts, validate=step < recipe.total_steps)  # the test is next
+            self._record("step", step, rollouts, metrics, save=algorithm.save)
 
         algorithm.conclude(step, inherited=bool(grant.steps_before))
         link.phase = "collecting episodes" if recipe.eval_split == "train" else "testing"

@@ -29,6 +29,10 @@ class Baseline:
         """Take the step with this number, counted from 1. Returns its training episodes and its metrics."""
         raise NotImplementedError
 
+    def measure(self, rollouts: list[Rollout], *, validate: bool) -> dict[str, float]:
+        """Further metrics of the step that played these, which cost too much for every step. They change nothing."""
+        return {}
+
     def conclude(self, steps: int, *, inherited: bool) -> None:
         """After the last step. It may warn, or raise if the run has come to nothing."""
 

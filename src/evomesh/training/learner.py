@@ -31,6 +31,12 @@ class Example:
     reference_T: Tensor | None = None  # and under the starting model
 
 
+def _kl(reference_T: Tensor, logprobs_T: Tensor) -> Tensor:
+    """Schulman's k3, which is unbiased and never negative."""
+    gaps_T = reference_T - logprobs_T
+    return gaps_T.expm1() - gaps_T
+
+
 class Learner:
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks, pulse: Callable[[], None]) -> None:
         self._policy, self._recipe, self._ranks, self._pulse = policy, recipe, ranks, pulse
@@ -51,6 +57,21 @@ class Learner:
             return [value for states_UD in states for value in self._value(states_UD).tolist()]
 
         return self._ranks.split(turns, estimate)
+
+    def divergence(self, turns: Sequence[Turn]) -> float:
+        """From the starting model to the one that sampled these turns, for each token."""
+
+        def estimate(turns: Sequence[Turn]) -> list[float]:
+            engine, sums = self._policy.engine, []
+            for chunk in engine.chunks(turns):
+                self._pulse()
+                with self._policy.as_it_started():
+                    reference_T = engine.score(turns[chunk], self._recipe.temperature).logprobs_T
+                sampled_T = reference_T.new_tensor([logprob for turn in turns[chunk] for logprob in turn.logprobs])
+                sums.append(_kl(reference_T, sampled_T).sum().item())
+            return sums
+
+        return sum(self._ranks.split(turns, estimate)) / sum(len(turn.sampled) for turn in turns)
 
     def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> dict[str, float]:
         """One pass and one step of the optimiser. The loss is a mean over `tokens`, however the batch is cut."""
@@ -121,8 +142,7 @@ class Learner:
             losses_T = torch.where(clipped_T > free_T, clipped_T, free_T) - recipe.entropy_coef * scores.entropies_T
             metrics["clipped_share"] += (clipped_T > free_T).sum().item() / tokens
         if recipe.kl_coef:
-            gaps_T = torch.cat([one.reference_T for one in examples if one.reference_T is not None]) - logprobs_T
-            kl_T = gaps_T.expm1() - gaps_T
+            kl_T = _kl(torch.cat([one.reference_T for one in examples if one.reference_T is not None]), logprobs_T)
             losses_T = losses_T + recipe.kl_coef * kl_T
             metrics["kl"] += kl_T.sum().item() / tokens
         loss = losses_T.sum() / tokens

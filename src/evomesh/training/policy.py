@@ -42,7 +42,8 @@ class Policy:
         self.engine = choose_engine(self.model, memory.limits(self.model, recipe))
         if start:
             self.load(start)
-        self._reference = {name: p.detach().clone() for name, p in self.parameters.items()} if recipe.kl_coef else {}
+        self.knows_its_start = bool(recipe.kl_coef or self._adapted)  # a copy of all weights is dear
+        self._reference = {name: p.detach().clone() for name, p in self.parameters.items() if self.knows_its_start}
         memory.hold_to_budget(self.model, recipe)
 
     @contextmanager

@@ -1,9 +1,11 @@
 """The training loop's step, for every algorithm: get episodes, give each turn its credit, and update."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
 from pydantic import BaseModel
 
@@ -22,6 +24,7 @@ from evomesh.trajectories.record import Trajectory, replies_in, threads_of
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_STEPS = 3
+_VALIDATION_TASKS = 32
 
 Group = list[Rollout]
 
@@ -73,6 +76,16 @@ class Trainer(Baseline):
         self.policy.engine.forget()
         metrics["trained_tokens"] = sum(len(example.turn.sampled) for example in examples)
         return rollouts, metrics | {"learning_rate": learning_rate, "seconds": time.monotonic() - started}
+
+    def measure(self, rollouts: list[Rollout], *, validate: bool) -> dict[str, float]:
+        metrics, turns = dict[str, float](), [turn for rollout in rollouts for turn in rollout.turns]
+        if turns and self.policy.knows_its_start and not self._recipe.kl_coef:
+            metrics["kl"] = self._learner.divergence(turns)
+        tasks = min(_VALIDATION_TASKS, self._recipe.eval_tasks)
+        if validate and (scored := _scored(self.context.play("validation", "validation", tasks))):
+            metrics["validation_success_rate"] = fmean(rollout.success for rollout in scored)
+        self.policy.engine.forget()  # a resumed run would not have what it remembers
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
     def _collect(self, seed: str, horizon: int) -> tuple[list[Rollout], list[Group]]:
         """Every episode played, and the groups to learn from: the episodes that are compared with one another."""
