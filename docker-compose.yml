@@ -18,6 +18,7 @@ x-often: &often
 x-settings: &settings
   NATS_URL: nats://nats:4222
   LOG_LEVEL: ${LOG_LEVEL:-}
+  EVOMESH_LOG_FORMAT: ${EVOMESH_LOG_FORMAT:-}
   EVOMESH_WIRE: ${EVOMESH_WIRE:-}
   EVOMESH_STARTED_IS_REQUEST: ${EVOMESH_STARTED_IS_REQUEST:-}
   EVOMESH_LEASE_SECONDS: ${EVOMESH_LEASE_SECONDS:-}
@@ -114,6 +115,7 @@ services:
       <<: [*settings, *database, *supabase]
       EVOMESH_PORT: 8114
       EVOMESH_ALLOWED_MODELS: ${EVOMESH_ALLOWED_MODELS:-}
+      EVOMESH_WEBHOOK_URL: ${EVOMESH_WEBHOOK_URL:-}
       EVOMESH_MAX_QUEUE: ${EVOMESH_MAX_QUEUE:-}
       EVOMESH_MAX_IMPORT_GB: ${EVOMESH_MAX_IMPORT_GB:-}
       EVOMESH_DISK_BUDGET_GB: ${EVOMESH_DISK_BUDGET_GB:-}
@@ -194,11 +196,32 @@ services:
     ports:
       - 127.0.0.1:9090:9090
     volumes:
-      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
     healthcheck:
       <<: *often
       test: ["CMD", "wget", "-q", "-Y", "off", "-O", "/dev/null", "http://127.0.0.1:9090/-/ready"]
+
+  # Whoever reaches it may look, and nobody can sign in. It keeps nothing of its own.
+  grafana:
+    <<: *container
+    profiles: [grafana]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/evomesh.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./deploy/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+    depends_on:
+      - prometheus
 
 volumes:
   nats:

@@ -115,7 +115,7 @@ async def test_smaller_events_pass_one_that_is_too_large_which_goes_once_it_fits
         await post(mesh, "fitness.reported", FETCH | {"fitness": 1, "note": "x" * padding})
 
     async def unsent(count):
-        return await mesh.coordinator.metric("evomesh_outbox_unsent") == count
+        return await mesh.coordinator.metric("evomesh_outbox_events") == count
 
     await until(lambda: unsent(2))
     assert f"THEIRS refuses {subject('fitness.reported')}: " in (await refusal(mesh))[2]

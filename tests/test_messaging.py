@@ -89,7 +89,7 @@ async def test_accepted_means_committed_even_with_the_broker_down(mesh, broker, 
     event = {"topic": subject("train.requested"), "payload": named("sent")}
     assert (await mesh.coordinator.http.post("/events/publish", json=event)).status_code == 200
     await mesh.train("started")
-    assert await mesh.coordinator.metric("evomesh_outbox_unsent") == 1
+    assert await mesh.coordinator.metric("evomesh_outbox_events") == 1
     await mesh.stop()
     broker.start()
     await mesh.start("coordinator")

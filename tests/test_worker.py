@@ -38,7 +38,7 @@ async def test_it_learns_and_stores_every_trajectory(mesh, outsider):
     assert sum(trajectory.success for trajectory in stored[-16:]) / 16 == scores["task_success_rate"]
     assert [trajectory.task_id for trajectory in stored[:16]] == [trajectory.task_id for trajectory in stored[-16:]]
     await until(lambda: [path.name for path in mesh.home.glob("artifacts/runs/*/*/checkpoint-*")] == ["checkpoint-5"])
-    assert await mesh.worker.metric("evomesh_training_steps_total") == 5
+    assert await mesh.worker.metric("evomesh_step_duration_seconds_count") == 5
 
 
 async def test_a_long_list_of_trajectories_goes_by_reference(mesh, outsider):

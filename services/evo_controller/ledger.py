@@ -11,6 +11,7 @@ from evo_controller.triggers import Decision
 from evomesh.clock import now
 from evomesh.events.payloads import TrainRequested
 from evomesh.events.wire import Origin
+from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.text import storable
 from evomesh.validation import validate
@@ -77,7 +78,8 @@ def note(sql: Connection, agent: Record, decision: Decision, run_id: str | None 
     values = storable(asdict(decision)) | {"agent": agent.number, "run_id": run_id, "decided_at": now()}
     sql.execute(insert(decisions), values)
     if decision.action != "wait":
-        log.info("%s: %s %s. %s", agent.environment, decision.action, run_id or "", decision.explanation)
+        with about(run_id, sql.scalar(select(launches.c.correlation_id).filter_by(run_id=run_id))):
+            log.info("%s: %s %s. %s", agent.environment, decision.action, run_id or "", decision.explanation)
 
 
 def note_waits(sql: Connection, agent: Record, waits: list[Decision]) -> None:

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from prometheus_client import Counter, Gauge
 from sqlalchemy import Connection, delete, func, insert, select
 
 from evo_controller import champions, evolving, ledger, packets, swarm_routes, views
@@ -61,14 +60,10 @@ class Controller(Service):
         self.api.include_router(router(self.responder.answer))
         self.api.include_router(swarm_routes.router(self))
 
-        metric = partial(Counter, registry=self.metrics)
-        self._triggers = metric("evomesh_triggers", "Runs asked for.", ["reason"])
-        self._ended = metric("evomesh_triggered_runs_ended", "Runs followed to their end.", ["outcome"])
-        for counter, labels in ((self._triggers, get_args(Trigger)), (self._ended, FINAL_STATES)):
-            for label in labels:
-                counter.labels(label)
-        self._in_flight = Gauge("evomesh_triggered_runs_in_flight", "Runs being followed.", registry=self.metrics)
-        self.before_scrape.append(self._count_in_flight)
+        self._triggers = self.metrics.counter("triggers", "Runs asked for.", reason=get_args(Trigger))
+        self._ended = self.metrics.counter("triggered_runs_ended", "Runs followed to their end.", outcome=FINAL_STATES)
+        self._in_flight = self.metrics.gauge("triggered_runs_in_flight", "Runs being followed.")
+        self.metrics.before_scrape.append(self._count_in_flight)
 
     async def health(self) -> dict[str, Any]:
         health = degraded(await super().health(), self._supabase_problem)

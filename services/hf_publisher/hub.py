@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
 from evomesh.clock import as_utc, now
 from evomesh.errors import Conflict, Invalid
 from evomesh.settings import Settings
+from evomesh.storage.hub_access import require_write_access
 from evomesh.validation import shorten
 from hf_publisher.destination import Files, Kind, Stored, mark, staged
 from hf_publisher.setbacks import Denied, Passing, RateLimited
@@ -38,12 +39,7 @@ class Hub:
     def check_token(self) -> None:
         with _explained():
             account = self._api.whoami()
-        role = account.get("auth", {}).get("accessToken", {}).get("role")
-        names = {one["name"].lower() for one in (account, *account.get("orgs", ()))}
-        if role == "read":
-            raise Invalid("HF_TOKEN may only read. Publishing needs a token that may write.")
-        if self.org.lower() not in names and role != "fineGrained":  # such a token need not list its organisations
-            raise Invalid(f"HF_TOKEN is {account['name']}'s, who is no member of HF_ORG ({self.org}).")
+        require_write_access(account, self.org)
 
     def files(self, kind: Kind, repository: str) -> set[str]:
         with _explained(), suppress(RepositoryNotFoundError):

@@ -1,15 +1,15 @@
 """The stored jobs: which is next, and what became of each."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from evomesh.clock import now
 from evomesh.events.wire import Origin
-from evomesh.publications import ChampionOrder, JobState
+from evomesh.publications import ChampionOrder, JobState, Page
 from hf_publisher.tables import Job, jobs
 
 _SEEN_AS = {"repeated": "published", "refused": "failed"}
@@ -97,6 +97,31 @@ def last_word(sql: Connection, run_id: str) -> JobState:
     """Like `state_of_run`, but a later publication that waits or has failed counts for more than an earlier one."""
     waiting = sql.execute(select(jobs).where(jobs.c.run_id == run_id, jobs.c.status == "pending")).all()
     return _state(next(iter([*waiting, *history(sql, run_id, own_run=True)]), None))
+
+
+def backlog(sql: Connection) -> tuple[int, datetime | None]:
+    """How many jobs are pending, and since when."""
+    count, oldest = sql.execute(
+        select(func.count(), func.min(jobs.c.created_at)).where(jobs.c.status == "pending")
+    ).one()
+    return count, oldest
+
+
+def subject_of(job: Job) -> str:
+    if is_for_champion(job):
+        return f"The champion of {job.request['environment']}"
+    return f"Run {job.run_id}" if job.run_id else f"The dataset {job.request['name']}"
+
+
+def listing(sql: Connection, page: Page) -> list[dict[str, Any]]:
+    """The newest first, without those that had nothing to do."""
+    query = select(jobs).where(jobs.c.status.not_in(_SEEN_AS), jobs.c.number < page.before)
+    return [
+        {name: getattr(job, name) for name in ("number", "run_id", "own_run", "status", "reason", "created_at")}
+        | {"subject": subject_of(job), "gate": job.request.get("gate") if is_for_champion(job) else None}
+        | {name: job.result[name] for name in ("gate", "model_url", "repo_url") if name in (job.result or {})}
+        for job in sql.execute(query.order_by(jobs.c.number.desc()).limit(page.limit))
+    ]
 
 
 def _state(job: Job | None) -> JobState:

@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import Counter
-
 from evomesh.clock import now
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import BenchmarkRequested, ModelPublished, PublishFailed, PublishRequested, TrainCompleted
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
+from evomesh.logs import about
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
 from evomesh.messaging.streams import RETENTION
-from evomesh.publications import ChampionOrder, Completions, DatasetOrder, JobRef, JobState, Settlement
-from evomesh.runs import RunRef
+from evomesh.metrics import age
+from evomesh.publications import ChampionOrder, Completions, DatasetOrder, JobRef, JobState, Page, Settlement
+from evomesh.runs import RunRecord, RunRef
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
-from evomesh.settings import Settings
+from evomesh.settings import Settings, command_name
 from evomesh.validation import Strict
 from hf_publisher import jobs
 from hf_publisher.destination import address, repository_named
@@ -62,12 +62,21 @@ class Publisher(Service):
         self.responder.add("champion", ChampionOrder, self._on_move)
         self.responder.add("destination", Strict, self._address)
         self.responder.add("hub", Strict, self._hub_state)
-        self._outcomes = Counter("evomesh_publications", "Publications tried.", ["outcome"], registry=self.metrics)
-        for outcome in ("with_weights", "dataset_only", "failed"):
-            self._outcomes.labels(outcome)
+        self.responder.add("publications", Page, lambda page: ask(partial(jobs.listing, page=page)))
+
+        outcomes = "with_weights", "dataset_only", "failed"
+        self._outcomes = self.metrics.counter("publications", "Publications that have ended.", outcome=outcomes)
+        self._pending = self.metrics.gauge("pending_publications", "Publications that wait or are being written.")
+        self._pending_age = self.metrics.gauge("pending_publication_age_seconds", "How long the oldest has waited.")
+        self.metrics.before_scrape.append(self._count_pending)
 
     async def health(self) -> dict[str, Any]:
         return degraded(await super().health() | {"huggingface": await self._hub_state()}, self._hub_problem)
+
+    async def _count_pending(self) -> None:
+        count, oldest = await self.database.run(jobs.backlog)
+        self._pending.set(count)
+        self._pending_age.set(age(oldest))
 
     async def _look_for_missed(self) -> None:
         """A broker that loses power can lose an event that it has acknowledged."""
@@ -115,7 +124,9 @@ class Publisher(Service):
     async def _work_off(self) -> None:
         while time.monotonic() >= self._paused_until and (job := await self.database.run(jobs.due)):
             try:
-                await self._attempt(job)
+                run = await self._work.record_of(job)
+                with about(job.run_id, (run or job).correlation_id):
+                    await self._attempt(job, run)
             except Unavailable as error:
                 await self.database.run(partial(jobs.postpone, job=job, seconds=1, reason=None, failed=False))
                 log.debug("Job %s waits: %s", job.id, error)
@@ -123,10 +134,9 @@ class Publisher(Service):
                 log.exception("Job %s failed, and will be tried again", job.id)
                 await self.database.run(partial(jobs.postpone, job=job, seconds=30, reason=None, failed=False))
 
-    async def _attempt(self, job: Job) -> None:
+    async def _attempt(self, job: Job, run: RunRecord | None) -> None:
         """Write, store the result, tell the coordinator, announce. A crash goes back to the last thing stored."""
-        run, transact = await self._work.record_of(job), self.mailbox.transact
-        origin = Origin(job.correlation_id, job.parent_id)
+        transact, origin = self.mailbox.transact, Origin(job.correlation_id, job.parent_id)
         if run:
             origin = Origin(run.correlation_id, job.parent_id if job.requested else run.last_event_id)
         if job.result is None:
@@ -164,7 +174,7 @@ class Publisher(Service):
                 return await self.database.run(
                     partial(jobs.postpone, job=job, seconds=pause, reason=reason, failed=True)
                 )
-            reason += f" Nothing is lost: try again with `evomesh publish {job.run_id}`." if job.run_id else ""
+            reason += f" Nothing is lost: try again with `{command_name()} publish {job.run_id}`." * bool(job.run_id)
         await self._settle(job)
         return await self.mailbox.transact(partial(self._fail, job, origin, reason, "failed"))
 
@@ -198,4 +208,4 @@ class Publisher(Service):
         if job.run_id:
             tx.send(PublishFailed(training_run_id=job.run_id, reason=reason, timestamp=now()), origin)
         tx.after_commit(self._outcomes.labels("failed").inc)
-        log.warning("%s is not published: %s", f"Run {job.run_id}" if job.run_id else "A dataset", reason)
+        log.warning("%s is not published: %s", jobs.subject_of(job), reason)

@@ -12,6 +12,7 @@ from evomesh.errors import Conflict
 from evomesh.events.fields import Metrics
 from evomesh.events.payloads import TrainCompleted, TrainProgress, TrainStarted, geometry_weights
 from evomesh.intervals import wilson
+from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.runs import Batch
 from rl_coordinator import runs
@@ -39,6 +40,7 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTa
         run_id=run.run_id,
         attempt=run.attempt,
         run_uuid=run.id,
+        correlation_id=run.correlation_id,
         environment=run.config["environment"],
         base_model=run.config["base_model"],
         recipe=runs.recipe_of(run),
@@ -83,7 +85,8 @@ def _grant(tx: Transaction, run: Run, request: Claim) -> Run:
         "device": request.device,
     }
     run = runs.change(tx, run, None, attempt=run.attempt + 1, phase="starting", heard_at=now(), **holder)
-    log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, request.worker)
+    with about(run.run_id, run.correlation_id):
+        log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, request.worker)
     if run.status == "running":
         return run
     config = run.config | {"base_model": run.config["base_model"] or request.default_model}
@@ -158,7 +161,6 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
         timestamp=now(),
     )
     runs.announce(tx, runs.change(tx, run, "completed", result=event.as_sent()), event)
-    log.info("Run %s is completed", run.run_id)
 
 
 def fail(tx: Transaction, report: Stop) -> None:
@@ -192,7 +194,8 @@ def expire(tx: Transaction, lease_seconds: float) -> int:
 
 
 def _set_back(tx: Transaction, run: Run, reason: str, wait: timedelta) -> None:
-    log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
+    with about(run.run_id, run.correlation_id):
+        log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
     if run.setbacks + 1 >= MOST_SETBACKS:
         runs.fail(tx, run, f"{MOST_SETBACKS} attempts in a row made no progress. The last one: {reason}")
     else:

@@ -37,6 +37,11 @@ class Placement:
         }
         return len(self._workers)
 
+    def devices(self) -> dict[str, str]:
+        """By worker. That of one which has been busy since before our start is not known here."""
+        self.count()
+        return {name: one.device for name, one in self._workers.items()}
+
     def hear(self, name: str) -> None:
         self._workers.setdefault(name, _Worker()).heard = time.monotonic()
 

@@ -50,6 +50,7 @@ class Grant(Attempt):
     """Leave to train a run from where its record stands."""
 
     run_uuid: UUID
+    correlation_id: str
     environment: str
     base_model: str
     recipe: Recipe

@@ -1,13 +1,15 @@
 """A run's life: how it is accepted, which changes of state are legal, and how it ends."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from evomesh.clock import now
 from evomesh.errors import Conflict, Full, Invalid, NotFound
@@ -15,6 +17,7 @@ from evomesh.events.fields import Payload
 from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.gate import fewest_tasks
+from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.publications import Completions
 from evomesh.recipe import LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
@@ -23,6 +26,8 @@ from evomesh.settings import Settings
 from evomesh.validation import validate
 from rl_coordinator import lineage, task_sets
 from rl_coordinator.tables import Run, batches, clock, runs
+
+log = logging.getLogger(__name__)
 
 _LEGAL: Mapping[RunState, set[RunState]] = {
     "pending": {"running", "failed", "cancelled"},
@@ -42,6 +47,11 @@ def get(sql: Connection, run_id: str) -> Run:
     if (run := find(sql, run_id)) is None:
         raise NotFound(f"There is no run {run_id!r}.")
     return run
+
+
+def counts(sql: Connection) -> dict[str, int]:
+    found = sql.execute(select(runs.c.status, func.count()).group_by(runs.c.status)).all()
+    return dict.fromkeys(_LEGAL, 0) | dict(found)
 
 
 def batches_of(sql: Connection, run: Run) -> list[Batch]:
@@ -106,7 +116,14 @@ def accept(
         **dict.fromkeys(("attempt", "setbacks", "step"), 0),
         **dict.fromkeys(("not_before", "created_at", "updated_at"), now()),
     }
-    return tx.sql.execute(insert(runs).values(row).returning(runs)).one()
+    run = tx.sql.execute(insert(runs).values(row).returning(runs)).one()
+    tx.after_commit(partial(_log, run, logging.INFO, "is accepted"))
+    return run
+
+
+def _log(run: Run, level: int, words: str) -> None:
+    with about(run.run_id, run.correlation_id):
+        log.log(level, "Run %s %s", run.run_id, words)
 
 
 def _admit(sql: Connection, request: TrainRequested, settings: Settings) -> None:
@@ -166,6 +183,7 @@ def release(tx: Transaction, run_ids: Sequence[str]) -> None:
 
 def fail(tx: Transaction, run: Run, reason: str) -> None:
     event = TrainFailed(training_run_id=run.run_id, reason=reason, timestamp=now())
+    tx.after_commit(partial(_log, run, logging.WARNING, f"has failed: {reason}"))
     announce(tx, change(tx, run, "failed", error_message=reason), event)
 
 

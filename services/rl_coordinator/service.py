@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nats.aio.client import Client
-from prometheus_client import Gauge
-from sqlalchemy import func, select
+from sqlalchemy import select
 
 from evomesh import agents
 from evomesh.errors import Conflict, Unavailable
@@ -26,6 +25,7 @@ from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
+from evomesh.metrics import age
 from evomesh.publications import Completions, Select, Settlement
 from evomesh.runs import JobsQuery, Match, Release, RunRecord, RunRef, RunState
 from evomesh.runtime.process import degraded
@@ -45,6 +45,8 @@ from rl_coordinator import (
     trajectory_routes,
     views,
 )
+from rl_coordinator.dashboard import data as dashboard
+from rl_coordinator.dashboard.files import serve_files
 from rl_coordinator.dispatcher import Dispatcher
 from rl_coordinator.endpoint import of_attempts, of_runs
 from rl_coordinator.record.recorder import Recorder
@@ -57,6 +59,7 @@ from rl_coordinator.task_sets import TaskSets
 from rl_coordinator.trajectories import sessions
 from rl_coordinator.trajectories.catalogue import Catalogue
 from rl_coordinator.trajectories.selections import Selections
+from rl_coordinator.webhook import Webhook
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +74,7 @@ class Coordinator(Service):
         supabase = connect_supabase(settings)
         self.catalogue = Catalogue(self.database, self.artifacts, supabase)
         self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
+        self._webhook = Webhook(self)
         selections = Selections(self.catalogue)
         self.chore(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
         self.retention = Retention(self, self.artifacts)
@@ -106,16 +110,22 @@ class Coordinator(Service):
         self.api.include_router(trajectory_routes.router(self.catalogue, settings))
         self.api.include_router(publication_routes.router(self))
 
-        self._runs = Gauge("evomesh_runs", "Runs in each state.", ["status"], registry=self.metrics)
-        self.before_scrape.append(self._count_runs)
-        self.gauge("evomesh_workers", "Workers heard from lately.", self._dispatcher.placement.count)
-        self.gauge("agentgym_up", "1 while the coordinator runs.", lambda: 1)
-        self.gauge("agentgym_nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
-        self.gauge("agentgym_supabase_connected", "1 while Supabase takes the record.", self.supabase_connected)
-        self.gauge("agentgym_hf_configured", "1 if publications go to the Hub.", lambda: self._hub != "disabled")
+        self.api.include_router(dashboard.router(self, self.catalogue, self._dispatcher.placement, self._desk.runners))
+        serve_files(self.api)
+
+        self._runs = self.metrics.gauge("runs", "Runs in each state.", status=get_args(RunState))
+        self._queue_age = self.metrics.gauge("queue_age_seconds", "How long the oldest pending run has waited.")
+        self.metrics.before_scrape.append(self._count_runs)
+        self.metrics.reading("workers", "Workers heard from lately.", self._dispatcher.placement.count)
+        pmoves = partial(self.metrics.reading, prefix="agentgym")
+        pmoves("up", "1 while the coordinator runs.", lambda: 1)
+        pmoves("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
+        pmoves("supabase_connected", "1 while Supabase takes the record.", self.supabase_connected)
+        pmoves("hf_configured", "1 if publications go to the Hub.", lambda: self._hub != "disabled")
 
     async def prepare(self, client: Client) -> Sequence[Job]:
-        return [*await super().prepare(client), *(await self._recorder.prepare(client) if self._recorder else [])]
+        jobs = [*await super().prepare(client), *await self._webhook.prepare(client)]
+        return [*jobs, *(await self._recorder.prepare(client) if self._recorder else [])]
 
     def supabase_connected(self) -> bool:
         return bool(self._recorder and not self._recorder.problem)
@@ -178,6 +188,7 @@ class Coordinator(Service):
             await super().health() | {"workers": workers, "supabase": supabase, "huggingface": self._hub},
             None if workers else "No worker is connected, so runs wait.",
             self._recorder.problem if self._recorder else None,
+            self._webhook.problem,
             self._desk.queue.problem,
             self._dispatcher.store.problem,
             self.retention.problem,
@@ -188,7 +199,7 @@ class Coordinator(Service):
         self._hub = await call(self.bus, PUBLISHER, "hub", Strict(), timeout=2)
 
     async def _count_runs(self) -> None:
-        counts = select(table.c.status, func.count()).group_by(table.c.status)
-        found = dict(await self.database.run(lambda sql: sql.execute(counts).all()))
-        for status in get_args(RunState):
-            self._runs.labels(status).set(found.get(status, 0))
+        for status, count in (await self.database.run(runs.counts)).items():
+            self._runs.labels(status).set(count)
+        oldest = select(table.c.created_at).filter_by(status="pending").order_by(table.c.number).limit(1)
+        self._queue_age.set(age(await self.database.run(lambda sql: sql.scalar(oldest))))

@@ -35,6 +35,7 @@ def row(run: Run) -> dict[str, Any]:
         "config": run.config,
         "warnings": run.warnings,
         "best_prompt": prompting_of(run) or None,
+        "correlation_id": run.correlation_id,
         "attempt": run.attempt,
         "device": run.device,
         "current_epoch": run.step,

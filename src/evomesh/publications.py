@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from evomesh.environments.base import Split
 from evomesh.events.payloads import Gate
@@ -68,6 +68,11 @@ class Completions(BaseModel):
 
     after: datetime
     until: datetime
+
+
+class Page(BaseModel):
+    limit: int = Field(default=50, ge=1, le=100)
+    before: int = Field(default=2**63 - 1, ge=0, lt=2**63)
 
 
 class JobRef(BaseModel):

@@ -16,6 +16,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 from evomesh.completions.config import ModelServer
 from evomesh.environments.servers.config import Servers, ServerUrl, with_pmoves
 from evomesh.errors import Invalid
+from evomesh.logs import Format
 from evomesh.names import ModelName
 from evomesh.recipe import Recipe
 from evomesh.validation import sniff_encoding, validate
@@ -73,12 +74,24 @@ def _fits_a_header(token: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _webhook(url: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"https?://[^/\s]\S*", text := url.get_secret_value().strip()):
+        raise ValueError("must start with https:// or http://")
+    return SecretStr(text)
+
+
+def _level(given: str) -> str:
+    """Other programs read this variable too, and have other words."""
+    return {"WARN": "WARNING", "TRACE": "DEBUG", "FATAL": "CRITICAL"}.get(given.upper(), given.upper())
+
+
 def _words(given: Any) -> Any:
     return re.findall(r"[^\s,\[\]\"']+", given) if isinstance(given, str) else given
 
 
 _Bucket = Annotated[str, AfterValidator(_bucket)]
 _Token = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+_WebhookUrl = Annotated[SecretStr, AfterValidator(_webhook)]
 _Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
 _SUPABASE_KEYS = "SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"
 _SupabaseUrl = Annotated[str, AfterValidator(_project_url)]
@@ -90,7 +103,7 @@ _Numbers = Annotated[
     NoDecode,
     BeforeValidator(lambda given: given.strip("[] ").split(",") if isinstance(given, str) else given),
 ]
-_Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)]
+_Level = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_level)]
 
 
 class Settings(BaseSettings):
@@ -110,6 +123,8 @@ class Settings(BaseSettings):
     host: str = Field(default="127.0.0.1", alias="EVOMESH_HOST")
     port: int | None = Field(default=None, ge=1, le=65535, alias="EVOMESH_PORT")
     log_level: _Level = Field(default="INFO", alias="LOG_LEVEL")
+    log_format: Format | None = Field(default=None, alias="EVOMESH_LOG_FORMAT")
+    webhook_url: _WebhookUrl | None = Field(default=None, alias="EVOMESH_WEBHOOK_URL")
     wire: Literal["envelope", "bare"] = Field(default="envelope", alias="EVOMESH_WIRE")
 
     database_url: SecretStr | None = Field(default=None, alias="DATABASE_URL")

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from uuid import NAMESPACE_URL, uuid5
 
 from nats.aio.client import Client
-from prometheus_client import Counter
 from sqlalchemy import Connection, Table, bindparam, select, update
 
 from evomesh.batching import batched
@@ -40,7 +39,7 @@ class Recorder:
     def __init__(self, service: Service, catalogue: Catalogue, supabase: Supabase) -> None:
         self._catalogue, self._supabase, self._rounds = catalogue, supabase, 0
         self._problems = {"rows": "Supabase has not answered yet."}
-        self._refused = Counter("evomesh_supabase_refused", "Rows left out of the record.", registry=service.metrics)
+        self._refused = service.metrics.counter("supabase_refused", "Rows left out of the record.")
         service.chore(self._catch_up, every=1)
 
     @property

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
-from prometheus_client import Counter
-from sqlalchemy import Connection, exists
+from sqlalchemy import Connection, exists, func, select
 
 from evomesh.clock import now
 from evomesh.errors import Conflict, NotFound, Unavailable
@@ -27,6 +26,7 @@ from evomesh.rollouts import (
     Finish,
     Outcome,
     ResourcesRef,
+    Setback,
     Spans,
     Tally,
 )
@@ -81,10 +81,19 @@ class Desk:
         add("add_spans", Spans, self.add_spans)
         add("finish", Finish, self._finish)
 
-        metric = partial(Counter, registry=service.metrics)
-        self._attempts = metric("evomesh_rollout_attempts", "Attempts at rollouts that have ended.", ["status"])
-        self._spans = metric("evomesh_spans", "Spans that were sent.", ["outcome"])
-        service.gauge("evomesh_runners", "Runners heard from lately.", lambda: len(self._recent()))
+        metrics, endings = service.metrics, ("succeeded", *get_args(Setback))
+        self._attempts = metrics.counter("rollout_attempts", "Attempts at rollouts that have ended.", status=endings)
+        self._spans = metrics.counter("spans", "Spans that were sent.", outcome=Tally.model_fields)
+        self._waiting = metrics.gauge("waiting_rollouts", "Rollouts that wait for a runner.")
+        metrics.reading("runners", "Runners heard from lately.", self.runners)
+        metrics.before_scrape.append(self._count_waiting)
+
+    def runners(self) -> int:
+        return len(self._recent())
+
+    async def _count_waiting(self) -> None:
+        waiting = select(func.count()).where(rollouts.c.status.in_(WAITING))
+        self._waiting.set(await self._service.database.run(lambda sql: sql.execute(waiting).scalar_one()))
 
     def present(self) -> set[str]:
         """The agents that have a runner."""

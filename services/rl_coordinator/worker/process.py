@@ -13,12 +13,12 @@ from uuid import uuid4
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from prometheus_client import Counter
 from pydantic import BaseModel
 
 from evomesh.environments.catalog import Catalog, Offer
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR, WORKERS, worker_at
+from evomesh.logs import about
 from evomesh.messaging.rpc import Responder, call
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
@@ -45,6 +45,7 @@ from rl_coordinator.protocol import (
 from rl_coordinator.worker.attempt import Link, lead
 from rl_coordinator.worker.exchange import Exchange
 from rl_coordinator.worker.fit import Fit
+from rl_coordinator.worker.meter import Meter
 from rl_coordinator.worker.showroom import Showroom
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1
 _CLOSING_SECONDS = 2
 _WORTH_FINISHING = ("training", "warming", "testing", "collecting")  # phases that end in a record
-_LOGGED = ("success_rate", "loss")
+_LOGGED = ("success_rate", "validation_success_rate", "loss")
 
 
 class _Revoked(Exception):
@@ -105,9 +106,7 @@ class Worker(Process):
         self._own_responder.add("chat", ChatCall, self._showroom.answer)
         self.jobs += [self._work, self._showroom.run]
 
-        self.gauge("evomesh_worker_busy", "1 while the worker holds a run.", lambda: self._grant is not None)
-        self._steps = Counter("evomesh_training_steps", "Training steps recorded.", registry=self.metrics)
-        self._episodes = Counter("evomesh_episodes", "Episodes recorded.", ["split"], registry=self.metrics)
+        self._meter = Meter(self.metrics)
 
     async def prepare(self, client: Client) -> Sequence[Job]:
         async def wake(_: Msg) -> None:
@@ -145,8 +144,10 @@ class Worker(Process):
     async def _work(self) -> NoReturn:
         while True:
             self._grant = grant = await self._claim()
-            log.info("Run %s: attempt %d, from step %d", grant.run_id, grant.attempt, grant.step)
-            if trouble := await self._attempt(grant):
+            with about(grant.run_id, grant.correlation_id), self._meter.holding():
+                log.info("Run %s: attempt %d, from step %d", grant.run_id, grant.attempt, grant.step)
+                trouble = await self._attempt(grant)
+            if trouble:
                 method, reason = trouble
                 with suppress(EvomeshError):  # then the lease runs out instead
                     await self._tell(
@@ -191,12 +192,13 @@ class Worker(Process):
             self._showroom.open()
         if unfit:
             unfit.reason = shorten(self.redactor.clean(unfit.reason), 2000)
-            log.info("Run %s does not fit here: %s", proposal.run_id, unfit.reason)
+            with about(proposal.run_id, None):
+                log.info("Run %s does not fit here: %s", proposal.run_id, unfit.reason)
         return unfit
 
     async def _attempt(self, grant: Grant) -> tuple[str, str] | None:
         """Returns what to tell the coordinator, and why, if the attempt went wrong."""
-        link = self._link = _Link(self._record, Exchange(self._tell, grant, self._address))
+        link = self._link = _Link(partial(self._record, grant), Exchange(self._tell, grant, self._address))
         self._idle.clear()
         helpers = [asyncio.create_task(work) for work in (self._beat(grant, link), _exchange(link))]
         try:
@@ -232,11 +234,10 @@ class Worker(Process):
             except EvomeshError as error:
                 log.debug("No heartbeat: %s", error)
 
-    async def _record(self, progress: Progress) -> None:
+    async def _record(self, grant: Grant, progress: Progress) -> None:
         batch, progress.warnings = progress.batch, self.redactor.clean(progress.warnings)
         await self._tell("complete" if batch.kind == "final" else "progress", progress)
-        self._episodes.labels(batch.split).inc(batch.episodes)
-        self._steps.inc(batch.kind == "step")
+        self._meter.count(batch, "train" if batch.kind == "step" else grant.recipe.eval_split)
         shown = ", ".join(f"{name} {batch.metrics[name]:.3g}" for name in _LOGGED if name in batch.metrics)
         log.info("Run %s: %s %d, %s", progress.run_id, batch.kind, batch.step, shown)
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import httpx2
 from pydantic_core import to_json
 
 from evomesh.errors import EvomeshError, Invalid, NotFound, Unavailable
+from evomesh.hosts import is_local_url
 from evomesh.settings import Settings, command_name
 
 _NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
@@ -20,8 +21,9 @@ class Client:
         self.settings, self.url = settings, settings.url if "://" in settings.url else f"http://{settings.url}"
         headers = {"Authorization": f"Bearer {settings.api_token.get_secret_value()}"} if settings.api_token else {}
         try:
-            local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
-            self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=15, trust_env=not local)
+            self._http = httpx2.Client(
+                base_url=self.url, headers=headers, timeout=15, trust_env=not is_local_url(self.url)
+            )
         except (ValueError, httpx2.InvalidURL) as error:
             raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
 
@@ -64,9 +66,7 @@ class Client:
         try:
             with self._http.stream(method, path, params=given, **options) as response:
                 if not response.is_success:
-                    document = self._document(response)
-                    kind = {503: Unavailable, 404: NotFound}.get(response.status_code, EvomeshError)
-                    raise kind(document.get("detail") or document.get("error", {}).get("message", document))
+                    raise self._refusal(response)
                 yield response
         except httpx2.HTTPError as error:
             raise Unavailable(
@@ -79,6 +79,13 @@ class Client:
             response.read()
             return response.json()
         except ValueError as error:
-            raise Unavailable(
-                f"{self.url} answered with HTTP {response.status_code}, and not as a coordinator."
-            ) from error
+            raise self._stranger(response) from error
+
+    def _refusal(self, response: httpx2.Response) -> EvomeshError:
+        match self._document(response):
+            case {"detail": str(words)} | {"error": {"message": str(words)}}:
+                return {503: Unavailable, 404: NotFound}.get(response.status_code, EvomeshError)(words)
+        return self._stranger(response)
+
+    def _stranger(self, response: httpx2.Response) -> Unavailable:
+        return Unavailable(f"{self.url} answered with HTTP {response.status_code}, and not as a coordinator.")

@@ -5,11 +5,25 @@ import os
 import sys
 
 from evomesh import __version__
-from evomesh.cli import agents, chat, environments, events, populations, processes, publishing, runners, runs, upkeep
+from evomesh.cli import (
+    agents,
+    chat,
+    doctor,
+    environments,
+    events,
+    populations,
+    processes,
+    publishing,
+    runners,
+    runs,
+    upkeep,
+)
 from evomesh.cli.output import say
 from evomesh.errors import EvomeshError, Invalid
 from evomesh.settings import command_name, load_settings
 from evomesh.validation import shorten
+
+_MODULES = processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, upkeep
 
 
 def parser() -> argparse.ArgumentParser:
@@ -19,7 +33,7 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"evomesh {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (processes, runs, environments, runners, chat, agents, populations, publishing, events, upkeep):
+    for module in _MODULES:
         module.register(commands)
     return root
 

@@ -56,6 +56,7 @@ def up(arguments: Namespace, settings: Settings) -> None:
         say(f"evomesh is up, with its state in {settings.home}. Ctrl-C stops it.")
         for name, url in {"NATS": without_secrets(mesh.nats_url), **mesh.urls}.items():
             say(f"  {name:<12} {url}")
+        say(f"The dashboard is at {mesh.urls['coordinator']}/")
         say(f"In another terminal, try: {mesh.command('train fetch')}")
         while True:
             mesh.revive()

@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
@@ -11,6 +10,7 @@ from evomesh.completions.config import ModelServer
 from evomesh.completions.forms import CONTEXT_FULL, Answer, Question, Refused
 from evomesh.completions.responses import on_the_wire
 from evomesh.errors import Invalid
+from evomesh.hosts import is_local_url
 from evomesh.text import storable
 from evomesh.trajectories.messages import read_messages, text_of
 from evomesh.trajectories.reasoning import opening_reasoning
@@ -29,7 +29,7 @@ class OutsideModel:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=_TIMEOUT,
             limits=httpx2.Limits(max_connections=server.concurrency),
-            trust_env=urlsplit(server.url).hostname not in ("127.0.0.1", "localhost", "::1"),
+            trust_env=not is_local_url(server.url),
         )
 
     async def close(self) -> None:

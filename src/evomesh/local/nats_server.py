@@ -26,13 +26,19 @@ _SHA256 = {
 }
 
 
-def find_nats_server(say: Callable[[str], None]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evomesh"
-    cached = cache / "nats-server"
-    for found in (shutil.which("nats-server"), cached):
-        if found and _usable(Path(found)):
-            return Path(found)
+def _cached() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evomesh" / "nats-server"
 
+
+def installed_nats_server() -> Path | None:
+    return next((Path(one) for one in (shutil.which("nats-server"), _cached()) if one and _usable(Path(one))), None)
+
+
+def find_nats_server(say: Callable[[str], None]) -> Path:
+    if found := installed_nats_server():
+        return found
+    cached = _cached()
+    cache = cached.parent
     cache.mkdir(parents=True, exist_ok=True)
     failures = []
     for source, fetch in (("Debian's package", from_debian), ("the makers' release", from_release)):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import NoReturn, get_args
@@ -10,25 +11,41 @@ from uuid import UUID
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
-from prometheus_client import CollectorRegistry, Counter
 from sqlalchemy import Connection, insert, select, update
 
+from evomesh.clock import now
 from evomesh.errors import Unavailable
+from evomesh.messaging.bus import NATS_ERRORS
 from evomesh.messaging.mailbox import Delivery, Handler, Mailbox, Outcome, patiently
 from evomesh.messaging.pull import Puller
 from evomesh.messaging.relay import ID_HEADER, Relay
 from evomesh.messaging.streams import Route, consumer_name, ensure_consumers, ensure_streams
+from evomesh.metrics import Metrics
 from evomesh.tasks import Job
 
 _WATCH_SECONDS = 3
+_LATENCIES = 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600
 
 
 class Courier:
-    def __init__(self, mailbox: Mailbox, outgoing: asyncio.Event, metrics: CollectorRegistry) -> None:
+    def __init__(self, mailbox: Mailbox, outgoing: asyncio.Event, metrics: Metrics) -> None:
         self.handlers: dict[str, Handler] = {}
         self.relay = Relay(mailbox, outgoing, metrics)
         self._mailbox = mailbox
-        self._received = Counter("evomesh_events_received", "Events taken.", ["subject", "outcome"], registry=metrics)
+        self._connection: tuple[JetStreamContext, Mapping[str, Route]] | None = None
+        self._received = metrics.counter("events_received", "Events taken.", subject=(), outcome=())
+        self._redelivered = metrics.counter("events_redelivered", "Events that the broker gave again.", subject=())
+        about = "From the broker's storing an event to our commit."
+        self._latency = metrics.histogram("event_latency_seconds", about, _LATENCIES, subject=())
+        self._lag = metrics.gauge("consumer_lag_events", "Events that we have yet to acknowledge.", subject=())
+        metrics.before_scrape.append(self._measure_lag)
+
+    def take(self, subject: str, handler: Handler) -> None:
+        self.handlers[subject] = handler
+        for outcome in get_args(Outcome):
+            self._received.labels(subject, outcome)
+        for metric in (self._redelivered, self._latency, self._lag):
+            metric.labels(subject)
 
     async def prepare(self, client: Client, replicas: int) -> list[Job]:
         jetstream = client.jetstream(timeout=5)
@@ -36,6 +53,7 @@ class Courier:
         since = await self._mailbox.database.run(self._consumed_since)
         created = await ensure_consumers(jetstream, routes, since)
         await self._mailbox.database.run(partial(self._note_routes, routes, created))
+        self._connection = jetstream, routes
         return [
             partial(self._watch, jetstream, replicas, routes, created | since),
             partial(self.relay.run, client, routes),
@@ -63,18 +81,33 @@ class Courier:
             await ensure_consumers(jetstream, routes, since)
 
     async def _consume(self, client: Client, subject: str, route: Route) -> NoReturn:
-        for outcome in get_args(Outcome):
-            self._received.labels(subject, outcome)
         puller = Puller(client, route.stream, consumer_name(self._mailbox.service, subject))
         await puller.subscribe()
         while True:
             messages = await puller.fetch()
             deliveries = [delivery_of(message) for message in messages]
             outcomes = await patiently(partial(self._mailbox.receive, subject, deliveries, self.handlers[subject]))
-            for outcome in set(outcomes):
-                self._received.labels(subject, outcome).inc(outcomes.count(outcome))
+            self._count(subject, messages, outcomes)
             for message in messages:
                 await message.ack()
+
+    def _count(self, subject: str, messages: list[Msg], outcomes: list[Outcome]) -> None:
+        for outcome in set(outcomes):
+            self._received.labels(subject, outcome).inc(outcomes.count(outcome))
+        self._redelivered.labels(subject).inc(sum(message.metadata.num_delivered > 1 for message in messages))
+        latency, moment = self._latency.labels(subject), now()
+        for message in messages:
+            latency.observe(max((moment - message.metadata.timestamp).total_seconds(), 0))  # the clocks may differ
+
+    async def _measure_lag(self) -> None:
+        if self._connection is None:
+            return
+        jetstream, routes = self._connection
+        with suppress(*NATS_ERRORS):
+            for subject in self.handlers:
+                name = consumer_name(self._mailbox.service, subject)
+                info = await jetstream.consumer_info(routes[subject].stream, name)
+                self._lag.labels(subject).set((info.num_pending or 0) + (info.num_ack_pending or 0))
 
 
 def delivery_of(message: Msg) -> Delivery:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID, uuid4
@@ -16,9 +17,10 @@ from sqlalchemy import Connection, insert, select
 from evomesh.clock import now
 from evomesh.errors import Conflict, Invalid, Unavailable
 from evomesh.events.fields import Payload
-from evomesh.events.payloads import EventRejected
+from evomesh.events.payloads import EventRejected, TrainProgress
 from evomesh.events.topics import TOPICS, ServiceName, find_topic
 from evomesh.events.wire import Envelope, Origin, decode, encode, peek_origin, unwrap
+from evomesh.logs import about
 from evomesh.messaging.streams import RETENTION
 from evomesh.messaging.tables import MailboxTables
 from evomesh.storage.database import Database, is_outage
@@ -81,6 +83,7 @@ class Transaction:
         """The event goes out if, and only if, this transaction commits."""
         event_id, mailbox = uuid4(), self._mailbox
         self._post(event_id, payload.subject, encode(payload, event_id, mailbox.service, origin, bare=mailbox.bare))
+        self.after_commit(partial(_log_sent, payload, event_id, origin))
         return event_id
 
     def forward(self, envelope: Envelope) -> None:
@@ -104,6 +107,12 @@ class Transaction:
     def after_commit(self, callback: Callable[[], None]) -> None:
         """For waking a loop or counting. A crash may skip it."""
         self.callbacks.append(callback)
+
+
+def _log_sent(payload: Payload, event_id: UUID, origin: Origin) -> None:
+    with about(getattr(payload, "training_run_id", None), origin.correlation_id or str(event_id)) as fields:
+        level = logging.DEBUG if isinstance(payload, TrainProgress | EventRejected) else logging.INFO
+        log.log(level, "Announcing %s%s", payload.subject, f" for {fields['run_id']}" if "run_id" in fields else "")
 
 
 Handler = Callable[[Transaction, Event[Any]], None]
@@ -208,7 +217,8 @@ class Mailbox:
                 raise
             if isinstance(error, Invalid | Conflict):
                 return self._reject(tx, delivery, message.event.origin, str(error))
-            log.exception("Handling %s failed", subject)
+            with about(None, message.event.origin.correlation_id):
+                log.exception("Handling %s failed", subject)
             return self._reject(
                 tx, delivery, message.event.origin, f"the {self.service} failed with {type(error).__name__}"
             )
@@ -225,7 +235,8 @@ class Mailbox:
             rejection_id=row["id"], subject=delivery.subject, reason=reason, body=body, timestamp=now()
         )
         tx.send(event, origin)
-        log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
+        with about(None, origin.correlation_id):
+            log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
         return "rejected"
 
     def _seen(self, tx: Transaction, *keys: str) -> set[str]:

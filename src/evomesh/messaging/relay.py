@@ -10,12 +10,13 @@ from typing import Any, Literal, NoReturn
 
 from nats.aio.client import Client
 from nats.js.errors import APIError
-from prometheus_client import CollectorRegistry, Counter
 from sqlalchemy import Connection, Row, func, or_, select, update
 
+from evomesh.events.topics import TOPICS
 from evomesh.messaging.bus import largest_body
 from evomesh.messaging.mailbox import Mailbox, patiently
 from evomesh.messaging.streams import Route
+from evomesh.metrics import Metrics
 from evomesh.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -40,9 +41,10 @@ class _Hold:
 
 
 class Relay:
-    def __init__(self, mailbox: Mailbox, outgoing: asyncio.Event, metrics: CollectorRegistry) -> None:
+    def __init__(self, mailbox: Mailbox, outgoing: asyncio.Event, metrics: Metrics) -> None:
         self._database, self._outbox, self._outgoing = mailbox.database, mailbox.tables.outbox, outgoing
-        self._sent = Counter("evomesh_events_sent", "Events stored by the broker.", ["subject"], registry=metrics)
+        own = (subject for subject, topic in TOPICS.items() if mailbox.service in topic.senders)
+        self._sent = metrics.counter("events_sent", "Events stored by the broker.", subject=own)
         self._holds: dict[str, _Hold] = {}
 
     @property

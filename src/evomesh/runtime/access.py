@@ -14,18 +14,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from evomesh.completions.forms import Refusal
 from evomesh.completions.responses import error_body
 from evomesh.errors import Invalid
+from evomesh.hosts import is_loopback
 from evomesh.rollouts import endpoint_path
 from evomesh.settings import Settings
 from evomesh.validation import shorten
 
-_OPEN = ("/healthz", "/metrics")
+STATIC = "/dashboard/static"  # with the page at `/`, the same for everyone
+
+_OPEN = ("/healthz", "/health", "/metrics")
 _OWN_KEY = re.compile(endpoint_path("[^/]+", "[^/]+") + "/")  # a client sends one key, and there it is the attempt's
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def refuse_open_door(settings: Settings) -> None:
@@ -58,7 +55,7 @@ class Guard:
         # A page whose own name has been pointed at us passes for the same origin. It has no token, though.
         if not (self._token or self._is_ours(host) or (path in _OPEN and not self._local)):
             return Refusal(message=f"The host {shorten(host, 100)} is not in EVOMESH_ALLOWED_HOSTS.", status=403)
-        if self._token and path not in _OPEN and not _OWN_KEY.match(path):
+        if self._token and path not in (*_OPEN, "/") and not path.startswith(f"{STATIC}/") and not _OWN_KEY.match(path):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token):
                 words = "This mesh needs its EVOMESH_API_TOKEN, as `Authorization: Bearer TOKEN`."

@@ -6,9 +6,8 @@ import os
 import signal
 import socket
 import sys
-import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +16,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from nats.aio.client import Client
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from evomesh import __version__
-from evomesh.errors import EvomeshError, Unavailable
+from evomesh.errors import EvomeshError
+from evomesh.logs import start_logging
 from evomesh.messaging.bus import Bus
+from evomesh.metrics import Metrics
 from evomesh.redaction import Redactor
 from evomesh.runtime.access import Guard, refuse_open_door
 from evomesh.runtime.ports import listen
@@ -32,6 +33,8 @@ from evomesh.text import storable
 
 log = logging.getLogger(__name__)
 
+_STATUSES = "ok", "degraded", "unhealthy"
+
 
 class Process:
     def __init__(self, name: str, settings: Settings) -> None:
@@ -39,11 +42,11 @@ class Process:
         self.bus = Bus(settings, name)
         self.redactor = redactor_for(settings)
         self.jobs: list[Job] = []  # each runs for the life of the process
-        self.before_scrape: list[Callable[[], Awaitable[None]]] = []
 
-        self.metrics = CollectorRegistry()
-        ProcessCollector(registry=self.metrics)
-        self.gauge("evomesh_nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
+        self.metrics = Metrics()
+        self.metrics.reading("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
+        self._status = self.metrics.gauge("health", "1 for the status that /healthz gives.", status=_STATUSES)
+        self.metrics.before_scrape.append(self._note_status)
 
         # FastAPI's documentation pages load their scripts from the internet.
         self.api = FastAPI(title=name, version=__version__, docs_url=None, redoc_url=None)
@@ -52,9 +55,6 @@ class Process:
         self.api.add_exception_handler(RequestValidationError, self._error_response)
         self.api.get("/healthz")(self._healthz)
         self.api.get("/metrics", response_class=Response)(self._metrics)
-
-    def gauge(self, name: str, description: str, value: Callable[[], float]) -> None:
-        Gauge(name, description, registry=self.metrics).set_function(value)
 
     async def prepare(self, client: Client) -> Sequence[Job]:
         """Runs on each new connection. The jobs that it returns run while that lasts."""
@@ -83,9 +83,12 @@ class Process:
 
         await race(serve_http, partial(self.bus.run, self.prepare), *self.jobs)
 
+    async def public_health(self) -> dict[str, Any]:
+        return dict(self.redactor.clean(await self.health()))
+
     async def _healthz(self) -> JSONResponse:
-        health = await self.health()
-        return JSONResponse(self.redactor.clean(health), 503 if health["status"] == "unhealthy" else 200)
+        health = await self.public_health()
+        return JSONResponse(health, 503 if health["status"] == "unhealthy" else 200)
 
     def _error_response(self, _: Request, error: Exception) -> JSONResponse:
         detail, status = str(error), getattr(error, "status", 500)
@@ -94,11 +97,15 @@ class Process:
         return JSONResponse({"detail": storable(self.redactor.clean(detail))}, status)
 
     async def _metrics(self) -> Response:
-        with suppress(Unavailable, TimeoutError):  # during an outage the other metrics matter most
-            async with asyncio.timeout(2):
-                for refresh in self.before_scrape:
-                    await refresh()
-        return Response(generate_latest(self.metrics), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self.metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _note_status(self) -> None:
+        found = "unhealthy"  # if it takes too long to say
+        try:
+            found = (await self.health())["status"]
+        finally:
+            for status in _STATUSES:
+                self._status.labels(status).set(status == found)
 
 
 def degraded(health: dict[str, Any], *problems: str | None) -> dict[str, Any]:
@@ -114,17 +121,6 @@ class _Server(uvicorn.Server):
         yield  # the process stops the server, not the other way round
 
 
-class _Discreet(logging.Formatter):
-    converter = staticmethod(time.gmtime)
-
-    def __init__(self, role: Role, redactor: Redactor) -> None:
-        super().__init__(f"%(asctime)s {role} %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-        self._clean = redactor.clean
-
-    def format(self, record: logging.LogRecord) -> str:
-        return str(self._clean(super().format(record)))
-
-
 def run(role: Role, build: Callable[[Settings], Process]) -> None:
     """The whole life of a process."""
 
@@ -136,7 +132,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
 
     try:
         settings = load_settings()
-        _start_logging(role, settings)
+        start_logging(role, settings.log_level, settings.log_format, redactor_for(settings).clean)
         refuse_open_door(settings)
         port = settings.port or PORTS[role]
         listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
@@ -146,22 +142,3 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         sys.exit(f"evomesh: {Redactor(os.environ).clean(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _start_logging(role: Role, settings: Settings) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Discreet(role, redactor_for(settings)))
-    logging.basicConfig(level=settings.log_level, handlers=[handler])
-    for chatty in (
-        "uvicorn",
-        "alembic",
-        "httpx2",
-        "httpcore2",
-        "httpx",
-        "httpcore",
-        "botocore",
-        "boto3",
-        "s3transfer",
-        "urllib3",
-    ):
-        logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from nats.aio.client import Client
-from prometheus_client import Gauge
 from sqlalchemy import func, select
 
 from evomesh.clock import now
@@ -21,10 +20,12 @@ from evomesh.messaging.courier import Courier
 from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
 from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
 from evomesh.messaging.rpc import Responder
+from evomesh.metrics import age
 from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
 from evomesh.tasks import Job, wait_at_most
+from evomesh.validation import Strict
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,14 @@ class Service(Process):
         self.responder.add("rejected", Listing, partial(list_rejected, self.mailbox))
         self.responder.add("replay", Replay, partial(replay, self.mailbox, self._courier.handlers))
         self.chore(lambda: self.mailbox.prune(now()), every=3600)
+        self.responder.add("health", Strict, lambda _: self.public_health())
 
-        self._unsent = Gauge("evomesh_outbox_unsent", "Events that wait for the broker.", registry=self.metrics)
-        self.before_scrape.append(self._count_unsent)
+        self._unsent = self.metrics.gauge("outbox_events", "Events that wait for the broker.")
+        self._unsent_age = self.metrics.gauge("outbox_age_seconds", "How long the oldest of them has waited.")
 
     def on(self, model: type[P], handler: Callable[[Transaction, Event[P]], None]) -> None:
         """A handler runs in the database's thread. It refuses an event by raising `Invalid` or `Conflict`."""
-        self._courier.handlers[model.subject] = handler
+        self._courier.take(model.subject, handler)
 
     def chore(self, work: Callable[[], Awaitable[None]], every: float) -> Chore:
         chore = Chore(work, every)
@@ -91,5 +93,9 @@ class Service(Process):
         return degraded(health | {"database": "connected"}, self._courier.relay.problem)
 
     async def _count_unsent(self) -> None:
-        unsent = select(func.count()).where(self.mailbox.tables.outbox.c.sent_to.is_(None))
-        self._unsent.set(await self.database.run(lambda sql: sql.execute(unsent).scalar_one()))
+        """It shows whether the database answers, too."""
+        outbox = self.mailbox.tables.outbox.c
+        unsent = select(func.count(), func.min(outbox.created_at)).where(outbox.sent_to.is_(None))
+        count, oldest = await self.database.run(lambda sql: sql.execute(unsent).one())
+        self._unsent.set(count)
+        self._unsent_age.set(age(oldest))

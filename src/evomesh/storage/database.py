@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ class Database:
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run the function in a transaction, which commits unless it raises."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, copy_context().run, self._transact, work)
 
     async def together(self, work: Callable[[Connection], T]) -> T:
         """The same, sharing one commit with the calls that wait beside it."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from random import Random
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
@@ -11,6 +10,7 @@ from evomesh.environments.base import ONLY_SUCCESS, Fault, Gym, Split, Task
 from evomesh.environments.pool import Pool
 from evomesh.environments.servers.config import Server
 from evomesh.environments.servers.dialects import Ranges
+from evomesh.hosts import is_local_url
 from evomesh.validation import shorten
 
 # Under uvicorn's five seconds, or a step could go out on a connection that the server is just closing.
@@ -27,7 +27,7 @@ class Remote(Gym):
     def __init__(self, server: Server, base_url: str) -> None:
         self.server, self._base_url = server, base_url
         self.reward_weights = {**ONLY_SUCCESS, **server.reward_weights}
-        self.local = urlsplit(server.url).hostname in ("127.0.0.1", "localhost", "::1")  # no proxy reaches these
+        self.local = is_local_url(server.url)
 
     async def open(self) -> None:
         # No timeout of its own: the referee bounds each wait.

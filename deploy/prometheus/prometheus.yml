@@ -1,5 +1,9 @@
 global:
   scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
 
 scrape_configs:
   - job_name: evo-controller
@@ -14,3 +18,6 @@ scrape_configs:
   - job_name: worker
     static_configs:
       - targets: ["worker:8116"]
+    # It is there only under its profile, and its absence is no alarm.
+    dns_sd_configs:
+      - { names: [gpu-worker], type: A, port: 8116 }

@@ -1,0 +1,125 @@
+"""What the dashboard shows beyond the public routes. These change with it, and are no part of the interface."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from math import ceil
+from typing import Annotated, Any
+from uuid import UUID
+
+from fastapi import APIRouter, Query, Response
+from pydantic_core import to_json
+from sqlalchemy import Connection, func, select
+
+from evomesh import __version__
+from evomesh.errors import NotFound, Unavailable
+from evomesh.events.payloads import TrainRequested
+from evomesh.events.topics import COORDINATOR, PUBLISHER, SERVICES
+from evomesh.messaging.rpc import call
+from evomesh.publications import Page
+from evomesh.runs import BatchKind
+from evomesh.runtime.service import Service
+from evomesh.validation import Strict
+from rl_coordinator import runs, views
+from rl_coordinator.dashboard import episodes
+from rl_coordinator.placement import Placement
+from rl_coordinator.tables import batches, trajectories
+from rl_coordinator.tables import runs as table
+from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
+
+_Page = Annotated[Page, Query()]
+
+_QUEUE_SHOWN, _MOST_POINTS = 12, 500
+_CURVES = "mean_reward", "success_rate", "validation_success_rate", "kl", "entropy"
+
+
+def router(coordinator: Service, catalogue: Catalogue, placement: Placement, runners: Callable[[], int]) -> APIRouter:
+    routes = APIRouter(prefix="/dashboard/data", tags=["internal"])
+
+    async def health_of(service: str) -> Any:
+        if service == COORDINATOR:  # it can say why the broker is down
+            return await coordinator.public_health()
+        try:
+            return await call(coordinator.bus, service, "health", Strict(), timeout=4)
+        except Unavailable as error:
+            return {"service": service, "status": "down", "reason": coordinator.redactor.clean(str(error))}
+
+    @routes.get("/mesh")
+    async def mesh() -> Any:
+        services = await asyncio.gather(*map(health_of, SERVICES))
+        work: dict[str, Any] = {"counts": {}, "queue": [], "workers": []}
+        if services[0].get("database") == "connected":
+            work = await coordinator.database.run(partial(_work, placement.devices()))
+        return work | {"version": __version__, "services": services, "runners": runners()}
+
+    @routes.get("/request-schema")
+    def request_schema() -> Any:
+        return TrainRequested.model_json_schema()
+
+    @routes.get("/publications")
+    async def publications(page: _Page) -> Any:
+        return {"publications": await call(coordinator.bus, PUBLISHER, "publications", page)}
+
+    @routes.get("/runs/{run_id}/curves")
+    async def curves(run_id: str) -> Any:
+        return await coordinator.database.run(partial(_curves, run_id))
+
+    @routes.get("/runs/{run_id}/episodes")
+    def of_a_batch(run_id: str, kind: BatchKind, step: Annotated[int, Query(ge=0, lt=2**31)]) -> Response:
+        run = catalogue.database.wait(lambda sql: runs.get(sql, run_id))
+        if run.files_left:
+            raise NotFound("The run's episodes were deleted, to make room.")
+        catalogue.catch_up()
+        shard = select(batches.c.key).filter_by(run=run.number, kind=kind, step=step).scalar_subquery()
+        entries = catalogue.entries(ENTRIES.where(trajectories.c.shard == shard).order_by(trajectories.c.position))
+        return _json({"episodes": [episodes.summary(one) for _, one in catalogue.load(entries)]})
+
+    @routes.get("/episodes")
+    def newest(page: _Page) -> Response:
+        catalogue.catch_up()
+        older = ENTRIES.where(trajectories.c.number < page.before)
+        found = catalogue.load(catalogue.entries(older.order_by(trajectories.c.number.desc()).limit(page.limit)))
+        return _json({"episodes": [episodes.summary(one) | {"number": entry.number} for entry, one in found]})
+
+    @routes.get("/episodes/{episode_id}")
+    def episode(episode_id: UUID) -> Response:
+        catalogue.catch_up()
+        for entry, one in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == str(episode_id)))):
+            played = (
+                select(batches.c.kind).join(table).where(table.c.run_id == entry.run_id, batches.c.key == entry.shard)
+            )
+            return _json(episodes.replay(one, next((row.kind for row in catalogue.entries(played)), None)))
+        raise NotFound(f"There is no episode {episode_id}.")
+
+    return routes
+
+
+def _json(document: object) -> Response:
+    return Response(to_json(document, inf_nan_mode="null"), media_type="application/json")
+
+
+def _work(devices: dict[str, str], sql: Connection) -> dict[str, Any]:
+    oldest = select(table).order_by(table.c.number)
+    running = sql.execute(oldest.filter_by(status="running")).all()
+    pending = sql.execute(oldest.filter_by(status="pending").limit(_QUEUE_SHOWN)).all()
+    held = {run.worker: {"device": run.device, "run_id": run.run_id} for run in running}
+    return {
+        "counts": runs.counts(sql),
+        "queue": [views.row(run) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
+        "workers": [{"name": name, "device": devices[name]} | held.get(name, {}) for name in sorted(devices)],
+    }
+
+
+def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
+    """Of a long run, only every nth step: such ones as have a validation."""
+    run, one = runs.get(sql, run_id), batches.c
+    every = run.config.get("validate_every") or 1
+    stride = 1 if run.step <= _MOST_POINTS else every * ceil(run.step / _MOST_POINTS / every)
+    shown = select(batches).where(one.run == run.number, (one.step % stride == 0) | (one.step == run.step))
+    return {
+        "episodes": sql.scalar(select(func.sum(one.episodes)).where(one.run == run.number)) or 0,
+        "batches": [
+            {"kind": row.kind, "step": row.step, "metrics": {name: row.metrics.get(name) for name in _CURVES}}
+            for row in sql.execute(shown.order_by(one.step, one.kind == "final"))
+        ],
+    }

@@ -1,0 +1,60 @@
+// What the controller looks after, whom it has promoted, and why it did what it did.
+
+import { get } from "../api.js";
+import { number, span, words } from "../format.js";
+import { address, badge, change, empty, heading, moment, PAGE, paged, runLink, section, verdict, when } from "../parts.js";
+import { html } from "../vendor/lit-html.js";
+
+export const agentName = (row) =>
+  html`${row.environment} ${when(row.base_model, () => html`<div class="muted small">${row.base_model}</div>`)}`;
+
+const AGENT = ["Agent", agentName, "name"];
+const LISTS = {
+  agents: {
+    title: "Agents",
+    none: empty("No agents yet", "One appears with its first fitness report, or when you watch it:", "evomesh watch fetch"),
+    columns: [
+      AGENT,
+      ["Fitness", (agent) => number(agent.fitness), "numeric"],
+      ["Champion", (agent) => (agent.champion ? runLink(agent.champion) : "the base model"), "name"],
+      ["Tested", (agent) => (agent.every ? `every ${span(agent.every)}` : "by reports")],
+      ["Busy with", (agent) => agent.in_flight ?? "–", "name"],
+      ["Repository", (agent) => agent.repository_problem ?? address(agent.repository?.model_url) ?? "–", "long"],
+    ],
+  },
+  champions: {
+    title: "Champions",
+    none: empty("No champions yet", "A run becomes one by beating the agent's present model on held-out tasks."),
+    columns: [
+      ["Run", (champion) => runLink(champion.run_id), "name"],
+      AGENT,
+      ["Status", (champion) => badge(champion.status)],
+      ["Success", ({ gate }) => change(gate.baseline, gate.trained), "numeric"],
+      ["Gate", ({ gate }) => html`${verdict(gate)} ${gate.reason}`, "long"],
+      ["Promoted", (champion) => moment(champion.promoted_at), "numeric"],
+    ],
+  },
+  decisions: {
+    title: "Decisions",
+    none: empty("No decisions yet", "The controller notes one for each fitness report, also when it decides to wait."),
+    columns: [
+      ["When", (decision) => moment(decision.decided_at)],
+      AGENT,
+      ["Action", (decision) => badge(decision.action)],
+      ["Why", (decision) => html`<strong>${words(decision.reason)}:</strong> ${decision.explanation}`, "long"],
+      ["Run", (decision) => runLink(decision.run_id), "name"],
+    ],
+  },
+};
+
+export const agentsPage = {
+  title: () => "Agents",
+  async load({ query }) {
+    const list = (kind) => get(`agentgym/${kind}`, { before: query[kind], limit: PAGE + 1 });
+    return Object.assign(...(await Promise.all(Object.keys(LISTS).map(list))));
+  },
+  view: (data) => html`
+    ${heading("Agents", "An agent is an environment and a base model. The controller retrains it when it stalls.")}
+    ${Object.entries(LISTS).map(([key, { title, columns, none }]) => section(title, paged(columns, data[key], none, { key })))}
+  `,
+};

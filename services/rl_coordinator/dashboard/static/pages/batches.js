@@ -1,0 +1,90 @@
+// A run's episodes as lists: each held-out task before and after, and those of one step.
+
+import { getOnce, path } from "../api.js";
+import { number } from "../format.js";
+import { empty, outcome, section, table, tabs, when } from "../parts.js";
+import { adjust, link, linkWith, whole } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+
+const SHOWN = 8;
+const CHANGES = {
+  learnt: ({ before, after }) => before?.success === false && after?.success,
+  lost: ({ before, after }) => before?.success && after?.success === false,
+  unsolved: ({ before, after }) => !(after ?? before).success,
+};
+
+export async function loadBatches(run, query) {
+  const step = whole(query.step, 1, run.current_epoch, run.current_epoch);
+  const episodes = async (kind, step) =>
+    step == null ? [] : (await getOnce(path`dashboard/data/runs/${run.run_id}/episodes`, { kind, step })).episodes;
+  const test = (kind) => episodes(kind, run.batches.find((batch) => batch.kind === kind)?.step);
+  try {
+    const [before, after, played] = await Promise.all([test("baseline"), test("final"), episodes("step", step || null)]);
+    return { step, before, after, played };
+  } catch (error) {
+    return { step, before: [], after: [], played: [], trouble: error.message }; // the curves are still worth showing
+  }
+}
+
+function part(columns, rows, key, query) {
+  const skip = whole(query[key], 0, rows.length - 1, 0);
+  const end = Math.min(skip + SHOWN, rows.length);
+  return html`
+    ${table(columns, rows.slice(skip, end))}
+    <nav class="pager" aria-label="Pages">
+      <span class="muted">${skip + 1} to ${end} of ${number(rows.length)}</span>
+      ${when(skip, () => html`<a href=${linkWith({ [key]: Math.max(skip - SHOWN, 0) || null })}>← Previous</a>`)}
+      ${when(end < rows.length, () => html`<a href=${linkWith({ [key]: end })}>Next →</a>`)}
+    </nav>
+  `;
+}
+
+export const task = (...episodes) =>
+  html`<a class="clamp" href=${link(["episodes", ...episodes.map(({ id }) => id)])}
+    >${episodes[0].prompt || episodes[0].task_id}</a
+  >`;
+
+export const result = (episode) =>
+  episode ? html`<div class="result">${outcome(episode)}<span class="clamp said">${episode.reply}</span></div>` : "–";
+
+export function testSection({ before, after, trouble }, query) {
+  const earlier = new Map(before.map((episode) => [episode.task_id, episode]));
+  const pairs = after.length
+    ? after.map((episode) => ({ before: earlier.get(episode.task_id), after: episode }))
+    : before.map((episode) => ({ before: episode }));
+  const title = "Before and after";
+  if (!pairs.length) return section(title, empty("No tests to show", trouble ?? "The model has not been tested yet."));
+
+  const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
+  const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${pairs.filter(holds).length}`]);
+  const columns = [
+    ["Held-out task", (pair) => task(...[pair.before, pair.after].filter(Boolean)), "long"],
+    ["Before", (pair) => result(pair.before), "third"],
+    ["After", (pair) => result(pair.after), "third"],
+  ];
+  return section(
+    title,
+    chosen.length ? part(columns, chosen, "task", query) : empty("No such task", "Choose another kind above."),
+    tabs("Tasks", "tasks", [["", `all ${pairs.length}`], ...counted], { task: null }),
+  );
+}
+
+export function stepSection(run, { step, played, trouble }, query) {
+  const last = run.current_epoch;
+  const columns = [
+    ["Task", (episode) => task(episode), "long"],
+    ["Last reply", result, "third"],
+    ["Turns", (episode) => episode.turns, "numeric"],
+    ["Reward", (episode) => number(episode.reward), "numeric"],
+  ];
+  const choose = (event) => adjust({ step: event.target.value, episode: null });
+  const slider = html`
+    <label class="slider">
+      Step ${step}
+      <input type="range" min="1" max=${last} .value=${step} @change=${choose} />
+    </label>
+  `;
+  const why = trouble ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
+  const body = played.length ? part(columns, played, "episode", query) : empty("No episodes to show", why);
+  return when(run.total_epochs, () => section("Training episodes", body, when(last > 1, () => slider)));
+}

@@ -1,0 +1,60 @@
+// A run's batches as curves, for one run or for two.
+
+import { get, path } from "../api.js";
+import "../chart.js";
+import { number, percent } from "../format.js";
+import { folded, table } from "../parts.js";
+import { html } from "../vendor/lit-html.js";
+
+const COLOURS = ["--accent", "--second"];
+const ofSteps = (metric) => (batch) => (batch.kind === "step" ? batch.metrics[metric] : null);
+const CURVES = [
+  {
+    title: "Held-out success",
+    about: "Test tasks at both ends, validation tasks between.",
+    read: (batch) => batch.metrics[batch.kind === "step" ? "validation_success_rate" : "success_rate"],
+    format: percent,
+    highest: 1,
+    lack: "The first point comes once the starting model is tested.",
+  },
+  { title: "Reward", about: "The mean of each step's training episodes.", read: ofSteps("mean_reward") },
+  {
+    title: "KL",
+    about: "How far the model has moved from its start.",
+    read: ofSteps("kl"),
+    lack: "It is measured every validate_every steps for an adapter, and at each step with kl_coef.",
+  },
+  { title: "Entropy", about: "How unsure the model is of each token.", read: ofSteps("entropy") },
+];
+
+export async function loadRun(id) {
+  const run = await get(path`agentgym/train/status/${id}`);
+  return { ...run, ...(await get(path`dashboard/data/runs/${id}/curves`)) };
+}
+
+function chart({ title, about, read, format = number, highest, lack }, runs) {
+  const lines = runs.map((run, index) => ({
+    label: runs.length > 1 ? run.run_id : title.toLowerCase(),
+    colour: COLOURS[index],
+    points: run.batches.map((batch) => [batch.step, read(batch)]).filter(([, value]) => value != null),
+  }));
+  const drawn = lines.filter((line) => line.points.length);
+  const said = drawn.map(({ label, points }) => `${label} from ${format(points[0][1])} to ${format(points.at(-1)[1])}`);
+  const plot = { lines, format, highest, steps: Math.max(...runs.map((run) => run.total_epochs)) };
+  return html`
+    <section class="card chart" aria-label=${title}>
+      <header><h2>${title}</h2><span class="muted small">${about}</span></header>
+      ${drawn.length
+        ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
+        : html`<p class="muted blank">${lack ?? "Points come with each step that plays episodes."}</p>`}
+    </section>
+  `;
+}
+
+export const charts = (runs) => html`<div class="charts">${CURVES.map((curve) => chart(curve, runs))}</div>`;
+
+export function curvesTable(run) {
+  const kinds = { baseline: "test before", final: "test after" };
+  const columns = CURVES.map(({ title, read, format = number }) => [title, (batch) => format(read(batch)), "numeric"]);
+  return folded("The curves as a table", table([["Step", (one) => kinds[one.kind] ?? one.step], ...columns], run.batches));
+}

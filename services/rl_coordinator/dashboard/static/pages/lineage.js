@@ -1,0 +1,58 @@
+// A population as a picture: a column for each generation, and a line from each member to its parent.
+
+import { number, percent, words } from "../format.js";
+import { link } from "../route.js";
+import { html, svg } from "../vendor/lit-html.js";
+
+const [COLUMN, ROW, RADIUS, TOP] = [170, 56, 21, 56];
+
+const place = (member) => [(member.generation - 0.5) * COLUMN, TOP + member.slot * ROW];
+
+export const genesOf = (member) =>
+  Object.entries(member.genes)
+    .map(([name, value]) => `${words(name)} ${number(value)}`)
+    .join(", ");
+
+function edge(parent, child, winning) {
+  const [[x1, y1], [x2, y2]] = [place(parent), place(child)];
+  const middle = (x1 + x2) / 2;
+  const course = `M${x1 + RADIUS},${y1} C${middle},${y1} ${middle},${y2} ${x2 - RADIUS},${y2}`;
+  return svg`<path class="edge ${winning ? "winning" : ""}" d=${course} />`;
+}
+
+function node(member, winning) {
+  const [x, y] = place(member);
+  const score = member.fitness == null ? member.status : `fitness ${percent(member.fitness)}`;
+  const about = `Generation ${member.generation}, member ${member.slot + 1}: ${score}; ${genesOf(member)}`;
+  const mark = { running: "…", pending: "…" }[member.status] ?? "×";
+  return svg`
+    <a class="node ${winning ? "winning" : ""}" href=${link(["runs", member.run_id])} aria-label=${about}>
+      <title>${about}</title>
+      <circle class="disc" cx=${x} cy=${y} r=${RADIUS} />
+      <circle class="tint" cx=${x} cy=${y} r=${RADIUS} fill-opacity=${0.55 * (member.fitness ?? 0)} />
+      <text x=${x} y=${y}>${member.fitness == null ? mark : percent(member.fitness)}</text>
+    </a>
+  `;
+}
+
+export function lineage(members, best) {
+  const byRun = new Map(members.map((member) => [member.run_id, member]));
+  const winners = new Set();
+  for (let one = byRun.get(best); one; one = byRun.get(one.parent)) winners.add(one);
+
+  const generations = members.at(-1).generation;
+  const height = TOP + ROW * (members.reduce((most, member) => Math.max(most, member.slot), 0) + 0.6);
+  const children = members.filter((member) => byRun.has(member.parent));
+  return html`
+    <div class="scroll">
+      <svg class="lineage" role="group" aria-label="Lineage" width=${generations * COLUMN} height=${height}>
+        ${Array.from(
+          { length: generations },
+          (_, index) => svg`<text class="label" x=${(index + 0.5) * COLUMN} y="14">Generation ${index + 1}</text>`,
+        )}
+        ${children.map((child) => edge(byRun.get(child.parent), child, winners.has(child)))}
+        ${members.map((member) => node(member, winners.has(member)))}
+      </svg>
+    </div>
+  `;
+}

@@ -1,0 +1,65 @@
+// The front page: is the mesh well, and what is it doing?
+
+import { get } from "../api.js";
+import { count, number } from "../format.js";
+import { badge, empty, heading, moment, runLink, section, table, when } from "../parts.js";
+import { link } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+import { NO_RUNS, progress, RUN_COLUMNS } from "./runs.js";
+
+const JOBS = {
+  "evo-controller": "Decides when to train.",
+  "rl-coordinator": "Keeps the runs and their episodes.",
+  "hf-publisher": "Publishes what passes the gate.",
+};
+
+const service = (health) => html`
+  <div class="tile">
+    <div class="spread"><strong>${health.service}</strong>${badge(health.status)}</div>
+    <p class="muted">${health.reason ?? JOBS[health.service]}</p>
+  </div>
+`;
+
+function workers({ workers, runners }) {
+  const columns = [
+    ["Worker", (worker) => worker.name, "name"],
+    ["Device", (worker) => worker.device || "–"],
+    ["State", (worker) => badge(worker.run_id ? "busy" : "idle")],
+    ["Run", (worker) => runLink(worker.run_id), "name"],
+  ];
+  const none = empty("No worker is connected", "Runs wait until one comes.", "evomesh serve worker");
+  const aside = when(runners, () => html`<span class="muted">and ${count(runners, "runner")} of agents</span>`);
+  return section("Workers", workers.length ? table(columns, workers) : none, aside);
+}
+
+function queue({ queue, counts }) {
+  const columns = [
+    ["Run", (run) => runLink(run.run_id), "name"],
+    ["Doing", (run) => run.phase],
+    ["Steps", progress],
+    ["Asked", (run) => moment(run.created_at)],
+  ];
+  const none = empty("Nothing waits", "A run stands here from its request to its end, the oldest first.");
+  const aside = html`<span class="muted">${number(counts.running)} running, ${number(counts.pending)} waiting</span>`;
+  return section("Queue", queue.length ? table(columns, queue) : none, aside);
+}
+
+export const meshPage = {
+  title: () => "Mesh",
+  async load() {
+    const [mesh, { jobs }] = await Promise.all([get("dashboard/data/mesh"), get("agentgym/train/jobs", { limit: 8 })]);
+    return { ...mesh, jobs };
+  },
+  view: (mesh) => html`
+    ${heading("Mesh", `evomesh ${mesh.version}`)}
+    <div class="tiles wide">${mesh.services.map(service)}</div>
+    <div class="halves">${queue(mesh)}${workers(mesh)}</div>
+    ${section(
+      "Latest runs",
+      mesh.jobs.length ? table(RUN_COLUMNS, mesh.jobs) : NO_RUNS,
+      ["completed", "failed"].map(
+        (status) => html`<a href=${link(["runs"], { status })}>${number(mesh.counts[status])} ${status}</a>`,
+      ),
+    )}
+  `,
+};

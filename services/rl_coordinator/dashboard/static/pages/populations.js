@@ -1,0 +1,70 @@
+// Populations, and one of them with its lineage.
+
+import { get, path, post } from "../api.js";
+import { percent } from "../format.js";
+import { badge, change, empty, heading, moment, PAGE, paged, runLink, section, table, tile, when } from "../parts.js";
+import { confirming, link } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+import { agentName } from "./agents.js";
+import { genesOf, lineage } from "./lineage.js";
+
+const COLUMNS = [
+  ["Population", ({ population_id: id }) => html`<a href=${link(["populations", id])}>${id}</a>`, "name"],
+  ["Status", (one) => badge(one.status)],
+  ["Agent", agentName, "name"],
+  ["Generation", (one) => one.generation, "numeric"],
+  ["Best fitness", (one) => percent(one.best_fitness), "numeric"],
+  ["Winner's test", (one) => runLink(one.final_run), "name"],
+  ["Asked", (one) => moment(one.created_at), "numeric"],
+];
+const MEMBER_COLUMNS = [
+  ["Run", (member) => runLink(member.run_id), "name"],
+  ["Status", (member) => badge(member.status)],
+  ["Fitness", (member) => percent(member.fitness), "numeric"],
+  ["Genes", genesOf, "long"],
+  ["Parent", (member) => runLink(member.parent), "name"],
+];
+const NONE = empty(
+  "No populations yet",
+  "Members train with different settings, and the better ones take the place of the worse.",
+  "evomesh evolve fetch",
+);
+
+export const populationsPage = {
+  title: () => "Populations",
+  load: ({ query }) => get("agentgym/populations", { before: query.before, limit: PAGE + 1 }),
+  view: ({ populations }) => html`
+    ${heading("Populations", "Population-based training searches an agent's settings while it trains.")}
+    ${section("Newest first", paged(COLUMNS, populations, NONE))}
+  `,
+};
+
+function view([population, { members }]) {
+  const { population_id: id, config, result } = population;
+  const cancel = async () => {
+    await post(path`agentgym/populations/${id}/cancel`);
+    return `Population ${id} is cancelled.`;
+  };
+  const button = html`<button class="danger" @click=${confirming(`Cancel population ${id}?`, cancel)}>Cancel</button>`;
+  const legend = html`<span class="muted small">Success on validation tasks. The best member's line is marked.</span>`;
+  const waiting = empty("No members yet", "The population begins once its agent has no other run in flight.");
+  const about = [population.environment, population.base_model, population.reason].filter(Boolean).join(" · ");
+  return html`
+    ${heading(html`${id} ${badge(population.status)}`, about, when(["pending", "running"].includes(population.status), () => button))}
+    <div class="tiles">
+      ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
+      ${tile("Best fitness", percent(population.best_fitness), runLink(population.best_run))}
+      ${tile("The winner's test", change(result?.baseline_success_rate, result?.task_success_rate), runLink(population.final_run))}
+      ${tile("Promoted", result ? (result.promoted ? "yes" : "no") : "–", "Only if it beats the champion.")}
+    </div>
+    ${section("Lineage", members.length ? lineage(members, population.best_run) : waiting, legend)}
+    ${when(members.length, () => section(`Generation ${population.generation}`, table(MEMBER_COLUMNS, population.members)))}
+  `;
+}
+
+export const populationPage = {
+  title: ({ parts }) => parts[1],
+  load: ({ parts: [, id] }) =>
+    Promise.all([get(path`agentgym/populations/${id}`), get(path`agentgym/populations/${id}/lineage`)]),
+  view,
+};

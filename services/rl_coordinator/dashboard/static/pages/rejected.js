@@ -1,0 +1,78 @@
+// The messages that a service could not use, and a form to mend one and send it again.
+
+import { get, path, send } from "../api.js";
+import { badge, callout, empty, heading, moment, PAGE, paged, raw, section, when } from "../parts.js";
+import { announce, redraw, submitting } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+
+const NONE = empty("Nothing was rejected", "A message that is not JSON or breaks its schema is kept here for 28 days.");
+
+let editing = null; // `message`, `busy` and `error`. It is a copy, so new rows don't shift it.
+
+function edit(message) {
+  editing = { message };
+  redraw();
+  document.querySelector("dialog").showModal();
+}
+
+function close() {
+  editing = null;
+  redraw();
+}
+
+// Only what was changed is sent: the body that we have may be cut, or cleaned of secrets.
+async function replay(form) {
+  const { id, subject, body } = editing.message;
+  const [topic, payload] = [form.get("subject").trim(), form.get("payload")];
+  const mended = topic === subject ? [] : [`"topic": ${JSON.stringify(topic)}`];
+  if (payload.replace(/\s/g, "") !== body.replace(/\s/g, "")) {
+    try {
+      JSON.parse(payload);
+    } catch (error) {
+      throw new Error(`The message is not JSON. ${error.message}`);
+    }
+    mended.push(`"payload": ${payload}`); // as typed, since JavaScript would round large numbers
+  }
+  const sent = await send("POST", path`events/rejected/${id}/replay`, `{${mended.join(", ")}}`);
+  close();
+  announce(`It is sent again, as event ${sent.id}.`);
+}
+
+const dialog = ({ message, busy, error }) => html`
+  <dialog class="card" aria-label="Replay a message" @close=${close}>
+    <form @submit=${submitting(editing, replay)}>
+      <h2>Replay a message</h2>
+      <p class="muted">${message.reason}</p>
+      <label class="field">Subject <input name="subject" required value=${message.subject} /></label>
+      <label class="field">
+        Message
+        <textarea name="payload" rows="9" spellcheck="false" autofocus .value=${message.body}></textarea>
+      </label>
+      <p class="muted small">Unchanged, it goes as it came, whole. A long one is cut here, and secrets are hidden.</p>
+      ${when(error, () => callout("bad", "Not sent.", error))}
+      <div class="actions">
+        <button class="primary" aria-disabled=${Boolean(busy)}>Send again</button>
+        <button type="button" @click=${(event) => event.target.closest("dialog").close()}>Close</button>
+      </div>
+    </form>
+  </dialog>
+`;
+
+const COLUMNS = [
+  ["When", (message) => moment(message.rejected_at)],
+  ["Subject", (message) => html`${message.subject}<div class="muted small">${message.service}</div>`, "name"],
+  ["Reason", (message) => html`<p>${message.reason}</p>${raw(message.body)}`, "long"],
+  ["Replay", (one) => (one.replayed_as ? badge("replayed") : html`<button @click=${() => edit(one)}>Replay…</button>`)],
+];
+
+export const rejectedPage = {
+  title: () => "Rejected",
+  load: ({ query }) => get("events/rejected", { before: query.before, limit: PAGE + 1 }),
+  leave: () => (editing = null),
+  view: ({ rejected, unavailable }) => html`
+    ${heading("Rejected events", "Nothing is dropped: mend a message, and send it again.")}
+    ${unavailable.map((service) => callout("warn", `The ${service} does not answer.`, "Its messages are missing here."))}
+    ${section("Newest first", paged(COLUMNS, rejected, NONE, { cursor: "rejected_at" }))}
+    ${when(editing, () => dialog(editing))}
+  `,
+};

@@ -1,0 +1,97 @@
+// One run: its scores, its curves, why it came to nothing if it did, and its episodes.
+
+import { path, post } from "../api.js";
+import { count, number, percent, span, text } from "../format.js";
+import { address, badge, callout, change, facts, folded, heading, raw, runLink, section, tile, verdict, when } from "../parts.js";
+import { confirming, link } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+import { loadBatches, stepSection, testSection } from "./batches.js";
+import { charts, curvesTable, loadRun } from "./curves.js";
+
+const isOver = (run) => !["pending", "running"].includes(run.status);
+
+// Why there is no better model, in the mesh's own words.
+function explanations(run) {
+  const { publication } = run;
+  const gate = publication?.event?.gate;
+  return [
+    when(run.error_message, () => callout("bad", "The run failed.", run.error_message)),
+    when(gate && !gate.passed, () => callout("warn", "The model did not pass the gate.", gate.reason)),
+    when(publication?.status === "failed", () => callout("bad", "It is not published.", publication.reason)),
+    run.warnings.map((warning) => callout("warn", "Warning.", warning)),
+  ];
+}
+
+export function scores(run) {
+  const fitness = run.result?.fitness_metrics;
+  const interval = () => `${percent(fitness.task_success_rate_low)} to ${percent(fitness.task_success_rate_high)}`;
+  const took = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
+  const gate = run.publication?.event?.gate;
+  const judged = gate ? `sign test, p = ${number(gate.p_value)}` : "Only a better model is published.";
+  return [
+    tile(
+      run.config.eval_split === "train" ? "Success" : "Held-out success",
+      change(run.baseline_success_rate, run.task_success_rate),
+      fitness ? `${count(fitness.eval_tasks, "task")}; 95% interval ${interval()}` : "Before and after training.",
+    ),
+    tile("Steps", `${number(run.current_epoch)} of ${number(run.total_epochs)}`, run.phase ?? count(run.episodes, "episode")),
+    tile("Time", run.started_at ? span(took) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
+    tile("Gate", gate ? verdict(gate) : "–", judged),
+  ];
+}
+
+function details(run) {
+  const { publication, config } = run;
+  const published = publication?.event;
+  const parent = config.from_run ?? config.resume_run;
+  const given = Object.entries(config).filter(([, value]) => value != null);
+  return html`
+    ${facts([
+      ["Publication", publication && html`${badge(publication.status)} ${publication.reason}`],
+      ["Gate", published?.gate?.reason],
+      ["Model", address(published?.model_url)],
+      ["Dataset", address(published?.repo_url)],
+      ["Best prompt", run.best_prompt && raw(run.best_prompt)],
+      ["Weights from", parent && runLink(parent)],
+      ["Population", config.population_id],
+      ["Asked for by", config.trigger_reason],
+      ["Correlation id", html`<code class="copy">${run.correlation_id}</code>`],
+    ])}
+    ${folded("All settings", facts(given.map(([name, value]) => [name, text(value)])))} ${curvesTable(run)}
+  `;
+}
+
+function actions(run) {
+  const cancel = async () => {
+    await post(path`agentgym/train/cancel/${run.run_id}`);
+    return `Run ${run.run_id} is cancelled.`;
+  };
+  const further = { environment: run.environment, from_run: run.run_id };
+  return html`
+    <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>
+    ${when(
+      isOver(run) && run.checkpoint_path,
+      () => html`<a class="button" href=${link(["start"], further)}>Train further</a>`,
+    )}
+    ${when(
+      !isOver(run),
+      () => html`<button class="danger" @click=${confirming(`Cancel run ${run.run_id}?`, cancel)}>Cancel run</button>`,
+    )}
+  `;
+}
+
+export const summary = (run) => [run.environment, run.base_model, run.config.algorithm].filter(Boolean).join(" · ");
+
+export const runPage = {
+  title: ({ parts }) => parts[1],
+  async load({ parts, query }) {
+    const run = await loadRun(parts[1]);
+    return { run, batches: await loadBatches(run, query) };
+  },
+  view: ({ run, batches }, { query }) => html`
+    ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run))} ${explanations(run)}
+    <div class="tiles">${scores(run)}</div>
+    ${charts([run])} ${testSection(batches, query)} ${stepSection(run, batches, query)}
+    ${section("Details", details(run))}
+  `,
+};

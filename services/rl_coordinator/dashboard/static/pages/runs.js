@@ -1,0 +1,59 @@
+// The list of runs, from which two are picked to compare.
+
+import { get } from "../api.js";
+import { badge, change, empty, heading, moment, PAGE, paged, runLink, section, tabs, when } from "../parts.js";
+import { adjust, link } from "../route.js";
+import { html } from "../vendor/lit-html.js";
+
+const STATES = ["pending", "running", "completed", "failed", "cancelled"];
+
+export const progress = (run) =>
+  when(
+    run.total_epochs,
+    () =>
+      html`<span class="progress"
+        ><progress aria-hidden="true" max=${run.total_epochs} value=${run.current_epoch}></progress
+        >${run.current_epoch}/${run.total_epochs}</span
+      >`,
+  );
+
+export const RUN_COLUMNS = [
+  ["Run", (run) => runLink(run.run_id), "name"],
+  ["Status", (run) => badge(run.status)],
+  ["Environment", (run) => run.environment, "name"],
+  ["Model", (run) => run.base_model?.split("/").at(-1), "name"],
+  ["Algorithm", (run) => run.config.algorithm],
+  ["Steps", progress],
+  ["Held-out success", (run) => change(run.baseline_success_rate, run.task_success_rate), "numeric"],
+  ["Asked", (run) => moment(run.created_at), "numeric"],
+];
+
+export const NO_RUNS = empty(
+  "No runs yet",
+  html`<a href="#/start">Start one here</a>, publish an event, or use the command line:`,
+  "evomesh train fetch",
+);
+
+function view({ jobs }, { query }) {
+  const picked = query.pick?.split(",") ?? [];
+  const toggle = (id) => () =>
+    adjust({ pick: (picked.includes(id) ? picked.filter((one) => one !== id) : [...picked, id].slice(-2)).join(",") });
+  const tick = ({ run_id: id }) =>
+    html`<input type="checkbox" aria-label="Compare ${id}" .checked=${picked.includes(id)} @change=${toggle(id)} />`;
+  const compare =
+    picked.length === 2
+      ? html`<a class="button primary" href=${link(["runs", ...picked])}>Compare the two</a>`
+      : html`<span class="muted">Tick two runs to compare them.</span>`;
+  const none = query.status ? empty(`No run is ${query.status}`, "Choose another status above.") : NO_RUNS;
+  const filter = tabs("Status", "status", [["", "all"], ...STATES.map((state) => [state, state])], { before: null });
+  return html`
+    ${heading("Runs", "A run tests a model, trains it, and tests it again on the same held-out tasks.", compare)}
+    ${section("Newest first", paged([["Compare", tick], ...RUN_COLUMNS], jobs, none), filter)}
+  `;
+}
+
+export const runsPage = {
+  title: () => "Runs",
+  load: ({ query }) => get("agentgym/train/jobs", { status: query.status, before: query.before, limit: PAGE + 1 }),
+  view,
+};

@@ -1,0 +1,16 @@
+"""Telling this machine from others."""
+
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def is_local_url(url: str) -> bool:
+    """A proxy could not reach such a one."""
+    return is_loopback(urlsplit(url).hostname or "")
