@@ -20,11 +20,11 @@ import httpx2
 import nats
 import torch
 
-from benchmarks.local import own_home, running
-from benchmarks.sides.audit import Witness, audit, weights_of
-from benchmarks.sides.faults import Faults
+from benchmarks._local import own_home, running
+from benchmarks.parts.audit import Witness, audit, weights_of
+from benchmarks.parts.faults import Faults
 from evomesh.local.mesh import LocalMesh
-from evomesh.runs import FINAL_STATES
+from evomesh.protocol.runs import FINAL_STATES
 from tests.support import models
 from tests.support.broker import envelope
 from tests.support.hub import TOKEN, Hub, serving

@@ -20,6 +20,7 @@ from urllib.request import url2pathname
 import psutil
 from pyarrow import parquet
 
+from benchmarks._local import forget_settings
 from evomesh.environments.base import Task
 from evomesh.environments.fetch import Fetch
 
@@ -29,7 +30,8 @@ def run_demo(seed: int, offset: int, home: str) -> tuple[dict[str, Any], float, 
     command = [sys.executable, "-m", "evomesh", "demo", "--json", "--seed", str(seed), "--port-offset", str(offset)]
     started, peak, printed = time.monotonic(), 0, Path(home) / "printed.json"
     with printed.open("w") as output:
-        demo = psutil.Popen(command, env=os.environ | {"EVOMESH_HOME": home}, stdout=output, stdin=subprocess.DEVNULL)
+        variables = os.environ | {"EVOMESH_HOME": home}
+        demo = psutil.Popen(command, cwd=home, env=variables, stdout=output, stdin=subprocess.DEVNULL)
     while demo.poll() is None:
         with suppress(psutil.Error):
             workers = [child for child in demo.children() if child.cmdline()[-1:] == ["rl_coordinator.worker"]]
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--port-offset", type=int, default=700)
     arguments = parser.parse_args()
+    forget_settings()
     runs = []
     for seed in arguments.seeds:
         with TemporaryDirectory() as home:

@@ -18,6 +18,7 @@ from typing import Any
 
 import httpx2
 
+from benchmarks._local import own_home
 from evomesh.local.mesh import LocalMesh
 from evomesh.settings import Settings
 
@@ -86,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     plan = [(side, seed) for side in SIDES for seed in arguments.seeds]
-    with ThreadPoolExecutor(arguments.jobs) as pool:
+    with own_home(), ThreadPoolExecutor(arguments.jobs) as pool:
         started = [pool.submit(search, *one, arguments.port_offset + 10 * n, arguments) for n, one in enumerate(plan)]
         runs = [run.result() for run in started]
     means = {side: round(fmean(run["test"] for run in runs if run["side"] == side), 3) for side in SIDES}

@@ -16,6 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks._local import forget_settings
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -27,12 +29,13 @@ def commands() -> dict[str, str]:
 def run(command: str, seed: int, offset: int) -> dict[str, Any]:
     settings, _, words = command.partition("./run ")
     with TemporaryDirectory() as home:
+        Path(home, "examples").symlink_to(ROOT / "examples")  # away from the clone's .env
         variables = os.environ | dict(one.split("=") for one in settings.split()) | {"EVOMESH_HOME": home}
         more = ["--json", "--seed", str(seed), "--port-offset", str(offset)]
         started = time.monotonic()
         done = subprocess.run(
             [sys.executable, "-m", "evomesh", *shlex.split(words), *more],
-            cwd=ROOT,
+            cwd=home,
             env=variables,
             stdout=subprocess.PIPE,
             check=True,
@@ -49,6 +52,7 @@ def run(command: str, seed: int, offset: int) -> dict[str, Any]:
 
 
 def main() -> None:
+    forget_settings()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=commands(), default=list(commands()))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.chart import draw
+from benchmarks._chart import draw
 from evomesh.environments.base import Split
 from evomesh.environments.course import Course
 from evomesh.environments.fetch import Fetch

@@ -23,8 +23,8 @@ import nats
 import psutil
 from nats.aio.client import Client as Nats
 
-from benchmarks.local import own_home, peak_mb, running
-from benchmarks.sides.filling import fill
+from benchmarks._local import own_home, peak_mb, running
+from benchmarks.parts.filling import fill
 from evomesh.cli.client import Client
 from evomesh.clock import now
 from evomesh.local.mesh import LocalMesh

@@ -23,14 +23,14 @@ from uuid import uuid4
 import nats
 from pydantic import BaseModel
 
-from benchmarks.local import own_home, running
-from benchmarks.sides.trivial import SPANS
+from benchmarks._local import own_home, running
+from benchmarks.parts.trivial import SPANS
 from evomesh.batching import batched
 from evomesh.cli.client import Client
-from evomesh.rollouts import Order, Terms
+from evomesh.protocol.rollouts import Order, Terms
 from rl_coordinator.protocol import Claim, Enqueue
 
-SIDES = Path(__file__).parent / "sides"
+SIDES = Path(__file__).parent / "parts"
 AT_A_TIME, TARGET = 32, 3
 
 

@@ -19,7 +19,7 @@ import httpx2
 import psutil
 from pyarrow import parquet
 
-from benchmarks.local import own_home, peak_mb, running
+from benchmarks._local import own_home, peak_mb, running
 from evomesh.local.mesh import LocalMesh
 
 LIMIT_MB = 500
@@ -84,8 +84,8 @@ def main() -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows(arguments.rows))
         watch = Watch(mesh)
         seconds = {
-            "import": watch.run("import", str(source), "--run", "many"),
-            "import_again": watch.run("import", str(source), "--run", "many"),
+            "import": watch.run("import", str(source), "--run-id", "many"),
+            "import_again": watch.run("import", str(source), "--run-id", "many"),
             "export_jsonl": watch.run("export", "-o", "rows.jsonl"),
             "export_parquet": watch.run("export", "-o", "rows.parquet"),
             "export_dpo": watch.run("export", "--form", "dpo", "-o", "pairs.parquet"),

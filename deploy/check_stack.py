@@ -6,23 +6,22 @@ It needs only Python. It trains a real run, which takes a few minutes.
 
 import argparse
 import json
-import os
 import socket
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import ProxyHandler, build_opener
+from uuid import uuid4
 
 JOBS = {"evo-controller", "rl-coordinator", "hf-publisher", "worker"}
-REQUEST = b'{"environment": "fetch"}'
+RUN_ID = f"check-{uuid4().hex[:8]}"
+REQUEST = json.dumps({"environment": "fetch", "training_run_id": RUN_ID}).encode()
 
 
 def get(url: str) -> Any:
-    token = os.environ.get("EVOMESH_API_TOKEN") if "/agentgym/" in url else None
-    request = Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
-    with build_opener(ProxyHandler({})).open(request, timeout=10) as response:
+    with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
         return json.load(response)
 
 
@@ -70,16 +69,11 @@ def request_and_listen(url: str, timeout: float) -> Iterator[tuple[str, dict[str
         raise TimeoutError
 
 
-def check_run(nats: str, coordinator: str, timeout: float) -> None:
-    older = {job["run_id"] for job in get(f"{coordinator}/agentgym/train/jobs?limit=1000")["jobs"]}
-    ours = None
+def check_run(nats: str, timeout: float) -> None:
     for subject, payload in request_and_listen(nats, timeout):
-        run_id = payload.get("training_run_id")
-        if not ours and subject == "agentgym.train.started.v1" and run_id not in older:
-            ours = run_id
-        if not ours or run_id != ours:
+        if payload.get("training_run_id") != RUN_ID:
             continue
-        print(subject, run_id, payload.get("step", ""), flush=True)
+        print(subject, RUN_ID, payload.get("step", ""), flush=True)
         if "reason" in payload:
             sys.exit(f"The run ended without weights: {payload['reason']}")
         if subject == "agentgym.model.published.v1":
@@ -99,7 +93,7 @@ def main() -> None:
         print(f"The coordinator is {get(f'{arguments.coordinator}/healthz')['status']}")
         if arguments.prometheus:
             check_prometheus(arguments.prometheus)
-        check_run(arguments.nats, arguments.coordinator, arguments.timeout)
+        check_run(arguments.nats, arguments.timeout)
     except TimeoutError:
         sys.exit("No weights were published in time.")
     except OSError as error:

@@ -12,8 +12,8 @@ from tests.support.broker import Broker, Outsider
 from tests.support.cluster import seaweed
 from tests.support.hub import serving
 from tests.support.mesh import Mesh
+from tests.support.postgres import postgres
 from tests.support.runners import Runners
-from tests.support.supabase import postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ from evo_controller.breeding import founders, mutate, parents
 from evomesh.environments.fetch import Fetch
 from evomesh.errors import Invalid
 from evomesh.events.evolution import EvolutionRequested
-from evomesh.genes import WHOLE, express, ranges_for
+from evomesh.events.genes import WHOLE, express, ranges_for
 from evomesh.recipe import Recipe
 from evomesh.validation import validate
 from tests.support.toys import Watched

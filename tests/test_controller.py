@@ -17,8 +17,9 @@ from evo_controller.tables import fitness as reports
 from evomesh.clock import now
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
-from tests.support.agents import decided, folder, listed, order, report
+from tests.support.agents import decided, listed, order, report
 from tests.support.broker import until
+from tests.support.episodes import folder
 from tests.support.hub import TOKEN, reply
 
 ALL = ("controller", "coordinator", "publisher", "worker")
@@ -148,7 +149,7 @@ async def test_promotion_and_rollback_move_one_repository_on_the_hub(mesh, outsi
     changes = [await outsider.wait("champion.changed")]
     await teach(mesh, outsider, "good", "rope map")
     changes.append(await outsider.wait("champion.changed", count=2))
-    assert re.search(r"good +champion.*\n.*fair +succeeded", (await mesh.command("champions")).stdout)
+    assert re.search(r"good +champion.*\n.*fair +replaced", (await mesh.command("champions")).stdout)
 
     assert "now fair" in (await mesh.command("champions", "school", "--rollback")).stdout
     changes.append(await outsider.wait("champion.changed", count=3))

@@ -232,7 +232,7 @@ async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(m
         assert "can't be trained" in (await whole_run(mesh, "no", base_model="teacher", **shop))["error_message"]
     assert (status["task_success_rate"], status["warnings"]) == (1, [])
 
-    assert (await mesh.command("export", "--run", "lessons", "-o", "rows.jsonl")).returncode == 0
+    assert (await mesh.command("export", "--run-id", "lessons", "-o", "rows.jsonl")).returncode == 0
     row = json.loads(Path("rows.jsonl").read_text().splitlines()[0])
     assert (row["system_prompt"].startswith("Use the tools"), row["split"], row["branches"]) == (True, "train", [])
     assert [tool["function"]["name"] for tool in row["tools"]] == ["price", "multiply"]

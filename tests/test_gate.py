@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from evomesh.gate import LEVEL, fewest_tasks, judge
+from evomesh.gate.sign_test import LEVEL, fewest_tasks, judge
 
 
 def outcomes(won, lost, tied=0):

@@ -10,7 +10,7 @@ from evomesh.errors import Unavailable
 from evomesh.events.topics import COORDINATOR
 from evomesh.messaging.bus import Bus
 from evomesh.messaging.rpc import call
-from evomesh.runs import JobsQuery
+from evomesh.protocol.runs import JobsQuery
 from evomesh.settings import Settings
 from tests.support.broker import subject, until
 from tests.test_messaging import FETCH, has_runs, named

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from evomesh.intervals import wilson
+from evomesh.gate.intervals import wilson
 from evomesh.training.learner import Learner
 from tests.support.commands import evomesh
 

@@ -119,7 +119,7 @@ async def test_up_says_what_it_waits_for(broker, outsider, tmp_path):
 
 def test_the_demo_gives_up_on_a_mesh_that_stays_unhealthy():
     offset = free_offset()
-    done = evomesh("demo", "--patience", 1, "--port-offset", offset, NATS_URL=f"nats://127.0.0.1:{free_port()}")
+    done = evomesh("demo", "--health-timeout", 1, "--port-offset", offset, NATS_URL=f"nats://127.0.0.1:{free_port()}")
     assert (done.returncode, "The mesh is not healthy after 1 s. The controller: " in done.stderr) == (1, True)
     assert not is_listening(8114 + offset)
 
@@ -134,7 +134,7 @@ async def test_a_degraded_process_will_do_for_a_start_but_not_for_a_run(mesh):
 
 
 def test_hints_reach_this_mesh_and_the_demo_names_the_run_ahead(novice, tmp_path):
-    with Up(tmp_path, "--workers", "0", EVOMESH_COMMAND="./run") as up:
+    with Up(tmp_path, "--workers", "0", _EVOMESH_COMMAND="./run") as up:
         wait_for_line(up.log, "train fetch", up.process)
         assert f"try: EVOMESH_URL={up.url} NATS_URL={up.nats_url} ./run train fetch" in up.log.read_text()
         up("train", "fetch", "--base-model", "tiny", "--steps", 100_000, "--run-id", "left", "--detach")

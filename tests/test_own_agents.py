@@ -256,6 +256,6 @@ async def test_an_agent_is_watched_promoted_and_talked_to_like_any_environment(m
     )
     assert response.is_success, response.text
     champion = (await outsider.wait("champion.changed", timeout=120))["training_run_id"]
-    done = await mesh.command("chat", "fetcher", "Bring the key.", "--max-tokens", 2, "--json")
+    done = await mesh.command("chat", "fetcher", "Bring the key.", "--max-new-tokens", 2, "--json")
     assert json.loads(done.stdout)["model"] == champion
     assert (await mesh.coordinator.http.get("/v1/models")).json()["data"][0]["id"] == "fetcher"

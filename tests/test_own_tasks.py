@@ -99,7 +99,7 @@ async def test_a_bad_upload_is_refused_and_stores_nothing(mesh, name, text, quer
     await until(lambda: _worker_answers(mesh))
     answer = await upload(mesh, name, text or gzip.compress(bytes(101 * 2**20), 1), **query)
     assert (answer.status_code, complaint in answer.json()["detail"]) == (status, True)
-    assert (await mesh.coordinator.http.get(f"/agentgym/tasks/{name}")).status_code == 404
+    assert (await mesh.coordinator.http.get(f"/internal/tasks/{name}")).status_code == 404
 
 
 async def _worker_answers(mesh):

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from evomesh.storage.artifacts import Artifacts
-from tests.support.agents import decided, folder, listed, order, report
+from tests.support.agents import decided, listed, order, report
 from tests.support.broker import until
+from tests.support.episodes import folder
 
 SMALL = {"environment": "fetch", "base_model": "tiny", "population_id": "pop", "population_size": 3, "interval": 2}
 SMALL |= {"generations": 2, "validation_tasks": 16, "target": 2, "seed": 0, "training": {"eval_tasks": 32}}

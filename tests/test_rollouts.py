@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from evomesh.clock import now
-from evomesh.rollouts import LEGAL, MOST_SPANS, STREAM, AttemptState, RolloutState
+from evomesh.protocol.rollouts import LEGAL, MOST_SPANS, STREAM, AttemptState, RolloutState
 from evomesh.trajectories.record import digest
 from rl_coordinator.rollouts import outcomes
 from tests.support.broker import until

@@ -9,7 +9,7 @@ from evo_controller.champions import level_of
 from evo_controller.recipes import after, checking, retraining
 from evo_controller.triggers import Situation, decide, is_plateau, rest
 from evomesh.errors import Invalid
-from evomesh.gate import judge
+from evomesh.gate.sign_test import judge
 from evomesh.recipe import Recipe
 from evomesh.settings import Settings
 

@@ -91,7 +91,7 @@ async def test_gc_spares_a_run_whose_later_publication_has_failed(mesh, outsider
     await outsider.send("publish.requested", {"training_run_id": "run"})
     await outsider.wait("publish.failed")
     report = (await mesh.coordinator.http.post("/agentgym/gc", json={"older_than_days": 0})).json()
-    assert (report["runs"], report["spared"]) == ([], {"not yet published": 1})
+    assert (report["runs"], report["spared"]) == ([], {"unpublished": 1})
 
 
 async def test_a_deadline_ends_a_run_and_does_not_count_a_shutdown(mesh, outsider):
@@ -201,10 +201,10 @@ async def test_old_runs_files_go_and_never_a_champions_or_a_publications(mesh, o
     whole = {run_id: files(run_id) for run_id in ids}
 
     assert (await gc())["runs"] == []
-    planned = await gc("--older-than", 0, "--dry-run")
+    planned = await gc("--older-than-days", 0, "--dry-run")
     assert (planned["runs"], {run_id: files(run_id) for run_id in ids}) == (["shown", "plain", "parent"], whole)
     total = planned["bytes_freed"] + planned["bytes_left"]
-    assert (await gc("--budget", (total - 1) / 1e9))["runs"] == ["shown"]
+    assert (await gc("--budget-gb", (total - 1) / 1e9))["runs"] == ["shown"]
     await mesh.stop("coordinator")
     await mesh.start("coordinator", EVOMESH_DISK_BUDGET_GB=1e-6)
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from evomesh.runs import Manifest
+from evomesh.protocol.runs import Manifest
 from evomesh.storage.artifacts import Artifacts
 from evomesh.training.learner import Learner
 from evomesh.trajectories.shards import unpack

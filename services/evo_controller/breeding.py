@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from random import Random
 
 from evomesh.events.evolution import Exploit, Explore
-from evomesh.genes import WHOLE, Genes, Ranges
+from evomesh.events.genes import WHOLE, Genes, Ranges
 
 _STRIDE = 0.15  # of a gene's range, on its scale
 

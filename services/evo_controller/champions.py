@@ -12,10 +12,10 @@ from evomesh.clock import now
 from evomesh.errors import Conflict
 from evomesh.events.payloads import Gate
 from evomesh.events.wire import Origin
-from evomesh.gate import LEVEL, fewest_tasks
+from evomesh.gate.sign_test import LEVEL, fewest_tasks
 from evomesh.messaging.mailbox import Transaction
+from evomesh.protocol.runs import Match, RunRecord
 from evomesh.recipe import PROMPTING, Recipe
-from evomesh.runs import Match, RunRecord
 
 
 def level_of(try_number: int) -> float:

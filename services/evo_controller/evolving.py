@@ -13,14 +13,13 @@ from evo_controller.triggers import Decision
 from evomesh.clock import now
 from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.events.evolution import EvolutionCompleted, EvolutionGeneration, EvolutionRequested, Member
+from evomesh.events.genes import Genes, express, ranges_for
 from evomesh.events.wire import Origin
-from evomesh.genes import Genes, express, ranges_for
 from evomesh.messaging.mailbox import Transaction
-from evomesh.runs import RunRecord
+from evomesh.protocol.runs import OPEN_STATES, RunRecord
 from evomesh.settings import Settings
 from evomesh.validation import validate
 
-ACTIVE = ("pending", "running")
 _FROM_SETTINGS = ("population_size", "interval", "exploit", "explore")
 _NOT_INHERITED = ("steps", "patience", "horizon_schedule", "learning_rate", "kl_coef")
 
@@ -46,8 +45,8 @@ def accept(tx: Transaction, agent: Record, request: EvolutionRequested, origin: 
     sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
     population_id = request.population_id or f"population-{uuid4().hex[:12]}"
     if known := tx.sql.execute(select(populations).filter_by(population_id=population_id)).first():
-        if known.request != sent:
-            raise Conflict(f"population_id: {population_id} exists with other settings")
+        if differing := sorted(key for key in sent | known.request if sent.get(key) != known.request.get(key)):
+            raise Conflict(f"population_id: {population_id} exists with other settings ({', '.join(differing)})")
         return known
     defaults = recipes.operators(settings)
     geometry = defaults.pop("geometry_config", None)
@@ -93,7 +92,7 @@ def member_ended(sql: Connection, launch: Record, run: RunRecord | None) -> None
             run.result["fitness_metrics"].get, ("task_success_rate", "eval_tasks", "eval_errors")
         )
         score = round(rate * scored) / (scored + faults)
-    over = ledger.row(sql, populations, launch.population).status not in ACTIVE
+    over = ledger.row(sql, populations, launch.population).status not in OPEN_STATES
     ledger.change(sql, launches, launch.number, fitness=score, spare=over or None)
 
 
@@ -108,7 +107,7 @@ def cancel(tx: Transaction, population_id: str) -> Record:
     population = get(tx.sql, population_id)
     if population.status in ("completed", "failed") or (population.status == "running" and population.result):
         raise Conflict(f"Population {population_id} has ended already.")
-    if population.status in ACTIVE:
+    if population.status in OPEN_STATES:
         tx.sql.execute(update(launches).filter_by(population=population.number, outcome=None).values(unwanted=True))
         _end(tx, _with_best(tx.sql, population), "cancelled", "Cancelled on request.")
     return get(tx.sql, population_id)

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, Select, func, select, update
+from sqlalchemy import Connection, Select, delete, func, select, update
 
 from evo_controller import champions, evolving, ledger
-from evo_controller.tables import Record, agents, contests, launches, populations
+from evo_controller.tables import Record, agents, contests, launches, populations, rumours
 from evo_controller.watching import Watcher
 from evomesh.clock import now
 from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
@@ -24,8 +24,8 @@ from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Transaction
 from evomesh.messaging.rpc import call
-from evomesh.publications import ChampionOrder, JobState
-from evomesh.runs import FINAL_STATES, Release, RunRecord, RunRef
+from evomesh.protocol.publications import ChampionOrder, JobState
+from evomesh.protocol.runs import FINAL_STATES, OPEN_STATES, Release, RunRecord, RunRef
 from evomesh.runtime.service import Service
 from evomesh.validation import Strict
 
@@ -43,10 +43,11 @@ class Follower:
 
     async def follow(self) -> None:
         first_of_each = select(func.min(contests.c.number)).filter_by(status="pending").group_by(contests.c.agent)
+        await self._confirm_rumours()
         await self._transact(self._watcher.start_checks)
         await self._each(select(launches).filter_by(outcome=None), self._follow_launch)
         await self._each(select(contests).where(contests.c.number.in_(first_of_each)), self._judge)
-        await self._each(select(populations).where(populations.c.status.in_(evolving.ACTIVE)), self._advance)
+        await self._each(select(populations).where(populations.c.status.in_(OPEN_STATES)), self._advance)
         await self._release()
 
     async def move(self) -> None:
@@ -68,8 +69,15 @@ class Follower:
         destination = await call(self._service.bus, PUBLISHER, "destination", Strict())
         await self._service.database.run(partial(order_moves, destination))
 
-    async def record(self, run_id: str) -> RunRecord:
+    async def _record(self, run_id: str) -> RunRecord:
         return RunRecord.model_validate(await self._ask("record", RunRef(run_id=run_id)))
+
+    async def _confirm_rumours(self) -> None:
+        for number, run_id in await self._rows(select(rumours).limit(100)):
+            run = None
+            with suppress(NotFound):
+                run = await self._record(run_id)
+            await self._service.database.run(partial(_confirm, number, run))
 
     async def _rows(self, query: Select[*tuple[Any, ...]]) -> Sequence[Record]:
         return await self._service.database.run(lambda sql: sql.execute(query.order_by("number")).all())
@@ -85,7 +93,7 @@ class Follower:
 
     async def _follow_launch(self, launch: Record) -> None:
         try:
-            run = await self.record(launch.run_id)
+            run = await self._record(launch.run_id)
             if run.correlation_id != launch.correlation_id:  # it may be someone else's run of that name
                 await self._ask("start", TrainRequested.model_validate(launch.request))
         except NotFound:
@@ -171,3 +179,13 @@ def _moved(agent: Record, order: ChampionOrder, state: JobState, origin: Origin,
             origin,
         )
     ledger.change(tx.sql, agents, agent.number, **values)
+
+
+def _confirm(number: int, run: RunRecord | None, sql: Connection) -> None:
+    sql.execute(delete(rumours).filter_by(number=number))
+    if run and run.status == "completed" and run.publish in ("both", "model") and not run.recipe.mix:
+        named, unnamed = (ledger.find_agent(sql, run.environment, model) for model in (run.base_model, None))
+        champion = ledger.champion_of(sql, unnamed) if unnamed else None
+        fits = champion.recipe["base_model"] == run.base_model if champion else not run.model_was_named
+        if agent := named or (unnamed if fits else None):
+            champions.enter(sql, agent, run)

@@ -13,6 +13,7 @@ from evomesh.events.payloads import TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
+from evomesh.protocol.runs import OPEN_STATES
 from evomesh.text import storable
 from evomesh.validation import validate
 
@@ -56,7 +57,7 @@ def in_flight(sql: Connection, agent: Record, *, waiting_counts: bool = True) ->
 
 def needed(sql: Connection, run_ids: list[str]) -> list[str]:
     """Those of the runs whose files we may yet use: champions, also earlier ones, and all that is still undecided."""
-    active = select(populations.c.number).where(populations.c.status.in_(("pending", "running")))
+    active = select(populations.c.number).where(populations.c.status.in_(OPEN_STATES))
     holders = (
         (contests.c.run_id, contests.c.status.in_(("won", "pending"))),
         (contests.c.defence, contests.c.status == "pending"),

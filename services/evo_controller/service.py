@@ -1,36 +1,31 @@
 """The controller: what it hears, what it is asked, and the loops that keep it going."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, func, insert, select
 
-from evo_controller import champions, evolving, ledger, packets, swarm_routes, views
+from evo_controller import champions, evolving, ledger, swarm_routes, views
 from evo_controller.following import Follower
-from evo_controller.tables import Record, agents, fitness, launches, rumours
+from evo_controller.polling import Poller
+from evo_controller.tables import Record, agents, launches, rumours
 from evo_controller.triggers import Trigger
 from evo_controller.watching import Watcher
-from evomesh.agents import AgentRef, AgentsQuery, LineagePage, PopulationRef, Rollback, Watch, router
-from evomesh.clock import as_utc, now
-from evomesh.environments.servers.config import PMOVES
-from evomesh.errors import NotFound, Unavailable
+from evomesh.clock import now
+from evomesh.errors import NotFound
 from evomesh.events.evolution import EvolutionRequested
 from evomesh.events.payloads import FitnessReported, TrainCancelled, TrainCompleted, TrainFailed
 from evomesh.events.topics import CONTROLLER
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
-from evomesh.runs import FINAL_STATES, Release, RunRecord
+from evomesh.protocol.agents import AgentRef, AgentsQuery, LineagePage, PopulationRef, Rollback, Watch
+from evomesh.protocol.runs import FINAL_STATES, Release
+from evomesh.runtime import controller_routes
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings
-from evomesh.storage.supabase import connect_supabase
-from evomesh.trajectories.record import digest
 
 _FOLLOW_SECONDS = 1
 _CONSIDER_SECONDS = 10
@@ -39,15 +34,14 @@ _CONSIDER_SECONDS = 10
 class Controller(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(CONTROLLER, settings, Path(__file__).parent / "migrations")
-        self._transact, self._supabase = self.mailbox.transact, connect_supabase(settings)
-        self._supabase_problem: str | None = None
+        self._transact = self.mailbox.transact
         self._watcher = Watcher(settings, lambda trigger: self._triggers.labels(trigger).inc())
         self._follower = Follower(self, self._watcher, self._count_end)
-        self._following = self.chore(self._follow, every=_FOLLOW_SECONDS)
+        self._following = self.chore(self._follower.follow, every=_FOLLOW_SECONDS)
         self.chore(self._follower.move, every=_FOLLOW_SECONDS)
         self.chore(lambda: self._transact(self._consider_all), every=min(settings.poll_seconds, _CONSIDER_SECONDS))
         self.chore(self._follower.notice_destination, every=_CONSIDER_SECONDS)
-        self.chore(self._poll, every=settings.poll_seconds)
+        self._poller = Poller(self, self._watcher)
         self.chore(lambda: self.database.run(partial(self._watcher.prune, now())), every=3600)
 
         self.on(FitnessReported, lambda tx, event: tx.gather(self._on_fitness, event))
@@ -57,7 +51,7 @@ class Controller(Service):
         self.on(TrainCancelled, self._on_end)
         self._answer_requests()
         self.api.get("/health")(self._healthz)
-        self.api.include_router(router(self.responder.answer))
+        self.api.include_router(controller_routes.router(self.responder.answer))
         self.api.include_router(swarm_routes.router(self))
 
         self._triggers = self.metrics.counter("triggers", "Runs asked for.", reason=get_args(Trigger))
@@ -66,7 +60,7 @@ class Controller(Service):
         self.metrics.before_scrape.append(self._count_in_flight)
 
     async def health(self) -> dict[str, Any]:
-        health = degraded(await super().health(), self._supabase_problem)
+        health = degraded(await super().health(), self._poller.problem)
         return health | dict.fromkeys(("ok", "loop_running"), health["status"] != "unhealthy")
 
     async def evolve(self, request: EvolutionRequested) -> views.View:
@@ -151,42 +145,9 @@ class Controller(Service):
     def _on_end(self, tx: Transaction, _: Event[Any]) -> None:
         tx.after_commit(self._following.wake)
 
-    async def _follow(self) -> None:
-        for number, run_id in await self.database.run(
-            lambda sql: sql.execute(select(rumours).order_by("number").limit(100)).all()
-        ):
-            run = None
-            with suppress(NotFound):
-                run = await self._follower.record(run_id)
-            await self.database.run(partial(_confirm, number, run))
-        await self._follower.follow()
-
     def _consider_all(self, tx: Transaction) -> None:
         for agent in tx.sql.execute(select(agents)).all():
             self._watcher.consider(tx, agent, Origin(), news=False)
-
-    async def _poll(self) -> None:
-        if self._supabase is None:
-            return
-        try:
-            rows = await asyncio.to_thread(
-                self._supabase.newest_packets, self.settings.sample_limit, self.settings.namespace
-            )
-        except Unavailable as error:
-            self._supabase_problem = str(error)
-        else:
-            self._supabase_problem = None
-            await self._transact(partial(self._take_packets, rows))
-
-    def _take_packets(self, rows: Sequence[dict[str, Any]], tx: Transaction) -> None:
-        agent = None
-        for row in rows:
-            if row["created_at"] and tx.sql.scalar(select(fitness.c.number).filter_by(key=digest(row))) is None:
-                agent, at = self._enrol(tx.sql, PMOVES, None), as_utc(datetime.fromisoformat(row["created_at"]))
-                self._watcher.record(tx.sql, agent, packets.fitness_in(row["payload"]), "packet", at, digest(row))
-                self._watcher.sight(tx.sql, agent, packets.constellations_in(row["payload"]))
-        if agent:
-            self._watcher.consider(tx, agent, Origin())
 
     def _count_end(self, kind: str, outcome: str) -> None:
         if kind == "retrain":
@@ -199,13 +160,3 @@ class Controller(Service):
 
 def _population(ref: PopulationRef, sql: Connection) -> views.View:
     return views.population(sql, evolving.get(sql, ref.population_id), members=True)
-
-
-def _confirm(number: int, run: RunRecord | None, sql: Connection) -> None:
-    sql.execute(delete(rumours).filter_by(number=number))
-    if run and run.status == "completed" and run.publish in ("both", "model") and not run.recipe.mix:
-        named, unnamed = (ledger.find_agent(sql, run.environment, model) for model in (run.base_model, None))
-        champion = ledger.champion_of(sql, unnamed) if unnamed else None
-        fits = champion.recipe["base_model"] == run.base_model if champion else not run.model_was_named
-        if agent := named or (unnamed if fits else None):
-            champions.enter(sql, agent, run)

@@ -1,15 +1,15 @@
 """The routes that PMOVES's callers know from its controller."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 from sqlalchemy import select
 
 from evo_controller import recipes, views
 from evo_controller.tables import agents, decisions
 from evomesh.errors import Invalid
 from evomesh.events.evolution import EvolutionRequested
-from evomesh.runtime.bodies import described, json_object
+from evomesh.runtime.bodies import Body, described
 from evomesh.validation import validate
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def router(controller: "Controller") -> APIRouter:
         return await controller.database.run(views.swarm)
 
     @routes.post("/swarm/force-evolution", openapi_extra=described(EvolutionRequested))
-    async def force(body: Annotated[dict[str, Any], Depends(json_object)]) -> Any:
+    async def force(body: Body) -> Any:
         """The body may have the fields of `evolution.requested`. Without one, it is for the agent last heard of."""
         if "environment" not in body:
             latest = select(agents).join(decisions).order_by(decisions.c.number.desc()).limit(1)

@@ -70,7 +70,7 @@ decisions = Table(
     Column("decided_at", UtcTime, nullable=False),
 )
 
-# Every run that the controller has asked for, or heard of and may promote.
+# Every run that the controller has asked for.
 launches = Table(
     "controller_launches",
     metadata,

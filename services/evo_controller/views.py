@@ -7,8 +7,9 @@ from sqlalchemy import Connection, Table, func, select
 
 from evo_controller import champions, evolving, ledger
 from evo_controller.tables import Record, agents, contests, decisions, fitness, launches, populations
-from evomesh.agents import AgentsQuery, LineagePage
-from evomesh.genes import ranges_for
+from evomesh.events.genes import ranges_for
+from evomesh.protocol.agents import AgentsQuery, LineagePage
+from evomesh.protocol.runs import OPEN_STATES
 
 View = dict[str, Any]
 
@@ -27,7 +28,7 @@ def agent(sql: Connection, row: Record) -> View:
             "fruitless_runs": row.fruitless,
             "next_gate_level": champions.next_level(sql, row),
             "champion": champion.run_id if champion else None,
-            "repository": row.repository,
+            "repository": _repository(row),
             "repository_is_current": row.move is None,
             "repository_problem": row.move_problem,
         }
@@ -37,7 +38,7 @@ def agent(sql: Connection, row: Record) -> View:
 def population(sql: Connection, row: Record, *, members: bool = False) -> View:
     shown = "number", "population_id", "status", "reason", "generation", "best_run", "best_fitness", "from_run"
     view = _pick(row, *shown, "final_run", "created_at", "updated_at") | _name(ledger.row(sql, agents, row.agent))
-    view["result"] = None if row.status in evolving.ACTIVE else row.result
+    view["result"] = None if row.status in OPEN_STATES else row.result
     if members:
         view["config"] = row.config | {"genes": ranges_for(row.config["genes"], row.config["training"])}
         view["members"] = list(map(evolving.as_member, evolving.members_of(sql, row, row.generation)))
@@ -56,7 +57,7 @@ def swarm(sql: Connection) -> View:
     order = (populations.c.status == "running").desc(), populations.c.number.desc()
     latest = sql.execute(select(populations).order_by(*order).limit(1)).first()
     return {
-        "status": "evolving" if latest and latest.status in evolving.ACTIVE else "idle",
+        "status": "evolving" if latest and latest.status in OPEN_STATES else "idle",
         "population_id": latest and latest.population_id,
         "current_generation": latest.generation if latest else 0,
         "population_size": latest.config["population_size"] if latest else 0,
@@ -85,9 +86,9 @@ def _champion(sql: Connection, row: Record) -> View:
         _pick(row, "number", "run_id", "gate")
         | _name(owner)
         | {
-            "status": "champion" if current else "succeeded" if row.status == "won" else row.status,
+            "status": "champion" if current else "replaced" if row.status == "won" else row.status,
             "promoted_at": row.decided_at,
-            "repository": owner.repository if current and owner.move is None else None,
+            "repository": _repository(owner) if current and owner.move is None else None,
             "repository_problem": owner.move_problem if current else None,
         }
     )
@@ -99,6 +100,10 @@ def _plain(*columns: str) -> Callable[[Connection, Record], View]:
 
 def _pick(row: Record, *columns: str) -> View:
     return {column: getattr(row, column) for column in columns}
+
+
+def _repository(agent: Record) -> View | None:
+    return {key: value for key, value in agent.repository.items() if key != "destination"} if agent.repository else None
 
 
 def _name(row: Record) -> View:

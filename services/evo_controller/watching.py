@@ -10,14 +10,14 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from evo_controller import champions, ledger, recipes
 from evo_controller.tables import Record, agents, constellations, decisions, fitness, launches
 from evo_controller.triggers import Decision, Situation, decide
-from evomesh.agents import Watch
 from evomesh.clock import now
 from evomesh.errors import Invalid
 from evomesh.events.payloads import FitnessReported
 from evomesh.events.wire import Origin
 from evomesh.messaging.mailbox import Event, Transaction
+from evomesh.protocol.agents import Watch
+from evomesh.protocol.runs import RunRecord
 from evomesh.recipe import Recipe
-from evomesh.runs import RunRecord
 from evomesh.settings import Settings
 from evomesh.validation import validate
 

@@ -10,9 +10,9 @@ import yaml
 
 from evomesh.environments.base import Split
 from evomesh.events.payloads import Gate
-from evomesh.intervals import wilson
+from evomesh.gate.intervals import wilson
+from evomesh.protocol.runs import RunRecord, Setup
 from evomesh.recipe import RL
-from evomesh.runs import RunRecord, Setup
 from evomesh.trajectories.plain_tools import without_tools
 from evomesh.trajectories.record import Trajectory
 

@@ -15,7 +15,7 @@ from evomesh.clock import as_utc, now
 from evomesh.errors import Conflict, Invalid
 from evomesh.settings import Settings
 from evomesh.storage.hub_access import require_write_access
-from evomesh.validation import shorten
+from evomesh.text import shorten
 from hf_publisher.destination import Files, Kind, Stored, mark, staged
 from hf_publisher.setbacks import Denied, Passing, RateLimited
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, insert, select, update
 
 from evomesh.clock import now
 from evomesh.events.wire import Origin
-from evomesh.publications import ChampionOrder, JobState, Page
+from evomesh.protocol.publications import ChampionOrder, JobState, Page
 from hf_publisher.tables import Job, jobs
 
 _SEEN_AS = {"repeated": "published", "refused": "failed"}

@@ -6,9 +6,9 @@ from math import ceil
 
 from evomesh.batching import batched
 from evomesh.events.payloads import Gate
-from evomesh.intervals import wilson
-from evomesh.runs import Ancestor, Batch
-from evomesh.svg import BLUE, GREY, Panel, document
+from evomesh.gate.intervals import wilson
+from evomesh.protocol.runs import Ancestor, Batch
+from hf_publisher.svg import BLUE, GREY, Panel, document
 
 _MOST_POINTS = 100
 

@@ -12,14 +12,14 @@ from evomesh.batching import batched
 from evomesh.environments.base import Split
 from evomesh.errors import Invalid
 from evomesh.events.payloads import Gate
-from evomesh.publications import ChampionOrder, Part, Selection
+from evomesh.gate.verdicts import verdict
+from evomesh.protocol.publications import NOTHING_TO_PUBLISH, ChampionOrder, Part, Selection
+from evomesh.protocol.runs import Batch, Manifest, RunRecord
 from evomesh.redaction import Redactor, without_tokens
-from evomesh.runs import Batch, Manifest, RunRecord
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.forms import encode, rows_in
 from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import unpack
-from evomesh.verdicts import verdict
 from hf_publisher import picture
 from hf_publisher.cards import PICTURE, PROMPT, Trained, dataset_card, model_card, prompt_card, vacant_card
 from hf_publisher.destination import (
@@ -46,7 +46,7 @@ class Press:
         gate = gate.model_copy(update={"overridden": override_gate and not gate.passed and run.publish != "dataset"})
         has_dataset, has_model = run.publish != "model", run.publish != "dataset" and (gate.passed or gate.overridden)
         if not (has_dataset or has_model):
-            raise Invalid(f"The model did not pass the gate, and its dataset was not asked for. {gate.reason}")
+            raise Invalid(f"{NOTHING_TO_PUBLISH} {gate.reason}")
 
         trained, repository = self._trained(run, gate), repository_of_run(destination, run.run_id, run.id)
         facts: dict[str, Any] = {"gate": gate.model_dump(), "trajectory_count": 0}

@@ -18,8 +18,8 @@ from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
 from evomesh.messaging.streams import RETENTION
 from evomesh.metrics import age
-from evomesh.publications import ChampionOrder, Completions, DatasetOrder, JobRef, JobState, Page, Settlement
-from evomesh.runs import RunRecord, RunRef
+from evomesh.protocol.publications import ChampionOrder, Completions, DatasetOrder, JobRef, JobState, Page, Settlement
+from evomesh.protocol.runs import RunRecord, RunRef
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings, command_name

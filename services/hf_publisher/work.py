@@ -14,8 +14,8 @@ from evomesh.errors import Invalid, NotFound
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.messaging.rpc import call
 from evomesh.names import ModelName
-from evomesh.publications import ChampionOrder, DatasetOrder, Query, Select, Selection
-from evomesh.runs import RunRecord, RunRef
+from evomesh.protocol.publications import ChampionOrder, DatasetOrder, Query, Select, Selection
+from evomesh.protocol.runs import RunRecord, RunRef
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.record import digest
@@ -103,6 +103,7 @@ class Work:
         owner = uuid5(NAMESPACE_URL, digest(job.run_id, query.model_dump_json(exclude_none=True)))
         repository = await asyncio.to_thread(repository_of_run, self._destination, job.run_id, owner)
         facts = await asyncio.to_thread(self._press.selection, repository, owner, selection, said)
+        del facts["private"]  # no field of the event
         reward = (report.get("fitness_metrics") or {}).get("avg_reward", report.get("mean_reward"))
         warnings = _skipped(len(named) - len(ids), selection.missing)
         return facts | {"model_id": report.get("model_id"), "mean_reward": reward, "warnings": warnings}

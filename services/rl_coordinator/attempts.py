@@ -11,10 +11,10 @@ from evomesh.clock import now
 from evomesh.errors import Conflict
 from evomesh.events.fields import Metrics
 from evomesh.events.payloads import TrainCompleted, TrainProgress, TrainStarted, geometry_weights
-from evomesh.intervals import wilson
+from evomesh.gate.intervals import wilson
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
-from evomesh.runs import Batch
+from evomesh.protocol.runs import OPEN_STATES, Batch
 from rl_coordinator import runs
 from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Proposal, Stop, trajectory_id
 from rl_coordinator.tables import Run, batches, task_sets
@@ -58,7 +58,7 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTa
 
 
 def next_free(sql: Connection, may_take: MayTake) -> Run | None:
-    free = table.c.status.in_(("pending", "running")), table.c.worker.is_(None), table.c.not_before <= now()
+    free = table.c.status.in_(OPEN_STATES), table.c.worker.is_(None), table.c.not_before <= now()
     with sql.execute(select(table.c.run_id, table.c.agents).where(*free).order_by(table.c.number)) as rows:
         first = next((row.run_id for row in rows if may_take(row.run_id, row.agents or [])), None)
     return runs.get(sql, first) if first else None

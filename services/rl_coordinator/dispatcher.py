@@ -10,7 +10,7 @@ from typing import TypeVar
 from evomesh.errors import Conflict, Invalid
 from evomesh.messaging.bus import NATS_ERRORS
 from evomesh.messaging.mailbox import Transaction
-from evomesh.runs import Manifest
+from evomesh.protocol.runs import Manifest
 from evomesh.runtime.hearing import TICK_SECONDS, Hearing
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts

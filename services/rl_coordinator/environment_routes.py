@@ -27,7 +27,7 @@ class _Named(Strict):
 
 
 def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> APIRouter:
-    routes, one_at_a_time = APIRouter(prefix="/agentgym"), asyncio.Lock()  # a file is read in memory
+    routes, one_at_a_time = APIRouter(), asyncio.Lock()  # a file is read in memory
 
     async def offered() -> Offer | None:
         with suppress(Unavailable):
@@ -42,7 +42,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         if offer and scorer not in (None, NO_SCORER, *offer.scorers):
             raise Invalid(f"The workers have no scorer named {scorer!r}. They have: {', '.join(offer.scorers)}.")
 
-    @routes.get("/environments")
+    @routes.get("/agentgym/environments")
     async def environments() -> Any:
         """What a worker has, and the uploaded tasks."""
         offer, uploaded = await offered(), await asyncio.to_thread(task_sets.entries)
@@ -51,7 +51,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         listed = [*(offer.environments if offer else ()), *uploaded]
         return {"environments": listed, "scorers": offer.scorers if offer else [], "worker_answered": bool(offer)}
 
-    @routes.put("/tasks/{name}")
+    @routes.put("/agentgym/tasks/{name}")
     async def put_tasks(name: str, request: Request) -> Any:
         """The body is the file. The query has the options of `train --tasks`."""
         given: dict[str, Any] = dict(request.query_params)
@@ -61,7 +61,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         async with one_at_a_time:
             return await asyncio.to_thread(task_sets.put, name, data, options, corpus)
 
-    @routes.put("/runners/{name}", include_in_schema=False)
+    @routes.put("/internal/agents/{name}", tags=["internal"])
     async def put_agent(name: str, request: Request) -> Any:
         """What a runner declares of its agent."""
         body = await whole(request, 4 * LARGEST_FILE, TOO_LARGE)
@@ -72,12 +72,12 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         async with one_at_a_time:
             return await asyncio.to_thread(task_sets.register, name, declared)
 
-    @routes.get("/tasks/{name}")
+    @routes.get("/internal/tasks/{name}", tags=["internal"])
     def get_tasks(name: str) -> Response:
         """The tasks as they are stored."""
         return Response(task_sets.file(name), media_type="application/gzip")
 
-    @routes.post("/corpora")
+    @routes.post("/agentgym/corpora")
     async def post_corpus(request: Request, encoding: str | None = None) -> Any:
         """The body is a file of documents. The answer's `corpus` goes into an upload of tasks."""
         data = await _file(request)

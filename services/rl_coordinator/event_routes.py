@@ -1,10 +1,10 @@
 """The routes for events: sending one, and the rejected messages of all three services."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Any
 from uuid import uuid4
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 
 from evomesh.clock import now
 from evomesh.errors import NotFound, Unavailable
@@ -12,18 +12,16 @@ from evomesh.events.topics import SERVICES, ServiceName
 from evomesh.events.wire import Envelope
 from evomesh.messaging.rejections import Listing, Replay
 from evomesh.messaging.rpc import call
-from evomesh.runtime.bodies import described, json_object
+from evomesh.runtime.bodies import Body, described
 from evomesh.runtime.service import Service
 from evomesh.validation import validate
-
-_Body = Annotated[dict[str, Any], Depends(json_object)]
 
 
 def router(coordinator: Service) -> APIRouter:
     routes = APIRouter(prefix="/events")
 
     @routes.post("/publish", openapi_extra=described(Envelope))
-    async def publish(body: _Body) -> Any:
+    async def publish(body: Body) -> Any:
         """Send an envelope, of which only `topic` and `payload` are required.
 
         Once this answers, the event goes out even if the broker is down now. With an `id`, sending twice is harmless.
@@ -50,7 +48,7 @@ def router(coordinator: Service) -> APIRouter:
         return {"rejected": newest, "count": len(newest), "unavailable": unavailable}
 
     @routes.post("/rejected/{rejection_id}/replay")
-    async def replay(rejection_id: str, body: _Body) -> Any:
+    async def replay(rejection_id: str, body: Body) -> Any:
         """Send a rejected message again, as a new event. `payload` or `topic` in the body mend it."""
         request = validate(Replay, body | {"id": rejection_id})
         errors: list[NotFound | Unavailable] = []

@@ -6,8 +6,8 @@ from sqlalchemy import Connection, select
 
 from evomesh.errors import Invalid
 from evomesh.events.payloads import TrainRequested
+from evomesh.protocol.runs import Ancestor
 from evomesh.recipe import PROMPTING, Recipe
-from evomesh.runs import Ancestor
 from rl_coordinator.tables import Run, runs
 
 _INHERITED = ("base_model", "tune", "lora_rank")

@@ -5,9 +5,9 @@ from uuid import UUID, uuid5
 from pydantic import BaseModel
 
 from evomesh.completions.forms import Answer, Question, Refusal
+from evomesh.protocol.rollouts import AttemptRef, Order, Terms
+from evomesh.protocol.runs import Batch, BatchKind, Setup
 from evomesh.recipe import Recipe
-from evomesh.rollouts import AttemptRef, Order, Terms
-from evomesh.runs import Batch, BatchKind, Setup
 
 OFFERS = "evomesh.rpc.idle.wake"  # only a hint to ask now: the queue is the database
 POLL_SECONDS = 2  # a request that waits for something is answered after this long, and made again

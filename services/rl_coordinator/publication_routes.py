@@ -12,11 +12,10 @@ from sqlalchemy import exists, select
 from evomesh.errors import Invalid, Unavailable
 from evomesh.events.topics import PUBLISHER
 from evomesh.messaging.rpc import call
-from evomesh.publications import DatasetOrder, JobRef, JobState, Query
+from evomesh.protocol.publications import DatasetOrder, JobRef, JobState, Query
 from evomesh.runtime.bodies import json_value
 from evomesh.validation import validate
 from rl_coordinator.tables import publications
-from rl_coordinator.trajectory_routes import count
 
 if TYPE_CHECKING:
     from rl_coordinator.service import Coordinator
@@ -70,10 +69,5 @@ def router(coordinator: "Coordinator") -> APIRouter:
             for number, facts, created_at in await coordinator.database.run(lambda sql: sql.execute(query).all())
         ]
         return {"datasets": rows, "count": len(rows)}
-
-    @routes.get("/stats")
-    def stats() -> Any:
-        links = {"nats_connected": not coordinator.bus.problem, "supabase_connected": coordinator.supabase_connected()}
-        return links | count(coordinator.catalogue)
 
     return routes

@@ -15,8 +15,8 @@ from evomesh.clock import now
 from evomesh.errors import Unavailable
 from evomesh.events.topics import CONTROLLER, PUBLISHER
 from evomesh.messaging.rpc import call
-from evomesh.publications import JobState
-from evomesh.runs import Clearing, Release, RunRef
+from evomesh.protocol.publications import NOTHING_TO_PUBLISH, JobState
+from evomesh.protocol.runs import Clearing, Release, RunRef
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from rl_coordinator import janitor
@@ -68,11 +68,7 @@ class Retention:
                     break
                 needed = await call(self._service.bus, CONTROLLER, "needed", Release(run_ids=page))
                 for run_id in (run_id for run_id in page if left > budget):
-                    why, freed = (
-                        ("a champion's, or the controller's", 0)
-                        if run_id in needed
-                        else await self._clear(run_id, sizes, request)
-                    )
+                    why, freed = ("controller", 0) if run_id in needed else await self._clear(run_id, sizes, request)
                     spared.update(filter(None, [why]))
                     cleared += [] if why else [run_id]
                     left -= freed
@@ -91,8 +87,8 @@ class Retention:
             state = JobState.model_validate(
                 await call(self._service.bus, PUBLISHER, "last_word", RunRef(run_id=run_id))
             )
-            if state.status != "published":
-                return "not yet published", 0
+            if state.status != "published" and not (state.reason or "").startswith(NOTHING_TO_PUBLISH):
+                return "unpublished", 0
             model = run.result.get("model_key") if "model_url" in (state.event or {}) else None
 
         def give_up(sql: Connection) -> tuple[str | None, int]:
@@ -138,14 +134,14 @@ def _why_needed(sql: Connection, run: Run, *, recorded: bool) -> str | None:
         publications.c.number.in_(select(trajectories.c.publication).where(own))
     )
     if any(facts.get("training_run_id") != run.run_id for facts in sql.scalars(holding).all()):
-        return "in a named dataset"
+        return "named_dataset"
     imitated = exists().where(
         runs.c.completed_at.is_(None), runs.c.demonstrations == ((run.result or {}).get("trajectories_key") or "")
     )
     checks = {
-        "being imitated": imitated,
-        "not yet listed": exists().where(batches.c.run == run.number, ~batches.c.catalogued),
-    } | ({"not yet in Supabase": exists().where(own, trajectories.c.unrecorded)} if recorded else {})
+        "imitated": imitated,
+        "unlisted": exists().where(batches.c.run == run.number, ~batches.c.catalogued),
+    } | ({"unrecorded": exists().where(own, trajectories.c.unrecorded)} if recorded else {})
     return next((why for why, holds in checks.items() if sql.scalar(select(holds))), None)
 
 

@@ -1,15 +1,16 @@
 """The routes for runs, in the forms that PMOVES's callers use."""
 
 import asyncio
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 
 from evomesh.errors import Invalid, NotFound
 from evomesh.events.payloads import TrainRequested
-from evomesh.runs import Clearing, JobsQuery, RunRef
-from evomesh.runtime.bodies import described, json_object
-from evomesh.validation import shorten, validate
+from evomesh.protocol.runs import Clearing, JobsQuery, RunRef
+from evomesh.runtime.bodies import Body, described
+from evomesh.text import shorten
+from evomesh.validation import validate
 
 if TYPE_CHECKING:
     from rl_coordinator.service import Coordinator
@@ -21,7 +22,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
     routes = APIRouter(prefix="/agentgym")
 
     @routes.post("/train/start", openapi_extra=described(TrainRequested))
-    async def start(body: Annotated[dict[str, Any], Depends(json_object)], run_id: str | None = None) -> Any:
+    async def start(body: Body, run_id: str | None = None) -> Any:
         """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
         return await coordinator.start_run(*read_start(body, run_id))
 
@@ -41,7 +42,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
         return await coordinator.cancel(_ref(run_id))
 
     @routes.post("/gc", openapi_extra=described(Clearing))
-    async def gc(body: Annotated[dict[str, Any], Depends(json_object)]) -> Any:
+    async def gc(body: Body) -> Any:
         """Delete the files of old runs. Give `older_than_days`, `budget_gb` or both."""
         if body.get("older_than_days") is None and body.get("budget_gb") is None:
             raise Invalid("older_than_days: required, unless budget_gb is given")

@@ -16,12 +16,12 @@ from evomesh.errors import Conflict, Full, Invalid, NotFound
 from evomesh.events.fields import Payload
 from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
-from evomesh.gate import fewest_tasks
+from evomesh.gate.sign_test import fewest_tasks
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
-from evomesh.publications import Completions
+from evomesh.protocol.publications import Completions
+from evomesh.protocol.runs import FINAL_STATES, Batch, RunState
 from evomesh.recipe import LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
-from evomesh.runs import FINAL_STATES, Batch, RunState
 from evomesh.settings import Settings
 from evomesh.validation import validate
 from rl_coordinator import lineage, task_sets
@@ -168,6 +168,8 @@ def cancel(tx: Transaction, run_id: str) -> Run:
     run = get(tx.sql, run_id)
     if run.status == "cancelled":
         return run
+    if run.status in FINAL_STATES:
+        raise Conflict(f"Run {run_id} has ended already: it is {run.status}.")
     event = TrainCancelled(training_run_id=run_id, reason="Cancelled on request.", timestamp=now())
     return announce(tx, change(tx, run, "cancelled"), event)
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from nats.aio.client import Client
 from sqlalchemy import select
 
-from evomesh import agents
+from evomesh.concurrency import Job
 from evomesh.errors import Conflict, Unavailable
 from evomesh.events.payloads import (
     Gate,
@@ -23,19 +23,19 @@ from evomesh.events.payloads import (
 )
 from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
+from evomesh.gate.verdicts import verdict
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.messaging.rpc import call
 from evomesh.metrics import age
-from evomesh.publications import Completions, Select, Settlement
-from evomesh.runs import JobsQuery, Match, Release, RunRecord, RunRef, RunState
+from evomesh.protocol.publications import Completions, Select, Settlement
+from evomesh.protocol.runs import JobsQuery, Match, Release, RunRecord, RunRef, RunState
+from evomesh.runtime import controller_routes
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.supabase import connect_supabase
-from evomesh.tasks import Job
 from evomesh.validation import Strict, validate
-from evomesh.verdicts import verdict
 from rl_coordinator import (
     environment_routes,
     event_routes,
@@ -99,7 +99,7 @@ class Coordinator(Service):
         self.responder.add("record", RunRef, self._record)
         self.responder.add("verdict", Match, self._verdict)
         self.responder.add("release", Release, self._release)
-        self.api.include_router(agents.router(partial(call, self.bus, CONTROLLER)))
+        self.api.include_router(controller_routes.router(partial(call, self.bus, CONTROLLER)))
         self.api.include_router(run_routes.router(self))
         task_sets = TaskSets(self.database, self.artifacts)
         self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
@@ -107,7 +107,7 @@ class Coordinator(Service):
         self.api.include_router(of_attempts.router(self, self._desk))
         self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_address))
         self.api.include_router(event_routes.router(self))
-        self.api.include_router(trajectory_routes.router(self.catalogue, settings))
+        self.api.include_router(trajectory_routes.router(self))
         self.api.include_router(publication_routes.router(self))
 
         self.api.include_router(dashboard.router(self, self.catalogue, self._dispatcher.placement, self._desk.runners))

@@ -15,7 +15,7 @@ from evomesh.environments.task_files.reading import read_tasks
 from evomesh.environments.task_files.scorers import NO_SCORER
 from evomesh.environments.task_files.stored import Corpus, TaskSet
 from evomesh.errors import Conflict, Invalid, NotFound
-from evomesh.rollouts import AgentSpec
+from evomesh.protocol.rollouts import AgentSpec
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from rl_coordinator.tables import task_sets

@@ -3,7 +3,7 @@
 import asyncio
 import gzip
 from tempfile import TemporaryFile
-from typing import IO, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 from uuid import UUID
 
 from fastapi import APIRouter, HTTPException, Query, Request
@@ -13,25 +13,29 @@ from sqlalchemy import func, select
 
 from evomesh.errors import NotFound
 from evomesh.runtime.bodies import chunks
-from evomesh.settings import Settings
 from evomesh.storage.supabase import TRAJECTORIES
+from evomesh.text import shorten
 from evomesh.trajectories.importing import Labels, read_trajectories
 from evomesh.trajectories.shards import as_line
-from evomesh.validation import shorten, validate
+from evomesh.validation import validate
 from rl_coordinator.record.rows import trajectory_row
 from rl_coordinator.tables import trajectories
 from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
 from rl_coordinator.trajectories.exports import Export, export
 from rl_coordinator.trajectories.sessions import session_uuid
 
+if TYPE_CHECKING:
+    from rl_coordinator.service import Coordinator
+
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "parquet": "application/vnd.apache.parquet"}
 
 
-def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
+def router(coordinator: "Coordinator") -> APIRouter:
+    catalogue, settings = coordinator.catalogue, coordinator.settings
     uploads, largest = settings.home / "uploads", int(settings.max_import_gb * 1e9)
-    routes = APIRouter(prefix="/agentgym/trajectories")
+    routes = APIRouter(prefix="/agentgym")
 
-    @routes.get("")
+    @routes.get("/trajectories")
     def listing(
         session_id: str = "",
         run_id: str = "",
@@ -51,11 +55,16 @@ def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
         rows = [{"number": entry.number} | trajectory_row(entry, one) for entry, one in catalogue.load(entries)]
         return Response(to_json({"trajectories": rows, "count": len(rows)}), media_type="application/json")
 
-    @routes.get("/stats")
+    @routes.get("/trajectories/stats")
     def stats() -> Any:
-        return count(catalogue)
+        return _count(catalogue)
 
-    @routes.post("/import")
+    @routes.get("/stats")
+    def stats_and_links() -> Any:
+        links = {"nats_connected": not coordinator.bus.problem, "supabase_connected": coordinator.supabase_connected()}
+        return links | _count(catalogue)
+
+    @routes.post("/trajectories/import")
     async def import_(request: Request) -> Any:
         """The body is the file. With one bad row, none is stored."""
         labels = validate(Labels, dict(request.query_params))
@@ -66,13 +75,13 @@ def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
             file.seek(0)
             return await asyncio.to_thread(_import, catalogue, file, spool, labels, largest)
 
-    @routes.get("/export")
+    @routes.get("/trajectories/export")
     def export_(request: Request, min_reward: float | None = None, max_reward: float | None = None) -> Response:
         """Takes `form` (rows, sft, dpo), `format` (jsonl, parquet), `run_id` and `split` too."""
         wanted = validate(Export, {**request.query_params, "min_reward": min_reward, "max_reward": max_reward})
         return StreamingResponse(export(catalogue, wanted), media_type=_MEDIA_TYPES[wanted.format])
 
-    @routes.get("/{trajectory_id}")
+    @routes.get("/trajectories/{trajectory_id}")
     def one(trajectory_id: str) -> Any:
         try:
             wanted = str(UUID(trajectory_id))
@@ -88,7 +97,7 @@ def router(catalogue: Catalogue, settings: Settings) -> APIRouter:
     return routes
 
 
-def count(catalogue: Catalogue) -> dict[str, int]:
+def _count(catalogue: Catalogue) -> dict[str, int]:
     catalogue.catch_up()
     sums = select(func.count(), func.sum(trajectories.c.event_count), func.count(trajectories.c.publication))
     total, events, published = catalogue.entries(sums)[0]

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from evomesh.runs import FINAL_STATES, RunRecord
+from evomesh.protocol.runs import FINAL_STATES, RunRecord
 from rl_coordinator.lineage import prompting_of
 from rl_coordinator.runs import settled_recipe, total_steps
 from rl_coordinator.tables import Run

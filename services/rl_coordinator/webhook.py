@@ -13,6 +13,7 @@ from nats.aio.client import Client
 from sqlalchemy import Connection, delete, insert, select
 
 from evomesh.clock import now
+from evomesh.concurrency import Job
 from evomesh.errors import Invalid
 from evomesh.events.evolution import ChampionChanged, EvolutionCompleted
 from evomesh.events.fields import Payload
@@ -25,8 +26,7 @@ from evomesh.messaging.mailbox import Delivery, patiently
 from evomesh.messaging.pull import Puller
 from evomesh.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
 from evomesh.runtime.service import Service
-from evomesh.tasks import Job
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 The public interface is the events, routes, commands and settings, and the names in `__all__`. The modules are internal.
 """
 
-from importlib.metadata import version
+from importlib.metadata import version as _version
 
 from evomesh.environments.base import Feedback
 from evomesh.environments.interface import Environment, tool
 from evomesh.sdk.interface import Context, agent
 
-__version__ = version("evomesh")
+__version__ = _version("evomesh")
 __all__ = ["Context", "Environment", "Feedback", "__version__", "agent", "tool"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from evomesh.names import ModelName, Name, RunId
-from evomesh.rollouts import Resources
+from evomesh.protocol.rollouts import Resources
 from evomesh.validation import Strict
 
 Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline", "apo"]
@@ -29,6 +29,10 @@ _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     "gae_lambda": ("ppo",),
     "trajectories_from": ("sft",),
 }
+
+
+def read_by_rl(name: str) -> bool:
+    return bool(set(_READ_BY.get(name, RL)) & set(RL))
 
 
 def _default_horizon(given: dict[str, Any]) -> int:

@@ -43,7 +43,7 @@ def expand(path: Path) -> Path:
 
 def command_name() -> str:
     """What the user typed to start us, for hints. `./run` passes its own name."""
-    return shlex.quote(os.environ.get("EVOMESH_COMMAND") or "evomesh")
+    return shlex.quote(os.environ.get("_EVOMESH_COMMAND") or "evomesh")
 
 
 def _project_url(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Making data from outside storable. What UTF-8 or JSON can't hold is replaced, and never costs a row."""
+"""Making text from outside fit to store and to show. What can't be held is replaced, and never costs a row."""
 
 import math
 import re
@@ -16,3 +16,7 @@ def storable(value: Any, *, nul: bool = True) -> Any:
     if isinstance(value, list):
         return [storable(item, nul=nul) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from evomesh.errors import Invalid, TooLarge
 from evomesh.names import IN_WORDS
+from evomesh.text import shorten
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -55,10 +56,6 @@ def sniff_encoding(data: bytes) -> str:
 def refuse_beyond(limit: float, size: int) -> None:
     if size > limit:
         raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
-
-
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -> str:

@@ -1,9 +1,5 @@
 """Talking to the controller."""
 
-from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
-
 from tests.support.broker import until
 
 
@@ -29,7 +25,3 @@ def decided(mesh, reason, run_id=None):
         return next((one for one in found if one["reason"] == reason and run_id in (None, one["run_id"])), None)
 
     return until(find)
-
-
-def folder(url):
-    return Path(url2pathname(urlsplit(url).path))

@@ -16,8 +16,8 @@ from evomesh.errors import NotFound, Unavailable
 from evomesh.events.payloads import TrainRequested
 from evomesh.events.topics import COORDINATOR, PUBLISHER, SERVICES
 from evomesh.messaging.rpc import call
-from evomesh.publications import Page
-from evomesh.runs import BatchKind
+from evomesh.protocol.publications import Page
+from evomesh.protocol.runs import BatchKind
 from evomesh.runtime.service import Service
 from evomesh.validation import Strict
 from rl_coordinator import runs, views
@@ -34,7 +34,7 @@ _CURVES = "mean_reward", "success_rate", "validation_success_rate", "kl", "entro
 
 
 def router(coordinator: Service, catalogue: Catalogue, placement: Placement, runners: Callable[[], int]) -> APIRouter:
-    routes = APIRouter(prefix="/dashboard/data", tags=["internal"])
+    routes = APIRouter(prefix="/internal/dashboard", tags=["internal"])
 
     async def health_of(service: str) -> Any:
         if service == COORDINATOR:  # it can say why the broker is down

@@ -5,11 +5,11 @@ from itertools import count
 from typing import Any
 
 from evomesh.environments.base import Message
-from evomesh.runs import BatchKind
+from evomesh.protocol.runs import BatchKind
+from evomesh.text import shorten
 from evomesh.trajectories.messages import text_of
 from evomesh.trajectories.reasoning import split_reasoning
 from evomesh.trajectories.record import Thread, Trajectory, replies_in, threads_of
-from evomesh.validation import shorten
 
 _PREVIEW = 200
 _FACTS = {"id", "run_id", "environment", "split", "task_id", "reward", "success", "error"}

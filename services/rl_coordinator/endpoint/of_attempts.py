@@ -14,7 +14,7 @@ from sqlalchemy import Connection, select
 from evomesh.completions.forms import Answer, Question, Refused
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.messaging.mailbox import patiently
-from evomesh.rollouts import AttemptRef, Span, Spans, Tally, endpoint_path
+from evomesh.protocol.rollouts import AttemptRef, Span, Spans, Tally, endpoint_path
 from evomesh.runtime.service import Service
 from evomesh.text import storable
 from evomesh.trajectories.record import digest

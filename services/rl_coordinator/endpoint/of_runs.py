@@ -8,16 +8,16 @@ from uuid import uuid4
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 
-from evomesh.agents import AgentsQuery
 from evomesh.completions.forms import Answer, Question, Refused
 from evomesh.completions.requests import ChatRequest
 from evomesh.errors import Conflict, Unavailable
 from evomesh.events.topics import CONTROLLER
 from evomesh.messaging.rpc import call
+from evomesh.protocol.agents import AgentsQuery
 from evomesh.recipe import Recipe
 from evomesh.runtime.bodies import described
 from evomesh.runtime.service import Service
-from evomesh.validation import shorten
+from evomesh.text import shorten
 from rl_coordinator import lineage, runs
 from rl_coordinator.endpoint.replies import OpenAiRoute, complete, model_list, no_such_route, relay
 from rl_coordinator.protocol import ChatCall, Served

@@ -12,6 +12,7 @@ from nats.aio.client import Client
 from sqlalchemy import Connection, Table, bindparam, select, update
 
 from evomesh.batching import batched
+from evomesh.concurrency import Job
 from evomesh.errors import Invalid, Unavailable
 from evomesh.events.fields import Observation
 from evomesh.events.topics import TOPICS
@@ -22,7 +23,6 @@ from evomesh.messaging.pull import Puller
 from evomesh.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
 from evomesh.runtime.service import Service
 from evomesh.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, Supabase
-from evomesh.tasks import Job
 from rl_coordinator.record import rows
 from rl_coordinator.tables import publications, runs, trajectories
 from rl_coordinator.trajectories import sessions

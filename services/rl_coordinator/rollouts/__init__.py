@@ -1,1 +1,1 @@
-"""Rollouts of outside agents: their record, their queue, and the endpoint through which they reach the model."""
+"""Rollouts of outside agents: their record and their queue."""

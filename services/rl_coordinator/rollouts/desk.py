@@ -12,9 +12,10 @@ from typing import Any, get_args
 from sqlalchemy import Connection, exists, func, select
 
 from evomesh.clock import now
+from evomesh.concurrency import wait_at_most
 from evomesh.errors import Conflict, NotFound, Unavailable
 from evomesh.messaging.mailbox import Transaction
-from evomesh.rollouts import (
+from evomesh.protocol.rollouts import (
     LIVE,
     ROOM,
     WAITING,
@@ -32,7 +33,6 @@ from evomesh.rollouts import (
 )
 from evomesh.runtime.hearing import TICK_SECONDS, Hearing
 from evomesh.runtime.service import Service
-from evomesh.tasks import wait_at_most
 from rl_coordinator import attempts, task_sets
 from rl_coordinator.protocol import POLL_SECONDS, Collect, Enqueue, SpansPage
 from rl_coordinator.rollouts import ledger, outcomes, spans, waiting

@@ -10,10 +10,9 @@ from sqlalchemy import Connection, bindparam, insert, select, update
 from evomesh.clock import now
 from evomesh.completions.forms import HORIZON, LIMITS, Refusal
 from evomesh.errors import Conflict, NotFound
-from evomesh.rollouts import LEGAL, LIVE, WAITING, AttemptRef, AttemptState, Finish, RolloutState, Tally
-from evomesh.text import storable
+from evomesh.protocol.rollouts import LEGAL, LIVE, WAITING, AttemptRef, AttemptState, Finish, RolloutState, Tally
+from evomesh.text import shorten, storable
 from evomesh.trajectories.record import digest
-from evomesh.validation import shorten
 from rl_coordinator.protocol import Enqueue
 from rl_coordinator.rollouts import spans
 from rl_coordinator.tables import resources, rollout_attempts, rollouts

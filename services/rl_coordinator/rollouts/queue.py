@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 from evomesh.clock import now
 from evomesh.errors import Unavailable
 from evomesh.messaging.bus import NATS_ERRORS, replicas
-from evomesh.rollouts import STREAM, SUBJECTS, WAITING, Offer, queue_of
+from evomesh.protocol.rollouts import STREAM, SUBJECTS, WAITING, Offer, queue_of
 from evomesh.runtime.service import Service
 from rl_coordinator.tables import rollouts
 

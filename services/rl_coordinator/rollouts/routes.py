@@ -7,7 +7,7 @@ from fastapi import APIRouter
 
 from evomesh.storage.database import Database
 from evomesh.validation import validate
-from rl_coordinator.rollouts import outcomes
+from rl_coordinator.rollouts import outcomes, views
 from rl_coordinator.rollouts.desk import Desk
 
 
@@ -20,12 +20,12 @@ def router(database: Database, desk: Desk) -> APIRouter:
     ) -> Any:
         """The newest first."""
         given = {"run_id": run_id, "status": status or None, "limit": limit, "before": before}
-        return await database.run(partial(outcomes.listing, query=validate(outcomes.RolloutsQuery, given)))
+        return await database.run(partial(views.listing, query=validate(views.RolloutsQuery, given)))
 
     @routes.get("/rollouts/{rollout_id}")
     async def rollout(rollout_id: str) -> Any:
         """With its task, and every attempt with its spans."""
-        return await database.run(partial(outcomes.detail, rollout_id=rollout_id))
+        return await database.run(partial(views.detail, rollout_id=rollout_id))
 
     @routes.post("/rollouts/{rollout_id}/cancel")
     async def cancel(rollout_id: str) -> Any:

@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, insert, select
 
 from evomesh.batching import batched
-from evomesh.rollouts import LARGEST_SPAN, MOST_SPANS, Span, Tally
+from evomesh.protocol.rollouts import LARGEST_SPAN, MOST_SPANS, Span, Tally
 from rl_coordinator.tables import spans
 
 Packed = tuple[str, bytes]  # an id, and the rest as JSON

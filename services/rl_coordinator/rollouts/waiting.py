@@ -7,6 +7,7 @@ from sqlalchemy import select
 
 from evomesh.clock import now
 from evomesh.messaging.mailbox import Transaction
+from evomesh.protocol.runs import OPEN_STATES
 from rl_coordinator import attempts, runs
 from rl_coordinator.protocol import Attempt
 from rl_coordinator.tables import runs as table
@@ -15,7 +16,7 @@ from rl_coordinator.tables import runs as table
 def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
     """Returns whether a run has become free. We are `sure` once every runner has had time to be heard."""
     freed = False
-    active = table.c.status.in_(("pending", "running")), table.c.agents.is_not(None)
+    active = table.c.status.in_(OPEN_STATES), table.c.agents.is_not(None)
     for run in tx.sql.execute(select(table).where(*active)).all():
         awaited = " and ".join(agent for agent in run.agents if agent not in present) or None
         if awaited != run.awaited and (sure or not awaited or not run.worker):
@@ -27,7 +28,7 @@ def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
             runs.fail(
                 tx,
                 run,
-                f"No runner of {awaited} was there for {wait:g} s (runner_wait). Start one with `evomesh runner`.",
+                f"No runner of {awaited} was there for {wait:g} s (runner_wait). Start one with the command `runner`.",
             )
         elif run.worker and attempts.next_free(
             tx.sql, lambda _, agents: set(agents) <= set(present)

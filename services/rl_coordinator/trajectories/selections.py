@@ -15,7 +15,7 @@ from evomesh.batching import batched
 from evomesh.clock import now
 from evomesh.environments.base import Split
 from evomesh.errors import Unavailable
-from evomesh.publications import Part, Query, Select, Selection, Settlement
+from evomesh.protocol.publications import Part, Query, Select, Selection, Settlement
 from evomesh.storage.supabase import TRAJECTORIES
 from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import as_line, pack

@@ -14,9 +14,9 @@ from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid
-from evomesh.gate import fewest_tasks
+from evomesh.gate.sign_test import fewest_tasks
+from evomesh.protocol.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.recipe import WITHOUT_GRADIENTS, Recipe
-from evomesh.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
 from evomesh.text import storable

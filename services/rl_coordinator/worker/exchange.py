@@ -12,11 +12,11 @@ from pydantic_core import to_json
 
 from evomesh.batching import batched
 from evomesh.completions.forms import Answer
+from evomesh.concurrency import race
 from evomesh.environments.base import Fault
 from evomesh.environments.outsourced import Answering
 from evomesh.errors import Conflict
-from evomesh.rollouts import ROOM, Order, Outcome, Terms
-from evomesh.tasks import race
+from evomesh.protocol.rollouts import ROOM, Order, Outcome, Terms
 from rl_coordinator.protocol import AgentCall, Attempt, Collect, Enqueue, Relayed, SpansPage
 from rl_coordinator.worker.calls import relayed
 

@@ -8,7 +8,7 @@ from typing import get_args
 
 from evomesh.environments.base import Split
 from evomesh.metrics import Metrics
-from evomesh.runs import Batch
+from evomesh.protocol.runs import Batch
 
 _STEP_SECONDS = 1, 2.5, 5, 10, 30, 60, 180, 600, 1800
 

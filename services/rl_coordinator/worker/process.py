@@ -15,6 +15,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic import BaseModel
 
+from evomesh.concurrency import Job, in_thread, wait_at_most
 from evomesh.environments.catalog import Catalog, Offer
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR, WORKERS, worker_at
@@ -22,12 +23,12 @@ from evomesh.logs import about
 from evomesh.messaging.rpc import Responder, call
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
-from evomesh.tasks import Job, in_thread, wait_at_most
+from evomesh.text import shorten
 from evomesh.training import hardware
 from evomesh.training.base_models import TooBig, default_model
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.sampling import Diverged
-from evomesh.validation import Strict, shorten
+from evomesh.validation import Strict
 from rl_coordinator.protocol import (
     OFFERS,
     AgentCall,

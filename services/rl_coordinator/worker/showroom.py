@@ -9,10 +9,10 @@ from functools import partial
 from typing import NoReturn
 
 from evomesh.completions.forms import Answer, Refused
+from evomesh.concurrency import in_thread, wait_at_most
 from evomesh.errors import Conflict, Unavailable
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
-from evomesh.tasks import in_thread, wait_at_most
 from evomesh.training import hardware
 from evomesh.training.answering import answer_of, turn_for
 from evomesh.training.policy import Policy

@@ -1,18 +1,17 @@
 """`watch`, `champions` and `decisions`: the agents that the controller looks after."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from typing import Any
 
-from evomesh.cli.arguments import Commands, add_command, add_fields, count
+from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client
-from evomesh.cli.output import moment, percent, print_json, print_table, say
+from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
 from evomesh.errors import Invalid
 from evomesh.events.evolution import DECIDED
-from evomesh.recipe import Recipe
+from evomesh.recipe import Recipe, read_by_rl
 from evomesh.settings import Settings, command_name
 
-TRAINING_FLAGS = tuple(name for name in Recipe.model_fields if name not in DECIDED)
+TRAINING_FLAGS = tuple(name for name in Recipe.model_fields if name not in DECIDED and read_by_rl(name))
 
 
 def register(commands: Commands) -> None:
@@ -26,8 +25,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--rollback", action="store_true", help="go back to the champion before")
     parser.add_argument("--to-base", action="store_true", help="with --rollback: even if there is none")
 
-    parser = _for_an_agent(add_command(commands, "decisions", decisions), "default: all")
-    parser.add_argument("--limit", type=count, metavar="N", help="default: 50")
+    _for_an_agent(add_command(commands, "decisions", decisions), "default: all")
 
 
 def watch(arguments: Namespace, settings: Settings) -> None:
@@ -37,7 +35,9 @@ def watch(arguments: Namespace, settings: Settings) -> None:
     if arguments.environment is None:
         if own or arguments.stop:
             raise Invalid("Name the environment to watch.")
-        return _list(arguments, client.get("/agentgym/agents", base_model=arguments.base_model, limit=500))
+        return _list(arguments, client.get("/agentgym/agents", **given(arguments, ("base_model", "limit"))))
+    if own and arguments.stop:
+        raise Invalid("--stop takes no settings.")
     agent = given(arguments, ("environment", "base_model"))
     found = (
         client.post("/agentgym/agents/unwatch", agent)
@@ -58,12 +58,8 @@ def champions(arguments: Namespace, settings: Settings) -> None:
         raise Invalid("--to-base goes with --rollback.")
     if arguments.rollback:
         found = client.post("/agentgym/champions/rollback", agent | {"to_base": arguments.to_base})
-        return (
-            print_json(found)
-            if arguments.json
-            else print(f"The champion is now {found['champion'] or 'the base model'}.")
-        )
-    listing = client.get("/agentgym/champions", limit=500, **agent)
+        return print_result(arguments.json, found, f"The champion is now {found['champion'] or 'the base model'}.")
+    listing = client.get("/agentgym/champions", limit=arguments.limit, **agent)
     if arguments.json:
         return print_json(listing)
     for one in client.get("/agentgym/agents", limit=500, **agent)["agents"]:
@@ -87,13 +83,10 @@ def decisions(arguments: Namespace, settings: Settings) -> None:
     return print_table([("TIME (UTC)", "ENVIRONMENT", "ACTION", "REASON", "RUN", "WHY"), *rows])
 
 
-def given(arguments: Namespace, names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
-
-
 def _for_an_agent(parser: ArgumentParser, without: str) -> ArgumentParser:
     parser.add_argument("environment", nargs="?", help=without)
     parser.add_argument("--base-model", metavar="NAME", help="an agent is an environment and a base model")
+    parser.add_argument("--limit", type=count, metavar="N", help="of a list; default: 50")
     return parser
 
 

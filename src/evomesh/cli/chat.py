@@ -16,22 +16,22 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "chat", chat)
     parser.add_argument("run", help="a run's id, or an environment's name for its champion")
     parser.add_argument("message", nargs="?", help="without one, each line of standard input is a message")
-    parser.add_argument("--system", metavar="TEXT", help="a system message, after the run's own system_prompt")
+    parser.add_argument("--system-prompt", metavar="TEXT", help="a system message, after the run's own system_prompt")
     parser.add_argument("--temperature", type=float, default=0, metavar="N", help="default: 0")
-    parser.add_argument("--max-tokens", type=count, metavar="N", help="default: 512")
+    parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 512")
 
 
 def chat(arguments: Namespace, settings: Settings) -> None:
     """talk to a run's model, or to a champion"""
-    client, messages = Client(settings), [said("system", arguments.system)] if arguments.system else []
-    options = {"model": arguments.run, "temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    client, messages = Client(settings), [said("system", arguments.system_prompt)] if arguments.system_prompt else []
+    options = {"model": arguments.run, "temperature": arguments.temperature, "max_tokens": arguments.max_new_tokens}
     for line in [arguments.message] if arguments.message is not None else _lines():
         messages.append(said("user", line))
         response = client.post("/v1/chat/completions", options | {"messages": messages}, patient=True)
         messages.append(reply := response["choices"][0]["message"])
         print_json(response) if arguments.json else print_text(reply["content"])
         if response["choices"][0]["finish_reason"] == "length":
-            say("(The reply was cut off. See --max-tokens.)")
+            say("(The reply was cut off. See --max-new-tokens.)")
 
 
 def _lines() -> Iterator[str]:

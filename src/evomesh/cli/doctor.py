@@ -7,10 +7,10 @@ from functools import partial
 
 from evomesh.cli.arguments import Commands, add_command
 from evomesh.cli.output import print_json, print_table
+from evomesh.concurrency import in_thread
 from evomesh.doctor.finding import Finding, sentence
 from evomesh.secrecy import redactor_for
 from evomesh.settings import Settings
-from evomesh.tasks import in_thread
 
 _PATIENCE_SECONDS = 90
 

@@ -1,7 +1,7 @@
 """`envs` and `envs check`: which environments there are, and whether one keeps its contract."""
 
 import json
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from sys import stderr
@@ -15,14 +15,17 @@ from evomesh.environments.base import Message
 from evomesh.environments.catalog import Catalog
 from evomesh.environments.check import Report, check
 from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import EvomeshError, Invalid, Unavailable
+from evomesh.errors import Invalid, NotFound, Unavailable
 from evomesh.settings import Settings
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "envs", list_environments)
-    parser = add_command(parser.add_subparsers(metavar="COMMAND"), "check", check_environment)
+    parser = add_command(parser.add_subparsers(metavar="COMMAND"), "check", check_environment, json=False)
+    parser.add_argument(
+        "--json", action="store_true", default=SUPPRESS, help="print the result as JSON"
+    )  # or before it
     parser.add_argument("name", help="an environment of this machine's settings, or uploaded tasks")
     parser.add_argument("--env-timeout", type=count, default=30, metavar="SECONDS", help="default: 30")
 
@@ -48,8 +51,8 @@ def check_environment(arguments: Namespace, settings: Settings) -> int:
         raise Invalid("--env-timeout: must be 1 to 86400 seconds")
     catalog, uploaded = Catalog(settings), None
     if arguments.name not in (entry.name for entry in catalog.offer().environments):
-        with suppress(EvomeshError):  # then the check says that there is none
-            stored = Client(settings).download(f"/agentgym/tasks/{quote(arguments.name, safe='')}")
+        with suppress(NotFound, Unavailable):  # then the check says that there is none
+            stored = Client(settings).download(f"/internal/tasks/{quote(arguments.name, safe='')}")
             uploaded = TaskSet.unpack(b"".join(stored))
     with redirect_stdout(stderr):  # a plug-in may print
         report = check(arguments.name, partial(catalog.load, arguments.name, uploaded), arguments.env_timeout)

@@ -16,13 +16,14 @@ from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.output import moment, print_json, print_table, printable, say
 from evomesh.clock import now
+from evomesh.concurrency import Job, race
 from evomesh.errors import Invalid
 from evomesh.events.topics import TOPICS, any_version, find_topic
 from evomesh.events.wire import unwrap
 from evomesh.messaging.bus import Bus, connect, disconnect
 from evomesh.settings import Settings, expand
-from evomesh.tasks import Job, race
-from evomesh.validation import parse_json, shorten
+from evomesh.text import shorten
+from evomesh.validation import parse_json
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 
@@ -42,7 +43,7 @@ def register(commands: Commands) -> None:
     add_command(actions, "rejected", rejected).add_argument("--limit", type=count, metavar="N", help="default: 50")
 
     parser = add_command(actions, "replay", replay)
-    parser.add_argument("id", help="as `evomesh events rejected` lists it")
+    parser.add_argument("id", help="as `events rejected` lists it")
     parser.add_argument("--payload", help=f"a mended payload: {_PAYLOAD_HELP}")
     parser.add_argument("--subject", help="a mended subject")
 

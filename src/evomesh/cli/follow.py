@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from evomesh.cli.client import Client
 from evomesh.cli.output import percent, print_table, printable, say
 from evomesh.errors import Unavailable
-from evomesh.runs import FINAL_STATES
+from evomesh.protocol.runs import FINAL_STATES
 
 Status = dict[str, Any]
 

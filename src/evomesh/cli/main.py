@@ -21,7 +21,7 @@ from evomesh.cli import (
 from evomesh.cli.output import say
 from evomesh.errors import EvomeshError, Invalid
 from evomesh.settings import command_name, load_settings
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 _MODULES = processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, upkeep
 

@@ -21,6 +21,10 @@ def print_json(document: object) -> None:
     print(json.dumps(document), flush=True)
 
 
+def print_result(as_json: bool, document: object, line: str) -> None:
+    print_json(document) if as_json else print(line)
+
+
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Aligned, and never wrapped or cut, so that an id or a URL can be copied."""
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]

@@ -21,7 +21,7 @@ from evomesh.environments.task_files.scorers import NO_SCORER
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid, located
 from evomesh.names import Name
-from evomesh.rollouts import AgentSpec
+from evomesh.protocol.rollouts import AgentSpec
 from evomesh.sdk.commands import Command
 from evomesh.sdk.functions import Function
 from evomesh.text import storable
@@ -29,6 +29,7 @@ from evomesh.validation import Strict, validate
 
 CONCURRENCY = 32
 _FLAGS = ("resources", "reward_weights", "attempts")
+_DECLARED = (*_FLAGS, "max_new_tokens", "retry_on")
 
 
 class _Names(Strict):
@@ -54,8 +55,8 @@ class OwnAgent:
             declared = dict(self.play.declared) if isinstance(self.play, Function) else {}
             declared |= {key: value for key in _FLAGS if (value := getattr(arguments, key, None)) is not None}
             own_name, own_scorer, tasks = (declared.pop(key, None) for key in ("name", "scorer", "tasks"))
-            for key in declared.keys() - AgentSpec.model_fields.keys():
-                near = get_close_matches(key, ["name", "scorer", "tasks", *AgentSpec.model_fields], n=1, cutoff=0)
+            for key in declared.keys() - _DECLARED:
+                near = get_close_matches(key, ["name", "scorer", "tasks", *_DECLARED], n=1, cutoff=0)
                 raise Invalid(f"@agent has no setting `{key}`. The nearest is `{near[0]}`.")
             with located("The agent's settings"):
                 names = validate(_Names, {"name": name or own_name, "scorer": arguments.scorer or own_scorer})
@@ -73,7 +74,7 @@ class OwnAgent:
 
     def register(self, client: Client) -> None:
         self._tell(
-            client.upload(f"/agentgym/runners/{self.name}", io.BytesIO(to_json(self._tasks)), method="PUT")["sizes"]
+            client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self._tasks)), method="PUT")["sizes"]
         )
 
     def _tell(self, sizes: dict[Any, int]) -> None:

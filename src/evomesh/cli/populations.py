@@ -6,15 +6,15 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from evomesh.cli.agents import TRAINING_FLAGS, given
-from evomesh.cli.arguments import Commands, add_command, add_fields
+from evomesh.cli.agents import TRAINING_FLAGS
+from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, publication_rows, succeeded
-from evomesh.cli.output import percent, print_json, print_table, say
-from evomesh.errors import Unavailable
+from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
+from evomesh.errors import Invalid, Unavailable
 from evomesh.events.evolution import EvolutionRequested
+from evomesh.protocol.runs import FINAL_STATES
 from evomesh.recipe import Recipe
-from evomesh.runs import FINAL_STATES
 from evomesh.settings import Settings, command_name
 
 _OWN = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
@@ -23,7 +23,8 @@ _SHARED = tuple(name for name in TRAINING_FLAGS if name not in (*_OWN, "steps"))
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "evolve", evolve)
-    parser.add_argument("environment", help="one that `envs` lists")
+    parser.add_argument("environment", nargs="?", help="one that `envs` lists; without one, the populations are listed")
+    parser.add_argument("--limit", type=count, metavar="N", help="of that list; default: 50")
     parser.add_argument("--detach", action="store_true", help="print the population's id, and don't wait")
     add_fields(parser, EvolutionRequested, _OWN)
     add_fields(
@@ -35,12 +36,30 @@ def evolve(arguments: Namespace, settings: Settings) -> int:
     """train a population whose settings evolve, then test and publish its winner"""
     client = Client(settings)
     request = given(arguments, ("environment", *_OWN)) | {"training": given(arguments, _SHARED)}
+    if arguments.environment is None:
+        if given(arguments, (*_OWN, *_SHARED)) or arguments.detach:
+            raise Invalid("Name the environment to evolve in.")
+        _list(client.get("/agentgym/populations", limit=arguments.limit), as_json=arguments.json)
+        return 0
     accepted = client.post("/agentgym/populations", request)
     if arguments.detach:
-        print_json(accepted) if arguments.json else print(accepted["population_id"])
+        print_result(arguments.json, accepted, accepted["population_id"])
         return 0
     say(f"Population {accepted['population_id']} is accepted.")
     return show(client, accepted["population_id"], wait=True, as_json=arguments.json)
+
+
+def _list(listing: dict[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        return print_json(listing)
+    if not listing["populations"]:
+        return say(f"There is no population yet. Try `{command_name()} evolve fetch`.")
+    names = "population_id", "status", "environment", "generation"
+    rows = (
+        [*(one[name] for name in names), percent(one["best_fitness"]), moment(one["created_at"])]
+        for one in listing["populations"]
+    )
+    return print_table([("POPULATION", "STATUS", "ENVIRONMENT", "GENERATION", "BEST", "CREATED (UTC)"), *rows])
 
 
 def path_of(population_id: str) -> str:

@@ -18,19 +18,18 @@ from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import TrainRequested
 from evomesh.local.mesh import LocalMesh, command_for
 from evomesh.messaging.bus import without_secrets
+from evomesh.protocol.runs import OPEN_STATES
 from evomesh.settings import PORTS, Settings
 from evomesh.validation import validate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_NOT_IN_A_DEMO = ("patience", "publish")
 
 
 def register(commands: Commands) -> None:
     demo_parser = add_command(commands, "demo", demo)
-    add_request(demo_parser, [flag for flag in TRAIN_FLAGS if flag not in _NOT_IN_A_DEMO])
+    add_request(demo_parser, [flag for flag in TRAIN_FLAGS if flag != "publish"])
     demo_parser.add_argument(
-        "--patience",
-        dest="patience_seconds",
+        "--health-timeout",
         type=count,
         default=120,
         metavar="SECONDS",
@@ -78,13 +77,13 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
     with (
-        mesh.running(log_to_files=True, patience=arguments.patience_seconds),
+        mesh.running(log_to_files=True, patience=arguments.health_timeout),
         wanted.provided_for(client),
     ):
         say(f"Sending {request.subject} for run {run_id}.")
         client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})
         try:
-            _await_acceptance(client, mesh, run_id, arguments.patience_seconds)
+            _await_acceptance(client, mesh, run_id, arguments.health_timeout)
             _name_runs_ahead(client, mesh, run_id)
             status = follow(client, run_id, mesh.watch)
         except (KeyboardInterrupt, EvomeshError):
@@ -120,7 +119,7 @@ def _await_acceptance(client: Client, mesh: LocalMesh, run_id: str, patience: fl
 def _name_runs_ahead(client: Client, mesh: LocalMesh, run_id: str) -> None:
     """An earlier mesh may have left runs in this home, and the one worker takes the oldest first."""
     with suppress(Unavailable):
-        listings = (client.get("/agentgym/train/jobs", status=state, limit=1000) for state in ("pending", "running"))
+        listings = (client.get("/agentgym/train/jobs", status=state, limit=1000) for state in OPEN_STATES)
         unfinished = {run["run_id"]: run for listing in listings for run in listing["jobs"]}
         unfinished.pop(run_id, None)
         if unfinished:

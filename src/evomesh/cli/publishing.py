@@ -15,7 +15,7 @@ from uuid import uuid4
 from evomesh.cli.arguments import Commands, add_command
 from evomesh.cli.client import Client
 from evomesh.cli.follow import publication_rows
-from evomesh.cli.output import print_json, print_table, say
+from evomesh.cli.output import print_json, print_result, print_table, say
 from evomesh.environments.base import Split
 from evomesh.errors import EvomeshError, Invalid, Unavailable
 from evomesh.events.payloads import PublishRequested
@@ -34,7 +34,7 @@ def register(commands: Commands) -> None:
 
     parser = add_command(commands, "import", import_file)
     parser.add_argument("file", help="JSON lines or JSON, gzipped or not, or Parquet; - for standard input")
-    parser.add_argument("--run", dest="run_id", metavar="ID", help="the run id of rows that have none")
+    parser.add_argument("--run-id", metavar="ID", help="the run id of rows that have none")
     parser.add_argument("--environment", metavar="NAME", help="the environment of rows that have none")
     parser.add_argument("--split", choices=get_args(Split), help="the split of rows that have none; default: train")
     parser.add_argument("--dry-run", action="store_true", help="print the rows as read; needs no mesh")
@@ -43,7 +43,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--output", "-o", default="-", metavar="FILE", help="default: standard output")
     parser.add_argument("--form", choices=get_args(Form), help="whole rows (the default), or for TRL's trainers")
     parser.add_argument("--format", choices=get_args(Format), help="default: by the file's ending, else jsonl")
-    parser.add_argument("--run", dest="run_id", metavar="ID")
+    parser.add_argument("--run-id", metavar="ID")
     parser.add_argument("--split", choices=get_args(Split), help="default: all for rows, and train for sft and dpo")
     parser.add_argument("--min-reward", type=float, metavar="N")
     parser.add_argument("--max-reward", type=float, metavar="N")
@@ -79,9 +79,8 @@ def import_file(arguments: Namespace, settings: Settings) -> None:
             sys.stdout.buffer.writelines(encode(rows_in("rows", read_trajectories(file, labels)), "rows", "jsonl"))
             return None
         counts = Client(settings).upload("/agentgym/trajectories/import", file, **labels.model_dump())
-    if arguments.json:
-        return print_json(counts)
-    return print("Of {rows:,} rows, {added:,} are new and {known:,} were there already.".format(**counts))
+    line = "Of {rows:,} rows, {added:,} are new and {known:,} were there already.".format(**counts)
+    return print_result(arguments.json, counts, line)
 
 
 def export(arguments: Namespace, settings: Settings) -> None:

@@ -19,10 +19,10 @@ from evomesh.cli.output import moment, print_json, print_table, say
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.task_files import add_flags
 from evomesh.errors import Invalid, Unavailable
-from evomesh.rollouts import RolloutState
+from evomesh.protocol.rollouts import RolloutState
 from evomesh.sdk.runner import Runner
 from evomesh.settings import Settings, command_name
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 
 def register(commands: Commands) -> None:
@@ -81,6 +81,8 @@ def rollouts(arguments: Namespace, settings: Settings) -> None:
     """list the rollouts of outside agents, the newest first"""
     client = Client(settings)
     if arguments.id:
+        if arguments.run or arguments.status or arguments.limit:
+            raise Invalid("--id names one rollout, and goes alone.")
         return print_json(client.get(f"/agentgym/rollouts/{quote(arguments.id, safe='')}"))
     if arguments.run:
         client.status(arguments.run)  # a mistyped one is an error, and not an empty list

@@ -3,16 +3,16 @@
 import shlex
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any, get_args
+from typing import get_args
 
 from evomesh.cli import populations
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import Status, follow, print_summary, succeeded
-from evomesh.cli.output import moment, percent, print_json, print_table, say
+from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
 from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, Request, add_request
 from evomesh.errors import Invalid, NotFound, Unavailable
-from evomesh.runs import RunState
+from evomesh.protocol.runs import RunState
 from evomesh.settings import Settings, command_name
 
 
@@ -61,7 +61,7 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
         for warning in accepted["warnings"]:
             say(f"Warning: {warning}")
         if arguments.detach:
-            _print(arguments, accepted, accepted["run_id"])
+            print_result(arguments.json, accepted, accepted["run_id"])
             return 0
         say(f"Run {accepted['run_id']} is accepted.")
         status = _follow(
@@ -96,10 +96,10 @@ def cancel(arguments: Namespace, settings: Settings) -> None:
     """cancel a run that is waiting or training, or a population with all its members"""
     client, name = Client(settings), arguments.run
     if _is_population(client, name):
-        return _print(
-            arguments, client.post(f"{populations.path_of(name)}/cancel", {}), f"Population {name} is cancelled."
+        return print_result(
+            arguments.json, client.post(f"{populations.path_of(name)}/cancel", {}), f"Population {name} is cancelled."
         )
-    return _print(arguments, client.cancel(name), f"Run {name} is cancelled.")
+    return print_result(arguments.json, client.cancel(name), f"Run {name} is cancelled.")
 
 
 def _is_population(client: Client, name: str) -> bool:
@@ -125,10 +125,6 @@ def _follow(client: Client, run_id: str, runner: list[str] | None = None) -> Sta
 def _sum_up(arguments: Namespace, status: Status) -> int:
     (print_json if arguments.json else print_summary)(status)
     return 0 if succeeded(status) else 1
-
-
-def _print(arguments: Namespace, document: Any, line: str) -> None:
-    print_json(document) if arguments.json else print(line)
 
 
 def _cells(run: Status) -> list[object]:

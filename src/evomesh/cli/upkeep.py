@@ -8,27 +8,35 @@ from evomesh.cli.output import print_json, say
 from evomesh.settings import Settings
 
 _DAYS = 30
+_SPARED = {
+    "controller": "a champion's, or the controller's",
+    "unpublished": "not yet published",
+    "named_dataset": "in a named dataset",
+    "imitated": "being imitated",
+    "unlisted": "not yet listed",
+    "unrecorded": "not yet in Supabase",
+}
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "gc", collect)
-    about = f"only runs that ended so long ago; default: {_DAYS}, or 0 with --budget"
-    parser.add_argument("--older-than", type=float, metavar="DAYS", help=about)
-    parser.add_argument("--budget", type=float, metavar="GB", help="stop once the artifacts take no more")
+    about = f"only runs that ended so long ago; default: {_DAYS}, or 0 with --budget-gb"
+    parser.add_argument("--older-than-days", type=float, metavar="DAYS", help=about)
+    parser.add_argument("--budget-gb", type=float, metavar="GB", help="stop once the artifacts take no more")
     parser.add_argument("--dry-run", action="store_true", help="only say what would go")
 
 
 def collect(arguments: Namespace, settings: Settings) -> None:
     """delete old runs' checkpoints and trajectories; never a champion's, nor what is published"""
-    days = _DAYS * (arguments.budget is None) if arguments.older_than is None else arguments.older_than
-    request = {"older_than_days": days, "budget_gb": arguments.budget, "dry_run": arguments.dry_run}
+    days = _DAYS * (arguments.budget_gb is None) if arguments.older_than_days is None else arguments.older_than_days
+    request = {"older_than_days": days, "budget_gb": arguments.budget_gb, "dry_run": arguments.dry_run}
     report = Client(settings).post("/agentgym/gc", request, patient=True)
     if arguments.json:
         return print_json(report)
     for run_id in report["runs"]:
         print(run_id)
     for why, count in report["spared"].items():
-        say(f"Spared, as {why}: {count}.")
+        say(f"Spared, as {_SPARED[why]}: {count}.")
     freed, left = (f"{report[key] / 1e6:,.1f} MB" for key in ("bytes_freed", "bytes_left"))
     return say(
         f"{'Would free' if arguments.dry_run else 'Freed'} {freed}, leaving {left}. Runs: {len(report['runs'])}."

@@ -11,10 +11,9 @@ from evomesh.completions.forms import CONTEXT_FULL, Answer, Question, Refused
 from evomesh.completions.responses import on_the_wire
 from evomesh.errors import Invalid
 from evomesh.hosts import is_local_url
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import read_messages, text_of
 from evomesh.trajectories.reasoning import opening_reasoning
-from evomesh.validation import shorten
 
 _TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.25, 60.0
 _TIMEOUT = httpx2.Timeout(600, connect=15)

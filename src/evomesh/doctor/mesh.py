@@ -65,7 +65,7 @@ def api_token(settings: Settings) -> Finding:
 def processes(settings: Settings) -> Finding:
     client = Client(settings)
     try:
-        mesh: dict[str, Any] = client.get("/dashboard/data/mesh")
+        mesh: dict[str, Any] = client.get("/internal/dashboard/mesh")
     except Unavailable:
         cure = f"Start a mesh with `{command_name()} up`, or point EVOMESH_URL at yours."
         return Finding("warning", f"No coordinator answers at {without_secrets(client.url)}.", cure)

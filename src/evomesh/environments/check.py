@@ -12,8 +12,8 @@ from evomesh.environments.course import Course
 from evomesh.environments.referee import Transcript
 from evomesh.errors import EvomeshError
 from evomesh.recipe import Recipe
+from evomesh.text import shorten
 from evomesh.trajectories.record import digest
-from evomesh.validation import shorten
 
 _TASKS = 4
 _COUNTED = 10_000

@@ -17,7 +17,7 @@ from evomesh.environments.stage import Stage
 from evomesh.environments.steward import Steward
 from evomesh.errors import EvomeshError, Invalid, Unavailable
 from evomesh.recipe import Recipe
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,9 @@ from evomesh.environments.pool import MOST_TASKS, Pool
 from evomesh.environments.schemas import lean
 from evomesh.errors import Invalid
 from evomesh.names import Name
+from evomesh.text import shorten
 from evomesh.trajectories.record import digest
-from evomesh.validation import shorten, validate
+from evomesh.validation import validate
 
 
 class _Declared(BaseModel):
@@ -46,7 +47,7 @@ class Hosted(Gym):
         return HostedEpisode(self._kind(), self._toolbox, deepcopy(self._tasks[task.id]))
 
     def solution(self, task: Task) -> Sequence[Action] | None:
-        actions: Sequence[Action] | None = _plain("solution", self._sample.solution(deepcopy(self._tasks[task.id])))
+        actions: Sequence[Action] | None = _not_async("solution", self._sample.solution(deepcopy(self._tasks[task.id])))
         return actions
 
     def _listed(self, given: Any) -> Iterator[tuple[str, str, Split | None]]:
@@ -58,7 +59,7 @@ class Hosted(Gym):
 
 def each_task(given: Any) -> Iterator[tuple[Any, Split | None]]:
     """Of what a user's `tasks` gave."""
-    if isinstance(_plain("tasks", given), str) or not hasattr(given, "__iter__"):
+    if isinstance(_not_async("tasks", given), str) or not hasattr(given, "__iter__"):
         raise Invalid(f"`tasks` must return or yield the tasks, not {type(given).__name__}.")
     if isinstance(given, Mapping) and (strange := [key for key in given if key not in get_args(Split)]):
         raise Invalid(f"`tasks` returned a mapping with the key {strange[0]!r}. Use train, test and validation.")
@@ -76,6 +77,8 @@ class Toolbox:
     def __init__(self, kind: type[Environment]) -> None:
         names = dict.fromkeys(name for parent in reversed(kind.__mro__) for name in vars(parent))
         methods = {name: getattr(kind, name) for name in names if getattr(getattr(kind, name, 0), TOOL_MARK, False)}
+        for name in methods.keys() & vars(Environment).keys():
+            raise Invalid(f"A tool can't be named `{name}`, which evomesh calls itself. Rename it.")
         bound = {name for name in methods if inspect.isfunction(inspect.getattr_static(kind, name))}  # they take self
         self.arguments = {name: _arguments(method, name in bound) for name, method in methods.items()}
         self.tools = [
@@ -128,7 +131,7 @@ def _arguments(method: Callable[..., Any], bound: bool) -> type[BaseModel]:
     return create_model(method.__name__, __config__=config, **fields)
 
 
-def _plain(method: str, result: Any) -> Any:
+def _not_async(method: str, result: Any) -> Any:
     if inspect.iscoroutine(result):
         result.close()
         raise Invalid(f"`{method}` must be a plain method, and not async.")

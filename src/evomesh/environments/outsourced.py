@@ -10,7 +10,7 @@ from evomesh.environments.task_files.cells import as_answer
 from evomesh.environments.task_files.scorers import Scorer, scored
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid
-from evomesh.rollouts import AgentSpec, Outcome, Terms
+from evomesh.protocol.rollouts import AgentSpec, Outcome, Terms
 
 Answering = Callable[[int, Question], Awaitable[Answer]]  # the number is that of the attempt which asks
 

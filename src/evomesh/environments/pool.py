@@ -1,20 +1,22 @@
 """Splitting a finite list of tasks by content. A task keeps its split when others come or go."""
 
 import hashlib
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from random import Random
 from typing import Generic, TypeVar, get_args
 
 from evomesh.environments.base import Split
 from evomesh.errors import Invalid
+from evomesh.text import shorten
 
 T = TypeVar("T", bound=Hashable)
 
 MOST_TASKS = 1_000_000
-_BEGINNINGS: Mapping[Split, tuple[str, ...]] = {
-    "train": ("train",),
-    "validation": ("val", "dev"),
-    "test": ("test", "eval", "hold", "held"),
+_NAMES: Mapping[Split, str] = {
+    "train": "train(ing)?",
+    "validation": "val(id(at(e|ion))?)?|dev(elopment)?",
+    "test": "test(ing)?|eval(uation)?|h[oe]ld(out)?",
 }
 _TEST_BELOW, _VALIDATION_BELOW = 0.2, 0.3
 _MOST_GUARDED_FIRST: tuple[Split, ...] = ("test", "validation", "train")
@@ -59,7 +61,18 @@ class Pool(Generic[T]):
 
 
 def split_named(name: str) -> Split | None:
-    return next((split for split, words in _BEGINNINGS.items() if name.lower().startswith(words)), None)
+    """By its first word, as in `test_hard`."""
+    word = re.split("[^a-z]", name.strip().lower())[0]
+    return next((split for split, names in _NAMES.items() if re.fullmatch(f"({names})(set)?", word)), None)
+
+
+def marked_split(mark: str | None) -> Split | None:
+    """A slip must not put a held-out task into training."""
+    if mark and not split_named(mark):
+        raise Invalid(
+            f"the split {shorten(mark, 40)!r} is not train, validation or test. Mend it, or rename the column."
+        )
+    return split_named(mark or "")
 
 
 def _fill(places: dict[Split, list[float]], owned: set[Split]) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
@@ -28,10 +27,9 @@ from evomesh.environments.base import (
 from evomesh.environments.blame import blame
 from evomesh.environments.stage import Overdue, Stage
 from evomesh.errors import Invalid
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import SYSTEM_ROLES, for_template, read_messages, text_of
 from evomesh.trajectories.record import Branch, replies_in
-from evomesh.validation import shorten
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +181,7 @@ class Referee:
         reward = feedback.reward
         parts = reward if isinstance(reward, Mapping) else {SUCCESS: reward}
         for part, given in parts.items():
-            if not hasattr(given, "__float__") or not abs(value := float(given)) < 1e100 or math.isnan(value):
+            if not hasattr(given, "__float__") or not abs(value := float(given)) < 1e100:
                 raise Fault(f"a reward must be a finite number, not {shorten(repr(given), 80)}")
             if part in self._weights:
                 transcript.turn_rewards[turn] += self._weights[part] * value

@@ -11,7 +11,7 @@ from evomesh.environments.blame import blame
 from evomesh.environments.outsourced import Outsourced, Runners
 from evomesh.environments.referee import Referee, Transcript
 from evomesh.environments.stage import Overdue
-from evomesh.rollouts import Outcome, Result, Reward, Terms
+from evomesh.protocol.rollouts import Outcome, Result, Reward, Terms
 from evomesh.trajectories.threads import threads
 
 _LIMITS: dict[str | None, Ending] = {HORIZON: "horizon", CONTEXT_FULL: "context_full"}

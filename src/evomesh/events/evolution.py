@@ -7,8 +7,8 @@ from pydantic import Field, StringConstraints, model_validator
 from evomesh.clock import Time
 from evomesh.errors import Invalid
 from evomesh.events.fields import Payload, Report
+from evomesh.events.genes import DEFAULT_RANGES, WEIGHT, WHOLE, express, ranges_for
 from evomesh.events.payloads import Gate
-from evomesh.genes import DEFAULT_RANGES, WEIGHT, WHOLE, express, ranges_for
 from evomesh.names import EnvironmentName, ModelName, PopulationId
 from evomesh.recipe import RL, Recipe
 from evomesh.validation import validate

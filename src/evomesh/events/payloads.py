@@ -103,8 +103,8 @@ class TrainCompleted(Report):
     mean_reward: float | None = Field(default=None, description="On held-out tasks, after training.")
     trajectory_ids: list[str] | None = Field(default=None, description="Empty when there are more than 1,000.")
     trajectory_count: int | None = None
-    trajectories_key: ArtifactKey | None = Field(default=None, description="The list of the trajectories' files.")
-    model_key: ArtifactKey | None = Field(default=None, description="The folder of the trained weights.")
+    trajectories_key: ArtifactKey | None = Field(default=None, description="Opaque: what it points to is internal.")
+    model_key: ArtifactKey | None = Field(default=None, description="Opaque, too.")
     epoch: int | None = Field(default=None, description="The steps taken.")
     generation: int | None = None
     timestamp: Time | None = None

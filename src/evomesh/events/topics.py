@@ -9,7 +9,7 @@ from typing import Literal
 from evomesh.errors import Invalid
 from evomesh.events import evolution, payloads
 from evomesh.events.fields import Payload
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 ServiceName = Literal["evo-controller", "rl-coordinator", "hf-publisher"]
 CONTROLLER: ServiceName = "evo-controller"

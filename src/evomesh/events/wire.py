@@ -12,7 +12,8 @@ from evomesh.clock import Time, now
 from evomesh.errors import Invalid
 from evomesh.events.fields import Label, Observation, Payload
 from evomesh.events.topics import TOPICS, find_topic
-from evomesh.validation import Strict, parse_json, shorten, validate
+from evomesh.text import shorten
+from evomesh.validation import Strict, parse_json, validate
 
 # The broker's limit is 1 MiB, and a client whose headers take a message over it is disconnected.
 MAX_BODY_BYTES = 900 * 1024

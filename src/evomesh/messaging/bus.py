@@ -11,11 +11,11 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from evomesh.concurrency import Job, race
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.wire import MAX_BODY_BYTES
 from evomesh.messaging.credentials import connect_options
 from evomesh.settings import Settings
-from evomesh.tasks import Job, race
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from nats.js import JetStreamContext
 from sqlalchemy import Connection, insert, select, update
 
 from evomesh.clock import now
+from evomesh.concurrency import Job
 from evomesh.errors import Unavailable
 from evomesh.messaging.bus import NATS_ERRORS
 from evomesh.messaging.mailbox import Delivery, Handler, Mailbox, Outcome, patiently
@@ -21,7 +22,6 @@ from evomesh.messaging.pull import Puller
 from evomesh.messaging.relay import ID_HEADER, Relay
 from evomesh.messaging.streams import Route, consumer_name, ensure_consumers, ensure_streams
 from evomesh.metrics import Metrics
-from evomesh.tasks import Job
 
 _WATCH_SECONDS = 3
 _LATENCIES = 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600

@@ -24,7 +24,8 @@ from evomesh.logs import about
 from evomesh.messaging.streams import RETENTION
 from evomesh.messaging.tables import MailboxTables
 from evomesh.storage.database import Database, is_outage
-from evomesh.validation import shorten, validate
+from evomesh.text import shorten
+from evomesh.validation import validate
 
 log = logging.getLogger(__name__)
 

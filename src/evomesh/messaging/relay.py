@@ -12,12 +12,12 @@ from nats.aio.client import Client
 from nats.js.errors import APIError
 from sqlalchemy import Connection, Row, func, or_, select, update
 
+from evomesh.concurrency import wait_at_most
 from evomesh.events.topics import TOPICS
 from evomesh.messaging.bus import largest_body
 from evomesh.messaging.mailbox import Mailbox, patiently
 from evomesh.messaging.streams import Route
 from evomesh.metrics import Metrics
-from evomesh.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from evomesh.completions.forms import Refusal
 from evomesh.completions.responses import error_body
 from evomesh.errors import Invalid
 from evomesh.hosts import is_loopback
-from evomesh.rollouts import endpoint_path
+from evomesh.protocol.rollouts import endpoint_path
 from evomesh.settings import Settings
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 STATIC = "/dashboard/static"  # with the page at `/`, the same for everyone
 

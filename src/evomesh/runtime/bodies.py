@@ -1,9 +1,9 @@
 """Reading a request's body whatever its content type, since `curl -d` sends the wrong one."""
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Request
+from fastapi import Depends, Request
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
@@ -58,3 +58,6 @@ async def json_object(request: Request) -> dict[str, Any]:
     if not isinstance(document, dict | None):
         raise Invalid("The body must be a JSON object.")
     return document or {}
+
+
+Body = Annotated[dict[str, Any], Depends(json_object)]

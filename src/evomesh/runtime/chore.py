@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
+from evomesh.concurrency import wait_at_most
 from evomesh.errors import Unavailable
-from evomesh.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 

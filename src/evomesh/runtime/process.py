@@ -19,6 +19,7 @@ from nats.aio.client import Client
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from evomesh import __version__
+from evomesh.concurrency import Job, race
 from evomesh.errors import EvomeshError
 from evomesh.logs import start_logging
 from evomesh.messaging.bus import Bus
@@ -28,7 +29,6 @@ from evomesh.runtime.access import Guard, refuse_open_door
 from evomesh.runtime.ports import listen
 from evomesh.secrecy import redactor_for
 from evomesh.settings import PORTS, Role, Settings, load_settings
-from evomesh.tasks import Job, race
 from evomesh.text import storable
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from nats.aio.client import Client
 from sqlalchemy import func, select
 
 from evomesh.clock import now
+from evomesh.concurrency import Job, wait_at_most
 from evomesh.errors import Unavailable
 from evomesh.events.topics import ServiceName
 from evomesh.messaging.bus import replicas
@@ -24,7 +25,6 @@ from evomesh.metrics import age
 from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
-from evomesh.tasks import Job, wait_at_most
 from evomesh.validation import Strict
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import IO, Any
 
 from evomesh.errors import Invalid
-from evomesh.rollouts import ROOM
+from evomesh.protocol.rollouts import ROOM
 from evomesh.sdk.interface import Context
 from evomesh.sdk.results import Printed
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 _KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
 _KEYS_TO_THE_MESH = ("EVOMESH_API_TOKEN", "NATS_URL", "NATS_TOKEN", "NATS_PASSWORD", "NATS_CREDS", "NATS_KEY")

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from evomesh.concurrency import in_thread
 from evomesh.environments.blame import blame
 from evomesh.errors import Invalid
 from evomesh.sdk.interface import AGENT_MARK, Context
-from evomesh.tasks import in_thread
 
 
 class Function:

@@ -45,7 +45,7 @@ class _Recorder(Protocol):
 
 
 class Context:
-    """One attempt at one task. Its methods may be called from any thread."""
+    """One attempt at one task. Only the runner makes one. Its methods may be called from any thread."""
 
     def __init__(
         self,

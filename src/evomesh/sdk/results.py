@@ -9,9 +9,9 @@ from pydantic_core import to_json
 
 from evomesh.environments.base import SUCCESS
 from evomesh.errors import Invalid
-from evomesh.rollouts import LARGEST_SPAN, MOST_SPANS, ROOM, Result, Returned, Reward, Span
-from evomesh.text import storable
-from evomesh.validation import shorten, validate
+from evomesh.protocol.rollouts import LARGEST_SPAN, MOST_SPANS, ROOM, Result, Returned, Reward, Span
+from evomesh.text import shorten, storable
+from evomesh.validation import validate
 
 _MOST_TURNS = 1000
 

@@ -17,13 +17,14 @@ from nats.js.errors import NotFoundError
 from pydantic import BaseModel, ValidationError
 
 from evomesh.batching import batched
+from evomesh.concurrency import Job, race
 from evomesh.environments.blame import blame
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR
 from evomesh.messaging.bus import NATS_ERRORS, Bus
 from evomesh.messaging.pull import Puller
 from evomesh.messaging.rpc import call
-from evomesh.rollouts import (
+from evomesh.protocol.rollouts import (
     MOST_SPANS,
     ROOM,
     STREAM,
@@ -42,10 +43,8 @@ from evomesh.sdk.interface import Context
 from evomesh.sdk.results import Takings
 from evomesh.secrecy import redactor_for
 from evomesh.settings import Settings
-from evomesh.tasks import Job, race
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.record import digest
-from evomesh.validation import shorten
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +83,6 @@ class Runner:
         self._tasks: set[asyncio.Task[None]] = set()
         self._resources: dict[str, dict[str, Any]] = {}
         self._logged: set[str] = set()
-        self.ended = 0
 
     async def serve(self, stopping: asyncio.Event, drain: float) -> None:
         """Once `stopping` is set it takes no more, and hands back what has not ended after `drain` seconds."""
@@ -183,7 +181,6 @@ class Runner:
         finally:
             playing.cancel()
             del self._held[offer.id, number]
-            self.ended += 1
             self._vacate(1)
         if takings.dropped:
             self._log_once(f"Spans were left out. An attempt may have {MOST_SPANS:,}, of 64 KiB each.")

@@ -10,8 +10,7 @@ from pydantic_core import to_jsonable_python
 from evomesh.batching import batched
 from evomesh.errors import Invalid, Unavailable
 from evomesh.settings import Settings
-from evomesh.text import storable
-from evomesh.validation import shorten
+from evomesh.text import shorten, storable
 
 log = logging.getLogger(__name__)
 

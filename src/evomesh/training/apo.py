@@ -13,6 +13,7 @@ from evomesh.completions.forms import Answer, Question
 from evomesh.environments.base import Split
 from evomesh.errors import Invalid
 from evomesh.recipe import Recipe
+from evomesh.text import shorten
 from evomesh.training import critic
 from evomesh.training.baseline import Baseline
 from evomesh.training.context import RunContext
@@ -20,7 +21,7 @@ from evomesh.training.policy import Policy
 from evomesh.training.rollout import Rollout
 from evomesh.training.table import Manner
 from evomesh.training.templates import flaw
-from evomesh.validation import shorten, validate
+from evomesh.validation import validate
 
 log = logging.getLogger(__name__)
 

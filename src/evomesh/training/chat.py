@@ -111,7 +111,7 @@ class Chat:
 
     def _dressed(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
         uses_tools = tools or any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
-        messages = [_for_template(message) for message in messages]
+        messages = [_with_parsed_calls(message) for message in messages]
         return (without_tools(messages, tools), ()) if uses_tools and not self.knows_tools else (messages, tools)
 
     def _written(self, messages: list[Message], reply: Message, tools: Sequence[Tool]) -> str | None:
@@ -149,7 +149,7 @@ def _calling(calls: list[Call]) -> Message:
     return number_calls(calling(calls), [])
 
 
-def _for_template(message: Message) -> Message:
+def _with_parsed_calls(message: Message) -> Message:
     """Templates print a null content as `None`, and encode arguments that are JSON text a second time."""
     calls = [call | {"function": _with_arguments(call["function"])} for call in message.get("tool_calls") or []]
     return message | {"content": message.get("content") or ""} | ({"tool_calls": calls} if calls else {})

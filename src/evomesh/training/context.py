@@ -10,13 +10,13 @@ from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
 from evomesh.errors import Invalid, Unavailable
 from evomesh.recipe import Recipe
+from evomesh.text import shorten
 from evomesh.training.policy import Policy
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.reports import summarize
 from evomesh.training.rollout import Rollout
 from evomesh.training.table import Job, Manner, Player, converse
 from evomesh.trajectories.record import Trajectory
-from evomesh.validation import shorten
 
 
 @dataclass

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from evomesh.completions.forms import Question
 from evomesh.environments.base import Message, said
+from evomesh.text import shorten
 from evomesh.training.rollout import Rollout
 from evomesh.training.templates import placeholders
 from evomesh.trajectories.messages import text_of
-from evomesh.validation import shorten
 
 _LONGEST_MESSAGE, _MOST_MESSAGES = 600, 12
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from typing import IO, Any
 from uuid import UUID
@@ -10,21 +9,17 @@ from uuid import UUID
 from pydantic import ValidationError
 
 from evomesh.environments.base import Message, Split
+from evomesh.environments.pool import split_named
 from evomesh.errors import Invalid
 from evomesh.names import EnvironmentName, RunId
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.files import read_rows
 from evomesh.trajectories.messages import SYSTEM_ROLES, decoded, read_messages, read_tools, text_of
 from evomesh.trajectories.record import Trajectory, digest
 from evomesh.trajectories.shards import as_line
-from evomesh.validation import Strict, shorten, validate
+from evomesh.validation import Strict, validate
 
 _OURS = {"id", "split", "task_id", "prompt_length"}
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 # Without these a row would be trained on wrongly. Another program may mean something else by any other name.
 _ESSENTIAL = {"split", "reward", "success"}
 
@@ -69,7 +64,7 @@ def _wrapped_rows(value: Any) -> list[Any]:
 
 def _split(name: Any) -> str | None:
     """Also for `Dev` or `train_sft`."""
-    return _SPLITS.get(re.split(r"[_ -]", name.strip().lower())[0]) if isinstance(name, str) else None
+    return split_named(name) if isinstance(name, str) else None
 
 
 def _is_row(value: Any) -> bool:

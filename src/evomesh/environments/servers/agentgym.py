@@ -9,8 +9,8 @@ from evomesh.environments.base import SUCCESS, Episode, Fault, Feedback, Message
 from evomesh.environments.pool import Pool
 from evomesh.environments.servers.config import Server
 from evomesh.environments.servers.dialects import DIALECTS
-from evomesh.environments.servers.remote import Refused, Remote, numbered
-from evomesh.validation import shorten
+from evomesh.environments.servers.remote import Remote, ServerError, numbered
+from evomesh.text import shorten
 
 _CONCURRENCY = 16
 _EMPHASIS = re.compile(r"\**Action\**:\**")
@@ -45,7 +45,7 @@ class _Instance(Episode):
             self._hold(gym.idle.pop())
             try:
                 reply = await self._post("/reset", **{dialect.task_key: self._index})
-            except Refused:  # the server has restarted since
+            except ServerError:  # the server has restarted since
                 self._release()
         if reply is None:
             # Shielded: once the request is out, only its answer tells us what to close.
@@ -116,7 +116,7 @@ class _Instance(Episode):
         self._in_doubt = True
         try:
             reply = await self._gym.request("POST", path, {self._dialect.handle: self._handle, **body})
-        except Refused:
+        except ServerError:
             self._in_doubt = False
             raise
         self._in_doubt = False

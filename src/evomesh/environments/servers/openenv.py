@@ -25,9 +25,9 @@ from evomesh.environments.base import (
 from evomesh.environments.pool import MOST_TASKS, Pool, split_named
 from evomesh.environments.schemas import lean
 from evomesh.environments.servers.config import Server
-from evomesh.environments.servers.remote import Refused, Remote, numbered
+from evomesh.environments.servers.remote import Remote, ServerError, numbered
 from evomesh.errors import Invalid
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 _SEEDS = range(10_000)
 _LARGEST_MESSAGE = 64 * 2**20
@@ -64,7 +64,7 @@ class OpenEnv(Remote):
         try:
             name = quote((await self.request("GET", "/list_environments"))[0], safe="")
             splits = await self.request("GET", f"/{name}/splits")
-        except Refused as error:
+        except ServerError as error:
             if re.search("HTTP (404|501)", str(error)):
                 return []
             raise
@@ -161,7 +161,7 @@ class _Session(Episode):
     def _accepted(self, reply: dict[str, Any]) -> dict[str, Any]:
         data: dict[str, Any] = reply["data"]
         if reply["type"] != "observation":
-            raise Refused(f"the server gave the error {data.get('code')}: {shorten(str(data.get('message')), 200)}")
+            raise ServerError(f"the server gave the error {data.get('code')}: {shorten(str(data.get('message')), 200)}")
         return data
 
 
@@ -179,7 +179,7 @@ def _text(observation: dict[str, Any] | None) -> str:
 def _tool_result(observation: dict[str, Any]) -> str:
     match observation:
         case {"error": {"error_type": "timeout" | "transport_error", "message": message}}:
-            raise Refused(f"a tool failed on the server: {shorten(message, 200)}")
+            raise ServerError(f"a tool failed on the server: {shorten(message, 200)}")
         case {"error": {"message": message}}:
             return f"Error: {message}"
         case {"result": {"content": list(parts)}}:

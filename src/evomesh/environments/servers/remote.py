@@ -11,13 +11,13 @@ from evomesh.environments.pool import Pool
 from evomesh.environments.servers.config import Server
 from evomesh.environments.servers.dialects import Ranges
 from evomesh.hosts import is_local_url
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 # Under uvicorn's five seconds, or a step could go out on a connection that the server is just closing.
 _IDLE_SECONDS = 2
 
 
-class Refused(Fault):
+class ServerError(Fault):
     """The server answered, with an error."""
 
 
@@ -50,13 +50,13 @@ class Remote(Gym):
         except httpx2.HTTPError as error:
             raise Fault(f"{path} got no answer from the server ({str(error) or type(error).__name__})") from error
         if not response.is_success:
-            raise Refused(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
+            raise ServerError(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
         try:
             reply = response.json()
         except ValueError as error:
-            raise Refused(f"{path} gave no JSON: {shorten(response.text, 200)}") from error
+            raise ServerError(f"{path} gave no JSON: {shorten(response.text, 200)}") from error
         if isinstance(reply, dict) and reply.get("error"):
-            raise Refused(f"{path} gave the error: {shorten(str(reply['error']), 200)}")
+            raise ServerError(f"{path} gave the error: {shorten(str(reply['error']), 200)}")
         return reply
 
     def further_parts(self, *places: Any) -> dict[str, Any]:

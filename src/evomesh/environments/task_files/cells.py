@@ -10,10 +10,9 @@ from typing import Any
 
 from evomesh.environments.base import Message, said
 from evomesh.errors import Invalid
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import SYSTEM_ROLES, for_template, read_messages
 from evomesh.trajectories.reasoning import split_reasoning
-from evomesh.validation import shorten
 
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _TOOL_KEYS = ("tool_calls", "tool_call_id", "name")

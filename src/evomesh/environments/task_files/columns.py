@@ -6,7 +6,7 @@ from typing import Any
 
 from evomesh.environments.task_files.tables import key
 from evomesh.errors import Invalid
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 # Likelier names come first. Two of one rank are a question for the user.
 Ranks = tuple[str, ...]

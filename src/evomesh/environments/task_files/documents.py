@@ -8,8 +8,7 @@ from evomesh.environments.task_files.cells import clean
 from evomesh.environments.task_files.stored import Document, Row
 from evomesh.environments.task_files.tables import decode, key, read_table
 from evomesh.errors import Invalid, located
-from evomesh.text import storable
-from evomesh.validation import shorten
+from evomesh.text import shorten, storable
 
 _ENDINGS = (".txt", ".md", ".rst")
 

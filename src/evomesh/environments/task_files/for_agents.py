@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evomesh.environments.base import Split
-from evomesh.environments.pool import split_named
+from evomesh.environments.pool import marked_split
 from evomesh.environments.task_files import columns
 from evomesh.environments.task_files.cells import as_answer
 from evomesh.environments.task_files.layout import Options, is_header
@@ -15,8 +15,7 @@ from evomesh.environments.task_files.scorers import NO_SCORER, SCORERS, misfit
 from evomesh.environments.task_files.stored import Row
 from evomesh.environments.task_files.tables import Table, key, read_table
 from evomesh.errors import Invalid
-from evomesh.text import storable
-from evomesh.validation import shorten
+from evomesh.text import shorten, storable
 
 _ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]|.*[,;\t|]{2}.*")
 
@@ -77,4 +76,4 @@ def _has_answers(data: bytes, options: Options) -> bool:
 
 
 def _split(task: dict[str, Any]) -> Split | None:
-    return next((split_named(str(value)) for name, value in task.items() if key(name) == "split"), None)
+    return next((marked_split(str(value or "").strip()) for name, value in task.items() if key(name) == "split"), None)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from evomesh.environments.base import Message, said
-from evomesh.environments.pool import MOST_TASKS, split_named
+from evomesh.environments.pool import MOST_TASKS, marked_split
 from evomesh.environments.task_files import choices, columns
 from evomesh.environments.task_files.cells import as_answer, as_choices, as_conversation, as_text, unfolded
 from evomesh.environments.task_files.layout import Layout, Options, Values, is_header, lay_out, no_answer
@@ -17,10 +17,9 @@ from evomesh.environments.task_files.scorers import answers, as_reply, is_worked
 from evomesh.environments.task_files.stored import Document, Row, TaskSet
 from evomesh.environments.task_files.tables import Table, key, read_table
 from evomesh.errors import Invalid, located
-from evomesh.text import storable
+from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import SYSTEM_ROLES
 from evomesh.trajectories.record import digest
-from evomesh.validation import shorten
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
 TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
@@ -133,11 +132,7 @@ def _row(values: Values, layout: Layout, options: Options, every_column: bool) -
         raise Invalid(
             f"the answer{f' ({layout.answer!r})' * bool(layout.answer)} is empty. Fill it in, or delete the row."
         )
-    split = split_named(mark) if (mark := as_text(value(layout.split))) else None
-    if mark and not split:
-        raise Invalid(
-            f"the split {shorten(mark, 40)!r} is not train, validation or test. Mend it, or rename the column."
-        )
+    split = marked_split(as_text(value(layout.split)))
     sources = unfolded(value(layout.sources)) or []
     titles = filter(None, map(as_text, sources if isinstance(sources, list) else as_text(sources).split("|")))
     more = {name: values.get(key(name)) for name in layout.unused if "." not in name} if every_column else {}

@@ -13,7 +13,7 @@ import regex
 
 from evomesh.environments.base import Fault
 from evomesh.environments.hosted import settled
-from evomesh.validation import shorten
+from evomesh.text import shorten
 
 Scorer = Callable[[str, Mapping[str, Any]], Any]
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from evomesh.environments.base import Message, Split, Task, said
 from evomesh.environments.pool import Pool
 from evomesh.errors import Invalid
-from evomesh.rollouts import AgentSpec
+from evomesh.protocol.rollouts import AgentSpec
 from evomesh.trajectories.messages import SYSTEM_ROLES
 from evomesh.trajectories.record import digest
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evomesh.errors import Invalid, TooLarge
+from evomesh.text import shorten
 from evomesh.trajectories.files import read_rows
-from evomesh.validation import shorten
 
-LARGEST_FILE = 100 * 2**20
-TOO_LARGE = f"The file is over the limit of {LARGEST_FILE >> 20} MB, unpacked. Take a part of it."
+LARGEST_FILE = 100 * 10**6
+TOO_LARGE = f"The file is over the limit of {LARGEST_FILE // 10**6} MB, unpacked. Take a part of it."
 
 _SEPARATORS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30

@@ -16,7 +16,7 @@ const CHANGES = {
 export async function loadBatches(run, query) {
   const step = whole(query.step, 1, run.current_epoch, run.current_epoch);
   const episodes = async (kind, step) =>
-    step == null ? [] : (await getOnce(path`dashboard/data/runs/${run.run_id}/episodes`, { kind, step })).episodes;
+    step == null ? [] : (await getOnce(path`internal/dashboard/runs/${run.run_id}/episodes`, { kind, step })).episodes;
   const test = (kind) => episodes(kind, run.batches.find((batch) => batch.kind === kind)?.step);
   try {
     const [before, after, played] = await Promise.all([test("baseline"), test("final"), episodes("step", step || null)]);

@@ -29,7 +29,7 @@ const CURVES = [
 
 export async function loadRun(id) {
   const run = await get(path`agentgym/train/status/${id}`);
-  return { ...run, ...(await get(path`dashboard/data/runs/${id}/curves`)) };
+  return { ...run, ...(await get(path`internal/dashboard/runs/${id}/curves`)) };
 }
 
 function chart({ title, about, read, format = number, highest, lack }, runs) {

@@ -123,7 +123,7 @@ function view(episodes, { query }) {
 export const episodePage = {
   title: () => "Episode",
   still: true,
-  load: ({ parts }) => Promise.all(parts.slice(1).map((id) => getOnce(path`dashboard/data/episodes/${id}`))),
+  load: ({ parts }) => Promise.all(parts.slice(1).map((id) => getOnce(path`internal/dashboard/episodes/${id}`))),
   leave: stop,
   view,
 };

@@ -17,7 +17,7 @@ const NONE = empty("No episodes yet", "Each run records what its model said. You
 
 export const episodesPage = {
   title: () => "Episodes",
-  load: ({ query }) => get("dashboard/data/episodes", { before: query.before, limit: PAGE + 1 }),
+  load: ({ query }) => get("internal/dashboard/episodes", { before: query.before, limit: PAGE + 1 }),
   view: ({ episodes }) => html`
     ${heading("Episodes", "What the agents said. A run's own page has them by step, and before against after.")}
     ${section("Newest first", paged(COLUMNS, episodes, NONE))}

@@ -47,7 +47,7 @@ function queue({ queue, counts }) {
 export const meshPage = {
   title: () => "Mesh",
   async load() {
-    const [mesh, { jobs }] = await Promise.all([get("dashboard/data/mesh"), get("agentgym/train/jobs", { limit: 8 })]);
+    const [mesh, { jobs }] = await Promise.all([get("internal/dashboard/mesh"), get("agentgym/train/jobs", { limit: 8 })]);
     return { ...mesh, jobs };
   },
   view: (mesh) => html`

@@ -26,7 +26,7 @@ const NONE = empty("Nothing is published yet", "Each completed run publishes its
 
 export const publicationsPage = {
   title: () => "Publications",
-  load: ({ query }) => get("dashboard/data/publications", { before: query.before, limit: PAGE + 1 }),
+  load: ({ query }) => get("internal/dashboard/publications", { before: query.before, limit: PAGE + 1 }),
   view: ({ publications }) => html`
     ${heading("Publications", "The gate lets weights out only if they beat the starting model on held-out tasks.")}
     ${section("Newest first", paged(COLUMNS, publications, NONE))}

@@ -117,7 +117,7 @@ const uploadForm = ({ scorers }) => html`
 export const startPage = {
   title: () => "Start a run",
   still: true,
-  load: () => Promise.all([get("agentgym/environments"), getOnce("dashboard/data/request-schema")]),
+  load: () => Promise.all([get("agentgym/environments"), getOnce("internal/dashboard/request-schema")]),
   leave: () => ([starting, uploading] = [{}, {}]),
   view: ([offer, schema], { query }) => html`
     ${heading("Start a run", "Only the environment is required.")}

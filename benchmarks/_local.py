@@ -13,11 +13,15 @@ from evomesh.local.mesh import LocalMesh
 from evomesh.settings import Settings
 
 
+def forget_settings() -> None:
+    for field in Settings.model_fields.values():
+        os.environ.pop(str(field.alias), None)
+
+
 @contextmanager
 def own_home(**variables: str) -> Iterator[Path]:
     """Under the environment's folder, since the system's temporary one may be in memory."""
-    for field in Settings.model_fields.values():
-        os.environ.pop(str(field.alias), None)
+    forget_settings()
     with TemporaryDirectory(dir=sys.prefix) as home, chdir(home):  # away from any .env
         os.environ |= {"EVOMESH_HOME": home, "EVOMESH_PUBLISH_TO": "local"} | variables
         yield Path(home)

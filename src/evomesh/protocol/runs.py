@@ -1,6 +1,5 @@
 """What the coordinator is asked about runs, and what it tells the other services."""
 
-from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
@@ -14,6 +13,7 @@ from evomesh.recipe import Recipe
 from evomesh.validation import Strict
 
 RunState = Literal["pending", "running", "completed", "failed", "cancelled"]
+OPEN_STATES: tuple[RunState, ...] = ("pending", "running")
 FINAL_STATES: tuple[RunState, ...] = ("completed", "failed", "cancelled")
 BatchKind = Literal["baseline", "step", "final"]
 
@@ -92,12 +92,6 @@ class Manifest(BaseModel):
     format: Literal[1] = 1
     batches: list[Batch]
 
-    def sizes(self) -> dict[Split, int]:
-        """The episodes in each split that has any."""
-        splits: tuple[Split, ...] = ("train", "test")
-        sizes = {split: sum(batch.episodes for batch in self.batches if batch.split == split) for split in splits}
-        return {split: size for split, size in sizes.items() if size}
-
 
 class RunRecord(BaseModel):
     """The coordinator's own record, which counts for more than any event."""
@@ -116,6 +110,5 @@ class RunRecord(BaseModel):
     files_left: str | None = None  # after a clean-up: `model` or `none`
     result: dict[str, Any] | None  # the payload of train.completed
     error_message: str | None
-    completed_at: datetime | None
     correlation_id: str | None
     last_event_id: str | None

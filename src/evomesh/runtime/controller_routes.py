@@ -1,52 +1,17 @@
-"""What the controller is asked about agents and populations, and the routes that ask it.
-
-The controller serves these routes itself, and the coordinator passes the same ones on to it.
-"""
+"""The routes for agents and populations. The controller serves them, and the coordinator passes them on to it."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Self
+from typing import Any
 
-from fastapi import APIRouter, Depends
-from pydantic import BaseModel, Field, model_validator
+from fastapi import APIRouter
+from pydantic import BaseModel
 
 from evomesh.errors import Invalid, NotFound
-from evomesh.events.evolution import EvolutionRequested, check_training
-from evomesh.names import EnvironmentName, ModelName, PopulationId
-from evomesh.runtime.bodies import described, json_object
-from evomesh.validation import Strict, shorten, validate
-
-_Body = Annotated[dict[str, Any], Depends(json_object)]
-
-
-class AgentRef(Strict):
-    environment: EnvironmentName
-    base_model: ModelName | None = Field(default=None, description="By default, what suits the worker.")
-
-
-class Watch(AgentRef):
-    every: float = Field(default=3600, ge=0.1, le=10**8, description="Seconds between two tests of the champion.")
-    target: float | None = Field(default=None, description="Leave it alone while it is flat at this fitness or more.")
-    training: dict[str, Any] = Field(default={}, description="Settings of `train.requested` for its runs.")
-
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        check_training(self.training)
-        return self
-
-
-class Rollback(AgentRef):
-    to_base: bool = Field(default=False, description="Allow it even if no champion is left.")
-
-
-class AgentsQuery(Strict):
-    environment: EnvironmentName | None = None
-    base_model: ModelName | None = None
-    limit: int = Field(default=50, ge=1, le=500)
-    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the last row of the page before
-
-
-class PopulationRef(Strict):
-    population_id: PopulationId
+from evomesh.events.evolution import EvolutionRequested
+from evomesh.protocol.agents import AgentRef, AgentsQuery, LineagePage, PopulationRef, Rollback, Watch
+from evomesh.runtime.bodies import Body, described
+from evomesh.text import shorten
+from evomesh.validation import validate
 
 
 def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
@@ -62,7 +27,7 @@ def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
 
     def order(path: str, method: str, model: type[BaseModel]) -> None:
         @routes.post(path, name=method, openapi_extra=described(model))
-        async def answer(body: _Body) -> Any:
+        async def answer(body: Body) -> Any:
             return await ask(method, validate(model, body))
 
     for method in ("agents", "champions", "decisions", "fitness", "populations"):
@@ -85,17 +50,13 @@ def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
             "lineage", LineagePage(population_id=_ref(population_id).population_id, skip=len(members))
         ):
             members += page
-        return {"population_id": population_id, "members": members}
+        return {"population_id": population_id, "members": members, "count": len(members)}
 
     @routes.post("/populations/{population_id}/cancel")
     async def cancel(population_id: str) -> Any:
         return await ask("cancel", _ref(population_id))
 
     return routes
-
-
-class LineagePage(PopulationRef):
-    skip: int = Field(ge=0, lt=2**31)
 
 
 def _ref(population_id: str) -> PopulationRef:

@@ -1,8 +1,8 @@
 """The gate, applied to the tests that runs have stored."""
 
 from evomesh.events.payloads import Gate
-from evomesh.gate import judge
-from evomesh.runs import BatchKind, Manifest, RunRecord
+from evomesh.gate.sign_test import judge
+from evomesh.protocol.runs import BatchKind, Manifest, RunRecord
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.shards import unpack
 

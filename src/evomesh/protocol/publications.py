@@ -10,6 +10,9 @@ from evomesh.environments.base import Split
 from evomesh.events.payloads import Gate
 from evomesh.names import ArtifactKey
 
+# How the reason begins for a failure that no further try would mend, so that the run's files need not wait for one.
+NOTHING_TO_PUBLISH = "The model did not pass the gate, and its dataset was not asked for."
+
 
 class Query(BaseModel):
     """Trajectories by their ids, else by session or run. With none of these, all that are still unpublished."""

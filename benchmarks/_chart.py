@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from evomesh.svg import BLUE, GREEN, ORANGE, Panel, document
+from hf_publisher.svg import BLUE, GREEN, ORANGE, Panel, document
 
 Curve = Mapping[int, float]
 

@@ -14,7 +14,7 @@ from random import Random
 import nats
 import psutil
 
-from benchmarks.sides.audit import Witness
+from benchmarks.parts.audit import Witness
 from evomesh.local.mesh import LocalMesh
 from tests.support.hub import Hub, reply
 

@@ -1,1 +1,0 @@
-"""What the benchmarks start as processes of their own."""

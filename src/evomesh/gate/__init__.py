@@ -1,0 +1,1 @@
+"""Whether a model is better than another, and how sure a score is."""
