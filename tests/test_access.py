@@ -33,11 +33,12 @@ async def test_with_a_token_every_route_but_health_and_metrics_needs_it(mesh):
             "/openapi.json": ["get"],
             "/healthz/../config": ["get"],
             "/x": ["get"],
+            "/dashboard/staticx": ["get"],
         }
         for path, method in [(route, method) for route in paths for method in paths[route]]:
             for headers in ({}, {"Authorization": f"Bearer {TOKEN}x"}, {"Authorization": TOKEN}):
                 response = await one.http.request(method, path.replace("{", "").replace("}", ""), headers=headers)
-                assert response.status_code == (200 if path in ("/healthz", "/metrics") else 401), path
+                assert response.status_code == (200 if path in ("/healthz", "/health", "/metrics") else 401), path
     for token, code in ((TOKEN, 0), ("", 1)):
         done = await mesh.command("runs", EVOMESH_API_TOKEN=token)
         assert (done.returncode, "needs its EVOMESH_API_TOKEN" in done.stderr) == (code, bool(code))

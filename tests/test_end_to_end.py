@@ -175,3 +175,15 @@ def test_the_stack_check_passes_here_and_fails_without_prometheus(up):
     passed = subprocess.run([*check, "--prometheus", ""], capture_output=True, text=True)
     assert (passed.returncode, "Weights are published at file://" in passed.stdout) == (0, True)
     assert subprocess.run([*check, "--prometheus", up.url], capture_output=True).returncode == 1
+
+
+async def test_the_logs_are_json_and_follow_a_report_from_its_trigger_to_the_publication(up, outsider):
+    report = {"environment": "fetch", "fitness": 0.1, "constellation_id": "new"}
+    await outsider.send("fitness.reported", envelope("fitness.reported", report, correlation_id="the-chain"))
+    run_id = (await outsider.wait("train.requested"))["training_run_id"]
+    wait_for_line(up.log, f"Announcing agentgym.model.published.v1 for {run_id}", up.process)
+    lines = [line for line in up.log.read_text().splitlines() if run_id in line]
+    ours = [line for line in map(json.loads, lines) if line.get("run_id") == run_id]
+    assert ({line["correlation_id"] for line in ours}, len(ours)) == ({"the-chain"}, len(lines))
+    assert list(dict.fromkeys(line["service"] for line in ours))[::3] == ["controller", "publisher"]
+    assert sum(f"Run {run_id}: step" in line["message"] for line in ours) == 15

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from nats.js.api import RetentionPolicy
 
-from evomesh.messaging.bus import without_secrets
+from evomesh.hosts import without_secrets
 from evomesh.messaging.streams import consumer_name, covers
 from tests.support.broker import envelope, subject, until
 

@@ -10,8 +10,7 @@ import pytest
 from tests.support.agents import folder
 from tests.support.broker import until
 from tests.support.crafting import Crafting
-from tests.support.models import random_model
-from tests.support.toys import piece_tokenizer
+from tests.support.toys import piece_model
 from tests.support.web import application
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box broom brush".split()  # noqa: SIM905
@@ -138,7 +137,7 @@ async def test_questions_over_a_users_corpus_are_played_with_tools(mesh, outside
 
 
 async def test_pmoves_environment_is_its_server_and_a_stopping_worker_closes_its_episodes(mesh, outsider, tmp_path):
-    random_model(tmp_path / "long", "llama", piece_tokenizer(), max_position_embeddings=4096)
+    piece_model(tmp_path / "long")
     server = Crafting()
     with application(server.app) as url:
         ours = {"pmoves-hirag": {"tasks": [0, 9], "max_new_tokens": 2}}

@@ -124,11 +124,9 @@ def test_what_is_shipped_passes_the_check(name):
     assert (report.problems, report.warnings, report.tasks["test"] > 500) == ([], [], True)
 
 
-@pytest.mark.parametrize("number", range(2))
-def test_the_manuals_environments_pass_the_check(catalog, number):
-    blocks = re.findall(r"```python\n(from evomesh.*?)```", (ROOT / "docs/environments.md").read_text(), re.DOTALL)
-    Path("mine.py").write_text(blocks[number])
-    assert check("mine", partial(catalog.load, "mine"), 5).problems == []
+def test_a_tool_may_not_take_the_name_of_a_method_that_is_called_anyway(catalog):
+    write("@tool\ndef close(self, ticket: int): ...")
+    assert "can't be named `close`" in check("echo", partial(catalog.load, "echo"), 5).problems[0]
 
 
 def test_tools_are_described_checked_and_called(catalog):
@@ -257,5 +255,5 @@ def test_the_commands_without_a_mesh():
     write("def step(self, reply): print('noise')")
     alone = {"EVOMESH_PLUGINS": ".", "EVOMESH_URL": "http://127.0.0.1:1"}
     assert re.search(r"^echo +plug-in +Say it back\.$", evomesh("envs", **alone).stdout, re.MULTILINE)
-    checked = evomesh("envs", "check", "echo", "--json", **alone)
+    checked = evomesh("envs", "--json", "check", "echo", **alone)
     assert (checked.returncode, "must return a Feedback" in json.loads(checked.stdout)["problems"][0]) == (1, True)

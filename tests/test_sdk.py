@@ -129,7 +129,12 @@ def test_a_file_gives_an_agent_every_column_and_needs_no_answers(text, scorer, f
 
 
 def test_a_file_that_would_lose_a_value_is_refused():
-    for text, complaint in (("a,b,a\n1,2,3", "Two columns"), ("city,size\nOslo,1,5", "line 2"), ("city", "no tasks")):
+    for text, complaint in (
+        ("a,b,a\n1,2,3", "Two columns"),
+        ("city,size\nOslo,1,5", "line 2"),
+        ("city", "no tasks"),
+        ("city,split\nOslo,train\nBern,tset", "the split 'tset'"),
+    ):
         with pytest.raises(Invalid, match=complaint):
             read_agent_tasks(text.encode(), Options())
 

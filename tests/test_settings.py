@@ -32,7 +32,7 @@ def test_dotenv_as_people_save_it(encoding):
         "AGENTGYM_PLATEAU_WINDOW=7  # wider",
         "HF_TOKEN=  # yours",
         "NATS_URL=",
-        "export LOG_LEVEL='debug'",
+        "export LOG_LEVEL='trace'",
         "OTHER=é",
     )
     Path(".env").write_bytes("\r\n".join([*lines, "EVOMESH_MODEL_ALIASES= # none"]).encode(encoding))

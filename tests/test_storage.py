@@ -12,8 +12,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import func, insert, select
 
 from evomesh.clock import now
+from evomesh.doctor import storage as doctor
 from evomesh.errors import Invalid, Unavailable
 from evomesh.messaging.mailbox import Mailbox
+from evomesh.settings import Settings
+from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
 from hf_publisher.tables import jobs
@@ -107,3 +110,13 @@ def test_a_wrong_database_url_is_named_and_not_shown(tmp_path, url):
 def test_newer_trajectories_are_refused():
     with pytest.raises(Invalid, match="newer evomesh"):
         list(unpack(io.BytesIO(gzip.compress(b'{"format": 99}\n'))))
+
+
+def test_the_doctor_tries_postgresql_and_s3_and_leaves_nothing(postgres_server, s3):
+    url, store = postgres_server.fresh(), s3.settings()
+    assert (doctor.database(Settings(DATABASE_URL=url)).status, doctor.store(Settings(**store)).status) == ("ok", "ok")
+    assert postgres_server.rows("select * from pg_tables where schemaname = 'public'", url.rpartition("/")[2]) == []
+    assert list(Artifacts.of(Settings(**store)).files()) == []
+    postgres_server.run("create role guest login")
+    assert "GRANT CREATE" in doctor.database(Settings(DATABASE_URL=url.replace("postgres@", "guest@"))).cure
+    assert doctor.store(Settings(**store | {"AWS_SECRET_ACCESS_KEY": "wrong"})).status == "failed"

@@ -7,12 +7,14 @@ from uuid import uuid4
 import httpx2
 import pytest
 
+from evomesh.doctor import storage as doctor
 from evomesh.settings import Settings
 from evomesh.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, connect_supabase
 from tests.support import supabase as servers
 from tests.support.agents import listed
 from tests.support.broker import BENCHMARK, subject, until
 from tests.support.episodes import chat, export, files_in, load, publish, upload
+from tests.support.postgres import postgres as own_postgres
 from tests.support.supabase import KEY, MIGRATION, PUBLIC_KEY
 
 TABLES = RUNS, TRAJECTORIES, PUBLICATIONS, EVENTS
@@ -36,7 +38,7 @@ insert into {EVENTS} (event_type, payload) values ('old', '{{}}'), ('old', '{{}}
 
 @pytest.fixture(scope="module")
 def postgres():
-    with servers.postgres() as postgres:
+    with own_postgres() as postgres:
         yield postgres
 
 
@@ -251,3 +253,8 @@ async def test_the_controller_reads_each_geometry_packet_once_and_in_order(mesh,
 async def degraded(mesh):
     status, health = await mesh.controller.health()
     return (status, health["status"]) == (200, "degraded") and "Supabase does not answer" in health["reason"]
+
+
+def test_the_doctor_tries_the_key(proxy):
+    found = [doctor.supabase(Settings(SUPABASE_URL=proxy.url, SUPABASE_KEY=key)) for key in (KEY, PUBLIC_KEY, "")]
+    assert [finding.status for finding in found] == ["ok", "failed", "failed"]

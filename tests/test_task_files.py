@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evomesh.environments.pool import Pool
+from evomesh.environments.pool import Pool, split_named
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
 from evomesh.environments.task_files.scorers import SCORERS
@@ -291,3 +291,8 @@ def test_a_dry_run_prints_the_tasks_and_needs_no_mesh(tmp_path):
     assert "read as Windows-1252" in done.stderr
     failed = evomesh("train", "--tasks", "-", "--dry-run", input="prompt,answer\na,\n")
     assert (failed.returncode, failed.stdout, failed.stderr.startswith("evomesh: -: line 2: ")) == (1, "", True)
+
+
+def test_a_split_goes_by_a_whole_word():
+    names = "Train", "val", "dev-2", "test_hard", "testset", "held-out", "eval", "device", "value"
+    assert list(map(split_named, names)) == ["train", *["validation"] * 2, *["test"] * 4, None, None]

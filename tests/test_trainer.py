@@ -148,3 +148,19 @@ def test_mixed_precision_and_activation_checkpointing_learn_too(novice, monkeypa
     trainer.policy.engine.limits = replace(trainer.policy.engine.limits, recompute=True)
     gaps = [trainer.step(number)[1].get("sampler_gap", 0) for number in range(1, 7)]
     assert (trainer.policy.model.dtype, success(trainer) > 0.8, 0 <= max(gaps) < 0.5) == (torch.bfloat16, True, True)
+
+
+def test_measuring_changes_nothing_and_its_kl_is_the_penaltys(novice):
+    def run(measuring, **settings):
+        trainer, found = Watched(novice, Fetch(), **FAST | settings), []
+        for number in range(1, 5):
+            rollouts, metrics = trainer.step(number)
+            found.append(metrics | (trainer.measure(rollouts, validate=True) if measuring else {}))
+        return trainer, found
+
+    (measured, curve), (plain, _), (_, penalised) = run(True), run(False), run(False, kl_coef=1e-12)
+    assert all(map(torch.equal, measured.weights().values(), plain.weights().values()))
+    assert [step["kl"] for step in curve] == pytest.approx([step["kl"] for step in penalised], rel=0.01, abs=1e-6)
+    assert curve[0]["kl"] < 1e-6 < 1e-3 < curve[-1]["kl"]
+    held_out = fmean(rollout.success for rollout in measured.context.evaluate("validation"))
+    assert curve[0]["validation_success_rate"] < curve[-1]["validation_success_rate"] == held_out

@@ -243,3 +243,10 @@ async def test_lists_are_paged(mesh, outsider):
     await outsider.wait("event.rejected", count=3)
     for path in ("/agentgym/train/jobs", "/agentgym/trajectories", "/agentgym/datasets", "/events/rejected"):
         assert await pages(path, path.rpartition("/")[2], "rejected_at" if "rejected" in path else "number") == [2, 1]
+
+
+async def test_gc_clears_a_run_that_has_nothing_to_publish(mesh, outsider):
+    await mesh.start("coordinator", "worker", "publisher", "controller")
+    await mesh.train("run", steps=1, learning_rate=1e-9, publish="model")
+    await outsider.wait("publish.failed")
+    assert (await mesh.coordinator.http.post("/agentgym/gc", json={"older_than_days": 0})).json()["runs"] == ["run"]

@@ -57,9 +57,9 @@ class Placement:
         """It has been given a run: to check, or to train."""
         self._workers.setdefault(name, _Worker()).idle_until = time.monotonic() + _CHECKING_SECONDS * checking
 
-    def idle_address(self) -> str | None:
-        """The same one for as long as it is idle, since it may have a model loaded."""
-        return next((one.address for one in self._workers.values() if one.idle_until > time.monotonic()), None)
+    def idle_addresses(self) -> list[str]:
+        """In a steady order, since the first may have a model loaded."""
+        return [one.address for one in self._workers.values() if one.idle_until > time.monotonic()]
 
     def barred(self, claim: Claim) -> tuple[set[str], set[str] | None]:
         """The runs that this worker has lately declined; and, while a GPU is idle, the only ones that it may take."""

@@ -105,7 +105,7 @@ class Coordinator(Service):
         self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
         self.api.include_router(rollout_routes.router(self.database, self._desk))
         self.api.include_router(of_attempts.router(self, self._desk))
-        self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_address))
+        self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_addresses))
         self.api.include_router(event_routes.router(self))
         self.api.include_router(trajectory_routes.router(self))
         self.api.include_router(publication_routes.router(self))

@@ -103,7 +103,8 @@ class Webhook:
         except Invalid:
             return None
         # By its own time too: a stream that is made anew is sent the last days' events again.
-        if min(delivery.stored_at, getattr(event, "timestamp", None) or now()) < since or not (text := news(event)):
+        times = delivery.stored_at, envelope.ts if envelope else None, getattr(event, "timestamp", None)
+        if min(filter(None, times)) < since or not (text := news(event)):
             return None
         return {
             # Chat services read `<…>` as a link or a mention.

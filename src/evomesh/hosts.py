@@ -1,5 +1,6 @@
-"""Telling this machine from others."""
+"""Addresses: whether one is this machine's, and how one may be shown."""
 
+import re
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -14,3 +15,7 @@ def is_loopback(host: str) -> bool:
 def is_local_url(url: str) -> bool:
     """A proxy could not reach such a one."""
     return is_loopback(urlsplit(url).hostname or "")
+
+
+def without_secrets(url: str) -> str:
+    return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)

@@ -10,7 +10,7 @@ from evomesh.environments.course import Course
 from evomesh.recipe import Recipe
 from evomesh.training.context import RunContext
 from evomesh.training.trainer import Trainer
-from tests.support.models import load_policy
+from tests.support.models import load_policy, random_model
 
 PIECES = ["<|unk|>", "<|start|>", "<|end|>", "\n", "hel", "lo", "hello", "</think>", "user", "assistant", "system"]
 TEMPLATE = (
@@ -26,6 +26,11 @@ def piece_tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
     )
+
+
+def piece_model(folder):
+    """It has room for long prompts."""
+    random_model(folder, "llama", piece_tokenizer(), max_position_embeddings=4096)
 
 
 class Scripted(Gym):

@@ -47,7 +47,7 @@ def router(coordinator: Service, catalogue: Catalogue, placement: Placement, run
     @routes.get("/mesh")
     async def mesh() -> Any:
         services = await asyncio.gather(*map(health_of, SERVICES))
-        work: dict[str, Any] = {"counts": {}, "queue": [], "workers": []}
+        work: dict[str, Any] = {}
         if services[0].get("database") == "connected":
             work = await coordinator.database.run(partial(_work, placement.devices()))
         return work | {"version": __version__, "services": services, "runners": runners()}

@@ -27,7 +27,7 @@ from rl_coordinator.tables import runs as table
 _BUSY = "No worker is free to load the model. Wait for the run to end, or start another worker."
 
 
-def router(service: Service, idle_worker: Callable[[], str | None]) -> APIRouter:
+def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=OpenAiRoute)
 
     async def champions() -> list[dict[str, Any]]:
@@ -64,14 +64,12 @@ def router(service: Service, idle_worker: Callable[[], str | None]) -> APIRouter
         seed = name if request.seed is None else f"{request.seed}/{question.choice}"
         question = question.dressed(recipe.system_prompt)
         asked = ChatCall(id=name, model=model, question=question, temperature=request.temperature, seed=seed)
-        if (address := idle_worker()) is None:
-            raise Unavailable(_BUSY)
-        try:
-            while not (found := await relay(service.bus, address, "chat", asked)):
-                pass
-        except Conflict as error:
-            raise Unavailable(_BUSY) from error
-        return found.model_copy(update={"model": run.run_id})
+        for address in idle_workers():
+            with suppress(Conflict, Unavailable):  # it has just taken a run, or stopped
+                while not (found := await relay(service.bus, address, "chat", asked)):
+                    pass
+                return found.model_copy(update={"model": run.run_id})
+        raise Unavailable(_BUSY)
 
     @routes.post("/chat/completions", openapi_extra=described(ChatRequest))
     async def chat_completions(request: Request) -> Response:

@@ -94,8 +94,9 @@ class _Attempt:
             step += 1
             link.phase = "warming up on solutions" if step <= recipe.warm_start else "training"
             rollouts, metrics = algorithm.step(grant.steps_before + step)
-            if recipe.validate_every and step % recipe.validate_every == 0:
-                metrics |= algorithm.measure(rollouts, validate=step < recipe.total_steps)  # the test is next
+            last = step == recipe.total_steps
+            if recipe.validate_every and (last or step % recipe.validate_every == 0):
+                metrics |= algorithm.measure(rollouts, validate=not last)  # after the last comes the test
             self._record("step", step, rollouts, metrics, save=algorithm.save)
 
         algorithm.conclude(step, inherited=bool(grant.steps_before))

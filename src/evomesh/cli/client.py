@@ -10,7 +10,7 @@ import httpx2
 from pydantic_core import to_json
 
 from evomesh.errors import EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.hosts import is_local_url
+from evomesh.hosts import is_local_url, without_secrets
 from evomesh.settings import Settings, command_name
 
 _NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
@@ -26,6 +26,10 @@ class Client:
             )
         except (ValueError, httpx2.InvalidURL) as error:
             raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
+
+    def page(self, *parts: str) -> str:
+        """Of the dashboard."""
+        return f"{without_secrets(self.url).rstrip('/')}/#/{'/'.join(parts)}"
 
     def start(self, request: dict[str, Any]) -> Any:
         return self.post("/agentgym/train/start", request)

@@ -29,7 +29,7 @@ from evomesh.validation import Strict, validate
 
 CONCURRENCY = 32
 _FLAGS = ("resources", "reward_weights", "attempts")
-_DECLARED = (*_FLAGS, "max_new_tokens", "retry_on")
+_DECLARED = (*_FLAGS, "description", "max_new_tokens", "retry_on")
 
 
 class _Names(Strict):

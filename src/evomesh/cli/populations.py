@@ -42,11 +42,12 @@ def evolve(arguments: Namespace, settings: Settings) -> int:
         _list(client.get("/agentgym/populations", limit=arguments.limit), as_json=arguments.json)
         return 0
     accepted = client.post("/agentgym/populations", request)
+    name = accepted["population_id"]
     if arguments.detach:
-        print_result(arguments.json, accepted, accepted["population_id"])
+        print_result(arguments.json, accepted, name)
         return 0
-    say(f"Population {accepted['population_id']} is accepted.")
-    return show(client, accepted["population_id"], wait=True, as_json=arguments.json)
+    say(f"Population {name} is accepted. Watch it at {client.page('populations', name)}")
+    return show(client, name, wait=True, as_json=arguments.json)
 
 
 def _list(listing: dict[str, Any], *, as_json: bool) -> None:

@@ -16,10 +16,10 @@ from evomesh.cli.output import print_json, say
 from evomesh.cli.requests import TRAIN_FLAGS, Request, add_request
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.payloads import TrainRequested
+from evomesh.hosts import without_secrets
 from evomesh.local.mesh import LocalMesh, command_for
-from evomesh.messaging.bus import without_secrets
 from evomesh.protocol.runs import OPEN_STATES
-from evomesh.settings import PORTS, Settings
+from evomesh.settings import PORTS, Settings, command_name
 from evomesh.validation import validate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -80,7 +80,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
         mesh.running(log_to_files=True, patience=arguments.health_timeout),
         wanted.provided_for(client),
     ):
-        say(f"Sending {request.subject} for run {run_id}.")
+        say(f"Sending {request.subject} for run {run_id}. Watch it at {client.page('runs', run_id)}")
         client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})
         try:
             _await_acceptance(client, mesh, run_id, arguments.health_timeout)
@@ -92,6 +92,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
             raise
     if not arguments.json:
         print_summary(status)
+        say(f"The mesh has stopped. To see the run's episodes, start `{command_name()} up` and open its dashboard.")
     elif succeeded(status):
         print_json({"completed": status["result"], "published": status["publication"]["event"]})
     else:

@@ -63,7 +63,7 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
         if arguments.detach:
             print_result(arguments.json, accepted, accepted["run_id"])
             return 0
-        say(f"Run {accepted['run_id']} is accepted.")
+        say(f"Run {accepted['run_id']} is accepted. Watch it at {client.page('runs', accepted['run_id'])}")
         status = _follow(
             client, accepted["run_id"], arguments.agent and [arguments.agent, "--name", accepted["environment"]]
         )

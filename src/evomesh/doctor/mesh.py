@@ -6,8 +6,9 @@ from typing import Any
 from evomesh.cli.client import Client
 from evomesh.doctor.finding import Finding, sentence
 from evomesh.errors import EvomeshError, Invalid, Unavailable
+from evomesh.hosts import without_secrets
 from evomesh.local.nats_server import installed_nats_server
-from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect, without_secrets
+from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.messaging.streams import list_streams, refuse_captors
 from evomesh.runtime.access import refuse_open_door
 from evomesh.settings import Settings, command_name
@@ -76,4 +77,4 @@ def processes(settings: Settings) -> Finding:
         cure = f"Start what is missing with `{command_name()} serve`; each process's log says more."
         return Finding("warning" if all(one["status"] == "degraded" for one in unwell) else "failed", reasons, cure)
     devices = ", ".join(worker["device"] or "busy" for worker in mesh["workers"])
-    return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {client.url}/.")
+    return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {client.page()}")

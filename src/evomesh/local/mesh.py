@@ -12,10 +12,11 @@ from importlib.util import find_spec
 
 from evomesh.errors import Conflict, EvomeshError, Invalid, Unavailable
 from evomesh.events.topics import COORDINATOR
+from evomesh.hosts import without_secrets
 from evomesh.local.children import Child, stop
 from evomesh.local.health import HealthWatch
 from evomesh.local.nats_server import find_nats_server
-from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect, without_secrets
+from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.messaging.rpc import is_answer, rpc_subject
 from evomesh.messaging.streams import list_streams, refuse_captors
 from evomesh.runtime.ports import listen

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
@@ -14,6 +13,7 @@ from nats.aio.msg import Msg
 from evomesh.concurrency import Job, race
 from evomesh.errors import EvomeshError, Unavailable
 from evomesh.events.wire import MAX_BODY_BYTES
+from evomesh.hosts import without_secrets
 from evomesh.messaging.credentials import connect_options
 from evomesh.settings import Settings
 
@@ -50,10 +50,6 @@ def largest_body(client: Client) -> int:
 def replicas(client: Client, settings: Settings) -> int:
     """Of each stream that we make."""
     return settings.replicas or (3 if client._server_info.get("cluster") else 1)
-
-
-def without_secrets(url: str) -> str:
-    return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
 
 
 async def connect(settings: Settings, name: str, closed: asyncio.Event | None = None) -> Client:

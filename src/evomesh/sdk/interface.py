@@ -16,6 +16,7 @@ def agent(function: F, /) -> F: ...
 def agent(
     *,
     name: str = ...,
+    description: str = ...,
     tasks: Any = ...,
     scorer: str = ...,
     resources: Mapping[str, Any] = ...,

@@ -50,7 +50,7 @@ class LineChart extends HTMLElement {
 
   #options() {
     const { lines, format, highest, steps } = this.#plot;
-    const axis = { stroke: colourOf("--muted"), font: "12px system-ui, sans-serif", ticks: { show: false } };
+    const axis = { stroke: colourOf("--muted"), font: `12px ${getComputedStyle(this).fontFamily}`, ticks: { show: false } };
     const padded = (_, low, high) => uPlot.rangeNum(Math.min(low, 0), high || Number(!low), 0.1, true);
     // Away from the pointer, the legend has the latest value.
     const legend = (chart, value, line, index) => format(index == null ? chart.data[line].findLast((y) => y != null) : value);

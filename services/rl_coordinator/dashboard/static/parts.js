@@ -110,7 +110,7 @@ export const address = (url) =>
 export const change = (before, after) =>
   before == null
     ? percent(after)
-    : html`<span class="muted">${percent(before)} →</span> ${after == null ? "…" : percent(after)}`;
+    : html`<span class="muted">${percent(before)} →</span> ${percent(after)}`;
 
 export const verdict = (gate) =>
   when(gate, () => badge(gate.passed ? "passed" : gate.overridden ? "overridden" : "refused"));

@@ -34,7 +34,7 @@ export async function loadRun(id) {
 
 function chart({ title, about, read, format = number, highest, lack }, runs) {
   const lines = runs.map((run, index) => ({
-    label: runs.length > 1 ? run.run_id : title.toLowerCase(),
+    label: runs.length > 1 ? run.run_id : title,
     colour: COLOURS[index],
     points: run.batches.map((batch) => [batch.step, read(batch)]).filter(([, value]) => value != null),
   }));

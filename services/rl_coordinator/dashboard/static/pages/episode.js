@@ -84,11 +84,16 @@ function thread({ tools, messages }, index, turn) {
   `;
 }
 
+const parts = (rewards) =>
+  Object.entries(rewards)
+    .map(([name, value]) => `${words(name)} ${number(value)}`)
+    .join(", ");
+
 const ending = (episode) => html`
   ${when(episode.error, () => callout("warn", "It met a fault, and is not scored.", episode.error))}
   ${facts([
     ["Reward", episode.reward == null ? null : number(episode.reward)],
-    ...Object.entries(episode.reward_parts).map(([name, value]) => [`· ${words(name)}`, signed(value)]),
+    ["Its parts, unweighted", parts(episode.reward_parts) || null],
     ["Ended by", episode.ending && words(episode.ending)],
     ["Final output", episode.final_output && raw(episode.final_output)],
   ])}

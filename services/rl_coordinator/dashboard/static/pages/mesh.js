@@ -44,22 +44,21 @@ function queue({ queue, counts }) {
   return section("Queue", queue.length ? table(columns, queue) : none, aside);
 }
 
+function latest({ jobs, counts }) {
+  const all = (status) => html`<a href=${link(["runs"], { status })}>${number(counts[status])} ${status}</a>`;
+  return section("Latest runs", jobs.length ? table(RUN_COLUMNS, jobs) : NO_RUNS, ["completed", "failed"].map(all));
+}
+
+// Without its database the coordinator has no counts, and only the services' health is shown.
 export const meshPage = {
   title: () => "Mesh",
   async load() {
-    const [mesh, { jobs }] = await Promise.all([get("internal/dashboard/mesh"), get("agentgym/train/jobs", { limit: 8 })]);
-    return { ...mesh, jobs };
+    const mesh = await get("internal/dashboard/mesh");
+    return mesh.counts ? { ...mesh, ...(await get("agentgym/train/jobs", { limit: 8 })) } : mesh;
   },
   view: (mesh) => html`
     ${heading("Mesh", `evomesh ${mesh.version}`)}
     <div class="tiles wide">${mesh.services.map(service)}</div>
-    <div class="halves">${queue(mesh)}${workers(mesh)}</div>
-    ${section(
-      "Latest runs",
-      mesh.jobs.length ? table(RUN_COLUMNS, mesh.jobs) : NO_RUNS,
-      ["completed", "failed"].map(
-        (status) => html`<a href=${link(["runs"], { status })}>${number(mesh.counts[status])} ${status}</a>`,
-      ),
-    )}
+    ${when(mesh.counts, () => html`<div class="halves">${queue(mesh)}${workers(mesh)}</div>${latest(mesh)}`)}
   `,
 };

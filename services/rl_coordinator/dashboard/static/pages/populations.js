@@ -53,7 +53,7 @@ function view([population, { members }]) {
     ${heading(html`${id} ${badge(population.status)}`, about, when(["pending", "running"].includes(population.status), () => button))}
     <div class="tiles">
       ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
-      ${tile("Best fitness", percent(population.best_fitness), runLink(population.best_run))}
+      ${tile("Best of the ended generations", percent(population.best_fitness), runLink(population.best_run))}
       ${tile("The winner's test", change(result?.baseline_success_rate, result?.task_success_rate), runLink(population.final_run))}
       ${tile("Promoted", result ? (result.promoted ? "yes" : "no") : "–", "Only if it beats the champion.")}
     </div>
