@@ -25,9 +25,9 @@ from evomesh.environments.base import Task
 from evomesh.environments.fetch import Fetch
 
 
-def run_demo(seed: int, offset: int, home: str) -> tuple[dict[str, Any], float, float]:
+def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]:
     """What it printed, its seconds, and the worker's peak memory in GB."""
-    command = [sys.executable, "-m", "evomesh", "demo", "--json", "--seed", str(seed), "--port-offset", str(offset)]
+    command = [sys.executable, "-m", "evomesh", "demo", "--json", *flags]
     started, peak, printed = time.monotonic(), 0, Path(home) / "printed.json"
     with printed.open("w") as output:
         variables = os.environ | {"EVOMESH_HOME": home}
@@ -70,13 +70,15 @@ async def play_plainly(published: dict[str, Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", help="default: the demo's own")
     parser.add_argument("--port-offset", type=int, default=700)
     arguments = parser.parse_args()
     forget_settings()
     runs = []
     for seed in arguments.seeds:
         with TemporaryDirectory() as home:
-            printed, seconds, memory = run_demo(seed, arguments.port_offset, home)
+            flags = ["--seed", str(seed), "--port-offset", str(arguments.port_offset)]
+            printed, seconds, memory = run_demo(flags + (["--steps", arguments.steps] if arguments.steps else []), home)
             scores = printed["completed"]["fitness_metrics"]
             weights = "model_url" in printed["published"]
             runs.append(

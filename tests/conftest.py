@@ -24,6 +24,23 @@ def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="run every mesh of the tests on PostgreSQL")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, or one process would be left with them at the end."""
+    longest = [
+        "end_to_end",
+        "local_mesh",
+        "manual",
+        "controller",
+        "populations",
+        "hub",
+        "own_agents",
+        "upkeep",
+        "worker",
+    ]
+    places = {f"test_{name}.py": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
 def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
     if skipped and os.environ.get("CI"):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.agents import folder
 from tests.support.broker import until
 from tests.support.crafting import Crafting
+from tests.support.episodes import folder
 from tests.support.toys import piece_model
 from tests.support.web import application
 

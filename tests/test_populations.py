@@ -265,7 +265,7 @@ async def test_what_is_refused(mesh):
     assert await answer("POST", "populations", **SMALL) == await answer("POST", "populations", **SMALL) == (200, None)
     assert await answer("POST", "populations", **SMALL | {"seed": 1}) == (
         409,
-        "population_id: pop exists with other settings",
+        "population_id: pop exists with other settings (seed)",
     )
     assert (await answer("GET", "populations/no such"))[0] == (await answer("GET", "populations/no/lineage"))[0] == 404
     assert await answer("POST", "champions/rollback", environment="fetch") == (409, "fetch has no champion.")

@@ -1,5 +1,6 @@
 """The record, with the real client, Supabase's local server and PostgreSQL."""
 
+import base64
 import json
 import threading
 from uuid import uuid4
@@ -256,5 +257,8 @@ async def degraded(mesh):
 
 
 def test_the_doctor_tries_the_key(proxy):
-    found = [doctor.supabase(Settings(SUPABASE_URL=proxy.url, SUPABASE_KEY=key)) for key in (KEY, PUBLIC_KEY, "")]
-    assert [finding.status for finding in found] == ["ok", "failed", "failed"]
+    anon = f"head.{base64.urlsafe_b64encode(json.dumps({'role': 'anon'}).encode()).decode().rstrip('=')}.signature"
+    keys = {KEY: "takes the key", PUBLIC_KEY: "the public one", anon: "the public one", "": "no key", "x": "answered"}
+    for key, words in keys.items():
+        finding = doctor.supabase(Settings(SUPABASE_URL=proxy.url, SUPABASE_KEY=key))
+        assert (words in finding.detail, finding.status) == (True, "ok" if key == KEY else "failed")

@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from evomesh.training import hardware
-from evomesh.training.chat import Chat, _for_template
+from evomesh.training.chat import Chat, _with_parsed_calls
 from tests.support.models import random_model
 from tests.support.toys import PIECES, TEMPLATE, Scripted, Watched, piece_tokenizer
 
@@ -71,9 +71,9 @@ def test_a_tool_call_is_escaped_once_and_null_content_is_nothing(arguments):
     )
     call = {"type": "function", "function": {"name": "search", "arguments": arguments}}
     message = {"role": "assistant", "content": None, "tool_calls": [call]}
-    assert json.loads(Chat(piece_tokenizer(template), {END})._render([_for_template(message)], (), prompt=False)) == {
-        "q": 'a"b'
-    }
+    assert json.loads(
+        Chat(piece_tokenizer(template), {END})._render([_with_parsed_calls(message)], (), prompt=False)
+    ) == {"q": 'a"b'}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def agent(sql: Connection, row: Record) -> View:
             "fruitless_runs": row.fruitless,
             "next_gate_level": champions.next_level(sql, row),
             "champion": champion.run_id if champion else None,
-            "repository": _repository(row),
+            "repository": row.repository,
             "repository_is_current": row.move is None,
             "repository_problem": row.move_problem,
         }
@@ -88,7 +88,7 @@ def _champion(sql: Connection, row: Record) -> View:
         | {
             "status": "champion" if current else "replaced" if row.status == "won" else row.status,
             "promoted_at": row.decided_at,
-            "repository": _repository(owner) if current and owner.move is None else None,
+            "repository": owner.repository if current and owner.move is None else None,
             "repository_problem": owner.move_problem if current else None,
         }
     )
@@ -100,10 +100,6 @@ def _plain(*columns: str) -> Callable[[Connection, Record], View]:
 
 def _pick(row: Record, *columns: str) -> View:
     return {column: getattr(row, column) for column in columns}
-
-
-def _repository(agent: Record) -> View | None:
-    return {key: value for key, value in agent.repository.items() if key != "destination"} if agent.repository else None
 
 
 def _name(row: Record) -> View:

@@ -1,8 +1,10 @@
 """Where the mesh keeps things: its databases, its artifacts, and the Hub and Supabase."""
 
+import base64
+import json
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from uuid import uuid4
@@ -117,9 +119,19 @@ def supabase(settings: Settings) -> Finding:
         return Finding("skipped", "SUPABASE_URL is not set. It is optional.")
     if not settings.supabase_key:
         return Finding("failed", "There is no key, so nothing is recorded.", "Set SUPABASE_SERVICE_ROLE_KEY.")
+    if _is_public(key := settings.supabase_key.get_secret_value()):
+        cure = "Set SUPABASE_SERVICE_ROLE_KEY to the project's secret key, or its service role key."
+        return Finding("failed", "The key is the public one, which may write nothing.", cure)
     try:
-        Supabase(settings.supabase_url, settings.supabase_key.get_secret_value()).check()
+        Supabase(settings.supabase_url, key).check()
     except EvomeshError as error:
         cure = "Check SUPABASE_URL and SUPABASE_SERVICE_ROLE_KEY, and apply the SQL in deploy/supabase/migrations."
         return Finding("failed", sentence(error), cure)
     return Finding("ok", f"{settings.supabase_url} takes the key, and has evomesh's tables.")
+
+
+def _is_public(key: str) -> bool:
+    """A read can't tell: row security answers such a key with no rows."""
+    with suppress(ValueError, LookupError, TypeError):
+        return bool(json.loads(base64.urlsafe_b64decode(key.split(".")[1] + "=="))["role"] == "anon")
+    return key.startswith("sb_publishable_")
