@@ -35,7 +35,7 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
             await page.get_by_label(label, exact=True).fill(text)
         assert await fits_a_phone(page)
         await page.get_by_role("button", name="Start the run").click()
-        await shows(page.locator("main"), "pending", "waiting for a worker", "has not been tested yet")
+        await shows(page.locator("main"), "pending", "waiting for a worker", "has not been tested")
 
         await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": novice})
         await shows(page.locator("main"), "completed", "6 of 6", "passed", "file://")  # without a reload
@@ -62,7 +62,12 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await expect(page).to_have_url(re.compile(r"#/runs/one\?step=1$"))
         await shows(region(page, "Training episodes"), "Step 1", "seek", "1 to 8 of 32")
         await page.get_by_role("link", name="learnt").click()
-        await region(page, "Before and after").get_by_role("link", name="Bring the").first.click()
+        await (chosen := region(page, "Before and after").get_by_role("link", name="Bring the").first).click()
+        await shows(page.locator("h1"), "One task, twice")
+        await page.go_back()
+        await expect(chosen).to_be_focused()
+        await expect(chosen).to_be_in_viewport()
+        await page.keyboard.press("Enter")
         await shows(region(page, "Before training"), "System prompt", "seek", "failed")
         await shows(region(page, "After training"), "Agent, turn 3", "reward +1", "solved")
 
@@ -86,7 +91,11 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await page.goto("/#/")
         await shows(region(page, "Queue"), "endless", "It asks for cuda")
         await shows(region(page, "Workers"), "cpu", "idle")
-        await region(page, "Queue").get_by_role("link", name="endless").click()
+        await page.goto("/#/start")
+        await page.get_by_label("environment", exact=True).select_option("search")
+        await shows(page.locator("main"), "two-hop questions")
+        await page.goto("/#/runs/endless")
+        await shows(page.get_by_role("note"), "It asks for cuda")
         await page.get_by_role("button", name="Cancel run").click()
         await shows(page.get_by_role("status"), "is cancelled")
         assert (await mesh.status("endless"))["status"] == "cancelled"
@@ -183,14 +192,12 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
         await shows(page.locator("table"), "mended")
 
         await page.goto("/#/start?steps=7")
-        for rows, words in (
-            (b"a\n", "Not stored"),
-            (b"".join(b"%d?,%d\n" % (n, n) for n in range(30)), "stored as my-sums"),
-        ):
-            Path("my sums.csv").write_bytes(b"question,answer\n" + rows)
-            await page.get_by_label("file", exact=True).set_input_files(Path("my sums.csv").resolve())
-            await page.get_by_role("button", name="Upload the tasks").click()
-            await shows(region(page, "Your own tasks"), words)
+        Path("my sums.csv").write_text("Note;Sum;answer\n" + "".join(f"-;{n} + 0;{n}\n" for n in range(30)))
+        await page.get_by_label("file", exact=True).set_input_files(Path("my sums.csv").resolve())
+        await shows(page.get_by_role("alert"), "Not stored", "“prompt column”")
+        await page.get_by_label("prompt column").fill("Sum")
+        await page.get_by_role("button", name="Upload again").click()
+        await shows(region(page, "Your own tasks"), "stored as my-sums", "few test tasks")
         await expect(page.get_by_label("environment", exact=True)).to_have_value("my-sums")
         await page.get_by_role("button", name="Start the run").click()
         await shows(page.locator("main"), "my-sums · grpo", "0 of 7")
@@ -221,7 +228,7 @@ async def test_it_asks_for_the_token_follows_the_scheme_and_says_what_is_down(me
         await page.keyboard.press("Enter")
         await shows(page.locator("main"), "No runs yet")
         await mesh.stop("coordinator")
-        await shows(page.locator("main"), "The coordinator does not answer", "No runs yet")
+        await shows(page.locator("main.stale"), "The coordinator does not answer", "No runs yet")
 
 
 async def test_a_long_runs_curves_are_thinned_and_keep_their_ends_and_validations(mesh):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from math import ceil
 from typing import Annotated, Any
-from uuid import UUID
 
 from fastapi import APIRouter, Query, Response
 from pydantic_core import to_json
@@ -19,6 +18,7 @@ from evomesh.messaging.rpc import call
 from evomesh.protocol.publications import Page
 from evomesh.protocol.runs import BatchKind
 from evomesh.runtime.service import Service
+from evomesh.text import shorten
 from evomesh.validation import Strict
 from rl_coordinator import runs, views
 from rl_coordinator.dashboard import episodes
@@ -82,14 +82,14 @@ def router(coordinator: Service, catalogue: Catalogue, placement: Placement, run
         return _json({"episodes": [episodes.summary(one) | {"number": entry.number} for entry, one in found]})
 
     @routes.get("/episodes/{episode_id}")
-    def episode(episode_id: UUID) -> Response:
+    def episode(episode_id: str) -> Response:
         catalogue.catch_up()
-        for entry, one in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == str(episode_id)))):
+        for entry, one in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == episode_id.lower()))):
             played = (
                 select(batches.c.kind).join(table).where(table.c.run_id == entry.run_id, batches.c.key == entry.shard)
             )
             return _json(episodes.replay(one, next((row.kind for row in catalogue.entries(played)), None)))
-        raise NotFound(f"There is no episode {episode_id}.")
+        raise NotFound(f"There is no episode {shorten(episode_id, 100)!r}.")
 
     return routes
 

@@ -21,6 +21,7 @@ def summary(episode: Trajectory) -> dict[str, Any]:
     said = (one["text"] or ", ".join(f"{call['name']}(…)" for call in one["calls"]) for one in replies)
     return episode.model_dump(include=_FACTS) | {
         "prompt": shorten(text_of(asked[-1].get("content")), _PREVIEW) if asked else None,
+        "answer": _answer(episode),
         "reply": shorten(next(said, episode.final_output or ""), _PREVIEW),
         "turns": _turns(episode),
     }
@@ -44,12 +45,23 @@ def replay(episode: Trajectory, kind: BatchKind | None) -> dict[str, Any]:
     }
     return episode.model_dump(include=_FACTS | {"task", "reward_parts", "ending", "final_output"}) | {
         "occasion": occasions[kind],
+        "answer": _answer(episode),
         "own_run": kind is not None,
         "turns": _turns(episode),
         "threads": threads,
         "events": events,
         "metadata": metadata,
     }
+
+
+def _answer(episode: Trajectory) -> str | None:
+    """Tasks from a file have one, or several of which any is right."""
+    given = episode.task.get("answer")
+    return (
+        None
+        if given is None
+        else shorten(" or ".join(map(str, given if isinstance(given, list) else [given])), _PREVIEW)
+    )
 
 
 def _turns(episode: Trajectory) -> int:

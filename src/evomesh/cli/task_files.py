@@ -33,7 +33,7 @@ def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
         parser.add_argument_group("a file of tasks"),
         {k: f.description for k, f in Options.model_fields.items()},
     )
-    group.add_argument("--tasks", metavar="FILE", help="CSV, TSV, JSON or JSON lines; - for standard input")
+    group.add_argument("--tasks", metavar="FILE", help="CSV, TSV, JSON, JSON lines or Parquet; - for standard input")
     group.add_argument("--dry-run", action="store_true", help="print the tasks as read; needs no mesh")
     group.add_argument("--scorer", metavar="NAME", help=about["scorer"])
     group.add_argument("--prompt-column", metavar="NAME", action="append", help=about["prompt_column"])

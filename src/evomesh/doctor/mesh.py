@@ -74,7 +74,7 @@ def processes(settings: Settings) -> Finding:
         return Finding("skipped", "The coordinator does not let us in.")
     if unwell := [one for one in mesh["services"] if one["status"] != "ok"]:
         reasons = " ".join(f"The {one['service']} is {one['status']}: {sentence(one['reason'])}" for one in unwell)
-        cure = f"Start what is missing with `{command_name()} serve`; each process's log says more."
+        cure = f"Wait if it is starting. Else read its logs; `{command_name()} serve` starts a missing process."
         return Finding("warning" if all(one["status"] == "degraded" for one in unwell) else "failed", reasons, cure)
     devices = ", ".join(worker["device"] or "busy" for worker in mesh["workers"])
     return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {client.page()}")

@@ -58,7 +58,7 @@ class Guard:
         if self._token and path not in (*_OPEN, "/") and not path.startswith(f"{STATIC}/") and not _OWN_KEY.match(path):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token):
-                words = "This mesh needs its EVOMESH_API_TOKEN, as `Authorization: Bearer TOKEN`."
+                words = "This mesh needs its EVOMESH_API_TOKEN: set that, or send it as `Authorization: Bearer TOKEN`."
                 return Refusal(
                     message=f"The token is wrong. {words}" if given else words, status=401, code="invalid_api_key"
                 )

@@ -62,11 +62,18 @@ async function load() {
   if (result.error ? result.error.status !== 401 : !page.still) timer = setTimeout(poll, POLL_MS);
   draw();
   if (result.error?.status === 401) document.querySelector("#token").focus();
-  else if (shown.wantsFocus) focusContent();
+  else if (shown.wantsFocus) arrive(history.state);
   shown.wantsFocus = false;
 }
 
 const focusContent = () => document.querySelector("h1")?.focus({ preventScroll: true });
+
+// After Back, the reader is where they were: `left` is noted on each click.
+function arrive(left) {
+  const target = left && [...document.querySelectorAll("main a")].find((one) => one.hash === left.link);
+  target ? target.focus({ preventScroll: true }) : focusContent();
+  if (left) requestAnimationFrame(() => scrollTo(0, left.scroll));
+}
 
 function poll() {
   if (document.hidden) timer = setTimeout(poll, POLL_MS / 4);
@@ -101,7 +108,9 @@ const tokenForm = () => html`
 function content({ page, route, data, error }) {
   if (error?.status === 401) return tokenForm();
   const passing = error?.status >= 500;
-  const trouble = when(error, () => callout("bad", error.message, passing ? "Trying again." : ""));
+  const trouble = when(error, () =>
+    callout("bad", error.message, passing ? `Trying again.${data ? " What follows may be old." : ""}` : ""),
+  );
   if (data) return html`${trouble}${page.view(data, route)}`;
   return error ? html`${heading(page.title(route))}${trouble}` : html`<p class="muted loading">Loading…</p>`;
 }
@@ -120,16 +129,21 @@ function draw() {
         <a class="button primary" href="#/start">Start a run</a>
       </div>
     </header>
-    <main>${content(shown)}</main>
+    <main class=${shown.data && shown.error?.status >= 500 ? "stale" : ""}>${content(shown)}</main>
     <div class="notice" role="status">${when(notice, () => callout(notice.tone, notice.words, ""))}</div>
   `;
   render(view, document.querySelector("#app"));
 }
 
+history.scrollRestoration = "manual";
+addEventListener("click", ({ target }) => {
+  if (target.closest("a")) history.replaceState({ scroll: scrollY, link: target.closest("a").hash }, "");
+});
 addEventListener("hashchange", load);
 addEventListener("redraw", draw);
 addEventListener("done", ({ detail }) => {
   notice = detail;
+  focusContent(); // the button that did it is about to go
   setTimeout(() => notice === detail && ((notice = null), draw()), NOTICE_MS);
   load();
 });

@@ -50,10 +50,15 @@ class LineChart extends HTMLElement {
 
   #options() {
     const { lines, format, highest, steps } = this.#plot;
-    const axis = { stroke: colourOf("--muted"), font: `12px ${getComputedStyle(this).fontFamily}`, ticks: { show: false } };
+    const axis = {
+      stroke: colourOf("--muted"),
+      font: `12px ${getComputedStyle(this).fontFamily}`,
+      ticks: { show: false },
+    };
     const padded = (_, low, high) => uPlot.rangeNum(Math.min(low, 0), high || Number(!low), 0.1, true);
     // Away from the pointer, the legend has the latest value.
-    const legend = (chart, value, line, index) => format(index == null ? chart.data[line].findLast((y) => y != null) : value);
+    const legend = (chart, value, line, index) =>
+      format(index == null ? chart.data[line].findLast((y) => y != null) : value);
     return {
       width: this.clientWidth,
       height: HEIGHT,
@@ -65,7 +70,7 @@ class LineChart extends HTMLElement {
         { ...axis, size: 52, grid: { stroke: colourOf("--line"), width: 1 }, values: (_, ticks) => ticks.map(format) },
       ],
       series: [
-        { label: "step", value: (chart, step) => step ?? chart.data[0].at(-1) },
+        { label: "step", value: (_, step) => step ?? "latest" },
         ...lines.map((line) => ({
           label: line.label,
           stroke: colourOf(line.colour),

@@ -26,4 +26,5 @@ export function span(seconds) {
 
 export const words = (name) => (name ?? "").replaceAll("_", " ");
 
-export const text = (value, indent) => (typeof value === "string" ? value : JSON.stringify(value ?? null, null, indent));
+export const text = (value, indent) =>
+  typeof value === "string" ? value : JSON.stringify(value ?? null, null, indent);

@@ -108,9 +108,7 @@ export const address = (url) =>
     : url && html`<code class="copy">${url}</code>`;
 
 export const change = (before, after) =>
-  before == null
-    ? percent(after)
-    : html`<span class="muted">${percent(before)} →</span> ${percent(after)}`;
+  before == null ? percent(after) : html`<span class="muted">${percent(before)} →</span> ${percent(after)}`;
 
 export const verdict = (gate) =>
   when(gate, () => badge(gate.passed ? "passed" : gate.overridden ? "overridden" : "refused"));

@@ -2,7 +2,20 @@
 
 import { get } from "../api.js";
 import { number, span, words } from "../format.js";
-import { address, badge, change, empty, heading, moment, PAGE, paged, runLink, section, verdict, when } from "../parts.js";
+import {
+  address,
+  badge,
+  change,
+  empty,
+  heading,
+  moment,
+  PAGE,
+  paged,
+  runLink,
+  section,
+  verdict,
+  when,
+} from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 
 export const agentName = (row) =>
@@ -12,7 +25,11 @@ const AGENT = ["Agent", agentName, "name"];
 const LISTS = {
   agents: {
     title: "Agents",
-    none: empty("No agents yet", "One appears with its first fitness report, or when you watch it:", "evomesh watch fetch"),
+    none: empty(
+      "No agents yet",
+      "One appears with its first fitness report, or when you watch it:",
+      "evomesh watch fetch",
+    ),
     columns: [
       AGENT,
       ["Fitness", (agent) => number(agent.fitness), "numeric"],

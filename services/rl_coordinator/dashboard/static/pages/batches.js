@@ -19,7 +19,11 @@ export async function loadBatches(run, query) {
     step == null ? [] : (await getOnce(path`internal/dashboard/runs/${run.run_id}/episodes`, { kind, step })).episodes;
   const test = (kind) => episodes(kind, run.batches.find((batch) => batch.kind === kind)?.step);
   try {
-    const [before, after, played] = await Promise.all([test("baseline"), test("final"), episodes("step", step || null)]);
+    const [before, after, played] = await Promise.all([
+      test("baseline"),
+      test("final"),
+      episodes("step", step || null),
+    ]);
     return { step, before, after, played };
   } catch (error) {
     return { step, before: [], after: [], played: [], trouble: error.message }; // the curves are still worth showing
@@ -42,7 +46,7 @@ function part(columns, rows, key, query) {
 export const task = (...episodes) =>
   html`<a class="clamp" href=${link(["episodes", ...episodes.map(({ id }) => id)])}
     >${episodes[0].prompt || episodes[0].task_id}</a
-  >`;
+  >${when(episodes[0].answer, () => html`<span class="clamp muted small">Expected: ${episodes[0].answer}</span>`)}`;
 
 export const result = (episode) =>
   episode ? html`<div class="result">${outcome(episode)}<span class="clamp said">${episode.reply}</span></div>` : "–";
@@ -52,8 +56,10 @@ export function testSection({ before, after, trouble }, query) {
   const pairs = after.length
     ? after.map((episode) => ({ before: earlier.get(episode.task_id), after: episode }))
     : before.map((episode) => ({ before: episode }));
+  const changed = (pair) => Number(Boolean(CHANGES.learnt(pair) || CHANGES.lost(pair)));
+  pairs.sort((one, other) => changed(other) - changed(one));
   const title = "Before and after";
-  if (!pairs.length) return section(title, empty("No tests to show", trouble ?? "The model has not been tested yet."));
+  if (!pairs.length) return section(title, empty("No tests to show", trouble ?? "The model has not been tested."));
 
   const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
   const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${pairs.filter(holds).length}`]);
@@ -84,7 +90,14 @@ export function stepSection(run, { step, played, trouble }, query) {
       <input type="range" min="1" max=${last} .value=${step} @change=${choose} />
     </label>
   `;
-  const why = trouble ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
+  const why =
+    trouble ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
   const body = played.length ? part(columns, played, "episode", query) : empty("No episodes to show", why);
-  return when(run.total_epochs, () => section("Training episodes", body, when(last > 1, () => slider)));
+  return when(run.total_epochs, () =>
+    section(
+      "Training episodes",
+      body,
+      when(last > 1, () => slider),
+    ),
+  );
 }

@@ -15,14 +15,14 @@ const CURVES = [
     read: (batch) => batch.metrics[batch.kind === "step" ? "validation_success_rate" : "success_rate"],
     format: percent,
     highest: 1,
-    lack: "The first point comes once the starting model is tested.",
+    lack: "No test has ended.",
   },
   { title: "Reward", about: "The mean of each step's training episodes.", read: ofSteps("mean_reward") },
   {
     title: "KL",
     about: "How far the model has moved from its start.",
     read: ofSteps("kl"),
-    lack: "It is measured every validate_every steps for an adapter, and at each step with kl_coef.",
+    lack: "It is measured every few steps; when all weights are tuned, only with a KL penalty.",
   },
   { title: "Entropy", about: "How unsure the model is of each token.", read: ofSteps("entropy") },
 ];
@@ -44,9 +44,11 @@ function chart({ title, about, read, format = number, highest, lack }, runs) {
   return html`
     <section class="card chart" aria-label=${title}>
       <header><h2>${title}</h2><span class="muted small">${about}</span></header>
-      ${drawn.length
-        ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
-        : html`<p class="muted blank">${lack ?? "Points come with each step that plays episodes."}</p>`}
+      ${
+        drawn.length
+          ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
+          : html`<p class="muted blank">${lack ?? "No step has played episodes."}</p>`
+      }
     </section>
   `;
 }
@@ -56,5 +58,8 @@ export const charts = (runs) => html`<div class="charts">${CURVES.map((curve) =>
 export function curvesTable(run) {
   const kinds = { baseline: "test before", final: "test after" };
   const columns = CURVES.map(({ title, read, format = number }) => [title, (batch) => format(read(batch)), "numeric"]);
-  return folded("The curves as a table", table([["Step", (one) => kinds[one.kind] ?? one.step], ...columns], run.batches));
+  return folded(
+    "The curves as a table",
+    table([["Step", (one) => kinds[one.kind] ?? one.step], ...columns], run.batches),
+  );
 }

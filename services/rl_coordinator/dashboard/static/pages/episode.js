@@ -8,6 +8,12 @@ import { html } from "../vendor/lit-html.js";
 
 const TURN_MS = 1200;
 const SPEAKERS = { assistant: "Agent", user: "Environment", tool: "Tool result", system: "System prompt" };
+const ENDINGS = {
+  invalid_action: "a reply that was no valid action",
+  horizon: "the turn limit",
+  context_full: "the end of the model's context",
+  timeout: "a timeout",
+};
 
 let playing = null;
 
@@ -79,7 +85,7 @@ function thread({ tools, messages }, index, turn) {
   return html`
     ${when(index, () => html`<h3>Conversation ${index + 1}</h3>`)}
     ${when(tools.length, () => folded(`Tools: ${tools.map((one) => one.function?.name ?? one.type).join(", ")}`, tools.map(tool)))}
-    ${list(opening)} ${when(earlier.length, () => folded(`${count(earlier.length, "given message")} before the task`, list(earlier)))}
+    ${list(opening)} ${when(earlier.length, () => folded(`Examples and history: ${count(earlier.length, "message")}`, list(earlier)))}
     ${list(said.slice(opening.length + earlier.length))}
   `;
 }
@@ -92,9 +98,10 @@ const parts = (rewards) =>
 const ending = (episode) => html`
   ${when(episode.error, () => callout("warn", "It met a fault, and is not scored.", episode.error))}
   ${facts([
+    ["Expected", episode.answer],
     ["Reward", episode.reward == null ? null : number(episode.reward)],
-    ["Its parts, unweighted", parts(episode.reward_parts) || null],
-    ["Ended by", episode.ending && words(episode.ending)],
+    ["Before weighting", parts(episode.reward_parts) || null],
+    ["Ended by", ENDINGS[episode.ending]],
     ["Final output", episode.final_output && raw(episode.final_output)],
   ])}
   ${when(Object.keys(episode.task).length, () => folded("The task's data", raw(episode.task)))}

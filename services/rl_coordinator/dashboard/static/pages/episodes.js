@@ -13,7 +13,11 @@ const COLUMNS = [
   ["Split", (episode) => episode.split],
   ["Reward", (episode) => number(episode.reward), "numeric"],
 ];
-const NONE = empty("No episodes yet", "Each run records what its model said. You can bring your own too:", "evomesh import FILE");
+const NONE = empty(
+  "No episodes yet",
+  "Each run records what its model said. You can bring your own too:",
+  "evomesh import FILE",
+);
 
 export const episodesPage = {
   title: () => "Episodes",

@@ -45,12 +45,16 @@ function view([population, { members }]) {
     await post(path`agentgym/populations/${id}/cancel`);
     return `Population ${id} is cancelled.`;
   };
-  const button = html`<button class="danger" @click=${confirming(`Cancel population ${id}?`, cancel)}>Cancel</button>`;
+  const button = html`<button class="danger" @click=${confirming(`Stop population ${id} for good?`, cancel)}>Cancel</button>`;
   const legend = html`<span class="muted small">Success on validation tasks. The best member's line is marked.</span>`;
   const waiting = empty("No members yet", "The population begins once its agent has no other run in flight.");
   const about = [population.environment, population.base_model, population.reason].filter(Boolean).join(" · ");
   return html`
-    ${heading(html`${id} ${badge(population.status)}`, about, when(["pending", "running"].includes(population.status), () => button))}
+    ${heading(
+      html`${id} ${badge(population.status)}`,
+      about,
+      when(["pending", "running"].includes(population.status), () => button),
+    )}
     <div class="tiles">
       ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
       ${tile("Best of the ended generations", percent(population.best_fitness), runLink(population.best_run))}

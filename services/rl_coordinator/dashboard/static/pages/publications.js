@@ -1,7 +1,20 @@
 // What the publisher has written, what waits, and what the gate said.
 
 import { get } from "../api.js";
-import { address, badge, change, empty, facts, heading, moment, PAGE, paged, runLink, section, verdict } from "../parts.js";
+import {
+  address,
+  badge,
+  change,
+  empty,
+  facts,
+  heading,
+  moment,
+  PAGE,
+  paged,
+  runLink,
+  section,
+  verdict,
+} from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 
 const subject = (job) => (job.own_run ? runLink(job.run_id) : job.subject);
@@ -22,7 +35,10 @@ const COLUMNS = [
   ["Result", result, "long"],
   ["Asked", (job) => moment(job.created_at), "numeric"],
 ];
-const NONE = empty("Nothing is published yet", "Each completed run publishes its episodes, and its model if that passes the gate.");
+const NONE = empty(
+  "Nothing is published yet",
+  "Each completed run publishes its episodes, and its model if that passes the gate.",
+);
 
 export const publicationsPage = {
   title: () => "Publications",

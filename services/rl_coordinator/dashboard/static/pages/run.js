@@ -2,7 +2,21 @@
 
 import { path, post } from "../api.js";
 import { count, number, percent, span, text } from "../format.js";
-import { address, badge, callout, change, facts, folded, heading, raw, runLink, section, tile, verdict, when } from "../parts.js";
+import {
+  address,
+  badge,
+  callout,
+  change,
+  facts,
+  folded,
+  heading,
+  raw,
+  runLink,
+  section,
+  tile,
+  verdict,
+  when,
+} from "../parts.js";
 import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { loadBatches, stepSection, testSection } from "./batches.js";
@@ -16,6 +30,7 @@ function explanations(run) {
   const gate = publication?.event?.gate;
   return [
     when(run.error_message, () => callout("bad", "The run failed.", run.error_message)),
+    when(run.phase?.includes("."), () => callout("warn", "It can't start.", run.phase)),
     when(gate && !gate.passed, () => callout("warn", "The model did not pass the gate.", gate.reason)),
     when(publication?.status === "failed", () => callout("bad", "It is not published.", publication.reason)),
     run.warnings.map((warning) => callout("warn", "Warning.", warning)),
@@ -34,7 +49,11 @@ export function scores(run) {
       change(run.baseline_success_rate, run.task_success_rate),
       fitness ? `${count(fitness.eval_tasks, "task")}; 95% interval ${interval()}` : "Before and after training.",
     ),
-    tile("Steps", `${number(run.current_epoch)} of ${number(run.total_epochs)}`, run.phase ?? count(run.episodes, "episode")),
+    tile(
+      "Steps",
+      `${number(run.current_epoch)} of ${number(run.total_epochs)}`,
+      run.phase?.split(".")[0] ?? count(run.episodes, "episode"),
+    ),
     tile("Time", run.started_at ? span(took) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
     tile("Gate", gate ? verdict(gate) : "–", judged),
   ];
@@ -66,7 +85,11 @@ function actions(run) {
     await post(path`agentgym/train/cancel/${run.run_id}`);
     return `Run ${run.run_id} is cancelled.`;
   };
-  const further = { environment: run.environment, from_run: run.run_id };
+  const further = {
+    environment: run.environment,
+    from_run: run.run_id,
+    worked_examples: run.config.worked_examples || null,
+  };
   return html`
     <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>
     ${when(
@@ -75,7 +98,8 @@ function actions(run) {
     )}
     ${when(
       !isOver(run),
-      () => html`<button class="danger" @click=${confirming(`Cancel run ${run.run_id}?`, cancel)}>Cancel run</button>`,
+      () =>
+        html`<button class="danger" @click=${confirming(`Stop run ${run.run_id} for good?`, cancel)}>Cancel run</button>`,
     )}
   `;
 }
