@@ -17,6 +17,7 @@ x-often: &often
 # Settings come from your shell or from .env, if there is one; env.example describes them.
 x-settings: &settings
   NATS_URL: nats://nats:4222
+  EVOMESH_URL: http://rl-coordinator:8114 # for commands that are run in a container
   LOG_LEVEL: ${LOG_LEVEL:-}
   EVOMESH_LOG_FORMAT: ${EVOMESH_LOG_FORMAT:-}
   EVOMESH_WIRE: ${EVOMESH_WIRE:-}

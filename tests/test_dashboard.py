@@ -88,6 +88,19 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await shows(page.get_by_role("alert"), "Nothing was learnt", "no variance in rewards")
         await page.goto("/#/runs/weak")
         await shows(page.locator("main"), "did not pass the gate", "hardly learns")
+        await page.get_by_role("link", name="Train further").click()
+        for label, value in {
+            "environment": "fetch",
+            "from run": "weak",
+            "eval tasks": "16",
+            "learning rate": "1e-9",
+        }.items():
+            await expect(page.get_by_label(label, exact=True)).to_have_value(value)
+        await page.get_by_text("More settings").click()
+        await page.get_by_label("kl coef").fill("0.125")
+        await page.goto("/#/start?algorithm=GRPO")
+        await shows(page.get_by_role("note"), "algorithm")
+        assert "0.125" not in await page.evaluate("[...document.querySelectorAll('input')].map((one) => one.value)")
         await page.goto("/#/")
         await shows(region(page, "Queue"), "endless", "It asks for cuda")
         await shows(region(page, "Workers"), "cpu", "idle")
@@ -103,7 +116,9 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await page.get_by_role("link", name="Runs", exact=True).click()
         for run_id in ("one", "weak"):
             await page.get_by_label(f"Compare {run_id}").check()
-            await expect(page).to_have_url(re.compile(f"{run_id}$"))
+        await mesh.train("newer", device="cuda")
+        await shows(page.locator("table"), "newer")
+        await expect(page.get_by_label("Compare weak")).to_be_focused()
         await page.get_by_role("link", name="Compare the two").click()
         await expect(region(page, "Reward").get_by_role("img")).to_have_accessible_name(
             re.compile("one from.*weak from")
@@ -243,4 +258,4 @@ async def test_a_long_runs_curves_are_thinned_and_keep_their_ends_and_validation
     await mesh.coordinator.process.database.run(fill)
     found = (await mesh.coordinator.http.get("/internal/dashboard/runs/long/curves")).json()
     steps = [batch["step"] for batch in found["batches"]]
-    assert (steps[:3], steps[-2:], len(steps) < 500, found["episodes"]) == ([0, 14, 28], [4001, 4001], True, 4003)
+    assert (steps[:4], steps[-2:], len(steps) < 1000, found["episodes"]) == ([0, 9, 14, 18], [4001, 4001], True, 4003)

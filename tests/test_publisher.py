@@ -85,6 +85,8 @@ async def test_a_model_that_learnt_nothing_is_held_back_and_its_dataset_is_not(m
     assert folder(published["repo_url"]).is_dir()
     assert "did not pass the gate" in (await outsider.wait("publish.failed", "model"))["reason"]
     assert not (mesh.home / "published" / "models").exists()
+    counted = [await mesh.publisher.metric("evomesh_publications_total", outcome=one) for one in ("refused", "failed")]
+    assert counted == [1, 0]
 
 
 async def test_a_run_chooses_what_is_published(mesh, outsider):

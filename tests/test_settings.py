@@ -23,7 +23,7 @@ def test_compose_passes_on_every_setting_that_it_does_not_fix():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
     of_other_brokers = {name for name in NAMES if name.startswith("NATS_")} - {"NATS_URL"} | {"EVOMESH_REPLICAS"}
     passed = {name for service in services if "build" in service for name in service["environment"]}
-    assert passed == NAMES - {"EVOMESH_URL", "EVOMESH_HOME", "EVOMESH_HOST"} - of_other_brokers
+    assert passed == NAMES - {"EVOMESH_HOME", "EVOMESH_HOST"} - of_other_brokers
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

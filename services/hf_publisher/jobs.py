@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, insert, select, update
 
 from evomesh.clock import now
 from evomesh.events.wire import Origin
-from evomesh.protocol.publications import ChampionOrder, JobState, Page
+from evomesh.protocol.publications import NOTHING_TO_PUBLISH, ChampionOrder, JobState, Page
 from hf_publisher.tables import Job, jobs
 
 _SEEN_AS = {"repeated": "published", "refused": "failed"}
@@ -113,11 +113,17 @@ def subject_of(job: Job) -> str:
     return f"Run {job.run_id}" if job.run_id else f"The dataset {job.request['name']}"
 
 
+def outcome(status: str, reason: str | None) -> str:
+    """A model that the gate holds back is no trouble for the operator."""
+    return "refused" if (reason or "").startswith(NOTHING_TO_PUBLISH) else status
+
+
 def listing(sql: Connection, page: Page) -> list[dict[str, Any]]:
     """The newest first, without those that had nothing to do."""
     query = select(jobs).where(jobs.c.status.not_in(_SEEN_AS), jobs.c.number < page.before)
     return [
-        {name: getattr(job, name) for name in ("number", "run_id", "own_run", "status", "reason", "created_at")}
+        {name: getattr(job, name) for name in ("number", "run_id", "own_run", "reason", "created_at")}
+        | {"status": outcome(job.status, job.reason)}
         | {"subject": subject_of(job), "gate": job.request.get("gate") if is_for_champion(job) else None}
         | {name: job.result[name] for name in ("gate", "model_url", "repo_url") if name in (job.result or {})}
         for job in sql.execute(query.order_by(jobs.c.number.desc()).limit(page.limit))

@@ -64,7 +64,7 @@ class Publisher(Service):
         self.responder.add("hub", Strict, self._hub_state)
         self.responder.add("publications", Page, lambda page: ask(partial(jobs.listing, page=page)))
 
-        outcomes = "with_weights", "dataset_only", "failed"
+        outcomes = "with_weights", "dataset_only", "refused", "failed"
         self._outcomes = self.metrics.counter("publications", "Publications that have ended.", outcome=outcomes)
         self._pending = self.metrics.gauge("pending_publications", "Publications that wait or are being written.")
         self._pending_age = self.metrics.gauge("pending_publication_age_seconds", "How long the oldest has waited.")
@@ -207,5 +207,5 @@ class Publisher(Service):
         jobs.change(tx.sql, job, status=status, reason=reason)
         if job.run_id:
             tx.send(PublishFailed(training_run_id=job.run_id, reason=reason, timestamp=now()), origin)
-        tx.after_commit(self._outcomes.labels("failed").inc)
+        tx.after_commit(self._outcomes.labels(jobs.outcome(status, reason)).inc)
         log.warning("%s is not published: %s", jobs.subject_of(job), reason)

@@ -44,7 +44,8 @@ def news(event: Payload) -> str | None:
         case PublishFailed():
             return f"Run {event.training_run_id} is not published. {event.reason}"
         case ModelPublished():
-            what = f"its model at {event.model_url}" if event.model_url else f"only its dataset at {event.repo_url}"
+            what, where = ("its model", event.model_url) if event.model_url else ("only its dataset", event.repo_url)
+            what += f" at {where}" * bool(where)
             return f"Run {event.training_run_id} has published {what}. {event.gate.reason if event.gate else ''}"
         case ChampionChanged(reason="promoted" | "rolled_back"):
             how = "has a new champion:" if event.reason == "promoted" else "is rolled back to"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 from pydantic_core import to_json
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, func, or_, select
 
 from evomesh import __version__
 from evomesh.errors import NotFound, Unavailable
@@ -30,7 +30,7 @@ from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
 _Page = Annotated[Page, Query()]
 
 _QUEUE_SHOWN, _MOST_POINTS = 12, 500
-_CURVES = "mean_reward", "success_rate", "validation_success_rate", "kl", "entropy"
+_CURVES = "mean_reward", "success_rate", "validation_success_rate", "kl", "entropy", "loss"
 
 
 def router(coordinator: Service, catalogue: Catalogue, placement: Placement, runners: Callable[[], int]) -> APIRouter:
@@ -111,11 +111,12 @@ def _work(devices: dict[str, str], sql: Connection) -> dict[str, Any]:
 
 
 def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
-    """Of a long run, only every nth step: such ones as have a validation."""
+    """Of a long run, only every nth step, and every nth of those that have a validation."""
     run, one = runs.get(sql, run_id), batches.c
     every = run.config.get("validate_every") or 1
-    stride = 1 if run.step <= _MOST_POINTS else every * ceil(run.step / _MOST_POINTS / every)
-    shown = select(batches).where(one.run == run.number, (one.step % stride == 0) | (one.step == run.step))
+    strides = (unit * max(ceil(run.step / unit / _MOST_POINTS), 1) for unit in (1, every))
+    wanted = or_(one.step == run.step, *(one.step % stride == 0 for stride in strides))
+    shown = select(batches).where(one.run == run.number, wanted)
     return {
         "episodes": sql.scalar(select(func.sum(one.episodes)).where(one.run == run.number)) or 0,
         "batches": [

@@ -79,7 +79,7 @@ def _numbered(thread: Thread, turns: Iterable[int], rewards: list[float]) -> Ite
 
 def _message(message: Message) -> dict[str, Any]:
     content = message.get("content")
-    reasoning, text = None, text_of(content)
+    reasoning, text = None, text_of(content) or str(message.get("refusal") or "")
     if message["role"] == "assistant":
         reasoning, text = split_reasoning(text)
     if isinstance(content, list):  # pictures and the like are named, and never loaded

@@ -22,14 +22,14 @@ async def _broker(settings: Settings) -> Finding:
     try:
         client = await connect(settings, "evomesh-doctor")
     except EvomeshError as error:
-        if not settings.nats_url:
-            how = "starts one" if installed_nats_server() else "fetches nats-server and starts it"
-            return Finding("skipped", f"None runs at {settings.broker_url}. `{command_name()} up` {how}.")
         cure = "Start it, mend NATS_URL, or unset that to have evomesh start its own."
         if "authoriz" in str(error).lower():
             cure = "Set NATS_TOKEN, NATS_USER and NATS_PASSWORD, or NATS_CREDS to what it asks for."
         elif any(word in str(error).lower() for word in ("ssl", "tls", "certificate")):
             cure = "Set NATS_CA to its authority, and NATS_CERT and NATS_KEY if it asks for a certificate."
+        elif not settings.nats_url:
+            how = "starts one" if installed_nats_server() else "fetches nats-server and starts it"
+            return Finding("skipped", f"None runs at {settings.broker_url}. `{command_name()} up` {how}.")
         return Finding("failed", sentence(error), cure)
     try:
         version = client.connected_server_version

@@ -94,7 +94,7 @@ def hub_token(settings: Settings) -> Finding:
     both = "Set both HF_TOKEN and HF_ORG to publish to the Hub."
     if settings.publishes_to_hub and not (settings.hf_token and settings.hf_org):
         return Finding("failed", "EVOMESH_PUBLISH_TO is hub.", both)
-    local = f"Publications go to {settings.home / 'published'}."
+    local = f"A publisher with these settings writes to {settings.home / 'published'}."
     if not settings.hf_token:
         unmatched = settings.hf_org and not settings.publish_to
         return Finding("warning", f"HF_ORG has no token. {local}", both) if unmatched else Finding("skipped", local)

@@ -38,7 +38,10 @@ class LineChart extends HTMLElement {
   #draw() {
     const { lines, steps } = this.#plot;
     const columns = columnsOf(lines);
-    const wanted = { shape: JSON.stringify([steps, lines.map((line) => line.label)]), data: JSON.stringify(columns) };
+    const wanted = {
+      shape: JSON.stringify([steps, this.#plot.highest, lines.map((line) => line.label)]),
+      data: JSON.stringify(columns),
+    };
     if (!this.#chart || wanted.shape !== this.#drawn.shape) {
       this.#chart?.destroy();
       this.#chart = new uPlot(this.#options(), columns, this);

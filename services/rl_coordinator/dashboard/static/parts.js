@@ -2,6 +2,7 @@
 
 import { percent, span, text, words } from "./format.js";
 import { currentRoute, link, linkWith } from "./route.js";
+import { repeat } from "./vendor/directives/repeat.js";
 import { html, nothing } from "./vendor/lit-html.js";
 
 const TONES = {
@@ -67,7 +68,9 @@ export const table = (columns, rows) => html`
         <tr>${columns.map(([title, , kind]) => html`<th scope="col" class=${kind ?? ""}>${title}</th>`)}</tr>
       </thead>
       <tbody>
-        ${rows.map(
+        ${repeat(
+          rows,
+          (row, index) => row.id ?? row.number ?? row.name ?? index, // so that focus stays with its row
           (row) =>
             html`<tr>
               ${columns.map(

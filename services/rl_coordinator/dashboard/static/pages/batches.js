@@ -51,7 +51,7 @@ export const task = (...episodes) =>
 export const result = (episode) =>
   episode ? html`<div class="result">${outcome(episode)}<span class="clamp said">${episode.reply}</span></div>` : "–";
 
-export function testSection({ before, after, trouble }, query) {
+export function testSection(run, { before, after, trouble }, query) {
   const earlier = new Map(before.map((episode) => [episode.task_id, episode]));
   const pairs = after.length
     ? after.map((episode) => ({ before: earlier.get(episode.task_id), after: episode }))
@@ -64,7 +64,11 @@ export function testSection({ before, after, trouble }, query) {
   const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
   const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${pairs.filter(holds).length}`]);
   const columns = [
-    ["Held-out task", (pair) => task(...[pair.before, pair.after].filter(Boolean)), "long"],
+    [
+      run.config.eval_split === "train" ? "Training task" : "Held-out task",
+      (pair) => task(...[pair.before, pair.after].filter(Boolean)),
+      "long",
+    ],
     ["Before", (pair) => result(pair.before), "third"],
     ["After", (pair) => result(pair.after), "third"],
   ];

@@ -8,31 +8,47 @@ import { html } from "../vendor/lit-html.js";
 
 const COLOURS = ["--accent", "--second"];
 const ofSteps = (metric) => (batch) => (batch.kind === "step" ? batch.metrics[metric] : null);
-const CURVES = [
-  {
-    title: "Held-out success",
-    about: "Test tasks at both ends, validation tasks between.",
-    read: (batch) => batch.metrics[batch.kind === "step" ? "validation_success_rate" : "success_rate"],
-    format: percent,
-    highest: 1,
-    lack: "No test has ended.",
-  },
-  { title: "Reward", about: "The mean of each step's training episodes.", read: ofSteps("mean_reward") },
-  {
-    title: "KL",
-    about: "How far the model has moved from its start.",
-    read: ofSteps("kl"),
-    lack: "It is measured every few steps; when all weights are tuned, only with a KL penalty.",
-  },
-  { title: "Entropy", about: "How unsure the model is of each token.", read: ofSteps("entropy") },
-];
+const TESTED_ON = {
+  test: "Test tasks at both ends, validation tasks between.",
+  validation: "On validation tasks.",
+  train: "On training tasks.",
+};
+const imitates = ({ config }) => config.algorithm === "sft" || config.warm_start > 0;
+const plays = ({ config }) => !["sft", "baseline"].includes(config.algorithm);
+const hasKl = ({ config }) =>
+  config.kl_coef > 0 ||
+  (plays({ config }) && config.algorithm !== "apo" && config.tune === "lora" && config.validate_every);
+
+export const successTitle = (run) => (run.config.eval_split === "train" ? "Success" : "Held-out success");
+
+// Only those that one of the runs can fill.
+const curvesOf = (runs) =>
+  [
+    {
+      title: successTitle(runs[0]),
+      about: TESTED_ON[runs[0].config.eval_split],
+      read: (batch) => batch.metrics[batch.kind === "step" ? "validation_success_rate" : "success_rate"],
+      format: percent,
+      highest: 1,
+      applies: () => true,
+    },
+    { title: "Reward", about: "The mean of each step's episodes.", read: ofSteps("mean_reward"), applies: plays },
+    { title: "KL", about: "How far the model has moved from its start.", read: ofSteps("kl"), applies: hasKl },
+    { title: "Entropy", about: "How unsure the model is of each token.", read: ofSteps("entropy"), applies: plays },
+    {
+      title: "Imitation loss",
+      about: "In the steps that imitate solutions.",
+      read: (batch) => (batch.metrics.mean_reward == null ? batch.metrics.loss : null),
+      applies: imitates,
+    },
+  ].filter((curve) => runs.some(curve.applies));
 
 export async function loadRun(id) {
   const run = await get(path`agentgym/train/status/${id}`);
   return { ...run, ...(await get(path`internal/dashboard/runs/${id}/curves`)) };
 }
 
-function chart({ title, about, read, format = number, highest, lack }, runs) {
+function chart({ title, about, read, format = number, highest }, runs) {
   const lines = runs.map((run, index) => ({
     label: runs.length > 1 ? run.run_id : title,
     colour: COLOURS[index],
@@ -47,17 +63,21 @@ function chart({ title, about, read, format = number, highest, lack }, runs) {
       ${
         drawn.length
           ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
-          : html`<p class="muted blank">${lack ?? "No step has played episodes."}</p>`
+          : html`<p class="muted blank">No point has been measured.</p>`
       }
     </section>
   `;
 }
 
-export const charts = (runs) => html`<div class="charts">${CURVES.map((curve) => chart(curve, runs))}</div>`;
+export const charts = (runs) => html`<div class="charts">${curvesOf(runs).map((curve) => chart(curve, runs))}</div>`;
 
 export function curvesTable(run) {
   const kinds = { baseline: "test before", final: "test after" };
-  const columns = CURVES.map(({ title, read, format = number }) => [title, (batch) => format(read(batch)), "numeric"]);
+  const columns = curvesOf([run]).map(({ title, read, format = number }) => [
+    title,
+    (batch) => format(read(batch)),
+    "numeric",
+  ]);
   return folded(
     "The curves as a table",
     table([["Step", (one) => kinds[one.kind] ?? one.step], ...columns], run.batches),

@@ -20,12 +20,14 @@ function close() {
   redraw();
 }
 
+const lines = (text) => text.replace(/\r\n?/g, "\n"); // a text area rewrites them
+
 // Only what was changed is sent: the body that we have may be cut, or cleaned of secrets.
 async function replay(form) {
   const { id, subject, body } = editing.message;
   const [topic, payload] = [form.get("subject").trim(), form.get("payload")];
   const mended = topic === subject ? [] : [`"topic": ${JSON.stringify(topic)}`];
-  if (payload.replace(/\s/g, "") !== body.replace(/\s/g, "")) {
+  if (lines(payload) !== lines(body)) {
     try {
       JSON.parse(payload);
     } catch (error) {

@@ -1,6 +1,6 @@
 // One run: its scores, its curves, why it came to nothing if it did, and its episodes.
 
-import { path, post } from "../api.js";
+import { getOnce, path, post } from "../api.js";
 import { count, number, percent, span, text } from "../format.js";
 import {
   address,
@@ -20,7 +20,11 @@ import {
 import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { loadBatches, stepSection, testSection } from "./batches.js";
-import { charts, curvesTable, loadRun } from "./curves.js";
+import { charts, curvesTable, loadRun, successTitle } from "./curves.js";
+
+const NOT_CARRIED = "base_model resume_run warm_start seed population_id trigger_reason eval_split gate_level".split(
+  " ",
+);
 
 const isOver = (run) => !["pending", "running"].includes(run.status);
 
@@ -45,7 +49,7 @@ export function scores(run) {
   const judged = gate ? `sign test, p = ${number(gate.p_value)}` : "Only a better model is published.";
   return [
     tile(
-      run.config.eval_split === "train" ? "Success" : "Held-out success",
+      successTitle(run),
       change(run.baseline_success_rate, run.task_success_rate),
       fitness ? `${count(fitness.eval_tasks, "task")}; 95% interval ${interval()}` : "Before and after training.",
     ),
@@ -80,21 +84,24 @@ function details(run) {
   `;
 }
 
-function actions(run) {
+// The settings that are not the usual ones, without those that only fit a first run.
+function further({ run_id: id, config }, { properties }) {
+  const own = Object.entries(config).filter(
+    ([name, value]) => value != null && value !== properties[name]?.default && !NOT_CARRIED.includes(name),
+  );
+  return { ...Object.fromEntries(own.map(([name, value]) => [name, text(value)])), from_run: id };
+}
+
+function actions(run, schema) {
   const cancel = async () => {
     await post(path`agentgym/train/cancel/${run.run_id}`);
     return `Run ${run.run_id} is cancelled.`;
-  };
-  const further = {
-    environment: run.environment,
-    from_run: run.run_id,
-    worked_examples: run.config.worked_examples || null,
   };
   return html`
     <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>
     ${when(
       isOver(run) && run.checkpoint_path,
-      () => html`<a class="button" href=${link(["start"], further)}>Train further</a>`,
+      () => html`<a class="button" href=${link(["start"], further(run, schema))}>Train further</a>`,
     )}
     ${when(
       !isOver(run),
@@ -110,12 +117,12 @@ export const runPage = {
   title: ({ parts }) => parts[1],
   async load({ parts, query }) {
     const run = await loadRun(parts[1]);
-    return { run, batches: await loadBatches(run, query) };
+    return { run, schema: await getOnce("internal/dashboard/request-schema"), batches: await loadBatches(run, query) };
   },
-  view: ({ run, batches }, { query }) => html`
-    ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run))} ${explanations(run)}
+  view: ({ run, batches, schema }, { query }) => html`
+    ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run, schema))} ${explanations(run)}
     <div class="tiles">${scores(run)}</div>
-    ${charts([run])} ${testSection(batches, query)} ${stepSection(run, batches, query)}
+    ${charts([run])} ${testSection(run, batches, query)} ${stepSection(run, batches, query)}
     ${section("Details", details(run))}
   `,
 };

@@ -2,7 +2,8 @@
 
 import { get } from "../api.js";
 import { badge, change, empty, heading, moment, PAGE, paged, runLink, section, tabs, when } from "../parts.js";
-import { adjust, link } from "../route.js";
+import { adjust, currentRoute, link } from "../route.js";
+import { live } from "../vendor/directives/live.js";
 import { html } from "../vendor/lit-html.js";
 
 const STATES = ["pending", "running", "completed", "failed", "cancelled"];
@@ -24,7 +25,7 @@ export const RUN_COLUMNS = [
   ["Model", (run) => run.base_model?.split("/").at(-1), "name"],
   ["Algorithm", (run) => run.config.algorithm],
   ["Steps", progress],
-  ["Held-out success", (run) => change(run.baseline_success_rate, run.task_success_rate), "numeric"],
+  ["Success", (run) => change(run.baseline_success_rate, run.task_success_rate), "numeric"],
   ["Asked", (run) => moment(run.created_at), "numeric"],
 ];
 
@@ -34,12 +35,18 @@ export const NO_RUNS = empty(
   "evomesh train fetch",
 );
 
+const pickedIn = (query) => query.pick?.split(",") ?? [];
+
+// From the address, which is ahead of the page while that loads.
+const toggle = (id) => () => {
+  const picked = pickedIn(currentRoute().query);
+  adjust({ pick: (picked.includes(id) ? picked.filter((one) => one !== id) : [...picked, id].slice(-2)).join(",") });
+};
+
 function view({ jobs }, { query }) {
-  const picked = query.pick?.split(",") ?? [];
-  const toggle = (id) => () =>
-    adjust({ pick: (picked.includes(id) ? picked.filter((one) => one !== id) : [...picked, id].slice(-2)).join(",") });
+  const picked = pickedIn(query);
   const tick = ({ run_id: id }) =>
-    html`<input type="checkbox" aria-label="Compare ${id}" .checked=${picked.includes(id)} @change=${toggle(id)} />`;
+    html`<input type="checkbox" aria-label="Compare ${id}" .checked=${live(pickedIn(currentRoute().query).includes(id))} @change=${toggle(id)} />`;
   const compare =
     picked.length === 2
       ? html`<a class="button primary" href=${link(["runs", ...picked])}>Compare the two</a>`

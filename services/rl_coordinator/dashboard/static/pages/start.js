@@ -4,6 +4,7 @@ import { get, getOnce, post } from "../api.js";
 import { text, words } from "../format.js";
 import { callout, folded, heading, section, when } from "../parts.js";
 import { adjust, link, submitting } from "../route.js";
+import { keyed } from "../vendor/directives/keyed.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { forgetUpload, uploadForm } from "./upload.js";
 
@@ -13,6 +14,8 @@ const LEFT_OUT = ["environment", "num_epochs", "timestamp"];
 let starting = {};
 
 const plain = (schema) => ({ ...schema.anyOf?.[0], ...schema });
+
+const choicesOf = (schema) => (schema.type === "boolean" ? ["true", "false"] : schema.enum);
 
 function read(name, typed, { type }) {
   if (type === "string") return typed;
@@ -34,8 +37,8 @@ const start = (properties) => async (form) => {
 
 // An empty field leaves the setting to the mesh.
 function field(name, schema, value = "") {
-  const { type, description, maxLength, default: usual } = schema;
-  const choices = type === "boolean" ? ["true", "false"] : schema.enum;
+  const { description, maxLength, default: usual } = schema;
+  const choices = choicesOf(schema);
   const option = (choice) => html`<option ?selected=${choice === value}>${choice}</option>`;
   const hint = `hint-${name}`;
   const input = choices
@@ -71,10 +74,13 @@ function environmentField(environments, chosen) {
 function runForm({ environments, worker_answered: answered }, { properties }, query) {
   const names = Object.keys(properties).filter((name) => !LEFT_OUT.includes(name));
   const first = [...new Set([...FIRST, ...names.filter((name) => name in query)])];
+  const fits = (name) => names.includes(name) && (choicesOf(plain(properties[name]))?.includes(query[name]) ?? true);
+  const unused = Object.keys(query).filter((name) => name !== "environment" && !fits(name));
   const fields = (some) => some.map((name) => field(name, plain(properties[name]), query[name]));
   return html`
     <form @submit=${submitting(starting, start(properties))}>
       ${when(!answered, () => callout("warn", "No worker answers.", "The run will wait for one."))}
+      ${when(unused.length, () => callout("warn", "The link has what this form can't take:", unused.join(", ")))}
       <div class="fields">
         <div class="field">
           <label for="environment">environment</label>
@@ -99,6 +105,7 @@ export const startPage = {
   },
   view: ([offer, schema], { query }) => html`
     ${heading("Start a run", "Choose an environment, or make one of a file. All else has a default.")}
-    ${section("Your own tasks", uploadForm(offer))} ${section("Settings", runForm(offer, schema, query))}
+    ${section("Your own tasks", uploadForm(offer))} 
+    ${section("Settings", keyed(JSON.stringify({ ...query, environment: null }), runForm(offer, schema, query)))}
   `,
 };
