@@ -20,6 +20,7 @@ from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
 from hf_publisher.tables import jobs
+from tests.support.episodes import chat, upload
 
 
 def migrated(service, home, url=None):
@@ -120,3 +121,9 @@ def test_the_doctor_tries_postgresql_and_s3_and_leaves_nothing(postgres_server, 
     postgres_server.run("create role guest login")
     assert "GRANT CREATE" in doctor.database(Settings(DATABASE_URL=url.replace("postgres@", "guest@"))).cure
     assert doctor.store(Settings(**store | {"AWS_SECRET_ACCESS_KEY": "wrong"})).status == "failed"
+
+
+async def test_a_sum_is_a_number_in_json(mesh, database_url):
+    await mesh.start("coordinator", DATABASE_URL=database_url)
+    await upload(mesh, [chat("Why?", "So.")])
+    assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["total_events"] == 2

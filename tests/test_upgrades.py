@@ -24,6 +24,7 @@ def holds(now, before):
 
 @pytest.mark.parametrize("archive", sorted((ROOT / "tests/states").iterdir()), ids=lambda path: path.name)
 async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, outsider, archive):
+    mesh.settings.pop("DATABASE_URL", None)  # it is SQLite's
     with tarfile.open(archive) as packed:
         packed.extractall(filter="data")
     Path("home").rename(mesh.home)

@@ -103,7 +103,7 @@ def _count(catalogue: Catalogue) -> dict[str, int]:
     total, events, published = catalogue.entries(sums)[0]
     return {
         "total_trajectories": total,
-        "total_events": events or 0,
+        "total_events": int(events or 0),  # PostgreSQL sums into a decimal
         "unpublished_count": total - published,
         "published_count": published,
     }

@@ -118,7 +118,7 @@ def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
     wanted = or_(one.step == run.step, *(one.step % stride == 0 for stride in strides))
     shown = select(batches).where(one.run == run.number, wanted)
     return {
-        "episodes": sql.scalar(select(func.sum(one.episodes)).where(one.run == run.number)) or 0,
+        "episodes": int(sql.scalar(select(func.sum(one.episodes)).where(one.run == run.number)) or 0),
         "batches": [
             {"kind": row.kind, "step": row.step, "metrics": {name: row.metrics.get(name) for name in _CURVES}}
             for row in sql.execute(shown.order_by(one.step, one.kind == "final"))

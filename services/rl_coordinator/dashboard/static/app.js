@@ -111,7 +111,12 @@ function content({ page, route, data, error }) {
   const trouble = when(error, () =>
     callout("bad", error.message, passing ? `Trying again.${data ? " What follows may be old." : ""}` : ""),
   );
-  if (data) return html`${trouble}${page.view(data, route)}`;
+  try {
+    if (data) return html`${trouble}${page.view(data, route)}`;
+  } catch (fault) {
+    reportError(fault);
+    return html`${heading(page.title(route))}${callout("bad", "This page can't be shown.", fault.message)}`;
+  }
   return error ? html`${heading(page.title(route))}${trouble}` : html`<p class="muted loading">Loading…</p>`;
 }
 
