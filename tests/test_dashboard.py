@@ -125,6 +125,7 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         )
         await shows(region(page, "Settings that differ"), "learning_rate", "0.002", "1e-9")
         await page.get_by_role("link", name="Publications").click()
+        await shows(page.locator("h1"), "Publications")  # the page before has such rows too
         await shows(page.get_by_role("row", name="weak"), "refused", "not shown to be better", "Dataset")
         await shows(page.get_by_role("row", name="agentgym-one"), "passed", "Model")
         assert await fits_a_phone(page)
@@ -178,6 +179,7 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
     async with chromium(mesh.coordinator.url) as page:
         await page.goto("/#/episodes")
         await page.get_by_role("link", name="<img").click()
+        await shows(page.locator("main"), "System prompt")
         for summary in await page.get_by_text(re.compile("^(Tools|Metadata)")).all():
             await summary.click()
         await shows(

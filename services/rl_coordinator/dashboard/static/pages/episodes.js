@@ -1,10 +1,9 @@
 // The newest episodes of all runs, imports and sessions.
 
-import { get } from "../api.js";
 import { number } from "../format.js";
-import { empty, heading, PAGE, paged, section } from "../parts.js";
-import { html } from "../vendor/lit-html.js";
+import { empty } from "../parts.js";
 import { result, task } from "./batches.js";
+import { listPage } from "./list.js";
 
 const COLUMNS = [
   ["Task", (episode) => task(episode), "long"],
@@ -19,11 +18,10 @@ const NONE = empty(
   "evomesh import FILE",
 );
 
-export const episodesPage = {
-  title: () => "Episodes",
-  load: ({ query }) => get("internal/dashboard/episodes", { before: query.before, limit: PAGE + 1 }),
-  view: ({ episodes }) => html`
-    ${heading("Episodes", "What the agents said. A run's own page has them by step, and before against after.")}
-    ${section("Newest first", paged(COLUMNS, episodes, NONE))}
-  `,
-};
+export const episodesPage = listPage({
+  title: "Episodes",
+  about: "What the agents said. A run's own page has them by step, and before against after.",
+  url: "internal/dashboard/episodes",
+  columns: COLUMNS,
+  none: NONE,
+});

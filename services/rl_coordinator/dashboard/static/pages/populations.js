@@ -2,11 +2,12 @@
 
 import { get, path, post } from "../api.js";
 import { percent } from "../format.js";
-import { badge, change, empty, heading, moment, PAGE, paged, runLink, section, table, tile, when } from "../parts.js";
+import { badge, change, empty, heading, moment, runLink, section, table, tile, when } from "../parts.js";
 import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { agentName } from "./agents.js";
 import { genesOf, lineage } from "./lineage.js";
+import { listPage } from "./list.js";
 
 const COLUMNS = [
   ["Population", ({ population_id: id }) => html`<a href=${link(["populations", id])}>${id}</a>`, "name"],
@@ -30,14 +31,13 @@ const NONE = empty(
   "evomesh evolve fetch",
 );
 
-export const populationsPage = {
-  title: () => "Populations",
-  load: ({ query }) => get("agentgym/populations", { before: query.before, limit: PAGE + 1 }),
-  view: ({ populations }) => html`
-    ${heading("Populations", "Population-based training searches an agent's settings while it trains.")}
-    ${section("Newest first", paged(COLUMNS, populations, NONE))}
-  `,
-};
+export const populationsPage = listPage({
+  title: "Populations",
+  about: "Population-based training searches an agent's settings while it trains.",
+  url: "agentgym/populations",
+  columns: COLUMNS,
+  none: NONE,
+});
 
 function view([population, { members }]) {
   const { population_id: id, config, result } = population;

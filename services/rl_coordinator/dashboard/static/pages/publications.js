@@ -1,21 +1,8 @@
 // What the publisher has written, what waits, and what the gate said.
 
-import { get } from "../api.js";
-import {
-  address,
-  badge,
-  change,
-  empty,
-  facts,
-  heading,
-  moment,
-  PAGE,
-  paged,
-  runLink,
-  section,
-  verdict,
-} from "../parts.js";
+import { address, badge, change, empty, facts, moment, runLink, verdict } from "../parts.js";
 import { html } from "../vendor/lit-html.js";
+import { listPage } from "./list.js";
 
 const subject = (job) => (job.own_run ? runLink(job.run_id) : job.subject);
 
@@ -40,11 +27,10 @@ const NONE = empty(
   "Each completed run publishes its episodes, and its model if that passes the gate.",
 );
 
-export const publicationsPage = {
-  title: () => "Publications",
-  load: ({ query }) => get("internal/dashboard/publications", { before: query.before, limit: PAGE + 1 }),
-  view: ({ publications }) => html`
-    ${heading("Publications", "The gate lets weights out only if they beat the starting model on held-out tasks.")}
-    ${section("Newest first", paged(COLUMNS, publications, NONE))}
-  `,
-};
+export const publicationsPage = listPage({
+  title: "Publications",
+  about: "The gate lets weights out only if they beat the starting model on held-out tasks.",
+  url: "internal/dashboard/publications",
+  columns: COLUMNS,
+  none: NONE,
+});
