@@ -1,4 +1,5 @@
 import fcntl
+import logging
 import os
 
 import pytest
@@ -53,6 +54,16 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in (*(field.alias for field in Settings.model_fields.values()), "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def loggers_left_alone():
+    """Or a later test of the same process would miss its lines, in some orders only."""
+    yield
+    packages = "evomesh", "evo_controller", "rl_coordinator", "hf_publisher"
+    ours = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(packages)]
+    assert [one for one in ours if one.level or one.disabled or not one.propagate] == []
+    assert (logging.root.level, logging.root.manager.disable) == (logging.WARNING, logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

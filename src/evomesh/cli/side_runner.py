@@ -15,7 +15,8 @@ from evomesh.sdk.runner import Runner
 
 @contextmanager
 def running(agent: OwnAgent, client: Client) -> Iterator[None]:
-    logging.getLogger("evomesh.messaging").setLevel(logging.ERROR)  # the command says itself when the mesh is away
+    messaging = logging.getLogger("evomesh.messaging")
+    level = messaging.level
     loop, stopping = asyncio.new_event_loop(), asyncio.Event()
     runner = Runner(
         agent.name,
@@ -26,6 +27,7 @@ def running(agent: OwnAgent, client: Client) -> Iterator[None]:
         partial(asyncio.to_thread, agent.register, client),
     )
     thread = threading.Thread(target=lambda: loop.run_until_complete(runner.serve(stopping, drain=0)), daemon=True)
+    messaging.setLevel(logging.ERROR)  # the command says itself when the mesh is away
     thread.start()
     try:
         with redirect_stdout(sys.stderr):  # what the agent prints is no part of the command's result
@@ -34,3 +36,4 @@ def running(agent: OwnAgent, client: Client) -> Iterator[None]:
         loop.call_soon_threadsafe(stopping.set)
         thread.join()
         loop.close()
+        messaging.setLevel(level)
