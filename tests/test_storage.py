@@ -20,6 +20,7 @@ from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
 from hf_publisher.tables import jobs
+from tests.support.broker import free_port, until
 from tests.support.episodes import chat, upload
 
 
@@ -127,3 +128,26 @@ async def test_a_sum_is_a_number_in_json(mesh, database_url):
     await mesh.start("coordinator", DATABASE_URL=database_url)
     await upload(mesh, [chat("Why?", "So.")])
     assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["total_events"] == 2
+
+
+@pytest.mark.parametrize("role", ["controller", "coordinator", "publisher"])
+async def test_a_service_that_starts_before_its_database_says_so_and_then_works(mesh, postgres_server, role):
+    await mesh.start(role, wait=False, DATABASE_URL=postgres_server.url(name := f"late_{role}"))
+    service = mesh.running[role]
+
+    async def explained():
+        code, health = await service.health()
+        return (code, health["database"]) if f'"{name}" does not exist' in health["reason"] else None
+
+    assert await until(explained) == (503, "disconnected")
+    assert await service.metric("evomesh_health", status="unhealthy") == 1
+    if role == "coordinator":
+        assert (await service.http.post("/agentgym/train/start", json={"environment": "fetch"})).status_code == 503
+    await asyncio.to_thread(postgres_server.run, f"create database {name}")
+    assert (await service.wait_health(200))["database"] == "connected"
+
+
+async def test_a_service_that_waits_for_its_database_can_be_stopped(mesh):
+    await mesh.start("coordinator", wait=False, DATABASE_URL=f"postgres://127.0.0.1:{free_port()}/none")
+    assert (await mesh.coordinator.wait_health(503))["database"] == "disconnected"
+    await mesh.stop("coordinator")

@@ -81,7 +81,11 @@ class Process:
                 server.should_exit = True
                 await serving
 
-        await race(serve_http, partial(self.bus.run, self.prepare), *self.jobs)
+        await race(serve_http, self.work)
+
+    async def work(self) -> None:
+        """All that it does beside serving HTTP."""
+        await race(partial(self.bus.run, self.prepare), *self.jobs)
 
     async def public_health(self) -> dict[str, Any]:
         return dict(self.redactor.clean(await self.health()))

@@ -1,7 +1,6 @@
 """A process that owns a database, and takes and sends events."""
 
 import asyncio
-import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
@@ -13,7 +12,7 @@ from nats.aio.client import Client
 from sqlalchemy import func, select
 
 from evomesh.clock import now
-from evomesh.concurrency import Job, wait_at_most
+from evomesh.concurrency import Job
 from evomesh.errors import Unavailable
 from evomesh.events.topics import ServiceName
 from evomesh.messaging.bus import replicas
@@ -26,8 +25,6 @@ from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
 from evomesh.validation import Strict
-
-log = logging.getLogger(__name__)
 
 
 class Service(Process):
@@ -67,16 +64,15 @@ class Service(Process):
 
     async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
         with closing(self.database):
-            while not stopping.is_set():
-                try:
-                    self.mailbox.migrate(self._migrations)
-                except Unavailable as error:
-                    if not self.settings.database_url:  # a server may start after us, but a file won't mend itself
-                        raise
-                    log.warning("%s. Trying again.", error)
-                    await wait_at_most(stopping, 1)
-                else:
-                    await super().serve(listener, stopping)
+            await super().serve(listener, stopping)
+
+    async def work(self) -> None:
+        migrate = partial(self.mailbox.migrate, self._migrations)
+        if self.settings.database_url:  # a server may start after us, but a file won't mend itself
+            await self.database.await_server(migrate)
+        else:
+            migrate()
+        await super().work()
 
     async def prepare(self, client: Client) -> Sequence[Job]:
         jobs = await self._courier.prepare(client, replicas(client, self.settings))

@@ -42,9 +42,11 @@ class Database:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
         self._gathered: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
+        self._not_open: str | None = None
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run the function in a transaction, which commits unless it raises."""
+        self._check_open()
         return await asyncio.get_running_loop().run_in_executor(self._thread, copy_context().run, self._transact, work)
 
     async def together(self, work: Callable[[Connection], T]) -> T:
@@ -74,7 +76,21 @@ class Database:
 
     def wait(self, work: Callable[[Connection], T]) -> T:
         """The same, for long work that has a thread of its own."""
+        self._check_open()
         return self._thread.submit(self._transact, work).result()
+
+    async def await_server(self, migrate: Callable[[], None]) -> None:
+        """Until it answers and has the tables, transactions fail as in an outage."""
+        self._not_open = f"The database {self._name} has not answered yet"
+        while self._not_open:
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._transact, lambda _: None))  # it may take seconds
+                migrate()
+                self._not_open = None
+            except Unavailable as error:
+                self._not_open = str(error)
+                log.warning("%s. Trying again.", error)
+                await asyncio.sleep(1)
 
     def migrate(self, versions: Path, prefix: str, version_table: str) -> None:
         """Not in the thread: Alembic keeps its state in globals."""
@@ -101,6 +117,10 @@ class Database:
     def close(self) -> None:
         self._thread.shutdown()
         self._engine.dispose()
+
+    def _check_open(self) -> None:
+        if self._not_open:
+            raise Unavailable(self._not_open)
 
     def _transact(self, work: Callable[[Connection], T]) -> T:
         try:
