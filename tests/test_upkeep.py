@@ -74,12 +74,23 @@ async def test_a_run_waits_a_bounded_time_for_a_worker_that_fits_and_holds_up_no
 
 async def test_an_older_run_outwaits_the_restart_of_the_only_worker_that_knows_its_model(mesh, monkeypatch):
     monkeypatch.setattr("rl_coordinator.placement._NEW", timedelta())
-    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": "nowhere"})
+    await mesh.start("coordinator")
     await mesh.train("run", steps=1)
+    await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": "nowhere"})
     await phase(mesh, "run", "names no folder on this worker")
     await mesh.stop("worker")
     await mesh.start("worker")
     assert (await ended(mesh, "run"))["status"] == "completed"
+
+
+async def test_a_slip_behind_another_run_fails_when_its_turn_comes(mesh, outsider, monkeypatch):
+    monkeypatch.setattr("rl_coordinator.placement._NEW", timedelta())
+    await mesh.start("coordinator", "worker")
+    await mesh.train("first", steps=1)
+    await outsider.wait("train.started")
+    await mesh.train("slip", environment="fecth")
+    failed = await outsider.wait("train.failed")
+    assert (failed["training_run_id"], "fecth" in failed["reason"]) == ("slip", True)
 
 
 async def test_gc_spares_a_run_whose_later_publication_has_failed(mesh, outsider, hub):

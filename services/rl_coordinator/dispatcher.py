@@ -118,7 +118,8 @@ class Dispatcher:
                 self.offers.wake()
                 self.janitor.wake()
             if time.monotonic() - self._hearing.since > _ROLL_CALL_SECONDS and (verdicts := self.placement.verdicts()):
-                review = partial(placement.review, verdicts=verdicts, wait=self._service.settings.worker_wait)
+                since, wait = self.placement.steady_since, self._service.settings.worker_wait
+                review = partial(placement.review, verdicts=verdicts, steady_since=since, wait=wait)
                 # Without the store no worker can take anything, which says nothing of what fits.
                 self.placement.forget(await self._transact(review) if self.store.is_well else list(verdicts))
 

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from evomesh.clock import now
 from evomesh.messaging.mailbox import Transaction
@@ -27,14 +27,14 @@ class Placement:
     def __init__(self) -> None:
         self._workers: dict[str, _Worker] = {}
         self._declined: dict[str, dict[str, tuple[Unfit, float]]] = {}  # by run and worker
+        self.steady_since = now()  # when a worker last came or left
 
     def count(self) -> int:
         moment = time.monotonic()
-        self._workers = {
-            name: one
-            for name, one in self._workers.items()
-            if moment - one.heard < _ABSENT_SECONDS or one.idle_until > moment
-        }
+        for name, one in list(self._workers.items()):
+            if moment - one.heard >= _ABSENT_SECONDS and one.idle_until <= moment:
+                del self._workers[name]
+                self.steady_since = now()
         return len(self._workers)
 
     def devices(self) -> dict[str, str]:
@@ -43,11 +43,12 @@ class Placement:
         return {name: one.device for name, one in self._workers.items()}
 
     def hear(self, name: str) -> None:
-        self._workers.setdefault(name, _Worker()).heard = time.monotonic()
+        self._worker(name).heard = time.monotonic()
 
     def hear_claim(self, claim: Claim) -> None:
-        moment = time.monotonic()
-        self._workers[claim.worker] = _Worker(moment, moment + _IDLE_SECONDS, claim.device, claim.address)
+        moment, worker = time.monotonic(), self._worker(claim.worker)
+        worker.heard, worker.idle_until = moment, moment + _IDLE_SECONDS
+        worker.device, worker.address = claim.device, claim.address
         if claim.unfit:
             self._declined.setdefault(claim.unfit.run_id, {})[claim.worker] = claim.unfit, moment
         for run_id in claim.fits or ():
@@ -55,7 +56,7 @@ class Placement:
 
     def engage(self, name: str, *, checking: bool) -> None:
         """It has been given a run: to check, or to train."""
-        self._workers.setdefault(name, _Worker()).idle_until = time.monotonic() + _CHECKING_SECONDS * checking
+        self._worker(name).idle_until = time.monotonic() + _CHECKING_SECONDS * checking
 
     def idle_addresses(self) -> list[str]:
         """In a steady order, since the first may have a model loaded."""
@@ -90,8 +91,13 @@ class Placement:
         for run_id in run_ids:
             self._declined.pop(run_id, None)
 
+    def _worker(self, name: str) -> _Worker:
+        if name not in self._workers:
+            self._workers[name], self.steady_since = _Worker(), now()
+        return self._workers[name]
 
-def review(tx: Transaction, verdicts: Verdicts, wait: float) -> list[str]:
+
+def review(tx: Transaction, verdicts: Verdicts, steady_since: datetime, wait: float) -> list[str]:
     """Fail the runs that no worker fits in time. Returns those that wait no longer."""
     settled = []
     for run_id, reasons in verdicts.items():
@@ -102,13 +108,9 @@ def review(tx: Transaction, verdicts: Verdicts, wait: float) -> list[str]:
         reason = min(reasons, key=lambda unfit: unfit.unknown).reason if reasons else None
         if reason != run.unfit:
             run = runs.change(tx, run, unfit=reason, unfit_since=(run.unfit_since or now()) if reason else None)
-        # A name that no worker knows is a slip. But for an older run, the one that knows it may be restarting.
-        if (
-            reason
-            and run.status == "pending"
-            and now() - run.created_at < _NEW
-            and all(unfit.unknown for unfit in reasons)
-        ):
+        # A name that no worker knows is a slip. But if workers have come or left since, the one that knows it may too.
+        same_workers = run.created_at > min(steady_since, now() - _NEW)
+        if reason and run.status == "pending" and same_workers and all(unfit.unknown for unfit in reasons):
             runs.fail(tx, run, reason)
         elif reason and now() - run.unfit_since >= timedelta(seconds=wait):
             runs.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)
