@@ -1,6 +1,8 @@
 """What earlier versions stored opens whole, and their producers and consumers go on working."""
 
 import json
+import subprocess
+import sys
 import tarfile
 from copy import deepcopy
 from pathlib import Path
@@ -84,3 +86,28 @@ def test_a_change_that_would_break_a_producer_or_a_consumer_is_found(name, chang
 def test_a_subject_that_is_gone_is_found():
     (topics := json.loads((old := render())["topics.json"]))["topics"].pop(subject("train.failed"))
     assert len(list(breaks(old.get, (old | {"topics.json": json.dumps(topics)}).get))) == 1
+
+
+def test_the_check_finds_a_break_that_later_commits_have_buried():
+    def commit(files):
+        for name, text in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for words in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "A change"]):
+            subprocess.run([*git, *words], check=True, capture_output=True)
+
+    def check():
+        done = subprocess.run([sys.executable, "-m", "evomesh.events.compatibility"], capture_output=True, text=True)
+        return done.returncode, done.stderr.partition(" (since")[0]
+
+    files = {f"contracts/{path}": text for path, text in render().items()}
+    commit(files | {"src/events/compatibility.py": ""})
+    schema = json.loads(files[path := f"contracts/schemas/{subject('train.failed')}.schema.json"])
+    schema["properties"]["added"] = {"type": "string"}
+    commit({path: json.dumps(schema)})
+    assert check() == (0, "")
+
+    commit({path: files[path]})
+    commit({"contracts/README.md": "Later."})
+    assert check() == (1, f"{subject('train.failed')}.added: it is gone")
