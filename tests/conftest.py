@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import logging
 import os
 
@@ -40,6 +41,12 @@ def pytest_collection_modifyitems(items):
     ]
     places = {f"test_{name}.py": place for place, name in enumerate(longest)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+def pytest_runtest_logstart():
+    """Or each collection, as a worker makes after a run, would walk through all that earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
@@ -48,6 +49,7 @@ def envelope(name, payload, **fields):
     return head | {"source": "test", "payload": payload} | fields
 
 
+@cache
 def contract(name):
     topics = json.loads((CONTRACTS / "topics.json").read_text())["topics"]
     path = "schemas/envelope.schema.json" if name == "envelope" else topics[subject(name)]["schema"]
@@ -78,7 +80,7 @@ class Outsider:
     """Knows only NATS and `contracts/`, and checks every event that it hands to a test."""
 
     def __init__(self):
-        self.heard = []
+        self.heard, self._checked = [], set()
 
     async def connect(self, url):
         async def ignore(_):
@@ -109,12 +111,14 @@ class Outsider:
 
     def events(self, name, run_id=None):
         payloads = []
-        for document in self.documents(name):
-            if "topic" in document:
-                contract("envelope").validate(document)
-                document = document["payload"]
-            contract(name).validate(document)
-            payloads.append(document)
+        for message in [one for one in self.heard if one[0] == subject(name)]:
+            document = json.loads(message[1])
+            payloads.append(document["payload"] if "topic" in document else document)
+            if message not in self._checked:  # tests poll
+                if "topic" in document:
+                    contract("envelope").validate(document)
+                contract(name).validate(payloads[-1])
+                self._checked.add(message)
         return [payload for payload in payloads if run_id in (None, payload.get("training_run_id"))]
 
     async def wait(self, name, run_id=None, count=1, timeout=60):
