@@ -21,6 +21,9 @@ export function badge(state, label = words(state)) {
   return html`<span class="badge ${tone}">${label}</span>`;
 }
 
+// A plain "published" would suggest a model.
+export const publicationBadge = (status, model) => badge(status === "published" && !model ? "dataset_only" : status);
+
 export const outcome = ({ success, error }) =>
   error ? badge("fault") : when(success != null, () => badge(success ? "solved" : "failed"));
 

@@ -1,6 +1,6 @@
 // What the publisher has written, what waits, and what the gate said.
 
-import { address, badge, change, empty, facts, moment, runLink, verdict } from "../parts.js";
+import { address, change, empty, facts, moment, publicationBadge, runLink, verdict } from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 import { listPage } from "./list.js";
 
@@ -16,7 +16,7 @@ const result = ({ reason, gate, model_url: model, repo_url: dataset }) => html`
 
 const COLUMNS = [
   ["Of", subject, "name"],
-  ["Status", (job) => badge(job.status)],
+  ["Status", (job) => publicationBadge(job.status, job.model_url)],
   ["Gate", (job) => verdict(job.gate)],
   ["Success", ({ gate }) => change(gate?.baseline, gate?.trained), "numeric"],
   ["Result", result, "long"],

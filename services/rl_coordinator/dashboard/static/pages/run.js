@@ -10,6 +10,7 @@ import {
   facts,
   folded,
   heading,
+  publicationBadge,
   raw,
   runLink,
   section,
@@ -70,7 +71,7 @@ function details(run) {
   const given = Object.entries(config).filter(([, value]) => value != null);
   return html`
     ${facts([
-      ["Publication", publication && html`${badge(publication.status)} ${publication.reason}`],
+      ["Publication", publication && html`${publicationBadge(publication.status, published?.model_url)} ${publication.reason}`],
       ["Gate", published?.gate?.reason],
       ["Model", address(published?.model_url)],
       ["Dataset", address(published?.repo_url)],
