@@ -126,7 +126,9 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await shows(region(page, "Settings that differ"), "learning_rate", "0.002", "1e-9")
         await page.get_by_role("link", name="Publications").click()
         await shows(page.locator("h1"), "Publications")  # the page before has such rows too
-        await shows(page.get_by_role("row", name="weak"), "refused", "not shown to be better", "dataset only")
+        await shows(
+            page.get_by_role("row", name="weak"), "refused", "not shown to be better", "dataset only", "Dataset"
+        )
         await shows(page.get_by_role("row", name="agentgym-one"), "passed", "Model")
         assert await fits_a_phone(page)
 
