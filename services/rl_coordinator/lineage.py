@@ -57,7 +57,7 @@ def _settings(request: TrainRequested, parent: Run, binding: tuple[str, ...]) ->
             raise Invalid(f"{name}: {parent.run_id} has {settings[name]}, and a run that starts from it must too")
     if request.environment == parent.config["environment"]:
         settled = parent.config | prompting_of(parent)
-        settings |= {name: settled.get(name) for name in PROMPTING if name not in given}
+        settings |= {name: settled[name] for name in PROMPTING if name in settled and name not in given}
     return settings
 
 

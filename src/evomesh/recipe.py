@@ -13,7 +13,8 @@ from evomesh.validation import Strict
 Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline", "apo"]
 RL: tuple[Algorithm, ...] = ("grpo", "rloo", "reinforce++", "ppo")
 WITHOUT_GRADIENTS: tuple[Algorithm, ...] = ("baseline", "apo")
-PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens")  # what trained weights come to expect
+# What trained weights come to expect.
+PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens", "thinking")
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}
 
 _Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
@@ -75,6 +76,7 @@ class Recipe(Strict):
     system_prompt: str | None = Field(
         default=None, max_length=100_000, description="Opens the system message, before the environment's own words."
     )
+    thinking: bool = Field(default=False, description="Let a reasoning model reason before it replies.")
     worked_examples: int = Field(default=0, ge=0, le=64, description="Solved training tasks to show in each prompt.")
     warm_start: int = Field(
         default=0, ge=0, le=100_000, description="Extra steps before RL that imitate the tasks' own solutions."

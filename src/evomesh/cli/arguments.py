@@ -38,7 +38,7 @@ def add_fields(parser: argparse._ActionsContainer, model: type[BaseModel], names
         schema = schemas[name].get("anyOf", [{}])[0] | schemas[name]
         flag, description = f"--{name.replace('_', '-')}", schema["description"].replace("%", "%%")
         if schema["type"] == "boolean":
-            parser.add_argument(flag, action="store_const", const=True, help=description)
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
             continue
         read, metavar = kinds.get(schema["type"], (json_value, "JSON"))
         metavar = "TEXT" if metavar == "NAME" and "pattern" not in schema else metavar

@@ -23,6 +23,7 @@ EVAL_FLAGS = (
     "eval_split",
     "mix",
     "system_prompt",
+    "thinking",
     "resources",
     "runner_wait",
     "seed",

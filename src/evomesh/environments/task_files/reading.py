@@ -4,16 +4,15 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 from evomesh.environments.base import Message, said
 from evomesh.environments.pool import MOST_TASKS, marked_split
 from evomesh.environments.task_files import choices, columns
 from evomesh.environments.task_files.cells import as_answer, as_choices, as_conversation, as_text, unfolded
+from evomesh.environments.task_files.default_scorer import settle_answers
 from evomesh.environments.task_files.layout import Layout, Options, Values, is_header, lay_out, no_answer
-from evomesh.environments.task_files.notation import is_number, plain_numbers
-from evomesh.environments.task_files.scorers import answers, as_reply, is_worked_out, misfit
+from evomesh.environments.task_files.scorers import answers
 from evomesh.environments.task_files.stored import Document, Row, TaskSet
 from evomesh.environments.task_files.tables import Table, key, read_table
 from evomesh.errors import Invalid, located
@@ -23,7 +22,6 @@ from evomesh.trajectories.record import digest
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
 TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
-_LONG_ANSWER = 200
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def read_tasks(data: bytes, options: Options, *, searched: bool = False, every_c
         if (system := as_text(found[place].get(key(layout.system)))) and row.messages[0]["role"] not in SYSTEM_ROLES:
             row.prompt = [said("system", system), *row.messages]
     _refuse_collapse(list(rows.values()), layout, options)
-    scorer = _settle_answers(rows, table, options)
+    scorer = settle_answers(rows, table, options)
     return Reading(list(rows.values()), scorer, [*table.notes, _summary(layout, options, scorer, every_column)])
 
 
@@ -163,31 +161,6 @@ def _refuse_collapse(rows: list[Row], layout: Layout, options: Options) -> None:
                 f"Most prompts have several answers, so a part of them may be in {_listed(layout.unused)}. Name each "
                 "column of the prompt with --prompt-column."
             )
-
-
-def _settle_answers(rows: dict[str, Row], table: Table, options: Options) -> str:
-    """Choose the scorer, and write numbers plainly for it."""
-    every = [one for row in rows.values() for one in answers(row.answer)]
-    if options.scorer in (None, "number") and all(isinstance(row.answer, str) for row in rows.values()):
-        cells = [(place, row.answer) for place, row in rows.items()]
-        every = plain_numbers(cells, table.separator or ",", options.decimal_mark) or every
-        if changed := [(text, number) for (_, text), number in zip(cells, every, strict=True) if text != number]:
-            text, number = max(changed, key=lambda pair: len(pair[0]) - len(pair[1]))
-            table.notes.append(
-                f"Answers are read as numbers, {text!r} as {number}. If they are none, give --scorer exact."
-            )
-        for row, number in zip(rows.values(), every, strict=True):
-            row.answer = number
-    numeric = all(isinstance(one, str) and (is_number(one) or is_worked_out(one)) for one in every)
-    scorer = options.scorer or ("number" if numeric else "exact")
-    for place, row in rows.items():
-        if reason := misfit(scorer, row.answer):
-            raise Invalid(
-                f"{place}: the answer {shorten(repr(row.answer), 60)} {reason}, so `{scorer}` can't score it."
-            )
-    if scorer == "exact" and median(len(as_reply(row.answer)) for row in rows.values()) > _LONG_ANSWER:
-        table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
-    return scorer
 
 
 def _summary(layout: Layout, options: Options, scorer: str, every_column: bool) -> str:
