@@ -75,6 +75,10 @@ class Gym(ABC):
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         """Draw distinct tasks, or all if there are fewer. No task belongs to two splits."""
 
+    def sizes(self) -> Mapping[Split, int] | None:
+        """How many tasks each split has. None if it generates tasks without end."""
+        return None
+
     @abstractmethod
     def episode(self, task: Task) -> Episode: ...
 

@@ -40,6 +40,9 @@ class Hosted(Gym):
         self._tasks: dict[str, Any] = {}  # as they were given, tuples and all
         self._pool = Pool(self._listed(self._sample.tasks()))
 
+    def sizes(self) -> dict[Split, int]:
+        return self._pool.sizes()
+
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         return [Task(name, {"task": as_plain(self._tasks[name])}) for name in self._pool.draw(split, count, rng)]
 

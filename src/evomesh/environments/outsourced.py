@@ -27,6 +27,9 @@ class Outsourced(Gym):
         self.spec, self.scorer, self._stored, self._pool = spec, scorer, stored, stored.pool()
         self.max_new_tokens, self.reward_weights = spec.max_new_tokens, spec.reward_weights
 
+    def sizes(self) -> dict[Split, int]:
+        return self._pool.sizes()
+
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         rows = (self._stored.rows[number] for number in self._pool.draw(split, count, rng))
         return [Task(row.task().id, row.more) if self._stored.verbatim else row.task() for row in rows]

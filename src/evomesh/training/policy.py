@@ -1,7 +1,7 @@
 """The model under training: a frozen base with a LoRA adapter, or all of its weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,11 +22,12 @@ from evomesh.training.chat import Chat
 from evomesh.training.engines import choose_engine
 
 _ADAPTER = "adapter_model.safetensors"
+BEST_WEIGHTS = "best.safetensors"  # in a checkpoint, if validation prefers the weights of an earlier step
 
 
 class Policy:
     def __init__(self, base: BaseModelFiles, recipe: Recipe, start: Path | None = None) -> None:
-        """`start` is a checkpoint of another run, to begin from in place of the base model."""
+        """`start` is a checkpoint of another run, whose best weights take the place of the base model."""
         self._base, self._merge, self.name, self.inherits = base, recipe.merge, base.name, start is not None
         self.model = _load(base.folder, memory.weights_dtype(recipe), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
@@ -42,6 +43,8 @@ class Policy:
         self.engine = choose_engine(self.model, memory.limits(self.model, recipe))
         if start:
             self.load(start)
+        if start and (start / BEST_WEIGHTS).exists():
+            self.set_weights(load_file(start / BEST_WEIGHTS))
         self.knows_its_start = bool(recipe.kl_coef or self._adapted)  # a copy of all weights is dear
         self._reference = {name: p.detach().clone() for name, p in self.parameters.items() if self.knows_its_start}
         memory.hold_to_budget(self.model, recipe)
@@ -60,6 +63,15 @@ class Policy:
                 yield
         finally:
             swap()
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        """The trained weights, on the CPU."""
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
+
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.engine.forget()
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(weights[name])
 
     def save(self, folder: Path) -> None:
         """The trained weights, as peft or transformers loads them."""

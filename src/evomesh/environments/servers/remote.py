@@ -37,6 +37,9 @@ class Remote(Gym):
     async def close(self) -> None:
         await self._http.aclose()
 
+    def sizes(self) -> dict[Split, int]:
+        return self.pool.sizes()
+
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         return [
             Task(f"{listed or self.server.dialect}_{index}", {"index": index} | ({"split": listed} if listed else {}))

@@ -18,6 +18,9 @@ class Quiz(Gym):
         longest = min(max(len(as_reply(row.answer).encode()) for row in uploaded.rows) + 8, _MOST_TOKENS)
         self.max_new_tokens = longest if uploaded.scorer == "exact" else max(longest, _ROOM_TO_TALK)
 
+    def sizes(self) -> dict[Split, int]:
+        return self._pool.sizes()
+
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
         return [self._uploaded.rows[number].task() for number in self._pool.draw(split, count, rng)]
 
