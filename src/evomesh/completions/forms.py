@@ -20,7 +20,7 @@ class Question(BaseModel):
     parameters: dict[str, Any] = {}  # the rest of the request
     stop: list[str] = []
     max_tokens: int | None = None
-    thinking: bool = False
+    thinking: bool | None = None  # by default, as the run has it
     request: str = ""  # an id, which its `choices` share
     choices: int = 1
     choice: int = 0

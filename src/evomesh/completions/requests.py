@@ -64,7 +64,7 @@ class ChatRequest(_Open):
     seed: int | None = None
     response_format: _Format | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str = "none"
+    reasoning_effort: str | None = None
 
 
 def _without_nulls(value: Any, path: tuple[str, ...]) -> Any:
@@ -73,6 +73,16 @@ def _without_nulls(value: Any, path: tuple[str, ...]) -> Any:
         return value
     kept = {key: item for key, item in value.items() if item is not None}
     return kept | {key: _without_nulls(kept[key], path[1:]) for key in path[:1] if key in kept}
+
+
+def _thinking(request: ChatRequest) -> bool | None:
+    """None if the caller leaves it to the run."""
+    enabled = request.chat_template_kwargs.get("enable_thinking")
+    if enabled is not None:
+        return bool(enabled)
+    if request.reasoning_effort is not None:
+        return request.reasoning_effort not in ("none", "minimal")
+    return None
 
 
 def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequest, list[Question]]:
@@ -98,9 +108,7 @@ def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequest, lis
         parameters={key: value for key, value in given.items() if key not in _OURS},
         stop=list(filter(None, request.stop)),
         max_tokens=request.max_completion_tokens or request.max_tokens,
-        thinking=bool(
-            request.chat_template_kwargs.get("enable_thinking", request.reasoning_effort not in ("none", "minimal"))
-        ),
+        thinking=_thinking(request),
         request=uuid4().hex,
         choices=request.n,
         again=again,

@@ -16,7 +16,7 @@ from evomesh.text import storable
 from evomesh.training import call_syntax
 from evomesh.training.call_syntax import PROBE_TOOLS, Call, Parser
 from evomesh.trajectories.plain_tools import read_calls, without_tools
-from evomesh.trajectories.reasoning import opening_reasoning, split_reasoning
+from evomesh.trajectories.reasoning import left_open, opening_reasoning, split_reasoning
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,10 @@ _ASKED = [said("user", "Go.")]
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
-        self.tokenizer, self.stop_ids = tokenizer, frozenset(stop_ids)
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], thinking: bool = False) -> None:
+        self.tokenizer = tokenizer
+        self.stop_ids = frozenset(stop_ids)
+        self.thinking = thinking
         if not tokenizer.chat_template:
             tokenizer.chat_template = _PLAIN_TEMPLATE
 
@@ -40,7 +42,12 @@ class Chat:
         """Whether tools go through the template. If not, they go as plain text."""
         return self._parser is not None
 
-    def encode(self, messages: list[Message], tools: Sequence[Tool] = (), *, thinking: bool = False) -> list[int]:
+    @cached_property
+    def reasons(self) -> bool:
+        """Whether the model is to be expected to reason before it replies."""
+        return self.thinking or left_open(self._render(_ASKED, (), prompt=True)) is not None
+
+    def encode(self, messages: list[Message], tools: Sequence[Tool] = (), *, thinking: bool | None = None) -> list[int]:
         """Render the whole conversation, as someone who calls `generate()` would."""
         return self._tokens(self._render(*self._dressed(messages, tools), prompt=True, thinking=thinking))
 
@@ -125,7 +132,10 @@ class Chat:
     def _tokens(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def _render(self, messages: list[Message], tools: Sequence[Tool], *, prompt: bool, thinking: bool = False) -> str:
+    def _render(
+        self, messages: list[Message], tools: Sequence[Tool], *, prompt: bool, thinking: bool | None = None
+    ) -> str:
+        thinking = self.thinking if thinking is None else thinking
         options = {"tools": list(tools) or None, "add_generation_prompt": prompt, "enable_thinking": thinking}
         render = partial(self.tokenizer.apply_chat_template, tokenize=False, **options)
         first, *rest = messages

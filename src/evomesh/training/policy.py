@@ -31,7 +31,7 @@ class Policy:
         self._base, self._merge, self.name, self.inherits = base, recipe.merge, base.name, start is not None
         self.model = _load(base.folder, memory.weights_dtype(recipe), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
-        self.chat = Chat(tokenizer, _stop_ids(base.name, self.model, tokenizer))
+        self.chat = Chat(tokenizer, _stop_ids(base.name, self.model, tokenizer), recipe.thinking)
         self.context_limit: int | None = getattr(self.model.config, "max_position_embeddings", None)
         # Its top-k and penalties would change what is sampled.
         self._generation, self.model.generation_config = self.model.generation_config, GenerationConfig()

@@ -5,10 +5,19 @@ from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
+from evomesh.protocol.runs import BatchKind
 from evomesh.training.rollout import Rollout
 
 _EACH = "success_rate", "mean_reward", "episodes", "episode_errors"
 _NEVER_RIGHT = "The model never succeeds. Try warm_start, worked_examples, a system_prompt or a stronger base_model."
+_UNFINISHED: dict[BatchKind, str] = {
+    "baseline": (
+        "The starting model left some replies unfinished in the test before training, as untrained models often do. "
+        "A scorer counts them as wrong, which may lower the starting score. "
+    ),
+    "step": "Some replies in training were unfinished, and a scorer gives those no reward. In the first such step, ",
+    "final": "Some replies in the final test were unfinished, and a scorer counts those as wrong. ",
+}
 
 
 def summarize(rollouts: Sequence[Rollout], *, each: bool = False) -> dict[str, float]:
@@ -23,6 +32,7 @@ def summarize(rollouts: Sequence[Rollout], *, each: bool = False) -> dict[str, f
         **{f"reward_{part}": fmean(rollout.reward_parts.get(part, 0.0) for rollout in scored) for part in parts},
         "success_rate": fmean(rollout.success for rollout in scored),
         "invalid_action_rate": fmean(rollout.ending == "invalid_action" for rollout in scored),
+        "unfinished_reply_rate": _unfinished_rate(rollouts),
         "episodes": len(rollouts),
         "episode_errors": len(rollouts) - len(scored),
         "episode_timeouts": sum(rollout.ending == "timeout" for rollout in rollouts),
@@ -34,6 +44,35 @@ def summarize(rollouts: Sequence[Rollout], *, each: bool = False) -> dict[str, f
         found = summarize(own) if any(not one.error for one in own) else dict.fromkeys(_EACH[2:], float(len(own)))
         metrics |= {f"{metric}/{name}": found[metric] for metric in _EACH if metric in found}
     return metrics
+
+
+def _unfinished_rate(rollouts: Sequence[Rollout]) -> float:
+    """The share of replies that were cut off, or whose reasoning never closed."""
+    replies = sum(rollout.replies for rollout in rollouts)
+    unfinished = sum(rollout.cut_off + rollout.unclosed for rollout in rollouts)
+    return unfinished / replies if replies else 0.0
+
+
+def unfinished_warning(rollouts: Sequence[Rollout], kind: BatchKind, max_new_tokens: int) -> tuple[str, str] | None:
+    """The warning about a batch's unfinished replies: words that are the same for its kind, and then its figures."""
+    replies = sum(rollout.replies for rollout in rollouts)
+    cut_off = sum(rollout.cut_off for rollout in rollouts)
+    unclosed = sum(rollout.unclosed for rollout in rollouts)
+    if not cut_off and not unclosed:
+        return None
+
+    figures = []
+    if cut_off:
+        figures.append(
+            f"{cut_off} of {replies} were cut off (max_new_tokens is {max_new_tokens}). "
+            "If right replies need more room, raise max_new_tokens."
+        )
+    if unclosed:
+        figures.append(
+            f"{unclosed} of {replies} ended with their reasoning still open. "
+            "Imitating answers (warm_start) teaches a model to close it."
+        )
+    return _UNFINISHED[kind], " ".join(figures)
 
 
 class Drought(BaseModel):

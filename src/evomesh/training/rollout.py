@@ -18,6 +18,7 @@ class Rollout(Transcript):
     turns: list[Turn] = field(default_factory=list)  # none with an outside model
     replies: int = 0
     cut_off: int = 0  # replies that reached max_new_tokens
+    unclosed: int = 0  # replies that the model ended itself, with their reasoning still open
 
     async def play(self, referee: Referee, runners: Runners | None, horizon: int, model: Model) -> None:
         async def seeded(question: Question, seed: str) -> Answer:

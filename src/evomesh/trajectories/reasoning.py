@@ -11,6 +11,11 @@ _MARKS = (
 _FINAL = "<|channel|>final<|message|>"
 
 
+def left_open(prompt: str) -> str | None:
+    """The mark that would close the reasoning which this prompt ends by opening."""
+    return next((closes for opens, closes in _MARKS if prompt.rstrip().endswith(opens)), None)
+
+
 def opening_reasoning(text: str) -> tuple[str | None, str]:
     """Only the reasoning that a reply begins with."""
     for opens, closes in _MARKS:
