@@ -5,12 +5,11 @@ from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
-from evomesh.protocol.runs import BatchKind
 from evomesh.training.rollout import Rollout
 
 _EACH = "success_rate", "mean_reward", "episodes", "episode_errors"
 _NEVER_RIGHT = "The model never succeeds. Try warm_start, worked_examples, a system_prompt or a stronger base_model."
-_UNFINISHED: dict[BatchKind, str] = {
+_UNFINISHED = {
     "baseline": (
         "The starting model left some replies unfinished in the test before training, as untrained models often do. "
         "A scorer counts them as wrong, which may lower the starting score. "
@@ -53,7 +52,7 @@ def _unfinished_rate(rollouts: Sequence[Rollout]) -> float:
     return unfinished / replies if replies else 0.0
 
 
-def unfinished_warning(rollouts: Sequence[Rollout], kind: BatchKind, max_new_tokens: int) -> tuple[str, str] | None:
+def unfinished_warning(rollouts: Sequence[Rollout], kind: str, max_new_tokens: int) -> tuple[str, str] | None:
     """The warning about a batch's unfinished replies: words that are the same for its kind, and then its figures."""
     replies = sum(rollout.replies for rollout in rollouts)
     cut_off = sum(rollout.cut_off for rollout in rollouts)
