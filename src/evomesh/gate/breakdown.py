@@ -1,0 +1,101 @@
+"""Breaking a test on uploaded tasks down: the trivial guess, accuracy by label, and confusions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+from evomesh.environments.referee import Transcript
+from evomesh.environments.task_files.cells import as_answer
+from evomesh.environments.task_files.scorers import SCORERS, as_reply
+from evomesh.environments.task_files.stored import Row, TaskSet
+from evomesh.gate.labels import LONGEST_LABEL, Labels, accepts
+from evomesh.protocol.breakdown import Breakdown, Confusion, LabelReport, LabelScore, ReplyCount
+from evomesh.text import shorten, storable
+
+_MOST_CONFUSIONS = 20
+_MOST_REPLIES = 10
+
+
+def break_down(tasks: TaskSet, transcripts: Sequence[Transcript]) -> Breakdown | None:
+    """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
+    scored = [transcript for transcript in transcripts if not transcript.error]
+    if tasks.scorer not in SCORERS or tasks.scorer == "regex":
+        return None
+    if len({transcript.environment for transcript in scored}) != 1:
+        return None
+    tested = [scorer_input(transcript.task.data) for transcript in scored]
+    if any(task["answer"] is None for task in tested):
+        return None
+
+    training = tasks.pool().draw("train", len(tasks.rows), Random(0))
+    training_answers = [_answer(tasks.rows[number]) for number in sorted(training)]
+    guess = Counter(map(as_reply, training_answers)).most_common(1)[0][0]
+    guessed = sum(accepts(tasks.scorer, guess, task) for task in tested)
+    labels = Labels.find([_answer(row) for row in tasks.rows], tasks.scorer)
+    return Breakdown(
+        scorer=tasks.scorer,
+        tasks=len(scored),
+        correct=sum(transcript.success for transcript in scored),
+        trivial_guess=_excerpt(guess),
+        trivial_success_rate=guessed / len(scored),
+        labels=_label_report(labels, scored) if labels else None,
+    )
+
+
+def scorer_input(task: dict[str, Any]) -> dict[str, Any]:
+    """A task as its scorer gets it. An agent's own task lies under `task`."""
+    if "answer" in task:
+        return task
+    own = task.get("task")
+    if isinstance(own, dict):
+        return own | {"answer": as_answer(own.get("answer"))}
+    return task | {"answer": None}
+
+
+def _answer(row: Row) -> Any:
+    return scorer_input(row.more)["answer"] if row.answer is None else row.answer
+
+
+def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport | None:
+    scores = {name: LabelScore(label=name, tasks=0, correct=0) for name in labels.names}
+    confusions = Counter[tuple[str, str]]()
+    no_label = Counter[str]()
+    unfinished = 0
+    for transcript in scored:
+        task = scorer_input(transcript.task.data)
+        expected = labels.named(as_reply(task["answer"]))
+        if expected is None:  # the tasks are not from this file
+            return None
+        scores[expected].tasks += 1
+        if transcript.success:
+            scores[expected].correct += 1
+            continue
+        reply = transcript.final_output or ""
+        cut_off = bool(getattr(transcript, "cut_off", 0))
+        predicted = None if cut_off else labels.predicted(reply, task)
+        if predicted is None:
+            no_label[_excerpt(reply)] += 1
+            unfinished += cut_off
+        else:
+            confusions[expected, predicted] += 1
+    return LabelReport(
+        scores=sorted(scores.values(), key=_worst_first),
+        confused=confusions.total(),
+        confusions=[
+            Confusion(expected=expected, predicted=predicted, count=count)
+            for (expected, predicted), count in confusions.most_common(_MOST_CONFUSIONS)
+        ],
+        no_label=no_label.total(),
+        unfinished=unfinished,
+        no_label_replies=[ReplyCount(reply=reply, count=count) for reply, count in no_label.most_common(_MOST_REPLIES)],
+    )
+
+
+def _worst_first(score: LabelScore) -> tuple[bool, float, int, str]:
+    accuracy = score.correct / max(score.tasks, 1)
+    return score.tasks == 0, accuracy, -score.tasks, score.label
+
+
+def _excerpt(text: str) -> str:
+    return str(storable(shorten(text.strip(), LONGEST_LABEL), nul=False))

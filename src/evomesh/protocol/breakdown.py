@@ -1,0 +1,40 @@
+"""What a test on uploaded tasks says beyond its score. `evomesh.gate.breakdown` computes it."""
+
+from pydantic import BaseModel
+
+
+class LabelScore(BaseModel):
+    label: str
+    tasks: int  # 0 for a label that only training tasks have
+    correct: int
+
+
+class Confusion(BaseModel):
+    expected: str
+    predicted: str
+    count: int
+
+
+class ReplyCount(BaseModel):
+    reply: str  # shortened
+    count: int
+
+
+class LabelReport(BaseModel):
+    """For a closed set of labels. Each wrong reply is either `confused` or `no_label`."""
+
+    scores: list[LabelScore]  # every label, the worst first
+    confused: int  # wrong replies that are a label
+    confusions: list[Confusion]  # the commonest of them
+    no_label: int  # wrong replies that are no label
+    unfinished: int  # how many of those were cut off, or never closed their reasoning
+    no_label_replies: list[ReplyCount]  # the commonest of those
+
+
+class Breakdown(BaseModel):
+    scorer: str
+    tasks: int  # without episodes that met a fault, like the score
+    correct: int
+    trivial_guess: str  # the commonest training answer, shortened
+    trivial_success_rate: float  # of always replying with that answer
+    labels: LabelReport | None = None
