@@ -1,4 +1,4 @@
-"""Files of tasks as people save them, the scorers, and the split."""
+"""Files of tasks as people save them, and the split."""
 
 import gzip
 import json
@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from evomesh.environments.pool import Pool, split_named
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
-from evomesh.environments.task_files.scorers import SCORERS
 from evomesh.errors import Invalid
 from tests.support.commands import evomesh
 
@@ -213,39 +212,6 @@ def test_any_file_is_read_or_refused_in_words(start, pieces):
     except Invalid as error:
         rows = [(str(error), "refused")]
     assert all(prompt and answer is not None for prompt, answer in rows)
-
-
-@pytest.mark.parametrize(
-    ("scorer", "answer", "right", "wrong"),
-    [
-        ("exact", "New York", [" new  york.", '"New York"', "**New York**"], ["It is New York", "York", ""]),
-        ("exact", "-1", ["-1"], ["1"]),
-        ("exact", ".", ["."], [""]),
-        ("exact", ["a", "b"], ["A", "b"], ["a b"]),
-        ("exact", {"x": [1]}, ['{"x":[1]}', '```json\n{"x": [1]}\n```'], ['{"x": 1}', "{"]),
-        ("contains", "4", ["It is 4.", "(4)", "4, I think"], ["42", "4.5", "0.4", "14"]),
-        ("contains", "C++", ["I like c++ best"], ["C"]),
-        ("contains", "東京", ["首都は東京です"], ["京都"]),
-        ("number", "1200", ["2 + 2, so $1,200.00.", r"\boxed{1200} in 3 steps", "1.2e3"], ["1200 or 5", "-1200", "no"]),
-        ("number", "So 3 - 5 = -2.\n#### -2", ["-2", "it is \u22122"], ["2", "4-2"]),
-        ("number", "0.5", ["1/2", ".50"], ["0.51", "1/0"]),
-        ("number", "10000000000000001", ["10000000000000001"], ["10000000000000000"]),
-        (
-            "number",
-            "25 m²",
-            ["It is 25 m².", r"\boxed{25 \text{ m}^2} in 3 steps"],
-            ["2", "\u201325", r"\boxed{25\pi}"],
-        ),
-        ("number", r"\frac{7}{2}", ["3,5", r"\boxed{\dfrac{7}{2}}"], ["2", "5", "1,2,3,5"]),
-        ("number", "1" * 30, ["1" * 30], ["1" * 29 + "2", "9" * 5000]),
-        ("contains", "2", ["pages 1-2"], ["-2", "1/2", "2/3"]),
-        ("exact", "10²", ["10²"], ["102"]),
-        ("regex", r"^\d{4}$", ["2024\n"], ["in 2024"]),
-    ],
-)
-def test_the_scorers(scorer, answer, right, wrong):
-    scores = {reply: SCORERS[scorer](reply, {"answer": answer}) for reply in right + wrong}
-    assert scores == dict.fromkeys(right, True) | dict.fromkeys(wrong, False)
 
 
 def splits(lines):

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from evomesh.environments.catalog import BUILT_IN, Offer
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.scorers import NO_SCORER
+from evomesh.environments.task_files.sources import LARGEST_TOTAL, SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.environments.task_files.tables import LARGEST_FILE, TOO_LARGE
 from evomesh.errors import Conflict, Invalid, Unavailable
@@ -17,7 +19,8 @@ from evomesh.events.topics import WORKERS
 from evomesh.messaging.bus import Bus
 from evomesh.messaging.rpc import call
 from evomesh.names import Name
-from evomesh.runtime.bodies import whole
+from evomesh.runtime.bodies import chunks, whole
+from evomesh.text import shorten, storable
 from evomesh.validation import Strict, parse_json, validate
 from rl_coordinator.task_sets import TaskSets
 
@@ -53,13 +56,18 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
 
     @routes.put("/agentgym/tasks/{name}")
     async def put_tasks(name: str, request: Request) -> Any:
-        """The body is the file. The query has the options of `train --tasks`."""
+        """The body is the file, or a multipart form with the files `tasks`, `validation_file` and `test_file`.
+
+        The query has the options of `train --tasks`.
+        """
         given: dict[str, Any] = dict(request.query_params)
-        corpus, prompt = given.pop("corpus", None), request.query_params.getlist("prompt_column")
-        options, data = validate(Options, given | {"prompt_column": prompt or None}), await _file(request)
+        corpus = given.pop("corpus", None)
+        given["prompt_column"] = request.query_params.getlist("prompt_column") or None
+        options = validate(Options, given)
+        files = await _task_files(request)
         await check(name, options.scorer)
         async with one_at_a_time:
-            return await asyncio.to_thread(task_sets.put, name, data, options, corpus)
+            return await asyncio.to_thread(task_sets.put, name, files, options, corpus)
 
     @routes.put("/internal/agents/{name}", tags=["internal"])
     async def put_agent(name: str, request: Request) -> Any:
@@ -85,6 +93,30 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
             return await asyncio.to_thread(task_sets.add_corpus, data, encoding)
 
     return routes
+
+
+async def _task_files(request: Request) -> list[Source]:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return [Source(await _file(request))]
+    body = (chunk async for chunk in chunks(request, LARGEST_TOTAL, TOTAL_TOO_LARGE))
+    try:
+        form = await MultiPartParser(request.headers, body).parse()
+    except (MultiPartException, ValueError) as error:
+        raise Invalid(f"The multipart body can't be read: {error}") from error
+    try:
+        files = []
+        for part, upload in form.multi_items():
+            if part not in SPLIT_OF_FILE or isinstance(upload, str):
+                raise Invalid(
+                    f"The part {shorten(part, 40)!r} must be a file named one of {', '.join(SPLIT_OF_FILE)}. "
+                    "Options go in the query."
+                )
+            files.append(Source(await upload.read(), storable(upload.filename or part), SPLIT_OF_FILE[part]))
+        if "tasks" not in form:
+            raise Invalid("tasks: the multipart body needs a file of that name")
+        return sorted(files, key=lambda file: file.split is not None)  # the training files first
+    finally:
+        await form.close()
 
 
 async def _file(request: Request) -> bytes:

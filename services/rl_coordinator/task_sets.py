@@ -1,6 +1,6 @@
 """Uploaded tasks, corpora and agents. A name points to its latest file; a run keeps the one it was accepted with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, get_args
 
 from sqlalchemy import Connection, Row, delete, insert, select
@@ -13,6 +13,7 @@ from evomesh.environments.task_files.for_agents import read_agent_tasks
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
 from evomesh.environments.task_files.scorers import NO_SCORER
+from evomesh.environments.task_files.sources import Source
 from evomesh.environments.task_files.stored import Corpus, TaskSet
 from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.protocol.rollouts import AgentSpec
@@ -44,14 +45,14 @@ class TaskSets:
         self._artifacts.write(f"corpora/{digest}.json.gz", packed)
         return {"corpus": digest, "documents": len(documents), "notes": notes}
 
-    def put(self, name: str, data: bytes, options: Options, corpus: str | None) -> dict[str, Any]:
+    def put(self, name: str, files: Sequence[Source], options: Options, corpus: str | None) -> dict[str, Any]:
         """Under an agent's name, they become that agent's."""
         spec, documents = (earlier := self._row(name)) and earlier.agent, []
         if spec and corpus:
             raise Invalid(f"corpus: {name} is an agent, which brings its own tools")
         if options.scorer == NO_SCORER and not spec:
             raise Invalid(f"scorer: none is for agents, and no runner of {name} has started yet")
-        reading = read_agent_tasks(data, options) if spec else read_tasks(data, options, searched=bool(corpus))
+        reading = read_agent_tasks(files, options) if spec else read_tasks(files, options, searched=bool(corpus))
         if corpus:
             if not (corpus.isalnum() and corpus.isascii() and self._artifacts.exists(f"corpora/{corpus[:32]}.json.gz")):
                 raise Invalid("corpus: must be what POST /agentgym/corpora answered")

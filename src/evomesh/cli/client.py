@@ -1,6 +1,6 @@
 """The coordinator's routes, as the commands use them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
@@ -52,6 +52,10 @@ class Client:
 
     def upload(self, path: str, file: IO[bytes], method: str = "POST", **query: Any) -> Any:
         return self._request(method, path, query, content=iter(partial(file.read, 2**20), b""), timeout=_NO_HURRY)
+
+    def put_files(self, path: str, parts: Sequence[tuple[str, tuple[str, bytes]]], **query: Any) -> Any:
+        """As a multipart form. Each part has its name, and then its file's name and content."""
+        return self._request("PUT", path, query, files=parts, timeout=_NO_HURRY)
 
     def download(self, path: str, **query: Any) -> Iterator[bytes]:
         with self._exchange("GET", path, query, timeout=_NO_HURRY) as response:

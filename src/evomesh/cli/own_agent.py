@@ -86,7 +86,7 @@ class OwnAgent:
         if arguments.tasks:
             file = TaskFile(Namespace(**vars(arguments) | {"scorer": scorer}), for_agent=True)
             return file.tasks, file.notes
-        refuse_stray_flags(arguments, but=("dry_run", *(["scorer"] if tasks is not None else [])))
+        refuse_stray_flags(arguments, but=["scorer"] if tasks is not None else [])
         if tasks is None:
             return TaskSet(scorer=NO_SCORER, rows=[]), []
         if isinstance(tasks, str) or hasattr(tasks, "__fspath__"):

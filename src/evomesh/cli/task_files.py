@@ -20,20 +20,23 @@ from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.notation import Mark
 from evomesh.environments.task_files.reading import read_tasks
 from evomesh.environments.task_files.scorers import NO_SCORER
+from evomesh.environments.task_files.sources import SPLIT_OF_FILE, Source
 from evomesh.environments.task_files.stored import Document
 from evomesh.environments.task_files.tables import LARGEST_FILE
 from evomesh.errors import Invalid, located
+from evomesh.text import storable
 from evomesh.validation import validate
 
-_WITH_TASKS = ("corpus", "dry_run", *Options.model_fields)
+_WITH_TASKS = ("test_file", "validation_file", "corpus", *Options.model_fields)
 
 
 def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
-    group, about = (
-        parser.add_argument_group("a file of tasks"),
-        {k: f.description for k, f in Options.model_fields.items()},
-    )
-    group.add_argument("--tasks", metavar="FILE", help="CSV, TSV, JSON, JSON lines or Parquet; - for standard input")
+    group = parser.add_argument_group("a file of tasks")
+    about = {name: field.description for name, field in Options.model_fields.items()}
+    add_file = partial(group.add_argument, metavar="FILE", action="append")
+    add_file("--tasks", help="CSV, TSV, JSON, JSON lines or Parquet; - for standard input; may be repeated")
+    add_file("--test-file", help="the test tasks; by default 20%% of --tasks")
+    add_file("--validation-file", help="the validation tasks; by default 10%% of --tasks")
     group.add_argument("--dry-run", action="store_true", help="print the tasks as read; needs no mesh")
     group.add_argument("--scorer", metavar="NAME", help=about["scorer"])
     group.add_argument("--prompt-column", metavar="NAME", action="append", help=about["prompt_column"])
@@ -57,26 +60,21 @@ class TaskFile:
         if for_agent and arguments.corpus:
             raise Invalid("--corpus is not for an agent, which brings its own tools.")
         self._options = validate(Options, {name: getattr(arguments, name) for name in Options.model_fields})
-        self._documents, notes = list[Document](), list[str]()
+        self._documents: list[Document] = []
+        self.notes: list[str] = []
         if arguments.corpus:
             with _naming(arguments.corpus):
-                self._documents, notes = read_corpus(Path(arguments.corpus), arguments.encoding)
-        with _naming(path := arguments.tasks):
-            with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
-                self._data = file.read(LARGEST_FILE + 1)
-            read = (
-                read_agent_tasks
-                if for_agent or arguments.scorer == NO_SCORER
-                else partial(read_tasks, searched=bool(arguments.corpus))
-            )
-            self._reading = read(self._data, self._options)
-            check_sources(self._reading.rows, self._documents)
-        self.tasks, more = self._reading.task_set()
-        self.notes = [*notes, *more]
-        stem = "" if path == "-" else re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", Path(path).name)
-        self.name: str = (
-            getattr(arguments, "environment", None) or re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:96] or "tasks"
-        )
+                self._documents, self.notes = read_corpus(Path(arguments.corpus), arguments.encoding)
+        self._files = _read_files(arguments)
+        sources = [source for _, source in self._files]
+        if for_agent or arguments.scorer == NO_SCORER:
+            self._reading = read_agent_tasks(sources, self._options)
+        else:
+            self._reading = read_tasks(sources, self._options, searched=bool(arguments.corpus))
+        check_sources(self._reading.rows, self._documents)
+        self.tasks, notes = self._reading.task_set()
+        self.notes += notes
+        self.name: str = getattr(arguments, "environment", None) or _name_of(arguments.tasks[0])
 
     def print_tasks(self) -> None:
         shown = (
@@ -98,7 +96,8 @@ class TaskFile:
         if self._documents:
             lines = io.BytesIO(b"".join(to_json(document) + b"\n" for document in self._documents))
             query["corpus"] = client.upload("/agentgym/corpora", lines)["corpus"]
-        stored = client.upload(f"/agentgym/tasks/{self.name}", io.BytesIO(self._data), method="PUT", **query)
+        parts = [(flag, (storable(source.name), source.data)) for flag, source in self._files]
+        stored = client.put_files(f"/agentgym/tasks/{self.name}", parts, **query)
         instead = ", in place of the earlier ones" if stored["replaced"] else ""
         self._tell(f"{in_words(stored['sizes'])} They are stored as the environment {self.name}{instead}.")
 
@@ -109,6 +108,23 @@ class TaskFile:
 
 def in_words(sizes: dict[Any, int]) -> str:
     return "Tasks: {train:,} for training, {validation:,} for validation and {test:,} for the test.".format(**sizes)
+
+
+def _read_files(arguments: Namespace) -> list[tuple[str, Source]]:
+    """Each file, after the flag that named it."""
+    paths = [(flag, path) for flag in SPLIT_OF_FILE for path in getattr(arguments, flag) or ()]
+    if sum(path == "-" for _, path in paths) > 1:
+        raise Invalid("Only one file can come from standard input (-).")
+    files = []
+    for flag, path in paths:
+        with _naming(path), sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
+            files.append((flag, Source(file.read(LARGEST_FILE + 1), path, SPLIT_OF_FILE[flag])))
+    return files
+
+
+def _name_of(path: str) -> str:
+    stem = re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", Path(path).name)
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:96] or "tasks"
 
 
 @contextmanager

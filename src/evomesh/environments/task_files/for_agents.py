@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from evomesh.environments.base import Split
@@ -10,19 +10,37 @@ from evomesh.environments.pool import marked_split
 from evomesh.environments.task_files import columns
 from evomesh.environments.task_files.cells import as_answer
 from evomesh.environments.task_files.layout import Options, is_header
-from evomesh.environments.task_files.reading import TOTAL, Reading, read_tasks, refuse_size
+from evomesh.environments.task_files.reading import TOTAL, Reading, read_tasks
 from evomesh.environments.task_files.scorers import NO_SCORER, SCORERS, misfit
+from evomesh.environments.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.environments.task_files.stored import Row
 from evomesh.environments.task_files.tables import Table, key, read_table
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, located
 from evomesh.text import shorten, storable
 
 _ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]|.*[,;\t|]{2}.*")
 
 
-def read_agent_tasks(data: bytes, options: Options) -> Reading:
-    if options.scorer != NO_SCORER and (options != Options(encoding=options.encoding) or _has_answers(data, options)):
-        return read_tasks(data, options, every_column=True)
+def read_agent_tasks(files: bytes | Sequence[Source], options: Options) -> Reading:
+    sources = as_sources(files)
+    names_a_layout = options != Options(encoding=options.encoding)
+    if options.scorer != NO_SCORER and (names_a_layout or _has_answers(sources[0], options)):
+        return read_tasks(sources, options, every_column=True)
+    tables = read_each(sources, lambda data: _read_any_table(data, options))
+    tasks = []
+    for source, table in zip(sources, tables, strict=True):
+        for place, values in table.records:
+            task = json.loads(json.dumps(storable(values), default=str))
+            with located(place):
+                tasks.append((task, source.split or _split(task)))
+    reading = as_given(tasks, NO_SCORER)
+    names = list(tables[0].records[0][1])
+    words = f"The agent gets each row as it is, and must give its own rewards. {columns.listing(names)}"
+    reading.notes.extend([*joined(tables).notes, words])
+    return reading
+
+
+def _read_any_table(data: bytes, options: Options) -> Table:
     headers: list[list[str]] = []
 
     def could_be_header(names: list[str]) -> bool:
@@ -32,7 +50,8 @@ def read_agent_tasks(data: bytes, options: Options) -> Reading:
         return (len(filled) > 1 and not merged) or (len(names) == 1 and not _ABOVE_HEADER.fullmatch(names[0]))
 
     table = read_table(data, options.encoding, could_be_header)
-    refuse_size(table)
+    if not table.records:
+        return table
     names = list(table.records[0][1])
     if table.separator and set(table.records[0][1].values()) == {"?"}:  # no row was taken for a header
         raise Invalid("The first row must give every column a name.")
@@ -40,11 +59,7 @@ def read_agent_tasks(data: bytes, options: Options) -> Reading:
         raise Invalid(f"Two columns have one name. Rename one. {columns.listing(names)}")
     if table.separator:
         _tidy(table)
-    tasks = (json.loads(json.dumps(storable(values), default=str)) for _, values in table.records)
-    reading = as_given(((task, _split(task)) for task in tasks), NO_SCORER)
-    words = f"The agent gets each row as it is, and must give its own rewards. {columns.listing(names)}"
-    reading.notes.extend([*table.notes, words])
-    return reading
+    return table
 
 
 def as_given(tasks: Iterable[tuple[Any, Split | None]], scorer: str) -> Reading:
@@ -69,8 +84,9 @@ def _tidy(table: Table) -> None:
         table.records.pop()
 
 
-def _has_answers(data: bytes, options: Options) -> bool:
-    table = read_table(data, options.encoding, lambda names: is_header(names, options))
+def _has_answers(source: Source, options: Options) -> bool:
+    with source.naming_errors():
+        table = read_table(source.data, options.encoding, lambda names: is_header(names, options))
     names = {name for _, values in table.records[:100] for name in columns.flattened(values)}
     return is_header(list(names), options)
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from evomesh.environments.base import Message, said
-from evomesh.environments.pool import MOST_TASKS, marked_split
+from evomesh.environments.pool import marked_split
 from evomesh.environments.task_files import choices, columns
 from evomesh.environments.task_files.cells import as_answer, as_choices, as_conversation, as_text, unfolded
 from evomesh.environments.task_files.default_scorer import settle_answers
+from evomesh.environments.task_files.duplicates import drop_leaks, merge_repeats
 from evomesh.environments.task_files.layout import Layout, Options, Values, is_header, lay_out, no_answer
-from evomesh.environments.task_files.scorers import answers
+from evomesh.environments.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.environments.task_files.stored import Document, Row, TaskSet
-from evomesh.environments.task_files.tables import Table, key, read_table
+from evomesh.environments.task_files.tables import key, read_table
 from evomesh.errors import Invalid, located
 from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import SYSTEM_ROLES
@@ -30,61 +31,49 @@ class Reading:
     scorer: str
     notes: list[str]
     verbatim: bool = False
+    official_test: bool = False  # the test tasks came in a file of their own
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
-        """Rows with one prompt become one task, for which any of their answers is right."""
-        merged: dict[str, Row] = {}
-        disputed = set()
-        for row in self.rows:
-            first = merged.setdefault(name := digest(row.prompt), row)
-            if more := [answer for answer in answers(row.answer) if answer not in answers(first.answer)]:
-                disputed.add(name)
-            split = first.split if row.split in (None, "train") or first.split == "test" else row.split
-            if more or split != first.split:
-                answer = [*answers(first.answer), *more] if more else first.answer
-                merged[name] = first.model_copy(update={"answer": answer, "split": split})
-        notes = list(self.notes)
-        if repeats := len(self.rows) - len(merged):
-            notes.append(f"Rows that repeat an earlier prompt count once: {repeats:,}.")
-        if disputed:
-            example = shorten(str(merged[min(disputed)].prompt), 60)
-            notes.append(
-                f"Prompts with several answers, of which any is right: {len(disputed):,}, such as {example!r}."
-            )
-        rows = list(merged.values())
-        return TaskSet(scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim), notes
+        rows, leaks = drop_leaks(self.rows)
+        rows, repeats = merge_repeats(rows, official_test=self.official_test)
+        tasks = TaskSet(scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim)
+        return tasks, [*self.notes, *leaks, *repeats]
 
 
-def refuse_size(table: Table) -> None:
-    if len(table.records) > MOST_TASKS:
-        raise Invalid(f"The file has over {MOST_TASKS:,} rows. Take a part of it.")
-    if not table.records:
-        raise Invalid("The file has no tasks.")
-
-
-def read_tasks(data: bytes, options: Options, *, searched: bool = False, every_column: bool = False) -> Reading:
-    refuse_size(table := read_table(data, options.encoding, lambda names: is_header(names, options)))
+def read_tasks(
+    files: bytes | Sequence[Source], options: Options, *, searched: bool = False, every_column: bool = False
+) -> Reading:
+    """All files are read with one layout and one scorer."""
+    sources = as_sources(files)
+    tables = read_each(sources, lambda data: read_table(data, options.encoding, lambda row: is_header(row, options)))
     every_column |= options.plugged_in
-    records = [(place, columns.flattened(storable(values))) for place, values in table.records]
-    names = {key(name): name for _, values in reversed(records) for name in values}
-    found = {place: {key(name): value for name, value in values.items()} for place, values in records}
-    layout = lay_out(list(names.values()), list(found.values()), options, searched)
-    if table.separator:
-        _drop_total(found, layout, table.notes)
-        _unfold(found, layout.answer)
+    for table in tables:
+        table.records = [(place, columns.flattened(storable(values))) for place, values in table.records]
+    whole = joined(tables)
+    names = {key(name): name for _, values in reversed(whole.records) for name in values}
+    found = {place: {key(name): value for name, value in values.items()} for place, values in whole.records}
+    with sources[0].naming_errors():
+        layout = lay_out(list(names.values()), list(found.values()), options, searched)
 
     rows: dict[str, Row] = {}
-    for place, values in found.items():
-        with located(place):
-            rows[place] = _row(values, layout, options, every_column)
+    for source, table in zip(sources, tables, strict=True):
+        own = {place: found[place] for place, _ in table.records}
+        if table.separator:
+            _drop_total(own, layout, whole.notes)
+            _unfold(own, layout.answer)
+        for place, values in own.items():
+            with located(place):
+                rows[place] = _row(values, layout, options, every_column)
+            rows[place].split = source.split or rows[place].split
     if layout.choices:
         _add_choices(rows, found, layout)
     for place, row in rows.items():
         if (system := as_text(found[place].get(key(layout.system)))) and row.messages[0]["role"] not in SYSTEM_ROLES:
             row.prompt = [said("system", system), *row.messages]
     _refuse_collapse(list(rows.values()), layout, options)
-    scorer = settle_answers(rows, table, options)
-    return Reading(list(rows.values()), scorer, [*table.notes, _summary(layout, options, scorer, every_column)])
+    scorer = settle_answers(rows, whole, options)
+    notes = [*whole.notes, _summary(layout, options, scorer, every_column)]
+    return Reading(list(rows.values()), scorer, notes, official_test=any(one.split == "test" for one in sources))
 
 
 def _drop_total(found: dict[str, Values], layout: Layout, notes: list[str]) -> None:

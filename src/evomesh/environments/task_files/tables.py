@@ -33,6 +33,7 @@ class Table:
     records: list[Record]
     separator: str | None = None  # None unless it was delimited text
     notes: list[str] = field(default_factory=list)
+    size: int = 0  # about how many bytes it has, unpacked
 
 
 def key(name: object) -> str:
@@ -51,13 +52,14 @@ def read_table(data: bytes, encoding: str | None, is_header: Callable[[list[str]
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
     if data.startswith(b"PAR1"):
-        return Table(_objects(data, is_header))
+        records = _objects(data, is_header)
+        return Table(records, size=sum(len(str(values)) for _, values in records))
     text, notes = decode(data, encoding)
     if not text.strip():
         raise Invalid("The file is empty.")
     if _JSON.match(text):
-        return Table(_objects(text.encode(errors="replace"), is_header), notes=notes)
-    return Table(*_delimited(_FENCED.sub(r"\n\1", text), is_header), notes)
+        return Table(_objects(text.encode(errors="replace"), is_header), notes=notes, size=len(data))
+    return Table(*_delimited(_FENCED.sub(r"\n\1", text), is_header), notes, len(data))
 
 
 def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
