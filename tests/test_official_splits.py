@@ -94,6 +94,8 @@ def test_two_files_of_one_name_are_both_read():
     [
         (f"{TEST}Why?,\n", "^test.csv: line 4: the answer"),
         ("text,label\n", "^test.csv: The file has no tasks"),
+        ("text,kind\nWhy?,other", "^test.csv: No column holds the answer"),
+        ("question,label\nWhy?,other", "^train.csv: There is no column 'question', which another file has"),
     ],
 )
 def test_an_error_names_its_file(test, complaint):

@@ -98,7 +98,7 @@ def test_conversations(row):
         ("question,option 1,option 2,answer\nWhich?,up,down,2", {}, ("Which?\n\nA. up\nB. down", "B")),
         ('{"question": "Which?", "choices": ["up", "down"], "answer": 0}', {}, ("Which?\n\nA. up\nB. down", "A")),
         ("question,choices,answer\nWhich?,\"['1', '0']\",0", {}, ("Which?\n\n1\n0", "0")),
-        ('{"q": "Which?", "choices": {"text": ["up"], "label": ["1"]}, "answer": "1"}', {}, ("Which?\n\n1. up", "1")),
+        ('{"q": "Which?", "choices": {"text": ["up"], "label": ["1"]}, "answer": "1"}', {}, ("Which?\n\nA. up", "A")),
         ("a,b,prompt,answer\n2,3,Sum?,5", {}, ("Sum?", "5")),
         ("prompt,input,output\nMood?,great,good", {}, ("Mood?\n\ngreat", "good")),
         ("text,question,answer\nAda won.,Who?,Ada", {}, ("Ada won.\n\nWho?", "Ada")),
@@ -164,7 +164,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
     [
         ("", {}, "The file is empty"),
         (HEADER, {}, "no tasks"),
-        (BODY, {}, "The first row must name the columns"),
+        (BODY, {}, "name the columns with --header"),
         ("Frage;Antwort\na;b", {}, "No column holds the prompt.* 'Frage', 'Antwort'"),
         ("prompt,notes\na,b", {}, "No column holds the answer.*--answer-column"),
         ("prompt,question,answer\na,b,c", {}, "'prompt' and 'question' could both be meant.*--prompt-column"),

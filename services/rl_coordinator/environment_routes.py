@@ -11,9 +11,9 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from evomesh.environments.catalog import BUILT_IN, Offer
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.scorers import NO_SCORER
-from evomesh.environments.task_files.sources import LARGEST_TOTAL, SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
+from evomesh.environments.task_files.sources import SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
 from evomesh.environments.task_files.stored import TaskSet
-from evomesh.environments.task_files.tables import LARGEST_FILE, TOO_LARGE
+from evomesh.environments.task_files.tables import LARGEST_FILE, LARGEST_TOTAL, TOO_LARGE
 from evomesh.errors import Conflict, Invalid, Unavailable
 from evomesh.events.topics import WORKERS
 from evomesh.messaging.bus import Bus
@@ -62,7 +62,8 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         """
         given: dict[str, Any] = dict(request.query_params)
         corpus = given.pop("corpus", None)
-        given["prompt_column"] = request.query_params.getlist("prompt_column") or None
+        for repeatable in ("prompt_column", "choices_column"):
+            given[repeatable] = request.query_params.getlist(repeatable) or None
         options = validate(Options, given)
         files = await _task_files(request)
         await check(name, options.scorer)

@@ -50,6 +50,14 @@ def unfolded(value: Any) -> Any:
     return value
 
 
+def has_roles(value: Any) -> bool:
+    """Whether it is meant as chat messages, even if they have a mistake."""
+    items = unfolded(value) if isinstance(value, str) and re.match(r"\s*\[\s*\{", value) else value
+    if not (isinstance(items, list) and items and isinstance(items[0], dict)):
+        return False
+    return "role" in items[0] or {"from", "value"} <= items[0].keys()
+
+
 def as_conversation(given: Any) -> list[Message] | None:
     items = unfolded(given) if isinstance(given, str) and re.match(r"\s*\[\s*\{", given) else given
     if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
@@ -74,11 +82,24 @@ def as_choices(value: Any) -> list[tuple[str | None, str]] | None:
     match unfolded(value):
         case {"text": list(texts), "label": list(labels)}:  # ARC's form
             return list(zip(map(as_text, labels), map(as_text, texts), strict=False))
+        case {"text": list(texts)} | {"choices": list(texts)}:
+            return as_choices(texts)
         case dict(labelled):
             return [(label, as_text(text)) for label, text in labelled.items()]
         case list(texts):
-            return [(None, as_text(text)) for text in texts]
+            return [_as_choice(item) for item in texts]
     return None
+
+
+def _as_choice(item: Any) -> tuple[str | None, str]:
+    if not isinstance(item, dict):
+        return None, as_text(item)
+    label = next((item[name] for name in ("label", "key", "letter", "id") if name in item), None)
+    text = next((item[name] for name in ("text", "value", "content", "option", "choice") if name in item), None)
+    if text is None:
+        raise Invalid(f"the choice {shorten(as_text(item), 60)} has no `text`")
+    # A label that is true or false tells the answer, and must not be shown.
+    return label if isinstance(label, str) else None, as_text(text)
 
 
 def as_answer(value: Any) -> Any:
@@ -90,7 +111,9 @@ def as_answer(value: Any) -> Any:
             return as_answer([text, *others])
         case dict():
             return value
-        case [{"role": _}, *_]:
+        case [{"text": _, "answer_start": _}, *_] if all(isinstance(item, dict) for item in value):  # SQuAD's own
+            return as_answer([as_text(item.get("text")) for item in value])
+        case [{"role": _} | {"from": _, "value": _}, *_]:
             return as_answer((as_conversation(value) or [{}])[-1].get("content"))
         case list() if all(isinstance(item, str) for item in value):
             found = list(dict.fromkeys(filter(None, map(as_answer, value))))

@@ -10,33 +10,46 @@ from evomesh.text import shorten
 
 # Likelier names come first. Two of one rank are a question for the user.
 Ranks = tuple[str, ...]
+Values = dict[str, Any]  # a row, by the keys of its columns
+
+_DEEPEST_COLUMN = 4
 
 PROMPT: Ranks = (
     "messages conversation conversations",
     "prompt prompts question questions problem instruction",
-    "query q",
+    "query q stem",
     "input inputs",
     "text sentence user task",
 )
 ANSWER: Ranks = (
-    "answer answers finalanswer correctanswer groundtruth rewardmodel.groundtruth expectedanswer goldenanswers",
+    "answer answers finalanswer correctanswer groundtruth rewardmodel.groundtruth expectedanswer goldenanswers "
+    "answerkey",
     "expected expectedoutput target targets gold reference ideal",
     "output outputs completion response assistant",
     "label labeltext solution",
     "a",
 )
-CONTEXT: Ranks = ("context passage article",)
+CONTEXT: Ranks = ("context contexts passage passages paragraph article story body premise stimulus",)
 MATERIAL: Ranks = ("input", "text sentence")
-CHOICES: Ranks = ("choices options",)
+CHOICES: Ranks = ("choices options answerchoices answeroptions endings",)
 SYSTEM: Ranks = ("system systemprompt",)
 SOURCES: Ranks = ("sources supportingtitles",)
 TEXT: Ranks = ("text content contents body passage document",)
 TITLE: Ranks = ("title name", "id")
 
 
+def cell(values: Values, name: str | None) -> Any:
+    return None if name is None else values.get(key(name))
+
+
 def candidates(names: Iterable[str], ranks: Ranks) -> list[str]:
+    """The names of the first rank that has any."""
     names = list(names)
-    return next(filter(None, ([name for name in names if key(name) in rank.split()] for rank in ranks)), [])
+    for rank in ranks:
+        found = [name for name in names if key(name) in rank.split()]
+        if found:
+            return found
+    return []
 
 
 def find(names: Sequence[str], ranks: Ranks, flag: str | None = None) -> str | None:
@@ -59,12 +72,14 @@ def listing(names: Sequence[str]) -> str:
     return f"The columns are: {shorten(', '.join(map(repr, names)), 300) or 'none'}."
 
 
-def flattened(values: dict[str, Any]) -> dict[str, Any]:
+def listed(names: Sequence[str]) -> str:
+    return shorten(", ".join(map(repr, names)), 200)
+
+
+def flattened(values: dict[str, Any], depth: int = _DEEPEST_COLUMN) -> dict[str, Any]:
     """An object's values are columns too, as `outer.inner`."""
-    nested = {
-        f"{name}.{inner}": item
-        for name, value in values.items()
-        if isinstance(value, dict)
-        for inner, item in value.items()
-    }
-    return {str(name): value for name, value in (values | nested).items()}
+    flat = {str(name): value for name, value in values.items()}
+    for name, value in values.items():
+        if isinstance(value, dict) and depth > 1:
+            flat |= {f"{name}.{inner}": item for inner, item in flattened(value, depth - 1).items()}
+    return flat

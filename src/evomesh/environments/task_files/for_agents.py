@@ -23,7 +23,7 @@ _ABOVE_HEADER = re.compile(r"#.*|sep=.?|.*[,;\t|]|.*[,;\t|]{2}.*")
 
 def read_agent_tasks(files: bytes | Sequence[Source], options: Options) -> Reading:
     sources = as_sources(files)
-    names_a_layout = options != Options(encoding=options.encoding)
+    names_a_layout = options != Options(encoding=options.encoding, header=options.header, rows=options.rows)
     if options.scorer != NO_SCORER and (names_a_layout or _has_answers(sources[0], options)):
         return read_tasks(sources, options, every_column=True)
     tables = read_each(sources, lambda data: _read_any_table(data, options))
@@ -49,12 +49,12 @@ def _read_any_table(data: bytes, options: Options) -> Table:
         merged = any(not name.strip() for name in names[1:]) and bool(names[-1].strip())  # cells that span columns
         return (len(filled) > 1 and not merged) or (len(names) == 1 and not _ABOVE_HEADER.fullmatch(names[0]))
 
-    table = read_table(data, options.encoding, could_be_header)
+    table = read_table(data, options.encoding, could_be_header, options.shape)
     if not table.records:
         return table
     names = list(table.records[0][1])
     if table.separator and set(table.records[0][1].values()) == {"?"}:  # no row was taken for a header
-        raise Invalid("The first row must give every column a name.")
+        raise Invalid("The first row must give every column a name. For a file with no header, give --header.")
     if table.separator and len(next((one for one in headers if set(one) == set(names)), names)) > len(names):
         raise Invalid(f"Two columns have one name. Rename one. {columns.listing(names)}")
     if table.separator:
@@ -86,7 +86,7 @@ def _tidy(table: Table) -> None:
 
 def _has_answers(source: Source, options: Options) -> bool:
     with source.naming_errors():
-        table = read_table(source.data, options.encoding, lambda names: is_header(names, options))
+        table = read_table(source.data, options.encoding, lambda names: is_header(names, options), options.shape)
     names = {name for _, values in table.records[:100] for name in columns.flattened(values)}
     return is_header(list(names), options)
 

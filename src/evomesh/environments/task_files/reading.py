@@ -1,27 +1,25 @@
 """From a file's records to tasks. With one bad row none is read, and the error names it."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-from evomesh.environments.base import Message, said
-from evomesh.environments.pool import marked_split
-from evomesh.environments.task_files import choices, columns
-from evomesh.environments.task_files.cells import as_answer, as_choices, as_conversation, as_text, unfolded
+from evomesh.environments.task_files import checks, columns, ratings
+from evomesh.environments.task_files.assertions import unwrap_assertions
+from evomesh.environments.task_files.cells import as_text, unfolded
+from evomesh.environments.task_files.choices import add_choices
+from evomesh.environments.task_files.columns import Values, cell
 from evomesh.environments.task_files.default_scorer import settle_answers
 from evomesh.environments.task_files.duplicates import drop_leaks, merge_repeats
-from evomesh.environments.task_files.layout import Layout, Options, Values, is_header, lay_out, no_answer
+from evomesh.environments.task_files.layout import Layout, Options, is_header, lay_out, resembles_header
+from evomesh.environments.task_files.rows import add_system_message, read_row
 from evomesh.environments.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.environments.task_files.stored import Document, Row, TaskSet
-from evomesh.environments.task_files.tables import key, read_table
+from evomesh.environments.task_files.tables import Record, Table, key, read_table
 from evomesh.errors import Invalid, located
-from evomesh.text import shorten, storable
-from evomesh.trajectories.messages import SYSTEM_ROLES
-from evomesh.trajectories.record import digest
+from evomesh.text import storable
 
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
 TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
 
 
@@ -45,35 +43,109 @@ def read_tasks(
 ) -> Reading:
     """All files are read with one layout and one scorer."""
     sources = as_sources(files)
-    tables = read_each(sources, lambda data: read_table(data, options.encoding, lambda row: is_header(row, options)))
+    tables = read_each(sources, partial(_read_file, options=options, searched=searched))
     every_column |= options.plugged_in
-    for table in tables:
-        table.records = [(place, columns.flattened(storable(values))) for place, values in table.records]
     whole = joined(tables)
-    names = {key(name): name for _, values in reversed(whole.records) for name in values}
-    found = {place: {key(name): value for name, value in values.items()} for place, values in whole.records}
+    found = _by_key(whole.records)
     with sources[0].naming_errors():
-        layout = lay_out(list(names.values()), list(found.values()), options, searched)
+        layout = lay_out(_names(whole.records), list(found.values()), options, searched)
+    rating = None if options.plugged_in else ratings.find_rating(found, layout)
 
     rows: dict[str, Row] = {}
     for source, table in zip(sources, tables, strict=True):
         own = {place: found[place] for place, _ in table.records}
+        with source.naming_errors():
+            notes = _check_columns(table, layout) if len(tables) > 1 else []
+            if rating:
+                notes += _drop_rated_bad(own, rating)
+        whole.notes += map(source.place, notes) if len(tables) > 1 else notes
         if table.separator:
             _drop_total(own, layout, whole.notes)
             _unfold(own, layout.answer)
         for place, values in own.items():
             with located(place):
-                rows[place] = _row(values, layout, options, every_column)
-            rows[place].split = source.split or rows[place].split
-    if layout.choices:
-        _add_choices(rows, found, layout)
+                row = read_row(values, layout, options, every_column)
+                checks.refuse_templated(row)
+            row.split = source.split or row.split
+            rows[place] = row
+
+    warnings = add_choices(rows, found, layout.choices, options.first_choice) if layout.choices else []
     for place, row in rows.items():
-        if (system := as_text(found[place].get(key(layout.system)))) and row.messages[0]["role"] not in SYSTEM_ROLES:
-            row.prompt = [said("system", system), *row.messages]
-    _refuse_collapse(list(rows.values()), layout, options)
+        system = as_text(cell(found[place], layout.system))
+        if system:
+            add_system_message(row, system)
+    if not options.prompt_column:
+        unseen = checks.check_unused_columns(rows, found, layout)
+        warnings += [] if every_column else unseen
+    if not options.plugged_in:
+        asserted, notes = unwrap_assertions(rows, layout.answer, options.scorer)
+        options = options.model_copy(update={"scorer": asserted})
+        whole.notes += notes
+        warnings += [] if layout.choices else checks.check_answers_in_prompts(list(rows.values()))
+
     scorer = settle_answers(rows, whole, options)
-    notes = [*whole.notes, _summary(layout, options, scorer, every_column)]
+    notes = [*whole.notes, _summary(layout, options, scorer, every_column, rating), *warnings]
     return Reading(list(rows.values()), scorer, notes, official_test=any(one.split == "test" for one in sources))
+
+
+def _read_file(data: bytes, options: Options, searched: bool) -> Table:
+    """A file that has no tasks of its own is refused here, where the message can name it."""
+    fits = partial(is_header, options=options)
+    table = read_table(data, options.encoding, fits, options.shape, partial(resembles_header, options=options))
+    table.records = [(place, columns.flattened(storable(values))) for place, values in table.records]
+    names = _names(table.records)
+    if table.records and not fits(names):
+        try:
+            lay_out(names, list(_by_key(table.records).values()), options, searched)
+        except Invalid as error:
+            if table.nested_rows:
+                raise Invalid(f"The tasks are in nested lists. Read them with --rows {table.nested_rows}") from error
+            if table.separator and not options.header and not resembles_header(names, options):
+                raise Invalid(
+                    f"{error} If the first row is a task and no header, name the columns with --header, such as "
+                    "--header prompt,answer or --header question,A,B,C,D,answer."
+                ) from error
+            raise
+    return table
+
+
+def _names(records: Sequence[Record]) -> list[str]:
+    """Each as it is first spelt."""
+    names: dict[str, str] = {}
+    for _, values in records:
+        for name in values:
+            names.setdefault(key(name), name)
+    return list(names.values())
+
+
+def _by_key(records: Sequence[Record]) -> dict[str, Values]:
+    return {place: {key(name): value for name, value in values.items()} for place, values in records}
+
+
+def _check_columns(table: Table, layout: Layout) -> list[str]:
+    """One of several files may lack a column that the others have."""
+    names = _names(table.records)
+    known = set(map(key, names))
+    for name in (layout.question, layout.answer):
+        if name and key(name) not in known:
+            raise Invalid(
+                f"There is no column {name!r}, which another file has. Name the columns alike in all files. "
+                f"{columns.listing(names)}"
+            )
+    missing = [name for name in (*layout.prompt, *layout.choices[:1]) if key(name) not in known]
+    return [f"Warning: the prompts lack {columns.listed(missing)}, which another file has."] if missing else []
+
+
+def _drop_rated_bad(found: dict[str, Values], rating: str) -> list[str]:
+    bad = [place for place, values in found.items() if ratings.is_bad(values, rating)]
+    if len(bad) == len(found):
+        raise Invalid(
+            f"{rating!r} rates every reply as bad, so there is no answer to learn. If it is the answer itself, "
+            "name it with --answer-column."
+        )
+    for place in bad:
+        del found[place]
+    return [f"Rows whose reply {rating!r} rates as bad are left out: {len(bad):,}."] if bad else []
 
 
 def _drop_total(found: dict[str, Values], layout: Layout, notes: list[str]) -> None:
@@ -95,71 +167,18 @@ def _unfold(found: dict[str, Values], name: str | None) -> None:
             found[place][key(name)] = value
 
 
-def _row(values: Values, layout: Layout, options: Options, every_column: bool) -> Row:
-    def value(name: str | None) -> Any:
-        cell = values.get(key(name)) if name else None
-        if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell.strip()):
-            raise Invalid(f"{name!r} holds the spreadsheet error {cell.strip()}. Mend that cell.")
-        return cell
-
-    answer = as_answer(value(layout.answer))
-    prompt: str | list[Message]
-    if len(layout.prompt) == 1 and (messages := as_conversation(value(layout.prompt[0]))):
-        last = messages.pop() if messages[-1]["role"] == "assistant" else {}
-        prompt, answer = messages, as_answer(last.get("content")) if answer is None else answer
-        if not messages or messages[-1]["role"] in (*SYSTEM_ROLES, "assistant"):
-            raise Invalid("the conversation has no question before its answer")
-    elif layout.answer is None and not options.plugged_in:
-        raise no_answer([*layout.prompt, *layout.unused])
+def _summary(layout: Layout, options: Options, scorer: str, every_column: bool, rating: str | None) -> str:
+    if layout.answer:
+        answer = repr(layout.answer)
     else:
-        parts = (cell if isinstance(cell := value(name), list) else [cell] for name in layout.prompt)
-        if not (prompt := "\n\n".join(filter(None, ("\n".join(map(as_text, part)) for part in parts)))):
-            raise Invalid(f"the prompt ({layout.prompt[0]!r}) is empty. Fill it in, or delete the row.")
-    if answer is None and (layout.answer or not options.plugged_in):
-        raise Invalid(
-            f"the answer{f' ({layout.answer!r})' * bool(layout.answer)} is empty. Fill it in, or delete the row."
-        )
-    split = marked_split(as_text(value(layout.split)))
-    sources = unfolded(value(layout.sources)) or []
-    titles = filter(None, map(as_text, sources if isinstance(sources, list) else as_text(sources).split("|")))
-    more = {name: values.get(key(name)) for name in layout.unused if "." not in name} if every_column else {}
-    return Row(
-        prompt=prompt, answer=answer, split=split, sources=list(titles), more=json.loads(json.dumps(more, default=str))
-    )
-
-
-def _add_choices(rows: dict[str, Row], found: dict[str, Values], layout: Layout) -> None:
-    offered: list[tuple[choices.Choices, Any]] = []
-    for place, row in rows.items():
-        cells = [found[place].get(key(name)) for name in layout.choices]
-        listed: choices.Choices | None
-        with located(place):
-            listed = as_choices(cells[0]) if len(cells) == 1 else [(None, text) for text in map(as_text, cells) if text]
-        if listed is None and (text := as_text(cells[0])):  # written out already
-            row.prompt = f"{row.prompt}\n\n{text}"
-        offered.append((listed or [], row.answer))
-    for row, (lines, answer) in zip(rows.values(), choices.label(offered), strict=True):
-        row.prompt, row.answer = f"{row.prompt}\n\n{lines}" if lines else row.prompt, answer
-
-
-def _refuse_collapse(rows: list[Row], layout: Layout, options: Options) -> None:
-    if layout.unused and not options.prompt_column:
-        prompts, pairs = {digest(row.prompt) for row in rows}, {digest(row.prompt, row.answer) for row in rows}
-        if 2 * len(prompts) <= len(pairs):
-            raise Invalid(
-                f"Most prompts have several answers, so a part of them may be in {_listed(layout.unused)}. Name each "
-                "column of the prompt with --prompt-column."
-            )
-
-
-def _summary(layout: Layout, options: Options, scorer: str, every_column: bool) -> str:
-    answer = (
-        repr(layout.answer) if layout.answer else "its last reply, if any" if options.plugged_in else "its last reply"
-    )
-    words = f"The prompt is {' + '.join(map(repr, layout.prompt + layout.choices))}, the answer is {answer}, "
-    unused = f" Not used: {_listed(layout.unused)}." if layout.unused and not every_column else ""
-    return f"{words}and the scorer is {scorer}.{unused}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return shorten(", ".join(map(repr, names)), 200)
+        answer = "its last reply, if any" if options.plugged_in else "its last reply"
+    used = [*layout.prompt, *layout.choices]
+    words = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
+    # An object is named by its values, of which some may be used.
+    unused = [
+        name for name in layout.unused if not any(one.startswith(f"{name}.") for one in (*used, layout.answer or ""))
+    ]
+    unused = [name for name in unused if name != rating and name.rpartition(".")[0] not in unused]
+    if unused and not every_column:
+        words += f" Not used: {columns.listed(unused)}."
+    return words

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 from evomesh.environments.base import Split
 from evomesh.environments.pool import MOST_TASKS
-from evomesh.environments.task_files.tables import LARGEST_FILE, Table
+from evomesh.environments.task_files.tables import LARGEST_TOTAL, Table
 from evomesh.errors import Invalid, TooLarge, located
 
 # By the name of their flag, and of their part in an upload.
 SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
 
-LARGEST_TOTAL = 3 * LARGEST_FILE
 TOTAL_TOO_LARGE = f"The files together are over the limit of {LARGEST_TOTAL // 10**6} MB. Take a part of them."
 
 

@@ -7,16 +7,20 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from evomesh.errors import Invalid, TooLarge
+from evomesh.environments.task_files.nesting import find_rows, rows_at
+from evomesh.errors import Invalid, TooLarge, located
 from evomesh.text import shorten
 from evomesh.trajectories.files import read_rows
 
 LARGEST_FILE = 100 * 10**6
+LARGEST_TOTAL = 3 * LARGEST_FILE  # of all the files of one set of tasks
 TOO_LARGE = f"The file is over the limit of {LARGEST_FILE // 10**6} MB, unpacked. Take a part of it."
 
 _SEPARATORS = ",\t;|"
@@ -26,6 +30,8 @@ _JSON = re.compile(r"(?:[\s\x1e]|(?:#|//|```).*\n)*+(?:\{\s*[\"'}]|\[\s*[\[\]{\"
 _SPACE_AFTER_QUOTE = re.compile(r'(?<=[^",;|\t\n])" +(?=[,;|\t\n]|\Z)')
 
 Record = tuple[str, dict[str, Any]]  # its place in words, and its values by column
+HeaderTest = Callable[[list[str]], bool]
+_Head = tuple[int, str, list[str]]  # a row that may be the header: its line's index, a separator, and its cells
 
 
 @dataclass
@@ -34,14 +40,32 @@ class Table:
     separator: str | None = None  # None unless it was delimited text
     notes: list[str] = field(default_factory=list)
     size: int = 0  # about how many bytes it has, unpacked
+    nested_rows: str | None = None  # a value for --rows, if the tasks seem to lie deeper than the records
 
 
-def key(name: object) -> str:
+@dataclass(frozen=True)
+class Shape:
+    """What the user says of a file that does not show where its table is."""
+
+    header: list[str] | None = None
+    rows: list[str] | None = None  # the path to a nested list
+
+
+@lru_cache(maxsize=4096)
+def key(name: str | None) -> str:
     """A column's name, whatever its case and punctuation."""
     return re.sub(r"[\s_-]+", "", str(name).casefold().strip("\ufeff#*: \n"))
 
 
-def read_table(data: bytes, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Table:
+def read_table(
+    data: bytes,
+    encoding: str | None,
+    is_header: HeaderTest,
+    shape: Shape | None = None,
+    resembles_header: HeaderTest | None = None,
+) -> Table:
+    """If no row `is_header`, the only record has the likeliest row's cells as its names, for the caller's complaint."""
+    shape = shape or Shape()
     if data.startswith(b"\x1f\x8b"):
         try:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_FILE + 1)
@@ -52,14 +76,21 @@ def read_table(data: bytes, encoding: str | None, is_header: Callable[[list[str]
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
     if data.startswith(b"PAR1"):
-        records = _objects(data, is_header)
-        return Table(records, size=sum(len(str(values)) for _, values in records))
+        table = _objects(data, is_header, shape)
+        table.size = sum(len(str(values)) for _, values in table.records)
+        return table
     text, notes = decode(data, encoding)
     if not text.strip():
         raise Invalid("The file is empty.")
     if _JSON.match(text):
-        return Table(_objects(text.encode(errors="replace"), is_header), notes=notes, size=len(data))
-    return Table(*_delimited(_FENCED.sub(r"\n\1", text), is_header), notes, len(data))
+        table = _objects(text.encode(errors="replace"), is_header, shape)
+    elif shape.header:
+        table = _headerless(_FENCED.sub(r"\n\1", text), shape.header)
+    else:
+        table = _delimited(_FENCED.sub(r"\n\1", text), is_header, resembles_header or is_header)
+    table.notes[:0] = notes
+    table.size = max(table.size, len(data))
+    return table
 
 
 def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
@@ -83,19 +114,56 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
-def _objects(data: bytes, is_header: Callable[[list[str]], bool]) -> list[Record]:
+def _objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
     rows = list(read_rows(io.BytesIO(data), LARGEST_FILE))
-    if len(rows) == 1 and (inner := _unwrapped(rows[0][1], is_header)) is not None:
-        rows = [(f"item {number}", row) for number, row in enumerate(inner, 1)]
-    elif len({place for place, _ in rows}) < len(rows):  # an array on one line
+    if len({place for place, _ in rows}) < len(rows):  # an array on one line
         rows = [(f"item {number}", row) for number, (_, row) in enumerate(rows, 1)]
+    if shape.rows:
+        return _nested(rows, shape.rows)
+    table = Table([], nested_rows=find_rows(rows[0][1], is_header) if rows else None)
+    inner = _unwrapped(rows[0][1], is_header) if len(rows) == 1 else None
+    if inner is not None:
+        table.notes += _unread_texts(rows[0][1], table.nested_rows)
+        rows = [(f"item {number}", row) for number, row in enumerate(inner, 1)]
     for place, row in rows:
-        if not isinstance(row, dict | list):
+        if isinstance(row, dict):
+            table.records.append((place, row))
+        elif not isinstance(row, list):
             raise Invalid(f"{place}: expected an object with named values, not {shorten(repr(row), 60)}")
-    return [(place, row if isinstance(row, dict) else {"messages": row}) for place, row in rows]
+        elif shape.header:
+            if len(row) != len(shape.header):
+                raise Invalid(f"{place}: there are {len(row)} values, and --header names {len(shape.header)}.")
+            table.records.append((place, {name: value for name, value in zip(shape.header, row, strict=True) if name}))
+        elif any(isinstance(item, dict) for item in row):
+            table.records.append((place, {"messages": row}))
+        else:
+            raise Invalid(f"{place}: the values have no names. Give them with --header, such as prompt,answer.")
+    return table
 
 
-def _unwrapped(document: Any, is_header: Callable[[list[str]], bool]) -> list[Any] | None:
+def _nested(documents: list[tuple[str, Any]], path: list[str]) -> Table:
+    table = Table([])
+    for outer, document in documents:
+        with located(outer):
+            for inner, row in rows_at(document, path):
+                table.records.append((inner if len(documents) == 1 else f"{outer}, {inner}", row))
+                table.size += len(str(row))  # each row repeats what is around it
+                if table.size > LARGEST_TOTAL:
+                    raise TooLarge(f"--rows: the rows come to over {LARGEST_TOTAL // 10**6} MB. Take a part of them.")
+    return table
+
+
+def _unread_texts(document: dict[str, Any], path: str | None) -> list[str]:
+    """A passage or an instruction for all rows may stand beside their list."""
+    names = [name for name, value in document.items() if isinstance(value, str) and len(value.split()) > 2]
+    if not (names and path):
+        return []
+    return [
+        f"Not read: {shorten(', '.join(map(repr, names)), 100)} beside the rows. --rows {path} gives each row these."
+    ]
+
+
+def _unwrapped(document: Any, is_header: HeaderTest) -> list[Any] | None:
     """The rows of a file that is one object: under a key such as `data`, or column by column as pandas writes them."""
     if not isinstance(document, dict) or not document:
         return None
@@ -110,6 +178,9 @@ def _unwrapped(document: Any, is_header: Callable[[list[str]], bool]) -> list[An
     tables = [
         rows for rows in lists if all(isinstance(row, dict) and not {"role", "from"} & row.keys() for row in rows)
     ]
+    is_task = any(isinstance(value, str) for value in values) and is_header(list(document))
+    if is_task and not any(is_header(list(rows[0])) for rows in tables):  # its lists are choices or answers
+        return None
     if len(tables) > 1:  # such as train and test
         return [{"split": name} | row for name, rows in document.items() if rows in tables for row in rows]
     if (
@@ -121,31 +192,79 @@ def _unwrapped(document: Any, is_header: Callable[[list[str]], bool]) -> list[An
     return tables[0] if tables else None
 
 
-def _delimited(text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[Record], str]:
+def _delimited(text: str, is_header: HeaderTest, resembles_header: HeaderTest) -> Table:
     """The header shows the separator, and where the table begins."""
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
     lines = text.split("\n")
-    heads = [
-        (number, separator, cells)
-        for number in range(min(len(lines), _ROWS_ABOVE_HEADER))
-        for separator in _SEPARATORS
-        if any(cells := _first_row(lines[number : number + 5], separator))
-    ]
+    heads = _heads(lines)
+    fitting = [head for head in heads if is_header(head[2])]
+    if not fitting:
+        start, separator, names = _likeliest_header(heads, resembles_header)
+        return Table([(f"line {start + 1}", dict.fromkeys(filter(None, names), "?"))], separator)
+
+    start, separator, names = _widest_of_first(fitting)
+    for index, name in enumerate(names):
+        is_repeat = name and key(name) in map(key, names[:index])
+        if is_repeat and not is_header([other for other in names if key(other) != key(name)]):  # so it counts
+            raise Invalid(f"line {start + 1}: two columns are named {name!r}. Rename one.")
+    end = start + 1 + sum(name.count("\n") for name in names)
+    table = Table(_records(lines, end, separator, [name.strip() for name in names]), separator)
+    if any(
+        number < start and mark == separator and len(cells) == len(names) and all(cells)
+        for number, mark, cells in heads
+    ):
+        table.notes.append(
+            f"Line {start + 1} is taken as the header, and the rows above it are left out. "
+            "If the file has no header, give --header."
+        )
+    return table
+
+
+def _headerless(text: str, names: list[str]) -> Table:
+    given = [key(name) for name in names if name]
+    if not given or len(set(given)) < len(given):
+        raise Invalid("--header: give each column a name of its own, with commas between them.")
+    lines = text.split("\n")
+    heads = _heads(lines)
+    fitting = Counter(separator for _, separator, cells in heads if len(cells) == len(names))
+    if not fitting:
+        _, _, cells = _likeliest_header(heads, lambda _: False)
+        raise Invalid(f"--header names {len(names)} columns, and the rows have {len(cells)}.")
+    # Texts hold commas more often than tabs, so a tie goes to the tab.
+    separator = max("\t|;,", key=fitting.__getitem__)
+    return Table(_records(lines, 0, separator, names), separator)
+
+
+def _heads(lines: list[str]) -> list[_Head]:
+    """The first rows, as each separator would split them."""
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
+    heads = []
+    for number in range(min(len(lines), _ROWS_ABOVE_HEADER)):
+        for separator in _SEPARATORS:
+            cells = _first_row(lines[number : number + 5], separator)
+            if any(cells):
+                heads.append((number, separator, cells))
     if not heads:
         raise Invalid("The file has no rows.")
-    # With no header in sight, the widest row's names go into the complaint.
-    fitting = [head for head in heads if is_header(head[2])]
-    start = fitting[0][0] if fitting else max(heads, key=lambda head: len(head[2]))[0]
-    _, separator, names = max((head for head in fitting or heads if head[0] == start), key=lambda head: len(head[2]))
-    for twice in [name for n, name in enumerate(names) if name and key(name) in map(key, names[:n])] if fitting else ():
-        if not is_header([name for name in names if key(name) != key(twice)]):  # so it is one that counts
-            raise Invalid(f"line {start + 1}: two columns are named {twice!r}. Rename one.")
-    if not fitting:
-        return [(f"line {start + 1}", dict.fromkeys(filter(None, names), "?"))], separator
+    return heads
 
-    records, start = [], start + sum(name.count("\n") for name in names)
-    names = [name.strip() for name in names]
-    for line, cells in _cells("\n".join(lines[start + 1 :]), separator, start + 2):
+
+def _widest_of_first(heads: list[_Head]) -> _Head:
+    return max((head for head in heads if head[0] == heads[0][0]), key=lambda head: len(head[2]))
+
+
+def _likeliest_header(heads: list[_Head], resembles_header: HeaderTest) -> _Head:
+    """A row with a known name, or else the first that is as wide as most are."""
+    resembling = [head for head in heads if resembles_header(head[2])]
+    if resembling:
+        return _widest_of_first(resembling)
+    widths = Counter((separator, len(cells)) for _, separator, cells in heads if len(cells) > 1)
+    return max(heads, key=lambda head: (widths[head[1], len(head[2])], len(head[2])))
+
+
+def _records(lines: list[str], start: int, separator: str, names: list[str]) -> list[Record]:
+    """`start` is the index of the first line with data."""
+    records = []
+    for line, cells in _cells("\n".join(lines[start:]), separator, start + 1):
         values = [_unguarded(cell) for cell in cells]
         filled = [value.strip() for value in values if value.strip()]
         if all(re.fullmatch(":?-{3,}:?", value) for value in filled) or [*map(key, filled)] == [
@@ -160,7 +279,7 @@ def _delimited(text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[
             )
         values += [""] * (len(names) - len(values))
         records.append((f"line {line}", {name: value for name, value in zip(names, values, strict=False) if name}))
-    return records, separator
+    return records
 
 
 def _first_row(lines: list[str], separator: str) -> list[str]:

@@ -1,12 +1,14 @@
-// The form that makes a file of tasks an environment. Choosing a file sends it.
+// The form that makes files of tasks an environment. Choosing a file sends all that are chosen.
 
-import { path, queryString, send } from "../api.js";
+import { path, send } from "../api.js";
 import { number } from "../format.js";
 import { callout, when } from "../parts.js";
 import { adjust, submitting } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const FEW_HELD_OUT = 25;
+const FILES = ["tasks", "validation_file", "test_file"]; // the parts of an upload
+const COLUMN_LISTS = ["prompt_column", "choices_column"];
 
 let state = {}; // `busy`, `error` and `done`
 
@@ -18,16 +20,39 @@ const nameOf = (file) =>
     .replace(/[^\w-]+/g, "-")
     .replace(/^[-_]+|-+$/g, "") || "tasks";
 
+// The mesh names the command's flags, which are the fields here.
+const withFieldNames = (text) =>
+  text
+    .replace(/(--prompt-column .+?)(?=\.(?: |$))/g, (flags) => flags.replaceAll(" --prompt-column ", " + "))
+    .replace(/--([a-z][a-z-]+)/g, (_, flag) => `“${flag.replaceAll("-", " ")}”`);
+
+function filesIn(form) {
+  const files = new FormData();
+  for (const [part, file] of form) {
+    if (FILES.includes(part) && file.name) files.append(part, file);
+  }
+  return files;
+}
+
+function optionsIn(form) {
+  const query = new URLSearchParams();
+  for (const [option, text] of form) {
+    if (FILES.includes(option) || option === "name") continue;
+    const values = COLUMN_LISTS.includes(option) ? text.split(" + ") : [text];
+    for (const value of values.filter(Boolean)) query.append(option, value);
+  }
+  return query;
+}
+
 const upload = (environments) => async (form) => {
-  const { file, name: typed, ...options } = Object.fromEntries(form);
-  const name = typed.trim() || nameOf(file);
+  const name = form.get("name").trim() || nameOf(form.get("tasks"));
   const taken = environments.some((one) => one.name === name && ["tasks", "agent"].includes(one.kind));
   if (taken && state.done?.name !== name && !confirm(`Replace the tasks that are stored as ${name}?`)) {
     throw new Error(`There are tasks named ${name} already. Give these another name.`);
   }
-  const stored = await send("PUT", path`agentgym/tasks/${name}` + queryString(options), file).catch((error) => {
-    // The mesh names the command's flags, which are the fields here.
-    throw new Error(error.message.replace(/--([a-z][a-z-]+)/g, (_, flag) => `“${flag.replaceAll("-", " ")}”`));
+  const url = `${path`agentgym/tasks/${name}`}?${optionsIn(form)}`;
+  const stored = await send("PUT", url, filesIn(form)).catch((error) => {
+    throw new Error(withFieldNames(error.message));
   });
   state.done = { name, ...stored };
   adjust({ environment: name });
@@ -36,29 +61,42 @@ const upload = (environments) => async (form) => {
 function stored({ name, sizes, notes }) {
   const split = Object.entries(sizes).map(([split, size]) => `${number(size)} ${split}`);
   const few = sizes.test < FEW_HELD_OUT ? "So few test tasks can hardly show a gain." : "";
+  const warned = notes.some((note) => note.includes("Warning:"));
   return callout(
-    few ? "warn" : "good",
+    few || warned ? "warn" : "good",
     `The tasks are stored as ${name}.`,
-    [`${split.join(", ")}.`, ...notes, few].join(" "),
+    [`${split.join(", ")}.`, ...notes.map(withFieldNames), few].join(" "),
   );
 }
 
 const input = (name, hint) =>
   html`<label class="field">${name.replace("_", " ")} <input name=${name} placeholder=${hint} /></label>`;
 
+function sendIfReady({ target }) {
+  if (target.form.elements.tasks.files.length) target.form.requestSubmit();
+}
+
+const heldOutFile = (name) =>
+  html`<label class="field">${name.replace("_", " ")} <input type="file" name=${name} multiple @change=${sendIfReady} /></label>`;
+
 export const uploadForm = ({ environments, scorers }) => html`
   <form @submit=${submitting(state, upload(environments))}>
     <div class="field">
-      <input type="file" name="file" aria-label="file" required @change=${({ target }) => target.form.requestSubmit()} />
-      <span class="muted small">A CSV, JSON or Parquet file with a prompt and an answer in each row.</span>
+      <input type="file" name="tasks" aria-label="file" required multiple @change=${sendIfReady} />
+      <span class="muted small">CSV, JSON or Parquet files with a prompt and an answer in each row.</span>
     </div>
+    <details>
+      <summary>Official splits</summary>
+      <p class="muted small">Without these, 20% of the tasks are held out for the test and 10% for validation.</p>
+      ${heldOutFile("test_file")} ${heldOutFile("validation_file")}
+    </details>
     ${when(state.error, () => callout("bad", "Not stored.", state.error))}
     <div role="status" ?hidden=${!state.done || Boolean(state.error)}>${when(state.done, () => stored(state.done))}</div>
     <details ?open=${Boolean(state.error)}>
       <summary>How the file is read</summary>
       <div class="fields">
-        ${input("name", "from the file's name")} ${input("prompt_column", "found by its header")}
-        ${input("answer_column", "found by its header")}
+        ${input("name", "from the file's name")} ${input("prompt_column", "found, or such as Body + Question")}
+        ${input("answer_column", "found by its header")} ${input("choices_column", "found, or such as A + B + C")}
         <label class="field">
           scorer
           <select name="scorer">
@@ -66,6 +104,8 @@ export const uploadForm = ({ environments, scorers }) => html`
             ${scorers.map((scorer) => html`<option>${scorer}</option>`)}
           </select>
         </label>
+        ${input("header", "if it has none: prompt,answer")} ${input("rows", "such as data.paragraphs.qas")}
+        ${input("first_choice", "0 or 1")} ${input("empty_answer", "for rows that have none")}
         ${input("encoding", "such as cp1251")} ${input("decimal_mark", ". or ,")}
         <div class="field last"><button aria-disabled=${Boolean(state.busy)}>Upload again</button></div>
       </div>
