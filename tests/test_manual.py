@@ -146,6 +146,8 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
     Path("examples").symlink_to(ROOT / "examples")
     Path("manuals/one.md").write_text("Things lie in rooms.")
     Path("questions.csv").write_text("question,answer\n" + "".join(f"Room {n}?,yard\n" for n in range(30)))
+    Path("train.csv").write_text("text,category\n" + "".join(f"Room {n}?,yard\n" for n in range(30)))
+    Path("test.csv").write_text("text,category\nHall?,yard\nAttic?,cave\n")
     Path("tickets.jsonl").write_bytes(jsonl({"ticket": n} for n in range(30)))
     Path("agent.js").write_text("console.log(1)")
     Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))

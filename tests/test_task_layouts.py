@@ -39,6 +39,8 @@ LABELLED = [{"label": label, "text": text} for label, text in zip("ABC", METALS,
 CHOICES = {
     "from 1": ("question,A,B,C,answer\nWhich rusts?,tin,gold,iron,3", {}),
     "from 0": ("question,A,B,C,answer\nWhich rusts?,tin,gold,iron,2", {"first_choice": "0"}),
+    "as a float": ("question,A,B,C,answer\nWhich rusts?,tin,gold,iron,3.0", {}),
+    "no header, from Excel": ("sep=;\nWhich rusts?;tin;gold;iron;C;", {"header": "question,A,B,C,answer"}),
     "in brackets": ("question,A,B,C,answer\nWhich rusts?,tin,gold,iron,(c)", {}),
     "letter and text": ("question,A,B,C,answer\nWhich rusts?,tin,gold,iron,C) iron", {}),
     "prefixed": ("question,opa,opb,opc,answer\nWhich rusts?,tin,gold,iron,C", {}),
@@ -79,6 +81,10 @@ def test_the_tenth_choice_is_kept_and_comes_last():
 
 def test_choices_join_the_last_message_of_a_conversation():
     assert read([{"prompt": [user("Which rusts?")], "choices": METALS, "answer": "C"}]) == [([user(LETTERED)], "C")]
+
+
+def test_lettered_columns_are_choices_also_beside_a_worded_answer():
+    assert read("q,A,B,C,answer\nWhich rusts?,tin,gold,iron,The last one") == [(LETTERED, "The last one")]
 
 
 def test_choices_can_be_left_out():

@@ -17,7 +17,7 @@ from evomesh.settings import Settings
 from tests.support.broker import until
 from tests.support.web import website
 
-NO_FLAGS = dict.fromkeys(("tasks", "corpus", "dry_run", *Options.model_fields))
+NO_FLAGS = dict.fromkeys(("tasks", "test_file", "validation_file", "corpus", "dry_run", *Options.model_fields))
 
 
 def own_agent(source, **flags):

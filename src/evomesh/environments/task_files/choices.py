@@ -19,6 +19,7 @@ _SURE_PREFIXES = ("option", "choice")
 _POSSIBLE_PREFIXES = ("answer", "ans", "opt", "op", "ending", "sol", "solution", "alternative", "")
 _LABELLED = re.compile(r"\(?([A-Za-z])\s*[.):]\s*(\S.*)", re.DOTALL)
 _BARE_LABEL = re.compile(r"(?:(?:option|choice|answer)[ _]?)?[(\[]?([a-z]|\d{1,3})[.)\]]?")
+_WHOLE_NUMBER = re.compile(r"\d{1,3}([.,]0+|(\.0+)?[eE]\+?0+)")
 _SEVERAL_LETTERS = re.compile(r"[A-Z](?:[ ,;]*[A-Z]){1,7}")
 
 
@@ -40,7 +41,12 @@ def find_columns(names: dict[str, str], rows: Sequence[Values], answer: str | No
         for suffixes in (ascii_lowercase, range(100), range(1, 100)):
             series = takewhile(by_key.__contains__, (f"{prefix}{suffix}" for suffix in suffixes))
             found = [by_key[name] for name in series]
-            if len(found) > 1 and (prefix in _SURE_PREFIXES or _answers_point_at(found, rows, answer)):
+            if len(found) < 2:
+                continue
+            # Three lettered columns are choices whatever the answers say, unless they hold only numbers.
+            is_lettered = suffixes is ascii_lowercase and len(found) > 2
+            has_words = any(re.search(r"[^\W\d]", as_text(cell(row, found[0]))) for row in rows)
+            if prefix in _SURE_PREFIXES or (is_lettered and has_words) or _answers_point_at(found, rows, answer):
                 return found
     return []
 
@@ -208,7 +214,9 @@ def _texts(answer: object) -> list[str]:
 
 
 def _bare(answer: str) -> str:
-    """`b` for `(B)` or `option_b`."""
+    """`b` for `(B)` or `option_b`, and `2` for `2.0`."""
+    if _WHOLE_NUMBER.fullmatch(answer):
+        return re.split("[.,eE]", answer)[0]
     label = _BARE_LABEL.fullmatch(answer.casefold())
     return label[1] if label else answer.casefold()
 

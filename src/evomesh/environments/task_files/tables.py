@@ -225,13 +225,15 @@ def _headerless(text: str, names: list[str]) -> Table:
         raise Invalid("--header: give each column a name of its own, with commas between them.")
     lines = text.split("\n")
     heads = _heads(lines)
-    fitting = Counter(separator for _, separator, cells in heads if len(cells) == len(names))
+    width = len(names)
+    fitting = Counter(separator for _, separator, cells in heads if len(cells) >= width and not any(cells[width:]))
     if not fitting:
         _, _, cells = _likeliest_header(heads, lambda _: False)
         raise Invalid(f"--header names {len(names)} columns, and the rows have {len(cells)}.")
     # Texts hold commas more often than tabs, so a tie goes to the tab.
     separator = max("\t|;,", key=fitting.__getitem__)
-    return Table(_records(lines, 0, separator, names), separator)
+    start = 1 if re.fullmatch("sep=.", lines[0]) else 0  # Excel's hint
+    return Table(_records(lines, start, separator, names), separator)
 
 
 def _heads(lines: list[str]) -> list[_Head]:
