@@ -1,38 +1,131 @@
 """Which scorer suits a file's answers."""
 
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import median
 
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.notation import is_number, plain_numbers
-from evomesh.environments.task_files.scorers import answers, as_reply, is_worked_out, misfit
+from evomesh.environments.task_files.scorers import MATCH_CASE, answers, as_reply, is_worked_out, misfit, plain
+from evomesh.environments.task_files.scorers.choice import offered, right_letter
+from evomesh.environments.task_files.scorers.formulas import is_prose
+from evomesh.environments.task_files.scorers.marks import asks_for_mark, worked_result
+from evomesh.environments.task_files.scorers.numerals import as_number
+from evomesh.environments.task_files.scorers.text import prompt_text
 from evomesh.environments.task_files.stored import Row
 from evomesh.environments.task_files.tables import Table
 from evomesh.errors import Invalid
 from evomesh.text import shorten
 
 _LONG_ANSWER = 200
+_MOST = 0.9  # public files have a few rows that are unlike the others
+_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|circ|cdot|times|binom|left|le|ge|leq|geq|begin)(?![a-zA-Z])|\^\{")
+_FRACTION = re.compile(r"-?(?:[1-9]\d* )?[1-9]\d*/[1-9]\d*")
+_POWER = re.compile(r"[a-z\d)]\^\d")
 
 
 def settle_answers(rows: dict[str, Row], table: Table, options: Options) -> str:
     """Choose the scorer, and write numbers plainly for it."""
-    every = [one for row in rows.values() for one in answers(row.answer)]
-    if options.scorer in (None, "number") and all(isinstance(row.answer, str) for row in rows.values()):
-        cells = [(place, row.answer) for place, row in rows.items()]
-        every = plain_numbers(cells, table.separator or ",", options.decimal_mark) or every
-        if changed := [(text, number) for (_, text), number in zip(cells, every, strict=True) if text != number]:
-            text, number = max(changed, key=lambda pair: len(pair[0]) - len(pair[1]))
-            table.notes.append(
-                f"Answers are read as numbers, {text!r} as {number}. If they are none, give --scorer exact."
-            )
-        for row, number in zip(rows.values(), every, strict=True):
-            row.answer = number
-    numeric = all(isinstance(one, str) and (is_number(one) or is_worked_out(one)) for one in every)
-    scorer = options.scorer or ("number" if numeric else "exact")
+    tasks = list(rows.values())
+    if options.scorer is None and _are_versions(tasks):
+        scorer = "exact"
+    else:
+        if options.scorer in (None, "number"):
+            _write_numbers_plainly(rows, table, options)
+        scorer = options.scorer or default_scorer(tasks)
     for place, row in rows.items():
-        if reason := misfit(scorer, row.answer):
-            raise Invalid(
-                f"{place}: the answer {shorten(repr(row.answer), 60)} {reason}, so `{scorer}` can't score it."
-            )
-    if scorer == "exact" and median(len(as_reply(row.answer)) for row in rows.values()) > _LONG_ANSWER:
-        table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
+        reason = misfit(scorer, row.answer)
+        if reason:
+            answer = shorten(repr(row.answer), 60)
+            raise Invalid(f"{place}: the answer {answer} {reason}, so `{scorer}` can't score it.")
+    if scorer == "exact":
+        _keep_symbols_apart(tasks, table.notes)
+        if median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER:
+            table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
     return scorer
+
+
+def default_scorer(rows: Sequence[Row]) -> str:
+    every = [one for row in rows for one in answers(row.answer)]
+    if not all(isinstance(one, str) for one in every):
+        return "exact"
+    if all(is_number(one) or _ends_in_number(one) for one in every):
+        return "number"
+    if _most(rows, _is_multiple_choice):
+        return "choice"
+    if _most(rows, _marks_result) or _are_formulas(every):
+        return "math"
+    return "exact"
+
+
+def _write_numbers_plainly(rows: dict[str, Row], table: Table, options: Options) -> None:
+    if not all(isinstance(row.answer, str) for row in rows.values()):
+        return
+    cells = [(place, row.answer) for place, row in rows.items()]
+    numbers = plain_numbers(cells, table.separator or ",", options.decimal_mark)
+    if numbers is None:
+        return
+    changed = [(text, number) for (_, text), number in zip(cells, numbers, strict=True) if text != number]
+    if changed:
+        text, number = max(changed, key=lambda pair: len(pair[0]) - len(pair[1]))
+        table.notes.append(f"Answers are read as numbers, {text!r} as {number}. If they are none, give --scorer exact.")
+    for row, number in zip(rows.values(), numbers, strict=True):
+        row.answer = number
+
+
+def _most(rows: Sequence[Row], fits: Callable[[Row], bool]) -> bool:
+    """Stops early, since a file may have a million rows."""
+    allowed = len(rows) - round(_MOST * len(rows))
+    for row in rows:
+        if not fits(row):
+            allowed -= 1
+        if allowed < 0:
+            return False
+    return True
+
+
+def _are_versions(rows: Sequence[Row]) -> bool:
+    """As a number, 3.10 would be 3.1."""
+    if not all(isinstance(row.answer, str) and re.fullmatch(r"\d+\.\d+", row.answer) for row in rows):
+        return False
+    asked = sum(bool(re.search(r"(?i)\b(?:version|release)s?\b", prompt_text(row.prompt))) for row in rows)
+    return 2 * asked >= len(rows)
+
+
+def _ends_in_number(answer: str) -> bool:
+    result = worked_result(answer)
+    return result is not None and as_number(result) is not None and misfit("number", answer) is None
+
+
+def _is_multiple_choice(row: Row) -> bool:
+    choices = offered(prompt_text(row.prompt))
+    return bool(choices) and all(right_letter(one, choices) for one in answers(row.answer))
+
+
+def _marks_result(row: Row) -> bool:
+    return asks_for_mark(prompt_text(row.prompt)) or all(map(is_worked_out, answers(row.answer)))
+
+
+def _are_formulas(every: Sequence[str]) -> bool:
+    """Some are surely mathematics, and few are words. Fractions alone could be dates, so they need numbers nearby."""
+    has_latex = any(_LATEX.search(one) or _POWER.search(one) for one in every)
+    if has_latex:
+        return sum(not is_prose(one) for one in every) >= _MOST * len(every)
+    return any(map(is_number, every)) and all(is_number(one) or _FRACTION.fullmatch(one) for one in every)
+
+
+def _keep_symbols_apart(rows: Sequence[Row], notes: list[str]) -> None:
+    """`Co` and `CO`, or `mW` and `MW`, are two answers. `Yes` and `yes` are one that was typed in two ways."""
+    spellings: defaultdict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        if isinstance(row.answer, str):
+            spellings[plain(row.answer)].add(plain(row.answer, match_case=True))
+    symbols = {name for name, found in spellings.items() if len(found) > 1 and len(name) <= 2} - {"no", "ok"}
+    if not symbols:
+        return
+    for row in rows:
+        if isinstance(row.answer, str) and plain(row.answer) in symbols:
+            row.more = row.more | {MATCH_CASE: True}
+    example = " and ".join(map(repr, sorted(spellings[min(symbols)])))
+    notes.append(f"Case counts in short answers that differ by nothing else, such as {example}.")
