@@ -93,7 +93,7 @@ def abel(path: str) -> Iterator[Labelled]:
         yield Labelled(row["prompt"], str(row["gold"]), row["response"], row["result"])
 
 
-# The rules were adjusted after reading the disagreements on these.
+# The rules were adjusted after reading the disagreements on these, and not on those held out.
 DEVELOPMENT: dict[str, Callable[[], Iterator[Labelled]]] = {
     "gsm8k": gsm8k,
     "math_qwen": lambda: qwen_math("answer"),

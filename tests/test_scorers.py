@@ -115,6 +115,7 @@ def test_repeating_the_question_is_no_answer(scorer):
         (r"It is $\boxed 9$.", ["9"], ["8"]),
         (r"\text{listen}", [r"\boxed{Listen}", "The answer is listen."], [r"\boxed{silent}"]),
         ("2024-01-05", [r"\boxed{2024-01-05}"], [r"\boxed{2024-05-01}", r"\boxed{2018}"]),
+        ("3 red hens, 2 grey", [r"\boxed{\text{3 red hens, 2 grey}}"], [r"\boxed{2 red hens, 3 grey}"]),
         ("4:30", [r"\boxed{\text{4:30}}"], [r"\boxed{2:15}"]),
     ],
 )
@@ -163,6 +164,7 @@ def test_the_pronoun_is_no_choice():
         ("math", "Solve it.", [r"So $\boxed{\sqrt{2}}$.", r"It is \boxed{3}."]),
         ("math", "Solve it.", ["3", r"\frac{1}{2}", "(1, 2)"]),
         ("math", "Solve it.", ["3", "1/2"]),
+        ("exact", "Which unit?", ["kg", "m^2", "s"]),
         ("exact", "Which grade?", ["A", "B"]),
         ("exact", COLOURS, ["A, B", "B, C"]),
         ("exact", "When?", ["2024-01-05", "1999-12-31"]),

@@ -108,10 +108,10 @@ def _marks_result(row: Row) -> bool:
 
 
 def _are_formulas(every: Sequence[str]) -> bool:
-    """Some are surely mathematics, and few are words. Fractions alone could be dates, so they need numbers nearby."""
-    has_latex = any(_LATEX.search(one) or _POWER.search(one) for one in every)
-    if has_latex:
-        return sum(not is_prose(one) for one in every) >= _MOST * len(every)
+    """Fractions alone could be dates, so they count only among numbers."""
+    if any(_LATEX.search(one) or _POWER.search(one) for one in every):
+        formulas = [one for one in every if re.search(r"[\d\\]", one) and not is_prose(one)]
+        return 2 * len(formulas) > len(every)
     return any(map(is_number, every)) and all(is_number(one) or _FRACTION.fullmatch(one) for one in every)
 
 

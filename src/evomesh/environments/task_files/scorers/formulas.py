@@ -42,7 +42,7 @@ def same_number(reply: str, answer: str) -> bool:
 
 
 def same_math(reply: str, answer: str, prompt: str) -> bool:
-    if reply.strip() == answer.strip():
+    if reply.strip() == answer.strip() or (is_prose(answer) and plain(reply) == plain(answer)):
         return True
     right = _bare(worked_result(answer) or answer)
     given = _bare(_result(reply))
@@ -50,10 +50,10 @@ def same_math(reply: str, answer: str, prompt: str) -> bool:
         return False
     if _compact(given) == _compact(right):
         return True
-    if _NO_FORMULA.fullmatch(_without_text_commands(right)):
-        return plain(_without_text_commands(given)) == plain(_without_text_commands(right))
 
     right_number = None if re.search("[=:]", right) else as_number(right)
+    if _NO_FORMULA.fullmatch(_without_text_commands(right)) or (right_number is None and is_prose(right)):
+        return plain(_without_text_commands(given)) == plain(_without_text_commands(right))
     if right_number is None:
         return equivalent(right, given)
     given_number = as_number(given)
