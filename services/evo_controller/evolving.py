@@ -21,7 +21,7 @@ from evomesh.settings import Settings
 from evomesh.validation import validate
 
 _FROM_SETTINGS = ("population_size", "interval", "exploit", "explore")
-_NOT_INHERITED = ("steps", "patience", "horizon_schedule", "learning_rate", "kl_coef")
+_NOT_INHERITED = ("steps", "epochs", "patience", "horizon_schedule", "learning_rate", "kl_coef")
 
 
 def get(sql: Connection, population_id: str) -> Record:
@@ -204,6 +204,7 @@ def _launch_generation(
         # Early stopping is the population's, and a generation ends in a validation anyway.
         fields |= {"steps": config["interval"], "patience": 100_000}
         fields.setdefault("validate_every", 0)
+        fields["early_stopping"] = 0
         place = {"population": population.number, "generation": generation, "slot": slot, "genes": genes}
         run_id = f"{population.population_id}-g{generation}-m{slot + 1}"
         ledger.launch(tx, agent, "member", run_id, fields, Origin(population.correlation_id), **place)
@@ -253,7 +254,8 @@ def _end(tx: Transaction, population: Record, status: Any, reason: str, **tested
 
 def _fields(population: Record, genes: Genes, parent: str | None) -> dict[str, Any]:
     config = population.config
-    fields = express(genes, ranges_for(config["genes"], config["training"]), config["training"])
+    fields: dict[str, Any] = {"algorithm": "grpo"}  # also on a task file: the genes and the budget are those of RL
+    fields |= express(genes, ranges_for(config["genes"], config["training"]), config["training"])
     fields |= {"resume_run": parent, "warm_start": None} if parent else {"from_run": population.from_run}
     shared = {name: config[name] for name in ("seed", "geometry_config")}  # one seed: members meet the same tasks
     return fields | shared | {"population_id": population.population_id, "trigger_reason": "evolution"}

@@ -16,7 +16,7 @@ from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import OPEN_STATES, Batch
 from rl_coordinator import runs
-from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Progress, Proposal, Stop, trajectory_id
+from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Planned, Progress, Proposal, Stop, trajectory_id
 from rl_coordinator.tables import Run, batches, task_sets
 from rl_coordinator.tables import runs as table
 
@@ -44,6 +44,8 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTa
         environment=run.config["environment"],
         base_model=run.config["base_model"],
         recipe=runs.recipe_of(run),
+        given=run.given,
+        max_new_tokens=(run.setup or run.plan or {}).get("max_new_tokens"),
         task_sets=run.task_sets or {},
         geometry=geometry_weights(run.config["geometry_config"]),
         revision=run.revision,
@@ -91,13 +93,29 @@ def _grant(tx: Transaction, run: Run, request: Claim) -> Run:
         return run
     config = run.config | {"base_model": run.config["base_model"] or request.default_model}
     run = runs.change(tx, run, "running", config=config, started_at=now())
+    return run if runs.awaits_plan(run) else _announce_start(tx, run)
+
+
+def _announce_start(tx: Transaction, run: Run) -> Run:
+    """Only once the run's settings are known, since the event carries them."""
     started = TrainStarted(
         training_run_id=run.run_id,
-        num_epochs=config["steps"] if runs.total_steps(run) else None,
+        num_epochs=run.config["steps"] if runs.total_steps(run) else None,
         timestamp=now(),
-        **config,
+        **run.config,
     )
     return runs.announce(tx, run, started)
+
+
+def adopt_plan(tx: Transaction, report: Planned) -> None:
+    """Every later attempt follows it. Adopting it twice is harmless."""
+    run = current(tx, report)
+    if run.given is None:
+        return
+    announced = not runs.awaits_plan(run)
+    run = runs.change(tx, run, config=run.config | report.plan.settings, plan=report.plan.model_dump(), given=None)
+    if not announced:
+        _announce_start(tx, run)
 
 
 def current(tx: Transaction, attempt: Attempt) -> Run:
@@ -145,13 +163,15 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
     run, final = record(tx, report), report.batch.metrics
     recorded = runs.batches_of(tx.sql, run)
     count = sum(batch.episodes for batch in recorded)
+    breakdown = report.breakdown
+    trivial = {"trivial_success_rate": breakdown.trivial_success_rate} if breakdown else {}
     event = TrainCompleted(
         training_run_id=run.run_id,
         run_id=run.run_id,
         environment=run.config["environment"],
         model_id=run.config["base_model"],
         population_id=run.config["population_id"],
-        fitness_metrics=_fitness(run.baseline, final),
+        fitness_metrics=_fitness(run.baseline, final) | trivial,
         mean_reward=final["mean_reward"],
         trajectory_ids=_trajectory_ids(run, recorded) if count <= _MOST_LISTED_IDS else [],
         trajectory_count=count,
@@ -160,7 +180,8 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
         epoch=run.step,
         timestamp=now(),
     )
-    runs.announce(tx, runs.change(tx, run, "completed", result=event.as_sent()), event)
+    run = runs.change(tx, run, "completed", result=event.as_sent(), breakdown=breakdown and breakdown.model_dump())
+    runs.announce(tx, run, event)
 
 
 def fail(tx: Transaction, report: Stop) -> None:

@@ -16,7 +16,18 @@ from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from rl_coordinator import attempts, deadlines, janitor, placement, runs
 from rl_coordinator.placement import Placement
-from rl_coordinator.protocol import OFFERS, Attempt, Claim, Grant, Heartbeat, Progress, Proposal, Stop, attempt_folder
+from rl_coordinator.protocol import (
+    OFFERS,
+    Attempt,
+    Claim,
+    Grant,
+    Heartbeat,
+    Planned,
+    Progress,
+    Proposal,
+    Stop,
+    attempt_folder,
+)
 from rl_coordinator.store_watch import StoreWatch
 
 A = TypeVar("A", bound=Attempt)
@@ -40,6 +51,7 @@ class Dispatcher:
         service.chore(self.store.tick, every=1)
         service.responder.add("claim", Claim, self._claim)
         service.responder.add("heartbeat", Heartbeat, self._heartbeat)
+        service.responder.add("planned", Planned, partial(self._report, attempts.adopt_plan))
         service.responder.add("progress", Progress, self._progress)
         service.responder.add("complete", Progress, self._complete)
         service.responder.add("fail", Stop, partial(self._report, attempts.fail))

@@ -40,7 +40,7 @@ def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], d
 
 
 def weights_of(run: Run) -> str | None:
-    """Its latest, or None for the base model's. A prompt search's checkpoint holds none."""
+    """The checkpoint with its best weights, or None for the base model's. A prompt search's holds none."""
     weights: str | None = (run.checkpoint if run.config["algorithm"] != "apo" else None) or run.start_checkpoint
     return weights
 

@@ -5,6 +5,8 @@ from uuid import UUID, uuid5
 from pydantic import BaseModel
 
 from evomesh.completions.forms import Answer, Question, Refusal
+from evomesh.planning.plan import Plan
+from evomesh.protocol.breakdown import Breakdown
 from evomesh.protocol.rollouts import AttemptRef, Order, Terms
 from evomesh.protocol.runs import Batch, BatchKind, Setup
 from evomesh.recipe import Recipe
@@ -54,6 +56,8 @@ class Grant(Attempt):
     environment: str
     base_model: str
     recipe: Recipe
+    given: list[str] | None = None  # the settings to keep, if the others are still to be derived
+    max_new_tokens: int | None = None  # once it is settled
     task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
     geometry: dict[str, float]  # more reward weights
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
@@ -64,6 +68,21 @@ class Grant(Attempt):
     step: int
     checkpoint: str | None
     lease_seconds: float
+
+
+class Planned(Attempt):
+    plan: Plan
+
+
+class PlanQuery(BaseModel):
+    """Asks a worker for the plan that a run would get."""
+
+    environment: str
+    base_model: str | None
+    revision: str | None
+    recipe: Recipe
+    given: list[str]
+    task_sets: dict[str, str]
 
 
 class Heartbeat(Attempt):
@@ -78,6 +97,7 @@ class Progress(Attempt):
     setup: Setup
     weights: str | None  # a step's checkpoint, or the final model
     warnings: list[str] = []
+    breakdown: Breakdown | None = None
 
 
 class Stop(Attempt):

@@ -26,6 +26,11 @@ def router(coordinator: "Coordinator") -> APIRouter:
         """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
         return await coordinator.start_run(*read_start(body, run_id))
 
+    @routes.post("/train/plan", openapi_extra=described(TrainRequested))
+    async def plan(body: Body) -> Any:
+        """The plan that a run with this request would get, from a worker. Nothing is started."""
+        return await coordinator.plan_run(read_start(body, None)[0])
+
     @routes.get("/train/status/{run_id:path}")
     async def status(run_id: str) -> Any:
         return await coordinator.status(_ref(run_id))

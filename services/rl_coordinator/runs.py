@@ -21,10 +21,11 @@ from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.publications import Completions
 from evomesh.protocol.runs import FINAL_STATES, Batch, RunState
-from evomesh.recipe import LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
+from evomesh.recipe import DERIVED, LEARNING_RATES, WITHOUT_GRADIENTS, Recipe
 from evomesh.settings import Settings
 from evomesh.validation import validate
 from rl_coordinator import lineage, task_sets
+from rl_coordinator.protocol import PlanQuery
 from rl_coordinator.tables import Run, batches, clock, runs
 
 log = logging.getLogger(__name__)
@@ -75,17 +76,27 @@ def settled_recipe(run: Run) -> Recipe:
     return recipe_of(run).model_copy(update=lineage.prompting_of(run))
 
 
-def total_steps(run: Run) -> int:
-    return recipe_of(run).total_steps
+def awaits_plan(run: Run) -> bool:
+    """Whether its plan may still change its settings. Those of an environment are known from the start."""
+    is_file = run.config["environment"] in (run.task_sets or ()) and not run.agents and not run.config["mix"]
+    return run.given is not None and bool(is_file or run.config["epochs"])
+
+
+def shown_config(run: Run) -> dict[str, Any]:
+    """A setting that is still to be derived is None."""
+    undecided = [name for name in DERIVED if name not in run.given] if awaits_plan(run) else []
+    return dict(run.config) | dict.fromkeys(undecided)
+
+
+def total_steps(run: Run) -> int | None:
+    return None if awaits_plan(run) else recipe_of(run).total_steps
 
 
 def accept(
     tx: Transaction, request: TrainRequested, origin: Origin, settings: Settings, notes: Sequence[str] = ()
 ) -> Run:
     """Store a request. One with a known run id is that run."""
-    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
-    if request.num_epochs:
-        sent["steps"] = request.num_epochs
+    sent = _as_sent(request)
     run_id = request.training_run_id or f"run-{uuid4().hex[:12]}"
 
     if known := find(tx.sql, run_id):
@@ -94,19 +105,14 @@ def accept(
             raise Conflict(f"training_run_id: {run_id} exists with other settings ({', '.join(differing)})")
         return known
 
-    _admit(tx.sql, request, settings)
-    inherited, files = lineage.inherit(tx.sql, request)
-    untrained = {"publish": "none"} if request.algorithm == "baseline" or request.eval_split != "test" else {}
-    settled = validate(TrainRequested, {"base_model": settings.base_model} | sent | inherited | untrained)
-    pinned = task_sets.pinned(tx.sql, [settled.environment, *(settled.mix or ())])
-    row = files | {
+    settled, columns = _settle(tx.sql, request, settings)
+    _require_room(tx.sql, settings)
+    row = columns | {
         "id": str(uuid4()),
         "run_id": run_id,
         "status": "pending",
         "request": sent,
         "config": settled.model_dump(exclude=_NOT_SETTINGS),
-        "task_sets": {name: key for name, key in (pinned | (files.get("task_sets") or {})).items() if name in pinned},
-        "agents": task_sets.agents_among(tx.sql, pinned) or None,
         "due": tx.sql.execute(select(clock.c.seconds)).scalar_one() + settled.deadline,
         "warnings": [*notes, *_warnings(settled)],
         "correlation_id": origin.correlation_id or str(uuid4()),
@@ -121,12 +127,47 @@ def accept(
     return run
 
 
+def plan_query(sql: Connection, request: TrainRequested, settings: Settings) -> PlanQuery:
+    settled, columns = _settle(sql, request, settings)
+    return PlanQuery(
+        environment=settled.environment,
+        base_model=settled.base_model,
+        revision=columns.get("revision"),
+        recipe=Recipe(**settled.model_dump(include=set(Recipe.model_fields))),
+        given=columns["given"],
+        task_sets=columns["task_sets"],
+    )
+
+
+def _as_sent(request: TrainRequested) -> dict[str, Any]:
+    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
+    if request.num_epochs:
+        sent["steps"] = request.num_epochs
+    return sent
+
+
+def _settle(sql: Connection, request: TrainRequested, settings: Settings) -> tuple[TrainRequested, dict[str, Any]]:
+    """The request with what it inherits, and the run's columns that say what it uses."""
+    _require_allowed_models(request, settings)
+    inherited, columns = lineage.inherit(sql, request)
+    given = _as_sent(request) | inherited
+    untrained = {"publish": "none"} if request.algorithm == "baseline" or request.eval_split != "test" else {}
+    settled = validate(TrainRequested, {"base_model": settings.base_model} | given | untrained)
+    pinned = task_sets.pinned(sql, [settled.environment, *(settled.mix or ())])
+    parents_tasks = columns.get("task_sets") or {}
+    return settled, columns | {
+        "given": sorted(given),
+        "task_sets": {name: parents_tasks.get(name, key) for name, key in pinned.items()},
+        "agents": task_sets.agents_among(sql, pinned) or None,
+    }
+
+
 def _log(run: Run, level: int, words: str) -> None:
     with about(run.run_id, run.correlation_id):
         log.log(level, "Run %s %s", run.run_id, words)
 
 
-def _admit(sql: Connection, request: TrainRequested, settings: Settings) -> None:
+def _require_allowed_models(request: TrainRequested, settings: Settings) -> None:
     for field in ("base_model", "critic_model"):
         name, allowed = getattr(request, field), settings.allowed_models
         if (
@@ -135,6 +176,9 @@ def _admit(sql: Connection, request: TrainRequested, settings: Settings) -> None
             and not any(fnmatchcase(name.lower(), one.lower()) for one in allowed)
         ):
             raise Invalid(f"{field}: {name} is not among the operator's EVOMESH_ALLOWED_MODELS ({', '.join(allowed)})")
+
+
+def _require_room(sql: Connection, settings: Settings) -> None:
     if sql.scalar(select(runs.c.number).filter_by(status="pending").offset(settings.max_queue - 1).limit(1)):
         raise Full(
             f"The queue is full: {settings.max_queue:,} runs wait (EVOMESH_MAX_QUEUE). Cancel some, or try later."

@@ -21,7 +21,7 @@ from evomesh.events.payloads import (
     TrainRequested,
     TrainStarted,
 )
-from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER
+from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER, WORKERS
 from evomesh.events.wire import Origin
 from evomesh.gate.verdicts import verdict
 from evomesh.messaging.mailbox import Event, Transaction
@@ -62,6 +62,8 @@ from rl_coordinator.trajectories.selections import Selections
 from rl_coordinator.webhook import Webhook
 
 log = logging.getLogger(__name__)
+
+_PLAN_SECONDS = 60  # a worker may have to download a tokenizer
 
 
 class Coordinator(Service):
@@ -146,6 +148,10 @@ class Coordinator(Service):
     async def start_run(self, request: TrainRequested, notes: Sequence[str] = ()) -> dict[str, Any]:
         return views.accepted(await self.mailbox.transact(lambda tx: self._accept(tx, request, Origin(), notes)))
 
+    async def plan_run(self, request: TrainRequested) -> Any:
+        query = await self.database.run(partial(runs.plan_query, request=request, settings=self.settings))
+        return await call(self.bus, WORKERS, "plan", query, timeout=_PLAN_SECONDS)
+
     async def status(self, ref: RunRef) -> dict[str, Any]:
         run = await self.database.run(lambda sql: runs.get(sql, ref.run_id))
         publication = None
@@ -153,7 +159,12 @@ class Coordinator(Service):
             publication = {"status": "unknown", "reason": f"The {PUBLISHER} does not answer.", "event": None}
             with suppress(Unavailable):
                 publication = await call(self.bus, PUBLISHER, "publication", ref, timeout=2)
-        return views.row(run) | {"result": run.result, "publication": publication}
+        return views.row(run) | {
+            "plan": run.plan,
+            "result": run.result,
+            "breakdown": run.breakdown,
+            "publication": publication,
+        }
 
     async def list_runs(self, query: JobsQuery) -> dict[str, Any]:
         newest = select(table).order_by(table.c.number.desc()).limit(query.limit)

@@ -16,7 +16,9 @@ runs = Table(
     Column("run_id", Str, nullable=False, unique=True),
     Column("status", Str, nullable=False),
     Column("request", JSON, nullable=False),  # as sent, to tell a repeat from a conflict
-    Column("config", JSON, nullable=False),  # with the defaults filled in
+    Column("config", JSON, nullable=False),  # with the defaults filled in, and the plan's settings once it has one
+    Column("given", JSON(none_as_null=True)),  # the settings that it set or inherited; null once they are all settled
+    Column("plan", JSON(none_as_null=True)),
     Column("warnings", JSON, nullable=False),
     Column("correlation_id", Str),
     Column("last_event_id", Str),
@@ -50,6 +52,7 @@ runs = Table(
     Column("metrics", JSON),
     Column("baseline", JSON),
     Column("result", JSON),
+    Column("breakdown", JSON(none_as_null=True)),  # of its final test
     Column("error_message", Text),
     Column("untidy", Boolean, nullable=False, index=True),  # it may have files that nothing needs
     Column("unrecorded", Boolean, index=True),  # Supabase lacks its latest change; null if it refused that

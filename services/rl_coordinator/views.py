@@ -5,7 +5,7 @@ from typing import Any
 
 from evomesh.protocol.runs import FINAL_STATES, RunRecord
 from rl_coordinator.lineage import prompting_of
-from rl_coordinator.runs import settled_recipe, total_steps
+from rl_coordinator.runs import settled_recipe, shown_config, total_steps
 from rl_coordinator.tables import Run
 
 
@@ -15,7 +15,7 @@ def accepted(run: Run) -> dict[str, Any]:
         "run_id": run.run_id,
         "run_uuid": run.id,
         "status": run.status,
-        "config": run.config,
+        "config": shown_config(run),
         "environment": run.config["environment"],
         "population_id": run.config["population_id"],
         "warnings": run.warnings,
@@ -32,7 +32,7 @@ def row(run: Run) -> dict[str, Any]:
         "phase": _phase(run),
         "environment": run.config["environment"],
         "base_model": run.config["base_model"],
-        "config": run.config,
+        "config": shown_config(run),
         "warnings": run.warnings,
         "best_prompt": prompting_of(run) or None,
         "correlation_id": run.correlation_id,
@@ -40,6 +40,7 @@ def row(run: Run) -> dict[str, Any]:
         "device": run.device,
         "current_epoch": run.step,
         "total_epochs": total_steps(run),
+        "best_step": (run.setup or {}).get("best_step"),
         "files_left": run.files_left or "all",
         "checkpoint_path": run.checkpoint,
         "metrics": latest,

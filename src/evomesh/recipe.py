@@ -1,8 +1,8 @@
 """How a run trains. This one model gives the request's fields, the command line's flags and the trainer's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -10,26 +10,50 @@ from evomesh.names import ModelName, Name, RunId
 from evomesh.protocol.rollouts import Resources
 from evomesh.validation import Strict
 
+T = TypeVar("T")
+
 Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline", "apo"]
 RL: tuple[Algorithm, ...] = ("grpo", "rloo", "reinforce++", "ppo")
 WITHOUT_GRADIENTS: tuple[Algorithm, ...] = ("baseline", "apo")
 # What trained weights come to expect.
 PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens", "thinking")
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}
+MOST_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
+# The planner derives these unless the request sets them. Their values here suit an environment, and come from
+# factories, so that the schemas promise no default.
+DERIVED = (
+    "algorithm",
+    "steps",
+    "epochs",
+    "batch_size",
+    "eval_tasks",
+    "validate_every",
+    "early_stopping",
+    "warm_start",
+    "warm_start_batch_size",
+    "warm_start_learning_rate",
+    "lora_rank",
+    "learning_rate",
+    "lr_schedule",
+)
 
 _Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
 _HORIZON, _APO_ROUNDS, _MOST_EPISODES = 10, 3, 16_384
+_FEWEST_VALIDATION_TASKS, _MOST_VALIDATION_TASKS = 32, 1000
 # Settings that only some algorithms read. Changing one for another algorithm is a mistake.
 _READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
     **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
     **dict.fromkeys(("group_size", "passes", "kl_coef", "merge", "validate_every"), (*RL, "sft")),
+    **dict.fromkeys(("epochs", "lr_schedule", "early_stopping"), (*RL, "sft")),
     **dict.fromkeys(("steps", "batch_size"), (*RL, "sft", "apo")),
     **dict.fromkeys(("apo_resource", "critic_model", "beam_width", "branches", "validation_batch"), ("apo",)),
-    "warm_start": RL,
+    **dict.fromkeys(("warm_start", "warm_start_batch_size", "warm_start_learning_rate"), RL),
     "resample_rounds": ("grpo", "rloo"),
     "gae_lambda": ("ppo",),
     "trajectories_from": ("sft",),
 }
+# A request that sets one of these wants RL, also on a file with answers.
+ASKS_FOR_RL = ("group_size", *(name for name, algorithms in _READ_BY.items() if set(algorithms) <= set(RL)))
 
 
 def read_by_rl(name: str) -> bool:
@@ -40,22 +64,69 @@ def _default_horizon(given: dict[str, Any]) -> int:
     return int(given["horizon_schedule"][-1][1]) if given.get("horizon_schedule") else _HORIZON
 
 
+def _default_early_stopping(given: dict[str, Any]) -> int:
+    """A quarter of the run, and at least three validations."""
+    if given.get("algorithm") in WITHOUT_GRADIENTS or not given.get("validate_every"):
+        return 0
+    return max(3, int(given.get("steps", 0)) // int(given["validate_every"]) // 4)
+
+
+def _usually(value: T) -> Callable[[], T]:
+    return lambda: value
+
+
 class Recipe(Strict):
     algorithm: Algorithm = Field(
-        default="grpo", description="`sft` imitates solved episodes; `apo` improves a prompt; `baseline` only tests."
+        default_factory=_usually("grpo"),
+        description="`sft` imitates solved episodes; `apo` improves a prompt; `baseline` only tests. Derived: "
+        "imitation for a file with answers, grpo after it where that can add something, and grpo for an environment.",
     )
-    steps: int = Field(default=24, ge=0, le=100_000, description=f"Training steps, or apo's rounds ({_APO_ROUNDS}).")
-    batch_size: int = Field(default=4, ge=1, le=1024, description="Tasks a step.")
+    steps: int = Field(
+        default_factory=_usually(24),
+        ge=0,
+        le=100_000,
+        description=f"Steps, each with a checkpoint. Derived from epochs; else 24, or {_APO_ROUNDS} for apo.",
+    )
+    epochs: float | None = Field(
+        default_factory=_usually(None),
+        gt=0,
+        le=100_000,
+        description="Passes over the training tasks: of the imitation if the run has any, else of RL. "
+        "Derived for imitating a file.",
+    )
+    batch_size: int = Field(
+        default_factory=_usually(4),
+        ge=1,
+        le=1024,
+        description="Tasks in one update. Derived for imitating a file; else 4.",
+    )
     group_size: int = Field(default=8, ge=1, le=256, description="Episodes for each task.")
     seed: int = Field(default=0, ge=0, le=2**53 - 1, description="All of a run's randomness derives from it.")
-    eval_tasks: int = Field(default=64, ge=1, le=10_000, description="Held-out tasks, played before and after.")
+    eval_tasks: int = Field(
+        default_factory=_usually(64),
+        ge=1,
+        le=10_000,
+        description="Held-out tasks, played before and after. Derived: a file's whole split, "
+        f"up to {MOST_TEST_TASKS:,}; else 64.",
+    )
     eval_split: Literal["test", "validation", "train"] = Field(
         default="test",
         description="With `validation` they are played only afterwards, and nothing is published. With `train`, "
         "baseline collects episodes to learn from.",
     )
     validate_every: int = Field(
-        default=5, ge=0, le=100_000, description="Steps between points of the validation and KL curves. 0 for none."
+        default_factory=_usually(5),
+        ge=0,
+        le=100_000,
+        description="Steps between validations, which choose the best checkpoint. 0 for none. "
+        "Derived for a file; else 5.",
+    )
+    early_stopping: int = Field(
+        default_factory=_default_early_stopping,
+        ge=0,
+        le=100_000,
+        description="Stop after so many validations in a row without a gain. 0 for never. "
+        "Derived: a quarter of all, and at least 3.",
     )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."
@@ -79,7 +150,22 @@ class Recipe(Strict):
     thinking: bool = Field(default=False, description="Let a reasoning model reason before it replies.")
     worked_examples: int = Field(default=0, ge=0, le=64, description="Solved training tasks to show in each prompt.")
     warm_start: int = Field(
-        default=0, ge=0, le=100_000, description="Extra steps before RL that imitate the tasks' own solutions."
+        default_factory=_usually(0),
+        ge=0,
+        le=100_000,
+        description="Extra steps before RL that imitate the tasks' own solutions. Derived for a file; else 0.",
+    )
+    warm_start_batch_size: int | None = Field(
+        default_factory=_usually(None),
+        ge=1,
+        le=1024,
+        description="For those steps. Derived, unless batch_size is given.",
+    )
+    warm_start_learning_rate: float | None = Field(
+        default_factory=_usually(None),
+        gt=0,
+        le=1,
+        description="For those steps. Derived, unless learning_rate is given.",
     )
     env_timeout: float = Field(
         default=120.0,
@@ -94,15 +180,21 @@ class Recipe(Strict):
         default=600.0, gt=0, le=10**7, description="Seconds after which a run gives up when its agent has no runner."
     )
 
-    from_run: RunId | None = Field(default=None, description="Start from this run's latest checkpoint.")
+    from_run: RunId | None = Field(default=None, description="Start from this run's best checkpoint.")
     resume_run: RunId | None = Field(
-        default=None, description="Go on from this completed run's weights and optimiser, keeping its starting model."
+        default=None,
+        description="Go on from this completed run's last weights and optimiser, keeping its starting model.",
     )
     trajectories_from: RunId | None = Field(
         default=None, description="For sft: a run whose successes to imitate, in place of the tasks' own solutions."
     )
     tune: Literal["lora", "all"] = Field(default="lora", description="An adapter, or all of the model's weights.")
-    lora_rank: int = Field(default=8, ge=1, le=512, description="Rank of the adapter, on every linear layer.")
+    lora_rank: int = Field(
+        default_factory=_usually(8),
+        ge=1,
+        le=512,
+        description="Rank of the adapter, on every linear layer. Derived: 16 for imitating in epochs; else 8.",
+    )
     merge: bool = Field(default=False, description="Publish a full model with the adapter merged into it.")
     memory_budget_gb: float | None = Field(
         default=None,
@@ -133,7 +225,13 @@ class Recipe(Strict):
         default_factory=lambda given: LEARNING_RATES[given.get("tune", "lora")],
         gt=0,
         le=1,
-        description="AdamW's rate. By default {lora:g}, or {all:g} for all weights.".format(**LEARNING_RATES),
+        description="AdamW's rate. Derived from the model for imitating in epochs; else {lora:g}, or {all:g} for all "
+        "weights.".format(**LEARNING_RATES),
+    )
+    lr_schedule: Literal["constant", "linear"] = Field(
+        default_factory=_usually("constant"),
+        description="After a warm-up, of the imitation if the run has any, else of RL. Derived: linear, down to 0, for "
+        "imitating in epochs.",
     )
     passes: int = Field(default=1, ge=1, le=32, description="Updates from each batch.")
     clip: float = Field(default=0.2, gt=0, lt=1, description="How far later passes may move a token's probability.")
@@ -163,7 +261,8 @@ class Recipe(Strict):
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         def changed(name: str) -> bool:
-            return bool(getattr(self, name) != Recipe.model_fields[name].default)
+            usual = Recipe.model_fields[name].get_default(call_default_factory=True, validated_data=dict(self))
+            return bool(getattr(self, name) != usual)
 
         for name, algorithms in _READ_BY.items():
             if self.algorithm not in algorithms and changed(name):
@@ -180,6 +279,8 @@ class Recipe(Strict):
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
         if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
+        if self.epochs and (self.mix or self.trajectories_from or not self.steps):
+            raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
         if self.eval_split == "train" and self.algorithm != "baseline":
             raise ValueError("eval_split: `train` is only for baseline")
         for name in ("lora_rank", "merge"):
@@ -194,6 +295,25 @@ class Recipe(Strict):
     @property
     def total_steps(self) -> int:
         return 0 if self.algorithm == "baseline" else self.warm_start + self.steps
+
+    @property
+    def imitation_steps(self) -> int:
+        """The run's first steps."""
+        return self.steps if self.algorithm == "sft" else self.warm_start
+
+    @property
+    def imitation_batch_size(self) -> int:
+        return self.warm_start_batch_size or self.batch_size
+
+    @property
+    def imitation_rate(self) -> float:
+        return self.warm_start_learning_rate or self.learning_rate
+
+    @property
+    def validation_tasks(self) -> int:
+        """Half as many as the test has, within bounds."""
+        bounded = min(max(self.eval_tasks // 2, _FEWEST_VALIDATION_TASKS), _MOST_VALIDATION_TASKS)
+        return min(bounded, self.eval_tasks)
 
     def horizon_at(self, step: int) -> int:
         """The turn limit in a step, counted from 1. The schedule begins after the warm start."""

@@ -14,7 +14,10 @@ from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid
+from evomesh.gate.breakdown import break_down
 from evomesh.gate.sign_test import fewest_tasks
+from evomesh.planning.plan import Plan
+from evomesh.planning.planner import make_plan
 from evomesh.protocol.runs import Batch, BatchKind, Manifest, Setup
 from evomesh.recipe import WITHOUT_GRADIENTS, Recipe
 from evomesh.settings import Settings
@@ -24,15 +27,16 @@ from evomesh.training import hardware
 from evomesh.training.apo import Apo
 from evomesh.training.baseline import Baseline
 from evomesh.training.context import RunContext
+from evomesh.training.models import describe_model, load_base, outside_model
 from evomesh.training.policy import Policy
 from evomesh.training.ranks import Ranks
+from evomesh.training.reports import unfinished_warning
 from evomesh.training.rollout import Rollout
 from evomesh.training.table import Player
 from evomesh.training.trainer import Trainer
 from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import as_line, pack, unpack
-from rl_coordinator.protocol import Grant, Progress, attempt_folder, trajectory_id
-from rl_coordinator.worker.models import load_base, outside_model
+from rl_coordinator.protocol import Grant, Planned, Progress, attempt_folder, trajectory_id
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +52,7 @@ class Link:
     def pulse(self) -> None:
         """Raises when the attempt is over."""
 
-    def report(self, progress: Progress) -> None:
+    def report(self, report: Planned | Progress) -> None:
         """Returns once the coordinator has recorded it."""
 
 
@@ -77,6 +81,11 @@ class _Attempt:
     def run(self) -> None:
         hardware.tune_process()
         with ExitStack() as held:
+            self._ranks.each(lambda: self._open_environments(held))
+            if self._grant.given is not None:
+                plan = self._ranks.alone(self._plan)
+                recipe = self._grant.recipe.model_copy(update=plan.settings)
+                self._grant = self._grant.model_copy(update={"recipe": recipe, "max_new_tokens": plan.max_new_tokens})
             self._ranks.each(lambda: self._prepare(held))
             self._train()
 
@@ -94,9 +103,10 @@ class _Attempt:
             step += 1
             link.phase = "warming up on solutions" if step <= recipe.warm_start else "training"
             rollouts, metrics = algorithm.step(grant.steps_before + step)
-            last = step == recipe.total_steps
-            if recipe.validate_every and (last or step % recipe.validate_every == 0):
-                metrics |= algorithm.measure(rollouts, validate=not last)  # after the last comes the test
+            last = step == recipe.total_steps or algorithm.exhausted
+            if recipe.validate_every and (last or step == recipe.warm_start or step % recipe.validate_every == 0):
+                has_choice = not last or algorithm.best_step is not None
+                metrics |= algorithm.measure(rollouts, validate=has_choice)
             self._record("step", step, rollouts, metrics, save=algorithm.save)
 
         algorithm.conclude(step, inherited=bool(grant.steps_before))
@@ -104,15 +114,28 @@ class _Attempt:
         export = algorithm.export if gated and algorithm.has_weights else None
         self._record("final", step, context.evaluate(recipe.eval_split), save=export)
 
-    def _prepare(self, held: ExitStack) -> None:
+    def _open_environments(self, held: ExitStack) -> None:
         grant, recipe, link = self._grant, self._grant.recipe, self._link
         link.phase = "opening the environment"
-        catalog, names = Catalog(self._settings), dict.fromkeys([grant.environment, *(recipe.mix or ())])
-        uploaded = {name: TaskSet.unpack(self._artifacts.read(key)) for name, key in grant.task_sets.items()}
-        gyms = {name: catalog.load(name, uploaded.get(name)) for name in names}
-        course = held.enter_context(closing(Course(gyms, recipe, grant.geometry, link.pulse)))
+        self._uploaded = {name: TaskSet.unpack(self._artifacts.read(key)) for name, key in grant.task_sets.items()}
+        gyms = Catalog(self._settings).load_all(grant.environment, recipe.mix, self._uploaded)
+        self._course = held.enter_context(closing(Course(gyms, recipe, grant.geometry, link.pulse)))
+
+    def _plan(self) -> Plan:
+        grant, link = self._grant, self._link
+        link.phase = "planning"
+        model = describe_model(self._settings, grant.base_model, grant.revision, grant.recipe, link.pulse)
+        plan = make_plan(grant.recipe, grant.given or (), self._course, self._uploaded, model)
+        link.report(Planned(run_id=grant.run_id, attempt=grant.attempt, plan=plan))
+        return plan
+
+    def _prepare(self, held: ExitStack) -> None:
+        grant, recipe, link, course = self._grant, self._grant.recipe, self._link, self._course
+        course.max_new_tokens = grant.max_new_tokens or course.max_new_tokens
         wanted, fewest = recipe.eval_tasks, fewest_tasks(recipe.gate_level)
-        if (held_out := len(course.draw("test", wanted, "test"))) < fewest <= wanted:
+        if (held_out := len(course.draw("test", wanted, "test"))) < fewest and (
+            fewest <= wanted or grant.environment in self._uploaded
+        ):
             course.warn(
                 f"Only {held_out} of the tasks are held out. With fewer than {fewest} no model can pass the gate."
             )
@@ -127,7 +150,16 @@ class _Attempt:
             held.callback(_hang_up, course, model)
         proven = grant.has_baseline or bool(grant.step)
         self._context = RunContext(
-            player, course, recipe, demonstrations, critic, link.runners, self._ranks, link.pulse, proven
+            player,
+            course,
+            recipe,
+            demonstrations,
+            critic,
+            link.runners,
+            self._ranks,
+            link.pulse,
+            proven,
+            grant.steps_before,
         )
         self._algorithm = _ALGORITHMS.get(recipe.algorithm, Trainer)(self._context)
 
@@ -191,8 +223,20 @@ class _Attempt:
             if isinstance(player := self._context.player, Policy) and any(rollout.tools for rollout in rollouts):
                 self._setup.plain_tools = not player.chat.knows_tools
             self._setup.prompting = self._algorithm.prompting
-            attempt = {"run_id": grant.run_id, "attempt": grant.attempt, "warnings": self._context.course.warnings}
-            self._link.report(Progress(**attempt, batch=batch, setup=self._setup, weights=weights))
+            self._setup.best_step = self._algorithm.best_step
+            if warning := unfinished_warning(rollouts, kind, self._course.max_new_tokens):
+                self._course.warn(*warning)
+            tasks = self._uploaded.get(grant.environment)
+            progress = Progress(
+                run_id=grant.run_id,
+                attempt=grant.attempt,
+                batch=batch,
+                setup=self._setup,
+                weights=weights,
+                warnings=self._course.warnings,
+                breakdown=break_down(tasks, rollouts) if tasks and kind == "final" else None,
+            )
+            self._link.report(progress)
 
         self._ranks.alone(record)
 

@@ -11,8 +11,8 @@ from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts, StoreDown
 from evomesh.training import hardware
 from evomesh.training.base_models import Gated, TooBig
+from evomesh.training.models import load_base
 from rl_coordinator.protocol import PROBE, Proposal, Unfit
-from rl_coordinator.worker.models import load_base
 
 log = logging.getLogger(__name__)
 

@@ -17,15 +17,20 @@ from pydantic import BaseModel
 
 from evomesh.concurrency import Job, in_thread, wait_at_most
 from evomesh.environments.catalog import Catalog, Offer
+from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR, WORKERS, worker_at
 from evomesh.logs import about
 from evomesh.messaging.rpc import Responder, call
+from evomesh.planning.plan import Plan
+from evomesh.planning.preview import preview
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
+from evomesh.storage.artifacts import Artifacts
 from evomesh.text import shorten
 from evomesh.training import hardware
 from evomesh.training.base_models import TooBig, default_model
+from evomesh.training.models import describe_model
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.sampling import Diverged
 from evomesh.validation import Strict
@@ -37,6 +42,8 @@ from rl_coordinator.protocol import (
     Claim,
     Grant,
     Heartbeat,
+    Planned,
+    PlanQuery,
     Progress,
     Proposal,
     Relayed,
@@ -64,7 +71,7 @@ class _Revoked(Exception):
 class _Link(Link):
     runners: Exchange
 
-    def __init__(self, record: Callable[[Progress], Awaitable[None]], runners: Exchange) -> None:
+    def __init__(self, record: Callable[[Planned | Progress], Awaitable[None]], runners: Exchange) -> None:
         self.revoked, self.runners = threading.Event(), runners
         self.trouble: str | None = None
         self.leaving = False  # the next checkpoint is its last
@@ -74,9 +81,9 @@ class _Link(Link):
         if self.revoked.is_set():
             raise Unavailable(self.trouble) if self.trouble else _Revoked
 
-    def report(self, progress: Progress) -> None:
+    def report(self, report: Planned | Progress) -> None:
         async def record() -> None:
-            await self._record(progress)
+            await self._record(report)
 
         try:
             asyncio.run_coroutine_threadsafe(record(), self._loop).result()
@@ -101,6 +108,8 @@ class Worker(Process):
         self._idle = asyncio.Event()
         self._responder = Responder(WORKERS, self.redactor.clean)
         self._responder.add("offer", Strict, self._offer)
+        self._responder.add("plan", PlanQuery, self._preview)
+        self._previewing = asyncio.Lock()  # each reads its tasks into memory
         self._address, self._showroom = uuid4().hex, Showroom(settings)
         self._own_responder = Responder(worker_at(self._address), self.redactor.clean)
         self._own_responder.add("answer", AgentCall, self._answer)
@@ -125,6 +134,16 @@ class Worker(Process):
 
     async def _offer(self, _: Strict) -> Offer:
         return await asyncio.to_thread(Catalog(self.settings).offer)
+
+    async def _preview(self, query: PlanQuery) -> Plan:
+        def make() -> Plan:
+            artifacts = Artifacts.of(self.settings)
+            uploaded = {name: TaskSet.unpack(artifacts.read(key)) for name, key in query.task_sets.items()}
+            model = describe_model(self.settings, query.base_model or self._default_model, query.revision, query.recipe)
+            return preview(Catalog(self.settings), query.environment, query.recipe, query.given, uploaded, model)
+
+        async with self._previewing:
+            return await in_thread(make)
 
     async def health(self) -> dict[str, Any]:
         return await super().health() | {"device": hardware.device().type, "run_id": self._grant and self._grant.run_id}
@@ -235,7 +254,10 @@ class Worker(Process):
             except EvomeshError as error:
                 log.debug("No heartbeat: %s", error)
 
-    async def _record(self, grant: Grant, progress: Progress) -> None:
+    async def _record(self, grant: Grant, progress: Planned | Progress) -> None:
+        if isinstance(progress, Planned):
+            await self._tell("planned", progress)
+            return
         batch, progress.warnings = progress.batch, self.redactor.clean(progress.warnings)
         await self._tell("complete" if batch.kind == "final" else "progress", progress)
         self._meter.count(batch, "train" if batch.kind == "step" else grant.recipe.eval_split)

@@ -15,11 +15,11 @@ from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
 from evomesh.training import hardware
 from evomesh.training.answering import answer_of, turn_for
+from evomesh.training.models import load_base
 from evomesh.training.policy import Policy
 from evomesh.training.sampling import Sampling
 from rl_coordinator.protocol import ChatCall, Relayed, Served
 from rl_coordinator.worker.calls import relayed
-from rl_coordinator.worker.models import load_base
 
 _KEPT_SECONDS, _REMEMBERED_SECONDS = 300, 60
 _LONGEST_REPLY = 512  # unless the caller asks for more

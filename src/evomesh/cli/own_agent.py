@@ -62,19 +62,19 @@ class OwnAgent:
                 names = validate(_Names, {"name": name or own_name, "scorer": arguments.scorer or own_scorer})
                 spec = validate(AgentSpec, storable(as_plain(declared, "A setting")))
             self.name = names.name
-            self._tasks, self._notes = self._read(arguments, tasks, names.scorer)
-        self._tasks.agent = spec
+            self.tasks, self._notes = self._read(arguments, tasks, names.scorer)
+        self.tasks.agent = spec
 
     def print_tasks(self) -> None:
-        verbatim = self._tasks.verbatim
-        tasks = (row.more["task"] if verbatim else row.task().data for row in self._tasks.rows)
+        verbatim = self.tasks.verbatim
+        tasks = (row.more["task"] if verbatim else row.task().data for row in self.tasks.rows)
         sys.stdout.buffer.writelines(to_json(task) + b"\n" for task in tasks)
         sys.stdout.flush()
-        self._tell(self._tasks.pool().sizes() if self._tasks.rows else {})
+        self._tell(self.tasks.pool().sizes() if self.tasks.rows else {})
 
     def register(self, client: Client) -> None:
         self._tell(
-            client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self._tasks)), method="PUT")["sizes"]
+            client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")["sizes"]
         )
 
     def _tell(self, sizes: dict[Any, int]) -> None:

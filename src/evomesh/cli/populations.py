@@ -18,7 +18,7 @@ from evomesh.recipe import Recipe
 from evomesh.settings import Settings, command_name
 
 _OWN = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
-_SHARED = tuple(name for name in TRAINING_FLAGS if name not in (*_OWN, "steps"))
+_SHARED = tuple(name for name in TRAINING_FLAGS if name not in (*_OWN, "steps", "epochs", "early_stopping"))
 
 
 def register(commands: Commands) -> None:

@@ -67,7 +67,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     run_id = f"demo-{uuid4().hex[:8]}"
     wanted = Request(arguments, None, environment="fetch", training_run_id=run_id)
     if arguments.dry_run:
-        wanted.print_tasks()
+        wanted.print_dry_run(settings)
         return 0
     request = validate(TrainRequested, wanted.fields)
     mesh = LocalMesh(
@@ -126,7 +126,11 @@ def _name_runs_ahead(client: Client, mesh: LocalMesh, run_id: str) -> None:
         if unfinished:
             first = min(unfinished.values(), key=lambda run: run["created_at"])
             more = f", and so are {len(unfinished) - 1} more" if len(unfinished) > 1 else ""
-            step = f"step {first['current_epoch']} of {first['total_epochs']}"
+            step = (
+                f"step {first['current_epoch']} of {first['total_epochs']}"
+                if first["total_epochs"]
+                else first["status"]
+            )
             say(f"The earlier run {first['run_id']} ({step}) is ahead of the demo's{more}.")
             say(f"Wait, start the demo with another EVOMESH_HOME, or run: {mesh.command('cancel ' + first['run_id'])}")
 

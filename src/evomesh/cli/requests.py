@@ -8,6 +8,7 @@ from evomesh.cli import side_runner, task_files
 from evomesh.cli.arguments import add_fields
 from evomesh.cli.client import Client
 from evomesh.cli.own_agent import OwnAgent
+from evomesh.cli.plans import print_dry_plan
 from evomesh.cli.task_files import TaskFile
 from evomesh.errors import EvomeshError, Invalid
 from evomesh.events.payloads import TrainRequested
@@ -64,7 +65,7 @@ class Request:
                 arguments, for_agent=not arguments.dry_run and _is_agent(settings, arguments.environment)
             )
         else:
-            task_files.refuse_stray_flags(arguments)
+            task_files.refuse_stray_flags(arguments, but=["dry_run"])
         given["environment"] = named.name if (named := self._agent or self._file) else arguments.environment
         self.fields = {name: value for some in (defaults, given) for name, value in some.items() if value is not None}
         if "environment" not in self.fields:
@@ -74,9 +75,17 @@ class Request:
             if self._file:
                 self._file.check_size()
 
-    def print_tasks(self) -> None:
-        if source := self._agent or self._file:
-            source.print_tasks()
+    def print_dry_run(self, settings: Settings) -> None:
+        """The tasks on standard output, and the plan on standard error."""
+        source = self._agent or self._file
+        if source is None:
+            return print_dry_plan(self.fields, None, settings)
+        source.print_tasks()
+        try:
+            source.tasks.pool()
+        except Invalid:  # too few to plan with, which has just been said
+            return None
+        return print_dry_plan(self.fields, source.tasks, settings)
 
     @contextmanager
     def provided_for(self, client: Client) -> Iterator[None]:

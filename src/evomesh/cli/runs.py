@@ -53,7 +53,7 @@ def _start(arguments: Namespace, settings: Settings, **fixed: str) -> int:
         raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
     request = Request(arguments, settings, training_run_id=arguments.training_run_id, **fixed)
     if arguments.dry_run:
-        request.print_tasks()
+        request.print_dry_run(settings)
         return 0
     client = Client(settings)
     with request.provided_for(client):

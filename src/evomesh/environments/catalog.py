@@ -74,6 +74,9 @@ class Catalog:
                 return OpenEnv(server) if server.dialect == "openenv" else AgentGym(server)
         raise self._unknown(name)
 
+    def load_all(self, environment: str, mix: Iterable[str] | None, uploaded: Mapping[str, TaskSet]) -> dict[str, Gym]:
+        return {name: self.load(name, uploaded.get(name)) for name in dict.fromkeys([environment, *(mix or ())])}
+
     def require(self, environments: Iterable[str], scorers: Iterable[str]) -> None:
         """Raises NotFound unless all are here. Nothing is loaded."""
         for name in (name for name in environments if name not in BUILT_IN and name not in self._servers):

@@ -91,11 +91,26 @@ class Course:
                 drawn.append((name, Task(f"{name}/{task.id}", task.data) if len(self._shares) > 1 else task))
         return drawn
 
+    def every_training_task(self, seed: str) -> list[tuple[str, Task]]:
+        """Shuffled. Only for one environment that has an end to its tasks."""
+        (referee,) = self.referees.values()
+        sizes = referee.gym.sizes()
+        assert sizes
+        return self.draw("train", sizes["train"], seed)
+
     def demonstrations(self, count: int, seed: str) -> list[Transcript]:
         """Training tasks, played by their own solutions."""
-        played = self.solve(self.draw("train", count, seed, self._solvable))
-        if not (solved := [transcript for transcript in played if transcript.success]):
-            raise _unsolved(played[0])
+        return self.solved(self.draw("train", count, seed, self._solvable))
+
+    def solved(self, tasks: Sequence[tuple[str, Task]]) -> list[Transcript]:
+        """Those of the tasks whose own solution succeeds. There must be one."""
+        played = self.solve(tasks)
+        solved = [transcript for transcript in played if transcript.success]
+        failed = [transcript for transcript in played if not transcript.success]
+        if not solved:
+            raise _unsolved(failed[0])
+        if failed:
+            self.warn("Some tasks are not imitated. The first: ", str(_unsolved(failed[0])))
         return solved
 
     def solve(self, tasks: Sequence[tuple[str, Task]]) -> list[Transcript]:

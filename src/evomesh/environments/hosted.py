@@ -47,11 +47,15 @@ class Hosted(Gym):
         return [Task(name, {"task": as_plain(self._tasks[name])}) for name in self._pool.draw(split, count, rng)]
 
     def episode(self, task: Task) -> Episode:
-        return HostedEpisode(self._kind(), self._toolbox, deepcopy(self._tasks[task.id]))
+        return HostedEpisode(self._kind(), self._toolbox, self._as_given(task))
 
     def solution(self, task: Task) -> Sequence[Action] | None:
-        actions: Sequence[Action] | None = _not_async("solution", self._sample.solution(deepcopy(self._tasks[task.id])))
+        actions: Sequence[Action] | None = _not_async("solution", self._sample.solution(self._as_given(task)))
         return actions
+
+    def _as_given(self, task: Task) -> Any:
+        """By its content, since a mix gives its tasks other ids."""
+        return deepcopy(self._tasks[digest(json.dumps(task.data["task"], sort_keys=True))])
 
     def _listed(self, given: Any) -> Iterator[tuple[str, str, Split | None]]:
         for task, split in each_task(given):

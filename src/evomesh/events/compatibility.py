@@ -1,7 +1,8 @@
 """Whether `contracts/` still serves everyone who was written against an earlier version of it.
 
 `python -m evomesh.events.compatibility` holds it against each version in git since this check came, and exits with 1
-on a break. A consumer must bear new fields, new values of an enumeration, and wider limits.
+on a break. A consumer must bear new fields, new values of an enumeration, and wider limits. A setting that is
+derived from the data may lose its default.
 """
 
 import json
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from evomesh.recipe import DERIVED
 
 Schema = dict[str, Any]
 
@@ -40,7 +43,10 @@ def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
             yield from compare(before[kind], after[kind], place)
     elif old.get("type") != new.get("type"):
         yield f"{place}: its type was {old.get('type')}, and is {new.get('type')}"
-    yield from (f"{place}: its {key} has changed" for key in _FIXED if old.get(key) != new.get(key))
+    changed = [key for key in _FIXED if old.get(key) != new.get(key)]
+    if "default" in changed and "default" not in new and place.rpartition(".")[2] in DERIVED:
+        changed.remove("default")
+    yield from (f"{place}: its {key} has changed" for key in changed)
     for keys, sign in ((_UPPER, 1), (_LOWER, -1)):
         tighter = (key for key in keys if key in new and (key not in old or sign * new[key] < sign * old[key]))
         yield from (f"{place}: its {key} is tighter" for key in tighter)

@@ -79,7 +79,7 @@ class EvolutionRequested(Payload):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        check_training(self.training, (*DECIDED, "steps", "patience"))
+        check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
         for name, (low, high) in self.genes.items():
             if name not in DEFAULT_RANGES and not name.startswith(WEIGHT):
                 raise ValueError(f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {WEIGHT}PART")

@@ -9,6 +9,8 @@ from evomesh.environments.base import Split
 from evomesh.events.fields import Metrics
 from evomesh.events.payloads import Publish
 from evomesh.names import ArtifactKey, RunId
+from evomesh.planning.plan import Plan
+from evomesh.protocol.breakdown import Breakdown
 from evomesh.recipe import Recipe
 from evomesh.validation import Strict
 
@@ -70,6 +72,7 @@ class Setup(BaseModel):
     plain_tools: bool = False  # tools went as plain text, since the chat template has none
     versions: dict[str, str]
     prompting: dict[str, Any] = {}  # the best so far of a search, as settings of a request
+    best_step: int | None = None  # whose weights validation prefers; 0 for those that the run went on from
 
 
 class Batch(BaseModel):
@@ -103,12 +106,14 @@ class RunRecord(BaseModel):
     base_model: str | None
     recipe: Recipe
     publish: Publish
+    plan: Plan | None = None
     setup: Setup | None
     ancestry: list[Ancestor]  # the oldest first
     model_was_named: bool  # or inherited, and not left to the worker
     checkpoint: str | None
     files_left: str | None = None  # after a clean-up: `model` or `none`
     result: dict[str, Any] | None  # the payload of train.completed
+    breakdown: Breakdown | None = None
     error_message: str | None
     correlation_id: str | None
     last_event_id: str | None

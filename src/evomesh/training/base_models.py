@@ -121,8 +121,8 @@ def _download(
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
     _require_fit(name, folder, recipe)
-    for file in sorted(files, key=_is_weights) if weights else ():
-        if file in _SMALL_FILES or _is_weights(file):
+    for file in sorted(files, key=_is_weights):
+        if file in _SMALL_FILES or (weights and _is_weights(file)):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
 
@@ -165,17 +165,20 @@ def _require_files(name: str, files: list[str]) -> None:
         )
 
 
+def count_parameters(config: Any) -> int:
+    with torch.device("meta"):
+        skeleton: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return int(skeleton.num_parameters())
+
+
 def _require_fit(name: str, folder: Path, recipe: Recipe) -> None:
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            skeleton: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        parameters = count_parameters(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except (ValueError, OSError) as error:
         raise Invalid(
             f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
             f"one that is, such as {SMALL_MODEL}."
         ) from error
-    parameters = skeleton.num_parameters()
     needed, free = memory.needed(parameters, recipe), hardware.free_memory()
     if needed > free:
         cure = "Tune an adapter" if recipe.tune == "all" else "Lower memory_budget_gb"

@@ -25,16 +25,21 @@ class Baseline:
         """The settings that it has found, in place of the request's."""
         return {}
 
+    @property
+    def best_step(self) -> int | None:
+        """The step whose weights validation prefers so far. 0 for those that the run went on from."""
+        return None
+
     def step(self, number: int) -> tuple[list[Rollout], dict[str, float]]:
         """Take the step with this number, counted from 1. Returns its training episodes and its metrics."""
         raise NotImplementedError
 
     def measure(self, rollouts: list[Rollout], *, validate: bool) -> dict[str, float]:
-        """Further metrics of the step that played these, which cost too much for every step. They change nothing."""
+        """Further metrics of the step that played these, which cost too much for every step."""
         return {}
 
     def conclude(self, steps: int, *, inherited: bool) -> None:
-        """After the last step. It may warn, or raise if the run has come to nothing."""
+        """After the last step. It takes up the best that it has found, and raises if the run has come to nothing."""
 
     def save(self, folder: Path) -> None:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from evomesh.completions.forms import Answer, Model, Question
-from evomesh.environments.base import Split
+from evomesh.environments.base import Split, Task
 from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
 from evomesh.errors import Invalid, Unavailable
@@ -30,11 +30,24 @@ class RunContext:
     ranks: Ranks = ALONE
     pulse: Callable[[], None] = lambda: None  # raises once the run is to stop
     proven: bool = False  # some episodes of this run have been scored
+    steps_before: int = 0  # those of the runs that it goes on from
 
-    def play(
-        self, split: Split, seed: str, tasks: int, *, samples: int = 1, horizon: int = 0, temperature: float = 0
+    def draw(self, split: Split, seed: str, count: int) -> list[tuple[str, Task]]:
+        return self.ranks.each(lambda: self.course.draw(split, count, seed))[0]
+
+    def play(self, split: Split, seed: str, tasks: int) -> list[Rollout]:
+        """Greedily, and up to the run's horizon."""
+        return self.play_tasks(self.draw(split, seed, tasks), seed)
+
+    def play_tasks(
+        self,
+        tasks: Sequence[tuple[str, Task]],
+        seed: str,
+        *,
+        samples: int = 1,
+        horizon: int = 0,
+        temperature: float = 0,
     ) -> list[Rollout]:
-        """By default greedily, and up to the run's horizon."""
         course, ranks = self.course, self.ranks
         manner = Manner(temperature, course.max_new_tokens, binds_outside=bool(self.recipe.max_new_tokens))
 
@@ -49,7 +62,7 @@ class RunContext:
 
         planned = [
             Rollout(name, task, sample=sample, seed=f"{seed}/{task.id}/{sample}")
-            for name, task in ranks.each(lambda: course.draw(split, tasks, seed))[0]
+            for name, task in tasks
             for sample in range(samples)
         ]
         # Only the first rank reaches the runners.
@@ -94,11 +107,7 @@ class RunContext:
         self.proven = True
         if not any(rollout.replies for rollout in rollouts):
             if any(rollout.ending == "context_full" for rollout in rollouts):
-                size = f" of {self.player.context_limit} tokens" if isinstance(self.player, Policy) else ""
-                raise Invalid(
-                    f"The prompts and max_new_tokens ({self.course.max_new_tokens}) don't fit in the model's context"
-                    f"{size}. Lower max_new_tokens, or name another base_model."
-                )
+                raise Invalid(self._why_context_is_full(rollouts))
             words = f"{first.environment} never called the run's model. Give its client the attempt's base URL and key."
             if self.recipe.algorithm != "baseline":
                 raise Invalid(words)
@@ -110,3 +119,22 @@ class RunContext:
                 shorten(failed.error or "", 300),
             )
         return rollouts
+
+    def _why_context_is_full(self, rollouts: Sequence[Rollout]) -> str:
+        recipe, room = self.recipe, self.course.max_new_tokens
+        limit = self.player.context_limit if isinstance(self.player, Policy) else None
+        prompts = [one for one in rollouts if one.messages]
+        shortest = 0
+        if isinstance(self.player, Policy) and prompts:
+            shortest = min(len(self.player.chat.encode(one.messages, one.tools)) for one in prompts)
+        additions = [f"worked_examples ({recipe.worked_examples})"] if recipe.worked_examples else []
+        additions += ["system_prompt"] if recipe.system_prompt else []
+        cures = [f"shorten {addition}" for addition in additions]
+        if limit and shortest >= limit:
+            cause = f"The shortest prompt takes {shortest:,} tokens, and the model's context has {limit:,}."
+        else:
+            size = f" of {limit:,} tokens" if limit else ""
+            cause = f"The prompts and max_new_tokens ({room}) don't fit in the model's context{size}."
+            cures.append("lower max_new_tokens")
+        cure = ", or ".join([*cures, "name another base_model"])
+        return f"{cause} {cure[0].upper()}{cure[1:]}."

@@ -34,6 +34,8 @@ def budget(parameters: int, recipe: Recipe) -> int:
 def needed(parameters: int, recipe: Recipe) -> int:
     # With all weights: those, their gradients, Adam's two moments, and the reference for the KL penalty.
     copies = 4 + bool(recipe.kl_coef) if recipe.tune == "all" else 1.1
+    if hardware.device().type == "cpu" and recipe.tune == "all" and recipe.validate_every:
+        copies += 1  # the best weights so far
     copies += recipe.merge and hardware.device().type == "cpu"  # merging loads the base again
     return int(copies * parameters * weights_dtype(recipe).itemsize) + budget(parameters, recipe)
 

@@ -97,7 +97,7 @@ class _Differentiable(torch.autograd.Function):
         scale, onward_RD = context.layer.scale, None
         inner_KR = (up_DK.T @ outer_RD.T).mul_(scale)
         if context.needs_input_grad[2]:
-            onward_RD = (outer_RD @ context.layer.weight()).addmm_(inner_KR.T, down_KD)
+            onward_RD = product(outer_RD, context.layer.weight()).addmm_(inner_KR.T, down_KD)
         return None, None, onward_RD, inner_KR @ inputs_RD, (low_RK.T @ outer_RD).mul_(scale).T
 
 
@@ -111,7 +111,12 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[None, Tensor]:
-        return None, outer @ context.weight
+        return None, product(outer, context.weight)
+
+
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight`, for frozen weights. oneDNN is up to twice as fast as the BLAS."""
+    return _by_onednn(inputs, weight.T, None) if _suits_onednn(weight) else inputs @ weight
 
 
 def _suits_onednn(weight: Tensor) -> bool:

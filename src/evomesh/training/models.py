@@ -4,13 +4,24 @@ from collections.abc import Callable
 
 from evomesh.completions.outside import OutsideModel
 from evomesh.errors import Invalid
+from evomesh.planning.profiles import ModelProfile
 from evomesh.recipe import Recipe
 from evomesh.settings import Settings
 from evomesh.training.base_models import BaseModelFiles, obtain
+from evomesh.training.model_profile import profile_model
 
 
 def outside_model(settings: Settings, name: str) -> OutsideModel | None:
     return OutsideModel(name, settings.model_servers[name]) if name in settings.model_servers else None
+
+
+def describe_model(
+    settings: Settings, name: str, revision: str | None, recipe: Recipe, pulse: Callable[[], None] = lambda: None
+) -> ModelProfile | None:
+    """For the planner. Nothing is known of a model on an outside server."""
+    if name in settings.model_servers:
+        return None
+    return profile_model(load_base(settings, name, revision, recipe, pulse, weights=False), thinking=recipe.thinking)
 
 
 def load_base(

@@ -1,0 +1,159 @@
+"""What the planner knows of a model and of the tasks."""
+
+import heapq
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from statistics import fmean, median
+
+from evomesh.environments.base import Message, Split, Tool
+from evomesh.environments.course import Course
+from evomesh.environments.referee import Transcript
+from evomesh.environments.task_files.scorers import SCORERS, answers, as_reply, is_worked_out
+from evomesh.environments.task_files.stored import Row, TaskSet
+from evomesh.errors import Invalid
+
+_SAMPLED_ROWS = 64
+_SAMPLED_EPISODES = 4  # an environment's episodes may be slow
+_LONGEST_TEXTS = 200  # by characters; the longest by tokens is among them
+_BYTES_A_TOKEN = 4
+_ASSUMED_PROMPT_TOKENS = 200
+_WORDS_OF_A_SOLUTION = 8
+_ASKS_FOR_WORK = re.compile(
+    r"step[- ]by[- ]step|show (your|each|all|the) (work|step|reasoning)|explain your|think (first|carefully)"
+    r"|reason (first|carefully)|\\boxed|####",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    name: str
+    parameters: int
+    hidden_size: int
+    context_limit: int | None
+    reasons: bool  # before it replies
+    encode: Callable[[list[Message], Sequence[Tool]], list[int]]  # a conversation, under the chat template
+    count_tokens: Callable[[str], int]
+    hardware: str
+    flops: float  # of a large matrix product there
+
+
+@dataclass(frozen=True)
+class EpisodeSize:
+    """An average episode, in tokens."""
+
+    shared: float  # the opening that all episodes have in common, which a batch computes once
+    prompt: float  # the rest of what the model reads
+    reply: float | None  # None where there is no solution to go by
+    turns: float
+    measured: bool = True
+
+
+@dataclass(frozen=True)
+class FileProfile:
+    scorer: str
+    searched: bool  # its answers are looked up in a corpus
+    can_imitate: bool  # it has answers, and the scorer accepts them
+    worked_solutions: bool
+    asks_for_work: bool
+    longest_answer: int  # in tokens
+    longest_prompt: int
+
+
+@dataclass(frozen=True)
+class TaskProfile:
+    sizes: Mapping[Split, int] | None  # None for a mix, and where tasks are generated without end
+    episode: EpisodeSize
+    max_new_tokens: int  # the environments' own
+    file: FileProfile | None  # None unless the run has just one environment, and that is a task file
+
+
+def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelProfile | None) -> TaskProfile:
+    name, *others = course.referees
+    sizes = None if others else course.referees[name].gym.sizes()
+    is_file = name in uploaded and name not in course.agents and not others
+    played = _play_sample(course, is_file)
+    episode = _episode_size(played, model)
+    if not is_file:
+        return TaskProfile(sizes, episode, course.max_new_tokens, None)
+
+    tasks = uploaded[name]
+    sample = tasks.rows[:: max(1, len(tasks.rows) // 1000)]
+    solved = sum(transcript.success for transcript in played)
+    instructions = course.referees[name].preamble or ""
+    file = FileProfile(
+        scorer=tasks.scorer,
+        searched=bool(tasks.corpus),
+        can_imitate=2 * solved > len(played),
+        worked_solutions=_has_worked_solutions(tasks.scorer, sample),
+        asks_for_work=fmean(bool(_ASKS_FOR_WORK.search(instructions + _prompt_text(row))) for row in sample) > 0.5,
+        longest_answer=_longest([as_reply(row.answer) for row in tasks.rows if row.answer is not None], model),
+        longest_prompt=round(episode.shared) + _longest([_prompt_text(row) for row in tasks.rows], model),
+    )
+    return TaskProfile(sizes, episode, course.max_new_tokens, file)
+
+
+def _longest(texts: Sequence[str], model: ModelProfile | None) -> int:
+    """Without a tokenizer it is in bytes, since a token is at least a byte."""
+    candidates = heapq.nlargest(_LONGEST_TEXTS, set(texts), key=lambda text: (len(text.encode()), text))
+    return max((model.count_tokens(text) if model else len(text.encode()) for text in candidates), default=0)
+
+
+def _prompt_text(row: Row) -> str:
+    return "\n".join(str(message["content"]) for message in row.messages)
+
+
+def _has_worked_solutions(scorer: str, rows: Sequence[Row]) -> bool:
+    """Only a scorer that looks for the result accepts another way to it."""
+    if scorer in SCORERS and scorer not in ("number", "math"):
+        return False
+    texts = [answer for row in rows for answer in answers(row.answer) if isinstance(answer, str)]
+    if not texts:
+        return False
+    marked = fmean(map(is_worked_out, texts)) > 0.5
+    return median(len(text.split()) for text in texts) >= (
+        _WORDS_OF_A_SOLUTION // 2 if marked else _WORDS_OF_A_SOLUTION
+    )
+
+
+def _play_sample(course: Course, is_file: bool) -> list[Transcript]:
+    """Training tasks, played by their solutions. Without those a file still shows its prompts."""
+    scripts = []
+    for name, task in course.draw("train", _SAMPLED_ROWS if is_file else _SAMPLED_EPISODES, "plan"):
+        try:
+            solution = course.solution(name, task)
+        except Invalid:  # a run that needs it says so
+            solution = None
+        if solution or is_file:
+            scripts.append((name, task, solution or []))
+    return [transcript for transcript in course.perform(scripts) if transcript.messages] if scripts else []
+
+
+def _shared_length(sequences: Sequence[list[int]]) -> int:
+    if len(sequences) < 2:
+        return 0
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+
+
+def _episode_size(played: Sequence[Transcript], model: ModelProfile | None) -> EpisodeSize:
+    if not played:
+        return EpisodeSize(shared=0, prompt=_ASSUMED_PROMPT_TOKENS, reply=None, turns=1, measured=False)
+
+    def count(message: Message) -> float:
+        text = (message["content"] or "") + json.dumps(message.get("tool_calls") or "").strip('"')
+        return 1 + (model.count_tokens(text) if model else len(text.encode()) / _BYTES_A_TOKEN)
+
+    reply = fmean(sum(count(one.messages[index]) for index in one.reply_indices()) for one in played)
+    turns = fmean(len(one.reply_indices()) for one in played)
+    encoded = [model.encode(one.messages, one.tools) for one in played] if model else []
+    if encoded and all(encoded):
+        shared = _shared_length(encoded)
+        total = fmean(map(len, encoded))
+    else:
+        shared = 0
+        total = fmean(sum(map(count, one.messages)) for one in played)
+    return EpisodeSize(shared, prompt=max(total - shared - reply, 1), reply=reply or None, turns=max(turns, 1))

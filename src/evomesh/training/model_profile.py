@@ -1,0 +1,59 @@
+"""Describing a model and this machine to the planner, without loading the model's weights."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer
+
+from evomesh.environments.base import Message, Tool
+from evomesh.errors import EvomeshError
+from evomesh.planning.profiles import ModelProfile
+from evomesh.training import hardware
+from evomesh.training.base_models import BaseModelFiles, count_parameters
+from evomesh.training.chat import Chat
+from evomesh.training.engines.linear import product
+
+
+def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
+    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
+    chat = Chat(tokenizer, {tokenizer.eos_token_id}, thinking=thinking)
+
+    def count_tokens(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode(messages: list[Message], tools: Sequence[Tool]) -> list[int]:
+        try:
+            return chat.encode(messages, tools)
+        except (TemplateError, TypeError, ValueError, EvomeshError):  # the run itself says what is wrong
+            return []
+
+    on_gpu = hardware.device().type == "cuda"
+    threads = torch.get_num_threads()
+    return ModelProfile(
+        name=base.name,
+        parameters=count_parameters(config),
+        hidden_size=config.get_text_config().hidden_size,
+        context_limit=getattr(config, "max_position_embeddings", None),
+        reasons=chat.reasons,
+        encode=encode,
+        count_tokens=count_tokens,
+        hardware=torch.cuda.get_device_name() if on_gpu else f"{threads} CPU core{'s' if threads > 1 else ''}",
+        flops=_flops(),
+    )
+
+
+@cache
+def _flops() -> float:
+    """The best of a few products, since other programs may hold up some."""
+    size = 768 if hardware.device().type == "cpu" else 4096
+    square = torch.ones(size, size, device=hardware.device(), dtype=hardware.precision())
+    fastest = float("inf")
+    for _ in range(8):
+        started = time.perf_counter()
+        product(square, square)[0, 0].item()  # reading a value waits for a GPU
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * size**3 / fastest

@@ -1,0 +1,53 @@
+"""Choosing the best checkpoint by validation, and telling when a run has stopped improving or has collapsed."""
+
+from pydantic import BaseModel
+
+from evomesh.gate.intervals import wilson
+
+_LOSS_GAIN = 0.99  # a loss must fall below this share of the lowest so far, to count as a gain
+
+
+class Validation(BaseModel):
+    step: int  # counting those of the runs that this one goes on from
+    tasks: int
+    success_rate: float
+    mean_reward: float
+    loss: float | None = None  # on the tasks' own solutions, while they are imitated
+
+    @property
+    def score(self) -> tuple[float, float]:
+        return round(self.success_rate, 9), round(self.mean_reward, 9)
+
+
+class Selection(BaseModel):
+    """It is part of a checkpoint."""
+
+    terms: str = ""  # a digest of what the validation's result depends on, beside the weights
+    best: Validation | None = None
+    lowest_loss: float | None = None
+    without_gain: int = 0  # validations in a row
+
+    def add(self, new: Validation) -> bool:
+        """Returns whether it is the best now. Of equals the lower loss wins, and else the later."""
+        best = self.best
+        better_score = best is None or new.score > best.score
+        lower_loss = new.loss is not None and (self.lowest_loss is None or new.loss < _LOSS_GAIN * self.lowest_loss)
+        if lower_loss:
+            self.lowest_loss = new.loss
+        # RL on sparse rewards may take long to its first success. `patience` ends a run that has no signal.
+        not_begun = best is not None and best.score == (0, 0) and new.loss is None
+        self.without_gain = 0 if better_score or lower_loss or not_begun else self.without_gain + 1
+
+        if best and not better_score:
+            higher_loss = new.loss is not None and best.loss is not None and new.loss > best.loss
+            if new.score < best.score or higher_loss:
+                return False
+        self.best = new
+        return True
+
+    def has_collapsed(self, new: Validation) -> bool:
+        """Under half of the best, and by more than chance."""
+        best = self.best
+        if best is None or new.success_rate >= best.success_rate / 2:
+            return False
+        return wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]

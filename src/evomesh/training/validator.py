@@ -1,0 +1,112 @@
+"""Playing the validation tasks during a run, and holding on to the weights that did best on them."""
+
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from evomesh.environments.base import Task
+from evomesh.recipe import PROMPTING
+from evomesh.training.context import RunContext
+from evomesh.training.imitation import turns_to_imitate
+from evomesh.training.learner import Learner
+from evomesh.training.policy import BEST_WEIGHTS, Policy
+from evomesh.training.sampling import Turn
+from evomesh.training.selection import Selection, Validation
+from evomesh.trajectories.record import digest
+
+_SEED = "validation"
+_TASKS_FOR_THE_LOSS = 256
+
+
+class Validator:
+    def __init__(self, context: RunContext, policy: Policy, learner: Learner) -> None:
+        self._context, self._policy, self._learner = context, policy, learner
+        self._recipe = context.recipe
+        self.selection = Selection()
+        self._best_weights: dict[str, Tensor] = {}
+
+    @property
+    def best_step(self) -> int | None:
+        best = self.selection.best
+        return max(best.step - self._context.steps_before, 0) if best else None
+
+    @property
+    def has_stalled(self) -> bool:
+        return 0 < self._recipe.early_stopping <= self.selection.without_gain
+
+    def validate(self, number: int) -> dict[str, float]:
+        """After the step with this number. Returns its metrics."""
+        context, recipe, selection = self._context, self._recipe, self.selection
+        tasks = context.ranks.each(lambda: self._tasks)[0]
+        rollouts = context.play_tasks(tasks, _SEED) if tasks else []
+        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+        if not rewards:
+            return {}
+        own_step = number - context.steps_before
+        # An episode that met a fault counts as the worst, or a checkpoint could win by causing faults.
+        faults = [min(0.0, *rewards)] * (len(rollouts) - len(rewards))
+        result = Validation(
+            step=number,
+            tasks=len(rollouts),
+            success_rate=fmean(rollout.success and not rollout.error for rollout in rollouts),
+            mean_reward=fmean(rewards + faults),
+            loss=self._loss() if own_step <= recipe.imitation_steps else None,
+        )
+        if selection.best and selection.has_collapsed(result):
+            context.course.warn(
+                "The model collapsed in training, so its best checkpoint is used. Try a lower learning_rate. ",
+                f"Its validation success fell from {selection.best.success_rate:.0%} at step {self.best_step} "
+                f"to {result.success_rate:.0%} at step {own_step}.",
+            )
+        selection.terms = context.ranks.each(self._terms)[0]
+        if selection.add(result):
+            self._best_weights = self._policy.copy_weights()
+        if own_step <= recipe.warm_start:  # RL is still to come
+            selection.without_gain = 0
+        if own_step == recipe.warm_start:
+            self.take_up_best()
+        metrics = {"validation_success_rate": result.success_rate, "validation_mean_reward": result.mean_reward}
+        return metrics if result.loss is None else metrics | {"validation_loss": result.loss}
+
+    def take_up_best(self) -> None:
+        if self._best_weights:
+            self._policy.set_weights(self._best_weights)
+
+    def save(self, folder: Path, number: int) -> None:
+        if self.selection.best and self.selection.best.step != number:
+            save_file(self._best_weights, folder / BEST_WEIGHTS)
+
+    def restore(self, folder: Path, selection: Selection, *, inherited: bool) -> None:
+        """The policy has the checkpoint's last weights already."""
+        if inherited and self._recipe.total_steps:
+            # Another run's best stays in the race only if its score can be compared.
+            comparable = self._recipe.validate_every and selection.terms == self._terms()
+            selection = Selection(terms=selection.terms, best=selection.best) if comparable else Selection()
+        self.selection = selection
+        if selection.best:
+            stored = folder / BEST_WEIGHTS
+            self._best_weights = load_file(stored) if stored.exists() else self._policy.copy_weights()
+
+    @cached_property
+    def _tasks(self) -> list[tuple[str, Task]]:
+        return self._context.course.draw("validation", self._recipe.validation_tasks, _SEED)
+
+    def _terms(self) -> str:
+        settings = self._recipe.model_dump(include={"horizon", "reward_weights", *PROMPTING})
+        return digest([task.id for _, task in self._tasks], settings)
+
+    def _loss(self) -> float | None:
+        turns = self._context.ranks.each(lambda: self._solutions)[0]
+        return self._learner.loss_on(turns) if turns else None
+
+    @cached_property
+    def _solutions(self) -> list[Turn]:
+        if self._context.demonstrations:  # it imitates another run, and the tasks need have no solutions
+            return []
+        course = self._context.course
+        tasks = [(name, task) for name, task in self._tasks[:_TASKS_FOR_THE_LOSS] if course.solution(name, task)]
+        solved = [transcript for transcript in course.solve(tasks) if transcript.success]
+        return [turn for transcript in solved for turn in turns_to_imitate(self._policy, transcript)]
