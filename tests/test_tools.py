@@ -138,7 +138,7 @@ def test_any_plain_call_is_read_back(arguments):
         ("<think>Maybe 5.</think>\n4", ("Maybe 5.", "4")),
         ("Maybe 5.</think>4", ("Maybe 5.", "4")),
         ("<think>It is 4", ("It is 4", "")),
-        ("[THINK]a[/THINK]4<think>b</think>", ("b\n\na", "4")),
+        ("[THINK]a[/THINK]4<think>b</think>", ("a\n\nb", "4")),
         ("<|channel|>analysis<|message|>5<|end|><|start|>assistant<|channel|>final<|message|>4", ("5", "4")),
     ],
 )

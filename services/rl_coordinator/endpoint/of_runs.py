@@ -63,6 +63,8 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
         )
         seed = name if request.seed is None else f"{request.seed}/{question.choice}"
         question = question.dressed(recipe.system_prompt)
+        if question.thinking is None:
+            question = question.model_copy(update={"thinking": recipe.thinking})
         asked = ChatCall(id=name, model=model, question=question, temperature=request.temperature, seed=seed)
         for address in idle_workers():
             with suppress(Conflict, Unavailable):  # it has just taken a run, or stopped

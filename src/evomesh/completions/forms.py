@@ -48,9 +48,14 @@ class Answer(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     model: str = ""
-    cut_off: bool = False
+    cut_off: bool = False  # by the limit on tokens
+    unclosed: bool = False  # its reasoning never closed
     turn: int = 0  # its number among the answers to its attempt
     tokens: Any = Field(default=None, exclude=True)  # as sampled, if the model is ours
+
+    @property
+    def unfinished(self) -> bool:
+        return self.cut_off or self.unclosed
 
     def name_calls(self, salt: str) -> None:
         """Give its tool calls ids, unless they have some. Mistral's template insists on nine letters or digits."""

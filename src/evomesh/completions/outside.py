@@ -13,7 +13,7 @@ from evomesh.errors import Invalid
 from evomesh.hosts import is_local_url
 from evomesh.text import shorten, storable
 from evomesh.trajectories.messages import read_messages, text_of
-from evomesh.trajectories.reasoning import opening_reasoning
+from evomesh.trajectories.reasoning import separate
 
 _TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.25, 60.0
 _TIMEOUT = httpx2.Timeout(600, connect=15)
@@ -77,18 +77,35 @@ class OutsideModel:
         choice, usage = document["choices"][0], document.get("usage") or {}
         (given,) = read_messages([choice["message"] | {"role": "assistant"}])
         message = {key: value for key, value in given.items() if value not in (None, [])}
-        reasoning, message["content"] = opening_reasoning(text_of(given.get("content")))
-        if reasoning and not message.get("reasoning_content"):  # a server without a parser for it
-            message["reasoning_content"] = reasoning
-        if not all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ())):
+        calls = message.pop("tool_calls", [])
+        if not all(isinstance(call["function"]["name"], str) for call in calls):
             raise TypeError
+
+        parts = separate(text_of(given.get("content")))
+        message["content"] = parts.text
+        if parts.reasoning and not message.get("reasoning_content"):  # a server without a parser for it
+            message["reasoning_content"] = parts.reasoning
+        # A server with one shows reasoning that never closed as reasoning and nothing else.
+        only_reasoning = bool(message.get("reasoning_content")) and not given.get("content") and not calls
+
+        cut_off = choice.get("finish_reason") == "length"
+        if parts.unclosed:  # the server found them inside the reasoning
+            calls = []
+        elif cut_off:  # the last may lack arguments, even if the server has made valid JSON of the rest
+            calls = calls[:-1]
+        finish_reason = choice.get("finish_reason") or "stop"
+        if calls:
+            message["tool_calls"] = calls
+        elif finish_reason == "tool_calls":
+            finish_reason = "stop"
         return Answer(
             message=message,
-            finish_reason=choice.get("finish_reason") or "stop",
+            finish_reason=finish_reason,
             prompt_tokens=usage.get("prompt_tokens") or 0,
             completion_tokens=usage.get("completion_tokens") or 0,
             model=self.name,
-            cut_off=choice.get("finish_reason") == "length",
+            cut_off=cut_off,
+            unclosed=parts.unclosed or only_reasoning,
         )
 
     def _words(self, response: httpx2.Response) -> str:

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]  # in OpenAI's form
 Action = str | dict[str, Any]  # a reply's text, or a call as `name` and `arguments`
 Split = Literal["train", "validation", "test"]
-Ending = Literal["done", "invalid_action", "horizon", "context_full", "error", "timeout"]
+Ending = Literal["done", "invalid_action", "unfinished", "horizon", "context_full", "error", "timeout"]
 
 SUCCESS = "task_success"
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
@@ -70,6 +70,7 @@ class Gym(ABC):
     max_new_tokens: int  # enough for any sensible reply
     reward_weights = ONLY_SUCCESS  # every part that it may report, with its weight unless a request sets another
     concurrency: int | None = None  # the most episodes at a time
+    has_scorer = False  # a reply's text is its answer, so an unfinished reply is wrong without being scored
 
     @abstractmethod
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:

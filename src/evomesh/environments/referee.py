@@ -51,6 +51,7 @@ class Transcript:
     turn_rewards: list[float] = field(default_factory=list)
     reward_parts: dict[str, float] = field(default_factory=dict)  # summed over the turns, unweighted
     success: bool = False
+    unfinished: bool = False  # the reply to judge was cut off, or its reasoning never closed
     ending: Ending = "horizon"
     error: str | None = None
     started_at: datetime = field(default_factory=now)
@@ -149,6 +150,10 @@ class Referee:
         for _ in range(horizon):
             messages.append(reply := number_calls(await agent(), messages))
             transcript.turn_rewards.append(0.0)
+            if self.gym.has_scorer and transcript.unfinished and not reply.get("tool_calls"):
+                self._count(Feedback(reward=0.0), transcript)
+                transcript.ending = "unfinished"
+                return
             for call in reply.get("tool_calls") or [None]:
                 feedback = await self._act(episode, call, reply["content"])
                 self._count(feedback, transcript)

@@ -100,6 +100,8 @@ class Steward(Referee):
             outcome.result.answer, outcome.result.reward = outcome.result.printed, None
         last = answered[-1][1].message["content"] if answered else None
         transcript.answer = last if outcome.result.answer is None else outcome.result.answer
+        if answered:
+            transcript.unfinished = _source_of(transcript.answer or "", [answer for _, answer in answered]).unfinished
         transcript.turn_rewards = [0.0] * max(1, len(answered))
         transcript.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
 
@@ -126,7 +128,12 @@ class Steward(Referee):
         if outcome.status == "succeeded":
             self._count(Feedback(reward=await self._final_reward(transcript, result)), transcript)
         transcript.settle(result.success)
-        transcript.ending = limit if limit and not transcript.success else "done"
+        transcript.ending = "done"
+        scorer_decides = self.gym.scorer and result.reward is None and result.success is None
+        if not transcript.success and limit:
+            transcript.ending = limit
+        elif not transcript.success and scorer_decides and transcript.unfinished:
+            transcript.ending = "unfinished"
 
     async def _final_reward(self, transcript: Transcript, result: Result) -> Reward:
         if result.reward is not None:
@@ -135,8 +142,18 @@ class Steward(Referee):
             return result.reward
         if result.success is not None:
             return float(result.success) if SUCCESS in self._weights else 0.0
+        if self.gym.scorer and transcript.unfinished:
+            return 0.0
         if self.gym.scorer:
             return await self.ask(self.gym.score(transcript.answer or "", transcript.task))
         if not result.turn_rewards:
             self.warn(f"{self.name} returned no reward, and its tasks have no scorer. That counts as 0.")
         return 0.0
+
+
+def _source_of(given: str, answers: list[Answer]) -> Answer:
+    """The model's reply that an agent's answer came from: the latest that is it, or holds it, or else the last."""
+    given = given.strip()
+    same = [answer for answer in answers if answer.message["content"].strip() == given]
+    holding = [answer for answer in answers if given in answer.message["content"]]
+    return (same or holding or answers)[-1]

@@ -28,21 +28,24 @@ def turn_for(policy: Policy, question: Question, seed: str, sampling: Sampling) 
             code=CONTEXT_FULL,
             param="messages",
         )
-    return Turn(context, Random(seed), limit=limit, halts=chat.watch_for(question.stop) if question.stop else None)
+    halts = chat.watch_for(question.stop, context) if question.stop else None
+    return Turn(context, Random(seed), limit=limit, halts=halts)
 
 
 def answer_of(policy: Policy, question: Question, turn: Turn, sampling: Sampling) -> Answer:
     tools = () if question.parameters.get("tool_choice") == "none" else question.tools
-    message, ended = policy.chat.read(turn.sampled, tools, question.stop), sampling.stopped(turn)
+    reply = policy.chat.parse(turn.sampled, tools, question.stop, turn.context)
+    cut_off = not sampling.stopped(turn)
     turn.halts = None  # ranks send each other their turns
     return Answer(
-        message=message,
-        finish_reason="tool_calls" if message.get("tool_calls") else "stop" if ended else "length",
+        message=reply.message,
+        finish_reason="length" if cut_off else "tool_calls" if reply.message.get("tool_calls") else "stop",
         prompt_tokens=len(turn.context),
         completion_tokens=len(turn.sampled),
         model=policy.name,
         tokens=turn,
-        cut_off=not ended,
+        cut_off=cut_off,
+        unclosed=reply.unclosed,
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 from evomesh.environments.base import Tool, function_tool
 
@@ -41,14 +41,39 @@ PROBE_TOOLS = [
 ]
 
 
-def passes(parse: Parser, write: Writer) -> bool:
+def choose_parser(own: Parser | None, write: Writer) -> Parser | None:
+    """A tokenizer's `own` parser knows more of how its model writes, but passes over a tagged argument left open."""
+    learnt = _learn(write)
+    if learnt and learnt.tags:
+        return learnt.parse
+    if own and _passes(own, write):
+        checked = _closed_calls_only(own, write)
+        if _passes(checked, write):
+            return checked
+    return learnt.parse if learnt else None
+
+
+def _passes(parse: Parser, write: Writer) -> bool:
     """Whether it reads back what the template writes."""
     with suppress(Exception):  # a template may raise anything
         return all(parse(write([call]), PROBE_TOOLS)[1] == [call] for call in (_FIRST, _SECOND, _HARD))
     return False
 
 
-def learn(write: Writer) -> Parser | None:
+def _closed_calls_only(parse: Parser, write: Writer) -> Parser:
+    """A tokenizer's parser also returns a call that was cut off, with the arguments up to there."""
+    _, _, end = write([_FIRST]).partition("qq_last")
+    closer = _first_tag(_common_end(end, write([_SECOND])).lstrip(">"))
+
+    def parse_complete(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+        before, calls = parse(text, tools)
+        complete = calls[: len(re.findall(_loose(closer), text))]
+        return (before, complete) if complete else (text, [])
+
+    return parse_complete
+
+
+def _learn(write: Writer) -> "_Syntax | None":
     try:
         before, _, after = write([_FIRST]).partition(_FIRST["name"])
     except Exception:  # noqa: BLE001 (a template may raise anything)
@@ -61,14 +86,38 @@ def learn(write: Writer) -> Parser | None:
     if whole := re.search(r'\{\s*"qq_key":\s*"qq_value",\s*"qq_later":\s*"qq_last"\s*\}', after):
         syntax = _Syntax(_loose(before), _loose(opener), _loose(after[: whole.start()]), None)
     elif pairs := re.match(r"(.*?)qq_key(.+?)qq_value(.+?)qq_later\2qq_last(.*)", after, re.DOTALL):
-        lead, middle, gap, end = pairs.groups()
-        key_opens, value_ends = _common_end(lead, gap), _common_start(gap, end)
-        middle, value_ends = (r"\n?".join(map(re.escape, part.split("\n"))) for part in (middle, value_ends))
-        pair = rf"{_loose(key_opens)}([\w.-]+){middle}(.*?)(?={value_ends})"
-        syntax = _Syntax(_loose(before), _loose(opener), "", re.compile(pair, re.DOTALL))
+        syntax = _Syntax(_loose(before), _loose(opener), "", _Tags.around(*pairs.groups()))
     else:
         return None
-    return syntax.parse if opener and passes(syntax.parse, write) else None
+    return syntax if opener and _passes(syntax.parse, write) else None
+
+
+@dataclass(frozen=True)
+class _Tags:
+    """Arguments as tagged pairs."""
+
+    pair: re.Pattern[str]
+    key: re.Pattern[str]  # a pair up to its value
+    closer: re.Pattern[str]  # of the call
+
+    @classmethod
+    def around(cls, lead: str, middle: str, gap: str, end: str) -> Self:
+        """From what stands before the first key, before a value, between two pairs, and after the last value."""
+        key_opens = _common_end(lead, gap)
+        value_ends = _common_start(gap, end)
+        key = rf"([\w.-]+){_newlines_optional(middle)}"
+        pair = rf"{_loose(key_opens)}{key}(.*?)(?={_newlines_optional(value_ends)})"
+        key_tag = key_opens[max(0, key_opens.rfind("<")) :]
+        closer = _first_tag(end.removeprefix(value_ends))
+        return cls(re.compile(pair, re.DOTALL), re.compile(re.escape(key_tag) + key), re.compile(_loose(closer)))
+
+    def read(self, body: str) -> dict[str, str] | None:
+        """The arguments, unless one of them or the call itself was left open."""
+        pairs = list(self.pair.finditer(body))
+        closer = self.closer.search(body, pairs[-1].end() if pairs else 0)
+        if closer is None or len(self.key.findall(body, 0, closer.start())) > len(pairs):
+            return None
+        return {pair[1]: pair[2] for pair in pairs}
 
 
 @dataclass(frozen=True)
@@ -76,7 +125,7 @@ class _Syntax:
     first: str  # a pattern for what stands before a reply's first call's name
     opener: str  # and before any call's name
     lead: str  # between the name and a JSON object
-    pair: re.Pattern[str] | None
+    tags: _Tags | None
 
     def parse(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         if not (start := re.search(self.first, text)):
@@ -84,10 +133,12 @@ class _Syntax:
         heads, calls, at = re.compile(rf"{self.opener}([\w.-]+){self.lead}"), list[Call](), start.start()
         while head := heads.search(text, at):
             at = head.end()
-            if self.pair:
+            if self.tags:
                 following = heads.search(text, at)
-                pairs = self.pair.findall(text, at, following.start() if following else len(text))
-                calls.append({"name": head[1], "arguments": {k: _typed(tools, head[1], k, v) for k, v in pairs}})
+                pairs = self.tags.read(text[at : following.start() if following else len(text)])
+                if pairs is not None:
+                    typed = {key: _typed(tools, head[1], key, value) for key, value in pairs.items()}
+                    calls.append({"name": head[1], "arguments": typed})
                 continue
             with suppress(ValueError, RecursionError):
                 arguments, at = json.JSONDecoder(strict=False).raw_decode(text, at)
@@ -102,6 +153,15 @@ def _common_start(one: str, other: str) -> str:
 
 def _common_end(one: str, other: str) -> str:
     return _common_start(one[::-1], other[::-1])[::-1]
+
+
+def _first_tag(text: str) -> str:
+    tag, end, _ = text.partition(">")
+    return tag + end
+
+
+def _newlines_optional(text: str) -> str:
+    return r"\n?".join(map(re.escape, text.split("\n")))
 
 
 def _loose(text: str) -> str:

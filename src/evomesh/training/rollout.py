@@ -34,6 +34,7 @@ class Rollout(Transcript):
                     raise CannotGoOn("invalid_action") from error
                 raise
             self._keep(answer)
+            self.unfinished = answer.unfinished
             return answer.message
 
         if isinstance(referee, Steward):
@@ -47,3 +48,4 @@ class Rollout(Transcript):
         self.turns += filter(None, [answer.tokens])
         self.replies += 1
         self.cut_off += answer.cut_off
+        self.unclosed += answer.unclosed and not answer.cut_off

@@ -12,6 +12,8 @@ _MOST_TOKENS = 2048
 
 
 class Quiz(Gym):
+    has_scorer = True
+
     def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
         self._uploaded, self._pool, self._scorer = uploaded, uploaded.pool(), scorer
         # A token is at least a byte.
