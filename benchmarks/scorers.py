@@ -7,18 +7,15 @@ if a set agrees on less than 97%. The files are read from `scorers/` under $BENC
 import argparse
 import io
 import json
-import os
 import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-import httpx
-
+from benchmarks._data import public_file
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
 from evomesh.environments.task_files.scorers import SCORERS, as_reply
@@ -42,13 +39,7 @@ class Labelled:
 
 
 def fetch(source: str, path: str) -> bytes:
-    folder = os.environ.get("BENCH_DATA")
-    if folder:
-        local = Path(folder, "scorers", source.split("/")[1], path)
-        if local.exists():
-            return local.read_bytes()
-    response = httpx.get(f"https://raw.githubusercontent.com/{source}/{path}", follow_redirects=True, timeout=60)
-    return response.raise_for_status().content
+    return public_file(f"scorers/{source.split('/')[1]}/{path}", f"https://raw.githubusercontent.com/{source}/{path}")
 
 
 def json_lines(source: str, path: str) -> list[dict[str, Any]]:

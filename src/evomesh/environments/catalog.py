@@ -99,6 +99,8 @@ class Catalog:
 
     def scorer(self, name: str) -> Scorer:
         if name in SCORERS:
+            if name in self._plugins.described("scorers"):
+                raise Invalid(f"Two scorers are named {name!r} (built-in and plug-in). Rename the plug-in.")
             return SCORERS[name]
         self.require((), [name])
         return self._plugins.scorer(name)

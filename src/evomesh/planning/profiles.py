@@ -12,6 +12,7 @@ from evomesh.environments.base import Message, Split, Tool
 from evomesh.environments.course import Course
 from evomesh.environments.referee import Transcript
 from evomesh.environments.task_files.scorers import SCORERS, answers, as_reply, is_worked_out
+from evomesh.environments.task_files.scorers.marks import asks_for_mark
 from evomesh.environments.task_files.stored import Row, TaskSet
 from evomesh.errors import Invalid
 
@@ -22,8 +23,8 @@ _BYTES_A_TOKEN = 4
 _ASSUMED_PROMPT_TOKENS = 200
 _WORDS_OF_A_SOLUTION = 8
 _ASKS_FOR_WORK = re.compile(
-    r"step[- ]by[- ]step|show (your|each|all|the) (work|step|reasoning)|explain your|think (first|carefully)"
-    r"|reason (first|carefully)|\\boxed|####",
+    r"step[- ]by[- ]step|show (your|each|all|the) (work|step|reasoning)|explain your"
+    r"|(think|reason) (first|carefully)",
     re.IGNORECASE,
 )
 
@@ -89,7 +90,7 @@ def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelP
         searched=bool(tasks.corpus),
         can_imitate=2 * solved > len(played),
         worked_solutions=_has_worked_solutions(tasks.scorer, sample),
-        asks_for_work=fmean(bool(_ASKS_FOR_WORK.search(instructions + _prompt_text(row))) for row in sample) > 0.5,
+        asks_for_work=fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample) > 0.5,
         longest_answer=_longest([as_reply(row.answer) for row in tasks.rows if row.answer is not None], model),
         longest_prompt=round(episode.shared) + _longest([_prompt_text(row) for row in tasks.rows], model),
     )
@@ -104,6 +105,10 @@ def _longest(texts: Sequence[str], model: ModelProfile | None) -> int:
 
 def _prompt_text(row: Row) -> str:
     return "\n".join(str(message["content"]) for message in row.messages)
+
+
+def _asks_for_work(prompt: str) -> bool:
+    return asks_for_mark(prompt) or bool(_ASKS_FOR_WORK.search(prompt))
 
 
 def _has_worked_solutions(scorer: str, rows: Sequence[Row]) -> bool:
