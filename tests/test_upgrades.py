@@ -11,6 +11,7 @@ import pytest
 
 from evomesh.events.compatibility import breaks
 from evomesh.events.contracts import render
+from evomesh.recipe import DERIVED
 from tests.support.broker import ROOT, subject
 from tests.support.runners import ended, whole_run
 
@@ -60,6 +61,7 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
         ("train.requested", lambda s: s["properties"]["algorithm"]["enum"].pop(), "lost a value"),
         ("train.requested", lambda s: s["properties"]["steps"].update(maximum=10), "maximum is tighter"),
         ("train.requested", lambda s: s["properties"]["steps"].update(default=1), "default has changed"),
+        ("train.requested", lambda s: s["properties"]["seed"].pop("default"), "seed: its default has changed"),
         ("train.requested", lambda s: s["properties"]["base_model"]["anyOf"][0].update(pattern="^a$"), "pattern"),
         ("train.progress", lambda s: s["required"].remove("step"), "step: it is no longer required"),
         (
@@ -81,6 +83,14 @@ def test_a_change_that_would_break_a_producer_or_a_consumer_is_found(name, chang
     change(schema := json.loads(old[path := f"schemas/{subject(name)}.schema.json"]))
     found = list(breaks(old.get, (deepcopy(old) | {path: json.dumps(schema)}).get))
     assert [problem in one for one in found] == [True] if problem else found == []
+
+
+def test_a_derived_setting_may_lose_its_default():
+    new = render()
+    schema = json.loads(new[path := f"schemas/{subject('train.requested')}.schema.json"])
+    assert [name for name in DERIVED if "default" in schema["properties"][name]] == []
+    schema["properties"]["steps"]["default"] = 24
+    assert list(breaks((new | {path: json.dumps(schema)}).get, new.get)) == []
 
 
 def test_a_subject_that_is_gone_is_found():

@@ -15,6 +15,7 @@ from evomesh.environments.task_files.scorers import SCORERS, answers, as_reply, 
 from evomesh.environments.task_files.scorers.marks import asks_for_mark
 from evomesh.environments.task_files.stored import Row, TaskSet
 from evomesh.errors import Invalid
+from evomesh.gate.labels import Labels
 
 _SAMPLED_ROWS = 64
 _SAMPLED_EPISODES = 4  # an environment's episodes may be slow
@@ -60,6 +61,7 @@ class FileProfile:
     can_imitate: bool  # it has answers, and the scorer accepts them
     worked_solutions: bool
     asks_for_work: bool
+    numbered_classes: bool  # its answers are 0, 1, 2 and so on, which are names and not results
     longest_answer: int  # in tokens
     longest_prompt: int
 
@@ -91,6 +93,7 @@ def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelP
         can_imitate=2 * solved > len(played),
         worked_solutions=_has_worked_solutions(tasks.scorer, sample),
         asks_for_work=fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample) > 0.5,
+        numbered_classes=_has_numbered_classes(tasks),
         longest_answer=_longest([as_reply(row.answer) for row in tasks.rows if row.answer is not None], model),
         longest_prompt=round(episode.shared) + _longest([_prompt_text(row) for row in tasks.rows], model),
     )
@@ -109,6 +112,12 @@ def _prompt_text(row: Row) -> str:
 
 def _asks_for_work(prompt: str) -> bool:
     return asks_for_mark(prompt) or bool(_ASKS_FOR_WORK.search(prompt))
+
+
+def _has_numbered_classes(tasks: TaskSet) -> bool:
+    labels = Labels.find([row.answer for row in tasks.rows], tasks.scorer)
+    names = set(labels.names) if labels else set()
+    return bool(names) and any(names == set(map(str, range(first, first + len(names)))) for first in (-1, 0, 1))
 
 
 def _has_worked_solutions(scorer: str, rows: Sequence[Row]) -> bool:

@@ -17,11 +17,12 @@ def room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, st
     """The limit, and the reason for it."""
     for_answer = min(math.ceil(1.25 * file.longest_answer) + _TO_SPARE, _LONGEST_ANSWER)
     unit = "tokens" if model else "bytes"
+    computed = file.scorer in ("number", "math") and not file.numbered_classes
     if file.scorer == "exact" and not file.searched:
         wanted, reason = 0, ""
-    elif file.scorer in ("number", "math") or file.asks_for_work:
+    elif computed or file.asks_for_work:
         wanted, reason = _TO_SHOW_WORK, "The model needs room to work before it gives its result."
-    elif file.scorer in ("exact", "choice", "contains"):
+    elif file.scorer in ("exact", "choice", "contains", "number"):
         wanted, reason = _TO_ANSWER_IN_A_SENTENCE, "That is enough to answer in a sentence."
     else:
         wanted, reason = _TO_ANSWER_FREELY, "The answers do not show how long a reply should be."
