@@ -264,3 +264,21 @@ async def test_the_plain_endpoint_serves_side_by_side_and_gives_way_to_training(
     await until(lambda: mesh.worker.metric("evomesh_worker_busy"))
     with pytest.raises(openai.InternalServerError, match="No worker is free"):
         await says()
+
+
+async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, shared, tmp_path):
+    tokenizer = await asyncio.to_thread(models.word_tokenizer)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    models.random_model(tmp_path / "model", tokenizer=tokenizer)
+    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(tmp_path / "model")})
+    settings = {"algorithm": "baseline", "eval_tasks": 1, "horizon": 1, "thinking": True, "max_new_tokens": 200}
+    assert (await whole_run(mesh, "run", environment="fetch", base_model="tiny", **settings))["status"] == "completed"
+    create = shared.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
+
+    as_trained = await create(model="run", messages=OPENING, max_tokens=2)
+    without = await create(model="run", messages=OPENING, max_tokens=2, reasoning_effort="none")
+    assert as_trained.usage.prompt_tokens == without.usage.prompt_tokens + 1
+    assert as_trained.choices[0].message.content == ""
+    with pytest.raises(openai.BadRequestError, match="the reply may take 200"):
+        await create(model="run", messages=[{"role": "user", "content": "key " * 400}])

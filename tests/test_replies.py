@@ -194,6 +194,7 @@ def test_an_environment_gives_its_own_reward_for_an_unfinished_reply():
     rollout = played(Scripted([1]), answer("half", cut_off=True))
     assert verdict(rollout) == RIGHT
     assert summarize([rollout])["unfinished_reply_rate"] == 1
+    assert "rewarded as usual" in unfinished_warning([rollout], "step", 6)[1]
 
 
 class OneAttempt:
@@ -229,15 +230,21 @@ def test_an_agents_answer_is_not_scored_if_it_came_from_an_unfinished_reply(answ
 
 
 def test_unfinished_replies_stay_in_the_denominator_and_are_warned_of():
-    answers = [answer("12"), answer("12", cut_off=True), answer("", cut_off=True, unclosed=True)]
-    rollouts = [played(uploaded(SUMS, scorer="number"), one) for one in [*answers, answer("", unclosed=True)]]
+    answers = [
+        local("smollm2", "12"),
+        local("smollm2", "So, 12", ends=False),
+        local("deepseek_r1_distill", "Or 12?", ends=False),
+        local("deepseek_r1_distill", "12"),
+    ]
+    rollouts = [played(uploaded(SUMS, scorer="number"), one) for one in answers]
     metrics = summarize(rollouts)
     assert (metrics["success_rate"], metrics["unfinished_reply_rate"], metrics["episode_errors"]) == (0.25, 0.75, 0)
 
-    words, figures = unfinished_warning(rollouts, "baseline", 64)
+    words, figures = unfinished_warning(rollouts, "baseline", 6)
     assert "starting model" in words
-    assert "2 of 4 were cut off (max_new_tokens is 64)" in figures
-    assert "1 of 4 ended with their reasoning still open" in figures
+    assert "2 of 4 replies were cut off by max_new_tokens (6)" in figures
+    assert "3 of 4 episodes count as failures" in figures
+    assert "1 of 4 replies ended with their reasoning still open" in figures
     assert "final test" in unfinished_warning(rollouts, "final", 64)[0]
     assert unfinished_warning(rollouts[:1], "step", 64) is None
     assert unfinished_warning([Rollout("mine", Task("1", {}), sample=0, seed="")], "step", 64) is None

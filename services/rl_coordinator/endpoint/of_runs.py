@@ -55,16 +55,15 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
         if run.files_left or (run.step and not run.checkpoint):
             raise Conflict(f"Run {run.run_id} has no checkpoint any more.")
         recipe, name = runs.settled_recipe(run), uuid4().hex
+        loading = recipe.model_dump(include={"tune", "lora_rank", "memory_budget_gb", "thinking"})
         model = Served(
             base_model=run.config["base_model"],
             revision=run.revision,
             weights=lineage.weights_of(run),
-            recipe=Recipe(**recipe.model_dump(include={"tune", "lora_rank", "memory_budget_gb"})),
+            recipe=Recipe(**loading, max_new_tokens=(run.setup or {}).get("max_new_tokens")),
         )
         seed = name if request.seed is None else f"{request.seed}/{question.choice}"
         question = question.dressed(recipe.system_prompt)
-        if question.thinking is None:
-            question = question.model_copy(update={"thinking": recipe.thinking})
         asked = ChatCall(id=name, model=model, question=question, temperature=request.temperature, seed=seed)
         for address in idle_workers():
             with suppress(Conflict, Unavailable):  # it has just taken a run, or stopped

@@ -80,6 +80,7 @@ class Showroom:
     def _compute(self, batch: Sequence[ChatCall]) -> list[Answer | Exception]:
         policy, first = self._load(batch[0].model), batch[0]
         usual = min(_LONGEST_REPLY, (policy.context_limit or 2**31) // 4)
+        usual = max(usual, first.model.recipe.max_new_tokens or 0)  # a model that reasons needs the room of its run
         longest = max(call.question.max_tokens or usual for call in batch)
         sampling = Sampling(first.temperature and max(first.temperature, 0.01), longest, policy.chat.stop_ids)
         turns, answers = {}, dict[str, Answer | Exception]()

@@ -10,12 +10,9 @@ from evomesh.training.rollout import Rollout
 _EACH = "success_rate", "mean_reward", "episodes", "episode_errors"
 _NEVER_RIGHT = "The model never succeeds. Try warm_start, worked_examples, a system_prompt or a stronger base_model."
 _UNFINISHED = {
-    "baseline": (
-        "The starting model left some replies unfinished in the test before training, as untrained models often do. "
-        "A scorer counts them as wrong, which may lower the starting score. "
-    ),
-    "step": "Some replies in training were unfinished, and a scorer gives those no reward. In the first such step, ",
-    "final": "Some replies in the final test were unfinished, and a scorer counts those as wrong. ",
+    "baseline": "In the test before training, some replies of the starting model were unfinished, which is common. ",
+    "step": "In training, some replies were unfinished. In the first such step, ",
+    "final": "In the final test, some replies were unfinished. ",
 }
 
 
@@ -60,17 +57,26 @@ def unfinished_warning(rollouts: Sequence[Rollout], kind: str, max_new_tokens: i
     if not cut_off and not unclosed:
         return None
 
+    # An agent or an outside server may have set a lower limit of its own.
+    at_our_limit = any(len(turn.sampled) >= max_new_tokens for rollout in rollouts for turn in rollout.turns)
     figures = []
     if cut_off:
-        figures.append(
-            f"{cut_off} of {replies} were cut off (max_new_tokens is {max_new_tokens}). "
-            "If right replies need more room, raise max_new_tokens."
-        )
+        limit = f"max_new_tokens ({max_new_tokens})" if at_our_limit else "a limit on tokens"
+        figures.append(f"{cut_off} of {replies} replies were cut off by {limit}.")
     if unclosed:
-        figures.append(
-            f"{unclosed} of {replies} ended with their reasoning still open. "
-            "Imitating answers (warm_start) teaches a model to close it."
-        )
+        figures.append(f"{unclosed} of {replies} replies ended with their reasoning still open.")
+
+    unanswered = sum(rollout.ending == "unfinished" for rollout in rollouts)
+    if unanswered:
+        figures.append(f"To a scorer that is no answer, so {unanswered} of {len(rollouts)} episodes count as failures.")
+    else:
+        figures.append("Their episodes were rewarded as usual.")
+
+    if cut_off:
+        setting = "max_new_tokens" if at_our_limit else "max_new_tokens, or the agent's or the server's own limit"
+        figures.append(f"If right replies need more room, raise {setting}.")
+    if unclosed:
+        figures.append("Imitating answers (warm_start) teaches a model to close its reasoning.")
     return _UNFINISHED[kind], " ".join(figures)
 
 
