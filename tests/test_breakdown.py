@@ -4,6 +4,7 @@ import pytest
 
 from evomesh.environments.base import Task
 from evomesh.environments.referee import Transcript
+from evomesh.environments.task_files.scorers import MATCH_CASE
 from evomesh.environments.task_files.stored import Row, TaskSet
 from evomesh.gate.breakdown import break_down
 from evomesh.gate.labels import MOST_LABELS, accepts
@@ -51,9 +52,43 @@ def test_the_scorer_says_which_label_a_reply_gives():
     assert (found.labels.no_label, found.trivial_success_rate) == (1, 0.5)
 
 
+def test_an_unfinished_reply_is_no_label_even_if_it_spells_one():
+    tasks, transcripts = played(PETS, [("cat", "dog")])
+    transcripts[0].ending = "unfinished"
+    report = break_down(tasks, transcripts).labels
+    assert (report.confused, report.no_label, report.unfinished) == (0, 1, 1)
+
+
+def test_a_choice_may_be_given_in_any_form_that_the_scorer_reads():
+    tasks, transcripts = played(["A", "B", "B"] * 4, [("A", "(B)"), ("A", "blue"), ("B", "green")], "choice")
+    for transcript in transcripts:
+        transcript.task.data["prompt"] = "Which?\nA. red\nB. blue"
+    report = break_down(tasks, transcripts).labels
+    assert [one.model_dump() for one in report.confusions] == [{"expected": "A", "predicted": "B", "count": 2}]
+    assert report.no_label == 1
+
+
+def test_labels_that_differ_by_case_stay_apart_if_the_scorer_tells_them_apart():
+    tasks, transcripts = played(["MB", "Mb"] * 4, [("MB", "Mb"), ("MB", "mb")])
+    for row in tasks.rows:
+        row.more[MATCH_CASE] = True
+    for transcript in transcripts:
+        transcript.task.data[MATCH_CASE] = True
+        transcript.success = False
+    report = break_down(tasks, transcripts).labels
+    assert [one.model_dump() for one in report.confusions] == [{"expected": "MB", "predicted": "Mb", "count": 1}]
+    assert report.no_label == 1
+
+
 def test_open_answers_have_a_trivial_guess_and_no_labels():
     found = break_down(*played(["7", *map(str, range(30))], [("7.0", "1"), ("8", "8")], "number"))
     assert (found.trivial_guess, found.trivial_success_rate, found.labels) == ("7", 0.5, None)
+
+
+def test_the_guess_for_worked_solutions_is_their_commonest_result():
+    solutions = [f"First {n}.\n#### {result}" for n, result in enumerate([3, 5, 5, 8])]
+    found = break_down(*played(solutions, [("So.\n#### 5", "1"), ("So.\n#### 3", "1")], "number"))
+    assert (found.trivial_guess, found.trivial_success_rate) == ("5", 0.5)
 
 
 @pytest.mark.parametrize("scorer", ["regex", "none", "a_plug_in"])

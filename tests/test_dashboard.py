@@ -40,22 +40,16 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": novice})
         await shows(page.locator("main"), "completed", "6 of 6", "passed", "file://")  # without a reload
         status = await mesh.status("one")
-        before, after = (f"{int(100 * status[key] + 0.5)}%" for key in ("baseline_success_rate", "task_success_rate"))
+        rates = status["baseline_success_rate"], status["task_success_rate"]
+        before, after = (f"{int(1000 * rate + 0.5) / 10:g}%" for rate in rates)
         curve = region(page, "Held-out success").get_by_role("img")
-        await expect(curve).to_have_accessible_name(f"Held-out success from {before} to {after}")
-        await expect(page.locator("line-chart canvas")).to_have_count(4)
+        await expect(curve).to_have_accessible_name(re.compile(f"Validation from .*; Test from {before} to {after}"))
+        for title in ("Reward", "KL", "Entropy"):
+            await expect(region(page, title).locator("canvas")).to_be_visible()
         await page.get_by_text("The curves as a table").click()
-        column = page.locator("details td[data-title='Held-out success']")
-        assert ["%" in cell for cell in await column.all_inner_texts()] == [
-            True,
-            False,
-            True,
-            False,
-            True,
-            False,
-            False,
-            True,
-        ]
+        for title, rows in (("Validation", [2, 4, 6]), ("Test", [0, 7])):
+            cells = await page.locator(f"details td[data-title='{title}']").all_inner_texts()
+            assert [row for row, cell in enumerate(cells) if "%" in cell] == rows
         assert await fits_a_phone(page)
 
         await page.get_by_role("slider").fill("1")
@@ -219,7 +213,9 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
         await shows(region(page, "Your own tasks"), "stored as my-sums", "few test tasks")
         await expect(page.get_by_label("environment", exact=True)).to_have_value("my-sums")
         await page.get_by_role("button", name="Start the run").click()
-        await shows(page.locator("main"), "my-sums · grpo", "0 of 7")
+        await shows(page.locator("main"), "my-sums", "waiting for a worker")
+        (newest, *_) = await mesh.jobs()
+        assert (newest["config"]["steps"], newest["config"]["algorithm"]) == (7, None)
 
 
 async def test_it_asks_for_the_token_follows_the_scheme_and_says_what_is_down(mesh):

@@ -2,6 +2,7 @@ from random import Random
 
 import pytest
 
+from evomesh.gate.figures import percent
 from evomesh.gate.sign_test import LEVEL, fewest_tasks, judge
 
 
@@ -25,6 +26,20 @@ def test_the_gate_needs_enough_tasks_and_leaves_faults_out():
     assert judge(before, after).passed
     assert not judge(before | {0: None}, after).passed
     assert judge(*outcomes(10_000, 0)).passed
+
+
+def test_a_p_value_is_never_zero():
+    gate = judge(*outcomes(4500, 20))
+    assert gate.p_value > 0
+    assert gate.reason.endswith("(sign test, p < 1e-12).")
+
+
+@pytest.mark.parametrize(
+    ("right", "tasks", "shown"),
+    [(2783, 3079, "90.4%"), (4980, 5000, "99.6%"), (4999, 5000, "99.98%"), (1, 5000, "0.02%"), (13, 64, "20%")],
+)
+def test_a_score_has_the_decimals_that_it_needs(right, tasks, shown):
+    assert percent(right / tasks, tasks) == shown
 
 
 def share_passing(tasks, low, high, gain, trials=3000):

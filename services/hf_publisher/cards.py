@@ -1,8 +1,7 @@
 """The README of each repository: what it is, how it was made, and how to load it."""
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,15 @@ import yaml
 
 from evomesh.environments.base import Split
 from evomesh.events.payloads import Gate
+from evomesh.gate.figures import percent
 from evomesh.gate.intervals import wilson
+from evomesh.protocol.breakdown import Breakdown
 from evomesh.protocol.runs import RunRecord, Setup
-from evomesh.recipe import RL
+from evomesh.recipe import ASKS_FOR_RL, RL
 from evomesh.trajectories.plain_tools import without_tools
 from evomesh.trajectories.record import Trajectory
+from hf_publisher.card_errors import label_sections, wrong_answers_section
+from hf_publisher.markdown import code_block, literal, prose, table
 
 PICTURE, PROMPT = "results.svg", "prompt.json"
 
@@ -27,7 +30,7 @@ tokenizer = AutoTokenizer.from_pretrained(repository)
 model = {loader}.from_pretrained(repository, dtype="float32")
 
 messages = {messages}
-options = dict({tools}add_generation_prompt=True, enable_thinking=False, return_tensors="pt")
+options = dict({tools}add_generation_prompt=True, enable_thinking={thinking}, return_tensors="pt")
 inputs = tokenizer.apply_chat_template(messages, **options)
 output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
@@ -35,6 +38,7 @@ _CHAMPION = (
     "This repository holds the agent's champion, and moves with each promotion and rollback. The starting model below "
     "is the champion before this one, or the base model."
 )
+_APO_SETTINGS = ("apo_resource", "critic_model", "beam_width", "branches", "validation_batch")
 _SPLITS = {
     "train": "for training.",
     "validation": "on held-out tasks. Don't train on these.",
@@ -49,7 +53,12 @@ class Trained:
     run: RunRecord
     setup: Setup
     gate: Gate
+    tested: Sequence[Trajectory]  # the final test's episodes, not redacted
     champion: bool = False  # then the gate compared it with the champion before it
+
+    @property
+    def single_turn(self) -> bool:
+        return all(len(one.reply_indices()) <= 1 and not one.tools and not one.branches for one in self.tested)
 
 
 def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bool, example: Trajectory) -> str:
@@ -57,15 +66,12 @@ def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: boo
     adapter = recipe.tune == "lora" and not recipe.merge
     library, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
     what = "A LoRA adapter for" if adapter else "A LoRA adapter merged into" if recipe.merge else "A fully tuned"
-    teacher = f"the run `{recipe.trajectories_from}`" if recipe.trajectories_from else "the tasks' solutions"
-    method = f"by imitating {teacher}" if recipe.algorithm == "sft" else "with multi-turn RL"
-    method += f", after a warm start on {teacher}," if recipe.warm_start else ""
     prompt, tools = example.messages[: example.prompt_length], example.tools
     if tools and setup.plain_tools:
         prompt, tools = without_tools(prompt, tools), []
     parent = f" It started from the weights of the run `{recipe.from_run}`." if recipe.from_run else ""
 
-    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(run)}
+    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(trained)}
     if setup.revision:  # a local model's alias means nothing to anyone else
         metadata["base_model"] = run.base_model
     if has_dataset:
@@ -76,48 +82,60 @@ def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: boo
         repository=f'"{repository}"' if on_hub else '"."  # this folder',
         messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
         tools=f"tools={tools!r}, " if tools else "",
+        thinking=recipe.thinking,
         max_new_tokens=setup.max_new_tokens,
     )
+    if trained.single_turn:
+        about_usage = "This answers a held-out task, under the prompt that the model was trained with."
+    else:
+        about_usage = (
+            "This plays the first turn of a held-out task, under the prompt that the model was trained with. "
+            "For the next turn, add its reply and the environment's answer."
+        )
     local = f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
     return _card(
         metadata | setup.licence | {"model-index": _index(trained, repository, has_dataset)},
-        f"# An agent for {_environments(run)}",
-        f"{what} `{run.base_model}`, trained by evomesh {method} in the run `{run.run_id}`.{parent}",
+        f"# {'A model' if trained.single_turn else 'An agent'} for {_environments(run)}",
+        f"{what} `{run.base_model}`, trained by evomesh {_method(trained)} in the run `{run.run_id}`.{parent}",
         *([_CHAMPION] if trained.champion else []),
         *_results(trained),
         "## Use",
-        "This plays the first turn of a held-out task, under the prompt that the model was trained with. For the next "
-        "turn, add its reply and the environment's answer.",
+        about_usage,
         *([local] if adapter and not setup.revision else []),
-        _code("python", usage),
+        code_block("python", usage),
+        *_wrong_answers(trained, repository, on_hub, has_dataset),
         *_training(trained),
     )
 
 
-def prompt_card(trained: Trained, repository: str, has_dataset: bool, *, has_weights: bool) -> str:
+def prompt_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bool, *, has_weights: bool) -> str:
     run, recipe = trained.run, trained.run.recipe
     weights = f" with the weights in this repository, which are those of the run `{recipe.from_run}`" * has_weights
     texts = {"system_prompt": recipe.system_prompt, **(recipe.resources or {})}
     return _card(
-        {"tags": _tags(run), "model-index": _index(trained, repository, has_dataset)},
+        {"tags": _tags(trained), "model-index": _index(trained, repository, has_dataset)},
         f"# A prompt for {_environments(run)}",
         f"evomesh found it by beam search in the run `{run.run_id}`, with `{recipe.critic_model or run.base_model}` as "
         f"the critic. It is for `{run.base_model}`{weights}. No weights were changed: below, the starting and the "
         f"trained model differ only in their prompt. `{PROMPT}` has it, as the settings of a request.",
         *([_CHAMPION] if trained.champion else []),
-        *(f"## `{name}`\n\n{_code('text', text)}" for name, text in texts.items() if isinstance(text, str)),
+        *(f"## `{name}`\n\n{code_block('text', text)}" for name, text in texts.items() if isinstance(text, str)),
         *_results(trained),
+        *_wrong_answers(trained, repository, on_hub, has_dataset),
         *_training(trained),
     )
 
 
-def dataset_card(repository: str, sizes: Mapping[Split, int], source: Trained | dict[str, Any]) -> str:
+def dataset_card(repository: str, on_hub: bool, sizes: Mapping[Split, int], source: Trained | dict[str, Any]) -> str:
     """The source is a run of this mesh, or what another trainer has said of its own."""
     files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in sizes]
     tags, more = ["evomesh"], list[str]()
     opening = "Episodes of agents, collected by evomesh. A session of events has no messages: see its `metadata`."
     if isinstance(source, Trained):
-        tags, more = _tags(source.run), [*_results(source), *_training(source)]
+        tags = _tags(source)
+        folder = f"../{repository.partition('/')[2]}"  # load_dataset refuses "."
+        wrong = wrong_answers_section(source.run.run_id, source.tested, repository if on_hub else folder)
+        more = [*_results(source), *wrong, *_training(source)]
         opening = (
             f"Every episode that `{source.run.base_model}` played in {_environments(source.run)} in the evomesh run "
             f"`{source.run.run_id}`, failures included. The model wrote the replies, and the environment gave the "
@@ -145,8 +163,37 @@ def _environments(run: RunRecord) -> str:
     return ", ".join(f"`{name}`" for name in dict.fromkeys([run.environment, *(run.recipe.mix or ())]))
 
 
-def _tags(run: RunRecord) -> list[str]:
-    return ["evomesh", *(["reinforcement-learning"] if run.recipe.algorithm in RL else []), run.recipe.algorithm]
+def _method(trained: Trained) -> str:
+    recipe = trained.run.recipe
+    teacher = f"the run `{recipe.trajectories_from}`" if recipe.trajectories_from else "the tasks' solutions"
+    if not _had_rl(trained):
+        return f"by imitating {teacher}"
+    method = "with RL" if trained.single_turn else "with multi-turn RL"
+    return f"{method}, after a warm start on {teacher}," if recipe.warm_start else method
+
+
+def _steps_taken(run: RunRecord) -> int:
+    return int((run.result or {}).get("epoch") or 0)
+
+
+def _had_rl(trained: Trained) -> bool:
+    """Not if the published checkpoint is from the warm start."""
+    recipe = trained.run.recipe
+    best_step = trained.setup.best_step
+    step = _steps_taken(trained.run) if best_step is None else best_step
+    return recipe.algorithm in RL and not (recipe.warm_start and step <= recipe.warm_start)
+
+
+def _wrong_answers(trained: Trained, repository: str, on_hub: bool, has_dataset: bool) -> list[str]:
+    dataset = repository if on_hub else f"../../../datasets/{repository}"  # from the model's folder
+    return wrong_answers_section(trained.run.run_id, trained.tested, dataset if has_dataset else None)
+
+
+def _tags(trained: Trained) -> list[str]:
+    algorithm = trained.run.recipe.algorithm
+    if _had_rl(trained):
+        return ["evomesh", "reinforcement-learning", algorithm]
+    return ["evomesh", "sft" if algorithm in RL else algorithm]
 
 
 def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[str, Any]]:
@@ -161,34 +208,90 @@ def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[st
 
 def _results(trained: Trained) -> list[str]:
     gate = trained.gate
+    breakdown = trained.run.breakdown
     rows = [_score_row("Starting", gate.baseline, gate.tasks), _score_row("Trained", gate.trained, gate.tasks)]
+    if breakdown:
+        rows.insert(0, _score_row(_trivial_guess(breakdown, gate), breakdown.trivial_success_rate, breakdown.tasks))
     fitness = (trained.run.result or {}).get("fitness_metrics", {})
     for name in (metric.partition("/")[2] for metric in fitness if metric.startswith("task_success_rate/")):  # of a mix
         tasks = fitness[f"eval_tasks/{name}"]
         for model, metric in (("Starting", "baseline_success_rate"), ("Trained", "task_success_rate")):
             rate = fitness[f"{metric}/{name}"]
-            rows.append(_score_row(f"{model}, on the {tasks:.0f} of `{name}`", rate, tasks))
-    head = f"| Model | Success on {gate.tasks} held-out tasks | 95% interval |\n|---|---|---|"
+            rows.append(_score_row(f"{model}, on the {tasks:,.0f} of `{name}`", rate, tasks))
+
     verdict = "**The model passed the gate.**" if gate.passed else "**The model did not pass the gate.**"
     if gate.overridden:
         verdict += " **The operator overrode the gate, and published it all the same.**"
+    turns = "" if trained.single_turn else f", for at most {trained.run.recipe.horizon} turns"
     return [
         "## Results",
-        f"{verdict} {gate.reason} Both played greedily, for at most {trained.run.recipe.horizon} turns.",
-        "\n".join([head, *rows]),
+        f"{verdict} {gate.reason} Both were evaluated with greedy decoding{turns}.",
+        table(["Model", f"Success on {gate.tasks:,} held-out tasks", "95% interval"], rows),
+        *_checkpoint(trained),
         f"![Success by step, and on held-out tasks before and after]({PICTURE})",
+        *(label_sections(breakdown.labels) if breakdown and breakdown.labels else []),
     ]
 
 
-def _score_row(name: str, rate: float, tasks: float) -> str:
-    return "| {} | {:.1%} | {:.1%} to {:.1%} |".format(name, rate, *wilson(rate, max(tasks, 1)))
+def _trivial_guess(breakdown: Breakdown, gate: Gate) -> str:
+    words = "Always the commonest training answer"
+    if not breakdown.trivial_guess.endswith("…"):  # half a secret would not have been recognised
+        words += f", {literal(breakdown.trivial_guess)}"
+    if breakdown.tasks != gate.tasks:  # the gate also leaves out tasks on which the starting model met a fault
+        words += f" (on {breakdown.tasks:,} tasks)"
+    return words
+
+
+def _score_row(name: str, rate: float, tasks: float) -> list[str]:
+    low, high = wilson(rate, max(tasks, 1))
+    return [name, percent(rate), f"{percent(low)} to {percent(high)}"]
+
+
+def _checkpoint(trained: Trained) -> list[str]:
+    taken = _steps_taken(trained.run)
+    planned = trained.run.recipe.total_steps
+    sentences = []
+    if taken < planned:
+        sentences.append(f"Training stopped early, after {taken} of {planned} steps.")
+    best_step = trained.setup.best_step
+    if best_step is not None:
+        which = f"of step {best_step} of {taken}" if best_step else "that this run resumed from"
+        sentences.append(f"The trained model is the checkpoint {which}, which was the best on validation tasks.")
+    return [" ".join(sentences)] if sentences else []
 
 
 def _training(trained: Trained) -> list[str]:
+    run = trained.run
     setup = trained.setup
-    facts = {"max_new_tokens": setup.max_new_tokens, "base_revision": setup.revision, "versions": setup.versions}
-    done = {"steps_taken": (trained.run.result or {}).get("epoch")}
-    return [*_lineage(trained.run), "## Training", _json(trained.run.recipe.model_dump() | done | facts)]
+    settings = {name: value for name, value in run.recipe.model_dump().items() if _applies(name, trained)}
+    facts = {
+        "steps_taken": _steps_taken(run),
+        "best_step": setup.best_step,
+        "max_new_tokens": setup.max_new_tokens,
+        "base_revision": setup.revision,
+        "versions": setup.versions,
+    }
+    return [*_lineage(run), "## Training", *_plan(run), _json(settings | facts)]
+
+
+def _applies(setting: str, trained: Trained) -> bool:
+    recipe = trained.run.recipe
+    if setting == "horizon":
+        return not trained.single_turn
+    if setting == "group_size" and recipe.trajectories_from:  # it sizes the batch of episodes to imitate
+        return True
+    if setting in ASKS_FOR_RL:
+        return recipe.algorithm in RL
+    if setting in _APO_SETTINGS:
+        return recipe.algorithm == "apo"
+    return True
+
+
+def _plan(run: RunRecord) -> list[str]:
+    if run.plan is None:
+        return []
+    choices = run.plan.lines[:-1]  # the last line estimates the time, on the trainer's machine
+    return ["\n".join(f"- {prose(line.topic)}: {prose(line.choice)}" for line in choices)]
 
 
 def _lineage(run: RunRecord) -> list[str]:
@@ -212,12 +315,7 @@ def _lineage(run: RunRecord) -> list[str]:
 
 
 def _json(value: Any) -> str:
-    return _code("json", json.dumps(value, indent=2))
-
-
-def _code(language: str, text: str) -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{text}\n{fence}"
+    return code_block("json", json.dumps(value, indent=2))
 
 
 def _card(metadata: dict[str, Any], *paragraphs: str) -> str:

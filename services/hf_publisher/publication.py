@@ -21,6 +21,7 @@ from evomesh.trajectories.forms import encode, rows_in
 from evomesh.trajectories.record import Trajectory
 from evomesh.trajectories.shards import unpack
 from hf_publisher import picture
+from hf_publisher.card_errors import redact
 from hf_publisher.cards import PICTURE, PROMPT, Trained, dataset_card, model_card, prompt_card, vacant_card
 from hf_publisher.destination import (
     Destination,
@@ -39,6 +40,7 @@ _PROMPTS = {"system_prompt", "resources"}
 class Press:
     def __init__(self, artifacts: Artifacts, destination: Destination, redactor: Redactor) -> None:
         self._artifacts, self._destination, self._redactor = artifacts, destination, redactor
+        self._on_hub = destination.kind == "hub"
 
     def run(self, run: RunRecord, *, override_gate: bool) -> dict[str, Any]:
         """A run of this mesh. Returns fields of `model.published`, and the picture's URL."""
@@ -86,7 +88,13 @@ class Press:
     def _trained(self, run: RunRecord, gate: Gate) -> Trained:
         assert run.setup
         recipe = run.recipe.model_copy(update=self._redactor.clean(run.recipe.model_dump(include=_PROMPTS)))
-        return Trained(run.model_copy(update={"recipe": recipe}), run.setup, gate)
+        tested = list(self._read(batch.key for batch in self._batches(run) if batch.kind == "final"))
+        cleaned = run.model_copy(update={"recipe": recipe})
+        if run.breakdown:
+            cleaned.breakdown = redact(run.breakdown, tested, self._redactor)
+        if run.plan:
+            cleaned.plan = run.plan.model_validate(self._redactor.clean(run.plan.model_dump()))
+        return Trained(cleaned, run.setup, gate, tested)
 
     def _batches(self, run: RunRecord) -> list[Batch]:
         assert run.result
@@ -94,20 +102,19 @@ class Press:
 
     def _picture(self, trained: Trained) -> tuple[str, list[bytes]]:
         steps = [batch for batch in self._batches(trained.run) if batch.kind == "step"]
-        return PICTURE, [picture.draw(steps, trained.gate, trained.run.ancestry).encode()]
+        return PICTURE, [picture.draw(steps, trained.gate, trained.run).encode()]
 
     def _model(self, trained: Trained, repository: str, has_dataset: bool) -> Files:
         assert trained.run.result
-        tested = self._read(batch.key for batch in self._batches(trained.run) if batch.kind == "final")
         # An episode that met a fault may have no prompt.
-        example = self._redactor.trajectory(max(tested, key=lambda one: (bool(one.success), not one.error)))
+        example = self._redactor.trajectory(max(trained.tested, key=lambda one: (bool(one.success), not one.error)))
         key, recipe = trained.run.result.get("model_key"), trained.run.recipe
         files = [self._picture(trained)]
         if recipe.algorithm == "apo":
             files.append((PROMPT, [recipe.model_dump_json(include=_PROMPTS, indent=2).encode()]))
-            card = prompt_card(trained, repository, has_dataset, has_weights=bool(key))
+            card = prompt_card(trained, repository, self._on_hub, has_dataset, has_weights=bool(key))
         else:
-            card = model_card(trained, repository, self._destination.kind == "hub", has_dataset, example)
+            card = model_card(trained, repository, self._on_hub, has_dataset, example)
         return chain(self._weights(key) if key else (), files, [_readme(card)])
 
     def _dataset(
@@ -124,7 +131,7 @@ class Press:
                 sizes[split] += _count(group)
                 rows = rows_in("rows", map(clean, self._read(part.key for part in group)))
                 yield f"data/{split}-{number:05}.parquet", encode(rows, "rows", "parquet")
-        yield _readme(dataset_card(repository, sizes, source))
+        yield _readme(dataset_card(repository, self._on_hub, sizes, source))
 
     def _weights(self, key: str) -> Files:
         if not (names := self._artifacts.names(key)):

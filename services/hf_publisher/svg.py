@@ -30,6 +30,10 @@ class Panel:
     def line(self, points: Points, colour: str, width: float = 1.8) -> str:
         return f'<polyline points="{self._path(points)}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
+    def dot(self, x: float, y: float, colour: str) -> str:
+        across, down = self._pixel(x, y)
+        return f'<circle cx="{across:.1f}" cy="{down:.1f}" r="2.5" fill="{colour}"/>'
+
     def area(self, points: Points, colour: str, opacity: float) -> str:
         return f'<polygon points="{self._path(points)}" fill="{colour}" fill-opacity="{opacity}"/>'
 

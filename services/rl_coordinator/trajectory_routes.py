@@ -23,6 +23,7 @@ from rl_coordinator.tables import trajectories
 from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
 from rl_coordinator.trajectories.exports import Export, export
 from rl_coordinator.trajectories.sessions import session_uuid
+from rl_coordinator.trajectories.wrong import WrongQuery, find_wrong
 
 if TYPE_CHECKING:
     from rl_coordinator.service import Coordinator
@@ -80,6 +81,11 @@ def router(coordinator: "Coordinator") -> APIRouter:
         """Takes `form` (rows, sft, dpo), `format` (jsonl, parquet), `run_id` and `split` too."""
         wanted = validate(Export, {**request.query_params, "min_reward": min_reward, "max_reward": max_reward})
         return StreamingResponse(export(catalogue, wanted), media_type=_MEDIA_TYPES[wanted.format])
+
+    @routes.get("/trajectories/wrong")
+    def wrong(query: Annotated[WrongQuery, Query()]) -> Response:
+        """The wrong answers in a run's final test, in the order of its tasks."""
+        return Response(to_json(find_wrong(catalogue, query)), media_type="application/json")
 
     @routes.get("/trajectories/{trajectory_id}")
     def one(trajectory_id: str) -> Any:

@@ -30,7 +30,16 @@ from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
 _Page = Annotated[Page, Query()]
 
 _QUEUE_SHOWN, _MOST_POINTS = 12, 500
-_CURVES = "mean_reward", "success_rate", "validation_success_rate", "kl", "entropy", "loss"
+_CURVES = (
+    "mean_reward",
+    "success_rate",
+    "validation_success_rate",
+    "unfinished_reply_rate",
+    "kl",
+    "entropy",
+    "loss",
+    "validation_loss",
+)
 
 
 def router(coordinator: Service, catalogue: Catalogue, placement: Placement, runners: Callable[[], int]) -> APIRouter:
@@ -111,11 +120,12 @@ def _work(devices: dict[str, str], sql: Connection) -> dict[str, Any]:
 
 
 def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
-    """Of a long run, only every nth step, and every nth of those that have a validation."""
+    """Of a long run, only every nth step, every nth of those that have a validation, and the best."""
     run, one = runs.get(sql, run_id), batches.c
     every = run.config.get("validate_every") or 1
     strides = (unit * max(ceil(run.step / unit / _MOST_POINTS), 1) for unit in (1, every))
-    wanted = or_(one.step == run.step, *(one.step % stride == 0 for stride in strides))
+    best_step = views.row(run)["best_step"] or 0
+    wanted = or_(one.step.in_([run.step, best_step]), *(one.step % stride == 0 for stride in strides))
     shown = select(batches).where(one.run == run.number, wanted)
     return {
         "episodes": int(sql.scalar(select(func.sum(one.episodes)).where(one.run == run.number)) or 0),

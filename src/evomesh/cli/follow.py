@@ -10,34 +10,56 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from evomesh.cli.client import Client
 from evomesh.cli.output import percent, print_table, printable, say
+from evomesh.cli.plans import print_plan
+from evomesh.cli.wrong_answers import print_labels
 from evomesh.errors import Unavailable
+from evomesh.protocol.breakdown import Breakdown
 from evomesh.protocol.runs import FINAL_STATES
+from evomesh.settings import command_name
 
 Status = dict[str, Any]
+
+_TRAINING_PHASES = ("training", "warming up on solutions")
 
 
 def follow(client: Client, run_id: str, meanwhile: Callable[[], None] = lambda: None) -> Status:
     """Returns the run's status once nothing more will happen to it. A restart of the mesh only delays that."""
     status: Status = client.status(run_id)
-    console, shown, trouble = Console(stderr=True), "", ""
+    console = Console(stderr=True)
+    shown = ""
+    trouble = ""
+    plan_printed = False
     text = TextColumn("{task.description}", markup=False)
     columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=status["total_epochs"])
-        while not _settled(status):
+        while True:
+            if status["plan"] and not plan_printed:
+                print_plan(status["plan"])
+                plan_printed = True
+            if _settled(status):
+                return status
+
             activity = printable(trouble or _activity(status))
-            bar.update(task, completed=status["current_epoch"], description=activity)
+            bar.update(task, completed=status["current_epoch"], total=status["total_epochs"], description=activity)
             bar.tasks[0].finished_time = None  # the last step is not the end: keep the clock running
-            line = f"{status['current_epoch']}/{status['total_epochs']} {activity}"
+            line = f"{steps_done(status)} {activity}"
             if not console.is_terminal and line != shown:
-                say(shown := line)
+                say(line)
+                shown = line
             time.sleep(0.25)
             meanwhile()
             try:
-                status, trouble = client.status(run_id), ""
+                status = client.status(run_id)
+                trouble = ""
             except Unavailable:
                 trouble = "waiting for the coordinator"
-    return status
+
+
+def steps_done(status: Status) -> str:
+    """The total is unknown until the run has its plan."""
+    total = status["total_epochs"]
+    return f"{status['current_epoch']}/{'?' if total is None else total}"
 
 
 def succeeded(status: Status) -> bool:
@@ -51,7 +73,8 @@ def print_summary(status: Status) -> None:
     if status["started_at"] and status["completed_at"]:
         took = datetime.fromisoformat(status["completed_at"]) - datetime.fromisoformat(status["started_at"])
         state += f" after {took.total_seconds():.0f} s"
-    steps = f"{status['current_epoch']} of {status['total_epochs']}, {config['algorithm']}"
+    fitness = (status["result"] or {}).get("fitness_metrics") or {}
+    breakdown = Breakdown.model_validate(status["breakdown"]) if status["breakdown"] else None
     rows = [
         ("Run", status["run_id"]),
         ("Status", state),
@@ -61,16 +84,21 @@ def print_summary(status: Status) -> None:
         ("Device", status["device"]),
         ("Files", {"none": "deleted", "model": "deleted, but for the model"}.get(status["files_left"])),
         ("Weights from", config["from_run"]),
-        ("Steps", status["total_epochs"] and steps),
+        ("Steps", _steps(status)),
+        ("Checkpoint", _best_checkpoint(status)),
         ("Success", _success(status)),
-        *_each_success((status["result"] or {}).get("fitness_metrics") or {}),
-        ("Mean reward", _rewards((status["result"] or {}).get("fitness_metrics"))),
+        *_each_success(fitness),
+        ("Trivial guess", _trivial_guess(breakdown)),
+        ("Wrong answers", _wrong_answers(status, fitness)),
+        ("Mean reward", _rewards(fitness)),
         *(("Best prompt", prompt) for prompt in _prompts(status["best_prompt"] or {})),
         ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
         *(publication_rows(published) if published else ()),
         *(("Warning", warning) for warning in status["warnings"]),
     ]
     print_table(row for row in rows if row[1])
+    if breakdown and breakdown.labels:
+        print_labels(breakdown.labels)
 
 
 def publication_rows(published: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -83,18 +111,51 @@ def publication_rows(published: dict[str, Any]) -> list[tuple[str, Any]]:
     ]
 
 
+def _steps(status: Status) -> str | None:
+    done = status["current_epoch"]
+    total = status["total_epochs"]
+    if not total:
+        return None
+    early = ", stopped early" if status["status"] == "completed" and done < total else ""
+    return f"{done} of {total}, {status['config']['algorithm']}{early}"
+
+
+def _best_checkpoint(status: Status) -> str | None:
+    if status["best_step"] is None:
+        return None
+    name = f"step {status['best_step']}" if status["best_step"] else "the one that the run resumed from"
+    if status["status"] == "completed":
+        return f"{name}, which was the best on validation and is tested"
+    return f"{name}, the best on validation so far"
+
+
+def _trivial_guess(breakdown: Breakdown | None) -> str | None:
+    if breakdown is None:
+        return None
+    score = percent(breakdown.trivial_success_rate, breakdown.tasks)
+    return f"{score}, by always giving the commonest training answer, {breakdown.trivial_guess!r}"
+
+
+def _wrong_answers(status: Status, fitness: dict[str, float]) -> str | None:
+    if not fitness or fitness["task_success_rate"] == 1 or status["files_left"] != "all":
+        return None
+    wrong = round(fitness["eval_tasks"] * (1 - fitness["task_success_rate"]))
+    return f"{wrong:,}; see `{command_name()} show {status['run_id']} --wrong`"
+
+
 def _success(status: Status) -> str | None:
     before, fitness = status["baseline_success_rate"], (status["result"] or {}).get("fitness_metrics")
     if not fitness:
         return None if before is None else f"{percent(before)} before"
-    after, low, high = (percent(fitness[f"task_success_rate{end}"]) for end in ("", "_low", "_high"))
-    scores = after if before is None else f"{percent(before)} before, {after} after"
+    tasks = fitness["eval_tasks"]
+    after, low, high = (percent(fitness[f"task_success_rate{end}"], tasks) for end in ("", "_low", "_high"))
+    scores = after if before is None else f"{percent(before, tasks)} before, {after} after"
     kind = "training" if status["config"]["eval_split"] == "train" else "held-out"
     failed = f"; {fitness['eval_errors']:.0f} more met a fault" if fitness["eval_errors"] else ""
-    return f"{scores} (95% interval {low} to {high}), on {fitness['eval_tasks']:.0f} {kind} tasks{failed}"
+    return f"{scores} (95% interval {low} to {high}), on {tasks:,.0f} {kind} tasks{failed}"
 
 
-def _rewards(fitness: dict[str, float] | None) -> str | None:
+def _rewards(fitness: dict[str, float]) -> str | None:
     """Only where they say more than the success rate."""
     if not fitness or fitness["avg_reward"] == fitness["task_success_rate"]:
         return None
@@ -109,9 +170,11 @@ def _prompts(found: dict[str, Any]) -> list[str]:
 
 def _each_success(fitness: dict[str, float]) -> Iterator[tuple[str, str]]:
     for name in (metric.partition("/")[2] for metric in fitness if metric.startswith("task_success_rate/")):
-        before, after = fitness.get(f"baseline_success_rate/{name}"), percent(fitness[f"task_success_rate/{name}"])
-        scores = after if before is None else f"{percent(before)} before, {after} after"
-        yield f"  in {name}", f"{scores}, on {fitness[f'eval_tasks/{name}']:.0f}"
+        tasks = fitness[f"eval_tasks/{name}"]
+        before = fitness.get(f"baseline_success_rate/{name}")
+        after = percent(fitness[f"task_success_rate/{name}"], tasks)
+        scores = after if before is None else f"{percent(before, tasks)} before, {after} after"
+        yield f"  in {name}", f"{scores}, on {tasks:,.0f}"
 
 
 def _settled(status: Status) -> bool:
@@ -127,6 +190,15 @@ def _activity(status: Status) -> str:
         return (
             publication["reason"] or "publishing" if publication["status"] == "pending" else "waiting for the publisher"
         )
-    if status["phase"] == "training" and "success_rate" in status["metrics"]:
-        return f"training, {percent(status['metrics']['success_rate'])} success in the last step"
-    return str(status["phase"])
+    metrics = status["metrics"]
+    parts = [str(status["phase"])]
+    if status["phase"] in _TRAINING_PHASES:
+        if "success_rate" in metrics:
+            parts.append(f"{percent(metrics['success_rate'], metrics.get('episodes'))} success in the last step")
+        elif "loss" in metrics:
+            if "epoch" in metrics:
+                parts.append(f"epoch {metrics['epoch']:.3g}")
+            parts.append(f"loss {metrics['loss']:.3g}")
+        if "validation_success_rate" in metrics:
+            parts.append(f"{percent(metrics['validation_success_rate'])} on validation")
+    return ", ".join(parts)

@@ -4,6 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+from evomesh.gate import figures
+
 
 def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
@@ -33,8 +35,8 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+def percent(share: float | None, tasks: float | None = None) -> str:
+    return "-" if share is None else figures.percent(share, tasks)
 
 
 def moment(time: str) -> str:

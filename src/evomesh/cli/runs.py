@@ -5,10 +5,10 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import get_args
 
-from evomesh.cli import populations
+from evomesh.cli import populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
-from evomesh.cli.follow import Status, follow, print_summary, succeeded
+from evomesh.cli.follow import Status, follow, print_summary, steps_done, succeeded
 from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
 from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, Request, add_request
 from evomesh.errors import Invalid, NotFound, Unavailable
@@ -34,6 +34,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "show", show)
     parser.add_argument("run", help="the id of a run or a population")
     parser.add_argument("--follow", action="store_true", help="wait for its end, with a progress bar")
+    wrong_answers.add_flags(parser)
 
     add_command(commands, "cancel", cancel).add_argument("run", help="the id of a run or a population")
 
@@ -82,13 +83,25 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
 
 
 def show(arguments: Namespace, settings: Settings) -> int:
-    """show a run or a population: its state, scores and publication"""
+    """show a run or a population: its state, plan, scores, publication, or wrong answers"""
     client = Client(settings)
+    if wrong_answers.are_asked_for(arguments):
+        if arguments.follow:
+            _follow(client, arguments.run)
+        wrong_answers.print_wrong_answers(client, arguments)
+        return 0
     if _is_population(client, arguments.run):
         return populations.show(client, arguments.run, wait=arguments.follow, as_json=arguments.json)
     if arguments.follow:
         return _sum_up(arguments, _follow(client, arguments.run))
-    (print_json if arguments.json else print_summary)(client.status(arguments.run))
+    status = client.status(arguments.run)
+    if arguments.json:
+        print_json(status)
+        return 0
+    print_summary(status)
+    if status["plan"]:
+        print("\nThe plan")
+        print_table(("", line["topic"], f"{line['choice']}. {line['reason']}") for line in status["plan"]["lines"])
     return 0
 
 
@@ -132,7 +145,7 @@ def _cells(run: Status) -> list[object]:
         run["run_id"],
         run["status"],
         run["environment"],
-        f"{run['current_epoch']}/{run['total_epochs']}",
+        steps_done(run),
         percent(run["baseline_success_rate"]),
         percent(run["task_success_rate"]),
         moment(run["created_at"]),

@@ -7,7 +7,8 @@ from typing import Any
 
 from evomesh.environments.referee import Transcript
 from evomesh.environments.task_files.cells import as_answer
-from evomesh.environments.task_files.scorers import SCORERS, as_reply
+from evomesh.environments.task_files.scorers import MATCH_CASE, SCORERS, as_reply
+from evomesh.environments.task_files.scorers.marks import marked_result
 from evomesh.environments.task_files.stored import Row, TaskSet
 from evomesh.gate.labels import LONGEST_LABEL, Labels, accepts
 from evomesh.protocol.breakdown import Breakdown, Confusion, LabelReport, LabelScore, ReplyCount
@@ -28,16 +29,15 @@ def break_down(tasks: TaskSet, transcripts: Sequence[Transcript]) -> Breakdown |
     if any(task["answer"] is None for task in tested):
         return None
 
-    training = tasks.pool().draw("train", len(tasks.rows), Random(0))
-    training_answers = [_answer(tasks.rows[number]) for number in sorted(training)]
-    guess = Counter(map(as_reply, training_answers)).most_common(1)[0][0]
+    guess = _commonest_training_answer(tasks)
     guessed = sum(accepts(tasks.scorer, guess, task) for task in tested)
-    labels = Labels.find([_answer(row) for row in tasks.rows], tasks.scorer)
+    match_case = any(row.more.get(MATCH_CASE) is True for row in tasks.rows)
+    labels = Labels.find([_answer(row) for row in tasks.rows], tasks.scorer, match_case)
     return Breakdown(
         scorer=tasks.scorer,
         tasks=len(scored),
         correct=sum(transcript.success for transcript in scored),
-        trivial_guess=_excerpt(guess),
+        trivial_guess=excerpt(_result(guess, tasks.scorer)),
         trivial_success_rate=guessed / len(scored),
         labels=_label_report(labels, scored) if labels else None,
     )
@@ -57,6 +57,21 @@ def _answer(row: Row) -> Any:
     return scorer_input(row.more)["answer"] if row.answer is None else row.answer
 
 
+def _commonest_training_answer(tasks: TaskSet) -> str:
+    training = tasks.pool().draw("train", len(tasks.rows), Random(0))
+    answers = [as_reply(_answer(tasks.rows[number])) for number in sorted(training)]
+    results = [_result(answer, tasks.scorer) for answer in answers]
+    commonest = Counter(results).most_common(1)[0][0]
+    return answers[results.index(commonest)]
+
+
+def _result(answer: str, scorer: str) -> str:
+    """No two worked solutions are alike, but these scorers compare only what they arrive at."""
+    if scorer in ("number", "math", "choice"):
+        return marked_result(answer) or answer
+    return answer
+
+
 def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport | None:
     scores = {name: LabelScore(label=name, tasks=0, correct=0) for name in labels.names}
     confusions = Counter[tuple[str, str]]()
@@ -72,10 +87,10 @@ def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport |
             scores[expected].correct += 1
             continue
         reply = transcript.final_output or ""
-        cut_off = bool(getattr(transcript, "cut_off", 0))
+        cut_off = transcript.ending == "unfinished"
         predicted = None if cut_off else labels.predicted(reply, task)
         if predicted is None:
-            no_label[_excerpt(reply)] += 1
+            no_label[excerpt(reply)] += 1
             unfinished += cut_off
         else:
             confusions[expected, predicted] += 1
@@ -97,5 +112,5 @@ def _worst_first(score: LabelScore) -> tuple[bool, float, int, str]:
     return score.tasks == 0, accuracy, -score.tasks, score.label
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     return str(storable(shorten(text.strip(), LONGEST_LABEL), nul=False))

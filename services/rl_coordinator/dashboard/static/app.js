@@ -13,6 +13,7 @@ import { rejectedPage } from "./pages/rejected.js";
 import { runPage } from "./pages/run.js";
 import { runsPage } from "./pages/runs.js";
 import { startPage } from "./pages/start.js";
+import { wrongPage } from "./pages/wrong.js";
 import { callout, heading, when } from "./parts.js";
 import { currentRoute } from "./route.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
@@ -23,6 +24,7 @@ const NOTICE_MS = 8000;
 const PAGES = new Map([
   ["", [meshPage]],
   ["runs", [runsPage, runPage, comparePage]],
+  ["wrong", [null, wrongPage]],
   ["episodes", [episodesPage, episodePage, episodePage]],
   ["agents", [agentsPage]],
   ["populations", [populationsPage, populationPage]],

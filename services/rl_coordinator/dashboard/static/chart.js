@@ -1,4 +1,5 @@
-// <line-chart .plot=${{ lines, format, highest, steps }}>. A line has `label`, `colour` (a CSS variable) and `points`.
+// <line-chart .plot=${{ lines, format, highest, steps, best }}>. `best` is a step to mark.
+// A line has `label`, `colour` (a CSS variable) and `points`, and may be `dashed` or only `dots`.
 
 const HEIGHT = 190;
 const WHOLE_STEPS = [1, 2, 5].flatMap((digit) => [0, 1, 2, 3, 4, 5].map((power) => digit * 10 ** power));
@@ -8,6 +9,24 @@ const colourOf = (name) => () => getComputedStyle(document.documentElement).getP
 function columnsOf(lines) {
   const steps = [...new Set(lines.flatMap((line) => line.points.map(([step]) => step)))].sort((a, b) => a - b);
   return [steps, ...lines.map((line) => new Map(line.points)).map((values) => steps.map((n) => values.get(n) ?? null))];
+}
+
+function markBest(chart, step) {
+  const { ctx, bbox } = chart;
+  const x = chart.valToPos(step, "x", true);
+  const onTheRight = x > bbox.left + bbox.width / 2;
+  ctx.save();
+  ctx.strokeStyle = ctx.fillStyle = colourOf("--muted")();
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([4 * devicePixelRatio]);
+  ctx.beginPath();
+  ctx.moveTo(x, bbox.top);
+  ctx.lineTo(x, bbox.top + bbox.height);
+  ctx.stroke();
+  ctx.textAlign = onTheRight ? "right" : "left";
+  ctx.textBaseline = "middle";
+  ctx.fillText("best", x + (onTheRight ? -4 : 4) * devicePixelRatio, bbox.top + bbox.height / 2);
+  ctx.restore();
 }
 
 class LineChart extends HTMLElement {
@@ -39,7 +58,7 @@ class LineChart extends HTMLElement {
     const { lines, steps } = this.#plot;
     const columns = columnsOf(lines);
     const wanted = {
-      shape: JSON.stringify([steps, this.#plot.highest, lines.map((line) => line.label)]),
+      shape: JSON.stringify([steps, this.#plot.highest, this.#plot.best, lines.map((line) => line.label)]),
       data: JSON.stringify(columns),
     };
     if (!this.#chart || wanted.shape !== this.#drawn.shape) {
@@ -52,7 +71,7 @@ class LineChart extends HTMLElement {
   }
 
   #options() {
-    const { lines, format, highest, steps } = this.#plot;
+    const { lines, format, highest, steps, best } = this.#plot;
     const axis = {
       stroke: colourOf("--muted"),
       font: `12px ${getComputedStyle(this).fontFamily}`,
@@ -66,6 +85,7 @@ class LineChart extends HTMLElement {
       width: this.clientWidth,
       height: HEIGHT,
       padding: [10, 12, 0, 0],
+      hooks: { draw: best == null ? [] : [(chart) => markBest(chart, best)] },
       cursor: { y: false, drag: { x: false } },
       scales: { x: { time: false, range: [0, Math.max(steps, 1)] }, y: { range: highest ? [0, highest] : padded } },
       axes: [
@@ -80,7 +100,11 @@ class LineChart extends HTMLElement {
           fill: lines.length === 1 ? () => `${colourOf(line.colour)()}1f` : undefined,
           width: 2,
           spanGaps: true,
-          points: { show: line.points.length <= 12, size: 7, fill: colourOf("--card") },
+          dash: line.dashed ? [6, 4] : undefined,
+          ...(line.dots && { paths: () => null }),
+          points: line.dots
+            ? { show: true, size: 9, fill: colourOf(line.colour) }
+            : { show: line.points.length <= 12, size: 7, fill: colourOf("--card") },
           value: legend,
         })),
       ],

@@ -6,8 +6,20 @@ const UNITS = [
   [3600, "h"],
   [60, "min"],
 ];
+const SMALLEST_P_SHOWN = 1e-12;
 
-export const percent = (share) => (share == null ? NONE : `${Math.round(100 * share)}%`);
+// Only none is 0%, and only all is 100%: a share close to either gets more decimals.
+function rounded(share, decimals) {
+  const value = Number((100 * share).toFixed(decimals));
+  const misleads = (value === 0 || value === 100) && value !== 100 * share;
+  return misleads && decimals < 5 ? rounded(share, decimals + 1) : value;
+}
+
+export const percent = (share) => (share == null ? NONE : `${rounded(share, 1)}%`);
+
+export const wholePercent = (share) => `${rounded(share, 0)}%`;
+
+export const pValue = (p) => (p < SMALLEST_P_SHOWN ? `p < ${SMALLEST_P_SHOWN}` : `p = ${number(p)}`);
 
 export function number(value) {
   if (value == null) return NONE;

@@ -62,7 +62,7 @@ export function testSection(run, { before, after, trouble }, query) {
   if (!pairs.length) return section(title, empty("No tests to show", trouble ?? "The model has not been tested."));
 
   const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
-  const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${pairs.filter(holds).length}`]);
+  const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${number(pairs.filter(holds).length)}`]);
   const columns = [
     [
       run.config.eval_split === "train" ? "Training task" : "Held-out task",
@@ -75,7 +75,7 @@ export function testSection(run, { before, after, trouble }, query) {
   return section(
     title,
     chosen.length ? part(columns, chosen, "task", query) : empty("No such task", "Choose another kind above."),
-    tabs("Tasks", "tasks", [["", `all ${pairs.length}`], ...counted], { task: null }),
+    tabs("Tasks", "tasks", [["", `all ${number(pairs.length)}`], ...counted], { task: null }),
   );
 }
 
@@ -97,7 +97,8 @@ export function stepSection(run, { step, played, trouble }, query) {
   const why =
     trouble ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
   const body = played.length ? part(columns, played, "episode", query) : empty("No episodes to show", why);
-  return when(run.total_epochs, () =>
+  // Imitation plays no episodes in any step.
+  return when(run.total_epochs && run.config.algorithm !== "sft", () =>
     section(
       "Training episodes",
       body,

@@ -8,38 +8,71 @@ import { html } from "../vendor/lit-html.js";
 
 const COLOURS = ["--accent", "--second"];
 const ofSteps = (metric) => (batch) => (batch.kind === "step" ? batch.metrics[metric] : null);
-const TESTED_ON = {
-  test: "Test tasks at both ends, validation tasks between.",
-  validation: "On validation tasks.",
-  train: "On training tasks.",
-};
+const ofTests = (metric) => (batch) => (batch.kind === "step" ? null : batch.metrics[metric]);
+const TESTED_ON = { test: "test tasks", validation: "validation tasks", train: "training tasks" };
 const imitates = ({ config }) => config.algorithm === "sft" || config.warm_start > 0;
-const plays = ({ config }) => !["sft", "baseline"].includes(config.algorithm);
+const plays = ({ config }) => config.algorithm && !["sft", "baseline"].includes(config.algorithm);
 const hasKl = ({ config }) =>
   config.kl_coef > 0 ||
   (plays({ config }) && config.algorithm !== "apo" && config.tune === "lora" && config.validate_every);
+const leavesRepliesUnfinished = (run) => run.batches.some((batch) => batch.metrics.unfinished_reply_rate > 0);
 
 export const successTitle = (run) => (run.config.eval_split === "train" ? "Success" : "Held-out success");
 
-// Only those that one of the runs can fill.
+// The final test is of the best checkpoint, so it is drawn at that step.
+const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch.step) : batch.step);
+
+// Only those that one of the runs can fill. A curve has one or two series, and `dots` are not joined by a line.
 const curvesOf = (runs) =>
   [
     {
       title: successTitle(runs[0]),
-      about: TESTED_ON[runs[0].config.eval_split],
-      read: (batch) => batch.metrics[batch.kind === "step" ? "validation_success_rate" : "success_rate"],
+      about: `Full dots are on ${TESTED_ON[runs[0].config.eval_split]}.`,
+      series: [
+        { name: "Validation", read: ofSteps("validation_success_rate") },
+        { name: "Test", read: ofTests("success_rate"), dots: true },
+      ],
       format: percent,
       highest: 1,
       applies: () => true,
     },
-    { title: "Reward", about: "The mean of each step's episodes.", read: ofSteps("mean_reward"), applies: plays },
-    { title: "KL", about: "How far the model has moved from its start.", read: ofSteps("kl"), applies: hasKl },
-    { title: "Entropy", about: "How unsure the model is of each token.", read: ofSteps("entropy"), applies: plays },
+    {
+      title: "Reward",
+      about: "The mean of each step's episodes.",
+      series: [{ name: "Reward", read: ofSteps("mean_reward") }],
+      applies: plays,
+    },
+    {
+      title: "KL",
+      about: "How far the model has moved from its start.",
+      series: [{ name: "KL", read: ofSteps("kl") }],
+      applies: hasKl,
+    },
+    {
+      title: "Entropy",
+      about: "How unsure the model is of each token.",
+      series: [{ name: "Entropy", read: ofSteps("entropy") }],
+      applies: plays,
+    },
     {
       title: "Imitation loss",
       about: "In the steps that imitate solutions.",
-      read: (batch) => (batch.metrics.mean_reward == null ? batch.metrics.loss : null),
+      series: [
+        { name: "Training loss", read: (batch) => (batch.metrics.mean_reward == null ? batch.metrics.loss : null) },
+        { name: "Validation loss", read: ofSteps("validation_loss") },
+      ],
       applies: imitates,
+    },
+    {
+      title: "Unfinished replies",
+      about: "Cut off, or with reasoning that never closed.",
+      series: [
+        { name: "Unfinished in training", read: ofSteps("unfinished_reply_rate") },
+        { name: "Unfinished in the test", read: ofTests("unfinished_reply_rate"), dots: true },
+      ],
+      format: percent,
+      highest: 1,
+      applies: leavesRepliesUnfinished,
     },
   ].filter((curve) => runs.some(curve.applies));
 
@@ -48,20 +81,33 @@ export async function loadRun(id) {
   return { ...run, ...(await get(path`internal/dashboard/runs/${id}/curves`)) };
 }
 
-function chart({ title, about, read, format = number, highest }, runs) {
-  const lines = runs.map((run, index) => ({
-    label: runs.length > 1 ? run.run_id : title,
-    colour: COLOURS[index],
-    points: run.batches.map((batch) => [batch.step, read(batch)]).filter(([, value]) => value != null),
-  }));
-  const drawn = lines.filter((line) => line.points.length);
-  const said = drawn.map(({ label, points }) => `${label} from ${format(points[0][1])} to ${format(points.at(-1)[1])}`);
-  const plot = { lines, format, highest, steps: Math.max(...runs.map((run) => run.total_epochs)) };
+// Two runs differ in colour. So do the two series of a single run.
+function linesOf(series, runs) {
+  const compared = runs.length > 1;
+  const lines = runs.flatMap((run, runIndex) =>
+    series.map(({ name, read, dots }, seriesIndex) => ({
+      label: compared ? `${run.run_id}${series.length > 1 ? `: ${name}` : ""}` : name,
+      colour: COLOURS[compared ? runIndex : seriesIndex],
+      dashed: compared && seriesIndex > 0 && !dots,
+      dots,
+      points: run.batches.map((batch) => [stepOf(batch, run), read(batch)]).filter(([, value]) => value != null),
+    })),
+  );
+  return lines.filter((line) => line.points.length);
+}
+
+const lastStep = (run) => (run.status === "completed" ? run.current_epoch : (run.total_epochs ?? 0));
+
+function chart({ title, about, series, format = number, highest }, runs) {
+  const lines = linesOf(series, runs);
+  const said = lines.map(({ label, points }) => `${label} from ${format(points[0][1])} to ${format(points.at(-1)[1])}`);
+  const best = runs.length === 1 ? runs[0].best_step : null;
+  const plot = { lines, format, highest, best, steps: Math.max(...runs.map(lastStep)) };
   return html`
     <section class="card chart" aria-label=${title}>
       <header><h2>${title}</h2><span class="muted small">${about}</span></header>
       ${
-        drawn.length
+        lines.length
           ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
           : html`<p class="muted blank">No point has been measured.</p>`
       }
@@ -73,13 +119,9 @@ export const charts = (runs) => html`<div class="charts">${curvesOf(runs).map((c
 
 export function curvesTable(run) {
   const kinds = { baseline: "test before", final: "test after" };
-  const columns = curvesOf([run]).map(({ title, read, format = number }) => [
-    title,
-    (batch) => format(read(batch)),
-    "numeric",
-  ]);
-  return folded(
-    "The curves as a table",
-    table([["Step", (one) => kinds[one.kind] ?? one.step], ...columns], run.batches),
+  const step = (batch) => kinds[batch.kind] ?? (batch.step === run.best_step ? `${batch.step} (best)` : batch.step);
+  const columns = curvesOf([run]).flatMap(({ series, format = number }) =>
+    series.map(({ name, read }) => [name, (batch) => format(read(batch)), "numeric"]),
   );
+  return folded("The curves as a table", table([["Step", step], ...columns], run.batches));
 }

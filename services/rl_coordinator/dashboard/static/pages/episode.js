@@ -10,6 +10,7 @@ const TURN_MS = 1200;
 const SPEAKERS = { assistant: "Agent", user: "Environment", tool: "Tool result", system: "System prompt" };
 const ENDINGS = {
   invalid_action: "a reply that was no valid action",
+  unfinished: "a reply that was cut off, or never closed its reasoning",
   horizon: "the turn limit",
   context_full: "the end of the model's context",
   timeout: "a timeout",

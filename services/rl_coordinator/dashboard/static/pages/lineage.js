@@ -1,6 +1,6 @@
 // A population as a picture: a column for each generation, and a line from each member to its parent.
 
-import { number, percent, words } from "../format.js";
+import { number, percent, words, wholePercent } from "../format.js";
 import { link } from "../route.js";
 import { html, svg } from "../vendor/lit-html.js";
 
@@ -30,7 +30,7 @@ function node(member, winning) {
       <title>${about}</title>
       <circle class="disc" cx=${x} cy=${y} r=${RADIUS} />
       <circle class="tint" cx=${x} cy=${y} r=${RADIUS} fill-opacity=${0.55 * (member.fitness ?? 0)} />
-      <text x=${x} y=${y}>${member.fitness == null ? mark : percent(member.fitness)}</text>
+      <text x=${x} y=${y}>${member.fitness == null ? mark : wholePercent(member.fitness)}</text>
     </a>
   `;
 }

@@ -1,7 +1,7 @@
 // One run: its scores, its curves, why it came to nothing if it did, and its episodes.
 
 import { getOnce, path, post } from "../api.js";
-import { count, number, percent, span, text } from "../format.js";
+import { count, number, percent, pValue, span, text } from "../format.js";
 import {
   address,
   badge,
@@ -22,6 +22,9 @@ import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { loadBatches, stepSection, testSection } from "./batches.js";
 import { charts, curvesTable, loadRun, successTitle } from "./curves.js";
+import { labelSections } from "./labels.js";
+import { planTable } from "./plan.js";
+import { wrongLink } from "./wrong.js";
 
 const NOT_CARRIED = "base_model resume_run warm_start seed population_id trigger_reason eval_split gate_level".split(
   " ",
@@ -42,23 +45,36 @@ function explanations(run) {
   ];
 }
 
+const trivialGuess = ({ trivial_success_rate: rate, trivial_guess: guess }) =>
+  tile("Trivial guess", percent(rate), html`Always the commonest training answer, <code>${guess}</code>`);
+
+function stepsNote(run) {
+  const notes = [];
+  const completed = run.status === "completed";
+  if (run.phase) notes.push(run.phase.split(".")[0]);
+  if (completed && run.current_epoch < run.total_epochs) notes.push("stopped early");
+  if (run.best_step != null) {
+    const name = run.best_step ? `step ${run.best_step}` : "the checkpoint that it resumed from";
+    notes.push(`${name} ${completed ? "was the best, and is tested" : "is the best so far"}`);
+  }
+  return notes.join("; ") || count(run.episodes, "episode");
+}
+
 export function scores(run) {
   const fitness = run.result?.fitness_metrics;
   const interval = () => `${percent(fitness.task_success_rate_low)} to ${percent(fitness.task_success_rate_high)}`;
   const took = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
   const gate = run.publication?.event?.gate;
-  const judged = gate ? `sign test, p = ${number(gate.p_value)}` : "Only a better model is published.";
+  const judged = gate ? `sign test, ${pValue(gate.p_value)}` : "Only a better model is published.";
+  const steps = run.total_epochs == null ? "–" : `${number(run.current_epoch)} of ${number(run.total_epochs)}`;
   return [
     tile(
       successTitle(run),
       change(run.baseline_success_rate, run.task_success_rate),
       fitness ? `${count(fitness.eval_tasks, "task")}; 95% interval ${interval()}` : "Before and after training.",
     ),
-    tile(
-      "Steps",
-      `${number(run.current_epoch)} of ${number(run.total_epochs)}`,
-      run.phase?.split(".")[0] ?? count(run.episodes, "episode"),
-    ),
+    when(run.breakdown, () => trivialGuess(run.breakdown)),
+    tile("Steps", steps, stepsNote(run)),
     tile("Time", run.started_at ? span(took) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
     tile("Gate", gate ? verdict(gate) : "–", judged),
   ];
@@ -85,10 +101,11 @@ function details(run) {
   `;
 }
 
-// The settings that are not the usual ones, without those that only fit a first run.
-function further({ run_id: id, config }, { properties }) {
+// The settings that the user chose, without those that only fit a first run.
+function further({ run_id: id, config, plan }, { properties }) {
+  const leftOut = [...NOT_CARRIED, ...Object.keys(plan?.settings ?? {})];
   const own = Object.entries(config).filter(
-    ([name, value]) => value != null && value !== properties[name]?.default && !NOT_CARRIED.includes(name),
+    ([name, value]) => value != null && value !== properties[name]?.default && !leftOut.includes(name),
   );
   return { ...Object.fromEntries(own.map(([name, value]) => [name, text(value)])), from_run: id };
 }
@@ -98,7 +115,9 @@ function actions(run, schema) {
     await post(path`agentgym/train/cancel/${run.run_id}`);
     return `Run ${run.run_id} is cancelled.`;
   };
+  const hasWrongAnswers = run.task_success_rate != null && run.task_success_rate < 1 && run.files_left === "all";
   return html`
+    ${when(hasWrongAnswers, () => html`<a class="button" href=${wrongLink(run.run_id)}>Wrong answers</a>`)}
     <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>
     ${when(
       isOver(run) && run.checkpoint_path,
@@ -123,7 +142,7 @@ export const runPage = {
   view: ({ run, batches, schema }, { query }) => html`
     ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run, schema))} ${explanations(run)}
     <div class="tiles">${scores(run)}</div>
-    ${charts([run])} ${testSection(run, batches, query)} ${stepSection(run, batches, query)}
-    ${section("Details", details(run))}
+    ${charts([run])} ${labelSections(run)} ${testSection(run, batches, query)} ${stepSection(run, batches, query)}
+    ${when(run.plan, () => section("Plan", planTable(run.plan)))} ${section("Details", details(run))}
   `,
 };

@@ -6,9 +6,10 @@ import { callout, folded, heading, section, when } from "../parts.js";
 import { adjust, link, submitting } from "../route.js";
 import { keyed } from "../vendor/directives/keyed.js";
 import { html, nothing } from "../vendor/lit-html.js";
+import { forgetPreview, planPreview, refreshPreview, startPreview } from "./plan.js";
 import { forgetUpload, uploadForm } from "./upload.js";
 
-const FIRST = ["base_model", "algorithm", "steps", "worked_examples", "warm_start", "publish", "training_run_id"];
+const FIRST = ["base_model", "algorithm", "epochs", "steps", "worked_examples", "warm_start", "publish", "training_run_id"];
 const LEFT_OUT = ["environment", "num_epochs", "timestamp"];
 
 let starting = {};
@@ -28,27 +29,34 @@ function read(name, typed, { type }) {
   }
 }
 
-const start = (properties) => async (form) => {
+// Only what the user has set. The mesh derives the rest.
+function requestOf(form, properties) {
   const given = [...form].map(([name, typed]) => [name, typed.trim()]).filter(([, typed]) => typed);
-  const request = given.map(([name, typed]) => [name, read(name, typed, plain(properties[name]))]);
-  const run = await post("agentgym/train/start", Object.fromEntries(request));
+  return Object.fromEntries(given.map(([name, typed]) => [name, read(name, typed, plain(properties[name]))]));
+}
+
+const start = (properties) => async (form) => {
+  const run = await post("agentgym/train/start", requestOf(form, properties));
   location.assign(link(["runs", run.run_id]));
 };
 
 // An empty field leaves the setting to the mesh.
 function field(name, schema, value = "") {
   const { description, maxLength, default: usual } = schema;
+  const derived = !("default" in schema);
   const choices = choicesOf(schema);
+  const unset = derived ? "derived" : usual == null ? "any" : `${usual} (default)`;
+  const placeholder = derived ? "derived" : usual == null ? nothing : text(usual);
   const option = (choice) => html`<option ?selected=${choice === value}>${choice}</option>`;
   const hint = `hint-${name}`;
   const input = choices
     ? html`<select id=${name} name=${name} aria-describedby=${hint}>
-        <option value="">${usual == null ? "any" : `${usual} (default)`}</option>
+        <option value="">${unset}</option>
         ${choices.filter((choice) => choice !== String(usual)).map(option)}
       </select>`
     : maxLength > 1000
       ? html`<textarea id=${name} name=${name} aria-describedby=${hint} rows="2" .value=${value}></textarea>`
-      : html`<input id=${name} name=${name} aria-describedby=${hint} value=${value} placeholder=${usual == null ? nothing : text(usual)} />`;
+      : html`<input id=${name} name=${name} aria-describedby=${hint} value=${value} placeholder=${placeholder} />`;
   return html`
     <div class="field">
       <label for=${name}>${words(name)}</label>${input}
@@ -78,7 +86,7 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
   const unused = Object.keys(query).filter((name) => name !== "environment" && !fits(name));
   const fields = (some) => some.map((name) => field(name, plain(properties[name]), query[name]));
   return html`
-    <form @submit=${submitting(starting, start(properties))}>
+    <form id="settings" @input=${refreshPreview} @submit=${submitting(starting, start(properties))}>
       ${when(!answered, () => callout("warn", "No worker answers.", "The run will wait for one."))}
       ${when(unused.length, () => callout("warn", "The link has what this form can't take:", unused.join(", ")))}
       <div class="fields">
@@ -89,6 +97,7 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
         ${fields(first)}
       </div>
       ${folded("More settings", html`<div class="fields">${fields(names.filter((name) => !first.includes(name)))}</div>`)}
+      ${planPreview()}
       ${when(starting.error, () => callout("bad", "Not started.", starting.error))}
       <button class="primary" aria-disabled=${Boolean(starting.busy)}>Start the run</button>
     </form>
@@ -98,13 +107,22 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
 export const startPage = {
   title: () => "Start a run",
   still: true,
-  load: () => Promise.all([get("agentgym/environments"), getOnce("internal/dashboard/request-schema")]),
+  async load() {
+    const offer = await get("agentgym/environments");
+    const schema = await getOnce("internal/dashboard/request-schema");
+    startPreview(() => {
+      const form = document.querySelector("#settings");
+      return form ? requestOf(new FormData(form), schema.properties) : {};
+    });
+    return [offer, schema];
+  },
   leave() {
     starting = {};
     forgetUpload();
+    forgetPreview();
   },
   view: ([offer, schema], { query }) => html`
-    ${heading("Start a run", "Choose an environment, or make one of a file. All else has a default.")}
+    ${heading("Start a run", "Choose an environment, or make one of a file. What you leave empty is derived, or has a default.")}
     ${section("Your own tasks", uploadForm(offer))} 
     ${section("Settings", keyed(JSON.stringify({ ...query, environment: null }), runForm(offer, schema, query)))}
   `,

@@ -1,0 +1,58 @@
+"""The wrong answers of a stored test, each with the label that it gave."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel
+
+from evomesh.environments.task_files.scorers import answers, as_reply
+from evomesh.gate.breakdown import scorer_input
+from evomesh.gate.labels import Labels
+from evomesh.protocol.breakdown import Breakdown
+from evomesh.trajectories.messages import text_of
+from evomesh.trajectories.record import Trajectory
+
+
+class WrongAnswer(BaseModel):
+    id: str  # the episode's
+    task_id: str
+    prompt: str  # the last user message that the episode began with
+    expected: str | None  # None if the task has no answer, as in an environment
+    reply: str
+    predicted: str | None  # the label that the reply gives
+    unfinished: bool
+
+
+def wrong_answers(episodes: Iterable[Trajectory], breakdown: Breakdown | None) -> list[WrongAnswer]:
+    """An episode that met a fault is not scored, so it is not wrong either."""
+    labels = labels_of(breakdown)
+    return [_describe(episode, labels) for episode in episodes if episode.success is False]
+
+
+def labels_of(breakdown: Breakdown | None) -> Labels | None:
+    if breakdown is None or breakdown.labels is None:
+        return None
+    return Labels((score.label for score in breakdown.labels.scores), breakdown.scorer)
+
+
+def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
+    task = scorer_input(episode.task)
+    reply = episode.final_output or ""
+    unfinished = episode.ending == "unfinished"
+    asked = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
+
+    expected = None
+    predicted = None
+    if task["answer"] is not None:
+        expected = " or ".join(map(as_reply, answers(task["answer"])))
+    if labels and expected is not None:
+        expected = labels.named(expected) or expected
+        predicted = None if unfinished else labels.predicted(reply, task)
+    return WrongAnswer(
+        id=str(episode.id),
+        task_id=episode.task_id,
+        prompt=text_of(asked[-1].get("content")) if asked else "",
+        expected=expected,
+        reply=reply,
+        predicted=predicted,
+        unfinished=unfinished,
+    )
