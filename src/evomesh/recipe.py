@@ -65,10 +65,10 @@ def _default_horizon(given: dict[str, Any]) -> int:
 
 
 def _default_early_stopping(given: dict[str, Any]) -> int:
-    """A quarter of the run, and at least three validations."""
+    """A quarter of the run, and at least five validations, since one on few tasks is noisy."""
     if given.get("algorithm") in WITHOUT_GRADIENTS or not given.get("validate_every"):
         return 0
-    return max(3, int(given.get("steps", 0)) // int(given["validate_every"]) // 4)
+    return max(5, int(given.get("steps", 0)) // int(given["validate_every"]) // 4)
 
 
 def _usually(value: T) -> Callable[[], T]:
@@ -126,7 +126,7 @@ class Recipe(Strict):
         ge=0,
         le=100_000,
         description="Stop after so many validations in a row without a gain. 0 for never. "
-        "Derived: a quarter of all, and at least 3.",
+        "Derived: a quarter of all, and at least 5.",
     )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."

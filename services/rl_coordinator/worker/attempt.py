@@ -132,10 +132,9 @@ class _Attempt:
     def _prepare(self, held: ExitStack) -> None:
         grant, recipe, link, course = self._grant, self._grant.recipe, self._link, self._course
         course.max_new_tokens = grant.max_new_tokens or course.max_new_tokens
-        wanted, fewest = recipe.eval_tasks, fewest_tasks(recipe.gate_level)
-        if (held_out := len(course.draw("test", wanted, "test"))) < fewest and (
-            fewest <= wanted or grant.environment in self._uploaded
-        ):
+        fewest = fewest_tasks(recipe.gate_level)
+        held_out = len(course.draw("test", fewest, "test"))
+        if held_out < fewest and held_out <= recipe.eval_tasks:
             course.warn(
                 f"Only {held_out} of the tasks are held out. With fewer than {fewest} no model can pass the gate."
             )

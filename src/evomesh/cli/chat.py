@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("message", nargs="?", help="without one, each line of standard input is a message")
     parser.add_argument("--system-prompt", metavar="TEXT", help="a system message, after the run's own system_prompt")
     parser.add_argument("--temperature", type=float, default=0, metavar="N", help="default: 0")
-    parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 512")
+    parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 512, or the run's if that is more")
 
 
 def chat(arguments: Namespace, settings: Settings) -> None:
