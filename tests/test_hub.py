@@ -64,7 +64,8 @@ async def test_a_run_is_two_private_tagged_commits_that_the_usual_libraries_load
     assert [published[key] for key in ("hf_id", "dataset_id", "repo_url")] == [NAME, NAME, f"{hub.url}/datasets/{NAME}"]
     assert (await outsider.wait(BENCHMARK))["picture_url"] == f"{hub.url}/{NAME}/resolve/{model.sha()}/results.svg"
     assert {name: len(rows) for name, rows in load(dataset.files).items()} == {"train": 160, "test": 32}
-    assert f"After: {published['gate']['trained']:.0%}" in ElementTree.fromstring(model.files["results.svg"]).itertext()
+    texts = [text for text in ElementTree.fromstring(model.files["results.svg"]).itertext() if text.strip()]
+    assert texts[texts.index("After") + 1] == f"{published['gate']['trained']:.0%}"
 
     card = ModelCard(model.files["README.md"].decode())
     assert (card.data.base_model, card.data.datasets, card.data.license_name) == ("org/tiny", [NAME], "kind")

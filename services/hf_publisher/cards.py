@@ -244,7 +244,12 @@ def _trivial_guess(breakdown: Breakdown, gate: Gate) -> str:
 
 def _score_row(name: str, rate: float, tasks: float) -> list[str]:
     low, high = wilson(rate, max(tasks, 1))
-    return [name, percent(rate), f"{percent(low)} to {percent(high)}"]
+    return [name, _with_decimal(rate), f"{_with_decimal(low)} to {_with_decimal(high)}"]
+
+
+def _with_decimal(rate: float) -> str:
+    """Also at 0 and 1, so that a column's figures line up."""
+    return f"{rate:.1%}" if rate in (0, 1) else percent(rate)
 
 
 def _checkpoint(trained: Trained) -> list[str]:
