@@ -107,6 +107,11 @@ def test_classes_that_are_numbered_need_no_room_to_work():
     assert (planned(numbered)[0].max_new_tokens, planned(sums(100))[0].max_new_tokens) == (64, 512)
 
 
+def test_a_file_in_a_mix_keeps_its_room():
+    plan, recipe = planned(sums(100), mix={"fetch": 1})
+    assert (recipe.algorithm, recipe.eval_tasks, plan.max_new_tokens) == ("grpo", 64, 512)
+
+
 def test_the_room_for_a_reply_fits_the_context():
     assert 200 < planned(sums(100), replace(MODEL, context_limit=256))[0].max_new_tokens < 256 - 2
 

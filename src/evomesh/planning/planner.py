@@ -11,8 +11,8 @@ from evomesh.gate.sign_test import fewest_tasks
 from evomesh.planning.cost import Costs, in_words, seconds_for
 from evomesh.planning.plan import Plan, PlanLine
 from evomesh.planning.profiles import FileProfile, ModelProfile, TaskProfile, profile_tasks
-from evomesh.planning.room import room_in_environment, room_in_file
-from evomesh.recipe import ASKS_FOR_RL, DERIVED, MOST_TEST_TASKS, RL, Recipe
+from evomesh.planning.room import room_for_a_reply
+from evomesh.recipe import ASKS_FOR_RL, DERIVED, MOST_TEST_TASKS, RL, WITHOUT_GRADIENTS, Recipe
 from evomesh.validation import validate
 
 _AS_GIVEN = "As you set it."
@@ -82,10 +82,10 @@ class _Planner:
     def _plan_room(self) -> int:
         if self._asked["max_new_tokens"]:
             room, reason = self._asked["max_new_tokens"], _AS_GIVEN
-        elif self._tasks.file:
-            room, reason = room_in_file(self._tasks.file, self._model)
         else:
-            room, reason = room_in_environment(self._tasks.max_new_tokens, self._model)
+            room, reason = room_for_a_reply(self._tasks, self._model)
+            if self._model is None and self._recipe().algorithm in WITHOUT_GRADIENTS:
+                reason += " A model on an outside server has no limit unless you set one."
         self._say("Reply", f"up to {room:,} tokens (max_new_tokens)", reason)
         return int(room)
 

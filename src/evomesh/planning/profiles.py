@@ -3,7 +3,7 @@
 import heapq
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean, median
@@ -72,22 +72,28 @@ class TaskProfile:
     episode: EpisodeSize
     max_new_tokens: int  # the environments' own
     file: FileProfile | None  # None unless the run has just one environment, and that is a task file
+    mixed_files: Sequence[FileProfile]  # the task files of a mix
 
 
 def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelProfile | None) -> TaskProfile:
     name, *others = course.referees
-    sizes = None if others else course.referees[name].gym.sizes()
-    is_file = name in uploaded and name not in course.agents and not others
-    played = _play_sample(course, is_file)
+    files = {name: tasks for name, tasks in uploaded.items() if name not in course.agents}
+    played = _play_sample(course, files)
     episode = _episode_size(played, model)
-    if not is_file:
-        return TaskProfile(sizes, episode, course.max_new_tokens, None)
+    instructions = course.referees[name].preamble or ""
+    profiles = [_profile_file(tasks, played, instructions, episode, model) for tasks in files.values()]
+    if others:
+        return TaskProfile(None, episode, course.max_new_tokens, file=None, mixed_files=profiles)
+    sizes = course.referees[name].gym.sizes()
+    return TaskProfile(sizes, episode, course.max_new_tokens, file=profiles[0] if profiles else None, mixed_files=[])
 
-    tasks = uploaded[name]
+
+def _profile_file(
+    tasks: TaskSet, played: Sequence[Transcript], instructions: str, episode: EpisodeSize, model: ModelProfile | None
+) -> FileProfile:
     sample = tasks.rows[:: max(1, len(tasks.rows) // 1000)]
     solved = sum(transcript.success for transcript in played)
-    instructions = course.referees[name].preamble or ""
-    file = FileProfile(
+    return FileProfile(
         scorer=tasks.scorer,
         searched=bool(tasks.corpus),
         can_imitate=2 * solved > len(played),
@@ -97,7 +103,6 @@ def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelP
         longest_answer=_longest([as_reply(row.answer) for row in tasks.rows if row.answer is not None], model),
         longest_prompt=round(episode.shared) + _longest([_prompt_text(row) for row in tasks.rows], model),
     )
-    return TaskProfile(sizes, episode, course.max_new_tokens, file)
 
 
 def _longest(texts: Sequence[str], model: ModelProfile | None) -> int:
@@ -133,15 +138,16 @@ def _has_worked_solutions(scorer: str, rows: Sequence[Row]) -> bool:
     )
 
 
-def _play_sample(course: Course, is_file: bool) -> list[Transcript]:
+def _play_sample(course: Course, files: Collection[str]) -> list[Transcript]:
     """Training tasks, played by their solutions. Without those a file still shows its prompts."""
+    only_files = all(name in files for name in course.referees)
     scripts = []
-    for name, task in course.draw("train", _SAMPLED_ROWS if is_file else _SAMPLED_EPISODES, "plan"):
+    for name, task in course.draw("train", _SAMPLED_ROWS if only_files else _SAMPLED_EPISODES, "plan"):
         try:
             solution = course.solution(name, task)
         except Invalid:  # a run that needs it says so
             solution = None
-        if solution or is_file:
+        if solution or name in files:
             scripts.append((name, task, solution or []))
     return [transcript for transcript in course.perform(scripts) if transcript.messages] if scripts else []
 

@@ -2,7 +2,7 @@
 
 import math
 
-from evomesh.planning.profiles import FileProfile, ModelProfile
+from evomesh.planning.profiles import FileProfile, ModelProfile, TaskProfile
 
 _TO_SPARE = 8
 _TO_ANSWER_IN_A_SENTENCE = 64
@@ -13,8 +13,15 @@ _LONGEST_ANSWER = 4096
 _TEMPLATE_TOKENS = 32
 
 
-def room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, str]:
-    """The limit, and the reason for it."""
+def room_for_a_reply(tasks: TaskProfile, model: ModelProfile | None) -> tuple[int, str]:
+    """The limit, and the reason for it. A mix takes the largest."""
+    if tasks.file:
+        return _room_in_file(tasks.file, model)
+    of_files = [_room_in_file(file, model) for file in tasks.mixed_files]
+    return max([_room_in_environment(tasks.max_new_tokens, model), *of_files])
+
+
+def _room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, str]:
     for_answer = min(math.ceil(1.25 * file.longest_answer) + _TO_SPARE, _LONGEST_ANSWER)
     unit = "tokens" if model else "bytes"
     computed = file.scorer in ("number", "math") and not file.numbered_classes
@@ -39,7 +46,7 @@ def room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, st
     return wanted, reason
 
 
-def room_in_environment(own: int, model: ModelProfile | None) -> tuple[int, str]:
+def _room_in_environment(own: int, model: ModelProfile | None) -> tuple[int, str]:
     if not (model and model.reasons):
         return own, "The environment sets it."
     more = min(_TO_REASON, (model.context_limit or 4 * _TO_REASON) // 4)
