@@ -122,8 +122,25 @@ def test_the_best_weights_outlive_a_collapse_and_a_restart(novice, tmp_path, set
 def test_which_validation_is_best(results, best, without_gain):
     selection = Selection()
     for step, (rate, loss) in enumerate(results, 1):
-        selection.add(Validation(step=step, tasks=4, success_rate=rate, mean_reward=rate, loss=loss))
+        selection.add(Validation(step=step, tasks=32, success_rate=rate, mean_reward=rate - 0.1, loss=loss))
     assert (selection.best.step, selection.without_gain) == (best, without_gain)
+
+
+def test_on_few_tasks_the_loss_chooses():
+    selection = Selection()
+    for step, rate, loss in ((1, 2 / 3, 0.9), (2, 1 / 3, 0.4)):
+        selection.add(Validation(step=step, tasks=3, success_rate=rate, mean_reward=rate, loss=loss))
+    assert selection.best.step == 2
+
+
+def test_a_collapse_before_the_first_validation_gets_its_warning(novice):
+    trainer = Watched(novice, Fetch(), learning_rate=5e-3)
+    assert max(trainer.step(number)[1]["success_rate"] for number in range(1, 6)) > 0.5
+    wreck(trainer)
+    for number in range(6, 11):
+        assert trainer.context.course.warnings == []
+        trainer.step(number)
+    assert "The model collapsed" in trainer.context.course.warnings[0]
 
 
 def test_a_fall_on_few_tasks_is_no_collapse():
@@ -179,6 +196,31 @@ async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, 
     assert reply["content"] == f"find {final['task']['thing']}"
     resumed = await whole_run(mesh, "resumed", **FETCH, resume_run="run", steps=1, learning_rate=1e-9, validate_every=0)
     assert resumed["task_success_rate"] < 0.3
+
+
+async def test_what_a_parent_trained_on_is_not_tested_after_a_new_split(mesh):
+    await mesh.start("worker")
+    header, *rows = CSV.splitlines()
+
+    async def upload(training, test=()):
+        files = {"tasks": "\n".join([header, *training])} | ({"test_file": "\n".join([header, *test])} if test else {})
+        parts = {name: (f"{name}.csv", text) for name, text in files.items()}
+        (await mesh.coordinator.http.put("/agentgym/tasks/mine", files=parts)).raise_for_status()
+
+    await upload(rows[:100], rows[100:])
+    await whole_run(mesh, "parent", base_model="tiny", algorithm="rloo", steps=1)
+    tested = await whole_run(mesh, "tested", resume_run="parent", steps=0)
+    assert (tested["config"]["algorithm"], tested["result"]["fitness_metrics"]["eval_tasks"]) == ("rloo", 44)
+
+    await upload(rows)
+    child = await whole_run(mesh, "child", algorithm="baseline", from_run="parent")
+    prompts = {f"{row['task']['prompt']};go cave" for row in await exported(mesh, "child")}
+    assert prompts
+    assert prompts <= set(rows[100:])
+    assert "an ancestor of this run trained on" in child["warnings"][0]
+    await upload(rows[:100])
+    refused = await whole_run(mesh, "refused", algorithm="baseline", from_run="parent")
+    assert "trained on all" in refused["error_message"]
 
 
 async def test_a_warm_start_that_solves_everything_is_a_success(mesh, outsider):

@@ -153,6 +153,7 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
     Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
     piece_model(tmp_path / "roomy")
     aliases = {"tiny": novice, "HuggingFaceTB/SmolLM2-360M-Instruct": novice, "roomy": tmp_path / "roomy"}
+    aliases["Qwen/Qwen3-0.6B"] = novice
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": aliases, "AGENTGYM_BASE_MODEL": "tiny"}
     await mesh.start("coordinator", "controller", "publisher", "worker")
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)

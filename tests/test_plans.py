@@ -107,8 +107,25 @@ def test_classes_that_are_numbered_need_no_room_to_work():
     assert (planned(numbered)[0].max_new_tokens, planned(sums(100))[0].max_new_tokens) == (64, 512)
 
 
-def test_a_file_in_a_mix_keeps_its_room():
-    plan, recipe = planned(sums(100), mix={"fetch": 1})
+def test_long_prompts_leave_their_reply_what_is_left():
+    rows = sums(50, "word " * 1700)
+    assert 200 < planned(rows, replace(MODEL, context_limit=2048))[0].max_new_tokens < 2048 - 1702
+
+
+def test_worked_solutions_to_multiple_choice_are_imitated():
+    rows = [
+        {
+            "prompt": f"Is {n} even? Think step by step.\nA. yes\nB. no",
+            "answer": f"Halve {n}. The answer is {'AB'[n % 2]}.",
+        }
+        for n in range(50)
+    ]
+    assert planned(rows)[1].warm_start > 0
+
+
+@pytest.mark.parametrize("other", ["fetch", "mine"])
+def test_a_file_in_a_mix_keeps_its_room(other):
+    plan, recipe = planned(sums(100), mix={other: 1})
     assert (recipe.algorithm, recipe.eval_tasks, plan.max_new_tokens) == ("grpo", 64, 512)
 
 
@@ -149,6 +166,7 @@ def test_an_environment_keeps_the_settings_that_it_was_accepted_with():
         ({"algorithm": "rloo", "epochs": 2, "batch_size": 50}, {"steps": 9}),
         ({"warm_start": 10}, {"algorithm": "grpo", "epochs": None, "imitation_batch_size": 4}),
         ({"temperature": 0.7, "learning_rate": 0.01}, {"algorithm": "grpo", "warm_start": 6, "imitation_rate": 0.01}),
+        ({"eval_split": "validation"}, {"validate_every": 0}),
         ({"tune": "all"}, {"learning_rate": 5e-5}),
         ({"resume_run": "earlier", "steps": 0}, {"total_steps": 0}),
         ({"algorithm": "baseline"}, {"total_steps": 0, "epochs": None}),
@@ -196,7 +214,16 @@ def test_a_dry_run_prints_the_plan_on_standard_error(tmp_path):
     piece_model(tmp_path / "model")
     Path("sums.jsonl").write_text("\n".join(map(json.dumps, sums(50, "Show each step."))))
     aliases = json.dumps({"tiny": str(tmp_path / "model")})
-    done = evomesh("train", "--tasks", "sums.jsonl", "--base-model", "tiny", "--dry-run", EVOMESH_MODEL_ALIASES=aliases)
+    done = evomesh(
+        "train",
+        "--tasks",
+        "sums.jsonl",
+        "--base-model",
+        "tiny",
+        "--dry-run",
+        "--thinking",
+        EVOMESH_MODEL_ALIASES=aliases,
+    )
     assert len(list(map(json.loads, done.stdout.splitlines()))) == 50
     assert "up to 512 tokens" in done.stderr
     assert "For tiny on" in done.stderr.splitlines()[-1]

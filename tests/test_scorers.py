@@ -132,6 +132,7 @@ def test_mathematics(answer, right, wrong):
         ("B", ["A wild guess: B.", "It is not A, but B.", "A is wrong, so B.", "The answer is green."], ["B is wrong"]),
         ("A", [], ["A or B", "A, B", "A\nB", "A. light blue\nB. green", r"\boxed{A} or \boxed{B}", "A/B"]),
         ("A", [], ["The answer is A or B.", "The answer is (A), but it could be (B).", "The answer is A and also B"]),
+        ("A", [], ["A. light blue\n\nB. green", "I would not choose A.", "Option A is unlikely."]),
         ("B", [], ["A or B", "The answer is A. The answer is B.", "The answer is (A), (B) or (C)."]),
         ("A", ["The answer is A, as B is for grass.", "A. light blue\n\nGrass would be B."], ["A. No, rather B."]),
         ("B", ["The answer is A. No, wait: the answer is B.", "A fails and C too.\nFinal answer: **B**"], []),
@@ -144,6 +145,20 @@ def test_mathematics(answer, right, wrong):
 )
 def test_multiple_choice(answer, right, wrong):
     assert_scores("choice", {"prompt": COLOURS, "answer": answer}, right, wrong)
+
+
+@pytest.mark.parametrize(
+    ("formula", "answer", "equal"),
+    [
+        (r"\sqrt{8}", r"2\sqrt{2}", r"\sqrt{2} \cdot 2"),
+        (r"\frac{3}{6}", r"\frac{1}{2}", "0.5"),
+        ("x^2+2x+1", "(x+1)^2", "(1+x)^2"),
+    ],
+)
+def test_the_formula_to_simplify_is_not_its_own_answer(formula, answer, equal):
+    task = {"prompt": f"Simplify ${formula}$.", "answer": answer}
+    replies = [task["prompt"], rf"\boxed{{{formula}}}", rf"\boxed{{{equal}}}"]
+    assert [SCORERS["math"](reply, task) for reply in replies] == [False, False, True]
 
 
 def test_the_pronoun_is_no_choice():

@@ -15,7 +15,7 @@ from evomesh.gate.intervals import wilson
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import OPEN_STATES, Batch
-from rl_coordinator import runs
+from rl_coordinator import lineage, runs
 from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Planned, Progress, Proposal, Stop, trajectory_id
 from rl_coordinator.tables import Run, batches, task_sets
 from rl_coordinator.tables import runs as table
@@ -47,6 +47,7 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTa
         given=run.given,
         max_new_tokens=(run.setup or run.plan or {}).get("max_new_tokens"),
         task_sets=run.task_sets or {},
+        ancestors_task_sets=lineage.task_sets_trained_on(tx.sql, run) if run.task_sets else [],
         geometry=geometry_weights(run.config["geometry_config"]),
         revision=run.revision,
         start=run.start_checkpoint,

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 from evomesh.errors import Invalid
 from evomesh.events.payloads import TrainRequested
 from evomesh.protocol.runs import Ancestor
-from evomesh.recipe import PROMPTING, Recipe
+from evomesh.recipe import ASKS_FOR_RL, PROMPTING, Recipe
 from rl_coordinator.tables import Run, runs
 
 _INHERITED = ("base_model", "tune", "lora_rank")
@@ -25,6 +25,8 @@ def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], d
         if parent.status != "completed":
             raise Invalid(f"resume_run: {parent.run_id} is {parent.status}, not completed")
         settings = _settings(request, parent, (*_INHERITED, "environment", "from_run"))
+        if request.steps == 0 and not request.model_fields_set & {"algorithm", *ASKS_FOR_RL}:
+            settings["algorithm"] = parent.config["algorithm"]  # it only tests, and its card must say how that trained
         columns = {name: getattr(parent, name) for name in ("checkpoint", "start_checkpoint", "revision", "task_sets")}
         columns["ancestry"] = [*(parent.ancestry or ()), _as_ancestor(parent).model_dump()]
     elif request.from_run:
@@ -43,6 +45,17 @@ def weights_of(run: Run) -> str | None:
     """The checkpoint with its best weights, or None for the base model's. A prompt search's holds none."""
     weights: str | None = (run.checkpoint if run.config["algorithm"] != "apo" else None) or run.start_checkpoint
     return weights
+
+
+def task_sets_trained_on(sql: Connection, run: Run) -> list[str]:
+    """The files of tasks that the run's ancestors had, apart from its own."""
+    keys: set[str] = set()
+    config = run.config
+    while parent_id := config.get("resume_run") or config.get("from_run"):
+        parent = sql.execute(select(runs.c.config, runs.c.task_sets).where(runs.c.run_id == parent_id)).one()
+        keys.update((parent.task_sets or {}).values())
+        config = parent.config
+    return sorted(keys - set(run.task_sets.values()))
 
 
 def prompting_of(run: Run) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Grant(Attempt):
     given: list[str] | None = None  # the settings to keep, if the others are still to be derived
     max_new_tokens: int | None = None  # once it is settled
     task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
+    ancestors_task_sets: list[str] = []  # other such files, which the runs that it starts from trained on
     geometry: dict[str, float]  # more reward weights
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint

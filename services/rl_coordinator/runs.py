@@ -68,7 +68,8 @@ def to_publish(sql: Connection, asked: Completions) -> list[tuple[str, datetime]
 
 
 def recipe_of(run: Run) -> Recipe:
-    return Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
+    settings = {key: value for key, value in run.config.items() if key in Recipe.model_fields}
+    return Recipe.model_validate({"early_stopping": 0} | settings)  # a run stored without it takes all its steps
 
 
 def settled_recipe(run: Run) -> Recipe:

@@ -115,7 +115,8 @@ class Recipe(Strict):
         "baseline collects episodes to learn from.",
     )
     validate_every: int = Field(
-        default_factory=_usually(5),
+        # A checkpoint that was chosen on the validation tasks would get too good a score there.
+        default_factory=lambda given: 0 if given.get("eval_split") == "validation" else 5,
         ge=0,
         le=100_000,
         description="Steps between validations, which choose the best checkpoint. 0 for none. "

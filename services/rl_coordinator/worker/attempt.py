@@ -12,6 +12,7 @@ from evomesh.completions.outside import OutsideModel
 from evomesh.environments.catalog import Catalog
 from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
+from evomesh.environments.task_files.ancestors import training_contents, without_trained
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid
 from evomesh.gate.breakdown import break_down
@@ -118,8 +119,25 @@ class _Attempt:
         grant, recipe, link = self._grant, self._grant.recipe, self._link
         link.phase = "opening the environment"
         self._uploaded = {name: TaskSet.unpack(self._artifacts.read(key)) for name, key in grant.task_sets.items()}
+        left_out = self._leave_out_trained_tasks()
         gyms = Catalog(self._settings).load_all(grant.environment, recipe.mix, self._uploaded)
         self._course = held.enter_context(closing(Course(gyms, recipe, grant.geometry, link.pulse)))
+        if left_out:
+            self._course.warn(f"Held-out tasks that an ancestor of this run trained on are left out: {left_out:,}.")
+
+    def _leave_out_trained_tasks(self) -> int:
+        split = self._grant.recipe.eval_split
+        if split == "train" or not self._grant.ancestors_task_sets:
+            return 0
+        trained = training_contents(
+            TaskSet.unpack(self._artifacts.read(key)) for key in self._grant.ancestors_task_sets
+        )
+        left_out = 0
+        for name, tasks in self._uploaded.items():
+            if tasks.rows:
+                self._uploaded[name], count = without_trained(tasks, split, trained)
+                left_out += count
+        return left_out
 
     def _plan(self) -> Plan:
         grant, link = self._grant, self._link

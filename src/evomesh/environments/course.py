@@ -21,6 +21,8 @@ from evomesh.text import shorten
 
 log = logging.getLogger(__name__)
 
+_TRIED_FOR_SOLUTIONS = 32  # some tasks may have none
+
 
 class Course:
     def __init__(
@@ -155,11 +157,11 @@ class Course:
             except Exception as error:
                 self._pulse()
                 raise Unavailable(f"The environment {name} can't be used: {blame(error)}") from error
-        imitates = recipe.warm_start or (recipe.algorithm == "sft" and not recipe.trajectories_from)
+        imitates = recipe.imitation_steps and not recipe.trajectories_from
         if not (imitates or recipe.worked_examples):
             return
-        firsts = {name: referee.gym.tasks("train", 1, Random(0))[0] for name, referee in self.referees.items()}
-        self._solvable = {name for name, task in firsts.items() if self.solution(name, task)}
+        firsts = {name: one.gym.tasks("train", _TRIED_FOR_SOLUTIONS, Random(0)) for name, one in self.referees.items()}
+        self._solvable = {name for name, tasks in firsts.items() if any(self.solution(name, task) for task in tasks)}
         if lacking := " and ".join(name for name in firsts if name not in self._solvable):
             if not self._solvable:
                 cure = "Imitate" if self.agents else "Give it a `solution` method, or imitate"

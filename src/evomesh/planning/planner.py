@@ -41,7 +41,7 @@ def make_plan(
     recipe: Recipe, given: Collection[str], course: Course, uploaded: Mapping[str, TaskSet], model: ModelProfile | None
 ) -> Plan:
     """`given` names the settings that the request set or inherited."""
-    return _Planner(recipe, given, profile_tasks(course, uploaded, model), model).plan()
+    return _Planner(recipe, given, profile_tasks(course, uploaded, model, mixed=bool(recipe.mix)), model).plan()
 
 
 class _Planner:
@@ -146,7 +146,7 @@ class _Planner:
                 "The prompts ask for working, which imitating bare answers would teach the model to skip.",
             )
         hints = [name for name in ASKS_FOR_RL if name in self._given]
-        gain = f"You set {hints[0]}, which is for RL." if hints else _what_rl_adds(file)
+        gain = f"The request sets {hints[0]}, which is for RL." if hints else _what_rl_adds(file)
         if not gain:
             return True, False, "Each task has its answer, and RL could add nothing to that."
         if asked["resume_run"]:
@@ -218,6 +218,9 @@ class _Planner:
         if not (tasks and recipe.total_steps):
             self._derive("validate_every", 0)
             self._say("Validation", "none", "There are too few tasks." if recipe.total_steps else "Nothing is trained.")
+            return
+        if recipe.eval_split == "validation" and "validate_every" not in self._given:
+            self._say("Validation", "none", "The run is scored on those tasks, so they must not choose its checkpoint.")
             return
         reason = "The best checkpoint is tested and published."
         if self._tasks.file:

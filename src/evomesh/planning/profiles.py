@@ -64,6 +64,7 @@ class FileProfile:
     numbered_classes: bool  # its answers are 0, 1, 2 and so on, which are names and not results
     longest_answer: int  # in tokens
     longest_prompt: int
+    usual_prompt: int
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,16 @@ class TaskProfile:
     mixed_files: Sequence[FileProfile]  # the task files of a mix
 
 
-def profile_tasks(course: Course, uploaded: Mapping[str, TaskSet], model: ModelProfile | None) -> TaskProfile:
-    name, *others = course.referees
+def profile_tasks(
+    course: Course, uploaded: Mapping[str, TaskSet], model: ModelProfile | None, *, mixed: bool
+) -> TaskProfile:
+    name = next(iter(course.referees))
     files = {name: tasks for name, tasks in uploaded.items() if name not in course.agents}
     played = _play_sample(course, files)
     episode = _episode_size(played, model)
     instructions = course.referees[name].preamble or ""
     profiles = [_profile_file(tasks, played, instructions, episode, model) for tasks in files.values()]
-    if others:
+    if mixed:
         return TaskProfile(None, episode, course.max_new_tokens, file=None, mixed_files=profiles)
     sizes = course.referees[name].gym.sizes()
     return TaskProfile(sizes, episode, course.max_new_tokens, file=profiles[0] if profiles else None, mixed_files=[])
@@ -101,6 +104,7 @@ def _profile_file(
         asks_for_work=fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample) > 0.5,
         numbered_classes=_has_numbered_classes(tasks),
         longest_answer=_longest([as_reply(row.answer) for row in tasks.rows if row.answer is not None], model),
+        usual_prompt=round(episode.shared + episode.prompt),
         longest_prompt=round(episode.shared) + _longest([_prompt_text(row) for row in tasks.rows], model),
     )
 
@@ -127,7 +131,7 @@ def _has_numbered_classes(tasks: TaskSet) -> bool:
 
 def _has_worked_solutions(scorer: str, rows: Sequence[Row]) -> bool:
     """Only a scorer that looks for the result accepts another way to it."""
-    if scorer in SCORERS and scorer not in ("number", "math"):
+    if scorer in SCORERS and scorer not in ("number", "math", "choice"):
         return False
     texts = [answer for row in rows for answer in answers(row.answer) if isinstance(answer, str)]
     if not texts:

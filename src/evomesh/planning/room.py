@@ -28,7 +28,7 @@ def _room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, s
     if file.scorer == "exact" and not file.searched:
         wanted, reason = 0, ""
     elif computed or file.asks_for_work:
-        wanted, reason = _TO_SHOW_WORK, "The model needs room to work before it gives its result."
+        wanted, reason = _TO_SHOW_WORK, "A model may work for a while before it gives its result."
     elif file.scorer in ("exact", "choice", "contains", "number"):
         wanted, reason = _TO_ANSWER_IN_A_SENTENCE, "That is enough to answer in a sentence."
     else:
@@ -40,7 +40,8 @@ def _room_in_file(file: FileProfile, model: ModelProfile | None) -> tuple[int, s
         reason += f" The model reasons first, which gets {_TO_REASON:,} more."
     if model and model.context_limit:
         # One very long prompt must not take the room of all others.
-        left = max(model.context_limit - file.longest_prompt - _TEMPLATE_TOKENS, model.context_limit // 4)
+        for_most = min(model.context_limit // 4, (model.context_limit - file.usual_prompt) // 2)
+        left = max(model.context_limit - file.longest_prompt - _TEMPLATE_TOKENS, for_most, 1)
         if wanted > left:
             return left, f"That is what the prompts leave of the model's context of {model.context_limit:,}."
     return wanted, reason

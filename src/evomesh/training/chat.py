@@ -71,6 +71,11 @@ class Chat:
         """Whether tools go through the template. If not, they go as plain text."""
         return self._parser is not None
 
+    @property
+    def can_reason(self) -> bool:
+        """Whether its template knows of reasoning at all."""
+        return self._own_marks is not None or "think" in self._source
+
     @cached_property
     def reasons(self) -> bool:
         """Whether the model is to be expected to reason before it replies."""

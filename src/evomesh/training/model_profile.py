@@ -38,7 +38,7 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
         parameters=count_parameters(config),
         hidden_size=config.get_text_config().hidden_size,
         context_limit=getattr(config, "max_position_embeddings", None),
-        reasons=chat.reasons,
+        reasons=chat.reasons and chat.can_reason,
         encode=encode,
         count_tokens=count_tokens,
         hardware=torch.cuda.get_device_name() if on_gpu else f"{threads} CPU core{'s' if threads > 1 else ''}",

@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from evomesh.gate.intervals import wilson
 
 _LOSS_GAIN = 0.99  # a loss must fall below this share of the lowest so far, to count as a gain
+_FEW_TASKS = 20  # below this, one lucky reply would decide, so the loss does
 
 
 class Validation(BaseModel):
@@ -28,20 +29,18 @@ class Selection(BaseModel):
     without_gain: int = 0  # validations in a row
 
     def add(self, new: Validation) -> bool:
-        """Returns whether it is the best now. Of equals the lower loss wins, and else the later."""
+        """Returns whether it is the best now."""
         best = self.best
         better_score = best is None or new.score > best.score
         lower_loss = new.loss is not None and (self.lowest_loss is None or new.loss < _LOSS_GAIN * self.lowest_loss)
         if lower_loss:
             self.lowest_loss = new.loss
         # RL on sparse rewards may take long to its first success. `patience` ends a run that has no signal.
-        not_begun = best is not None and best.score == (0, 0) and new.loss is None
+        not_begun = best is not None and best.success_rate == 0 and new.loss is None
         self.without_gain = 0 if better_score or lower_loss or not_begun else self.without_gain + 1
 
-        if best and not better_score:
-            higher_loss = new.loss is not None and best.loss is not None and new.loss > best.loss
-            if new.score < best.score or higher_loss:
-                return False
+        if best and _is_worse(new, best):
+            return False
         self.best = new
         return True
 
@@ -51,3 +50,12 @@ class Selection(BaseModel):
         if best is None or new.success_rate >= best.success_rate / 2:
             return False
         return wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]
+
+
+def _is_worse(new: Validation, best: Validation) -> bool:
+    """Of equal scores the lower loss wins, and else the later."""
+    if new.loss is None or best.loss is None:
+        return new.score < best.score
+    if new.tasks < _FEW_TASKS or new.score == best.score:
+        return new.loss > best.loss
+    return new.score < best.score

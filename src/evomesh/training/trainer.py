@@ -23,12 +23,13 @@ from evomesh.training.reports import Drought
 from evomesh.training.rollout import Rollout
 from evomesh.training.sampling import Turn
 from evomesh.training.selection import Selection
-from evomesh.training.validator import Validator
+from evomesh.training.validator import COLLAPSED, Validator
 from evomesh.trajectories.record import Trajectory
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_UPDATES = 3
 _WARM_UP_SHARE = 0.03  # of an imitation in epochs, if that is more
+_STEPS_OF_A_COLLAPSE = 5
 
 Group = list[Rollout]
 
@@ -37,6 +38,7 @@ class _State(BaseModel):
     format: int = _CHECKPOINT_FORMAT
     drought: Drought = Drought()
     selection: Selection = Selection()
+    peak_success_rate: float = 0.0
 
 
 class Trainer(Baseline):
@@ -52,6 +54,7 @@ class Trainer(Baseline):
         self._validator = Validator(context, self.policy, self._learner)
         self._seed = f"{self._recipe.from_run or ''}/{self._recipe.seed}"  # a child does not repeat its parent's tasks
         self._number = 0  # of the latest step
+        self._peak_success_rate = 0.0  # in training
         self.drought = Drought()
 
     @property
@@ -149,8 +152,19 @@ class Trainer(Baseline):
             self.drought = Drought()
         else:
             self.drought.extend(rollouts)
+        self._watch_for_collapse(metrics["success_rate"])
         decay = 1.0 if recipe.warm_start else self._decay((own_step - 1) / recipe.steps)
         return rollouts, metrics | self._update(examples, tokens, recipe.learning_rate * self._warm_up() * decay)
+
+    def _watch_for_collapse(self, success_rate: float) -> None:
+        """Validation does not see one that comes before its first turn."""
+        self._peak_success_rate = max(self._peak_success_rate, success_rate)
+        lost_all = self.drought.steps >= _STEPS_OF_A_COLLAPSE and not self.drought.successes
+        if lost_all and self._peak_success_rate >= 0.5:
+            self.context.course.warn(
+                COLLAPSED,
+                f"Its training success fell from {self._peak_success_rate:.0%} to 0% for {self.drought.steps} steps.",
+            )
 
     def _update(self, examples: list[Example], tokens: int, learning_rate: float) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -227,7 +241,9 @@ class Trainer(Baseline):
         self.policy.save(folder)
         self._learner.save(folder)
         self._validator.save(folder, self._number)
-        state = _State(drought=self.drought, selection=self._validator.selection)
+        state = _State(
+            drought=self.drought, selection=self._validator.selection, peak_success_rate=self._peak_success_rate
+        )
         (folder / "checkpoint.json").write_text(state.model_dump_json())
 
     def restore(self, folder: Path, *, inherited: bool = False) -> None:
@@ -238,6 +254,7 @@ class Trainer(Baseline):
         self._learner.load(folder)
         self._validator.restore(folder, state.selection, inherited=inherited)
         self.drought = Drought() if inherited else state.drought
+        self._peak_success_rate = 0.0 if inherited else state.peak_success_rate
 
 
 def _scored(rollouts: Sequence[Rollout]) -> Group:

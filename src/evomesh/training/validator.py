@@ -17,6 +17,8 @@ from evomesh.training.sampling import Turn
 from evomesh.training.selection import Selection, Validation
 from evomesh.trajectories.record import digest
 
+COLLAPSED = "The model collapsed in training. Try a lower learning_rate. "
+
 _SEED = "validation"
 _TASKS_FOR_THE_LOSS = 256
 
@@ -57,9 +59,9 @@ class Validator:
         )
         if selection.best and selection.has_collapsed(result):
             context.course.warn(
-                "The model collapsed in training, so its best checkpoint is used. Try a lower learning_rate. ",
+                COLLAPSED,
                 f"Its validation success fell from {selection.best.success_rate:.0%} at step {self.best_step} "
-                f"to {result.success_rate:.0%} at step {own_step}.",
+                f"to {result.success_rate:.0%} at step {own_step}, so the best checkpoint is used.",
             )
         selection.terms = context.ranks.each(self._terms)[0]
         if selection.add(result):

@@ -98,6 +98,8 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     notes, found = [], json.detect_encoding(data)
     marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
+        if encoding and "\0" in encoding:  # for which Python raises another error
+            raise LookupError(encoding)
         text = data.decode(found if marked else encoding or found)
     except LookupError as error:
         raise Invalid(f"--encoding: there is no text encoding named {encoding!r}. Try cp1252 or cp932.") from error

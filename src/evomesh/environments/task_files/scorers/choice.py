@@ -19,8 +19,12 @@ _OTHER_STATEMENT = re.compile(
 )
 # After "A" or "I", any other word shows that it is the article or the pronoun.
 _WORD_AFTER = re.compile(r" (?!(?:is|was|and|or|because|since|as|but|seems|looks|would be|fits)\b)[a-z0-9]")
-_RULED_OUT_BEFORE = re.compile(r"(?:\bnot|n't|\bnor|\bneither|\bthan|\bexcept)(?: be)?(?: option| choice)? \(?$", re.I)
-_RULED_OUT_AFTER = re.compile(r"\)? (?:is|are) (?:not\b|wrong|incorrect|false)|\)? (?:isn't|can't|cannot)")
+_RULED_OUT_BEFORE = re.compile(
+    r"(?:\bnot|n't|\bnever|\bnor|\bneither|\bthan|\bexcept)"
+    r"(?: be| choose| pick| select| say)?(?: option| choice)? \(?$",
+    re.IGNORECASE,
+)
+_RULED_OUT_AFTER = re.compile(r"\)? (?:is|are) (?:not\b|wrong|incorrect|false|unlikely)|\)? (?:isn't|can't|cannot)")
 _LISTING = re.compile(r"(?:[\s,;/&()\[\]]|\b(?:and|or|also|maybe|perhaps|possibly|option|choice)\b)*+", re.IGNORECASE)
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|(?:could|might|may)(?: also)? be)(?: option)? \(?$", re.I)
 _PICK_BEFORE = re.compile(r"(?:\s\(|\b(?:option|choice|choose|pick|select|say|with) )$", re.IGNORECASE)
@@ -169,6 +173,7 @@ def _stands_firm(text: str, letters: list[re.Match[str]], stated: bool) -> bool:
     if "\n\n" not in between and _ALTERNATIVE.search(between[-_NEARBY:]):
         return False
     next_line_is_choice = between.count("\n") == 1 and between.endswith(("\n", "\n("))
-    if next_line_is_choice:
+    next_paragraph_is_choice = not stated and between.count("\n") == 2 and between.endswith(("\n\n", "\n\n("))
+    if next_line_is_choice or next_paragraph_is_choice:
         return False
     return stated or "\n" in between

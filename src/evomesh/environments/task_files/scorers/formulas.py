@@ -50,6 +50,8 @@ def same_math(reply: str, answer: str, prompt: str) -> bool:
         return False
     if _compact(given) == _compact(right):
         return True
+    if _is_copied(given, right, prompt):
+        return False
 
     right_number = None if re.search("[=:]", right) else as_number(right)
     if _NO_FORMULA.fullmatch(_without_text_commands(right)) or (right_number is None and is_prose(right)):
@@ -59,9 +61,16 @@ def same_math(reply: str, answer: str, prompt: str) -> bool:
     given_number = as_number(given)
     if given_number is not None and not _AMBIGUOUS_NUMBER.search(f"{right} {given}"):
         return is_close(given_number, right_number)
-    if given_number is None and _compact(given) in _compact(prompt):  # "Compute 2^{10}" is not answered by 2^{10}
-        return False
     return equivalent(right, given)
+
+
+def _is_copied(given: str, right: str, prompt: str) -> bool:
+    """The formula to simplify equals its answer, and is none. A prompt that also has the answer offers a choice."""
+    if re.fullmatch(r"-?[\d.,]+", given):
+        return False
+    asked = _compact(prompt)
+    is_plain_number = bool(re.fullmatch(r"-?[\d.,]+", right))
+    return _compact(given) in asked and (is_plain_number or _compact(right) not in asked)
 
 
 def is_prose(text: str) -> bool:
