@@ -99,6 +99,6 @@ async def test_a_run_that_diverges_fails_and_its_last_checkpoint_can_be_used(mes
 
 
 async def test_a_run_that_has_nothing_more_to_learn_ends_early_and_says_so(mesh, outsider):
-    await mesh.train("run", steps=500, patience=2)
+    await mesh.train("run", steps=500, patience=2, batch_size=2)
     assert (await outsider.wait("train.completed"))["epoch"] < 500
     assert "too easy" in (await mesh.status("run"))["warnings"][0]
