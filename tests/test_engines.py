@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.recipe import Recipe
 from evomesh.training import hardware
-from evomesh.training.engines import PlainEngine, TreeEngine, attention, linear
+from evomesh.training.engines import PlainEngine, TreeEngine, attention, blocks, linear, tree
 from evomesh.training.learner import Example, Learner
 from evomesh.training.memory import Limits
 from evomesh.training.ranks import ALONE
@@ -153,6 +153,69 @@ def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, 
     policy.engine.limits = SMALL
     assert metrics["sampler_gap"] < 1e-4
     torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_gradient(tmp_path, monkeypatch, kind):
+    random_model(tmp_path, kind, num_hidden_layers=3)
+    monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
+    policy = load_policy(tmp_path)
+    for parameter in policy.parameters.values():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    sparse_calls = []
+    attend = blocks._Pattern.attend
+    monkeypatch.setattr(blocks._Pattern, "attend", lambda *given: sparse_calls.append(1) or attend(*given))
+
+    def play():
+        turns = [Turn([3, 4, *range(5 + index, 8 + 2 * index)], Random(index)) for index in range(7)]
+        policy.engine.forget()
+        policy.engine.sample(turns, Sampling(1.0, 6, frozenset()), lambda: None, keep=True)
+        learner = Learner(policy, Recipe(), ALONE, lambda: None)
+        return [turn.logprobs for turn in turns], gradients(learner, policy, [Example(t, 1.0) for t in turns])[1]
+
+    sparse = play()
+    assert sparse_calls
+    sparse_calls.clear()
+    monkeypatch.setattr(blocks, "_SPARSE_PAIR_COST", 1e9)
+    torch.testing.assert_close(sparse, play(), atol=1e-5, rtol=1e-3)
+    assert not sparse_calls
+
+
+def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):
+    """The turns, the rows of each decoding pass, and the most nodes that the cache held."""
+    monkeypatch.setattr(tree, "_RESERVED_TOKENS", 2)
+    policy.engine.limits = replace(SMALL, cached_nodes=cached_nodes)
+    policy.engine.forget()
+    turns = [Turn([3, 4, 5, 6 + index], Random(index)) for index in range(8)]
+    rows = []
+    nodes = []
+
+    class Watching(Sampling):
+        def draw(self, turns, *more):
+            rows.append(len(turns))
+            nodes.append(policy.engine._cache.nodes)
+            super().draw(turns, *more)
+
+    policy.engine.sample(turns, Watching(1.0, 30, frozenset(stop_ids)), lambda: None)
+    return turns, rows, max(nodes)
+
+
+@pytest.mark.parametrize("cached_nodes", [40, 70, 150])
+def test_turns_that_outgrow_the_cache_take_turns_and_sample_the_same_tokens(tmp_path, monkeypatch, cached_nodes):
+    random_model(tmp_path)
+    policy = load_policy(tmp_path)
+    expected, _, _ = sample_in_a_cache(policy, monkeypatch, 1000)
+    turns, rows, most_nodes = sample_in_a_cache(policy, monkeypatch, cached_nodes)
+    assert [turn.sampled for turn in turns] == [turn.sampled for turn in expected]
+    torch.testing.assert_close([t.logprobs for t in turns], [t.logprobs for t in expected], atol=1e-4, rtol=0)
+    assert rows[0] == 8
+    assert most_nodes <= cached_nodes
+
+
+def test_short_replies_decode_together_however_long_they_might_have_been(tmp_path, monkeypatch):
+    random_model(tmp_path)
+    turns, rows, _ = sample_in_a_cache(load_policy(tmp_path), monkeypatch, 60, stop_ids=range(0, 1000, 2))
+    assert len(rows) == max(len(turn.sampled) for turn in turns)
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -57,7 +57,8 @@ class RunContext:
                 job = partial(one.play, course.referees[one.environment], self.runners, horizon or self.recipe.horizon)
                 (remote if one.environment in course.agents else local).append(job)
             course.begin_round()
-            converse(self.player, manner, course.stage, self.pulse, local, remote)
+            instant = all(referee.gym.is_instant for referee in course.referees.values())
+            converse(self.player, manner, course.stage, self.pulse, local, remote, instant=instant)
             return share
 
         planned = [

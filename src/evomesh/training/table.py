@@ -18,6 +18,7 @@ Player = Policy | OutsideModel
 Job = Callable[[Model], Awaitable[None]]
 
 _SIDE_BY_SIDE = 64
+_INSTANT_SIDE_BY_SIDE = 256  # a product of so many rows nearly reaches a CPU's peak
 _GRACE_SECONDS = 0.02  # how long the model waits for slow environments, to fill its batch
 _LULL_SECONDS, _MOST_LULLS = 0.05, 10  # calls from runners trickle in, so it waits until they pause
 
@@ -36,8 +37,13 @@ def converse(
     pulse: Callable[[], None],
     local: Sequence[Job],
     remote: Sequence[Job] = (),
+    *,
+    instant: bool = False,
 ) -> None:
-    """The jobs run on the stage, and go on while a policy computes here. Runners set the pace of `remote` ones."""
+    """The jobs run on the stage, and go on while a policy computes here. Runners set the pace of `remote` ones.
+
+    `instant` jobs wait for nothing but the model.
+    """
     if isinstance(player, OutsideModel):
 
         async def ask(question: Question, _: str) -> Answer:
@@ -45,7 +51,7 @@ def converse(
                 question, manner.temperature, manner.max_new_tokens if manner.binds_outside else None
             )
 
-        return stage.run(_all_ended([seat(ask) for seat in _seats(local, remote)]), pulse)
+        return stage.run(_all_ended([seat(ask) for seat in _seats(local, remote, _SIDE_BY_SIDE)]), pulse)
 
     sampling = Sampling(manner.temperature, manner.max_new_tokens, player.chat.stop_ids)
     batches: SimpleQueue[tuple[list[Turn], bool, Future[None]] | None] = SimpleQueue()
@@ -57,7 +63,8 @@ def converse(
         await asyncio.wrap_future(answered)
 
     table = _Table(player, sampling, stage, trickling=bool(remote))
-    with stage.running(table.serve(_seats(local, remote), compute)) as serving:
+    seats = _seats(local, remote, _INSTANT_SIDE_BY_SIDE if instant else _SIDE_BY_SIDE)
+    with stage.running(table.serve(seats, compute)) as serving:
         serving.add_done_callback(lambda _: batches.put(None))
         try:
             while not serving.done():
@@ -74,14 +81,14 @@ def converse(
     return serving.result()
 
 
-def _seats(local: Sequence[Job], remote: Sequence[Job]) -> list[Job]:
+def _seats(local: Sequence[Job], remote: Sequence[Job], most: int) -> list[Job]:
     queue = iter(local)
 
     async def seat(model: Model) -> None:
         for job in queue:
             await job(model)
 
-    return [*[seat] * min(len(local), _SIDE_BY_SIDE), *remote]
+    return [*[seat] * min(len(local), most), *remote]
 
 
 async def _all_ended(work: Sequence[Awaitable[None]]) -> None:

@@ -20,6 +20,7 @@ _FREE_SEARCHES = 2  # where a task names no sources
 class Search(Quiz):
     def __init__(self, uploaded: TaskSet, scorer: Scorer, results: int = 3, query_tokens: int = 64) -> None:
         super().__init__(uploaded, scorer)
+        self.is_instant = False
         self.reward_weights = {SUCCESS: 1.0, "retrieval_quality": 0.3, "efficiency": 0.1}
         self.max_new_tokens = max(self.max_new_tokens, query_tokens)
         self._index, self._results, self._toolbox = Index(uploaded.corpus), results, Toolbox(_Inquiry)

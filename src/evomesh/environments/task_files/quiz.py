@@ -9,6 +9,7 @@ from evomesh.environments.task_files.stored import Row, TaskSet
 
 _ROOM_TO_TALK = 64
 _MOST_TOKENS = 2048
+_INSTANT_SCORERS = ("exact", "contains", "regex", "choice")  # the others may ask another process
 
 
 class Quiz(Gym):
@@ -16,6 +17,7 @@ class Quiz(Gym):
 
     def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
         self._uploaded, self._pool, self._scorer = uploaded, uploaded.pool(), scorer
+        self.is_instant = uploaded.scorer in _INSTANT_SCORERS
         # A token is at least a byte.
         longest = min(max(len(as_reply(row.answer).encode()) for row in uploaded.rows) + 8, _MOST_TOKENS)
         self.max_new_tokens = longest if uploaded.scorer == "exact" else max(longest, _ROOM_TO_TALK)

@@ -51,7 +51,7 @@ class Linears:
 
 
 class _Adapted:
-    """A frozen layer and its adapter. With K as the first axis, the BLAS is up to four times as fast."""
+    """A frozen layer and its adapter."""
 
     def __init__(self, module: Any) -> None:
         self.module, self.base, self.scale = module, module.base_layer, module.scaling["default"]
@@ -73,7 +73,7 @@ class _Adapted:
 
     def compute(self, inputs_RD: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and the adapter's inner values."""
-        low_RK = (self.down_KD.to(inputs_RD.dtype) @ inputs_RD.T).T
+        low_RK = product(inputs_RD, self.down_KD.detach().to(inputs_RD.dtype).T)
         if self._packed is None:
             outputs_RD = nn.functional.linear(inputs_RD, self.base.weight, self.base.bias)
         else:
@@ -93,12 +93,13 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, outer_RD: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_RD, low_RK, down_KD, up_DK = (saved.to(outer_RD.dtype) for saved in context.saved_tensors)
-        scale, onward_RD = context.layer.scale, None
-        inner_KR = (up_DK.T @ outer_RD.T).mul_(scale)
+        inputs_RD, low_RK, down_KD, up_DK = (saved.detach().to(outer_RD.dtype) for saved in context.saved_tensors)
+        scale = context.layer.scale
+        inner_RK = product(outer_RD, up_DK).mul_(scale)
+        onward_RD = None
         if context.needs_input_grad[2]:
-            onward_RD = product(outer_RD, context.layer.weight()).addmm_(inner_KR.T, down_KD)
-        return None, None, onward_RD, inner_KR @ inputs_RD, (low_RK.T @ outer_RD).mul_(scale).T
+            onward_RD = product(outer_RD, context.layer.weight()).addmm_(inner_RK, down_KD)
+        return None, None, onward_RD, product(inner_RK.T, inputs_RD), product(low_RK.T, outer_RD).mul_(scale).T
 
 
 class _Head(torch.autograd.Function):
@@ -115,7 +116,7 @@ class _Head(torch.autograd.Function):
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight`, for frozen weights. oneDNN is up to twice as fast as the BLAS."""
+    """`inputs @ weight`, outside autograd. oneDNN is up to three times as fast as the BLAS."""
     return _by_onednn(inputs, weight.T, None) if _suits_onednn(weight) else inputs @ weight
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from evomesh.training import hardware
-from evomesh.training.engines.attention import KeyValues, tree_states
+from evomesh.training.engines.attention import tree_states
 from evomesh.training.engines.base import Scores, entropies, recomputing
+from evomesh.training.engines.cache import KeyValues
 from evomesh.training.engines.linear import Linears
 from evomesh.training.engines.memo import Memo
 from evomesh.training.engines.trie import ROOT, PrefixTree
 from evomesh.training.memory import Limits
 from evomesh.training.sampling import Sampling, Turn
+
+_RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorter than their limit.
 
 
 class TreeEngine:
@@ -38,16 +42,29 @@ class TreeEngine:
         self._keeping = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
         if self._keeping and self._memo is None:
             self._memo = Memo(self._model, self._tree, self.limits.chunk_nodes)
-        tips: list[tuple[Turn, int]] = []
-        for turn in sorted(turns, key=lambda turn: turn.context):
-            prefix = turn.context[:-1]  # the last token opens the decoding
-            growth = self._tree.missing(prefix) + (len(tips) + 1) * sampling.max_new_tokens
-            if len(self._tree) + growth > self.limits.cached_nodes:
-                self._decode(tips, sampling, pulse)
-                self.rest()
-                tips = []
-            tips.append((turn, self._prefill(prefix, pulse)))
-        self._decode(tips, sampling, pulse)
+        unfinished = sorted(turns, key=lambda turn: turn.context)
+        reserved = min(sampling.max_new_tokens, _RESERVED_TOKENS)
+        while unfinished:
+            batch = self._admit(unfinished, reserved)
+            tips = [(turn, self._prefill(_prefix(turn), pulse)) for turn in batch]
+            self._decode(tips, sampling, pulse, at_least=reserved)
+            unfinished = [turn for turn in unfinished if not sampling.finished(turn)]
+
+    def _admit(self, turns: list[Turn], reserved: int) -> list[Turn]:
+        """As many of the first turns as fit in the cache. If it is too full, it drops what they don't need."""
+        needed = PrefixTree()
+        batch: list[Turn] = []
+        for turn in turns:
+            size = len(needed) + needed.missing(_prefix(turn)) + (len(batch) + 1) * reserved
+            if batch and size > self.limits.cached_nodes:
+                break
+            needed.add(_prefix(turn))
+            batch.append(turn)
+        growth = self._tree.locate(needed).count(None) + len(batch) * reserved
+        if len(self._tree) + growth > self.limits.cached_nodes:
+            self._tree, sources = self._tree.shared_with(needed)
+            self._cache.keep_only(sources)
+        return batch
 
     def _prefill(self, tokens: list[int], pulse: Callable[[], None]) -> int:
         node, size = ROOT, self.limits.prefill_nodes
@@ -58,8 +75,14 @@ class TreeEngine:
                 self._advance([len(self._tree) - 1])
         return node
 
-    def _decode(self, tips: list[tuple[Turn, int]], sampling: Sampling, pulse: Callable[[], None]) -> None:
-        while tips:
+    def _decode(
+        self, tips: list[tuple[Turn, int]], sampling: Sampling, pulse: Callable[[], None], *, at_least: int
+    ) -> None:
+        """Until the turns are finished or the cache is full."""
+        for drawn in count():
+            is_full = len(self._tree) + len(tips) > self.limits.cached_nodes
+            if not tips or (is_full and drawn >= at_least):
+                return
             pulse()
             tips = [(turn, self._extend(node, (turn.sampled or turn.context)[-1])) for turn, node in tips]
             wanted, rows = _distinct([node for _, node in tips])
@@ -148,6 +171,11 @@ class TreeEngine:
         with hardware.mixed_precision():
             logits_RV: Tensor = self._model.get_output_embeddings()(states_RD)
         return logits_RV.float()
+
+
+def _prefix(turn: Turn) -> list[int]:
+    """All but the last token so far, which opens the decoding."""
+    return (turn.context + turn.sampled)[:-1]
 
 
 def _distinct(nodes: list[int]) -> tuple[list[int], list[int]]:

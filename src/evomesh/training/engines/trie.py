@@ -1,6 +1,6 @@
 """A trie of tokens, in which a prefix that many sequences share stands once. Token ids in, node numbers out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +39,7 @@ class PrefixTree:
 
     def renew(self, node: int) -> int:
         """Put a new, childless copy in a node's place, so that it is computed again."""
-        path = self.paths[node]
-        parent = int(path[-2]) if len(path) > 1 else ROOT
+        parent = self._parent(node)
         del self._children[parent, self.tokens[node]]
         return self.add([self.tokens[node]], parent)
 
@@ -52,22 +51,22 @@ class PrefixTree:
             found.append(None if parent is None else self._children.get((parent, token)))
         return found
 
-    def blocks(self, start: int, size: int) -> Iterator[tuple[Path | None, NDArray[np.bool_]]]:
-        """Cut the nodes from `start` on into blocks: one mask over the whole tree would grow with its square.
+    def shared_with(self, other: "PrefixTree") -> tuple["PrefixTree", list[int]]:
+        """A tree of the prefixes that both have, and the number that each of its nodes has here."""
+        sources = [node for node in self.locate(other) if node is not None]
+        shared = PrefixTree()
+        renumbered = {ROOT: ROOT} | {node: number for number, node in enumerate(sources)}
+        start = 0
+        for end in range(1, len(sources) + 1):  # chain by chain, because the nodes of a chain share one array
+            if end == len(sources) or self._parent(sources[end]) != sources[end - 1]:
+                chain = sources[start:end]
+                shared.add([self.tokens[node] for node in chain], renumbered[self._parent(chain[0])])
+                start = end
+        return shared, sources
 
-        Each block comes as the nodes that any of its rows attends to, and which sees which. Where that is
-        nearly all nodes, picking them out would cost more than it saves, so it is None for all.
-        """
-        for first in range(start, len(self), size):
-            paths = self.paths[first : first + size]
-            visible_RN = np.zeros((len(paths), first + len(paths)), dtype=np.bool_)
-            for row, path in enumerate(paths):
-                visible_RN[row, path] = True
-            columns_C = np.flatnonzero(visible_RN.any(axis=0)).astype(np.int32)
-            if len(columns_C) > 0.9 * visible_RN.shape[1]:
-                yield None, visible_RN
-            else:
-                yield columns_C, np.ascontiguousarray(visible_RN[:, columns_C])
+    def _parent(self, node: int) -> int:
+        path = self.paths[node]
+        return int(path[-2]) if len(path) > 1 else ROOT
 
     def _follow(self, tokens: Sequence[int], node: int) -> tuple[int, int]:
         for known, token in enumerate(tokens):
