@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import psutil
 
@@ -20,15 +19,23 @@ from evomesh.training.sampling import Turn
 from evomesh.training.trainer import Trainer
 
 
-def train(work: Work, folder: Path | None, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:
-    hardware.tune_process()
+def recipe_for(work: Work, memory_budget_gb: float | None = None) -> Recipe:
     sizes = {"batch_size": work.tasks, "group_size": work.group_size, "horizon": 100}
-    recipe = Recipe(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
-    policy = Policy(obtain(MODEL, None, recipe, {MODEL: folder} if folder else {}, None, lambda: None), recipe)
+    return Recipe(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
+
+
+def trainer_for(work: Work, policy: Policy, recipe: Recipe) -> Trainer:
     if work.fixed_length:
         policy.chat.stop_ids = frozenset()
-    context = RunContext(policy, Course({"work": Noisy(work.environment)}, recipe), recipe)
-    trainer, counts = Trainer(context), _count_work(policy)
+    return Trainer(RunContext(policy, Course({"work": Noisy(work.environment)}, recipe), recipe))
+
+
+def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:
+    hardware.tune_process()
+    recipe = recipe_for(work, memory_budget_gb)
+    policy = Policy(obtain(MODEL, None, recipe, {}, None, lambda: None), recipe)
+    trainer = trainer_for(work, policy, recipe)
+    counts = count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.
     resting = psutil.Process().memory_info().rss + 3 * sum(p.nbytes for p in policy.parameters.values())
 
@@ -44,7 +51,7 @@ def train(work: Work, folder: Path | None, stopwatch: Stopwatch, memory_budget_g
             figures.update(plain_tokens=episodes, plain_work=turns + 2 * episodes, sampler_gap=metrics["sampler_gap"])
 
 
-def _count_work(policy: Policy) -> Counter[str]:
+def count_work(policy: Policy) -> Counter[str]:
     """The frozen weights' products that can't be avoided: one forward and one backward for each distinct token."""
     counts, model, chunks = Counter[str](), policy.model, policy.engine.chunks
     body = sum(p.numel() for p in model.base_model.layers.parameters() if p.dim() == 2 and not p.requires_grad)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from contextlib import ExitStack
-from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,7 +31,7 @@ class _Timing(TrainerCallback):
         self._open.close()
 
 
-def train(work: Work, folder: Path | None, stopwatch: Stopwatch, micro_batch: int, **settings: Any) -> None:
+def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     hardware.tune_process()  # as on our side: without these allocator settings TRL is much slower
     environment, timing, rng = Noisy(work.environment), _Timing(stopwatch), Random(0)
@@ -46,12 +45,11 @@ def train(work: Work, folder: Path | None, stopwatch: Stopwatch, micro_batch: in
     def reward(reward: list[float], **_: Any) -> list[float]:
         return reward
 
-    on_cpu = hardware.device().type == "cpu"
     with TemporaryDirectory() as output:
         config = GRPOConfig(
             output_dir=output,
-            use_cpu=on_cpu,
-            bf16=not on_cpu,
+            use_cpu=True,
+            bf16=False,
             model_init_kwargs={"dtype": hardware.precision()},
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=episodes // micro_batch,
@@ -66,10 +64,10 @@ def train(work: Work, folder: Path | None, stopwatch: Stopwatch, micro_batch: in
             logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **{"activation_checkpointing": False} | settings,
+            activation_checkpointing=False,
         )
         GRPOTrainer(
-            str(folder or MODEL),
+            MODEL,
             reward,
             config,
             Dataset.from_dict({"prompt": [str(number) for number in range(len(tasks))]}),

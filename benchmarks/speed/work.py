@@ -105,11 +105,12 @@ SCALES = {
     "ten_times_the_tasks": Work(Prompts(8, "Talk.", words=12, turns=2), tasks=20, group_size=4, fixed_length=True),
     "ten_times_the_turns": Work(Prompts(8, "Talk.", words=12, turns=20), tasks=2, group_size=4, fixed_length=True),
 }
-# A model with random weights can't play fetch, so its turns are a chat's. The micro-batches are estimates of the
-# largest that fit in 80 GB without checkpointing.
+# A model with random weights can't play fetch, so its turns are a chat's. The micro-batches are the largest powers of
+# two that fit in 80 GB without activation checkpointing.
 GPU_WORKS = {
     "shared_prompt": Work(Prompts(32, " ".join([_DESK] * 5), words=32), 8, 8, fixed_length=True, micro_batch=4),
     "multi_turn": Work(Prompts(16, _DESK, words=64, turns=5), 8, 8, fixed_length=True, micro_batch=16),
     "little_sharing": Work(Prompts(128, None, words=128), 32, 2, fixed_length=True, micro_batch=16),
 }
+TINY_WORKS = {"multi_turn": Work(Prompts(4, _DESK, words=4, turns=2), 2, 2, fixed_length=True, micro_batch=2)}
 TEXTS = [_DESK, *_WORDS]  # all that their prompts are made of

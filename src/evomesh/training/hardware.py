@@ -20,7 +20,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # torchrun's ranks have a GPU each. Without the index, transformers would load every model onto the first.
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
 def precision() -> torch.dtype:
@@ -39,7 +42,8 @@ def mixed_precision() -> AbstractContextManager[object]:
 
 def free_memory() -> int:
     if device().type == "cuda":
-        return int(torch.cuda.mem_get_info()[0])
+        torch.cuda.empty_cache()  # what torch keeps for reuse is free too
+        return int(torch.cuda.mem_get_info(device())[0])
     free = psutil.virtual_memory().available
     for limit_file, stat_file, used in _CGROUPS:
         if limit_file.exists() and stat_file.exists() and (limit := limit_file.read_text().strip()).isdigit():

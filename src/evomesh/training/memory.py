@@ -9,6 +9,9 @@ import torch
 from evomesh.recipe import Recipe
 from evomesh.training import hardware
 
+_SHARE_OF_A_GPU = 0.9  # of its free memory
+_FEWEST_GPU_TOKENS = 2048  # in a backward pass. With fewer, larger chunks that are recomputed are faster.
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -24,11 +27,22 @@ def weights_dtype(recipe: Recipe) -> torch.dtype:
     return torch.float32 if recipe.tune == "all" else hardware.precision()
 
 
-def budget(parameters: int, recipe: Recipe) -> int:
-    """Free memory has no say, or a resumed run could cut its batches otherwise, and round otherwise."""
+def least_budget(parameters: int, recipe: Recipe) -> int:
     if recipe.memory_budget_gb:
         return int(recipe.memory_budget_gb * 1e9)
-    return max(1_800_000_000, parameters * hardware.precision().itemsize // 2)
+    share = 0.2 if hardware.device().type == "cuda" else 0.5  # a GPU short of memory recomputes activations
+    return max(1_800_000_000, int(share * parameters * hardware.precision().itemsize))
+
+
+def budget(model: Any, recipe: Recipe) -> int:
+    """For a model that has just been loaded."""
+    parameters = model.num_parameters()
+    least = least_budget(parameters, recipe)
+    # On a CPU free memory has no say, or a resumed run could cut its batches otherwise, and round otherwise.
+    if recipe.memory_budget_gb or hardware.device().type == "cpu":
+        return least
+    still_to_come = needed(parameters, recipe) - least - parameters * weights_dtype(recipe).itemsize
+    return max(least, int(_SHARE_OF_A_GPU * (hardware.free_memory() - still_to_come)))
 
 
 def needed(parameters: int, recipe: Recipe) -> int:
@@ -37,7 +51,7 @@ def needed(parameters: int, recipe: Recipe) -> int:
     if hardware.device().type == "cpu" and recipe.tune == "all" and recipe.validate_every:
         copies += 1  # the best weights so far
     copies += recipe.merge and hardware.device().type == "cpu"  # merging loads the base again
-    return int(copies * parameters * weights_dtype(recipe).itemsize) + budget(parameters, recipe)
+    return int(copies * parameters * weights_dtype(recipe).itemsize) + least_budget(parameters, recipe)
 
 
 def limits(model: Any, recipe: Recipe) -> Limits:
@@ -49,15 +63,18 @@ def limits(model: Any, recipe: Recipe) -> Limits:
     )
     # What the backward pass keeps of one layer, in bytes a token.
     layer = (8 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)) * size
-    recompute = hardware.device().type == "cuda"
+    total = budget(model, recipe)
+    on_gpu = hardware.device().type == "cuda"
+    for_a_chunk = 0.45 * total  # any more, and each chunk would reach the ceiling below
+    recompute = on_gpu and for_a_chunk / (layers * layer) < _FEWEST_GPU_TOKENS
     token = layers * width * size + 3 * layer if recompute else layers * layer
 
-    # Sampling holds the cache, a pass and a memo of half a chunk's size; an update holds a chunk and logits.
-    total = budget(model.num_parameters(), recipe)
+    # Sampling holds the cache, a pass and, on a CPU, a memo of half a chunk. An update holds a chunk and logits.
+    for_the_cache = (0.6 if on_gpu else 0.33) * total
     return Limits(
-        cached_nodes=max(1, int(0.33 * total / (layers * 2 * keys * size))),
-        prefill_nodes=max(16, min(4096 if recompute else 512, int(total / 8 / layer))),
-        chunk_nodes=max(1, int(0.45 * total / token)),  # any more, and each chunk would reach the ceiling below
+        cached_nodes=max(1, int(for_the_cache / (layers * 2 * keys * size))),
+        prefill_nodes=max(16, min(4096 if on_gpu else 512, int(total / 8 / layer))),
+        chunk_nodes=max(1, int(for_a_chunk / token)),
         logit_rows=max(1, int(total / 8 / (4 * 4 * config.vocab_size))),
         recompute=recompute,
     )
@@ -68,7 +85,7 @@ def hold_to_budget(model: Any, recipe: Recipe) -> None:
     process, trained = psutil.Process(), sum(p.nbytes for p in model.parameters() if p.requires_grad)
     hardware.return_freed_memory()
     # Gradients and Adam's two moments are still to come, and a layer needs some room between two checks.
-    ceiling = process.memory_info().rss + 3 * trained + 0.875 * budget(model.num_parameters(), recipe) - 8e7
+    ceiling = process.memory_info().rss + 3 * trained + 0.875 * budget(model, recipe) - 8e7
 
     def check(*_: object) -> None:
         if process.memory_info().rss > ceiling:

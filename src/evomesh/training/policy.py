@@ -29,6 +29,8 @@ class Policy:
     def __init__(self, base: BaseModelFiles, recipe: Recipe, start: Path | None = None) -> None:
         """`start` is a checkpoint of another run, whose best weights take the place of the base model."""
         self._base, self._merge, self.name, self.inherits = base, recipe.merge, base.name, start is not None
+        # cuDNN's attention builds a plan for each new shape, and under a mask its gradients can be NaN.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.model = _load(base.folder, memory.weights_dtype(recipe), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
         self.chat = Chat(tokenizer, _stop_ids(base.name, self.model, tokenizer), recipe.thinking)

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from evomesh.training import hardware
+
 T = TypeVar("T")
 
 # Ranks wait for the next run inside a collective, so that may not time out. torchrun notices a dead one.
@@ -31,7 +33,7 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return ALONE
         if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(hardware.device())
         dist.init_process_group(backends(), timeout=FOREVER)
         return Ranks(dist.get_rank(), dist.get_world_size())
 
