@@ -174,6 +174,23 @@ async def test_a_file_with_no_settings_is_planned_trained_and_published(mesh, ou
     assert all(one["metrics"]["updates"] > 10 for one in progress)
 
 
+async def test_a_later_attempt_follows_the_first_ones_plan_and_starts_no_second_time(mesh, outsider):
+    await mesh.coordinator.http.put("/agentgym/tasks/mine", content=CSV)
+    request = {"environment": "mine", "base_model": "tiny", "learning_rate": 0.01, "early_stopping": 0}
+    await mesh.coordinator.http.post("/agentgym/train/start?run_id=run", json=request)
+    await mesh.start("worker")
+    started = await outsider.wait("train.started")
+    await mesh.stop("worker")
+    first = await mesh.status("run")
+    assert first["current_epoch"] < started["num_epochs"]
+
+    await mesh.start("worker")
+    last = await ended(mesh, "run")
+    assert (last["status"], last["attempt"], last["current_epoch"]) == ("completed", 2, started["num_epochs"])
+    assert (last["plan"], last["config"]) == (first["plan"], first["config"])
+    assert len(await outsider.stored("train.started")) == 1
+
+
 async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, outsider):
     await mesh.start("worker", "publisher")
     status = await whole_run(mesh, "run", **FETCH, learning_rate=0.05, steps=40, validate_every=2, early_stopping=4)

@@ -1,16 +1,24 @@
 """What differs between a CPU and a GPU. Each test runs on the device that there is."""
 
+import json
+import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3Config
 
+from benchmarks.speed.large import SHAPE
 from evomesh.environments.fetch import Fetch
-from evomesh.training import hardware, ranks
-from evomesh.training.engines import PlainEngine, TreeEngine
+from evomesh.recipe import Recipe
+from evomesh.training import hardware, memory, ranks
+from evomesh.training.base_models import SMALL_MODEL, default_model
+from evomesh.training.engines import PlainEngine, TreeEngine, blocks
 from tests.support.models import load_policy, random_model
 from tests.support.toys import Watched
 
@@ -62,3 +70,61 @@ def test_no_kernel_comes_from_the_hub(tmp_path):
         True,
         False,
     )
+
+
+def test_each_rank_takes_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert hardware.device() == torch.device("cuda:3")
+
+
+def pretend_a_gpu(monkeypatch, free_gb):
+    monkeypatch.setattr(hardware, "device", lambda: torch.device("cuda:0"))
+    monkeypatch.setattr(hardware, "precision", lambda: torch.bfloat16)
+    monkeypatch.setattr(hardware, "free_memory", lambda: int(free_gb * 1e9))
+
+
+@pytest.mark.parametrize(("free_gb", "model"), [(16, SMALL_MODEL), (23.5, "Qwen/Qwen3-8B")])
+def test_a_card_with_24_gb_takes_the_large_model(monkeypatch, free_gb, model):
+    pretend_a_gpu(monkeypatch, free_gb)
+    assert default_model() == model
+
+
+def test_the_cache_follows_a_gpus_free_memory_unless_a_budget_is_set(monkeypatch):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**SHAPE))
+
+    def limits(free_gb, **settings):
+        pretend_a_gpu(monkeypatch, free_gb)
+        return memory.limits(model, Recipe(**settings))
+
+    small, large = limits(7), limits(67)
+    bytes_a_token = 36 * 2 * 8 * 128 * 2
+    assert 2e9 < small.cached_nodes * bytes_a_token < 5e9
+    assert 25e9 < large.cached_nodes * bytes_a_token < 50e9
+    assert (small.recompute, large.recompute) == (True, False)
+    assert limits(7, memory_budget_gb=4) == limits(67, memory_budget_gb=4)
+
+
+def test_expanded_heads_attend_as_grouped_queries_do():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, rows, 16, requires_grad=True) for heads, rows in ((6, 5), (2, 9), (2, 9))]
+    mask = torch.full((5, 9), -torch.inf).triu(5)
+    weights = torch.randn(1, 6, 5, 16)
+
+    def with_gradients(output):
+        return output.cpu(), torch.autograd.grad((output.cpu() * weights).sum(), inputs)
+
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
+    found = blocks._with_expanded_heads(*(one.to(hardware.device()) for one in (*inputs, mask)), 0.3)
+    torch.testing.assert_close(with_gradients(found), with_gradients(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_gpu_benchmark_passes_its_checks_at_a_tiny_size():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--steps", "1"]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=one_thread, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    _, gradients, learning, ours, plain = map(json.loads, done.stdout.splitlines())
+    assert (gradients["passed"], learning["passed"]) == (True, True)
+    assert ours["sampled_tokens"] == plain["sampled_tokens"] == 32

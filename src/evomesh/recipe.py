@@ -201,7 +201,7 @@ class Recipe(Strict):
         default=None,
         ge=0.1,
         le=10_000,
-        description="Working memory beside weights and optimiser. By default 1.8, or half the model's size if more.",
+        description="Working memory beside weights and optimiser. By default by the model, or by a GPU's free memory.",
     )
 
     horizon_schedule: Annotated[list[_Stage], Field(min_length=1, max_length=100)] | None = Field(

@@ -70,7 +70,7 @@ def limits(model: Any, recipe: Recipe) -> Limits:
     token = layers * width * size + 3 * layer if recompute else layers * layer
 
     # Sampling holds the cache, a pass and, on a CPU, a memo of half a chunk. An update holds a chunk and logits.
-    for_the_cache = (0.6 if on_gpu else 0.33) * total
+    for_the_cache = (0.5 if on_gpu else 0.33) * total
     return Limits(
         cached_nodes=max(1, int(for_the_cache / (layers * 2 * keys * size))),
         prefill_nodes=max(16, min(4096 if on_gpu else 512, int(total / 8 / layer))),

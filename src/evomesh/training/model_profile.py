@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import cache
+from itertools import count
 
 import torch
 from jinja2 import TemplateError
@@ -15,6 +16,8 @@ from evomesh.training import hardware
 from evomesh.training.base_models import BaseModelFiles, count_parameters
 from evomesh.training.chat import Chat
 from evomesh.training.engines.linear import product
+
+_TIMING_SECONDS = 0.3
 
 
 def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
@@ -48,11 +51,14 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
 
 @cache
 def _flops() -> float:
-    """The best of a few products, since other programs may hold up some."""
+    """The best of many products: the first ones wait for memory and threads, and other programs may hold up some."""
     size = 768 if hardware.device().type == "cpu" else 4096
     square = torch.ones(size, size, device=hardware.device(), dtype=hardware.precision())
     fastest = float("inf")
-    for _ in range(8):
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    for tried in count():
+        if tried >= 3 and time.perf_counter() > deadline:
+            break
         started = time.perf_counter()
         product(square, square)[0, 0].item()  # reading a value waits for a GPU
         fastest = min(fastest, time.perf_counter() - started)

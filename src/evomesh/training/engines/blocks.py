@@ -30,9 +30,9 @@ class Block:
         self.rows = len(paths)
         self._device = device
         self._lengths_R = np.array([len(path) for path in paths])
-        self._ancestors = np.concatenate(paths)  # row after row
+        self._paths = paths
         self._seen_N = np.zeros(paths[-1][-1] + 1, dtype=np.bool_)
-        self._seen_N[self._ancestors] = True
+        self._seen_N[self._ancestors()] = True
         self._columns = np.count_nonzero(self._seen_N)
         self._patterns: dict[tuple[int, ...], _Pattern] = {}
 
@@ -44,11 +44,7 @@ class Block:
         mask_RC = self._mask_for(query_1HRD)
         if query_1HRD.is_cpu:
             return scaled_dot_product_attention(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale=scale, enable_gqa=True)
-        # A GPU's memory-efficient kernel takes no `enable_gqa`. Expanded views share the key heads without a copy.
-        query_KGRD = query_1HRD[0].unflatten(0, (key_1KCD.shape[1], -1))
-        key_KGCD = key_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
-        value_KGCD = value_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
-        return scaled_dot_product_attention(query_KGRD, key_KGCD, value_KGCD, mask_RC, scale=scale).flatten(0, 1)[None]
+        return _with_expanded_heads(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale)
 
     def attend_for_reuse(
         self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None
@@ -74,16 +70,20 @@ class Block:
         )
         return output_1HRD
 
+    def _ancestors(self) -> Path:
+        """Row after row. They are not kept, because over all blocks they grow with the square of a sequence."""
+        return np.concatenate(self._paths)
+
     def _is_sparse(self, query: Tensor, key: Tensor) -> bool:
         """As when rows of different prompts decode together. The sparse routines are for fp32 on a CPU."""
         usable = query.is_cpu and hardware.precision() == torch.float32 and not torch.is_grad_enabled()
-        pays = _SPARSE_PAIR_COST * len(self._ancestors) < self.rows * self._columns
+        pays = _SPARSE_PAIR_COST * self._lengths_R.sum() < self.rows * self._columns
         return bool(usable and pays and key.is_contiguous())
 
     def _pattern(self, query_1HRD: Tensor, key_1KND: Tensor) -> "_Pattern":
         shape = (query_1HRD.shape[1], key_1KND.shape[1], key_1KND.shape[2])
         if shape not in self._patterns:
-            self._patterns[shape] = _Pattern(self._ancestors, self._lengths_R, *shape)
+            self._patterns[shape] = _Pattern(self._ancestors(), self._lengths_R, *shape)
         return self._patterns[shape]
 
     @cached_property
@@ -100,7 +100,7 @@ class Block:
 
     @cached_property
     def _mask_RC(self) -> Tensor:
-        places_P = torch.from_numpy(self._ancestors).to(self._device)
+        places_P = torch.from_numpy(self._ancestors()).to(self._device)
         width = len(self._seen_N)
         if self._columns_C is not None:
             places_P = torch.from_numpy(self._seen_N).to(self._device).cumsum(0)[places_P] - 1
@@ -116,6 +116,16 @@ class Block:
     def _mask_for(self, query: Tensor) -> Tensor:
         # The trial widens a bf16 model, without autocast.
         return self._mask_RC if torch.is_autocast_enabled(query.device.type) else self._mask_RC.to(query.dtype)
+
+
+def _with_expanded_heads(
+    query_1HRD: Tensor, key_1KCD: Tensor, value_1KCD: Tensor, mask_RC: Tensor, scale: float | None
+) -> Tensor:
+    """A GPU's memory-efficient kernel takes no `enable_gqa`. Expanded views share the key heads without a copy."""
+    query_KGRD = query_1HRD[0].unflatten(0, (key_1KCD.shape[1], -1))
+    key_KGCD = key_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
+    value_KGCD = value_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
+    return scaled_dot_product_attention(query_KGRD, key_KGCD, value_KGCD, mask_RC, scale=scale).flatten(0, 1)[None]
 
 
 class _Pattern:
