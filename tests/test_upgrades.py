@@ -32,7 +32,8 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
         packed.extractall(filter="data")
     Path("home").rename(mesh.home)
     await mesh.start("coordinator", "publisher", "controller")
-    for path, before in json.loads(Path("seen.json").read_text()).items():
+    seen = json.loads(Path("seen.json").read_text())
+    for path, before in seen.items():
         assert holds((await mesh.coordinator.http.get(path)).json(), before), path
 
     await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
@@ -48,6 +49,11 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
         "status"
     ] == "completed"
     assert len({one["id"] for one in outsider.documents("model.published")}) == 2  # the old one again, and the new
+    if "/agentgym/train/status/collapsed" in seen:  # from version 2 on, with its best weights beside its last
+        best = await whole_run(
+            mesh, "best", environment="fetch", algorithm="baseline", from_run="collapsed", eval_tasks=8
+        )
+        assert best["task_success_rate"] == (await mesh.status("collapsed"))["task_success_rate"] > 0.8
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from tests.support.runners import Runners, whole_run
 READ = (
     "/agentgym/train/jobs",
     "/agentgym/train/status/champion",
+    "/agentgym/train/status/collapsed",
     "/agentgym/champions",
     "/agentgym/decisions",
     "/agentgym/datasets",
@@ -47,6 +48,9 @@ async def fill(mesh, outsider):
     await runners.start(lambda task, context: context.emit("seen") or 1, resources={"prompt": "Go."})
     await whole_run(mesh, "played", algorithm="baseline", base_model="tiny", eval_tasks=1)
     await runners.stop()
+    collapsing = {"learning_rate": 0.05, "steps": 16, "validate_every": 2, "eval_tasks": 8, "publish": "none"}
+    await whole_run(mesh, "collapsed", environment="fetch", base_model="tiny", **collapsing)
+    assert list(Path("home").rglob("best.safetensors")), "No checkpoint holds an earlier step's weights."
     await mesh.train("unfinished", steps=8, publish="dataset", eval_tasks=8)
     await outsider.wait("train.progress", "unfinished")
     await mesh.stop("worker")

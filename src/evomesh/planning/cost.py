@@ -8,7 +8,7 @@ from evomesh.recipe import Recipe
 # Relative to a token of a prompt. Measured on two CPU cores, with the default model.
 _SAMPLED_TOKEN = 2.2
 _TRAINED_TOKEN = {"lora": 2.4, "all": 3.6}
-_SHARE_OF_PEAK = 0.35
+_SHARE_OF_PEAK = 0.45
 _START_SECONDS = 10
 _SIDE_BY_SIDE = 64
 
