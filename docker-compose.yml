@@ -37,6 +37,8 @@ x-settings: &settings
 # For the profile `postgres`, set DATABASE_URL=postgresql://postgres@postgres/postgres.
 x-database: &database
   DATABASE_URL: ${DATABASE_URL:-}
+  EVOMESH_DATABASE_SCHEMA: ${EVOMESH_DATABASE_SCHEMA:-}
+  EVOMESH_DATABASE_SHARED: ${EVOMESH_DATABASE_SHARED:-}
 
 x-supabase: &supabase
   SUPABASE_URL: ${SUPABASE_URL:-}
@@ -64,14 +66,22 @@ services:
   nats:
     <<: *container
     image: nats:2.12-alpine
-    command: ["--jetstream", "--store_dir", "/data", "--http_port", "8222"]
+    command: ["sh", "/start.sh", "--jetstream", "--store_dir", "/data", "--http_port", "8222"]
+    environment:
+      EVOMESH_API_TOKEN: ${EVOMESH_API_TOKEN:-}
     ports:
       - 127.0.0.1:4222:4222
     volumes:
       - nats:/data
+      - ./deploy/nats/start.sh:/start.sh:ro
     healthcheck:
       <<: *often
-      test: ["CMD", "wget", "-q", "-Y", "off", "-O", "/dev/null", "http://127.0.0.1:8222/healthz"]
+      # A full disk turns JetStream off for good, so the server is stopped, and Docker starts it again.
+      test:
+        - CMD-SHELL
+        - >-
+          if wget -q -Y off -O - http://127.0.0.1:8222/jsz | grep -q '"disabled": *true'; then kill 1; fi;
+          wget -q -Y off -O /dev/null http://127.0.0.1:8222/healthz
 
   evo-controller:
     <<: *process

@@ -28,6 +28,7 @@ from benchmarks.parts.filling import fill
 from evomesh.cli.client import Client
 from evomesh.clock import now
 from evomesh.local.mesh import LocalMesh
+from evomesh.messaging.pull import FETCH_SIZE
 from evomesh.messaging.streams import OUR_STREAM, consumer_name
 
 FITNESS = "agentgym.fitness.reported.v1"
@@ -79,10 +80,10 @@ async def drained(client: Nats, service: str, subject: str) -> None:
 
 
 async def bare_seconds(client: Nats, count: int) -> float:
-    """nats-py alone: it fetches 100 at a time, and acknowledges each."""
+    """nats-py alone: it fetches as many at a time as a service does, and acknowledges each."""
     consumer, started = await client.jetstream().pull_subscribe(FITNESS, durable="bare"), time.monotonic()
     while count:
-        for message in await consumer.fetch(min(100, count), timeout=30):
+        for message in await consumer.fetch(min(FETCH_SIZE, count), timeout=30):
             await message.ack()
             count -= 1
     await client.flush()

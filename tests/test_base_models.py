@@ -90,3 +90,11 @@ def test_a_download_that_was_cut_short_is_tried_again_later(hub):
 def test_a_cpu_takes_the_small_model(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert default_model() == SMALL_MODEL
+
+
+def test_a_token_that_may_not_read_gated_models_is_told_so(hub):
+    denied = 403, {"X-Error-Message": "Please enable access to public gated repositories"}, b""
+    hub.meddle = lambda step, act: denied if step == "resolve" else act()
+    with pytest.raises(EvomeshError, match="permission to read public gated repositories") as raised:
+        get("org/tiny")
+    assert not isinstance(raised.value, Unavailable)

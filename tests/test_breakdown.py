@@ -29,7 +29,7 @@ PETS = ["cat"] * 5 + ["dog"] * 4 + ["fish"] * 3
 def test_labels_are_counted_and_add_up_to_the_score():
     tested = [("cat", "Cat."), ("dog", "cat"), ("Dog", "CAT"), ("dog", "dog"), ("dog", "a wolf"), ("cat", "dog")]
     tasks, transcripts = played(PETS, tested)
-    transcripts[-1].error = "a fault, which counts nowhere"
+    transcripts[-1].fail("error", "an outage, which counts nowhere", "outage")
     found = break_down(tasks, transcripts)
     assert (found.tasks, found.correct, found.trivial_guess, found.trivial_success_rate) == (5, 2, "cat", 1 / 5)
     assert found.labels.model_dump() == {

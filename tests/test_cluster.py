@@ -32,7 +32,8 @@ def test_files_and_folders_are_written_read_listed_and_deleted(store):
             (folder / name).write_bytes(data)
     for key, data in (("a/bb", b"old"), ("a/bb", b"new"), ("a/empty", b"")):
         store.write(key, data)
-    assert (store.names("a"), store.names("a/b"), store.read("a/bb")) == (["b", "bb", "empty"], ["one", "two"], b"new")
+    assert (store.names("a"), store.read("a/bb")) == (["b", "bb", "empty"], b"new")
+    assert sorted(store.files_of("a/b")) == ["one", "two"]
     assert [store.exists(key) for key in ("a/b", "a/b/one", "a/b/on", "a/empty", "z")] == [
         True,
         True,

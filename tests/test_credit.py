@@ -57,11 +57,21 @@ def test_equal_rewards_give_exactly_no_advantage(estimate):
     assert against_peers([[0.35]] * 8, 1.0, estimate) == [[0.0]] * 8
 
 
-def test_a_missing_or_nan_reward_is_a_fault_and_not_a_zero(toy):
-    trainer = Watched(toy, Scripted([1], [None], [0], [math.nan]), batch_size=1, group_size=4)
+async def outage():
+    raise ConnectionError
+
+
+def test_a_missing_or_nan_reward_that_does_not_recur_is_no_zero(toy):
+    trainer = Watched(toy, Scripted([1], [None], [0], [math.nan], [1], [1], [1]), batch_size=1, group_size=4)
     rollouts, metrics = trainer.step(1)
     assert trainer.credits(rollouts) == [[1], [None], [-1], [None]]
     assert (metrics["mean_reward"], metrics["std_reward"], metrics["episode_errors"]) == (0.5, 0.5, 2)
+
+
+def test_a_missing_reward_that_recurs_while_others_finish_is_the_replys_doing(toy):
+    trainer = Watched(toy, Scripted([0], [None]), batch_size=1, group_size=2)
+    rollouts, metrics = trainer.step(1)
+    assert (trainer.credits(rollouts), metrics["reply_errors"]) == ([[1], [-1]], 1)
 
 
 @pytest.mark.parametrize("algorithm", RL)
@@ -107,7 +117,7 @@ def test_groups_without_signal_are_replaced_a_bounded_number_of_times(toy, scrip
 
 def test_a_step_needs_only_some_episodes_without_a_fault(toy):
     sizes = {"batch_size": 2, "group_size": 2, "resample_rounds": 1}
-    assert Watched(toy, Scripted([1], [0], *[[None]] * 4), **sizes).step(1)[1]["episode_errors"] == 4
+    assert Watched(toy, Scripted([1], [0], *[[outage]] * 4), **sizes).step(1)[1]["episode_errors"] == 4
     with pytest.raises(
         Unavailable, match="Every episode failed, the first in the environment toy: a reward must be a finite number"
     ):

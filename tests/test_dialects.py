@@ -40,15 +40,15 @@ GAMES = {
         (RECIPE, [0, 0, 1], True),
     ),
     "babyai": (
-        ["Action: turn left", "Action: go to red ball 1"],
+        ["Action: turn left", "Action: go to red ball 1", "Action: check available actions"],
         [
             ("/create", None, {"id": 0}),
             ("/reset", {"id": 0, "data_idx": 7}, step("Your goal: a ball", 0, score=0, deleted=False)),
-            ("/step", {"id": 0, "action": "turn left"}, step("A wall", 0.25, score=0.25)),
-            ("/step", {"id": 0, "action": "go to red ball 1"}, step("There", 0.5, True, score=0.75)),
+            ("/step", {"id": 0, "action": "turn left"}, step("A wall", 0, score=0)),
+            ("/step", {"id": 0, "action": "go to red ball 1"}, step("There", 0.25, score=0.25)),  # a slow win
             ("/close", {"id": 0}, True),
         ],
-        ("Your goal: a ball", [0.25, 0.5], True),
+        ("Your goal: a ball", [0, 0.25], True),
     ),
     "sciworld": (
         ["Action: no\nAction: go to kitchen", "Action: focus on air"],
@@ -77,10 +77,10 @@ GAMES = {
         [
             ("/maze/create", None, {"id": 1}),
             ("/maze/reset", {"id": 1, "game": 7}, {"observation": "The goal is below"}),
-            ("/maze/step", {"id": 1, "action": "move up"}, step("A wall", -1.0)),
-            ("/maze/step", {"id": 1, "action": "move down"}, step("Success", 0.0, True)),
+            ("/maze/step", {"id": 1, "action": "move up"}, step("A wall", 0)),
+            ("/maze/step", {"id": 1, "action": "move down"}, step("Success", 1, True)),
         ],
-        ("The goal is below", [-1, 0], True),
+        ("The goal is below", [0, 1], True),
     ),
     "wordle": (
         ["Action: Crane", "Action: s h i r e"],
@@ -128,6 +128,14 @@ def test_an_episode(dialect):
         played = play(course, *replies, task=SEVENTH)
     assert played.messages[0] == {"role": "system", "content": DIALECTS[dialect].instructions}
     assert (played.messages[1]["content"], played.turn_rewards, played.success) == expected
+
+
+def test_only_the_first_answer_of_a_search_counts():
+    create, reset, *_, close = GAMES["searchqa"][1]
+    wrong = "/step", {"env_idx": 31, "action": "<answer>Bo</answer>"}, step("Try again", 0)
+    with replaying([create, reset, wrong, close]) as url, served("searchqa", url) as course:
+        played = play(course, "<answer>Bo</answer>", "<answer>Ada</answer>", task=SEVENTH)
+    assert (played.turn_rewards, played.success) == ([0], False)
 
 
 def test_a_reply_without_exactly_one_action_is_not_sent():
@@ -193,7 +201,8 @@ def test_held_out_tasks():
     assert 80 < len(test) < 140
     train, validation, test = indices("searchqa", tasks={"train": [50, 149], "test": [0, 59]})
     assert (test, train | validation, train & validation) == (set(range(60)), set(range(60, 150)), set())
-    assert all(indices("maze"))
+    train, validation, test = indices("maze")
+    assert (sorted([*train, *validation, *test]), len(test)) == (list(range(25)), 9)
 
 
 def offered(**settings):

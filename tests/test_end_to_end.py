@@ -95,7 +95,9 @@ def await_end(up, run_id):
 def test_train_runs_and_show(up):
     trained = up("train", *QUICK_FLAGS, "--run-id", "by-command")
     assert trained.returncode == 0, trained.stderr
-    assert all(part in trained.stdout for part in ("completed", "0% before", "Model        file://", "192 episodes"))
+    assert all(
+        part in trained.stdout for part in ("completed", "0% before", "Model         file://", "192 episodes")
+    ), trained.stdout
     summary, _, plan = up("show", "by-command").stdout.partition("\nThe plan\n")
     assert (summary, plan in trained.stderr, "5 steps of 4 tasks" in plan) == (trained.stdout, True, True)
     assert up("runs").stdout.splitlines()[1].split()[:4] == ["by-command", "completed", "fetch", "5/5"]

@@ -51,11 +51,11 @@ async def attempts(mesh, novice, runners, shared):
         await until(lambda: len(contexts) == 2)
         return [shared.with_options(base_url=one.base_url, api_key=one.api_key) for one in contexts]
 
-    async def finish():
+    async def finish(only_first=False):
         over.append(True)
         assert (await ended(mesh, "run"))["status"] == "completed"
         rows = {row["metadata"]["rollout_id"]: row for row in await exported(mesh, "run")}
-        return [rows[context.rollout_id] for context in contexts]
+        return [rows[context.rollout_id] for context in contexts[: 1 if only_first else 2]]
 
     start.finish = finish
     return start
@@ -149,7 +149,7 @@ def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_pat
     assert answer(parameters={"tool_choice": "none"}).message["content"] == 'find(thing="key")'
 
 
-async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(attempts):
+async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(mesh, attempts):
     given_up = threading.Event()
     troubles = [(429, {"error": {"message": "slow down"}}), (503, {})]
 
@@ -179,7 +179,7 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
             with pytest.raises(kind, match="The model server teacher") as refused:
                 await bad.chat.completions.create(messages=[{"role": "user", "content": content}], **ask)
             assert "operators-own" not in str(refused.value)
-        recorded, faulty = await attempts.finish()
+        (recorded,) = await attempts.finish(only_first=True)
 
     assert (reply.content, reply.reasoning_content) == ("So.", "Hm.")
     assert [json.loads(call.function.arguments) for call in reply.tool_calls] == [{"thing": 'a"b'}, {}]
@@ -195,7 +195,7 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
         {"thing": 'a"b'},
     )
     assert (recorded["messages"][0]["content"], recorded["branches"]) == ("busy", [])
-    assert (faulty["reward"], "no chat completion" in faulty["error"]) == (None, True)
+    assert len(await exported(mesh, "run")) == 2, "the episode that met the server's outage was played again"
 
 
 async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(mesh, novice, runners, monkeypatch):
@@ -282,3 +282,30 @@ async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_r
     assert as_trained.choices[0].message.content == ""
     with pytest.raises(openai.BadRequestError, match="the reply may take 200"):
         await create(model="run", messages=[{"role": "user", "content": "key " * 400}])
+
+
+async def test_outside_servers_are_bounded_and_understood_in_their_own_dialects(attempts):
+    broken = {"index": 0, "message": {"role": "assistant", "content": "Half"}, "finish_reason": "error"}
+    troubles = [(200, {"error": {"code": 502, "message": "Provider error"}}), (200, {"choices": [broken]})]
+
+    def script(body):
+        match body["messages"][-1]["content"]:
+            case "OpenRouter" if troubles:
+                return troubles.pop()
+            case "OpenAI" if "max_tokens" in body:
+                return 400, {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens'."}}
+            case "llama.cpp":
+                return 400, {"error": {"message": "the request exceeds the available context size"}}
+        return "Whole"
+
+    def ask(client, server):
+        return client.chat.completions.create(model="any", messages=[{"role": "user", "content": server}], max_tokens=5)
+
+    with model_server(script) as server:
+        good, full = await attempts({"EVOMESH_MODEL_SERVERS": {"big": {"url": server.url}}}, base_model="big")
+        replies = [(await ask(good, name)).choices[0].message.content for name in ("Ollama", "OpenRouter", "OpenAI")]
+        with pytest.raises(openai.BadRequestError) as refused:
+            await ask(full, "llama.cpp")
+        errors = [row["error"] for row in await attempts.finish()]
+    assert (replies, refused.value.code, errors) == (["Whole"] * 3, "context_length_exceeded", [None, None])
+    assert (server.requests[0]["max_tokens"], server.requests[-2]["max_completion_tokens"]) == (5, 5)

@@ -7,15 +7,17 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from xml.etree import ElementTree
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from huggingface_hub.utils import validate_repo_id
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from evomesh.errors import Invalid
+from evomesh.storage.hub_access import require_write_access
 from hf_publisher.destination import name_of
 from tests.support.broker import BENCHMARK, free_port, until
 from tests.support.commands import EVOMESH
@@ -38,6 +40,10 @@ async def mesh(hub, mesh, novice):
 async def train(mesh, run_id="run", **fields):
     await mesh.start("worker")
     await mesh.train(run_id, base_model="org/tiny", **fields)
+
+
+def scope(org, permission):
+    return {"entity": {"type": "org", "name": org}, "permissions": [permission]}
 
 
 def commits(hub, name=NAME):
@@ -261,3 +267,30 @@ async def test_kill_9_after_each_step_gives_no_second_commit_and_no_second_event
     assert [step for step in killed if step != "put"] == ["create", "commit", "tag"] * 2
     assert (commits(hub), len(await outsider.stored("model.published"))) == ([1, 1], 1)
     assert list(hub["model", NAME].tags.values()) == [outsider.events("model.published")[0]["revision"]]
+
+
+@pytest.mark.parametrize(
+    ("token", "role_in_org", "problem"),
+    [
+        ({"role": "fineGrained", "fineGrained": {"global": [], "scoped": []}}, "write", "lacks write access"),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [scope("acme", "repo.content.read")]}}, "write", "lacks"),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [scope("other", "repo.write")]}}, "write", "lacks"),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [scope("Acme", "repo.write")]}}, "write", None),
+        ({"role": "write"}, "read", "may only read in HF_ORG"),
+    ],
+)
+def test_a_token_must_be_able_to_write_to_the_organisation(token, role_in_org, problem):
+    account = {"name": "robot", "orgs": [{"name": "acme", "roleInOrg": role_in_org}], "auth": {"accessToken": token}}
+    with pytest.raises(Invalid, match=problem) if problem else nullcontext():
+        assert require_write_access(account, "acme") is None
+
+
+async def test_xets_token_is_waited_for_after_a_429_and_a_403_is_refused_at_once(mesh, hub, outsider, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    answers = [reply({"error": "No write access"}, 403), (429, {"Retry-After": "1"}, b"")]
+    hub.meddle = lambda step, act: answers.pop() if step == "xet_token" else act()
+    await mesh.start("publisher", **ON_HUB)
+    await upload(mesh, [chat("q", "a")], run_id="run")
+    await outsider.send("publish.requested", {"training_run_id": "run"})
+    assert "HTTP 403" in (await outsider.wait("publish.failed"))["reason"]
+    assert (hub.steps.count("xet_token"), (await mesh.publisher.health())[1]["huggingface"]) == (2, "disconnected")

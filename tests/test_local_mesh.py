@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import psutil
 import pytest
@@ -15,7 +15,9 @@ from nats.js.api import RetentionPolicy
 
 from evomesh.errors import Unavailable
 from evomesh.local.health import HealthWatch
-from tests.support.broker import contract, free_port, is_listening, until
+from evomesh.messaging.bus import connect
+from evomesh.settings import Settings
+from tests.support.broker import ROOT, contract, free_port, is_listening, subject, until
 from tests.support.commands import EVOMESH, Up, alive, evomesh, free_offset, wait_for_line
 
 pytestmark = pytest.mark.usefixtures("nats_server")
@@ -158,3 +160,35 @@ def test_hints_reach_this_mesh_and_the_demo_names_the_run_ahead(novice, tmp_path
 def test_an_unusable_argument_gets_one_line(arguments, message):
     done = evomesh(*arguments, EVOMESH_URL=f"http://127.0.0.1:{free_port()}")
     assert (done.returncode, done.stderr.endswith(message), done.stderr.count("\n")) == (1, True, 1)
+
+
+async def test_the_local_broker_asks_for_the_token_and_our_commands_send_it(tmp_path):
+    token = '#k9"$x\\-long-enough'
+    with Up(tmp_path, "--workers", "0", EVOMESH_API_TOKEN=token) as up:
+        with pytest.raises(Unavailable, match=r"(?i)authorization"):
+            await connect(Settings(NATS_URL=up.nats_url), "stranger")
+        sent = up(
+            "events",
+            "send",
+            subject("fitness.reported"),
+            '{"environment": "fetch", "fitness": 1}',
+            EVOMESH_API_TOKEN=token,
+        )
+        assert sent.returncode == 0, sent.stderr
+        assert [child for child in up.children() if token in " ".join(child.cmdline())] == []
+
+
+@pytest.mark.parametrize("token", ["", '#k9"$x\\-long-enough'])
+async def test_the_broker_of_compose_asks_for_the_token(nats_server, tmp_path, token):
+    port = free_port()
+    command = ["sh", ROOT / "deploy/nats/start.sh", "-a", "127.0.0.1", "-p", str(port)]
+    variables = {"PATH": f"{nats_server.parent}:{os.environ['PATH']}", "EVOMESH_API_TOKEN": token}
+    url = f"nats://127.0.0.1:{port}"
+    with subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL) as process:
+        try:
+            await until(lambda: is_listening(port))
+            await (await connect(Settings(NATS_URL=url, EVOMESH_API_TOKEN=token), "ours")).close()
+            with pytest.raises(Unavailable) if token else nullcontext():
+                await (await connect(Settings(NATS_URL=url), "stranger")).close()
+        finally:
+            process.kill()

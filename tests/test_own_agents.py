@@ -128,21 +128,21 @@ async def test_only_the_attempt_that_counts_is_recorded_and_only_the_models_fail
     assert {kind: (row["reward"], row["ending"], row["metadata"]["attempt"]) for kind, row in rows.items()} == {
         "flaky": (1, "done", 2),
         "late": (1, "done", 2),
-        "broken": (None, "error", 2),
+        "broken": (0, "error", 2),
         "chatty": (0.5, "horizon", 1),
         "wordy": (0, "context_full", 1),
-        "swallowing": (None, "error", 1),
-        "nan": (None, "error", 2),
+        "swallowing": (0, "error", 1),
+        "nan": (0, "error", 2),
         "greedy": (0, "horizon", 1),
         "huge": (0, "context_full", 1),
-        "probing": (None, "error", 1),
+        "probing": (0, "error", 1),
     }
     assert (len(rows["greedy"]["sampled_ids"]), status["warnings"][:-1]) == (1, [])
     for kind in ("flaky", "late"):
         assert (rows[kind]["messages"][0]["content"], len(rows[kind]["sampled_ids"])) == ("Bring the key.", 1)
     assert (
         status["result"]["fitness_metrics"]["eval_errors"],
-        "neither scored nor trained" in status["warnings"][-1],
+        "count as failures" in status["warnings"][-1],
     ) == (4, True)
 
 

@@ -80,13 +80,14 @@ def course(catalog, name="echo", **recipe):
             "async def step(self, reply): int(reply)",
             r"""On the reply "I don't know.": ValueError.*\(echo.py, line 21""",
         ),
-        ("async def step(self, reply): return Feedback(reward=0.5, done=True)", "own solution does not end in success"),
+        ("async def step(self, reply): return Feedback(reward=0, done=True)", "own solution does not end in success"),
+        ("def step(self, reply): return Feedback(reward=0.5, success=False, done=True)", "does not end in success"),
         ("async def close(self): self.missing", "On closing: AttributeError"),
         ("def solution(self, task): return [task]", "a reply must be a text, or a call"),
         ("@tool\ndef look(self, *places): pass", "Give each argument a name"),
         ("@tool\ndef share(self, among: int): return 1 / among", r"On the call share\({'among': 0}\): ZeroDivision"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_the_check_reports_a_broken_contract(catalog, methods, problem):
     write(methods)
@@ -241,7 +242,7 @@ def test_a_package_registers_by_entry_points(tmp_path, monkeypatch):
     [
         ("return reply[::-1] == task['answer']", 1, None),
         ("pass", None, "the scorer mirror must return a number, not None"),
-        ("task['nothing']", None, "KeyError: 'nothing' (mirror.py, line 1)"),
+        ("task['nothing']", 0, "KeyError: 'nothing' (mirror.py, line 1)"),
     ],
 )
 def test_a_scorer_in_the_plug_in_folder(tmp_path, body, reward, error):

@@ -223,7 +223,7 @@ async def test_faults_inflate_no_fitness(mesh, outsider):
     Path("loads").touch()
     await mesh.start("worker")
     await order(mesh, "agents/watch", environment="coin", base_model="tiny")
-    assert "episodes met a fault" in (await decided(mesh, "check_failed"))["explanation"]
+    assert 0 < (await until(lambda: listed(mesh, "fitness")))[0]["fitness"] < 0.6
     await order(
         mesh,
         "populations",

@@ -120,3 +120,14 @@ async def test_a_conflict_that_stands_does_not_use_up_the_replay(mesh, outsider)
     await outsider.wait("train.requested")
     await outsider.drained("rl-coordinator", "train.requested")
     assert [job["run_id"] for job in await mesh.jobs()] == ["free", "taken"]
+
+
+async def test_a_replay_is_refused_once_its_sender_has_mended_the_event(mesh, outsider):
+    await mesh.start("coordinator")
+    bad = envelope("train.requested", FETCH | {"steps": 0})
+    await outsider.send("train.requested", bad)
+    path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
+    await outsider.send("train.requested", bad | {"payload": FETCH})
+    await until(mesh.jobs)
+    refused = await mesh.coordinator.http.post(path, json={"payload": FETCH})
+    assert (refused.status_code, "handled already" in refused.text, len(await mesh.jobs())) == (409, True, 1)

@@ -55,7 +55,7 @@ async def test_labels_and_confusions_lead_to_their_wrong_answers(mesh):
         done = await mesh.command("eval", "mine", "--base-model", "pet", "--run-id", "pets")
     assert done.stderr.count("The plan") == 1
     for line in (
-        r"Success +81\.7% \(95% interval .*\), on 208 held-out tasks",
+        r"Success rate +81\.7% \(95% interval .*\), on 208 held-out tasks",
         r"Trivial guess +73\.6%, .* 'cat'",
         r"Wrong answers +38; see `.* show pets --wrong`",
         rf"worst first\n +{re.escape(HOSTILE)} +0% +0 of 3\n +dog +38% +20 of 52\n +cat +98\.0% +150 of 153",

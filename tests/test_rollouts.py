@@ -7,11 +7,13 @@ from itertools import pairwise
 from typing import get_args
 
 import pytest
+from sqlalchemy import func, select
 
 from evomesh.clock import now
 from evomesh.protocol.rollouts import LEGAL, MOST_SPANS, STREAM, AttemptState, RolloutState
 from evomesh.trajectories.record import digest
 from rl_coordinator.rollouts import outcomes
+from rl_coordinator.tables import resources
 from tests.support.broker import until
 from tests.support.runners import Employer, history, start_run
 
@@ -214,6 +216,17 @@ async def test_lists_are_paged_and_old_rollouts_go(mesh, employer, outsider):
         await database.run(lambda sql, days=days: outcomes.prune(now() + timedelta(days), sql)) for days in (6, 8)
     ] == [0, 1]
     assert [one["id"] for one in await listed()] == ["c", "b"]
+
+
+async def test_resources_go_with_their_last_rollout(mesh, employer, outsider):
+    for name in "ab":
+        await employer.enqueue(name, resources={"prompt": name})
+    await claim(outsider, "a")
+    await finish(outsider, "a", 1, reward=1)
+    database = mesh.coordinator.process.database
+    while await database.run(lambda sql: outcomes.prune(now() + timedelta(8), sql)):
+        pass
+    assert await database.run(lambda sql: sql.scalar(select(func.count()).select_from(resources))) == 1
 
 
 async def test_a_run_without_a_runner_says_so_holds_up_no_other_and_gives_up(mesh, outsider, runners):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from argparse import Namespace
 from decimal import Decimal
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 
 from evomesh import Context
 from evomesh.cli.own_agent import OwnAgent
+from evomesh.environments.base import Fault
 from evomesh.environments.task_files.for_agents import read_agent_tasks
 from evomesh.environments.task_files.layout import Options
 from evomesh.errors import Invalid
@@ -24,9 +26,13 @@ from tests.support.commands import alive, evomesh
 from tests.support.runners import NO_FLAGS, exported, model_server, own_agent, whole_run
 
 
-def context(takings=None):
+def takings():
+    return Takings(lambda: 0, lambda value: value)
+
+
+def context(taken=None):
     return Context(
-        takings, base_url="url", api_key="key", resources={"p": "é $HOME"}, run_id="", rollout_id="", attempt=1
+        taken, base_url="url", api_key="key", resources={"p": "é $HOME"}, run_id="", rollout_id="", attempt=1
     )
 
 
@@ -54,23 +60,23 @@ def context(takings=None):
 def test_what_an_agent_returns(returned, expected):
     if isinstance(expected, str):
         with pytest.raises(Invalid, match=expected):
-            Takings(lambda: 0).result(returned)
+            takings().result(returned)
     else:
-        assert Takings(lambda: 0).result(returned).model_dump(exclude_defaults=True) == expected
+        assert takings().result(returned).model_dump(exclude_defaults=True) == expected
 
 
 def test_spans_take_any_attributes_and_note_an_error():
     loop = []
     loop.append(loop)
-    mine = context(takings := Takings(lambda: 0))
+    mine = context(taken := takings())
     mine.emit("odd", name=float("nan"), path=Path("a"), text="\ud800", loop=loop, array=np.arange(2))
     mine.emit("huge", text="x" * 70_000)
     with pytest.raises(KeyError), mine.span("tool", a=1) as attributes:  # noqa: PT012
         attributes["b"] = 2
         raise KeyError
-    odd, tool = (json.loads(span.model_dump_json()) for span, _ in takings.unsent)
+    odd, tool = (json.loads(span.model_dump_json()) for span, _ in taken.unsent)
     assert [odd["attributes"][key] for key in ("name", "text", "array")] == [None, "\ufffd", [0, 1]]
-    assert (tool["status"], tool["attributes"], takings.dropped) == ("error", {"a": 1, "b": 2}, 1)
+    assert (tool["status"], tool["attributes"], taken.dropped) == ("error", {"a": 1, "b": 2}, 1)
     with pytest.raises(Invalid, match="there has been none"):
         mine.reward(1)
 
@@ -150,23 +156,28 @@ def test_a_file_that_would_lose_a_value_is_refused():
         ("printf '{\\r\\n \"reward\": 1\\r\\n}'", {"reward": 1}),
         ("sleep 600 & echo 1", Printed(1, "1")),
         ("true", None),
+        ("echo [$OPENAI_AGENTS_DISABLE_TRACING]", [True]),
         ('echo "[$EVOMESH_API_TOKEN]"', []),
         ("echo Oslo", Invalid("must be JSON")),
-        ("echo 1; echo why >&2; exit 3", Invalid("status 3. why")),
+        ("echo 1; echo why >&2; exit 3", Fault("status 3. why")),
     ],
 )
 async def test_a_command_gets_its_task_and_endpoint_and_gives_json(script, expected, monkeypatch):
     monkeypatch.setenv("EVOMESH_API_TOKEN", "1")
     playing = Command(["sh", "-c", script])({"text": "$(é)"}, context())
-    if isinstance(expected, Invalid):
-        with pytest.raises(Invalid, match=str(expected)):
+    if isinstance(expected, Exception):
+        with pytest.raises(type(expected), match=str(expected)):
             await playing
     else:
         assert await playing == expected
 
 
-async def test_a_cancelled_command_is_killed_with_its_children():
+@pytest.mark.parametrize("turns", [2, 20], ids=["as it starts", "later"])
+async def test_a_cancelled_command_is_killed_with_its_children(turns):
     playing = asyncio.create_task(Command(["sh", "-c", "sleep 600 & echo $! >pid; wait"])("x" * 300_000, context()))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    time.sleep(0.5)
     child = psutil.Process(int(await until(lambda: Path("pid").exists() and Path("pid").read_text())))
     playing.cancel()
     await until(lambda: not alive([child]))

@@ -70,3 +70,28 @@ def test_a_line_that_cannot_be_read_is_named_and_not_shown(line):
     with pytest.raises(Invalid, match=r"line 7 of \.env") as raised:
         load_settings()
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("'#k9-long-enough'", "#k9-long-enough"),
+        ("'a${x}b-long-enough'", "a${x}b-long-enough"),
+        (r"'C:\new-long-enough'", r"C:\new-long-enough"),
+        ("${FIRST}-long-enough", "one-long-enough"),
+        ("a${x}b-long-enough", Invalid("a variable that is not set")),
+        (r'"C:\new-long-enough"', Invalid("starts an escape")),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant_or_refused(written, meant):
+    Path(".env").write_text(f"FIRST=one\nEVOMESH_API_TOKEN={written}\n")
+    if isinstance(meant, Invalid):
+        with pytest.raises(Invalid, match=str(meant)):
+            load_settings()
+    else:
+        assert load_settings().api_token.get_secret_value() == meant
+
+
+def test_a_token_in_the_environment_may_start_with_a_hash(monkeypatch):
+    monkeypatch.setenv("EVOMESH_API_TOKEN", "#k9-long-enough")
+    assert load_settings().api_token.get_secret_value() == "#k9-long-enough"

@@ -4,7 +4,6 @@ import io
 import threading
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -14,21 +13,14 @@ from sqlalchemy import func, insert, select
 from evomesh.clock import now
 from evomesh.doctor import storage as doctor
 from evomesh.errors import Invalid, Unavailable
-from evomesh.messaging.mailbox import Mailbox
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
 from hf_publisher.tables import jobs
 from tests.support.broker import free_port, until
+from tests.support.databases import migrated
 from tests.support.episodes import chat, upload
-
-
-def migrated(service, home, url=None):
-    package = import_module(service.replace("-", "_"))
-    mailbox = Mailbox(service, home, bare=False, on_outgoing=print, url=url)
-    mailbox.migrate(Path(package.__file__).parent / "migrations")
-    return mailbox
 
 
 @pytest.mark.parametrize("service", ["rl-coordinator", "hf-publisher", "evo-controller"])
@@ -151,3 +143,28 @@ async def test_a_service_that_waits_for_its_database_can_be_stopped(mesh):
     await mesh.start("coordinator", wait=False, DATABASE_URL=f"postgres://127.0.0.1:{free_port()}/none")
     assert (await mesh.coordinator.wait_health(503))["database"] == "disconnected"
     await mesh.stop("coordinator")
+
+
+async def test_another_programs_database_is_refused_until_the_operator_confirms_it_or_names_a_schema(
+    mesh, postgres_server
+):
+    url = postgres_server.fresh()
+    name = url.rpartition("/")[2]
+    postgres_server.run("create table customers (id int)", name)
+
+    def schemas():
+        found = postgres_server.rows("select schemaname from pg_tables where tablename = 'publisher_jobs'", name)
+        return sorted(row["schemaname"] for row in found)
+
+    await mesh.start("publisher", wait=False, DATABASE_URL=url)
+    with pytest.raises(Invalid, match="another program's tables, such as customers"):
+        await mesh.running.pop("publisher")._task
+    assert schemas() == []
+    for settings, expected in (
+        ({"EVOMESH_DATABASE_SCHEMA": "ours"}, ["ours"]),
+        ({"EVOMESH_DATABASE_SHARED": True}, ["ours", "public"]),
+        ({}, ["ours", "public"]),
+    ):
+        await mesh.start("publisher", DATABASE_URL=url, **settings)
+        await mesh.stop()
+        assert schemas() == expected

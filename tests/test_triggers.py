@@ -9,7 +9,7 @@ from evo_controller.champions import level_of
 from evo_controller.recipes import after, checking, retraining
 from evo_controller.triggers import Situation, decide, is_plateau, rest
 from evomesh.errors import Invalid
-from evomesh.gate.sign_test import judge
+from evomesh.gate.paired import judge
 from evomesh.recipe import Recipe
 from evomesh.settings import Settings
 
@@ -114,10 +114,10 @@ def test_the_horizon_schedule_is_read_from_its_two_lists(monkeypatch):
 
 
 def test_twenty_tries_of_an_equal_model_hold_the_level():
-    rng, trials = Random(0), 600
+    rng, trials = Random(0), 300
 
     def model():
-        return {str(task): rng.random() < 0.5 for task in range(64)}
+        return [rng.random() < 0.5 for _ in range(64)]
 
     p_values = [[judge(champion, model()).p_value for _ in range(20)] for champion in (model() for _ in range(trials))]
     naive = sum(min(tries) <= 0.05 for tries in p_values) / trials

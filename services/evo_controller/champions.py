@@ -1,18 +1,20 @@
 """Who is an agent's champion. A run becomes it only by passing the gate against the present one."""
 
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import Connection, func, insert, select, update
 
 from evo_controller import ledger
-from evo_controller.tables import Record, agents, contests, launches
+from evo_controller.tables import Record, agents, contests, launches, moves
 from evo_controller.triggers import Decision
 from evomesh.clock import now
 from evomesh.errors import Conflict
 from evomesh.events.payloads import Gate
 from evomesh.events.wire import Origin
-from evomesh.gate.sign_test import LEVEL, fewest_tasks
+from evomesh.gate.metrics import Metric
+from evomesh.gate.paired import LEVEL, STARTING_MODEL, fewest_tasks
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import Match, RunRecord
 from evomesh.recipe import PROMPTING, Recipe
@@ -32,7 +34,13 @@ def enter(sql: Connection, agent: Record, run: RunRecord) -> None:
     if sql.scalar(select(contests.c.number).filter_by(run_id=run.run_id)) is None:
         entry = {
             "run_id": run.run_id,
-            "recipe": run.recipe.model_dump() | {"base_model": run.base_model},
+            "recipe": run.recipe.model_dump()
+            | {
+                "base_model": run.base_model,
+                "metric": run.metric,
+                "geometry_config": run.geometry_config,
+                "descends_from": run.descends_from,
+            },
             "correlation_id": run.correlation_id,
         }
         sql.execute(insert(contests).values(agent=agent.number, status="pending", **entry))
@@ -46,7 +54,7 @@ def arrange(tx: Transaction, number: int) -> Match | None:
     defender = champion and champion.run_id
     if contest.incumbent != agent.champion:  # it has changed since
         contest = ledger.change(tx.sql, contests, number, incumbent=agent.champion, defence=None)
-    if why := _unfit(tx.sql, recipe, champion):
+    if why := _unfit(tx.sql, agent, recipe, champion):
         annul(tx, number, why)
         return None
     # A champion defends itself under its own prompt, and no challenger may cut its turns. The operator may.
@@ -54,11 +62,23 @@ def arrange(tx: Transaction, number: int) -> Match | None:
     retrained = tx.sql.scalar(select(launches.c.kind).filter_by(run_id=contest.run_id)) == "retrain"
     usual = _recipe_of(champion) if champion else Recipe().model_dump() | agent.training
     terms = {name: recipe[name] if retrained else max(recipe[name], usual[name]) for name in ("horizon", "env_timeout")}
+    metric: Metric = (None if retrained else usual["metric"]) or recipe["metric"] or "success_rate"
+    if metric != recipe["metric"] and "loss" in (metric, recipe["metric"]):
+        annul(tx, number, f"Its metric is {recipe['metric']}, and the agent's is {metric}.")
+        return None
+    match = partial(
+        Match,
+        run_id=contest.run_id,
+        level=level,
+        metric=metric,
+        rival_name="the champion" if champion else STARTING_MODEL,
+    )
     if recipe["from_run"] == defender and same_prompt and terms.items() <= recipe.items():
-        return Match(run_id=contest.run_id, rival=None, level=level)
+        return match(rival=None)
     if contest.defence is None:
-        names = ("eval_tasks", "memory_budget_gb", "runner_wait", *(() if champion else PROMPTING))
+        names = ("eval_tasks", "memory_budget_gb", "runner_wait", "reward_weights", *(() if champion else PROMPTING))
         fields = {name: recipe[name] for name in names} | terms | {"algorithm": "baseline", "from_run": defender}
+        fields |= {"tasks_from": contest.run_id, "metric": metric, "geometry_config": recipe.get("geometry_config")}
         run_id, origin = f"defence-{uuid4().hex[:12]}", Origin(contest.correlation_id)
         ledger.launch(
             tx, agent, "defence", run_id, fields | {"trigger_reason": f"challenged by {contest.run_id}"}, origin
@@ -67,7 +87,7 @@ def arrange(tx: Transaction, number: int) -> Match | None:
         return None
     defence = tx.sql.execute(select(launches).filter_by(run_id=contest.defence)).one()
     if defence.outcome == "completed":
-        return Match(run_id=contest.run_id, rival=contest.defence, level=level)
+        return match(rival=contest.defence)
     if defence.outcome:
         annul(tx, number, f"The champion could not be tested. {defence.error or 'The run was cancelled.'}")
     return None
@@ -78,9 +98,13 @@ def _recipe_of(contest: Record) -> dict[str, Any]:
     return Recipe().model_dump() | dict(contest.recipe)
 
 
-def _unfit(sql: Connection, recipe: dict[str, Any], champion: Record | None) -> str | None:
-    if sql.scalar(select(contests.c.status).filter_by(run_id=recipe["from_run"])) == "rolled_back":
-        return f"It started from {recipe['from_run']}, which was rolled back."
+def _unfit(sql: Connection, agent: Record, recipe: dict[str, Any], champion: Record | None) -> str | None:
+    ancestors = {recipe["from_run"], *recipe.get("descends_from", ())}
+    for undone in sql.execute(select(contests).filter_by(agent=agent.number, status="rolled_back")):
+        # A run without steps has the very weights of the run that it resumed.
+        same_weights = None if undone.recipe["steps"] else undone.recipe["resume_run"]
+        if undone.run_id in ancestors or (same_weights and same_weights in ancestors):
+            return f"It started from {undone.run_id}, which was rolled back."
     if champion and recipe["base_model"] != champion.recipe["base_model"]:
         return f"Its base model is {recipe['base_model']}, and the champion's is {champion.recipe['base_model']}."
     return None
@@ -95,12 +119,13 @@ def decide(tx: Transaction, number: int, gate: Gate) -> None:
     if gate.tasks < fewest:  # it had no chance, so it does not use up a try
         annul(tx, number, f"It was tested on {gate.tasks} tasks, and must win {fewest}. Raise eval_tasks.")
         return
-    if (failed := round((1 - gate.baseline) * gate.tasks)) < fewest:
+    failed = round((1 - gate.baseline) * gate.tasks)
+    if gate.metric == "success_rate" and failed < fewest:
         hint = f" The champion fails only {failed}, and a challenger must win {fewest}: only more eval_tasks can help."
         gate = gate.model_copy(update={"reason": gate.reason + hint})
     status = "won" if gate.passed else "lost"
     ledger.change(tx.sql, contests, number, status=status, gate=gate.model_dump(), decided_at=now())
-    numbers = gate.model_dump(exclude={"reason", "overridden"})
+    numbers = gate.model_dump(exclude={"reason", "overridden", "metric"}, exclude_none=True)
     decision = (
         Decision("promote", "gate_passed", gate.reason, numbers)
         if gate.passed
@@ -134,14 +159,16 @@ def roll_back(sql: Connection, agent: Record, *, to_base: bool) -> None:
     _crown(sql, agent, champion.incumbent, "rolled_back")
 
 
-def order_move(sql: Connection, agent: Record, reason: str) -> None:
-    move = {"move": str(uuid4()), "move_reason": reason, "move_not_before": now(), "move_problem": None}
-    ledger.change(sql, agents, agent.number, **move)
+def order_move(sql: Connection, agent: Record, contest: int | None, reason: str) -> None:
+    sql.execute(update(moves).filter_by(agent=agent.number).values(not_before=now()))  # one that has failed gives way
+    sql.execute(
+        insert(moves).values(agent=agent.number, job=str(uuid4()), contest=contest, reason=reason, not_before=now())
+    )
 
 
 def _crown(sql: Connection, agent: Record, contest: int | None, reason: str) -> None:
-    ledger.change(sql, agents, agent.number, champion=contest, judged_from=now(), fruitless=0)
-    order_move(sql, agent, reason)
+    ledger.change(sql, agents, agent.number, champion=contest, judged_from=now(), fruitless=0, reconsider_at=now())
+    order_move(sql, agent, contest, reason)
 
 
 def _end(sql: Connection, contest: Record, *, gained: bool) -> None:

@@ -1,5 +1,6 @@
 """Population-based training, as changes to stored rows. Each member's interval is one run."""
 
+import math
 from collections.abc import Sequence
 from random import Random
 from typing import Any
@@ -13,8 +14,9 @@ from evo_controller.triggers import Decision
 from evomesh.clock import now
 from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.events.evolution import EvolutionCompleted, EvolutionGeneration, EvolutionRequested, Member
-from evomesh.events.genes import Genes, express, ranges_for
+from evomesh.events.genes import WEIGHT, Genes, express, ranges_for
 from evomesh.events.wire import Origin
+from evomesh.gate.metrics import METRICS, Metric, fitness_of
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import OPEN_STATES, RunRecord
 from evomesh.settings import Settings
@@ -85,20 +87,31 @@ def advance(tx: Transaction, number: int) -> None:
 
 def member_ended(sql: Connection, launch: Record, run: RunRecord | None) -> None:
     """Only a member with a finished checkpoint has a fitness, and can be a parent."""
-    score = None
+    population = ledger.row(sql, populations, launch.population)
+    fitness = None
     if run and run.result and run.checkpoint:
-        # Over all tasks, or a member could gain by making the environment fail on the hard ones.
-        rate, scored, faults = map(
-            run.result["fitness_metrics"].get, ("task_success_rate", "eval_tasks", "eval_errors")
-        )
-        score = round(rate * scored) / (scored + faults)
-    over = ledger.row(sql, populations, launch.population).status not in OPEN_STATES
-    ledger.change(sql, launches, launch.number, fitness=score, spare=over or None)
+        metric = metric_of(population)
+        if metric is None:  # the first member to end settles it for all
+            metric = run.metric
+            training = population.config["training"] | {"metric": metric}
+            _change(sql, population, config=population.config | {"training": training})
+        if METRICS[metric].after in run.result["fitness_metrics"]:
+            fitness = fitness_of(metric, run.result["fitness_metrics"])
+    over = population.status not in OPEN_STATES
+    ledger.change(sql, launches, launch.number, fitness=fitness, spare=over or None)
+
+
+def metric_of(population: Record) -> Metric | None:
+    metric: Metric | None = population.config["training"].get("metric")
+    return metric
 
 
 def winner_tested(sql: Connection, launch: Record, run: RunRecord | None) -> None:
     if run and run.result and ledger.row(sql, populations, launch.population).status == "running":
-        scores = {name: run.result["fitness_metrics"][name] for name in ("task_success_rate", "baseline_success_rate")}
+        fitness = run.result["fitness_metrics"]
+        names = METRICS[run.metric]
+        scores = {name: fitness.get(name) for name in ("task_success_rate", "baseline_success_rate")}
+        scores |= {"score": fitness[names.after], "baseline_score": fitness[names.before]}
         ledger.change(sql, populations, launch.population, result=scores)
         champions.enter(sql, ledger.row(sql, agents, launch.agent), run)
 
@@ -135,6 +148,8 @@ def _breed(tx: Transaction, population: Record, agent: Record) -> None:
     members, config = members_of(tx.sql, population, population.generation), population.config
     if not all(member.outcome for member in members):
         return
+    if metric_of(population) == "mean_reward" and any(name.startswith(WEIGHT) for name in config["genes"]):
+        raise Invalid("reward weights can't evolve while the mean reward is the fitness. Set training.metric")
     population, scored = _with_best(tx.sql, population), [one.fitness for one in members if one.fitness is not None]
     event = EvolutionGeneration(
         population_id=population.population_id,
@@ -170,7 +185,7 @@ def _with_best(sql: Connection, population: Record) -> Record:
     """Of equals, the one that has trained longer."""
     scored = [member for member in members_of(sql, population, population.generation) if member.fitness is not None]
     leader = max(scored, key=lambda member: member.fitness, default=None)
-    best = -1 if population.best_run is None else population.best_fitness
+    best = -math.inf if population.best_run is None else population.best_fitness
     if leader is None or leader.fitness < best:
         return population
     improved_in = population.generation if leader.fitness > best else population.improved_in
@@ -179,9 +194,13 @@ def _with_best(sql: Connection, population: Record) -> Record:
 
 def _reason_to_stop(population: Record, any_fit: bool) -> str | None:
     config, generation = population.config, population.generation
+    has_target = metric_of(population) != "mean_reward" or "target" in population.request  # a reward has no top
     reasons = (
         (not any_fit, f"Every member of generation {generation} failed."),
-        (population.best_fitness >= config["target"], f"A member reached the target of {config['target']:g}."),
+        (
+            has_target and population.best_fitness >= config["target"],
+            f"A member reached the target of {config['target']:g}.",
+        ),
         (generation >= config["generations"], f"It has had its {generation} generations."),
         (_cost(config, generation + 1) > (config["budget_steps"] or float("inf")), "Its budget of steps is spent."),
         (
@@ -240,6 +259,7 @@ def _end(tx: Transaction, population: Record, status: Any, reason: str, **tested
         status=status,
         reason=reason,
         generations=population.generation,
+        metric=metric_of(population),
         best_fitness=population.best_fitness,
         timestamp=now(),
         **tested,

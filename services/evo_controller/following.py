@@ -9,30 +9,24 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from sqlalchemy import Connection, Select, delete, func, select, update
 
 from evo_controller import champions, evolving, ledger
-from evo_controller.tables import Record, agents, contests, launches, populations, rumours
+from evo_controller.tables import Record, contests, launches, populations, rumours
 from evo_controller.watching import Watcher
 from evomesh.clock import now
-from evomesh.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.events.evolution import ChampionChanged
+from evomesh.errors import Conflict, EvomeshError, Full, Invalid, NotFound, Unavailable
 from evomesh.events.payloads import Gate, TrainRequested
-from evomesh.events.topics import COORDINATOR, PUBLISHER
-from evomesh.events.wire import Origin
+from evomesh.events.topics import COORDINATOR
 from evomesh.messaging.mailbox import Transaction
 from evomesh.messaging.rpc import call
-from evomesh.protocol.publications import ChampionOrder, JobState
 from evomesh.protocol.runs import FINAL_STATES, OPEN_STATES, Release, RunRecord, RunRef
 from evomesh.runtime.service import Service
-from evomesh.validation import Strict
 
 log = logging.getLogger(__name__)
 
 _ASK_DIRECTLY_AFTER = timedelta(seconds=10)
-_MOVE_AGAIN_AFTER = timedelta(minutes=10)
 
 
 class Follower:
@@ -49,25 +43,6 @@ class Follower:
         await self._each(select(contests).where(contests.c.number.in_(first_of_each)), self._judge)
         await self._each(select(populations).where(populations.c.status.in_(OPEN_STATES)), self._advance)
         await self._release()
-
-    async def move(self) -> None:
-        """Apart from the rest, which goes on while the publisher is away."""
-        await self._each(
-            select(agents).where(agents.c.move.is_not(None), agents.c.move_not_before <= now()), self._move
-        )
-
-    async def notice_destination(self) -> None:
-        """Champions follow when the operator changes where publications go."""
-
-        def order_moves(destination: str, sql: Connection) -> None:
-            for agent in sql.execute(
-                select(agents).where(agents.c.champion.is_not(None), agents.c.move.is_(None))
-            ).all():
-                if agent.repository["destination"] != destination:
-                    champions.order_move(sql, agent, "republished")
-
-        destination = await call(self._service.bus, PUBLISHER, "destination", Strict())
-        await self._service.database.run(partial(order_moves, destination))
 
     async def _record(self, run_id: str) -> RunRecord:
         return RunRecord.model_validate(await self._ask("record", RunRef(run_id=run_id)))
@@ -110,9 +85,15 @@ class Follower:
         return None
 
     async def _start(self, launch: Record) -> None:
-        """The event was lost or refused. Asking again under the same run id is harmless, and tells which."""
+        """The event was lost or refused. Asking again under the same run id is harmless, and tells which.
+
+        While the queue is full, it is asked for again each time.
+        """
         try:
             await self._ask("start", TrainRequested.model_validate(launch.request))
+        except Full as error:
+            if launch.unwanted:
+                await self._transact(partial(self._close, launch, None, str(error)))
         except (Conflict, Invalid) as error:
             await self._transact(partial(self._close, launch, None, str(error)))
 
@@ -148,37 +129,6 @@ class Follower:
             await self._ask("release", Release(run_ids=run_ids))
             done = update(launches).where(launches.c.run_id.in_(run_ids)).values(spare=False)
             await self._service.database.run(lambda sql: sql.execute(done))
-
-    async def _move(self, agent: Record) -> None:
-        champion = await self._service.database.run(lambda sql: ledger.champion_of(sql, agent))
-        order = ChampionOrder(
-            job=agent.move,
-            environment=agent.environment,
-            base_model=agent.base_model or None,
-            champion=champion.run_id if champion else None,
-            gate=champion.gate if champion else None,
-        )
-        state = JobState.model_validate(await call(self._service.bus, PUBLISHER, "champion", order))
-        await self._transact(
-            partial(_moved, agent, order, state, Origin(champion.correlation_id if champion else None))
-        )
-
-
-def _moved(agent: Record, order: ChampionOrder, state: JobState, origin: Origin, tx: Transaction) -> None:
-    if ledger.row(tx.sql, agents, agent.number).move != agent.move:  # the champion has changed again
-        return
-    values: dict[str, Any] = {"move_problem": state.reason}
-    if state.status == "failed":
-        values |= {"move": str(uuid4()), "move_not_before": now() + _MOVE_AGAIN_AFTER}
-    elif state.status == "published" and state.event:
-        values |= {"move": None, "repository": state.event}
-        where = {key: value for key, value in state.event.items() if key != "destination"}
-        named = order.model_dump(include={"environment", "base_model", "gate"}) | {"training_run_id": order.champion}
-        tx.send(
-            ChampionChanged.model_validate(named | where | {"reason": agent.move_reason, "timestamp": now()}),
-            origin,
-        )
-    ledger.change(tx.sql, agents, agent.number, **values)
 
 
 def _confirm(number: int, run: RunRecord | None, sql: Connection) -> None:

@@ -4,11 +4,23 @@ import logging
 from dataclasses import asdict
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Table, insert, select, true, update
+from sqlalchemy import Connection, Table, delete, insert, select, true, update
 
-from evo_controller.tables import Record, agents, contests, decisions, launches, populations, rumours
+from evo_controller.tables import (
+    Record,
+    agents,
+    constellations,
+    contests,
+    decisions,
+    fitness,
+    launches,
+    moves,
+    populations,
+    rumours,
+)
 from evo_controller.triggers import Decision
 from evomesh.clock import now
+from evomesh.errors import Conflict
 from evomesh.events.payloads import TrainRequested
 from evomesh.events.wire import Origin
 from evomesh.logs import about
@@ -35,9 +47,19 @@ def find_agent(sql: Connection, environment: str, base_model: str | None) -> Rec
 
 
 def enrol(sql: Connection, environment: str, base_model: str | None) -> Record:
-    fresh = {"environment": environment, "base_model": base_model or "", "launched_at": now()}
+    fresh = {"environment": environment, "base_model": base_model or "", "launched_at": now(), "reconsider_at": now()}
     added = insert(agents).values(training={}, fruitless=0, **fresh).returning(agents)
     return find_agent(sql, environment, base_model) or sql.execute(added).one()
+
+
+def remove(sql: Connection, agent: Record) -> None:
+    """With its fitness, decisions, champions and populations. Its runs and repositories stay."""
+    busy = in_flight(sql, agent) or sql.scalar(select(launches.c.run_id).filter_by(agent=agent.number, outcome=None))
+    if busy:
+        raise Conflict(f"{agent.environment} is busy with {busy}. Cancel that, or wait for it.")
+    for table in (fitness, constellations, decisions, launches, contests, populations, moves):
+        sql.execute(delete(table).filter_by(agent=agent.number))
+    sql.execute(delete(agents).filter_by(number=agent.number))
 
 
 def champion_of(sql: Connection, agent: Record) -> Record | None:
@@ -60,6 +82,7 @@ def needed(sql: Connection, run_ids: list[str]) -> list[str]:
     active = select(populations.c.number).where(populations.c.status.in_(OPEN_STATES))
     holders = (
         (contests.c.run_id, contests.c.status.in_(("won", "pending"))),
+        (contests.c.run_id, contests.c.number.in_(select(moves.c.contest))),
         (contests.c.defence, contests.c.status == "pending"),
         (launches.c.run_id, launches.c.outcome.is_(None) | launches.c.population.in_(active)),
         (rumours.c.run_id, true()),
@@ -72,7 +95,7 @@ def needed(sql: Connection, run_ids: list[str]) -> list[str]:
 def rest(sql: Connection, agent_number: int, *, gained: bool) -> None:
     """A run of the controller's is over. Earlier reports were about the agent as it was before."""
     fruitless = 0 if gained else agents.c.fruitless + 1
-    change(sql, agents, agent_number, rested_from=now(), judged_from=now(), fruitless=fruitless)
+    change(sql, agents, agent_number, rested_from=now(), judged_from=now(), fruitless=fruitless, reconsider_at=now())
 
 
 def note(sql: Connection, agent: Record, decision: Decision, run_id: str | None = None) -> None:

@@ -8,7 +8,7 @@ from evomesh.settings import Settings
 
 _DEFAULTS = ("algorithm", "horizon", "steps", "batch_size", "learning_rate", "kl_coef")
 _WEIGHTS = ("task_success_weight", "retrieval_quality_weight", "cgp_fitness_weight", "efficiency_weight")
-_OF_A_TEST = ("horizon", "eval_tasks", "env_timeout", "runner_wait", "device", *PROMPTING)
+_OF_A_TEST = ("horizon", "eval_tasks", "env_timeout", "runner_wait", "device", "metric", "reward_weights", *PROMPTING)
 _SETTLED_BY_A_CHAMPION = ("tune", "lora_rank", "warm_start")
 
 

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, func, insert, select, update
 
-from evo_controller import champions, evolving, ledger, swarm_routes, views
+from evo_controller import champions, evolving, ledger, moving, swarm_routes, views
 from evo_controller.following import Follower
 from evo_controller.polling import Poller
-from evo_controller.tables import Record, agents, launches, rumours
+from evo_controller.tables import TIMERS, Record, agents, launches, rumours
 from evo_controller.triggers import Trigger
 from evo_controller.watching import Watcher
 from evomesh.clock import now
@@ -33,14 +33,15 @@ _CONSIDER_SECONDS = 10
 
 class Controller(Service):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(CONTROLLER, settings, Path(__file__).parent / "migrations")
+        super().__init__(CONTROLLER, settings, Path(__file__).parent / "migrations", TIMERS)
         self._transact = self.mailbox.transact
         self._watcher = Watcher(settings, lambda trigger: self._triggers.labels(trigger).inc())
         self._follower = Follower(self, self._watcher, self._count_end)
         self._following = self.chore(self._follower.follow, every=_FOLLOW_SECONDS)
-        self.chore(self._follower.move, every=_FOLLOW_SECONDS)
-        self.chore(lambda: self._transact(self._consider_all), every=min(settings.poll_seconds, _CONSIDER_SECONDS))
-        self.chore(self._follower.notice_destination, every=_CONSIDER_SECONDS)
+        self.chore(partial(moving.move_repositories, self), every=_FOLLOW_SECONDS)
+        self._has_considered_all = False
+        self.chore(self._consider, every=min(settings.poll_seconds, _CONSIDER_SECONDS))
+        self.chore(partial(moving.notice_destination, self), every=_CONSIDER_SECONDS)
         self._poller = Poller(self, self._watcher)
         self.chore(lambda: self.database.run(partial(self._watcher.prune, now())), every=3600)
 
@@ -74,6 +75,7 @@ class Controller(Service):
             add(kind, AgentsQuery, partial(self._list, kind))
         add("watch", Watch, lambda watch: read(partial(self._watch, watch)))
         add("unwatch", AgentRef, lambda ref: read(partial(self._unwatch, ref)))
+        add("remove", AgentRef, lambda ref: read(partial(self._remove, ref)))
         add("rollback", Rollback, lambda rollback: read(partial(self._roll_back, rollback)))
         add("needed", Release, lambda asked: read(lambda sql: ledger.needed(sql, asked.run_ids)))
         add("evolve", EvolutionRequested, self.evolve)
@@ -106,6 +108,12 @@ class Controller(Service):
         return views.agent(
             sql, ledger.change(sql, agents, self._known(sql, ref).number, every=None, next_check_at=None)
         )
+
+    def _remove(self, ref: AgentRef, sql: Connection) -> views.View:
+        agent = self._known(sql, ref)
+        view = views.agent(sql, agent)
+        ledger.remove(sql, agent)
+        return view
 
     def _roll_back(self, rollback: Rollback, sql: Connection) -> views.View:
         champions.roll_back(sql, agent := self._known(sql, rollback), to_base=rollback.to_base)
@@ -145,9 +153,12 @@ class Controller(Service):
     def _on_end(self, tx: Transaction, _: Event[Any]) -> None:
         tx.after_commit(self._following.wake)
 
-    def _consider_all(self, tx: Transaction) -> None:
-        for agent in tx.sql.execute(select(agents)).all():
-            self._watcher.consider(tx, agent, Origin(), news=False)
+    async def _consider(self) -> None:
+        if not self._has_considered_all:  # the settings may have changed since the last start
+            await self.database.run(lambda sql: sql.execute(update(agents).values(reconsider_at=now())))
+            self._has_considered_all = True
+        while await self._transact(self._watcher.consider_due):
+            pass
 
     def _count_end(self, kind: str, outcome: str) -> None:
         if kind == "retrain":

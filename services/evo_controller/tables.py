@@ -3,6 +3,7 @@ from typing import Any
 from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
 from evomesh.storage.columns import Int64, Str, UtcTime
+from evomesh.storage.lease import Timers
 
 Record = Row[*tuple[Any, ...]]
 
@@ -28,13 +29,22 @@ agents = Table(
     Column("launched_at", UtcTime, nullable=False),  # or enrolled
     Column("rested_from", UtcTime),
     Column("fruitless", Int64, nullable=False),  # runs in a row that failed or gained nothing
-    # Its repository, which lags behind `champion` while a move is under way.
-    Column("move", Str),
-    Column("move_reason", Str),
-    Column("move_not_before", UtcTime),
-    Column("move_problem", Text),
-    Column("repository", JSON),
+    Column("reconsider_at", UtcTime, index=True),  # null while only news can lead to a run
+    Column("repository", JSON),  # it lags behind `champion` while there are moves
     Index("ix_controller_agents_name", "environment", "base_model", unique=True),
+)
+
+# Changes of champion that the agent's repository has yet to follow, in their order.
+moves = Table(
+    "controller_moves",
+    metadata,
+    Column("number", Int64, primary_key=True),
+    _agent(),
+    Column("job", Str, nullable=False),  # the publisher's
+    Column("contest", Int64),  # null for the base model
+    Column("reason", Str, nullable=False),
+    Column("not_before", UtcTime, nullable=False),
+    Column("problem", Text),
 )
 
 fitness = Table(
@@ -55,6 +65,7 @@ constellations = Table(
     Column("agent", Int64, ForeignKey(agents.c.number), primary_key=True),
     Column("id", Str, primary_key=True),
     Column("run_id", Str, index=True),  # the run that trains or has trained on it; null while it is new
+    Column("seen_at", UtcTime),  # first
 )
 
 decisions = Table(
@@ -137,4 +148,9 @@ rumours = Table(
     metadata,
     Column("number", Int64, primary_key=True),
     Column("run_id", Str, nullable=False),
+)
+
+_OF_AGENTS = "next_check_at", "judged_from", "launched_at", "rested_from", "reconsider_at"
+TIMERS = Timers(
+    due=(*(agents.c[name] for name in _OF_AGENTS), moves.c.not_before, launches.c.sent_at, fitness.c.reported_at)
 )

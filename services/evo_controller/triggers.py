@@ -1,7 +1,7 @@
 """Whether an agent should be trained now. Numbers in, a decision out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from evomesh.settings import Settings
 
 Trigger = Literal["fitness_plateau", "new_constellation", "scheduled", "fitness_degradation"]
 
+_LOOK_AGAIN = 5
 _LEAST_BACK_OFF = 60
 _LONGEST_BACK_OFF = 7 * 86_400
 
@@ -63,6 +64,20 @@ def decide(now: Situation, settings: Settings) -> Decision:
         if blocks:
             return Decision("wait", reason, f"{why} {words}", numbers | {"trigger": trigger})
     return Decision("train", trigger, why, numbers)
+
+
+def seconds_until_change(now: Situation, settings: Settings) -> float | None:
+    """How long the decision stands without news. None if it stands for ever."""
+    idle = ("at_target", "no_trigger")
+    if not settings.triggers_enabled:
+        return None
+    if _trigger(now, settings)[0] not in idle:  # an obstacle may pass
+        left = rest(settings.cooldown_seconds, now.fruitless) - now.since_end if now.since_end is not None else 0
+        return max(left, min(settings.poll_seconds, _LOOK_AGAIN))
+    period = settings.periodic_cycles * settings.poll_seconds
+    if _trigger(replace(now, since_launch=period), settings)[0] in idle:
+        return None
+    return period - now.since_launch
 
 
 def _trigger(now: Situation, settings: Settings) -> tuple[str, str]:

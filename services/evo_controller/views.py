@@ -6,8 +6,9 @@ from typing import Any
 from sqlalchemy import Connection, Table, func, select
 
 from evo_controller import champions, evolving, ledger
-from evo_controller.tables import Record, agents, contests, decisions, fitness, launches, populations
+from evo_controller.tables import Record, agents, contests, decisions, fitness, launches, moves, populations
 from evomesh.events.genes import ranges_for
+from evomesh.events.payloads import Gate
 from evomesh.protocol.agents import AgentsQuery, LineagePage
 from evomesh.protocol.runs import OPEN_STATES
 
@@ -19,6 +20,14 @@ _LINEAGE_PAGE = 200
 def agent(sql: Connection, row: Record) -> View:
     champion = ledger.champion_of(sql, row)
     reports = select(fitness.c.fitness).filter_by(agent=row.number).where(fitness.c.fitness.is_not(None))
+    changed_at = sql.scalar(
+        select(func.max(decisions.c.decided_at))
+        .filter_by(agent=row.number)
+        .where(decisions.c.action.in_(("promote", "roll_back")))
+    )
+    if changed_at:  # earlier reports are about another model
+        reports = reports.where(fitness.c.reported_at > changed_at)
+    move = _first_move(sql, row)
     return (
         _pick(row, "number", "target", "every", "next_check_at", "training")
         | _name(row)
@@ -29,15 +38,20 @@ def agent(sql: Connection, row: Record) -> View:
             "next_gate_level": champions.next_level(sql, row),
             "champion": champion.run_id if champion else None,
             "repository": row.repository,
-            "repository_is_current": row.move is None,
-            "repository_problem": row.move_problem,
+            "repository_is_current": move is None,
+            "repository_problem": move.problem if move else None,
         }
     )
+
+
+def _first_move(sql: Connection, agent: Record) -> Record | None:
+    return sql.execute(select(moves).filter_by(agent=agent.number).order_by(moves.c.number).limit(1)).first()
 
 
 def population(sql: Connection, row: Record, *, members: bool = False) -> View:
     shown = "number", "population_id", "status", "reason", "generation", "best_run", "best_fitness", "from_run"
     view = _pick(row, *shown, "final_run", "created_at", "updated_at") | _name(ledger.row(sql, agents, row.agent))
+    view["metric"] = evolving.metric_of(row) or "success_rate"
     view["result"] = None if row.status in OPEN_STATES else row.result
     if members:
         view["config"] = row.config | {"genes": ranges_for(row.config["genes"], row.config["training"])}
@@ -82,14 +96,16 @@ def listing(kind: str, query: AgentsQuery, sql: Connection) -> View:
 def _champion(sql: Connection, row: Record) -> View:
     owner = ledger.row(sql, agents, row.agent)
     current = owner.champion == row.number
+    move = _first_move(sql, owner)
     return (
-        _pick(row, "number", "run_id", "gate")
+        _pick(row, "number", "run_id")
         | _name(owner)
         | {
             "status": "champion" if current else "replaced" if row.status == "won" else row.status,
+            "gate": Gate.model_validate(row.gate).model_dump(),
             "promoted_at": row.decided_at,
-            "repository": owner.repository if current and owner.move is None else None,
-            "repository_problem": owner.move_problem if current else None,
+            "repository": owner.repository if current and move is None else None,
+            "repository_problem": move.problem if current and move else None,
         }
     )
 

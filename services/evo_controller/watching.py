@@ -9,11 +9,12 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from evo_controller import champions, ledger, recipes
 from evo_controller.tables import Record, agents, constellations, decisions, fitness, launches
-from evo_controller.triggers import Decision, Situation, decide
+from evo_controller.triggers import Decision, Situation, decide, seconds_until_change
 from evomesh.clock import now
 from evomesh.errors import Invalid
 from evomesh.events.payloads import FitnessReported
 from evomesh.events.wire import Origin
+from evomesh.gate.metrics import fitness_of
 from evomesh.messaging.mailbox import Event, Transaction
 from evomesh.protocol.agents import Watch
 from evomesh.protocol.runs import RunRecord
@@ -24,7 +25,8 @@ from evomesh.validation import validate
 Report = Event[FitnessReported]
 
 _RETENTION = timedelta(days=30)
-_MOST_FAULTS = 0.25  # for each episode that was scored
+_AT_A_TIME = 50
+_MOST_CONSTELLATIONS = 100_000  # for each agent
 _NEWEST_FIRST = fitness.c.reported_at.desc(), fitness.c.number.desc()
 
 
@@ -42,7 +44,7 @@ class Watcher:
     def sight(self, sql: Connection, agent: Record, ids: Iterable[str]) -> None:
         for name in ids:
             if sql.scalar(select(constellations.c.id).filter_by(agent=agent.number, id=name)) is None:
-                sql.execute(insert(constellations), {"agent": agent.number, "id": name})
+                sql.execute(insert(constellations), {"agent": agent.number, "id": name, "seen_at": now()})
 
     def hear(self, tx: Transaction, agent: Record, reports: list[Report]) -> list[Report]:
         """Take reports in, each with a decision. Returns those after the first that changes more than the fitness."""
@@ -68,6 +70,7 @@ class Watcher:
         rows = [{"fitness": one.payload.fitness, "reported_at": one.stored_at} for one in taken]
         tx.sql.execute(insert(fitness).values(agent=agent.number, source="report"), rows)
         ledger.note_waits(tx.sql, agent, waits)
+        ledger.change(tx.sql, agents, agent.number, reconsider_at=now())
         for report in taken[len(waits) :]:
             self.sight(tx.sql, agent, filter(None, [report.payload.constellation_id]))
             self.consider(tx, agent, report.origin)
@@ -75,7 +78,12 @@ class Watcher:
 
     def consider(self, tx: Transaction, agent: Record, origin: Origin, *, news: bool = True) -> None:
         """Without `news` only time has passed, and a decision that repeats the last one is not stored again."""
-        decision = decide(self._situation(tx.sql, agent), self._settings)
+        situation = self._situation(tx.sql, agent)
+        decision = decide(situation, self._settings)
+        wait = seconds_until_change(situation, self._settings)
+        ledger.change(
+            tx.sql, agents, agent.number, reconsider_at=None if wait is None else now() + timedelta(seconds=wait)
+        )
         if decision.action == "train":
             try:
                 return self._retrain(tx, agent, decision, origin)
@@ -87,11 +95,19 @@ class Watcher:
             ledger.note(tx.sql, agent, decision)
         return None
 
+    def consider_due(self, tx: Transaction) -> bool:
+        """Some of the agents for which time alone may have brought a change. Returns whether more are due."""
+        due = select(agents).where(agents.c.reconsider_at <= now()).order_by(agents.c.reconsider_at).limit(_AT_A_TIME)
+        found = tx.sql.execute(due).all()
+        for agent in found:
+            self.consider(tx, agent, Origin(), news=False)
+        return len(found) == _AT_A_TIME
+
     def watch(self, sql: Connection, agent: Record, watch: Watch) -> Record:
         """New settings deserve a new chance."""
         training = validate(Recipe, watch.training).model_dump(exclude_unset=True, exclude_none=True)
         values = {"every": watch.every, "target": watch.target, "training": training}
-        return ledger.change(sql, agents, agent.number, next_check_at=now(), fruitless=0, **values)
+        return ledger.change(sql, agents, agent.number, next_check_at=now(), reconsider_at=now(), fruitless=0, **values)
 
     def start_checks(self, tx: Transaction) -> None:
         for agent in tx.sql.execute(select(agents).where(agents.c.next_check_at <= now())).all():
@@ -101,20 +117,17 @@ class Watcher:
             champion = ledger.champion_of(tx.sql, agent)
             fields = recipes.checking(agent.training, self._settings) | {"trigger_reason": "watch"}
             fields["from_run"] = champion and champion.run_id
+            fields.setdefault("metric", champion and champion.recipe.get("metric"))
             ledger.launch(tx, agent, "check", f"check-{uuid4().hex[:12]}", fields, Origin())
             ledger.change(tx.sql, agents, agent.number, next_check_at=now() + timedelta(seconds=agent.every))
 
     def checked(self, tx: Transaction, launch: Record, run: RunRecord | None) -> None:
         agent = ledger.row(tx.sql, agents, launch.agent)
-        scores = run.result["fitness_metrics"] if run and run.result else None
-        if not scores or scores["eval_errors"] > _MOST_FAULTS * scores["eval_tasks"]:  # which is no fitness of 0
-            why = (
-                f"{scores['eval_errors']:.0f} episodes met a fault." if scores else launch.error or "It was cancelled."
-            )
-            words = f"The champion could not be tested. {why}"
+        if not (run and run.result):  # which is no fitness of 0
+            words = f"The champion could not be tested. {launch.error or 'It was cancelled.'}"
             return ledger.note(tx.sql, agent, Decision("wait", "check_failed", words, {}), launch.run_id)
         # As of its launch: the champion may have changed since.
-        self.record(tx.sql, agent, scores["task_success_rate"], "check", launch.sent_at)
+        self.record(tx.sql, agent, fitness_of(run.metric, run.result["fitness_metrics"]), "check", launch.sent_at)
         return self.consider(tx, agent, Origin(launch.correlation_id))
 
     def retrained(self, tx: Transaction, launch: Record, run: RunRecord | None) -> None:
@@ -140,6 +153,11 @@ class Watcher:
                 launches.c.sent_at < old, launches.c.kind == "check", launches.c.outcome.is_not(None)
             )
         )
+        crowded = select(constellations.c.agent).group_by("agent").having(func.count() > _MOST_CONSTELLATIONS)
+        for agent in sql.scalars(crowded).all():
+            times = select(constellations.c.seen_at).filter_by(agent=agent).order_by(constellations.c.seen_at.desc())
+            oldest_kept = sql.scalar(times.offset(_MOST_CONSTELLATIONS - 1).limit(1))
+            sql.execute(delete(constellations).filter_by(agent=agent).where(constellations.c.seen_at < oldest_kept))
 
     def _situation(self, sql: Connection, agent: Record) -> Situation:
         # By the broker's time, not ours: after a crash, reports can be delivered out of order.

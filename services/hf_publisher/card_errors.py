@@ -57,11 +57,9 @@ def label_sections(report: LabelReport) -> list[str]:
     if report.no_label:
         unfinished = f", with {report.unfinished:,} unfinished" if report.unfinished else ""
         rows = [[literal(one.reply), f"{one.count:,}"] for one in report.no_label_replies]
-        paragraphs += [
-            "### Replies that are no label",
-            f"{report.no_label:,} in all{unfinished}.",
-            table(["Commonest replies", "Tasks"], rows[:_COMMONEST]),
-        ]
+        paragraphs += ["### Replies that are no label", f"{report.no_label:,} in all{unfinished}."]
+        if rows:
+            paragraphs.append(table(["Commonest replies", "Tasks"], rows[:_COMMONEST]))
     return paragraphs
 
 

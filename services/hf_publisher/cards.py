@@ -9,15 +9,14 @@ import yaml
 
 from evomesh.environments.base import Split
 from evomesh.events.payloads import Gate
-from evomesh.gate.figures import percent
-from evomesh.gate.intervals import wilson
-from evomesh.protocol.breakdown import Breakdown
+from evomesh.gate.metrics import METRICS, score_text
 from evomesh.protocol.runs import RunRecord, Setup
 from evomesh.recipe import ASKS_FOR_RL, RL
 from evomesh.trajectories.plain_tools import without_tools
 from evomesh.trajectories.record import Trajectory
 from hf_publisher.card_errors import label_sections, wrong_answers_section
-from hf_publisher.markdown import code_block, literal, prose, table
+from hf_publisher.card_scores import scores_table
+from hf_publisher.markdown import code_block, prose
 
 PICTURE, PROMPT = "results.svg", "prompt.json"
 
@@ -85,11 +84,12 @@ def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: boo
         thinking=recipe.thinking,
         max_new_tokens=setup.max_new_tokens,
     )
+    task = "your input" if run.publish == "model" else "a held-out task"
     if trained.single_turn:
-        about_usage = "This answers a held-out task, under the prompt that the model was trained with."
+        about_usage = f"This answers {task}, under the prompt that the model was trained with."
     else:
         about_usage = (
-            "This plays the first turn of a held-out task, under the prompt that the model was trained with. "
+            f"This plays the first turn of {task}, under the prompt that the model was trained with. "
             "For the next turn, add its reply and the environment's answer."
         )
     local = f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
@@ -126,7 +126,9 @@ def prompt_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bo
     )
 
 
-def dataset_card(repository: str, on_hub: bool, sizes: Mapping[Split, int], source: Trained | dict[str, Any]) -> str:
+def dataset_card(
+    repository: str, on_hub: bool, sizes: Mapping[Split, int], source: Trained | dict[str, Any], secrets_removed: int
+) -> str:
     """The source is a run of this mesh, or what another trainer has said of its own."""
     files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in sizes]
     tags, more = ["evomesh"], list[str]()
@@ -135,7 +137,7 @@ def dataset_card(repository: str, on_hub: bool, sizes: Mapping[Split, int], sour
         tags = _tags(source)
         folder = f"../{repository.partition('/')[2]}"  # load_dataset refuses "."
         wrong = wrong_answers_section(source.run.run_id, source.tested, repository if on_hub else folder)
-        more = [*_results(source), *wrong, *_training(source)]
+        more = [*_results(source), *(wrong if source.gate.metric == "success_rate" else ()), *_training(source)]
         opening = (
             f"Every episode that `{source.run.base_model}` played in {_environments(source.run)} in the evomesh run "
             f"`{source.run.run_id}`, failures included. The model wrote the replies, and the environment gave the "
@@ -149,7 +151,7 @@ def dataset_card(repository: str, on_hub: bool, sizes: Mapping[Split, int], sour
         opening,
         "\n".join(f"- `{split}`: {size:,} episodes {_SPLITS[split]}" for split, size in sizes.items()),
         "`messages` is the whole conversation. Its first `prompt_length` entries were given to the model, worked "
-        "examples included. Secrets that were recognised read `[REDACTED]`.",
+        f"examples included. Secrets that were recognised read `[REDACTED]`, and there are {secrets_removed:,}.",
         *more,
     )
 
@@ -185,6 +187,8 @@ def _had_rl(trained: Trained) -> bool:
 
 
 def _wrong_answers(trained: Trained, repository: str, on_hub: bool, has_dataset: bool) -> list[str]:
+    if trained.gate.metric != "success_rate":
+        return []
     dataset = repository if on_hub else f"../../../datasets/{repository}"  # from the model's folder
     return wrong_answers_section(trained.run.run_id, trained.tested, dataset if has_dataset else None)
 
@@ -198,10 +202,11 @@ def _tags(trained: Trained) -> list[str]:
 
 def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[str, Any]]:
     environment = trained.run.environment
+    gate = trained.gate
     result = {
         "task": {"type": "text-generation"},
         "dataset": {"type": repository if has_dataset else environment, "name": environment, "split": "test"},
-        "metrics": [{"type": "success_rate", "name": "Success on held-out tasks", "value": trained.gate.trained}],
+        "metrics": [{"type": gate.metric, "name": METRICS[gate.metric].title, "value": gate.trained}],
     }
     return [{"name": repository.partition("/")[2], "results": [result]}]
 
@@ -209,47 +214,21 @@ def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[st
 def _results(trained: Trained) -> list[str]:
     gate = trained.gate
     breakdown = trained.run.breakdown
-    rows = [_score_row("Starting", gate.baseline, gate.tasks), _score_row("Trained", gate.trained, gate.tasks)]
-    if breakdown:
-        rows.insert(0, _score_row(_trivial_guess(breakdown, gate), breakdown.trivial_success_rate, breakdown.tasks))
-    fitness = (trained.run.result or {}).get("fitness_metrics", {})
-    for name in (metric.partition("/")[2] for metric in fitness if metric.startswith("task_success_rate/")):  # of a mix
-        tasks = fitness[f"eval_tasks/{name}"]
-        for model, metric in (("Starting", "baseline_success_rate"), ("Trained", "task_success_rate")):
-            rate = fitness[f"{metric}/{name}"]
-            rows.append(_score_row(f"{model}, on the {tasks:,.0f} of `{name}`", rate, tasks))
-
     verdict = "**The model passed the gate.**" if gate.passed else "**The model did not pass the gate.**"
     if gate.overridden:
         verdict += " **The operator overrode the gate, and published it all the same.**"
     turns = "" if trained.single_turn else f", for at most {trained.run.recipe.horizon} turns"
+    method = f"Both were evaluated with greedy decoding{turns}."
+    if gate.metric == "loss":
+        method = "A task's loss is the mean negative log-probability of its answer's tokens. Lower is better."
     return [
         "## Results",
-        f"{verdict} {gate.reason} Both were evaluated with greedy decoding{turns}.",
-        table(["Model", f"Success on {gate.tasks:,} held-out tasks", "95% interval"], rows),
+        f"{verdict} {gate.reason} {method}",
+        scores_table(gate, trained.run),
         *_checkpoint(trained),
-        f"![Success by step, and on held-out tasks before and after]({PICTURE})",
+        f"![{METRICS[gate.metric].title} by step, and on held-out tasks before and after]({PICTURE})",
         *(label_sections(breakdown.labels) if breakdown and breakdown.labels else []),
     ]
-
-
-def _trivial_guess(breakdown: Breakdown, gate: Gate) -> str:
-    words = "Always the commonest training answer"
-    if not breakdown.trivial_guess.endswith("…"):  # half a secret would not have been recognised
-        words += f", {literal(breakdown.trivial_guess)}"
-    if breakdown.tasks != gate.tasks:  # the gate also leaves out tasks on which the starting model met a fault
-        words += f" (on {breakdown.tasks:,} tasks)"
-    return words
-
-
-def _score_row(name: str, rate: float, tasks: float) -> list[str]:
-    low, high = wilson(rate, max(tasks, 1))
-    return [name, _with_decimal(rate), f"{_with_decimal(low)} to {_with_decimal(high)}"]
-
-
-def _with_decimal(rate: float) -> str:
-    """Also at 0 and 1, so that a column's figures line up."""
-    return f"{rate:.1%}" if rate in (0, 1) else percent(rate)
 
 
 def _checkpoint(trained: Trained) -> list[str]:
@@ -303,13 +282,12 @@ def _lineage(run: RunRecord) -> list[str]:
     if not run.ancestry:
         return []
     names, done = sorted({name for ancestor in run.ancestry for name in ancestor.settings}), 0
-    rows = [["Run", "Steps", *names, "Success"], ["---"] * (len(names) + 3)]
+    rows = [["Run", "Steps", *names, "Score"], ["---"] * (len(names) + 3)]
     for one in run.ancestry:
         values = (one.settings.get(name, "-") for name in names)
         shown = (f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
-        rows.append(
-            [f"`{one.run_id}`", f"{done + 1} to {done + one.steps}", *shown, f"{one.success:.1%} ({one.split})"]
-        )
+        score = f"{METRICS[one.metric].title.lower()} {score_text(one.metric, one.score)}"
+        rows.append([f"`{one.run_id}`", f"{done + 1} to {done + one.steps}", *shown, f"{score} ({one.split})"])
         done += one.steps
     return [
         "## Lineage",

@@ -1,21 +1,24 @@
 """What the Hub and the local folder have in common: repositories, their names, and whose they are.
 
-A repository holds an empty file that is named after its publication. So it shows by itself that it was written whole
-before a crash, or that it is someone else's.
+A repository holds a mark: a file that is named after its publication, with the checksums of the others. So it shows by
+itself that it was written whole before a crash, that it is still whole, or that it is someone else's.
 """
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, get_args
-from uuid import UUID
+from uuid import UUID, uuid4
+
+from pydantic import BaseModel, ValidationError
 
 from evomesh.errors import Conflict, Invalid
+from evomesh.storage.disk import sync
 
 Kind = Literal["model", "dataset"]
 Files = Iterable[tuple[str, Iterable[bytes]]]
@@ -31,6 +34,32 @@ class Stored:
     revision: str | None = None
 
 
+class Checksum(BaseModel):
+    size: int
+    sha256: str | None = None  # the Hub tells it only for large files
+
+    def matches(self, found: "Checksum") -> bool:
+        return found.size == self.size and found.sha256 in (None, self.sha256)
+
+
+class Mark(BaseModel):
+    """The content of a mark. One that state version 1 wrote is an empty file."""
+
+    mesh: str | None = None
+    files: dict[str, Checksum] = {}
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What is to replace all of a repository's files."""
+
+    owner: UUID
+    mesh: str
+    files: Files
+    private: bool | None = None
+    again: bool = False  # even if the repository has the owner's mark already
+
+
 class Destination(Protocol):
     kind: Literal["local", "hub"]
     org: str
@@ -38,7 +67,11 @@ class Destination(Protocol):
     def files(self, kind: Kind, repository: str) -> set[str]:
         """Empty if there is no such repository."""
 
-    def write(self, kind: Kind, repository: str, owner: UUID, files: Files, private: bool | None = None) -> Stored:
+    def checksums(self, kind: Kind, repository: str) -> dict[str, Checksum]: ...
+
+    def read(self, kind: Kind, repository: str, name: str) -> bytes: ...
+
+    def write(self, kind: Kind, repository: str, upload: Upload) -> Stored:
         """Replace all of its files at once, unless it has the owner's mark already."""
 
     def url_of(self, stored: Stored, file: str) -> str: ...
@@ -91,30 +124,71 @@ def repository_of_agent(destination: Destination, environment: str, base_model: 
     return f"{destination.org}/{name}"
 
 
-def refuse_foreign(destination: Destination, repository: str, kind: Kind = "dataset") -> None:
+def refuse_foreign(
+    destination: Destination, kind: Kind, repository: str, mesh: str, is_our_job: Callable[[str], bool]
+) -> None:
+    """For a repository whose name is used again and again."""
     files = destination.files(kind, repository)
-    if files and not any(file.startswith(_MARK) for file in files):
+    marks = [file for file in files if file.startswith(_MARK)]
+    if files and not marks:
         cure = "Choose another name" if kind == "dataset" else "Move it away"
         raise Conflict(f"The {kind} {repository} exists, and evomesh did not write it. {cure}.")
+    for name in marks:
+        if not is_our_job(name.removeprefix(_MARK)) and _read_mark(destination, kind, repository, name).mesh != mesh:
+            cure = "Choose another name" if kind == "dataset" else "Give each mesh its own HF_ORG, or move it away"
+            raise Conflict(f"Another mesh wrote the {kind} {repository}. {cure}.")
+
+
+def find_damage(
+    destination: Destination, kind: Kind, repository: str, owner: UUID, needed: Iterable[str]
+) -> str | None:
+    """What is wrong with a publication, if anything. Its card may be edited."""
+    found = destination.checksums(kind, repository)
+    if mark(owner) not in found:
+        return f"The {kind} {repository} is gone."
+    written = _read_mark(destination, kind, repository, mark(owner)).files
+    for name in sorted({*needed, *written} - {"README.md"}):
+        if name not in found:
+            return f"The {kind} {repository} lacks {name}."
+        if name in written and not written[name].matches(found[name]):
+            return f"In the {kind} {repository}, {name} is not as it was published."
+    return None
+
+
+def _read_mark(destination: Destination, kind: Kind, repository: str, name: str) -> Mark:
+    try:
+        return Mark.model_validate_json(destination.read(kind, repository, name))
+    except ValidationError:
+        return Mark()
+
+
+def clear_staging(home: Path) -> None:
+    """What an earlier publisher has left."""
+    shutil.rmtree(home / "published" / ".staging", ignore_errors=True)
 
 
 @contextmanager
-def staged(home: Path, owner: UUID, files: Files) -> Iterator[Path]:
-    """A folder with the files and the owner's mark. One publisher writes one repository at a time."""
-    root = home / "published" / ".staging"
-    shutil.rmtree(root, ignore_errors=True)
+def staged(home: Path, upload: Upload) -> Iterator[Path]:
+    """A folder with the files and the owner's mark."""
+    root = home / "published" / ".staging" / uuid4().hex
+    new = root / "new"
     try:
-        for name, chunks in files:
-            _write(root / "new" / name, chunks)
-        _write(root / "new" / mark(owner), [])
-        yield root / "new"
+        sums = {name: _write(new / name, chunks) for name, chunks in upload.files}
+        _write(new / mark(upload.owner), [Mark(mesh=upload.mesh, files=sums).model_dump_json().encode()])
+        for folder in {(new / name).parent for name in sums} | {new}:
+            sync(folder)
+        yield new
     finally:
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _write(path: Path, chunks: Iterable[bytes]) -> None:
+def _write(path: Path, chunks: Iterable[bytes]) -> Checksum:
     path.parent.mkdir(parents=True, exist_ok=True)
+    sha256 = hashlib.sha256()
     with path.open("wb") as file:
-        file.writelines(chunks)
+        for chunk in chunks:
+            file.write(chunk)
+            sha256.update(chunk)
         file.flush()
         os.fsync(file.fileno())
+        return Checksum(size=file.tell(), sha256=sha256.hexdigest())

@@ -8,9 +8,10 @@ from uuid import uuid4
 from sqlalchemy import Connection, func, insert, select, update
 
 from evomesh.clock import now
+from evomesh.events.payloads import Gate
 from evomesh.events.wire import Origin
 from evomesh.protocol.publications import NOTHING_TO_PUBLISH, ChampionOrder, JobState, Page
-from hf_publisher.tables import Job, jobs
+from hf_publisher.tables import Job, identity, jobs
 
 _SEEN_AS = {"repeated": "published", "refused": "failed"}
 
@@ -18,7 +19,7 @@ _SEEN_AS = {"repeated": "published", "refused": "failed"}
 def add(sql: Connection, run_id: str | None, request: dict[str, Any], origin: Origin, *, requested: bool) -> None:
     """A job goes by the id of the event that asked for it."""
     job_id = origin.parent_id or str(uuid4())
-    if sql.scalar(select(jobs.c.number).where(jobs.c.id == job_id)) is None:
+    if not is_known(sql, job_id):
         row = {"id": job_id, "run_id": run_id, "requested": requested, "request": request, **vars(origin)}
         fresh = {"status": "pending", "failures": 0, "own_run": False, "not_before": now(), "created_at": now()}
         sql.execute(insert(jobs).values(row | fresh))
@@ -26,10 +27,10 @@ def add(sql: Connection, run_id: str | None, request: dict[str, Any], origin: Or
 
 def add_missed(sql: Connection, run_ids: list[str]) -> None:
     """For runs of this mesh whose `train.completed` has not come."""
+    # A job that came while the run was still training had nothing to do.
+    tried = jobs.c.own_run & jobs.c.status.in_(("published", "failed"))
     known = set(
-        sql.scalars(
-            select(jobs.c.run_id).where(jobs.c.run_id.in_(run_ids), jobs.c.own_run | (jobs.c.status == "pending"))
-        )
+        sql.scalars(select(jobs.c.run_id).where(jobs.c.run_id.in_(run_ids), tried | (jobs.c.status == "pending")))
     )
     for run_id in (run_id for run_id in run_ids if run_id not in known):
         add(sql, run_id, {}, Origin(), requested=False)
@@ -40,14 +41,15 @@ def is_for_champion(job: Job) -> bool:
 
 
 def add_move(sql: Connection, order: ChampionOrder) -> None:
-    """An older move that is still being tried must not land after this one."""
-    if sql.scalar(select(jobs.c.number).where(jobs.c.id == str(order.job))) is not None:
-        return
-    for job in sql.execute(select(jobs).where(jobs.c.status == "pending", jobs.c.run_id.is_(None))).all():
-        agent = job.request.get("environment"), job.request.get("base_model")
-        if is_for_champion(job) and agent == (order.environment, order.base_model):
-            change(sql, job, status="refused", reason="A later move took its place.")
     add(sql, None, order.model_dump(mode="json"), Origin(parent_id=str(order.job)), requested=True)
+
+
+def is_known(sql: Connection, job_id: str) -> bool:
+    return sql.scalar(select(jobs.c.number).where(jobs.c.id == job_id)) is not None
+
+
+def mesh_id(sql: Connection) -> str:
+    return str(sql.execute(select(identity.c.mesh)).scalar_one())
 
 
 def due(sql: Connection) -> Job | None:
@@ -124,10 +126,20 @@ def listing(sql: Connection, page: Page) -> list[dict[str, Any]]:
     return [
         {name: getattr(job, name) for name in ("number", "run_id", "own_run", "reason", "created_at")}
         | {"status": outcome(job.status, job.reason)}
-        | {"subject": subject_of(job), "gate": job.request.get("gate") if is_for_champion(job) else None}
-        | {name: job.result[name] for name in ("gate", "model_url", "repo_url") if name in (job.result or {})}
+        | {"subject": subject_of(job), "gate": _gate_of(job)}
+        | {
+            "holds_weights": bool(job.request["champion"])
+            if is_for_champion(job)
+            else "model_url" in (job.result or {})
+        }
+        | {name: job.result[name] for name in ("model_url", "repo_url") if name in (job.result or {})}
         for job in sql.execute(query.order_by(jobs.c.number.desc()).limit(page.limit))
     ]
+
+
+def _gate_of(job: Job) -> Gate | None:
+    gate = job.request.get("gate") if is_for_champion(job) else (job.result or {}).get("gate")
+    return Gate.model_validate(gate) if gate else None
 
 
 def _state(job: Job | None) -> JobState:

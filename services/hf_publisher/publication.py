@@ -1,35 +1,36 @@
 """From trajectories and weights to repositories. It blocks, and doing it twice is harmless."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any, get_args
 from uuid import UUID
 
 from evomesh.batching import batched
-from evomesh.environments.base import Split
+from evomesh.environments.base import Split, said
 from evomesh.errors import Invalid
 from evomesh.events.payloads import Gate
 from evomesh.gate.verdicts import verdict
 from evomesh.protocol.publications import NOTHING_TO_PUBLISH, ChampionOrder, Part, Selection
-from evomesh.protocol.runs import Batch, Manifest, RunRecord
+from evomesh.protocol.runs import Batch, RunRecord
 from evomesh.redaction import Redactor, without_tokens
 from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.episodes import batches_in, episodes_in
 from evomesh.trajectories.forms import encode, rows_in
+from evomesh.trajectories.messages import SYSTEM_ROLES
 from evomesh.trajectories.record import Trajectory
-from evomesh.trajectories.shards import unpack
 from hf_publisher import picture
 from hf_publisher.card_errors import redact
 from hf_publisher.cards import PICTURE, PROMPT, Trained, dataset_card, model_card, prompt_card, vacant_card
 from hf_publisher.destination import (
     Destination,
     Files,
+    Kind,
     Stored,
+    Upload,
     address,
-    refuse_foreign,
-    repository_of_agent,
+    find_damage,
     repository_of_run,
 )
 
@@ -38,11 +39,16 @@ _PROMPTS = {"system_prompt", "resources"}
 
 
 class Press:
-    def __init__(self, artifacts: Artifacts, destination: Destination, redactor: Redactor) -> None:
-        self._artifacts, self._destination, self._redactor = artifacts, destination, redactor
+    def __init__(self, artifacts: Artifacts, destination: Destination, redactor: Redactor, mesh: str) -> None:
+        """Make one for each job, since it counts the secrets that it removes."""
+        self._artifacts = artifacts
+        self._destination = destination
+        self._redactor = redactor
+        self._mesh = mesh
+        self._secrets_removed = 0
         self._on_hub = destination.kind == "hub"
 
-    def run(self, run: RunRecord, *, override_gate: bool) -> dict[str, Any]:
+    def run(self, run: RunRecord, *, override_gate: bool, again: bool = False) -> dict[str, Any]:
         """A run of this mesh. Returns fields of `model.published`, and the picture's URL."""
         destination, gate = self._destination, verdict(self._artifacts, run, run.recipe.gate_level)
         gate = gate.model_copy(update={"overridden": override_gate and not gate.passed and run.publish != "dataset"})
@@ -52,38 +58,55 @@ class Press:
 
         trained, repository = self._trained(run, gate), repository_of_run(destination, run.run_id, run.id)
         facts: dict[str, Any] = {"gate": gate.model_dump(), "trajectory_count": 0}
+        if has_model and run.result and run.result.get("model_key"):
+            self._artifacts.verify(run.result["model_key"])  # before anything is written
         if has_dataset:
             parts = [Part(split=batch.split, key=batch.key, episodes=batch.episodes) for batch in self._batches(run)]
-            rows = self._dataset(repository, parts, trained, self._redactor.trajectory)
-            stored = destination.write("dataset", repository, run.id, chain([self._picture(trained)], rows))
+            files = chain([self._picture(trained)], self._dataset(repository, parts, trained, keep_tokens=True))
+            stored = self._write_dataset(repository, Upload(run.id, self._mesh, files, again=again))
             facts |= {"dataset_id": repository, "repo_url": stored.url, "trajectory_count": _count(parts)}
+            facts["secrets_removed"] = self._secrets_removed
         if has_model:
-            stored = destination.write("model", repository, run.id, self._model(trained, repository, has_dataset))
+            upload = Upload(run.id, self._mesh, self._model(trained, repository, has_dataset), again=again)
+            stored = destination.write("model", repository, upload)
             facts |= _whereabouts(repository, stored)
         return facts | {"picture_url": destination.url_of(stored, PICTURE)}
 
-    def champion(self, order: ChampionOrder, run: RunRecord | None) -> dict[str, Any]:
+    def damage_in(self, run: RunRecord, published: dict[str, Any]) -> str | None:
+        """What is wrong with the repositories that `run` wrote, if anything."""
+        assert run.result
+        repository = published.get("dataset_id") or repository_of_run(self._destination, run.run_id, run.id)
+        needed: dict[Kind, list[str]] = {}
+        if "repo_url" in published:
+            needed["dataset"] = [_data_file(batch.split, 0) for batch in self._batches(run) if batch.episodes]
+        if "model_url" in published:
+            needed["model"] = self._artifacts.files_of(run.result["model_key"]) if run.result.get("model_key") else []
+        problems = (find_damage(self._destination, kind, repository, run.id, names) for kind, names in needed.items())
+        return next(filter(None, problems), None)
+
+    def champion(self, repository: str, order: ChampionOrder, run: RunRecord | None) -> dict[str, Any]:
         """Put a champion, or word that there is none, into its agent's repository."""
-        repository = repository_of_agent(self._destination, order.environment, order.base_model)
-        refuse_foreign(self._destination, repository, "model")
         files: Files = [_readme(vacant_card(order.environment))]
         if run and order.gate:
             files = self._model(replace(self._trained(run, order.gate), champion=True), repository, False)
-        stored = self._destination.write("model", repository, order.job, files)
+        stored = self._destination.write("model", repository, Upload(order.job, self._mesh, files))
         return _whereabouts(repository, stored) | {"destination": address(self._destination)}
 
     def selection(
-        self, repository: str, owner: UUID, selection: Selection, said: dict[str, Any], private: bool | None = None
+        self, repository: str, owner: UUID, selection: Selection, report: dict[str, Any], private: bool | None = None
     ) -> dict[str, Any]:
         """Trajectories from anywhere. We can't tell what their token ids spell, so those stay behind."""
-
-        def clean(trajectory: Trajectory) -> Trajectory:
-            return without_tokens(self._redactor.trajectory(trajectory))
-
-        files = self._dataset(repository, selection.parts, self._redactor.clean(said), clean)
-        stored = self._destination.write("dataset", repository, owner, files, private)
+        files = self._dataset(repository, selection.parts, self._redactor.clean(report), keep_tokens=False)
+        stored = self._write_dataset(repository, Upload(owner, self._mesh, files, private))
         counted = {"trajectory_count": _count(selection.parts), "private": stored.private}
-        return {"dataset_id": repository, "repo_url": stored.url} | counted
+        return {"dataset_id": repository, "repo_url": stored.url, "secrets_removed": self._secrets_removed} | counted
+
+    def _write_dataset(self, repository: str, upload: Upload) -> Stored:
+        stored = self._destination.write("dataset", repository, upload)
+        for _, chunks in upload.files:  # if it was written before a crash, its secrets are still to be counted
+            for _ in chunks:
+                pass
+        return stored
 
     def _trained(self, run: RunRecord, gate: Gate) -> Trained:
         assert run.setup
@@ -92,13 +115,18 @@ class Press:
         cleaned = run.model_copy(update={"recipe": recipe})
         if run.breakdown:
             cleaned.breakdown = redact(run.breakdown, tested, self._redactor)
+        if cleaned.breakdown and run.publish == "model":  # only labels may be named, and no reply or answer
+            if cleaned.breakdown.labels:
+                cleaned.breakdown.labels.no_label_replies = []
+            else:
+                cleaned.breakdown.trivial_guess = "…"
         if run.plan:
             cleaned.plan = run.plan.model_validate(self._redactor.clean(run.plan.model_dump()))
         return Trained(cleaned, run.setup, gate, tested)
 
     def _batches(self, run: RunRecord) -> list[Batch]:
         assert run.result
-        return Manifest.model_validate_json(self._artifacts.read(run.result["trajectories_key"])).batches
+        return batches_in(self._artifacts, run.result["trajectories_key"])
 
     def _picture(self, trained: Trained) -> tuple[str, list[bytes]]:
         steps = [batch for batch in self._batches(trained.run) if batch.kind == "step"]
@@ -106,8 +134,9 @@ class Press:
 
     def _model(self, trained: Trained, repository: str, has_dataset: bool) -> Files:
         assert trained.run.result
-        # An episode that met a fault may have no prompt.
         example = self._redactor.trajectory(max(trained.tested, key=lambda one: (bool(one.success), not one.error)))
+        if trained.run.publish == "model":
+            example = _without_rows(example, trained.tested)
         key, recipe = trained.run.result.get("model_key"), trained.run.recipe
         files = [self._picture(trained)]
         if recipe.algorithm == "apo":
@@ -115,35 +144,45 @@ class Press:
             card = prompt_card(trained, repository, self._on_hub, has_dataset, has_weights=bool(key))
         else:
             card = model_card(trained, repository, self._on_hub, has_dataset, example)
-        return chain(self._weights(key) if key else (), files, [_readme(card)])
+        return chain(self._artifacts.contents(key) if key else (), files, [_readme(card)])
 
     def _dataset(
         self,
         repository: str,
         parts: Sequence[Part],
         source: Trained | dict[str, Any],
-        clean: Callable[[Trajectory], Trajectory],
+        *,
+        keep_tokens: bool,
     ) -> Files:
+        def clean(trajectory: Trajectory) -> Trajectory:
+            cleaned, count = self._redactor.counted(trajectory)
+            self._secrets_removed += count
+            return cleaned if keep_tokens else without_tokens(cleaned)
+
         sizes = Counter[Split]()
         for split in get_args(Split):
             chosen = [part for part in parts if part.split == split and part.episodes]
             for number, group in enumerate(batched(chosen, len(chosen), lambda part: part.episodes, _EPISODES_A_FILE)):
                 sizes[split] += _count(group)
                 rows = rows_in("rows", map(clean, self._read(part.key for part in group)))
-                yield f"data/{split}-{number:05}.parquet", encode(rows, "rows", "parquet")
-        yield _readme(dataset_card(repository, self._on_hub, sizes, source))
-
-    def _weights(self, key: str) -> Files:
-        if not (names := self._artifacts.names(key)):
-            raise FileNotFoundError(f"{key} is not in the artifact store")
-        for name in names:
-            with self._artifacts.open(f"{key}/{name}") as file:
-                yield name, iter(partial(file.read, 2**20), b"")
+                yield _data_file(split, number), encode(rows, "rows", "parquet")
+        yield _readme(dataset_card(repository, self._on_hub, sizes, source, self._secrets_removed))
 
     def _read(self, keys: Iterable[str]) -> Iterator[Trajectory]:
         for key in keys:
-            with self._artifacts.open(key) as shard:
-                yield from unpack(shard)
+            yield from episodes_in(self._artifacts, key)
+
+
+def _data_file(split: Split, number: int) -> str:
+    return f"data/{split}-{number:05}.parquet"
+
+
+def _without_rows(example: Trajectory, tested: Sequence[Trajectory]) -> Trajectory:
+    """For the card of a run that keeps its data private. A system message that all tasks share stays."""
+    openings = [episode.messages[0] for episode in tested if episode.messages]
+    is_shared = openings[0]["role"] in SYSTEM_ROLES and all(opening == openings[0] for opening in openings)
+    prompt = [*example.messages[: 1 if is_shared else 0], said("user", "YOUR INPUT")]
+    return example.model_copy(update={"messages": prompt, "prompt_length": len(prompt)})
 
 
 def _whereabouts(repository: str, stored: Stored) -> dict[str, Any]:

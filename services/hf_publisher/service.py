@@ -1,6 +1,7 @@
 """The publisher: events become stored jobs, and each job ends in one transaction with its announcement."""
 
 import asyncio
+import errno
 import logging
 import time
 from datetime import datetime, timedelta
@@ -14,7 +15,7 @@ from evomesh.events.payloads import BenchmarkRequested, ModelPublished, PublishF
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.events.wire import Origin
 from evomesh.logs import about
-from evomesh.messaging.mailbox import Event, Transaction
+from evomesh.messaging.mailbox import INBOX_RETENTION, Event, Transaction
 from evomesh.messaging.rpc import call
 from evomesh.messaging.streams import RETENTION
 from evomesh.metrics import age
@@ -23,13 +24,15 @@ from evomesh.protocol.runs import RunRecord, RunRef
 from evomesh.runtime.process import degraded
 from evomesh.runtime.service import Service
 from evomesh.settings import Settings, command_name
+from evomesh.storage.lease import Timers
 from evomesh.validation import Strict
 from hf_publisher import jobs
-from hf_publisher.destination import address, repository_named
+from hf_publisher.destination import address, clear_staging, repository_named
 from hf_publisher.folder import LocalFolder
 from hf_publisher.hub import Hub
 from hf_publisher.setbacks import Denied, Passing, RateLimited
 from hf_publisher.tables import Job
+from hf_publisher.tables import jobs as jobs_table
 from hf_publisher.work import Needless, Work
 
 log = logging.getLogger(__name__)
@@ -41,9 +44,12 @@ _CHECK_AGAIN_SECONDS = 60  # the Hub allows few checks of a token
 
 class Publisher(Service):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(PUBLISHER, settings, Path(__file__).parent / "migrations")
-        hub = Hub(settings) if settings.publishes_to_hub else None
-        self._destination = hub or LocalFolder(settings.home)
+        super().__init__(
+            PUBLISHER, settings, Path(__file__).parent / "migrations", Timers(due=[jobs_table.c.not_before])
+        )
+        fence = partial(self.database.wait, lambda _: None)
+        hub = Hub(settings, fence) if settings.publishes_to_hub else None
+        self._destination = hub or LocalFolder(settings.home, fence)
         self._work, self._queue = Work(self, self._destination), self.chore(self._work_off, every=0.5)
         self._hub_problem, self._paused_until = "The Hub has not checked HF_TOKEN yet." if hub else None, 0.0
         if hub:
@@ -52,11 +58,13 @@ class Publisher(Service):
 
         self._looked_until = now() - RETENTION
         self.chore(self._look_for_missed, every=_OVERDUE.total_seconds() / 2)
+        self.chore(self._prune, every=3600)
         self.on(TrainCompleted, self._on_event)
         self.on(PublishRequested, self._on_event)
         ask = self.database.run
         self.responder.add("publication", RunRef, lambda ref: ask(partial(jobs.state_of_run, run_id=ref.run_id)))
         self.responder.add("last_word", RunRef, lambda ref: ask(partial(jobs.last_word, run_id=ref.run_id)))
+        self.responder.add("verify", RunRef, self._work.damage_in)
         self.responder.add("job", JobRef, lambda ref: ask(partial(jobs.state_of_job, job_id=str(ref.job))))
         self.responder.add("dataset", DatasetOrder, self._on_order)
         self.responder.add("champion", ChampionOrder, self._on_move)
@@ -73,6 +81,12 @@ class Publisher(Service):
     async def health(self) -> dict[str, Any]:
         return degraded(await super().health() | {"huggingface": await self._hub_state()}, self._hub_problem)
 
+    async def _prune(self) -> None:
+        """Jobs that had nothing to do."""
+        job = jobs_table.c
+        old = job.created_at < now() - INBOX_RETENTION
+        await self.database.purge(job.number, job.status.in_(("repeated", "refused")), old)
+
     async def _count_pending(self) -> None:
         count, oldest = await self.database.run(jobs.backlog)
         self._pending.set(count)
@@ -80,6 +94,7 @@ class Publisher(Service):
 
     async def _look_for_missed(self) -> None:
         """A broker that loses power can lose an event that it has acknowledged."""
+        self._looked_until = min(self._looked_until, now() - _OVERDUE)  # the clock may have been set back
         while True:
             asked = Completions(after=self._looked_until, until=now() - _OVERDUE)
             if not (found := await call(self.bus, COORDINATOR, "completions", asked)):
@@ -123,6 +138,7 @@ class Publisher(Service):
 
     async def _work_off(self) -> None:
         while time.monotonic() >= self._paused_until and (job := await self.database.run(jobs.due)):
+            await asyncio.to_thread(clear_staging, self.settings.home)
             try:
                 run = await self._work.record_of(job)
                 with about(job.run_id, (run or job).correlation_id):
@@ -168,6 +184,8 @@ class Publisher(Service):
         elif not isinstance(error, EvomeshError):
             log.error("Job %s failed", job.id, exc_info=error)
             reason = f"{type(error).__name__}: {reason}."
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # it only waits for room
+            return await self.database.run(partial(jobs.postpone, job=job, seconds=2, reason=reason, failed=False))
         if not isinstance(error, EvomeshError):
             if job.failures + 1 < self.settings.publish_attempts:
                 pause = min(2**job.failures, _LONGEST_PAUSE)

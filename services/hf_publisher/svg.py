@@ -1,6 +1,6 @@
-"""Small charts of shares, as SVG. A plotting library would double a service's memory."""
+"""Small charts, as SVG. A plotting library would double a service's memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -18,12 +18,13 @@ class Panel:
     width: float
     height: float
 
-    def frame(self, title: str) -> list[str]:
+    def frame(self, title: str, labels: Sequence[str] = ("0%", "50%", "100%")) -> list[str]:
+        """The labels are for the bottom, the middle and the top."""
         parts = [self.text(0.5, 1, title, below=-16)]
-        for share in (0, 0.5, 1):
+        for share, label in zip((0, 0.5, 1), labels, strict=True):
             parts += [
                 self.line([(0, share), (1, share)], "#ddd", width=1),
-                self.text(-6 / self.width, share, f"{share:.0%}", "end", below=4),
+                self.text(-6 / self.width, share, label, "end", below=4),
             ]
         return parts
 

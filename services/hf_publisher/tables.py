@@ -29,3 +29,5 @@ jobs = Table(
     Column("result", JSON(none_as_null=True)),  # what it wrote: for a run, the payload of model.published
     Column("created_at", UtcTime, nullable=False),
 )
+
+identity = Table("publisher_identity", metadata, Column("mesh", Str, primary_key=True))  # one row

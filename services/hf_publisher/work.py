@@ -10,7 +10,7 @@ from uuid import NAMESPACE_URL, UUID, uuid5
 from pydantic import TypeAdapter, ValidationError
 
 from evomesh.clock import now
-from evomesh.errors import Invalid, NotFound
+from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.events.topics import COORDINATOR, PUBLISHER
 from evomesh.messaging.rpc import call
 from evomesh.names import ModelName
@@ -20,8 +20,18 @@ from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
 from evomesh.trajectories.record import digest
 from hf_publisher import jobs
-from hf_publisher.destination import Destination, address, refuse_foreign, repository_named, repository_of_run
+from hf_publisher.destination import (
+    Destination,
+    Kind,
+    address,
+    refuse_foreign,
+    repository_named,
+    repository_of_agent,
+    repository_of_run,
+)
+from hf_publisher.folder import LocalFolder
 from hf_publisher.publication import Press
+from hf_publisher.setbacks import Passing, RateLimited
 from hf_publisher.tables import Job
 
 _MODEL_NAME: TypeAdapter[str] = TypeAdapter(ModelName)
@@ -37,8 +47,37 @@ class Needless(Exception):
 
 class Work:
     def __init__(self, service: Service, destination: Destination) -> None:
-        self._service, self._destination, settings = service, destination, service.settings
-        self._press = Press(Artifacts.of(settings), destination, service.redactor)
+        self._service = service
+        self._destination = destination
+        self._artifacts = Artifacts.of(service.settings)
+
+    async def damage_in(self, ref: RunRef) -> str | None:
+        """What is wrong with a run's latest publication, if anything."""
+        history = await self._service.database.run(partial(jobs.history, run_id=ref.run_id, own_run=True))
+        latest = next((job for job in history if job.status == "published"), None)
+        if latest is None:
+            return "It is not published."
+        local = LocalFolder(self._service.settings.home, fence=lambda: None)
+        for destination in (self._destination, local):
+            if address(destination) == latest.destination:
+                run = RunRecord.model_validate(await call(self._service.bus, COORDINATOR, "record", ref))
+                press = await self._press(destination)
+                try:
+                    return await asyncio.to_thread(press.damage_in, run, latest.result)
+                except (Passing, RateLimited, Invalid, Conflict, OSError) as error:
+                    return str(error)
+        return f"It was published to {latest.destination}, which is no longer the destination."
+
+    async def _press(self, destination: Destination | None = None) -> Press:
+        mesh = await self._service.database.run(jobs.mesh_id)
+        return Press(self._artifacts, destination or self._destination, self._service.redactor, mesh)
+
+    async def _refuse_foreign(self, kind: Kind, repository: str) -> None:
+        def is_our_job(job_id: str) -> bool:
+            return self._service.database.wait(partial(jobs.is_known, job_id=job_id))
+
+        mesh = await self._service.database.run(jobs.mesh_id)
+        await asyncio.to_thread(refuse_foreign, self._destination, kind, repository, mesh, is_our_job)
 
     async def record_of(self, job: Job) -> RunRecord | None:
         with suppress(NotFound):
@@ -64,13 +103,18 @@ class Work:
         # An override holds when the publication goes on to another destination.
         override = any(one.request.get("override_gate") for one in (job, *published) if one.requested)
         here = next((one for one in published if one.destination == address(self._destination)), None)
-        if here and not (run and override and run.publish != "dataset" and "model_url" not in here.result):
+        press = await self._press()
+        damaged = False
+        if here and run and not run.files_left:
+            damaged = bool(await asyncio.to_thread(press.damage_in, run, here.result))
+        adds_weights = here and run and override and run.publish != "dataset" and "model_url" not in here.result
+        if here and not (damaged or adds_weights):
             raise Needless(result=here.result)
 
         if run and run.files_left:
             raise Needless("The run's files were deleted, to make room.")
         if run and run.result:
-            facts = await asyncio.to_thread(self._press.run, run, override_gate=override)
+            facts = await asyncio.to_thread(press.run, run, override_gate=override, again=damaged)
             facts |= {"model_id": run.base_model, "mean_reward": run.result["mean_reward"]}
         else:
             reports = (one.request for one in (job, *published, *history) if not one.requested)
@@ -86,7 +130,10 @@ class Work:
         if order.champion:
             found = await call(self._service.bus, COORDINATOR, "record", RunRef(run_id=order.champion))
             run = RunRecord.model_validate(found)
-        return await asyncio.to_thread(self._press.champion, order, run)
+        repository = repository_of_agent(self._destination, order.environment, order.base_model)
+        await self._refuse_foreign("model", repository)
+        press = await self._press()
+        return await asyncio.to_thread(press.champion, repository, order, run)
 
     async def _other_run(self, job: Job, report: dict[str, Any]) -> dict[str, Any]:
         """Another trainer's run, or one that was imported. There are no weights."""
@@ -102,7 +149,8 @@ class Work:
 
         owner = uuid5(NAMESPACE_URL, digest(job.run_id, query.model_dump_json(exclude_none=True)))
         repository = await asyncio.to_thread(repository_of_run, self._destination, job.run_id, owner)
-        facts = await asyncio.to_thread(self._press.selection, repository, owner, selection, said)
+        press = await self._press()
+        facts = await asyncio.to_thread(press.selection, repository, owner, selection, said)
         del facts["private"]  # no field of the event
         reward = (report.get("fitness_metrics") or {}).get("avg_reward", report.get("mean_reward"))
         warnings = _skipped(len(named) - len(ids), selection.missing)
@@ -112,8 +160,9 @@ class Work:
         repository = repository_named(self._destination, order.name)
         query = order.query.model_copy(update={"dataset_id": repository})
         selection = await self._select(job, query, "There is no such trajectory to publish.")
-        await asyncio.to_thread(refuse_foreign, self._destination, repository)
-        facts = await asyncio.to_thread(self._press.selection, repository, order.job, selection, {}, order.private)
+        await self._refuse_foreign("dataset", repository)
+        press = await self._press()
+        facts = await asyncio.to_thread(press.selection, repository, order.job, selection, {}, order.private)
         return facts | {"warnings": _skipped(0, selection.missing)}
 
     async def _select(self, job: Job, query: Query, if_none: str) -> Selection:

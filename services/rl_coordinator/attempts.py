@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 from uuid import UUID
 
 from sqlalchemy import Connection, insert, select
 
 from evomesh.clock import now
 from evomesh.errors import Conflict
-from evomesh.events.fields import Metrics
 from evomesh.events.payloads import TrainCompleted, TrainProgress, TrainStarted, geometry_weights
-from evomesh.gate.intervals import wilson
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import OPEN_STATES, Batch
-from rl_coordinator import lineage, runs
+from rl_coordinator import lineage, runs, scores
 from rl_coordinator.protocol import Attempt, Claim, Grant, Heartbeat, Planned, Progress, Proposal, Stop, trajectory_id
 from rl_coordinator.tables import Run, batches, task_sets
 from rl_coordinator.tables import runs as table
@@ -26,6 +25,7 @@ MayTake = Callable[[str, list[str]], bool]  # by a run's id and its agents
 
 MOST_SETBACKS = 5
 _MOST_LISTED_IDS = 1000
+_STORE_PAUSE = timedelta(seconds=3)
 
 
 def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTake) -> Grant | Proposal | None:
@@ -53,6 +53,7 @@ def claim(tx: Transaction, request: Claim, lease_seconds: float, may_take: MayTa
         start=run.start_checkpoint,
         demonstrations=run.demonstrations,
         has_baseline=run.baseline is not None,
+        reward_scale=(run.setup or {}).get("reward_scale", {}),
         steps_before=sum(ancestor["steps"] for ancestor in run.ancestry or ()),
         step=run.step,
         checkpoint=run.checkpoint,
@@ -138,7 +139,10 @@ def record(tx: Transaction, report: Progress) -> Run:
     run, batch = current(tx, report), report.batch
     same = batches.c.run == run.number, batches.c.step == batch.step, batches.c.kind == batch.kind
     if tx.sql.execute(select(batches).where(*same)).first():
-        return run
+        if batch.kind != "step" or batch.step <= run.step:
+            return run
+        # The step was taken again, since its checkpoint was lost. Its episodes and its event stand.
+        return runs.change(tx, run, untidy=True, setbacks=0, **_advanced(run, report))
     tx.sql.execute(insert(batches).values(run=run.number, catalogued=False, **batch.model_dump()))
     facts = {"setup": report.setup.model_dump(), "revision": report.setup.revision}
     warnings = list(dict.fromkeys([*run.warnings, *report.warnings]))
@@ -147,9 +151,7 @@ def record(tx: Transaction, report: Progress) -> Run:
         return runs.change(tx, run, baseline=batch.metrics)
     if batch.kind == "final":
         return run
-    run = runs.change(
-        tx, run, step=batch.step, checkpoint=report.weights, earlier_checkpoint=run.checkpoint, metrics=batch.metrics
-    )
+    run = runs.change(tx, run, **_advanced(run, report))
     event = TrainProgress(
         training_run_id=run.run_id,
         step=batch.step,
@@ -158,6 +160,16 @@ def record(tx: Transaction, report: Progress) -> Run:
         timestamp=now(),
     )
     return runs.announce(tx, run, event)
+
+
+def _advanced(run: Run, report: Progress) -> dict[str, Any]:
+    return {
+        "step": report.batch.step,
+        "checkpoint": report.weights,
+        "earlier_checkpoint": run.checkpoint,
+        "metrics": report.batch.metrics,
+        "setup": report.setup.model_dump(),
+    }
 
 
 def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
@@ -172,7 +184,8 @@ def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
         environment=run.config["environment"],
         model_id=run.config["base_model"],
         population_id=run.config["population_id"],
-        fitness_metrics=_fitness(run.baseline, final) | trivial,
+        metric=report.setup.metric,
+        fitness_metrics=scores.fitness_metrics(run.baseline, final) | trivial,
         mean_reward=final["mean_reward"],
         trajectory_ids=_trajectory_ids(run, recorded) if count <= _MOST_LISTED_IDS else [],
         trajectory_count=count,
@@ -192,7 +205,45 @@ def fail(tx: Transaction, report: Stop) -> None:
 def diverge(tx: Transaction, report: Stop) -> None:
     """Fail, and fall back on the last checkpoint that has been seen to work."""
     run = current(tx, report)
-    runs.fail(tx, runs.change(tx, run, checkpoint=run.earlier_checkpoint), report.reason)
+    runs.fail(tx, _step_back(tx, run), report.reason)
+
+
+def fall_back(tx: Transaction, report: Stop) -> None:
+    """The latest checkpoint is damaged or missing. Go on from the one before, or else from the start."""
+    run = current(tx, report)
+    if not run.step:
+        runs.fail(tx, run, f"The checkpoint that the run resumes from is lost. {report.reason}")
+        return
+    lost = run.step
+    run = _step_back(tx, run)
+    if run.checkpoint is None and run.config["resume_run"]:
+        run = runs.change(tx, run, checkpoint=runs.get(tx.sql, run.config["resume_run"]).checkpoint)
+        if run.checkpoint is None:
+            runs.fail(tx, run, f"The run has no good checkpoint left. {report.reason}")
+            return
+    warning = f"The checkpoint of step {lost} was damaged or missing, so the run went on from step {run.step}."
+    with about(run.run_id, run.correlation_id):
+        log.warning("Run %s: %s %s", run.run_id, warning, report.reason)
+    _free(tx, runs.change(tx, run, warnings=list(dict.fromkeys([*run.warnings, warning]))))
+
+
+def _step_back(tx: Transaction, run: Run) -> Run:
+    step = max(run.step - 1, 0) if run.earlier_checkpoint else 0
+    metrics = tx.sql.scalar(select(batches.c.metrics).filter_by(run=run.number, kind="step", step=step))
+    setup = run.setup
+    if setup and (setup.get("best_step") or 0) > step:
+        setup = setup | {"best_step": None}
+    return runs.change(
+        tx, run, step=step, checkpoint=run.earlier_checkpoint, earlier_checkpoint=None, metrics=metrics, setup=setup
+    )
+
+
+def wait_for_store(tx: Transaction, report: Stop) -> None:
+    """The store may have room for a small file and none for a checkpoint. That is no fault of the run."""
+    run = current(tx, report)
+    with about(run.run_id, run.correlation_id):
+        log.warning("Run %s waits: %s", run.run_id, report.reason)
+    _free(tx, runs.change(tx, run, not_before=now() + _STORE_PAUSE))
 
 
 def hand_back(tx: Transaction, report: Attempt) -> None:
@@ -226,29 +277,6 @@ def _set_back(tx: Transaction, run: Run, reason: str, wait: timedelta) -> None:
 
 def _free(tx: Transaction, run: Run) -> None:
     runs.change(tx, run, worker=None, phase=None, untidy=True)
-
-
-def _fitness(before: Metrics | None, after: Metrics) -> Metrics:
-    """A run that only tests has no scores from before."""
-    tasks = after["episodes"] - after["episode_errors"]
-    low, high = wilson(after["success_rate"], tasks)
-    fitness = {
-        "task_success_rate": after["success_rate"],
-        "task_success_rate_low": low,
-        "task_success_rate_high": high,
-        "avg_reward": after["mean_reward"],
-        "std_reward": after["std_reward"],
-        "eval_tasks": tasks,
-        "eval_errors": after["episode_errors"],
-    }
-    if before:
-        fitness |= {"baseline_success_rate": before["success_rate"], "baseline_avg_reward": before["mean_reward"]}
-    for name in (metric.partition("/")[2] for metric in after if metric.startswith("success_rate/")):  # of a mix
-        fitness[f"task_success_rate/{name}"] = after[f"success_rate/{name}"]
-        fitness[f"eval_tasks/{name}"] = after[f"episodes/{name}"] - after[f"episode_errors/{name}"]
-        if before:
-            fitness[f"baseline_success_rate/{name}"] = before[f"success_rate/{name}"]
-    return fitness
 
 
 def _trajectory_ids(run: Run, recorded: list[Batch]) -> list[str]:

@@ -57,6 +57,8 @@ class Dispatcher:
         service.responder.add("fail", Stop, partial(self._report, attempts.fail))
         service.responder.add("diverge", Stop, partial(self._report, attempts.diverge))
         service.responder.add("stumble", Stop, self._stumble)
+        service.responder.add("fall_back", Stop, self._fall_back)
+        service.responder.add("wait_for_store", Stop, self._wait_for_store)
         service.responder.add("hand_back", Attempt, self._hand_back)
 
     async def _offer(self) -> None:
@@ -119,6 +121,17 @@ class Dispatcher:
 
     async def _stumble(self, report: Stop) -> None:
         await self._report(attempts.stumble if await self.store.works() else attempts.hand_back, report)
+
+    async def _fall_back(self, report: Stop) -> None:
+        """If the run's other files are missing too, its volume is away, and a step back would only lose work."""
+        recorded = await self._transact(lambda tx: runs.batches_of(tx.sql, runs.get(tx.sql, report.run_id)))
+        is_there = not recorded or await asyncio.to_thread(self._artifacts.exists, recorded[-1].key)
+        await self._report(attempts.fall_back if is_there else attempts.stumble, report)
+        self.offers.wake()
+
+    async def _wait_for_store(self, report: Stop) -> None:
+        await self.store.works()
+        await self._report(attempts.wait_for_store, report)
 
     async def _hand_back(self, report: Attempt) -> None:
         await self._report(attempts.hand_back, report)

@@ -10,7 +10,7 @@ from evomesh.clock import now
 from evomesh.errors import NotFound, Unavailable
 from evomesh.events.topics import SERVICES, ServiceName
 from evomesh.events.wire import Envelope
-from evomesh.messaging.rejections import Listing, Replay
+from evomesh.messaging.rejections import Listing, RejectionRef, Replay
 from evomesh.messaging.rpc import call
 from evomesh.runtime.bodies import Body, described
 from evomesh.runtime.service import Service
@@ -50,11 +50,18 @@ def router(coordinator: Service) -> APIRouter:
     @routes.post("/rejected/{rejection_id}/replay")
     async def replay(rejection_id: str, body: Body) -> Any:
         """Send a rejected message again, as a new event. `payload` or `topic` in the body mend it."""
-        request = validate(Replay, body | {"id": rejection_id})
+        return await ask_its_holder("replay", validate(Replay, body | {"id": rejection_id}))
+
+    @routes.get("/rejected/{rejection_id}")
+    async def rejected_body(rejection_id: str) -> Any:
+        """The message as it came, for mending it. It is neither cut nor redacted."""
+        return await ask_its_holder("rejected_body", RejectionRef(id=rejection_id))
+
+    async def ask_its_holder(method: str, request: RejectionRef) -> Any:
         errors: list[NotFound | Unavailable] = []
         for service in SERVICES:
             try:
-                return await call(coordinator.bus, service, "replay", request)
+                return await call(coordinator.bus, service, method, request)
             except (NotFound, Unavailable) as error:
                 errors.append(error)
         raise max(errors, key=lambda error: error.status)  # a silent service may be the one that has it

@@ -1,5 +1,6 @@
 """What a request takes from other runs: a checkpoint to start from or to go on from, or episodes to imitate."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -8,9 +9,11 @@ from evomesh.errors import Invalid
 from evomesh.events.payloads import TrainRequested
 from evomesh.protocol.runs import Ancestor
 from evomesh.recipe import ASKS_FOR_RL, PROMPTING, Recipe
+from rl_coordinator import scores
 from rl_coordinator.tables import Run, runs
 
 _INHERITED = ("base_model", "tune", "lora_rank")
+_PARENTS = ("resume_run", "from_run", "trajectories_from")
 _OF_A_STAGE = {"algorithm", "batch_size", "group_size", "learning_rate", "kl_coef", "entropy_coef", "temperature"}
 
 
@@ -38,6 +41,8 @@ def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], d
         if teacher.status != "completed":
             raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
         columns["demonstrations"] = teacher.result["trajectories_key"]
+    if request.tasks_from:
+        columns["task_sets"] = _named(sql, "tasks_from", request.tasks_from).task_sets
     return settings, columns
 
 
@@ -47,14 +52,22 @@ def weights_of(run: Run) -> str | None:
     return weights
 
 
+def ancestors_of(sql: Connection, config: Mapping[str, Any]) -> dict[str, Run]:
+    """By run id: every run whose weights or episodes go into a run with these settings."""
+    found: dict[str, Run] = {}
+    waiting = [config]
+    while waiting:
+        child = waiting.pop()
+        for run_id in (child.get(field) for field in _PARENTS):
+            if run_id and run_id not in found:
+                found[run_id] = sql.execute(select(runs.c.config, runs.c.task_sets).filter_by(run_id=run_id)).one()
+                waiting.append(found[run_id].config)
+    return found
+
+
 def task_sets_trained_on(sql: Connection, run: Run) -> list[str]:
     """The files of tasks that the run's ancestors had, apart from its own."""
-    keys: set[str] = set()
-    config = run.config
-    while parent_id := config.get("resume_run") or config.get("from_run"):
-        parent = sql.execute(select(runs.c.config, runs.c.task_sets).where(runs.c.run_id == parent_id)).one()
-        keys.update((parent.task_sets or {}).values())
-        config = parent.config
+    keys = {key for ancestor in ancestors_of(sql, run.config).values() for key in (ancestor.task_sets or {}).values()}
     return sorted(keys - set(run.task_sets.values()))
 
 
@@ -78,14 +91,15 @@ def _as_ancestor(run: Run) -> Ancestor:
     recipe = Recipe(**{key: value for key, value in run.config.items() if key in Recipe.model_fields})
     settings = recipe.model_dump(include=_OF_A_STAGE) | {"horizon": recipe.horizon_at(10**9)}
     settings |= {f"reward_weights.{part}": weight for part, weight in (recipe.reward_weights or {}).items()}
-    scores = run.result["fitness_metrics"]
+    shown = scores.shown(run)
     return Ancestor(
         run_id=run.run_id,
         steps=run.step,
         settings=settings,
         split=recipe.eval_split,
-        success=scores["task_success_rate"],
-        tasks=scores["eval_tasks"],
+        metric=shown["metric"],
+        score=shown["score"],
+        tasks=run.result["fitness_metrics"]["eval_tasks"],
     )
 
 

@@ -5,6 +5,7 @@ from uuid import UUID, uuid5
 from pydantic import BaseModel
 
 from evomesh.completions.forms import Answer, Question, Refusal
+from evomesh.gate.metrics import RewardScale
 from evomesh.planning.plan import Plan
 from evomesh.protocol.breakdown import Breakdown
 from evomesh.protocol.rollouts import AttemptRef, Order, Terms
@@ -65,6 +66,7 @@ class Grant(Attempt):
     start: str | None  # the parent run's checkpoint
     demonstrations: str | None  # the list of the trajectories to imitate
     has_baseline: bool
+    reward_scale: RewardScale = RewardScale()  # as of the last recorded batch
     steps_before: int  # those of the runs that it goes on from
     step: int
     checkpoint: str | None

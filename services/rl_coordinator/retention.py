@@ -4,29 +4,34 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from sqlalchemy import Connection, delete, exists, select, update
 
 from evomesh.batching import batched
 from evomesh.clock import now
 from evomesh.errors import Unavailable
-from evomesh.events.topics import CONTROLLER, PUBLISHER
+from evomesh.events.topics import CONTROLLER, PUBLISHER, SERVICES
 from evomesh.messaging.rpc import call
 from evomesh.protocol.publications import NOTHING_TO_PUBLISH, JobState
 from evomesh.protocol.runs import Clearing, Release, RunRef
 from evomesh.runtime.service import Service
 from evomesh.storage.artifacts import Artifacts
-from rl_coordinator import janitor
+from evomesh.storage.disk import Reserve
+from evomesh.validation import Strict
+from rl_coordinator import janitor, lineage
 from rl_coordinator.protocol import PROBE, run_folder
-from rl_coordinator.tables import Run, batches, publications, runs, task_sets, trajectories
+from rl_coordinator.tables import Run, batches, imported_shards, publications, runs, task_sets, trajectories
 
 log = logging.getLogger(__name__)
 
 _FOLDERS = ("tasks", "corpora", "imports", "selections", PROBE)
 _BUDGET_SECONDS = 120
+_RECOVERY_SECONDS = 30
+_VERIFY_SECONDS = 600
 _UPLOAD_GRACE_SECONDS = 86_400  # a file is written before a row names it
 
 
@@ -34,10 +39,36 @@ class Retention:
     def __init__(self, service: Service, artifacts: Artifacts) -> None:
         self._service, self._database, self._artifacts = service, service.database, artifacts
         self._one_at_a_time, self._due = asyncio.Lock(), 0.0
+        self._reserve = Reserve(service.settings.home)
         self.problem: str | None = None
 
+    async def keep_reserve(self) -> NoReturn:
+        try:
+            while True:
+                await asyncio.to_thread(self._reserve.fill)
+                await asyncio.sleep(_BUDGET_SECONDS)
+        finally:
+            self._reserve.release()
+
+    async def make_room_to_work(self) -> None:
+        """On a full disk, give up the reserve and wait until the other services are back."""
+        if not self._reserve.release_if_full():
+            return
+        for _ in range(_RECOVERY_SECONDS):
+            await asyncio.sleep(1)
+            with suppress(Unavailable):
+                for service in SERVICES:
+                    health = await call(self._service.bus, service, "health", Strict())
+                    if health["status"] == "unhealthy":
+                        break
+                else:
+                    return
+
     async def keep_budget(self) -> None:
-        if time.monotonic() < self._due or self._service.bus.problem:
+        if time.monotonic() < self._due:
+            return
+        await self.make_room_to_work()
+        if self._service.bus.problem:
             return
         budget, self._due = self._service.settings.disk_budget_gb, time.monotonic() + _BUDGET_SECONDS
         try:
@@ -89,6 +120,12 @@ class Retention:
             )
             if state.status != "published" and not (state.reason or "").startswith(NOTHING_TO_PUBLISH):
                 return "unpublished", 0
+            if state.status == "published" and not request.unverified:
+                ref = RunRef(run_id=run_id)
+                problem = await call(self._service.bus, PUBLISHER, "verify", ref, timeout=_VERIFY_SECONDS)
+                if problem:
+                    log.warning("Run %s is not cleared: %s", run_id, problem)
+                    return "unverified", 0
             model = run.result.get("model_key") if "model_url" in (state.event or {}) else None
 
         def give_up(sql: Connection) -> tuple[str | None, int]:
@@ -112,20 +149,31 @@ class Retention:
             if parts[0] == "runs" and len(parts) > 4:
                 sizes["/".join(parts[:4])] += size
             if (
-                parts[0] in ("tasks", "corpora")
+                parts[0] in ("tasks", "corpora", "imports")
                 and written < time.time() - _UPLOAD_GRACE_SECONDS
-                and key.endswith(".json.gz")
+                and key.endswith((".json.gz", ".jsonl.gz"))
             ):
                 uploads[key] = size
         return sizes, uploads
 
 
 def _unused(keys: list[str], sql: Connection) -> list[str]:
-    """Corpora, which are copied into their tasks, and replaced tasks that only our cleared runs have named."""
-    used, named = set(sql.scalars(select(task_sets.c.key))), set[str]()
-    for files, cleared in sql.execute(select(runs.c.task_sets, runs.c.files_left)) if keys else ():
-        (named if cleared else used).update((files or {}).values())
-    return [key for key in keys if key.startswith("corpora/") or key in named - used]
+    """Corpora, which are copied into their tasks, what a killed import left, and tasks that only cleared runs had."""
+    used = set(sql.scalars(select(task_sets.c.key)))
+    named = set[str]()
+    for run in sql.execute(select(runs.c.config, runs.c.task_sets, runs.c.files_left)).all() if keys else ():
+        if run.files_left:
+            named.update((run.task_sets or {}).values())
+        elif run.task_sets:  # a descendant's test leaves out what its ancestors trained on
+            used.update(run.task_sets.values(), lineage.task_sets_trained_on(sql, run))
+
+    def is_unused(key: str) -> bool:
+        if key.startswith("imports/"):
+            listed = exists().where(trajectories.c.shard == key) | exists().where(imported_shards.c.key == key)
+            return not sql.scalar(select(listed))
+        return key.startswith("corpora/") or (key in named and key not in used)
+
+    return list(filter(is_unused, keys))
 
 
 def _why_needed(sql: Connection, run: Run, *, recorded: bool) -> str | None:

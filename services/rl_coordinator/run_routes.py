@@ -51,6 +51,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
         """Delete the files of old runs. Give `older_than_days`, `budget_gb` or both."""
         if body.get("older_than_days") is None and body.get("budget_gb") is None:
             raise Invalid("older_than_days: required, unless budget_gb is given")
+        await coordinator.retention.make_room_to_work()
         await asyncio.to_thread(coordinator.catalogue.catch_up)
         return await coordinator.retention.clear(validate(Clearing, body))
 

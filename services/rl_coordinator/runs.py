@@ -16,7 +16,7 @@ from evomesh.errors import Conflict, Full, Invalid, NotFound
 from evomesh.events.fields import Payload
 from evomesh.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.events.wire import Origin
-from evomesh.gate.sign_test import fewest_tasks
+from evomesh.gate.paired import fewest_tasks
 from evomesh.logs import about
 from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.publications import Completions

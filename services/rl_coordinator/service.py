@@ -53,7 +53,7 @@ from rl_coordinator.record.recorder import Recorder
 from rl_coordinator.retention import Retention
 from rl_coordinator.rollouts import routes as rollout_routes
 from rl_coordinator.rollouts.desk import Desk
-from rl_coordinator.tables import Run
+from rl_coordinator.tables import TIMERS, Run
 from rl_coordinator.tables import runs as table
 from rl_coordinator.task_sets import TaskSets
 from rl_coordinator.trajectories import sessions
@@ -68,18 +68,19 @@ _PLAN_SECONDS = 60  # a worker may have to download a tokenizer
 
 class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations")
+        super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations", TIMERS)
         self.artifacts = Artifacts.of(settings)
         self._desk: Desk = Desk(self, on_free_run=lambda: self._dispatcher.offers.wake())
         self._dispatcher = Dispatcher(self, self.artifacts, self._desk.present)
         self._hub = "unknown" if settings.publishes_to_hub else "disabled"
         supabase = connect_supabase(settings)
-        self.catalogue = Catalogue(self.database, self.artifacts, supabase)
+        self.catalogue = Catalogue(self.database, self.artifacts, supabase, self.redactor)
         self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
         self._webhook = Webhook(self)
         selections = Selections(self.catalogue)
         self.chore(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
         self.retention = Retention(self, self.artifacts)
+        self.jobs.append(self.retention.keep_reserve)
         if settings.disk_budget_gb:
             self.chore(self.retention.keep_budget, every=1)
         self.chore(self._ask_about_hub, every=2)
@@ -105,7 +106,7 @@ class Coordinator(Service):
         self.api.include_router(run_routes.router(self))
         task_sets = TaskSets(self.database, self.artifacts)
         self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
-        self.api.include_router(rollout_routes.router(self.database, self._desk))
+        self.api.include_router(rollout_routes.router(self.database, self._desk, self.redactor))
         self.api.include_router(of_attempts.router(self, self._desk))
         self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_addresses))
         self.api.include_router(event_routes.router(self))
@@ -162,7 +163,7 @@ class Coordinator(Service):
         return views.row(run) | {
             "plan": run.plan,
             "result": run.result,
-            "breakdown": run.breakdown,
+            "breakdown": self.redactor.clean(run.breakdown),
             "publication": publication,
         }
 
@@ -179,14 +180,16 @@ class Coordinator(Service):
         return {"run_id": run.run_id, "status": run.status}
 
     async def _record(self, ref: RunRef) -> RunRecord:
-        return views.record(await self.database.run(lambda sql: runs.get(sql, ref.run_id)))
+        return await self.database.run(lambda sql: views.record(sql, runs.get(sql, ref.run_id)))
 
     async def _verdict(self, match: Match) -> Gate:
         run = await self._record(RunRef(run_id=match.run_id))
         rival = await self._record(RunRef(run_id=match.rival)) if match.rival else None
         if any(one.status != "completed" for one in (run, rival or run)):
             raise Conflict("Only completed runs can be judged.")
-        return await asyncio.to_thread(verdict, self.artifacts, run, match.level, rival)
+        for weights in filter(None, [(run.result or {}).get("model_key"), run.checkpoint]):
+            await asyncio.to_thread(self.artifacts.verify, weights)
+        return await asyncio.to_thread(verdict, self.artifacts, run, match.level, rival, match.metric, match.rival_name)
 
     async def _release(self, release: Release) -> None:
         await self.mailbox.transact(lambda tx: runs.release(tx, release.run_ids))

@@ -3,6 +3,7 @@ from typing import Any
 from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
 from evomesh.storage.columns import Int64, Str, UtcTime
+from evomesh.storage.lease import Timers
 
 Run = Row[*tuple[Any, ...]]
 
@@ -201,4 +202,12 @@ session_events = Table(
     Column("trajectory", Int64, ForeignKey(trajectories.c.number), nullable=False, index=True),
     Column("key", Str, nullable=False),
     Column("event", JSON, nullable=False),
+)
+
+# Shards of imports that are accepted, and not yet in the catalogue.
+imported_shards = Table("coordinator_imported_shards", metadata, Column("key", Str, primary_key=True))
+
+TIMERS = Timers(
+    due=(runs.c.not_before, rollouts.c.not_before),
+    waiting_since=(runs.c.heard_at, runs.c.awaited_since, runs.c.unfit_since),
 )

@@ -77,9 +77,16 @@ def router(coordinator: "Coordinator") -> APIRouter:
             return await asyncio.to_thread(_import, catalogue, file, spool, labels, largest)
 
     @routes.get("/trajectories/export")
-    def export_(request: Request, min_reward: float | None = None, max_reward: float | None = None) -> Response:
+    def export_(
+        request: Request,
+        min_reward: float | None = None,
+        max_reward: float | None = None,
+        raw: bool = False,
+        skip_damaged: bool = False,
+    ) -> Response:
         """Takes `form` (rows, sft, dpo), `format` (jsonl, parquet), `run_id` and `split` too."""
-        wanted = validate(Export, {**request.query_params, "min_reward": min_reward, "max_reward": max_reward})
+        typed = {"min_reward": min_reward, "max_reward": max_reward, "raw": raw, "skip_damaged": skip_damaged}
+        wanted = validate(Export, {**request.query_params, **typed})
         return StreamingResponse(export(catalogue, wanted), media_type=_MEDIA_TYPES[wanted.format])
 
     @routes.get("/trajectories/wrong")
@@ -97,7 +104,7 @@ def router(coordinator: "Coordinator") -> APIRouter:
         for entry, found in catalogue.load(catalogue.entries(ENTRIES.where(trajectories.c.id == wanted))):
             return {"number": entry.number} | trajectory_row(entry, found)
         for row in catalogue.supabase.find(TRAJECTORIES, "id", [wanted]) if catalogue.supabase else ():
-            return row
+            return catalogue.redactor.clean(row)
         raise NotFound(f"There is no trajectory {wanted}.")
 
     return routes

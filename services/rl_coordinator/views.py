@@ -1,10 +1,14 @@
 """A run as callers see it."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+from sqlalchemy import Connection
+
 from evomesh.protocol.runs import FINAL_STATES, RunRecord
-from rl_coordinator.lineage import prompting_of
+from rl_coordinator import scores
+from rl_coordinator.lineage import ancestors_of, prompting_of
 from rl_coordinator.runs import settled_recipe, shown_config, total_steps
 from rl_coordinator.tables import Run
 
@@ -32,6 +36,7 @@ def row(run: Run) -> dict[str, Any]:
         "phase": _phase(run),
         "environment": run.config["environment"],
         "base_model": run.config["base_model"],
+        "task_versions": {name: Path(key).name.partition(".")[0] for name, key in (run.task_sets or {}).items()},
         "config": shown_config(run),
         "warnings": run.warnings,
         "best_prompt": prompting_of(run) or None,
@@ -47,8 +52,7 @@ def row(run: Run) -> dict[str, Any]:
         "mean_reward": fitness.get("avg_reward", latest.get("mean_reward")),
         "std_reward": fitness.get("std_reward", latest.get("std_reward")),
         "final_reward": fitness.get("avg_reward"),
-        "baseline_success_rate": (run.baseline or {}).get("success_rate"),
-        "task_success_rate": fitness.get("task_success_rate"),
+        **scores.shown(run),
         "error_message": run.error_message,
         "exit_code": {"completed": 0, "failed": 1}.get(run.status),
         "created_at": run.created_at,
@@ -69,10 +73,11 @@ def _phase(run: Run) -> str | None:
     return str(run.phase) if run.worker else "waiting for a worker"
 
 
-def record(run: Run) -> RunRecord:
+def record(sql: Connection, run: Run) -> RunRecord:
     more = {
         "recipe": settled_recipe(run),
         "ancestry": run.ancestry or [],
+        "descends_from": list(ancestors_of(sql, run.config)),
         "model_was_named": bool(run.request.keys() & {"base_model", "from_run", "resume_run"}),
     }
     return RunRecord.model_validate({**run.config, **run._mapping, **more})

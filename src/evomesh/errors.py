@@ -16,6 +16,10 @@ class TooLarge(Invalid):
     status = 413
 
 
+class Damaged(Invalid):
+    """A stored file is not as it was written."""
+
+
 class NotFound(EvomeshError):
     status = 404
 
@@ -34,6 +38,10 @@ class Unavailable(EvomeshError):
     """Something that we depend on is down. Trying again later may work."""
 
     status = 503
+
+
+class Superseded(Unavailable):
+    """Another copy of the service has taken its lease."""
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, Literal
 
+from evomesh.text import indented, printable
+
 Format = Literal["json", "text"]
 
 _CHATTY = (
@@ -38,7 +40,9 @@ class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         if self._form == "text":
-            return str(self._clean(f"{time[:19]}Z {self._service} {record.levelname} {super().format(record)}"))
+            message = printable(self._clean(record.getMessage()))
+            below = indented(self._clean(self.formatException(record.exc_info))) if record.exc_info else ""
+            return f"{time[:19]}Z {self._service} {record.levelname} {message}{below}"
         line = {"time": time, "level": record.levelname.lower(), "service": self._service}
         trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
         return json.dumps(line | self._clean({"message": record.getMessage(), **_ABOUT.get(), **trace}))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from evomesh.gate.metrics import Metric
 from evomesh.names import ModelName, Name, RunId
 from evomesh.protocol.rollouts import Resources
 from evomesh.validation import Strict
@@ -35,6 +36,7 @@ DERIVED = (
     "lora_rank",
     "learning_rate",
     "lr_schedule",
+    "metric",
 )
 
 _Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
@@ -129,6 +131,11 @@ class Recipe(Strict):
         description="Stop after so many validations in a row without a gain. 0 for never. "
         "Derived: a quarter of all, and at least 5.",
     )
+    metric: Metric | None = Field(
+        default_factory=_usually(None),
+        description="What chooses the checkpoint and passes the gate. Derived: loss for a file of free text, "
+        "mean_reward where rewards are graded, else success_rate.",
+    )
     gate_level: float = Field(
         default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."
     )
@@ -188,6 +195,9 @@ class Recipe(Strict):
     )
     trajectories_from: RunId | None = Field(
         default=None, description="For sft: a run whose successes to imitate, in place of the tasks' own solutions."
+    )
+    tasks_from: RunId | None = Field(
+        default=None, description="Use uploaded tasks as this run had them, and not their latest version."
     )
     tune: Literal["lora", "all"] = Field(default="lora", description="An adapter, or all of the model's weights.")
     lora_rank: int = Field(
@@ -282,6 +292,10 @@ class Recipe(Strict):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
         if self.epochs and (self.mix or self.trajectories_from or not self.steps):
             raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
+        if self.metric == "loss" and self.algorithm == "apo":
+            raise ValueError("metric: apo ranks prompts by their rewards, so it can't be judged by loss")
+        if self.tasks_from and self.resume_run:
+            raise ValueError("tasks_from: not with resume_run, which keeps the tasks of its own run")
         if self.eval_split == "train" and self.algorithm != "baseline":
             raise ValueError("eval_split: `train` is only for baseline")
         for name in ("lora_rank", "merge"):

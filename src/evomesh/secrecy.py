@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from pydantic import SecretStr
 
 from evomesh.redaction import Redactor
+from evomesh.secret_patterns import is_plain_word
 from evomesh.settings import Settings, all_variables
 
 _IN_URL = re.compile(r"(?:^|//|,)(?:[^/,:@]*:)?([^/,]+)@")  # a password, or a token alone
@@ -25,4 +26,4 @@ def _secrets(settings: Settings) -> Iterator[str]:
     for url in filter(None, (settings.nats_url, settings.env_url, database, *(server.url for server in servers))):
         for found in _IN_URL.finditer(str(url)):
             if url is settings.nats_url or ":" in found[0]:  # elsewhere a word alone is a user's name
-                yield from (found[1], unquote(found[1]))
+                yield from (one for one in (found[1], unquote(found[1])) if not is_plain_word(one))

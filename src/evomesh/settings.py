@@ -1,6 +1,5 @@
 """The operator's settings, from the environment and `.env`. `env.example` describes each."""
 
-import io
 import os
 import re
 import shlex
@@ -8,23 +7,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from dotenv import dotenv_values
-from dotenv.parser import parse_stream
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from evomesh.completions.config import ModelServer
+from evomesh.dotenv_file import read_dotenv
 from evomesh.environments.servers.config import Servers, ServerUrl, with_pmoves
 from evomesh.errors import Invalid
 from evomesh.logs import Format
 from evomesh.names import ModelName
 from evomesh.recipe import Recipe
-from evomesh.validation import sniff_encoding, validate
+from evomesh.validation import validate
 
 Role = Literal["controller", "coordinator", "publisher", "worker"]
 PORTS: dict[Role, int] = {"controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
 NATS_PORT = 4222
-_DOTENV = Path(".env")
 _JSON_EXAMPLES = {
     "model_aliases": ("EVOMESH_MODEL_ALIASES", '{"mine": "/models/mine"}'),
     "model_servers": ("EVOMESH_MODEL_SERVERS", '{"teacher": {"url": "http://127.0.0.1:8000/v1"}}'),
@@ -128,6 +132,10 @@ class Settings(BaseSettings):
     wire: Literal["envelope", "bare"] = Field(default="envelope", alias="EVOMESH_WIRE")
 
     database_url: SecretStr | None = Field(default=None, alias="DATABASE_URL")
+    database_schema: str | None = Field(
+        default=None, pattern=r"^[a-z_][a-z0-9_]{0,62}$", alias="EVOMESH_DATABASE_SCHEMA"
+    )
+    database_is_shared: bool = Field(default=False, alias="EVOMESH_DATABASE_SHARED")
     artifacts_url: _Bucket | None = Field(default=None, alias="EVOMESH_ARTIFACTS")
     s3_endpoint: ServerUrl | None = Field(default=None, alias="AWS_ENDPOINT_URL")
     s3_region: str | None = Field(default=None, pattern=r"^[A-Za-z0-9-]+$", alias="AWS_REGION")
@@ -200,7 +208,7 @@ class Settings(BaseSettings):
     @classmethod
     def _comments_are_empty(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Compose and some shells pass the line `KEY=  # a hint` on with the hint as its value."""
-        return {key: value for key, value in values.items() if str(value).strip()[:1] not in ("", "#")}
+        return {key: value for key, value in values.items() if not re.match(r"\s*(#\s|#?$)", str(value))}
 
     @property
     def publishes_to_hub(self) -> bool:
@@ -219,21 +227,36 @@ class Settings(BaseSettings):
         )
 
     @property
+    def broker_token(self) -> SecretStr | None:
+        """The broker that `up` or Compose starts asks for the routes' token."""
+        has_other_means = self.nats_user or self.nats_creds or "@" in self.broker_url
+        return self.nats_token or (None if has_other_means else self.api_token)
+
+    @property
     def broker_url(self) -> str:
         return self.nats_url or f"nats://127.0.0.1:{NATS_PORT}"
 
 
+_NAMES = {*(str(field.alias) for field in Settings.model_fields.values()), *_SUPABASE_KEYS}
+
+
+class _WithDotenv(Settings):
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *_: Any, **sources: PydanticBaseSettingsSource
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        saved = EnvSettingsSource(settings_cls)
+        saved.env_vars = {name.lower(): value for name, value in read_dotenv(_NAMES).items() if value}
+        return sources["env_settings"], saved
+
+
 def load_settings() -> Settings:
     try:
-        if encoding := _dotenv_encoding():
-            _check_lines(_DOTENV.read_text(encoding))
-        settings = Settings(_env_file=_DOTENV, _env_file_encoding=encoding)
+        settings = _WithDotenv()
     except ValidationError as error:
         places = ((".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors())
         problems = "; ".join(f"{place}: {message.removeprefix('Value error, ')}" for place, message in places)
         raise Invalid(f"A setting is wrong. {problems}") from error
-    except UnicodeError as error:
-        raise Invalid(f"Can't read .env: {error}. Save it as UTF-8.") from error
     except SettingsError as error:
         name, example = next(pair for field, pair in _JSON_EXAMPLES.items() if f'"{field}"' in str(error))
         raise Invalid(f"{name} must be JSON, such as '{example}'.") from error
@@ -243,17 +266,5 @@ def load_settings() -> Settings:
 
 def all_variables() -> dict[str, str]:
     """Those of `.env` and the environment, whether they are settings of ours or not."""
-    saved = dotenv_values(_DOTENV, encoding=encoding) if (encoding := _dotenv_encoding()) else {}
+    saved = read_dotenv(ours=())
     return {name: value for name, value in (saved | dict(os.environ)).items() if value}
-
-
-def _dotenv_encoding() -> str | None:
-    return sniff_encoding(_DOTENV.read_bytes()) if _DOTENV.is_file() else None
-
-
-def _check_lines(text: str) -> None:
-    """python-dotenv skips what it can't parse. The line is named and not shown, since it may hold a secret."""
-    for key, value, (source, line), failed in parse_stream(io.StringIO(text)):
-        if failed or (key and value is None and not key.isidentifier()):  # Compose allows a name alone
-            blank_lines = source.removesuffix(source.lstrip()).count("\n")
-            raise Invalid(f"Can't read line {line + blank_lines} of .env. Write NAME=value, and close every quote.")

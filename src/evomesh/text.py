@@ -20,3 +20,13 @@ def storable(value: Any, *, nul: bool = True) -> Any:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def printable(text: object) -> str:
+    """On one line, and with nothing that a terminal would take for a command."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def indented(text: str) -> str:
+    """Lines to follow a log line. None of them can pass for one."""
+    return "".join(f"\n  {printable(line)}" for line in text.rstrip("\n").split("\n"))

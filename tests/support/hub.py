@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from tests.support.web import website
 
 TOKEN = "hf_" + "tEsT" * 8
+_LARGE = ".safetensors", ".parquet"
 _REPO = r"(?P<kind>model|dataset)s/(?P<name>[^/]+/[^/]+)"
 _PREFIXED = r"(?:(?P<kind>dataset)s/)?(?P<name>[^/]+/[^/]+)"
 _ROUTES = {
@@ -23,6 +24,7 @@ _ROUTES = {
     "validate": r"/api/validate-yaml",
     "put": r"/storage/(?P<oid>\w+)",
     **{step: rf"/api/{_REPO}/{step}/(?P<revision>[^/]+)" for step in ("preupload", "commit", "tag", "tree")},
+    "xet_token": rf"/api/{_REPO}/xet-write-token/(?P<revision>[^/]+)",
     "info": rf"/api/{_REPO}(?:/revision/(?P<revision>[^/]+))?",
     "batch": rf"/{_PREFIXED}\.git/info/lfs/objects/batch",
     "resolve": rf"/{_PREFIXED}/resolve/(?P<revision>[^/]+)/(?P<file>.+)",
@@ -107,7 +109,7 @@ class Hub:
 
     def _preupload(self, request, repository, revision):
         def mode(path):
-            return "lfs" if path.endswith((".safetensors", ".parquet")) else "regular"
+            return "lfs" if path.endswith(_LARGE) else "regular"
 
         paths = [file["path"] for file in json.loads(request.body)["files"]]
         return reply({"files": [{"path": path, "uploadMode": mode(path), "shouldIgnore": False} for path in paths]})
@@ -118,6 +120,11 @@ class Hub:
             if one["oid"] not in self.objects:
                 one["actions"] = {"upload": {"href": f"{self.url}/storage/{one['oid']}"}}
         return reply({"transfer": "basic", "objects": objects})
+
+    def _xet_token(self, request, repository, revision):
+        """The double has no Xet storage behind the token, so uploads that pass this check must go by LFS."""
+        headers = {"X-Xet-Cas-Url": self.url, "X-Xet-Access-Token": "xet", "X-Xet-Token-Expiration": 2**31}
+        return reply({"casUrl": self.url, "accessToken": "xet", "exp": 2**31}, **headers)
 
     def _put(self, request, oid):
         assert hashlib.sha256(request.body).hexdigest() == oid
@@ -149,6 +156,11 @@ class Hub:
     def _info(self, request, repository, revision):
         sha, files = repository.at(revision)
         siblings = [{"rfilename": name} for name in files]
+        if "blobs=true" in request.query.lower():
+            for sibling, data in zip(siblings, files.values(), strict=True):
+                sibling["size"] = len(data)
+                if sibling["rfilename"].endswith(_LARGE):
+                    sibling["lfs"] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
         return reply({"id": request.name, "sha": sha, "private": repository.private, "siblings": siblings})
 
     def _tree(self, _, repository, revision):

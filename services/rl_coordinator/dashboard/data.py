@@ -33,7 +33,9 @@ _QUEUE_SHOWN, _MOST_POINTS = 12, 500
 _CURVES = (
     "mean_reward",
     "success_rate",
+    "heldout_loss",
     "validation_success_rate",
+    "validation_mean_reward",
     "unfinished_reply_rate",
     "kl",
     "entropy",

@@ -131,9 +131,13 @@ class Recorder:
 
     def _write(self, table: str, key: str, found: Sequence[dict[str, Any]]) -> set[str]:
         """The keys of the rows that Supabase took."""
-        refused = self._supabase.upsert(table, key, found)
+        refused = self._supabase.upsert(table, key, [self._without_secrets(row) for row in found])
         self._refused.inc(len(refused))
         return {row[key] for row in found} - refused
+
+    def _without_secrets(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Trajectories come cleaned from the catalogue."""
+        return row | {name: self._catalogue.redactor.clean(row[name]) for name in row.keys() & {"config", "payload"}}
 
     def _mark(self, table: Table, tried: Sequence[Entry], key: str, written: set[str]) -> None:
         """A row that changed in the meantime stays unrecorded. One that was left out becomes null."""

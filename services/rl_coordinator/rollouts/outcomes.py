@@ -60,4 +60,6 @@ def prune(moment: datetime, sql: Connection) -> int:
     old = [row.number for row in oldest if row.ended_at and row.ended_at < moment - _RETENTION]
     for column in (span_table.c.rollout, _a.rollout, _r.number) if old else ():
         sql.execute(delete(column.table).where(column.in_(old)))
+    if not old:
+        sql.execute(delete(resources).where(resources.c.version.not_in(select(_r.resources))))
     return len(old)

@@ -5,13 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from evomesh.redaction import Redactor
 from evomesh.storage.database import Database
 from evomesh.validation import validate
 from rl_coordinator.rollouts import outcomes, views
 from rl_coordinator.rollouts.desk import Desk
 
 
-def router(database: Database, desk: Desk) -> APIRouter:
+def router(database: Database, desk: Desk, redactor: Redactor) -> APIRouter:
     routes = APIRouter(prefix="/agentgym")
 
     @routes.get("/rollouts")
@@ -20,12 +21,12 @@ def router(database: Database, desk: Desk) -> APIRouter:
     ) -> Any:
         """The newest first."""
         given = {"run_id": run_id, "status": status or None, "limit": limit, "before": before}
-        return await database.run(partial(views.listing, query=validate(views.RolloutsQuery, given)))
+        return redactor.clean(await database.run(partial(views.listing, query=validate(views.RolloutsQuery, given))))
 
     @routes.get("/rollouts/{rollout_id}")
     async def rollout(rollout_id: str) -> Any:
         """With its task, and every attempt with its spans."""
-        return await database.run(partial(views.detail, rollout_id=rollout_id))
+        return redactor.clean(await database.run(partial(views.detail, rollout_id=rollout_id)))
 
     @routes.post("/rollouts/{rollout_id}/cancel")
     async def cancel(rollout_id: str) -> Any:
@@ -35,6 +36,6 @@ def router(database: Database, desk: Desk) -> APIRouter:
 
     @routes.get("/resources/{version}")
     async def resources(version: str) -> Any:
-        return await database.run(partial(outcomes.resources_of, version=version))
+        return redactor.clean(await database.run(partial(outcomes.resources_of, version=version)))
 
     return routes

@@ -3,24 +3,25 @@
 import hashlib
 import logging
 import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, insert, select, update
+from sqlalchemy import Connection, Row, Select, delete, insert, select, update
 
 from evomesh.batching import batched
 from evomesh.clock import now
-from evomesh.errors import Invalid
+from evomesh.errors import Damaged, Invalid
+from evomesh.redaction import Redactor
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
+from evomesh.storage.episodes import lines_in
 from evomesh.storage.supabase import Supabase
 from evomesh.text import storable
 from evomesh.trajectories.record import Trajectory, digest
-from evomesh.trajectories.shards import lines_of, pack
-from rl_coordinator.tables import batches, publications, trajectories
+from evomesh.trajectories.shards import pack
+from rl_coordinator.tables import batches, imported_shards, publications, trajectories
 from rl_coordinator.trajectories import sessions
 
 log = logging.getLogger(__name__)
@@ -28,78 +29,106 @@ log = logging.getLogger(__name__)
 Entry = Row[*tuple[Any, ...]]
 
 ENTRIES = select(trajectories, publications.c.dataset_id, publications.c.repo_url).outerjoin(publications)
-_UNREADABLE = (OSError, EOFError, ValueError, zlib.error, Invalid)
+_UNREADABLE = (OSError, ValueError, Invalid)
 _SHARD_ROWS, _SHARD_BYTES, _PAGE_ROWS, _PAGE_BYTES = 500, 2 * 2**20, 2000, 8 * 2**20
 
 
 class Catalogue:
-    def __init__(self, database: Database, artifacts: Artifacts, supabase: Supabase | None) -> None:
-        self.database, self.artifacts, self.supabase = database, artifacts, supabase
+    def __init__(self, database: Database, artifacts: Artifacts, supabase: Supabase | None, redactor: Redactor) -> None:
+        self.database = database
+        self.artifacts = artifacts
+        self.supabase = supabase
+        self.redactor = redactor
         self._adding = threading.Lock()
         self._unreadable: set[str] = set()
 
     def catch_up(self) -> None:
-        """Take in the batches that runs have recorded. A reader calls this first, and so misses none."""
-        waiting = select(batches.c.key).where(~batches.c.catalogued).order_by(batches.c.run, batches.c.step)
+        """Take in what runs and imports have recorded. A reader calls this first, and so misses none."""
         with self._adding:
-            for key in self.database.wait(lambda sql: sql.scalars(waiting).all()):
+            for key in self.database.wait(_waiting):
                 if key not in self._unreadable:
                     self._take_in(key)
 
-    def _take_in(self, key: str) -> None:
+    def _take_in(self, key: str) -> int:
+        """Returns how many of its trajectories are new."""
+        added = 0
         try:
-            with self.artifacts.open(key) as shard:
-                for rows in batched(_describe(key, lines_of(shard)), _SHARD_ROWS):
-                    self.database.wait(partial(_insert_new, rows))
+            for rows in batched(_describe(key, lines_in(self.artifacts, key)), _SHARD_ROWS):
+                added += self.database.wait(partial(_insert_new, rows))
         except _UNREADABLE as error:
             log.warning("%s is left out of the trajectories until the next start: %r", key, error)
             self._unreadable.add(key)
         else:
-            self.database.wait(
-                lambda sql: sql.execute(update(batches).where(batches.c.key == key).values(catalogued=True))
-            )
+            self.database.wait(partial(_mark_taken, key))
+        return added
 
     def add(self, lines: Iterable[tuple[str, bytes]]) -> int:
-        """Store the trajectories whose ids are new, and count them."""
-        added = 0
+        """Store the trajectories whose ids are new, and count them. One transaction accepts all of their shards."""
         self.catch_up()
+        keys: dict[str, None] = {}
         for batch in batched(lines, _SHARD_ROWS, lambda one: len(one[1]), _SHARD_BYTES):
             by_id = dict(batch)
-            with self._adding:
-                known = self.database.wait(partial(_known, list(by_id)))
-                if new := [line for id_, line in by_id.items() if id_ not in known]:
-                    shard = pack(new)
-                    # Named by its content, so that what a crash leaves is written over by the next try.
-                    key = f"imports/{hashlib.sha256(shard).hexdigest()[:32]}.jsonl.gz"
-                    self.artifacts.write(key, shard)
-                    self.database.wait(partial(_insert_new, list(_describe(key, new))))
-                    added += len(new)
-        return added
+            known = self.database.wait(partial(_known, list(by_id)))
+            new = [line for id_, line in by_id.items() if id_ not in known]
+            if new:
+                shard = pack(new)
+                # Named by its content, so that what a crash leaves is written over by the next try.
+                key = f"imports/{hashlib.sha256(shard).hexdigest()[:32]}.jsonl.gz"
+                self.artifacts.write(key, shard)
+                keys[key] = None
+        with self._adding:
+            self.database.wait(partial(_accept, list(keys)))
+            return sum(map(self._take_in, keys))
 
     def entries(self, query: Select[*tuple[Any, ...]]) -> Sequence[Entry]:
         return self.database.wait(lambda sql: sql.execute(query).all())
 
-    def load(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Trajectory]]:
-        """In their order, reading each shard once for a page of them."""
+    def load(self, entries: Iterable[Entry], *, raw: bool = False) -> Iterator[tuple[Entry, Trajectory]]:
+        """In their order, reading each shard once for a page of them. Secrets are removed, unless `raw`."""
         for page in batched(entries, _PAGE_ROWS, lambda entry: entry.size, _PAGE_BYTES):
-            wanted = defaultdict[str, set[int]](set)
-            for entry in page:
-                wanted[entry.shard].add(entry.position)
-            lines = {(key, at): line for key in wanted if key for at, line in self._lines(key, wanted[key])}
+            by_shard = defaultdict[str, list[Entry]](list)
             for entry in page:
                 if entry.shard:
-                    yield entry, Trajectory.model_validate_json(lines[entry.shard, entry.position])
+                    by_shard[entry.shard].append(entry)
+            lines = {key: self._lines(wanted) for key, wanted in by_shard.items()}
+            for entry in page:
+                if entry.shard:
+                    trajectory = Trajectory.model_validate_json(lines[entry.shard][entry.position])
                 else:
                     events = self.database.wait(partial(sessions.events_of, entry.number))
-                    yield entry, sessions.as_trajectory(entry._mapping, events)
+                    trajectory = sessions.as_trajectory(entry._mapping, events)
+                yield entry, trajectory if raw else self.redactor.trajectory(trajectory)
 
-    def _lines(self, key: str, positions: set[int]) -> list[tuple[int, bytes]]:
+    def _lines(self, entries: list[Entry]) -> dict[int, bytes]:
+        """Of one shard, by position."""
+        positions = {entry.position for entry in entries}
         try:
-            with self.artifacts.open(key) as shard:
-                lines = zip(range(max(positions) + 1), lines_of(shard), strict=False)
-                return [(position, line) for position, line in lines if position in positions]
+            lines = zip(range(max(positions) + 1), lines_in(self.artifacts, entries[0].shard), strict=False)
+            return {position: line for position, line in lines if position in positions}
         except _UNREADABLE as error:
-            raise Invalid(f"The artifact {key} is missing or damaged ({type(error).__name__}).") from error
+            raise Damaged(damage_in_words(entries[0].run_id, entries[0].shard)) from error
+
+
+def damage_in_words(run_id: str | None, key: str) -> str:
+    whose = f"run {run_id}" if run_id else "an import"
+    return f"Some trajectories of {whose} can't be read: the stored file {key} is missing or damaged."
+
+
+def _waiting(sql: Connection) -> list[str]:
+    of_runs = select(batches.c.key).where(~batches.c.catalogued).order_by(batches.c.run, batches.c.step)
+    return [*sql.scalars(of_runs), *sql.scalars(select(imported_shards.c.key))]
+
+
+def _accept(keys: list[str], sql: Connection) -> None:
+    waiting = set(sql.scalars(select(imported_shards.c.key)))
+    new = [{"key": key} for key in keys if key not in waiting]
+    if new:
+        sql.execute(insert(imported_shards), new)
+
+
+def _mark_taken(key: str, sql: Connection) -> None:
+    sql.execute(delete(imported_shards).filter_by(key=key))
+    sql.execute(update(batches).where(~batches.c.catalogued, batches.c.key == key).values(catalogued=True))
 
 
 def _describe(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
@@ -127,7 +156,8 @@ def _known(ids: list[str], sql: Connection) -> set[str]:
     return set(sql.scalars(select(trajectories.c.id).where(trajectories.c.id.in_(ids))))
 
 
-def _insert_new(rows: list[dict[str, Any]], sql: Connection) -> None:
+def _insert_new(rows: list[dict[str, Any]], sql: Connection) -> int:
     known = _known([row["id"] for row in rows], sql)
     if new := [row for row in rows if row["id"] not in known]:
         sql.execute(insert(trajectories), new)
+    return len(new)

@@ -9,11 +9,12 @@ from sqlalchemy import ColumnElement, FromClause, Select, exists, func, select
 
 from evomesh.batching import batched
 from evomesh.environments.base import Split
-from evomesh.errors import NotFound
+from evomesh.errors import Damaged, NotFound
+from evomesh.storage.episodes import verify_shard
 from evomesh.trajectories.forms import Form, Format, encode, rows_in
 from evomesh.validation import Strict
 from rl_coordinator.tables import trajectories
-from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry
+from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry, damage_in_words
 
 _STRIDE = 2000
 _NONE_FOUND = {
@@ -30,19 +31,41 @@ class Export(Strict):
     split: Split | None = Field(default=None, description="For sft and dpo, train unless given.")
     min_reward: float | None = None
     max_reward: float | None = None
+    raw: bool = Field(default=False, description="Leave secrets in.")
+    skip_damaged: bool = Field(default=False, description="Leave out what lies in damaged files.")
 
 
 def export(catalogue: Catalogue, request: Export) -> Iterator[bytes]:
     """Raises here, and not in mid-stream, when there is nothing to export."""
     catalogue.catch_up()
+    damaged = _damaged_shards(catalogue, request)
+    entries: Iterator[Entry]
     if request.form == "dpo":
-        entries = _pairs(catalogue, request)
+        pairs = batched(_pairs(catalogue, request), 2)
+        entries = chain.from_iterable(pair for pair in pairs if damaged.isdisjoint(entry.shard for entry in pair))
     else:
-        entries = scan(catalogue, ENTRIES.where(*_conditions(trajectories, request)), request.run_id)
-    rows = rows_in(request.form, (trajectory for _, trajectory in catalogue.load(entries)))
+        found = scan(catalogue, ENTRIES.where(*_conditions(trajectories, request)), request.run_id)
+        entries = (entry for entry in found if entry.shard not in damaged)
+    rows = rows_in(request.form, (trajectory for _, trajectory in catalogue.load(entries, raw=request.raw)))
     if (first := next(rows, None)) is None:
         raise NotFound(_NONE_FOUND[request.form])
     return encode(chain([first], rows), request.form, request.format)
+
+
+def _damaged_shards(catalogue: Catalogue, request: Export) -> set[str]:
+    """Checked before the first byte goes out, since a stream that breaks off can't say why."""
+    query = select(trajectories.c.shard, trajectories.c.run_id).where(*_conditions(trajectories, request))
+    owners = {entry.shard: entry.run_id for entry in scan(catalogue, query, request.run_id) if entry.shard}
+    damaged = set()
+    for key, run_id in owners.items():
+        try:
+            verify_shard(catalogue.artifacts, key)
+        except (Damaged, FileNotFoundError) as error:
+            if not request.skip_damaged:
+                cure = "To export the rest, set skip_damaged (--skip-damaged)."
+                raise Damaged(f"{damage_in_words(run_id, key)} {cure}") from error
+            damaged.add(key)
+    return damaged
 
 
 def scan(catalogue: Catalogue, query: Select[*tuple[Any, ...]], run_id: str | None) -> Iterator[Entry]:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -22,6 +22,7 @@ from evomesh.trajectories.shards import as_line, pack
 from rl_coordinator import runs
 from rl_coordinator.record.rows import read_trajectory
 from rl_coordinator.tables import publications, trajectories
+from rl_coordinator.tables import runs as runs_table
 from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry
 from rl_coordinator.trajectories.exports import held_out, scan
 from rl_coordinator.trajectories.sessions import session_uuid
@@ -79,7 +80,7 @@ class Selections:
         if query.ids is None and query.session_id:
             column, wanted = "session_id", [session_uuid(query.session_id)]
         lacking = set(wanted)
-        for entry, trajectory in self._catalogue.load(self._entries(query, column, wanted)):
+        for entry, trajectory in self._catalogue.load(self._entries(query, column, wanted), raw=True):
             lacking.discard(getattr(entry, column))
             members["held"].append((entry.number, entry.event_count))
             relabelled = entry.held_out and trajectory.split == "train"
@@ -93,9 +94,12 @@ class Selections:
         if query.ids is not None or query.session_id:
             pages = (_CANDIDATES.where(trajectories.c[column].in_(page)) for page in batched(wanted, 500))
             return iter(sorted(chain.from_iterable(map(self._catalogue.entries, pages)), key=lambda one: one.number))
+        if query.run_id:
+            return scan(self._catalogue, _CANDIDATES, query.run_id)
         kept = publications.c.dataset_id == query.dataset_id
-        unpublished = [] if query.run_id else [or_(trajectories.c.publication.is_(None), kept)]
-        return scan(self._catalogue, _CANDIDATES.where(*unpublished), query.run_id)
+        entries = scan(self._catalogue, _CANDIDATES.where(or_(trajectories.c.publication.is_(None), kept)), None)
+        is_withheld = cache(lambda folder: self._catalogue.database.wait(partial(_wants_no_dataset, folder)))
+        return (one for one in entries if one.publication or not is_withheld((one.shard or "").rpartition("/")[0]))
 
     def _settle(self, settlement: Settlement) -> None:
         folder, wait = _folder(settlement.job), self._catalogue.database.wait
@@ -114,6 +118,14 @@ class Selections:
             wait(partial(_unmark_replaced, facts.get("repo_url") or "", number))
         self._artifacts.delete(f"{folder}/done")
         self._artifacts.delete(folder)
+
+
+def _wants_no_dataset(folder: str, sql: Connection) -> bool:
+    """Whether that is the folder of a run that asked for none. Its episodes go out only when they are named."""
+    if not folder.startswith("runs/"):
+        return False
+    config = sql.execute(select(runs_table.c.config).filter_by(id=folder.split("/")[1])).scalar_one()
+    return config["publish"] in ("none", "model")
 
 
 def _folder(job: UUID) -> str:

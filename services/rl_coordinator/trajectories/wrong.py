@@ -11,8 +11,9 @@ from evomesh.errors import Conflict, Invalid, NotFound
 from evomesh.gate.labels import Labels
 from evomesh.gate.wrong_answers import labels_of, wrong_answers
 from evomesh.names import RunId
+from evomesh.protocol.breakdown import Breakdown
 from evomesh.text import shorten
-from rl_coordinator import runs, views
+from rl_coordinator import runs
 from rl_coordinator.tables import batches, trajectories
 from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
 
@@ -32,9 +33,11 @@ def find_wrong(catalogue: Catalogue, query: WrongQuery) -> dict[str, Any]:
     run = catalogue.database.wait(lambda sql: runs.get(sql, query.run_id))
     if run.status != "completed":
         raise Conflict(f"Run {run.run_id} is {run.status}. Only a completed run has a final test.")
+    if "task_success_rate" not in run.result["fitness_metrics"]:
+        raise Conflict(f"The replies of run {run.run_id} are neither right nor wrong. See its episodes instead.")
     if run.files_left:
         raise NotFound("The run's episodes were deleted, to make room.")
-    breakdown = views.record(run).breakdown
+    breakdown = Breakdown.model_validate(run.breakdown) if run.breakdown else None
     labels = labels_of(breakdown)
     if labels is None and (query.predicted is not None or query.no_label):
         raise Invalid(f"Run {run.run_id} has no closed set of labels, so its replies can't be chosen by label.")

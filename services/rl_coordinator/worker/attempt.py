@@ -12,17 +12,18 @@ from evomesh.completions.outside import OutsideModel
 from evomesh.environments.catalog import Catalog
 from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
-from evomesh.environments.task_files.ancestors import training_contents, without_trained
+from evomesh.environments.task_files.ancestors import without_trained
 from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import Invalid
+from evomesh.errors import Damaged, Invalid
 from evomesh.gate.breakdown import break_down
-from evomesh.gate.sign_test import fewest_tasks
+from evomesh.gate.paired import fewest_tasks
 from evomesh.planning.plan import Plan
 from evomesh.planning.planner import make_plan
-from evomesh.protocol.runs import Batch, BatchKind, Manifest, Setup
+from evomesh.protocol.runs import Batch, BatchKind, Setup
 from evomesh.recipe import WITHOUT_GRADIENTS, Recipe
 from evomesh.settings import Settings
 from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.episodes import batches_in, episodes_in
 from evomesh.text import storable
 from evomesh.training import hardware
 from evomesh.training.apo import Apo
@@ -31,17 +32,21 @@ from evomesh.training.context import RunContext
 from evomesh.training.models import describe_model, load_base, outside_model
 from evomesh.training.policy import Policy
 from evomesh.training.ranks import Ranks
-from evomesh.training.reports import unfinished_warning
+from evomesh.training.reports import held_out_metrics, unfinished_warning
 from evomesh.training.rollout import Rollout
 from evomesh.training.table import Player
 from evomesh.training.trainer import Trainer
 from evomesh.trajectories.record import Trajectory
-from evomesh.trajectories.shards import as_line, pack, unpack
+from evomesh.trajectories.shards import as_line, pack
 from rl_coordinator.protocol import Grant, Planned, Progress, attempt_folder, trajectory_id
 
 log = logging.getLogger(__name__)
 
 _ALGORITHMS: Mapping[str, type[Baseline]] = {"baseline": Baseline, "apo": Apo}
+
+
+class CheckpointLost(Damaged):
+    """The run's latest checkpoint is damaged or missing."""
 
 
 class Link:
@@ -119,25 +124,31 @@ class _Attempt:
         grant, recipe, link = self._grant, self._grant.recipe, self._link
         link.phase = "opening the environment"
         self._uploaded = {name: TaskSet.unpack(self._artifacts.read(key)) for name, key in grant.task_sets.items()}
-        left_out = self._leave_out_trained_tasks()
+        warnings = self._leave_out_trained_tasks()
         gyms = Catalog(self._settings).load_all(grant.environment, recipe.mix, self._uploaded)
         self._course = held.enter_context(closing(Course(gyms, recipe, grant.geometry, link.pulse)))
-        if left_out:
-            self._course.warn(f"Held-out tasks that an ancestor of this run trained on are left out: {left_out:,}.")
+        for warning in warnings:
+            self._course.warn(warning)
 
-    def _leave_out_trained_tasks(self) -> int:
+    def _leave_out_trained_tasks(self) -> list[str]:
+        """Returns warnings."""
         split = self._grant.recipe.eval_split
         if split == "train" or not self._grant.ancestors_task_sets:
-            return 0
-        trained = training_contents(
-            TaskSet.unpack(self._artifacts.read(key)) for key in self._grant.ancestors_task_sets
-        )
-        left_out = 0
+            return []
+        warnings = []
         for name, tasks in self._uploaded.items():
-            if tasks.rows:
-                self._uploaded[name], count = without_trained(tasks, split, trained)
-                left_out += count
-        return left_out
+            if not tasks.rows:
+                continue
+            earlier = (TaskSet.unpack(self._artifacts.read(key)) for key in self._grant.ancestors_task_sets)
+            self._uploaded[name], same, reworded = without_trained(tasks, split, earlier)
+            if same:
+                warnings.append(f"Held-out tasks that an ancestor of this run trained on are left out: {same:,}.")
+            if reworded:
+                warnings.append(
+                    "The prompts have changed since an ancestor of this run. Held-out tasks that it trained on in "
+                    f"other words are left out: {reworded:,}."
+                )
+        return warnings
 
     def _plan(self) -> Plan:
         grant, link = self._grant, self._link
@@ -177,6 +188,7 @@ class _Attempt:
             link.pulse,
             proven,
             grant.steps_before,
+            grant.reward_scale.model_copy(deep=True),
         )
         self._algorithm = _ALGORITHMS.get(recipe.algorithm, Trainer)(self._context)
 
@@ -196,16 +208,20 @@ class _Attempt:
         )
 
     def _restore(self) -> None:
-        if self._grant.checkpoint:
-            with self._artifacts.reading(self._grant.checkpoint) as checkpoint:
-                self._algorithm.restore(checkpoint, inherited=not self._grant.step)
+        if not self._grant.checkpoint:
+            return
+        with ExitStack() as held:
+            try:
+                checkpoint = held.enter_context(self._artifacts.reading(self._grant.checkpoint))
+            except (Damaged, FileNotFoundError) as error:
+                raise CheckpointLost(str(error)) from error
+            self._algorithm.restore(checkpoint, inherited=not self._grant.step)
 
     def _demonstrations(self, manifest: str) -> list[Trajectory]:
         """Another run's successes in training. Its held-out episodes stay held out."""
         found: list[Trajectory] = []
-        for batch in Manifest.model_validate_json(self._artifacts.read(manifest)).batches:
-            with self._artifacts.open(batch.key) as shard:
-                found += [one for one in unpack(shard) if one.split == "train" and one.success]
+        for batch in batches_in(self._artifacts, manifest):
+            found += [one for one in episodes_in(self._artifacts, batch.key) if one.split == "train" and _is_good(one)]
         if not found:
             raise Invalid(
                 f"Run {self._grant.recipe.trajectories_from} has no successful training episode to imitate. "
@@ -225,25 +241,30 @@ class _Attempt:
 
         def record() -> None:
             grant, key, weights = self._grant, f"{self._folder}/{kind}-{step}.jsonl.gz", None
+            context = self._context
             batch = Batch(
                 kind=kind,
                 step=step,
                 key=key,
                 episodes=len(rollouts),
-                metrics=metrics or self._context.summarize(rollouts),
+                metrics=metrics or context.summarize(rollouts) | held_out_metrics(rollouts),
             )
-            self._artifacts.write(key, pack(map(as_line, _trajectories(grant, batch, rollouts))))
+            self._artifacts.write(
+                key, pack(map(as_line, _trajectories(grant, batch, rollouts, context.has_success_rate)))
+            )
             if save:
                 weights = f"{self._folder}/{'model' if kind == 'final' else f'checkpoint-{step}'}"
                 with self._artifacts.writing(weights) as folder:
                     save(folder)
-            if isinstance(player := self._context.player, Policy) and any(rollout.tools for rollout in rollouts):
+            if isinstance(player := context.player, Policy) and any(rollout.tools for rollout in rollouts):
                 self._setup.plain_tools = not player.chat.knows_tools
             self._setup.prompting = self._algorithm.prompting
             self._setup.best_step = self._algorithm.best_step
+            self._setup.metric = context.metric
+            self._setup.reward_scale = context.reward_scale
             if warning := unfinished_warning(rollouts, kind, self._course.max_new_tokens):
                 self._course.warn(*warning)
-            tasks = self._uploaded.get(grant.environment)
+            tasks = self._uploaded.get(grant.environment) if context.metric == "success_rate" else None
             progress = Progress(
                 run_id=grant.run_id,
                 attempt=grant.attempt,
@@ -258,12 +279,17 @@ class _Attempt:
         self._ranks.alone(record)
 
 
+def _is_good(episode: Trajectory) -> bool:
+    """Where nothing says what a success is, any reward will do."""
+    return (episode.reward or 0) > 0 if episode.success is None else episode.success
+
+
 def _hang_up(course: Course, model: OutsideModel) -> None:
     if not course.stage.stuck:
         course.stage.run(model.close())
 
 
-def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout], has_success: bool) -> list[Trajectory]:
     return [
         Trajectory(
             id=trajectory_id(grant.run_uuid, batch.kind, batch.step, index),
@@ -282,7 +308,7 @@ def _trajectories(grant: Grant, batch: Batch, rollouts: Sequence[Rollout]) -> li
             reward=rollout.reward,
             turn_rewards=rollout.turn_rewards,
             reward_parts=rollout.reward_parts,
-            success=None if rollout.error else rollout.success,
+            success=rollout.success if has_success and not rollout.is_lost else None,
             ending=rollout.ending,
             error=storable(rollout.error),
             sampled_ids=[turn.sampled for turn in rollout.turns],

@@ -20,7 +20,7 @@ class Meter:
         metrics.reading("worker_progress_age_seconds", "Since it took its run, or recorded a step.", self._silence)
         self._steps = metrics.histogram("step_duration_seconds", "Training steps recorded.", _STEP_SECONDS)
         self._episodes = metrics.counter("episodes", "Episodes recorded.", split=get_args(Split))
-        self._errors = metrics.counter("episode_errors", "Those of them that met a fault.")
+        self._errors = metrics.counter("episode_errors", "Those of them that ended in an error.")
         self._tokens = metrics.counter("tokens", "The model's tokens in them.", kind=("sampled", "trained"))
         self._latest = {
             "mean_reward": metrics.gauge("step_reward", "The mean reward in the latest step of its run."),
@@ -39,7 +39,7 @@ class Meter:
     def count(self, batch: Batch, split: Split) -> None:
         self._progressed, found = time.monotonic(), batch.metrics
         self._episodes.labels(split).inc(batch.episodes)
-        self._errors.inc(found.get("episode_errors", 0))
+        self._errors.inc(found.get("episode_errors", 0) + found.get("reply_errors", 0))
         for kind in ("sampled", "trained"):
             self._tokens.labels(kind).inc(found.get(f"{kind}_tokens", 0))
         if batch.kind == "step":

@@ -26,7 +26,7 @@ from evomesh.planning.plan import Plan
 from evomesh.planning.preview import preview
 from evomesh.runtime.process import Process
 from evomesh.settings import Settings
-from evomesh.storage.artifacts import Artifacts
+from evomesh.storage.artifacts import Artifacts, StoreDown
 from evomesh.text import shorten
 from evomesh.training import hardware
 from evomesh.training.base_models import TooBig, default_model
@@ -50,7 +50,7 @@ from rl_coordinator.protocol import (
     Stop,
     Unfit,
 )
-from rl_coordinator.worker.attempt import Link, lead
+from rl_coordinator.worker.attempt import CheckpointLost, Link, lead
 from rl_coordinator.worker.exchange import Exchange
 from rl_coordinator.worker.fit import Fit
 from rl_coordinator.worker.meter import Meter
@@ -61,7 +61,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1
 _CLOSING_SECONDS = 2
 _WORTH_FINISHING = ("training", "warming", "testing", "collecting")  # phases that end in a record
-_LOGGED = ("success_rate", "validation_success_rate", "loss")
+_LOGGED = ("success_rate", "mean_reward", "validation_success_rate", "loss")
 
 
 class _Revoked(Exception):
@@ -226,6 +226,10 @@ class Worker(Process):
             await in_thread(partial(lead, grant, self.settings, self._ranks, link))
         except _Revoked:
             log.info("Run %s: attempt %d is over", grant.run_id, grant.attempt)
+        except CheckpointLost as error:
+            return "fall_back", str(error)
+        except StoreDown as error:
+            return "wait_for_store", str(error)
         except (Unavailable, TooBig) as error:
             self._fit.known.clear()  # memory may have run short since it was checked
             return "stumble", str(error)

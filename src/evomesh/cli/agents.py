@@ -5,7 +5,7 @@ from typing import Any
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client
-from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
+from evomesh.cli.output import moment, print_json, print_result, print_table, say, score
 from evomesh.errors import Invalid
 from evomesh.events.evolution import DECIDED
 from evomesh.recipe import Recipe, read_by_rl
@@ -19,6 +19,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--every", type=float, metavar="SECONDS", help="between two tests; default: 3600")
     parser.add_argument("--target", type=float, metavar="N", help="leave it alone while it is flat at this fitness")
     parser.add_argument("--stop", action="store_true", help="test it no more; reports still count")
+    parser.add_argument("--remove", action="store_true", help="forget the agent, with its fitness and its champions")
     add_fields(parser.add_argument_group("settings for its runs"), Recipe, TRAINING_FLAGS)
 
     parser = _for_an_agent(add_command(commands, "champions", champions), "default: all")
@@ -33,12 +34,15 @@ def watch(arguments: Namespace, settings: Settings) -> None:
     client, training = Client(settings), given(arguments, TRAINING_FLAGS)
     own = given(arguments, ("every", "target")) | ({"training": training} if training else {})
     if arguments.environment is None:
-        if own or arguments.stop:
+        if own or arguments.stop or arguments.remove:
             raise Invalid("Name the environment to watch.")
         return _list(arguments, client.get("/agentgym/agents", **given(arguments, ("base_model", "limit"))))
-    if own and arguments.stop:
-        raise Invalid("--stop takes no settings.")
+    if own and (arguments.stop or arguments.remove):
+        raise Invalid("--stop and --remove take no settings.")
     agent = given(arguments, ("environment", "base_model"))
+    if arguments.remove:
+        removed = client.post("/agentgym/agents/remove", agent)
+        return print_result(arguments.json, removed, f"{removed['environment']} is removed.")
     found = (
         client.post("/agentgym/agents/unwatch", agent)
         if arguments.stop
@@ -67,7 +71,7 @@ def champions(arguments: Namespace, settings: Settings) -> None:
             say(f"The repository of {one['environment']} has not moved yet. {one['repository_problem'] or ''}")
     if not listing["champions"]:
         return say(f"There is no champion yet. Try `{command_name()} watch fetch` or `{command_name()} evolve fetch`.")
-    header = "ENVIRONMENT", "BASE MODEL", "RUN", "STATUS", "RIVAL", "SUCCESS", "PROMOTED (UTC)", "REPOSITORY"
+    header = "ENVIRONMENT", "BASE MODEL", "RUN", "STATUS", "METRIC", "RIVAL", "SCORE", "PROMOTED (UTC)", "REPOSITORY"
     return print_table([header, *map(_champion_cells, listing["champions"])])
 
 
@@ -105,10 +109,12 @@ def _list(arguments: Namespace, listing: dict[str, Any]) -> None:
 
 
 def _champion_cells(one: dict[str, Any]) -> list[object]:
+    metric = one["gate"]["metric"]
     where = (one["repository"] or {}).get("model_url") or one["repository_problem"]
     return [
         *(one[name] for name in ("environment", "base_model", "run_id", "status")),
-        *(percent(one["gate"][name]) for name in ("baseline", "trained")),
+        metric,
+        *(score(metric, one["gate"][name]) for name in ("baseline", "trained")),
         moment(one["promoted_at"]),
         where or ("being written" if one["status"] == "champion" else None),
     ]

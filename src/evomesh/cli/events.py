@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
-from evomesh.cli.output import moment, print_json, print_table, printable, say
+from evomesh.cli.output import moment, print_json, print_table, say
 from evomesh.clock import now
 from evomesh.concurrency import Job, race
 from evomesh.errors import Invalid
@@ -22,7 +22,7 @@ from evomesh.events.topics import TOPICS, any_version, find_topic
 from evomesh.events.wire import unwrap
 from evomesh.messaging.bus import Bus, connect, disconnect
 from evomesh.settings import Settings, expand
-from evomesh.text import shorten
+from evomesh.text import printable, shorten
 from evomesh.validation import parse_json
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"

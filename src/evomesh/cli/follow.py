@@ -9,13 +9,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from evomesh.cli.client import Client
-from evomesh.cli.output import percent, print_table, printable, say
+from evomesh.cli.output import change, percent, print_table, say, score
 from evomesh.cli.plans import print_plan
 from evomesh.cli.wrong_answers import print_labels
 from evomesh.errors import Unavailable
+from evomesh.gate.metrics import METRICS, Metric, mixed_environments
 from evomesh.protocol.breakdown import Breakdown
 from evomesh.protocol.runs import FINAL_STATES
 from evomesh.settings import command_name
+from evomesh.text import printable
 
 Status = dict[str, Any]
 
@@ -86,11 +88,11 @@ def print_summary(status: Status) -> None:
         ("Weights from", config["from_run"]),
         ("Steps", _steps(status)),
         ("Checkpoint", _best_checkpoint(status)),
-        ("Success", _success(status)),
-        *_each_success(fitness),
+        (METRICS[status["metric"]].title, _score(status, fitness)),
+        *_each_score(status["metric"], fitness),
         ("Trivial guess", _trivial_guess(breakdown)),
         ("Wrong answers", _wrong_answers(status, fitness)),
-        ("Mean reward", _rewards(fitness)),
+        ("Mean reward", status["metric"] == "success_rate" and _rewards(fitness)),
         *(("Best prompt", prompt) for prompt in _prompts(status["best_prompt"] or {})),
         ("Publication", not published and publication and f"{publication['status']}. {publication['reason'] or ''}"),
         *(publication_rows(published) if published else ()),
@@ -137,30 +139,37 @@ def _trivial_guess(breakdown: Breakdown | None) -> str | None:
 
 
 def _wrong_answers(status: Status, fitness: dict[str, float]) -> str | None:
-    if not fitness or fitness["task_success_rate"] == 1 or status["files_left"] != "all":
+    if status["metric"] != "success_rate" or not fitness:
+        return None
+    if fitness["task_success_rate"] == 1 or status["files_left"] != "all":
         return None
     wrong = round(fitness["eval_tasks"] * (1 - fitness["task_success_rate"]))
     return f"{wrong:,}; see `{command_name()} show {status['run_id']} --wrong`"
 
 
-def _success(status: Status) -> str | None:
-    before, fitness = status["baseline_success_rate"], (status["result"] or {}).get("fitness_metrics")
+def _score(status: Status, fitness: dict[str, float]) -> str | None:
+    metric = status["metric"]
+    before = status["baseline_score"]
     if not fitness:
-        return None if before is None else f"{percent(before)} before"
+        return None if before is None else f"{score(metric, before)} before"
     tasks = fitness["eval_tasks"]
-    after, low, high = (percent(fitness[f"task_success_rate{end}"], tasks) for end in ("", "_low", "_high"))
-    scores = after if before is None else f"{percent(before, tasks)} before, {after} after"
+    words = change(metric, before, status["score"], tasks)
+    if status["score_low"] is not None:
+        low = score(metric, status["score_low"], tasks)
+        high = score(metric, status["score_high"], tasks)
+        words += f" (95% interval {low} to {high})"
     kind = "training" if status["config"]["eval_split"] == "train" else "held-out"
-    failed = f"; {fitness['eval_errors']:.0f} more met a fault" if fitness["eval_errors"] else ""
-    return f"{scores} (95% interval {low} to {high}), on {tasks:,.0f} {kind} tasks{failed}"
+    words += f", on {tasks:,.0f} {kind} tasks"
+    if fitness["eval_errors"]:
+        words += f"; {fitness['eval_errors']:,.0f} ended in an error"
+    return words
 
 
 def _rewards(fitness: dict[str, float]) -> str | None:
     """Only where they say more than the success rate."""
     if not fitness or fitness["avg_reward"] == fitness["task_success_rate"]:
         return None
-    before, after = fitness.get("baseline_avg_reward"), f"{fitness['avg_reward']:.3g}"
-    return after if before is None else f"{before:.3g} before, {after} after"
+    return change("mean_reward", fitness.get("baseline_avg_reward"), fitness["avg_reward"])
 
 
 def _prompts(found: dict[str, Any]) -> list[str]:
@@ -168,12 +177,12 @@ def _prompts(found: dict[str, Any]) -> list[str]:
     return [f"{name}: {text}" for name, text in named.items() if isinstance(text, str)]
 
 
-def _each_success(fitness: dict[str, float]) -> Iterator[tuple[str, str]]:
-    for name in (metric.partition("/")[2] for metric in fitness if metric.startswith("task_success_rate/")):
+def _each_score(metric: Metric, fitness: dict[str, float]) -> Iterator[tuple[str, str]]:
+    """For each environment of a mix."""
+    names = METRICS[metric]
+    for name in mixed_environments(metric, fitness):
         tasks = fitness[f"eval_tasks/{name}"]
-        before = fitness.get(f"baseline_success_rate/{name}")
-        after = percent(fitness[f"task_success_rate/{name}"], tasks)
-        scores = after if before is None else f"{percent(before, tasks)} before, {after} after"
+        scores = change(metric, fitness.get(f"{names.before}/{name}"), fitness[f"{names.after}/{name}"], tasks)
         yield f"  in {name}", f"{scores}, on {tasks:,.0f}"
 
 
@@ -193,12 +202,16 @@ def _activity(status: Status) -> str:
     metrics = status["metrics"]
     parts = [str(status["phase"])]
     if status["phase"] in _TRAINING_PHASES:
-        if "success_rate" in metrics:
+        by_success = status["metric"] == "success_rate"
+        if by_success and "success_rate" in metrics:
             parts.append(f"{percent(metrics['success_rate'], metrics.get('episodes'))} success in the last step")
+        elif "mean_reward" in metrics:
+            parts.append(f"mean reward {metrics['mean_reward']:.3g} in the last step")
         elif "loss" in metrics:
             if "epoch" in metrics:
                 parts.append(f"epoch {metrics['epoch']:.3g}")
             parts.append(f"loss {metrics['loss']:.3g}")
-        if "validation_success_rate" in metrics:
-            parts.append(f"{percent(metrics['validation_success_rate'])} on validation")
+        validated = metrics.get(f"validation_{status['metric']}")
+        if validated is not None:
+            parts.append(f"{score(status['metric'], validated)} on validation")
     return ", ".join(parts)

@@ -5,10 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from evomesh.gate import figures
-
-
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+from evomesh.gate.metrics import Metric, score_text
+from evomesh.text import printable
 
 
 def say(text: str) -> None:
@@ -37,6 +35,16 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 def percent(share: float | None, tasks: float | None = None) -> str:
     return "-" if share is None else figures.percent(share, tasks)
+
+
+def score(metric: Metric, value: float | None, tasks: float | None = None) -> str:
+    return "-" if value is None else score_text(metric, value, tasks)
+
+
+def change(metric: Metric, before: float | None, after: float, tasks: float | None = None) -> str:
+    if before is None:
+        return score(metric, after, tasks)
+    return f"{score(metric, before, tasks)} before, {score(metric, after, tasks)} after"
 
 
 def moment(time: str) -> str:

@@ -10,9 +10,10 @@ from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, publication_rows, succeeded
-from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
+from evomesh.cli.output import change, moment, print_json, print_result, print_table, say, score
 from evomesh.errors import Invalid, Unavailable
 from evomesh.events.evolution import EvolutionRequested
+from evomesh.gate.metrics import METRICS
 from evomesh.protocol.runs import FINAL_STATES
 from evomesh.recipe import Recipe
 from evomesh.settings import Settings, command_name
@@ -57,7 +58,7 @@ def _list(listing: dict[str, Any], *, as_json: bool) -> None:
         return say(f"There is no population yet. Try `{command_name()} evolve fetch`.")
     names = "population_id", "status", "environment", "generation"
     rows = (
-        [*(one[name] for name in names), percent(one["best_fitness"]), moment(one["created_at"])]
+        [*(one[name] for name in names), _fitness(one, one["best_fitness"]), moment(one["created_at"])]
         for one in listing["populations"]
     )
     return print_table([("POPULATION", "STATUS", "ENVIRONMENT", "GENERATION", "BEST", "CREATED (UTC)"), *rows])
@@ -87,6 +88,10 @@ def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> in
     return int(wait and not (winner and succeeded(winner)))
 
 
+def _fitness(population: dict[str, Any], fitness: float | None) -> str:
+    return score("success_rate" if population["metric"] == "success_rate" else "mean_reward", fitness)
+
+
 def _activity(population: dict[str, Any]) -> str:
     if population["status"] == "pending":
         return "waiting for the agent's run in flight"
@@ -94,7 +99,7 @@ def _activity(population: dict[str, Any]) -> str:
         return f"testing the winner, {population['best_run']}"
     done = sum(member["status"] != "running" for member in population["members"])
     place = f"generation {population['generation']} of at most {population['config']['generations']}"
-    best = percent(population["best_fitness"])
+    best = _fitness(population, population["best_fitness"])
     return f"{place}: {done} of {len(population['members'])} members done, best so far {best}"
 
 
@@ -108,13 +113,11 @@ def _print(population: dict[str, Any], published: dict[str, Any] | None) -> None
         ("Generation", population["generation"]),
         (
             "Best",
-            population["best_run"] and f"{population['best_run']}, {percent(population['best_fitness'])} on validation",
+            population["best_run"]
+            and f"{population['best_run']}, {_fitness(population, population['best_fitness'])} on validation",
         ),
-        (
-            "Test",
-            tested
-            and f"{percent(result['baseline_success_rate'])} before, {percent(result['task_success_rate'])} after",
-        ),
+        ("Metric", METRICS[population["metric"]].title.lower()),
+        ("Test", tested and change(population["metric"], result["baseline_score"], result["score"])),
         ("Champion", tested and (tested if result["promoted"] else "unchanged")),
         *(publication_rows(published) if published else ()),
     ]
@@ -122,7 +125,12 @@ def _print(population: dict[str, Any], published: dict[str, Any] | None) -> None
     if members := population["members"]:
         names = list(members[0]["genes"])
         cells = (
-            [one["run_id"], one["status"], percent(one["fitness"]), *(f"{one['genes'][name]:.3g}" for name in names)]
+            [
+                one["run_id"],
+                one["status"],
+                _fitness(population, one["fitness"]),
+                *(f"{one['genes'][name]:.3g}" for name in names),
+            ]
             for one in members
         )
         print()

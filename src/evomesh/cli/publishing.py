@@ -24,7 +24,7 @@ from evomesh.trajectories.forms import Form, Format, encode, rows_in
 from evomesh.trajectories.importing import Labels, read_trajectories
 from evomesh.validation import validate
 
-_FILTERS = "form", "run_id", "split", "min_reward", "max_reward"
+_FILTERS = "form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged"
 
 
 def register(commands: Commands) -> None:
@@ -47,6 +47,8 @@ def register(commands: Commands) -> None:
     parser.add_argument("--split", choices=get_args(Split), help="default: all for rows, and train for sft and dpo")
     parser.add_argument("--min-reward", type=float, metavar="N")
     parser.add_argument("--max-reward", type=float, metavar="N")
+    parser.add_argument("--raw", action="store_true", help="leave secrets in")
+    parser.add_argument("--skip-damaged", action="store_true", help="leave out what lies in damaged files")
 
 
 def publish(arguments: Namespace, settings: Settings) -> None:

@@ -9,7 +9,7 @@ from evomesh.cli import populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import Status, follow, print_summary, steps_done, succeeded
-from evomesh.cli.output import moment, percent, print_json, print_result, print_table, say
+from evomesh.cli.output import moment, print_json, print_result, print_table, say, score
 from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, Request, add_request
 from evomesh.errors import Invalid, NotFound, Unavailable
 from evomesh.protocol.runs import RunState
@@ -78,7 +78,7 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
         return print_json(listing)
     if not listing["jobs"]:
         return say(f"There are no such runs. Start one with `{command_name()} train fetch`.")
-    header = "RUN", "STATUS", "ENVIRONMENT", "STEP", "BEFORE", "AFTER", "CREATED (UTC)", "BASE MODEL"
+    header = "RUN", "STATUS", "ENVIRONMENT", "STEP", "METRIC", "BEFORE", "AFTER", "CREATED (UTC)", "BASE MODEL"
     return print_table([header, *map(_cells, listing["jobs"])])
 
 
@@ -146,8 +146,9 @@ def _cells(run: Status) -> list[object]:
         run["status"],
         run["environment"],
         steps_done(run),
-        percent(run["baseline_success_rate"]),
-        percent(run["task_success_rate"]),
+        run["metric"],
+        score(run["metric"], run["baseline_score"]),
+        score(run["metric"], run["score"]),
         moment(run["created_at"]),
         run["base_model"],
     ]

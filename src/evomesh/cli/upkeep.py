@@ -11,6 +11,7 @@ _DAYS = 30
 _SPARED = {
     "controller": "a champion's, or the controller's",
     "unpublished": "not yet published",
+    "unverified": "not found whole where it was published (see `publish`, or --unverified)",
     "named_dataset": "in a named dataset",
     "imitated": "being imitated",
     "unlisted": "not yet listed",
@@ -23,6 +24,7 @@ def register(commands: Commands) -> None:
     about = f"only runs that ended so long ago; default: {_DAYS}, or 0 with --budget-gb"
     parser.add_argument("--older-than-days", type=float, metavar="DAYS", help=about)
     parser.add_argument("--budget-gb", type=float, metavar="GB", help="stop once the artifacts take no more")
+    parser.add_argument("--unverified", action="store_true", help="also runs whose publication is gone or damaged")
     parser.add_argument("--dry-run", action="store_true", help="only say what would go")
 
 
@@ -30,6 +32,7 @@ def collect(arguments: Namespace, settings: Settings) -> None:
     """delete old runs' checkpoints and trajectories; never a champion's, nor what is published"""
     days = _DAYS * (arguments.budget_gb is None) if arguments.older_than_days is None else arguments.older_than_days
     request = {"older_than_days": days, "budget_gb": arguments.budget_gb, "dry_run": arguments.dry_run}
+    request["unverified"] = arguments.unverified
     report = Client(settings).post("/agentgym/gc", request, patient=True)
     if arguments.json:
         return print_json(report)

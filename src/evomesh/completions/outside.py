@@ -17,12 +17,15 @@ from evomesh.trajectories.reasoning import separate
 
 _TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.25, 60.0
 _TIMEOUT = httpx2.Timeout(600, connect=15)
-_TOO_LONG = ("context length", "context_length", "context window", "prompt is too long")
+_NEWER_LIMIT = "max_completion_tokens"
+_TOO_LONG = ("context length", "context_length", "context window", "context size", "prompt is too long")
 
 
 class OutsideModel:
     def __init__(self, name: str, server: ModelServer) -> None:
         self.name, self._server, self._seats = name, server, asyncio.Semaphore(server.concurrency)
+        # Ollama ignores the newer name. OpenAI's newer models refuse the older, and say so.
+        self._limit_name = _NEWER_LIMIT if server.parameters.get(_NEWER_LIMIT) else "max_tokens"
         self._key = server.api_key.get_secret_value() if server.api_key else None
         self._http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -42,30 +45,35 @@ class OutsideModel:
             "tools": question.tools or None,
             "stop": question.stop or None,
             "temperature": temperature,
-            "max_completion_tokens": limit,
         }
-        body = question.parameters | ours | self._server.parameters
         async with self._seats:
-            response = await self._post({key: value for key, value in body.items() if value is not None})
+            response = await self._post(question.parameters | ours, limit)
         try:
             return self._answer(storable(response.json()))
         except (ValueError, LookupError, TypeError, AttributeError, Invalid) as error:
             raise self._fault(f"answered with no chat completion: {self._words(response)}") from error
 
-    async def _post(self, body: dict[str, Any]) -> httpx2.Response:
+    async def _post(self, fields: dict[str, Any], limit: int | None) -> httpx2.Response:
         for number in range(1, _TRIES + 1):
+            limit_name = self._limit_name
+            body = fields | {limit_name: limit} | self._server.parameters
+            body = {key: value for key, value in body.items() if value is not None}
             pause = _FIRST_PAUSE * 2**number
             try:
                 response = await self._http.post(f"{self._server.url}/chat/completions", json=body)
             except httpx2.HTTPError as error:
                 trouble = f"can't be reached ({type(error).__name__})"
             else:
-                if response.is_success:
+                status = _status_of(response)
+                if status < 300:
                     return response
-                trouble = f"answered with HTTP {response.status_code}: {self._words(response)}"
-                if response.status_code < 500 and any(words in response.text.lower() for words in _TOO_LONG):
+                trouble = f"answered with HTTP {status}: {self._words(response)}"
+                if status < 500 and any(words in response.text.lower() for words in _TOO_LONG):
                     raise Refused(f"The model server {self.name} {trouble}", code=CONTEXT_FULL, param="messages")
-                if response.status_code < 500 and response.status_code not in (408, 429):
+                if status == 400 and limit_name != _NEWER_LIMIT and _NEWER_LIMIT in response.text:
+                    self._limit_name = _NEWER_LIMIT
+                    continue
+                if status < 500 and status not in (408, 429):
                     raise self._fault(trouble, status=400)
                 with suppress(KeyError, ValueError):
                     pause = min(_LONGEST_PAUSE, max(0.0, float(response.headers["Retry-After"])))
@@ -116,3 +124,16 @@ class OutsideModel:
 
     def _fault(self, trouble: str, status: int = 502) -> Refused:
         return Refused(f"The model server {self.name} {trouble}", status=status, code="model_server_error")
+
+
+def _status_of(response: httpx2.Response) -> int:
+    """OpenRouter has sent its 200 before a provider fails, so the error is in the body."""
+    if response.is_success:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            document = response.json()
+            choice = (document.get("choices") or [{}])[0]
+            error = document.get("error") or choice.get("error")
+            if error or choice.get("finish_reason") == "error":
+                code = error.get("code") if isinstance(error, dict) else None
+                return code if isinstance(code, int) and 400 <= code < 600 else 502
+    return response.status_code

@@ -14,13 +14,19 @@ Tool = dict[str, Any]  # in OpenAI's form
 Action = str | dict[str, Any]  # a reply's text, or a call as `name` and `arguments`
 Split = Literal["train", "validation", "test"]
 Ending = Literal["done", "invalid_action", "unfinished", "horizon", "context_full", "error", "timeout"]
+# Of an episode's error. An `unclear` one is the reply's if it recurs while other episodes finish.
+Cause = Literal["reply", "outage", "unclear"]
 
 SUCCESS = "task_success"
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
 
 class Fault(EvomeshError):
-    """The environment went wrong, which is no failure of the model."""
+    """The environment broke its contract, or its server gave an error. The model's reply may have caused that."""
+
+
+class Outage(Fault):
+    """Something is down, whatever the model replied."""
 
 
 @dataclass(frozen=True)

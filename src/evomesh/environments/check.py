@@ -92,8 +92,10 @@ def _examine(name: str, course: Course, report: Report) -> None:
         report.problems += [
             f"Its own solution does not end in success, for the task {shorten(str(one.task.data), 200)}."
             for one in solved
-            if not (one.success or one.error)
+            if not (one.is_worth_imitating or one.error)
         ][:1]
+        if any(one.is_worth_imitating and not one.success for one in solved):
+            report.warnings.append("Its own solution gets a reward below 1, so runs are judged by their mean reward.")
     else:
         report.example = muddled[0].messages
         if SUCCESS not in report.reward_weights:

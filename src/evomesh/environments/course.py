@@ -107,8 +107,8 @@ class Course:
     def solved(self, tasks: Sequence[tuple[str, Task]]) -> list[Transcript]:
         """Those of the tasks whose own solution succeeds. There must be one."""
         played = self.solve(tasks)
-        solved = [transcript for transcript in played if transcript.success]
-        failed = [transcript for transcript in played if not transcript.success]
+        solved = [transcript for transcript in played if transcript.is_worth_imitating]
+        failed = [transcript for transcript in played if not transcript.is_worth_imitating]
         if not solved:
             raise _unsolved(failed[0])
         if failed:
@@ -175,7 +175,7 @@ class Course:
         """The same for every seed, so that a run's prompt can be had again."""
         for task in referee.gym.tasks("train", self._recipe.worked_examples, Random("examples")):
             (played,) = self.solve([(referee.name, task)])
-            if not played.success:
+            if not played.is_worth_imitating:
                 raise _unsolved(played)
             # With the examples before it, and up to its last reply, since the next prompt follows.
             end = len(played.messages) - (played.messages[-1]["role"] == "user")

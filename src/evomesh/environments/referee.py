@@ -13,18 +13,21 @@ from typing import Any, TypeVar
 from evomesh.clock import now
 from evomesh.environments.base import (
     SUCCESS,
+    Cause,
     Ending,
     Episode,
     Fault,
     Feedback,
     Gym,
     Message,
+    Outage,
     Task,
     Tool,
     number_calls,
     said,
 )
 from evomesh.environments.blame import blame
+from evomesh.environments.causes import cause_of
 from evomesh.environments.stage import Overdue, Stage
 from evomesh.errors import Invalid
 from evomesh.text import shorten, storable
@@ -51,15 +54,29 @@ class Transcript:
     turn_rewards: list[float] = field(default_factory=list)
     reward_parts: dict[str, float] = field(default_factory=dict)  # summed over the turns, unweighted
     success: bool = False
+    states_success: bool = False  # the environment says itself what a success is
     unfinished: bool = False  # the reply to judge was cut off, or its reasoning never closed
     ending: Ending = "horizon"
     error: str | None = None
+    cause: Cause | None = None  # of the error
     started_at: datetime = field(default_factory=now)
     elapsed: float = 0.0
 
     @property
+    def is_lost(self) -> bool:
+        """It ended in an error that is not known to be the model's doing, so it has no result."""
+        return self.cause in ("outage", "unclear")
+
+    @property
+    def is_worth_imitating(self) -> bool:
+        """Where rewards are graded and nothing says what a success is, even a solution may get less than 1."""
+        if self.success or self.states_success:
+            return self.success
+        return self.ending == "done" and self.reward_parts.get(SUCCESS, sum(self.turn_rewards)) > 0
+
+    @property
     def reward(self) -> float | None:
-        return None if self.error else sum(self.turn_rewards)
+        return None if self.is_lost else sum(self.turn_rewards)
 
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)
@@ -69,7 +86,15 @@ class Transcript:
         last = next((self.messages[n]["content"] for n in reversed(self.reply_indices())), None)
         return last if self.answer is None else self.answer
 
+    def fail(self, ending: Ending, error: str, cause: Cause) -> None:
+        """An error before the first reply is never the model's."""
+        self.ending = ending
+        self.error = error
+        self.cause = cause if self.reply_indices() else "outage"
+        self.success = False
+
     def settle(self, success: bool | None) -> None:
+        self.states_success |= success is not None
         self.success = self.reward_parts.get(SUCCESS, 0) >= 1 - 1e-9 if success is None else bool(success)
 
 
@@ -81,6 +106,15 @@ class CannotGoOn(Exception):
 
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
+
+
+async def _next_reply(agent: Agent) -> Message:
+    try:
+        return await agent()
+    except CannotGoOn:
+        raise
+    except Exception as error:  # of the model's server, and not of a reply
+        raise Outage(blame(error)) from error
 
 
 class Referee:
@@ -110,7 +144,7 @@ class Referee:
         return await self._stage.ask(self.name, answer, self._timeout)
 
     async def play(self, transcript: Transcript, agent: Agent, horizon: int) -> None:
-        """Fill in the transcript. A fault ends this episode alone."""
+        """Fill in the transcript. An error ends this episode alone."""
         started = time.monotonic()
         async with AsyncExitStack() as held:
             try:
@@ -128,11 +162,11 @@ class Referee:
                 transcript.ending = stop.ending
             except Overdue as error:
                 self._timeouts += 1
-                transcript.ending, transcript.error = "timeout", self._note(error, str(error))
+                transcript.fail("timeout", self._note(error, str(error)), "unclear")
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # a plug-in may raise any of these
                 if self._stage.stopping:
                     raise asyncio.CancelledError from error
-                transcript.ending, transcript.error = "error", self._note(error, blame(error))
+                transcript.fail("error", self._note(error, blame(error)), cause_of(error))
         transcript.elapsed = time.monotonic() - started
 
     async def _begin(self, task: Task) -> Episode:
@@ -148,7 +182,8 @@ class Referee:
         transcript.messages = messages = self._opening(await self.ask(episode.reset()))
         transcript.prompt_length, transcript.tools = len(messages), list(episode.tools)
         for _ in range(horizon):
-            messages.append(reply := number_calls(await agent(), messages))
+            reply = number_calls(await _next_reply(agent), messages)
+            messages.append(reply)
             transcript.turn_rewards.append(0.0)
             if self.gym.has_scorer and transcript.unfinished and not reply.get("tool_calls"):
                 self._count(Feedback(reward=0.0), transcript)
@@ -157,6 +192,7 @@ class Referee:
             for call in reply.get("tool_calls") or [None]:
                 feedback = await self._act(episode, call, reply["content"])
                 self._count(feedback, transcript)
+                transcript.states_success |= feedback.success is not None
                 over, observation = feedback.done or feedback.success, storable(feedback.observation)
                 if call:
                     answering = {"tool_call_id": call["id"], "name": call["function"]["name"]}

@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from evomesh.completions.forms import CONTEXT_FULL, HORIZON, Answer, Model, Question, Refused
-from evomesh.environments.base import SUCCESS, Ending, Fault, Feedback
+from evomesh.environments.base import SUCCESS, Cause, Ending, Fault, Feedback
 from evomesh.environments.blame import blame
+from evomesh.environments.causes import OUTAGE_STATUSES, cause_of
 from evomesh.environments.outsourced import Outsourced, Runners
 from evomesh.environments.referee import Referee, Transcript
 from evomesh.environments.stage import Overdue
@@ -15,6 +16,12 @@ from evomesh.protocol.rollouts import Outcome, Result, Reward, Terms
 from evomesh.trajectories.threads import threads
 
 _LIMITS: dict[str | None, Ending] = {HORIZON: "horizon", CONTEXT_FULL: "context_full"}
+
+
+class _AttemptFailed(Fault):
+    def __init__(self, words: str | None, cause: Cause) -> None:
+        super().__init__(words)
+        self.cause = cause
 
 
 @dataclass
@@ -53,7 +60,7 @@ class Steward(Referee):
                     self.name, runners.run(terms, task.id, self.gym.given(task), answer), None
                 )
         except Fault as error:
-            transcript.ending, transcript.error = "error", self._note(error, str(error))
+            transcript.fail("error", self._note(error, str(error)), "outage")
             return []
         finally:
             for call in running:
@@ -64,9 +71,12 @@ class Steward(Referee):
         try:
             with self._stage.interruptible():
                 await self._judge(transcript, outcome)
+        except Overdue as error:
+            transcript.fail("timeout", self._note(error, str(error)), "unclear")
+        except _AttemptFailed as error:
+            transcript.fail("error", self._note(error, str(error)), error.cause)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
-            transcript.ending = "timeout" if isinstance(error, Overdue) else "error"
-            transcript.error = self._note(error, str(error) if isinstance(error, Overdue) else blame(error))
+            transcript.fail("error", self._note(error, blame(error)), cause_of(error))
         return [answer for _, answer in answered]
 
     async def _answer(self, calls: _Calls, question: Question, model: Model, horizon: int) -> Answer:
@@ -106,13 +116,16 @@ class Steward(Referee):
         transcript.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
 
     async def _judge(self, transcript: Transcript, outcome: Outcome) -> None:
-        """Running out of turns or context is the model's doing, and counts. Any other trouble is a fault."""
+        """Running out of turns or context is the model's doing, and counts. Any other trouble is an error."""
         refusal, result = outcome.refusal, outcome.result
         limit = _LIMITS.get(refusal.code) if refusal else None
         if refusal and not limit:  # even if the agent caught it, and gave a reward
-            raise Fault(refusal.message)
+            raise _AttemptFailed(refusal.message, "outage" if refusal.status in OUTAGE_STATUSES else "unclear")
         if outcome.status != "succeeded" and not (limit and outcome.status in ("failed", "timeout")):
-            raise (Overdue if outcome.status == "timeout" else Fault)(outcome.error)
+            if outcome.status == "timeout":
+                raise Overdue(outcome.error)
+            lost_its_runner = outcome.status != "failed"
+            raise _AttemptFailed(outcome.error, "outage" if lost_its_runner else result.cause or "unclear")
         if (
             refusal
             and outcome.error

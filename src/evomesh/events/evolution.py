@@ -9,6 +9,7 @@ from evomesh.errors import Invalid
 from evomesh.events.fields import Payload, Report
 from evomesh.events.genes import DEFAULT_RANGES, WEIGHT, WHOLE, express, ranges_for
 from evomesh.events.payloads import Gate
+from evomesh.gate.metrics import Metric
 from evomesh.names import EnvironmentName, ModelName, PopulationId
 from evomesh.recipe import RL, Recipe
 from evomesh.validation import validate
@@ -18,7 +19,7 @@ Explore = Literal["perturb", "resample"]
 PopulationState = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 # What the controller decides for every run that it asks for.
-DECIDED = ("from_run", "resume_run", "trajectories_from", "eval_split", "gate_level", "seed", "mix")
+DECIDED = ("from_run", "resume_run", "trajectories_from", "tasks_from", "eval_split", "gate_level", "seed", "mix")
 
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
@@ -56,7 +57,9 @@ class EvolutionRequested(Payload):
         default=None, ge=1, le=10**9, description="The most steps, of all members together."
     )
     patience: int = Field(default=3, ge=1, le=200, description="Stop after so many generations without a new best.")
-    target: float = Field(default=1.0, ge=0, description="Stop once a member's fitness is this or more.")
+    target: float = Field(
+        default=1.0, ge=0, description="Stop once a member's fitness is this or more. For a mean reward, only if given."
+    )
     exploit: Exploit | None = Field(
         default=None, description="How parents are chosen. By default AGENTGYM_PBT_EXPLOIT_STRATEGY, or truncate."
     )
@@ -102,7 +105,9 @@ class Member(Report):
     parent: str | None = Field(description="The run whose weights and optimiser it went on from.")
     genes: dict[str, float]
     status: str
-    fitness: float | None = Field(description="Success on the validation tasks. Null if it has none.")
+    fitness: float | None = Field(
+        description="By the population's metric, on the validation tasks. Null if it has none."
+    )
 
 
 class EvolutionGeneration(Report):
@@ -130,7 +135,10 @@ class EvolutionCompleted(Report):
     generations: int
     training_run_id: str | None = Field(default=None, description="The run that tested and publishes the winner.")
     best_fitness: float | None = Field(default=None, description="The winner's on validation, which flatters it.")
-    task_success_rate: float | None = Field(default=None, description="The winner's on the test tasks.")
+    metric: Metric | None = Field(default=None, description="What the fitness and the scores are.")
+    score: float | None = Field(default=None, description="The winner's on the test tasks.")
+    baseline_score: float | None = None
+    task_success_rate: float | None = Field(default=None, description="Null where rewards define no success.")
     baseline_success_rate: float | None = None
     promoted: bool = False
     timestamp: Time | None = None

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, ValidationError, ValidatorFunctionWrapHa
 
 from evomesh.clock import Time
 from evomesh.events.fields import Label, Metrics, Observation, Payload, Report
+from evomesh.gate.metrics import Metric
 from evomesh.names import ArtifactKey, EnvironmentName, ModelName, RunId
 from evomesh.recipe import Recipe
 from evomesh.validation import Strict
@@ -97,8 +98,12 @@ class TrainCompleted(Report):
     environment: str | None = None
     model_id: str | None = Field(default=None, description="The base model.")
     population_id: str | None = None
+    metric: str | None = Field(
+        default=None, description="What the run is judged by: success_rate, mean_reward or loss."
+    )
     fitness_metrics: Metrics | None = Field(
-        default=None, description="Among others task_success_rate and baseline_success_rate, on held-out tasks."
+        default=None,
+        description="On held-out tasks. Among others that metric, as task_success_rate, avg_reward or heldout_loss.",
     )
     mean_reward: float | None = Field(default=None, description="On held-out tasks, after training.")
     trajectory_ids: list[str] | None = Field(default=None, description="Empty when there are more than 1,000.")
@@ -150,8 +155,12 @@ class Gate(Strict):
 
     passed: bool
     reason: str
-    baseline: float = Field(description="The starting model's success rate.")
-    trained: float = Field(description="The trained model's success rate.")
+    metric: Metric = Field(default="success_rate", description="What the figures are. A lower loss is better.")
+    baseline: float = Field(description="The starting model's score.")
+    trained: float = Field(description="The trained model's score.")
+    effect: float | None = Field(default=None, description="The trained model's score, less the starting model's.")
+    effect_low: float | None = Field(default=None, description="The lower end of its 95% interval.")
+    effect_high: float | None = Field(default=None, description="The upper end.")
     tasks: int
     p_value: float
     level: float = Field(description="The chance that a model which is no better passes, at most.")
@@ -172,6 +181,7 @@ class ModelPublished(Report):
     dataset_id: str | None = None
     repo_url: str | None = Field(default=None, description="The dataset.")
     trajectory_count: int | None = None
+    secrets_removed: int | None = Field(default=None, description="Places in the dataset that now read [REDACTED].")
     mean_reward: float | None = None
     gate: Gate | None = Field(default=None, description="Absent for a run that this mesh did not train.")
     warnings: list[str] | None = None

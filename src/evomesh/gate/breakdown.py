@@ -20,7 +20,7 @@ _MOST_REPLIES = 10
 
 def break_down(tasks: TaskSet, transcripts: Sequence[Transcript]) -> Breakdown | None:
     """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
-    scored = [transcript for transcript in transcripts if not transcript.error]
+    scored = [transcript for transcript in transcripts if not transcript.is_lost]
     if tasks.scorer not in SCORERS or tasks.scorer == "regex":
         return None
     if len({transcript.environment for transcript in scored}) != 1:
@@ -88,7 +88,7 @@ def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport |
             continue
         reply = transcript.final_output or ""
         cut_off = transcript.ending == "unfinished"
-        predicted = None if cut_off else labels.predicted(reply, task)
+        predicted = None if cut_off or transcript.error else labels.predicted(reply, task)
         if predicted is None:
             no_label[excerpt(reply)] += 1
             unfinished += cut_off

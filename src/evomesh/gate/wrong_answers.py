@@ -23,7 +23,7 @@ class WrongAnswer(BaseModel):
 
 
 def wrong_answers(episodes: Iterable[Trajectory], breakdown: Breakdown | None) -> list[WrongAnswer]:
-    """An episode that met a fault is not scored, so it is not wrong either."""
+    """An episode that met an outage is not scored, so it is not wrong either."""
     labels = labels_of(breakdown)
     return [_describe(episode, labels) for episode in episodes if episode.success is False]
 
@@ -46,7 +46,7 @@ def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
         expected = " or ".join(map(as_reply, answers(task["answer"])))
     if labels and expected is not None:
         expected = labels.named(expected) or expected
-        predicted = None if unfinished else labels.predicted(reply, task)
+        predicted = None if unfinished or episode.error else labels.predicted(reply, task)
     return WrongAnswer(
         id=str(episode.id),
         task_id=episode.task_id,

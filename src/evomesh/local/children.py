@@ -46,7 +46,9 @@ class Child:
         if self._due is None:
             self._pause = 0.0 if time.monotonic() - self._started > 30 else min(2 * self._pause + 0.25, _LONGEST_PAUSE)
             self._due = time.monotonic() + self._pause
-            say(f"The {self.name} ended with {f'signal {-code}' if code < 0 else f'status {code}'}. Starting it again.")
+            how = f"signal {-code}" if code < 0 else f"status {code}"
+            with suppress(OSError):  # our own log may be on a full disk
+                say(f"The {self.name} ended with {how}. Starting it again.")
         if time.monotonic() >= self._due:
             self._due = None
             self._start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import json
 import os
 import shlex
 import sys
@@ -9,18 +10,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
+from tempfile import NamedTemporaryFile
 
 from evomesh.errors import Conflict, EvomeshError, Invalid, Unavailable
 from evomesh.events.topics import COORDINATOR
 from evomesh.hosts import without_secrets
 from evomesh.local.children import Child, stop
 from evomesh.local.health import HealthWatch
-from evomesh.local.nats_server import find_nats_server
+from evomesh.local.nats_server import find_nats_server, has_lost_jetstream
 from evomesh.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.messaging.rpc import is_answer, rpc_subject
 from evomesh.messaging.streams import list_streams, refuse_captors
 from evomesh.runtime.ports import listen
 from evomesh.settings import NATS_PORT, PORTS, Role, Settings, command_name
+from evomesh.storage.disk import is_full
 
 _PACKAGES: dict[Role, str] = {
     "controller": "evo_controller",
@@ -49,12 +52,16 @@ class LocalMesh:
         }
         self.children: dict[str, Child] = {}
         self._next_check = 0.0
+        self._next_broker_check = 0.0
         self.nats_url = settings.nats_url or f"nats://{_LOOPBACK}:{self._nats_port}"
         self.urls = {name: f"http://{_LOOPBACK}:{port}" for name, (_, port) in self._plan.items()}
         self.logs = settings.home / "logs"
-        if not settings.nats_url and (settings.nats_ca or settings.nats_cert or settings.nats_creds):
+        if not settings.nats_url and (
+            settings.nats_ca or settings.nats_cert or settings.nats_creds or settings.nats_user
+        ):
             raise Invalid(
-                "NATS_CA, NATS_CERT and NATS_CREDS are for a broker of yours. Set NATS_URL too, or unset them."
+                "NATS_USER, NATS_CA, NATS_CERT and NATS_CREDS are for a broker of yours. "
+                "Set NATS_URL too, or unset them."
             )
         self.settings = settings.model_copy(
             update={"nats_url": self.nats_url, "url": self.urls["coordinator"]}
@@ -84,6 +91,11 @@ class LocalMesh:
             if not self._settings.nats_url:
                 store = ["-js", "-sd", str(self._settings.home / "nats")]
                 command = [str(find_nats_server(self._say)), "-a", _LOOPBACK, "-p", str(self._nats_port), *store]
+                if self._settings.broker_token:
+                    config = stack.enter_context(NamedTemporaryFile("w", suffix=".conf"))  # arguments are public
+                    token = json.dumps(self._settings.broker_token.get_secret_value(), ensure_ascii=False)
+                    print(f"authorization {{ token: {token} }}", file=config, flush=True)
+                    command += ["-c", config.name]
                 self.children["broker"] = Child("broker", command, {}, self.logs / "broker.log")
             for name, (_, port) in self._plan.items():
                 log = self.logs / f"{name}.log" if log_to_files else None
@@ -93,6 +105,10 @@ class LocalMesh:
             yield
 
     def revive(self, say: Callable[[str], None] | None = None) -> None:
+        if "broker" in self.children and time.monotonic() >= self._next_broker_check:
+            self._next_broker_check = time.monotonic() + 1
+            if has_lost_jetstream(_LOOPBACK, self._nats_port) and not is_full(self._settings.home):
+                stop([self.children["broker"]])
         for child in self.children.values():
             child.revive(say or self._say)
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+import json
 import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
 import tarfile
 from collections.abc import Callable, Mapping
@@ -108,3 +110,12 @@ def _usable(program: Path) -> bool:
         return False
     version = re.search(r"(\d+)\.(\d+)", printed)
     return version is not None and (int(version[1]), int(version[2])) >= _OLDEST
+
+
+def has_lost_jetstream(host: str, port: int) -> bool:
+    """A server that meets a full disk turns JetStream off for good. Its greeting says so."""
+    try:
+        with socket.create_connection((host, port), timeout=0.2) as connection, connection.makefile("rb") as lines:
+            return not json.loads(lines.readline().removeprefix(b"INFO")).get("jetstream")
+    except (OSError, ValueError):
+        return False

@@ -10,7 +10,7 @@ from evomesh.settings import Settings
 
 def connect_options(settings: Settings) -> dict[str, Any]:
     """Files are read for each connection, so that a renewed one needs no restart."""
-    secrets = {"token": settings.nats_token, "password": settings.nats_password}
+    secrets = {"token": settings.broker_token, "password": settings.nats_password}
     options: dict[str, Any] = {name: secret.get_secret_value() for name, secret in secrets.items() if secret}
     files = {"CREDS": settings.nats_creds, "CA": settings.nats_ca, "CERT": settings.nats_cert, "KEY": settings.nats_key}
     for name, file in files.items():

@@ -144,12 +144,13 @@ class Mailbox:
         bare: bool,
         on_outgoing: Callable[[], None],
         url: str | None = None,
+        schema: str | None = None,
         clean: Callable[[str], str] = str,
     ) -> None:
         self.service, self.bare, self.on_outgoing = service, bare, on_outgoing
         self.clean = clean  # takes secrets out of a text
         self._prefix = service.partition("-")[2]
-        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3", url)
+        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3", url, schema)
         self.tables = MailboxTables(self._prefix)
 
     def migrate(self, own_migrations: Path) -> None:

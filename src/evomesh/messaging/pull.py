@@ -8,7 +8,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic_core import to_json
 
-_BATCH, _BATCH_BYTES = 500, 8 * 2**20
+FETCH_SIZE = 500
+_BATCH_BYTES = 8 * 2**20
 _WAIT_SECONDS = 5
 _NOTHING_CAME = ("404", "408")
 
@@ -23,7 +24,7 @@ class Puller:
     async def subscribe(self) -> None:
         await self._client.subscribe(f"{self._inbox}.*", cb=self._arrived.put)
 
-    async def fetch(self, most: int = _BATCH) -> list[Msg]:
+    async def fetch(self, most: int = FETCH_SIZE) -> list[Msg]:
         """Waits for one message, and takes along those that lie behind it."""
         messages: list[Msg] = []
         while not messages:

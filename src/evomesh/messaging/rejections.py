@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import func, select, update
+from sqlalchemy import func, insert, select, update
 
 from evomesh.clock import Time, now
 from evomesh.errors import Conflict, Invalid, NotFound
@@ -12,7 +12,7 @@ from evomesh.events.fields import Payload
 from evomesh.events.topics import find_topic
 from evomesh.events.wire import Envelope, Origin, decode, is_enveloped, peek_origin
 from evomesh.messaging.mailbox import SHOWN_BODY, Event, Handler, Mailbox, Transaction
-from evomesh.validation import Strict, parse_json, validate
+from evomesh.validation import Strict, parse_json, sniff_encoding, validate
 
 
 class Listing(Strict):
@@ -20,8 +20,11 @@ class Listing(Strict):
     before: Time | None = None
 
 
-class Replay(Strict):
+class RejectionRef(Strict):
     id: str
+
+
+class Replay(RejectionRef):
     topic: str | None = None  # these two mend the message
     payload: dict[str, Any] | None = None  # bare, or in an envelope
 
@@ -36,6 +39,15 @@ async def list_rejected(mailbox: Mailbox, listing: Listing) -> list[dict[str, An
     return [dict(row) | {"service": mailbox.service, "body": mailbox.shown(row["body"] or b"", 1000)} for row in rows]
 
 
+async def rejected_body(mailbox: Mailbox, ref: RejectionRef) -> dict[str, str]:
+    """Whole and with its secrets, since what is mended takes its place."""
+    table = mailbox.tables.rejected
+    body = await mailbox.database.run(lambda sql: sql.scalar(select(table.c.body).where(table.c.id == ref.id)))
+    if body is None:
+        raise NotFound(f"There is no rejected message {ref.id!r}.")
+    return {"body": body.decode(sniff_encoding(body), errors="replace")}
+
+
 async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Replay) -> dict[str, str]:
     """Send it as a new event, once. One that would be rejected again stays where it is."""
     table = mailbox.tables.rejected
@@ -46,6 +58,7 @@ async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Rep
             raise NotFound(f"There is no rejected message {request.id!r}.")
         if row.replayed_as:
             raise Conflict(f"That message was replayed already, as event {row.replayed_as}.")
+        _claim_event_id(mailbox, tx, row.body)
         try:
             payload, origin = _mend(row.subject, row.body, request)
             if handler := handlers.get(payload.subject):
@@ -62,6 +75,17 @@ async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: Rep
         return {"published": payload.subject, "id": event_id}
 
     return await mailbox.transact(run)
+
+
+def _claim_event_id(mailbox: Mailbox, tx: Transaction, body: bytes) -> None:
+    """Its sender may mend it too, and send it under the same id. Only the first of the two counts."""
+    event_id = peek_origin(body).parent_id
+    if event_id is None or not is_enveloped(parse_json(body)):
+        return
+    inbox = mailbox.tables.inbox
+    if tx.sql.scalar(select(inbox.c.key).filter_by(key=event_id)):
+        raise Conflict(f"Event {event_id} was handled already: it was mended, and came again.")
+    tx.sql.execute(insert(inbox).values(key=event_id, seen_at=now()))
 
 
 def _mend(subject: str, body: bytes, request: Replay) -> tuple[Payload, Origin]:

@@ -40,3 +40,11 @@ class MailboxTables:
             Column("subject", Str, primary_key=True),
             Column("consumed_since", UtcTime, nullable=False),
         )
+        self.lease = Table(  # one row
+            f"{prefix}_lease",
+            self.metadata,
+            Column("id", Int64, primary_key=True),
+            Column("holder", Str),
+            Column("renewals", Int64, nullable=False),
+            Column("renewed_at", UtcTime),
+        )

@@ -7,7 +7,8 @@ from typing import Any
 from evomesh.environments.course import Course
 from evomesh.environments.task_files.stored import TaskSet
 from evomesh.errors import Invalid
-from evomesh.gate.sign_test import fewest_tasks
+from evomesh.gate.metrics import METRICS
+from evomesh.gate.paired import fewest_tasks
 from evomesh.planning.cost import Costs, in_words, seconds_for
 from evomesh.planning.plan import Plan, PlanLine
 from evomesh.planning.profiles import FileProfile, ModelProfile, TaskProfile, profile_tasks
@@ -53,10 +54,11 @@ class _Planner:
 
     def plan(self) -> Plan:
         file = self._tasks.file
-        if file:
+        if file and not file.free_text:
             self._say("Scorer", file.scorer, _SCORERS.get(file.scorer, "Your plug-in scores each reply."))
         room = self._plan_room()
         self._plan_test()
+        self._plan_metric()
         costs = Costs(self._tasks.episode, room, bool(self._model and self._model.reasons), self._recipe().tune)
         if self._recipe().algorithm in (*RL, "sft"):
             self._plan_training()
@@ -105,6 +107,24 @@ class _Planner:
             reason += f" So few can hardly show a gain: the gate needs {fewest} more right than before."
         self._say("Test", f"{_counted(count, f'{split} task')} (eval_tasks)", reason)
 
+    def _plan_metric(self) -> None:
+        file = self._tasks.file
+        algorithm = self._recipe().algorithm
+        has_answers = bool(file and file.can_imitate and not file.searched)
+        is_outside = self._model is None and algorithm in WITHOUT_GRADIENTS
+        reason = "A reply is right or wrong."
+        if file and file.free_text and has_answers and algorithm != "apo" and not is_outside:
+            self._derive("metric", "loss")
+            reason = "The answers are free text, which no scorer can judge."
+        elif file and file.free_text:
+            reason = "This run can't measure a loss, so a reply must be the answer to the letter."
+        elif not (file and file.scorer in _SCORERS):
+            reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
+        metric = self._recipe().metric
+        if metric == "loss" and not has_answers:
+            raise Invalid("metric: loss needs one task file with answers, and no mix, corpus or agent.")
+        self._say("Metric", METRICS[metric or "success_rate"].title.lower(), self._why("metric", reason))
+
     def _tested(self) -> int:
         recipe, sizes = self._recipe(), self._tasks.sizes
         return min(recipe.eval_tasks, sizes[recipe.eval_split]) if sizes else recipe.eval_tasks
@@ -137,9 +157,10 @@ class _Planner:
             return False, True, "An environment gives rewards, and RL learns from those."
         if not file.can_imitate:
             return False, True, "The file has no answers that would be right as replies, so RL learns from the scorer."
-        if not file.worked_solutions and self._model and self._model.reasons:
+        has_bare_answers = not (file.worked_solutions or file.free_text)
+        if has_bare_answers and self._model and self._model.reasons:
             return False, True, "Imitating bare answers would teach the model to skip its reasoning."
-        if not file.worked_solutions and file.asks_for_work:
+        if has_bare_answers and file.asks_for_work:
             return (
                 False,
                 True,

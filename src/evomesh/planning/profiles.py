@@ -59,6 +59,7 @@ class FileProfile:
     scorer: str
     searched: bool  # its answers are looked up in a corpus
     can_imitate: bool  # it has answers, and the scorer accepts them
+    free_text: bool
     worked_solutions: bool
     asks_for_work: bool
     numbered_classes: bool  # its answers are 0, 1, 2 and so on, which are names and not results
@@ -100,6 +101,7 @@ def _profile_file(
         scorer=tasks.scorer,
         searched=bool(tasks.corpus),
         can_imitate=2 * solved > len(played),
+        free_text=tasks.free_text,
         worked_solutions=_has_worked_solutions(tasks.scorer, sample),
         asks_for_work=fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample) > 0.5,
         numbered_classes=_has_numbered_classes(tasks),

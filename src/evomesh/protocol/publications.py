@@ -57,7 +57,7 @@ class DatasetOrder(BaseModel):
 
 
 class ChampionOrder(BaseModel):
-    """Move an agent's repository. It takes the place of any earlier order that still waits."""
+    """Move an agent's repository. The next is ordered only once this one is over."""
 
     job: UUID
     environment: str

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from evomesh.clock import Time
 from evomesh.completions.forms import Refusal
-from evomesh.environments.base import ONLY_SUCCESS
+from evomesh.environments.base import ONLY_SUCCESS, Cause
 from evomesh.names import Name
 from evomesh.trajectories.record import digest
 
@@ -100,6 +100,7 @@ class Result(_Closed):
 
 class Returned(Result):
     printed: str | None = None  # a command's bare number. Where the tasks have a scorer, it is an answer
+    cause: Cause | None = None  # of the exception that ended the attempt
 
 
 class Terms(Retries):

@@ -3,11 +3,12 @@
 from typing import Any, Literal
 from uuid import UUID
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from evomesh.environments.base import Split
 from evomesh.events.fields import Metrics
 from evomesh.events.payloads import Publish
+from evomesh.gate.metrics import Metric, RewardScale
 from evomesh.names import ArtifactKey, RunId
 from evomesh.planning.plan import Plan
 from evomesh.protocol.breakdown import Breakdown
@@ -36,6 +37,8 @@ class Match(Strict):
     run_id: RunId
     rival: RunId | None
     level: float
+    metric: Metric
+    rival_name: str
 
 
 class Release(Strict):
@@ -50,6 +53,7 @@ class Clearing(Strict):
     older_than_days: float = Field(default=0, ge=0, le=100_000)
     budget_gb: float | None = Field(default=None, ge=0, le=10**9)
     dry_run: bool = False
+    unverified: bool = Field(default=False, description="Also runs whose publication is gone or can't be checked.")
 
 
 class Ancestor(BaseModel):
@@ -59,7 +63,8 @@ class Ancestor(BaseModel):
     steps: int
     settings: dict[str, Any]
     split: Split
-    success: float
+    metric: Metric = "success_rate"
+    score: float = Field(validation_alias=AliasChoices("score", "success"))  # state version 1 stores the second
     tasks: float
 
 
@@ -73,6 +78,8 @@ class Setup(BaseModel):
     versions: dict[str, str]
     prompting: dict[str, Any] = {}  # the best so far of a search, as settings of a request
     best_step: int | None = None  # whose weights validation prefers; 0 for those that the run went on from
+    metric: Metric = "success_rate"
+    reward_scale: RewardScale = RewardScale()
 
 
 class Batch(BaseModel):
@@ -105,10 +112,12 @@ class RunRecord(BaseModel):
     environment: str
     base_model: str | None
     recipe: Recipe
+    geometry_config: dict[str, Any] | None = None
     publish: Publish
     plan: Plan | None = None
     setup: Setup | None
     ancestry: list[Ancestor]  # the oldest first
+    descends_from: list[str] = []  # every run whose weights or episodes went into it
     model_was_named: bool  # or inherited, and not left to the worker
     checkpoint: str | None
     files_left: str | None = None  # after a clean-up: `model` or `none`
@@ -117,3 +126,7 @@ class RunRecord(BaseModel):
     error_message: str | None
     correlation_id: str | None
     last_event_id: str | None
+
+    @property
+    def metric(self) -> Metric:
+        return self.setup.metric if self.setup else "success_rate"

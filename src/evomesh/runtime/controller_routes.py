@@ -34,6 +34,7 @@ def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
         listing(method)
     order("/agents/watch", "watch", Watch)
     order("/agents/unwatch", "unwatch", AgentRef)
+    order("/agents/remove", "remove", AgentRef)
     order("/champions/rollback", "rollback", Rollback)
     order("/populations", "evolve", EvolutionRequested)
 

@@ -20,7 +20,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from evomesh import __version__
 from evomesh.concurrency import Job, race
-from evomesh.errors import EvomeshError
+from evomesh.errors import EvomeshError, Superseded
 from evomesh.logs import start_logging
 from evomesh.messaging.bus import Bus
 from evomesh.metrics import Metrics
@@ -114,7 +114,7 @@ class Process:
 
 def degraded(health: dict[str, Any], *problems: str | None) -> dict[str, Any]:
     """Add the problems with which a process can go on."""
-    if health["status"] == "unhealthy" or not any(problems):
+    if health["status"] == "unhealthy" or health.get("standby") or not any(problems):
         return health
     return health | {"status": "degraded", "reason": " ".join(filter(None, (health.get("reason"), *problems)))}
 
@@ -142,6 +142,9 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
         log.info("Serving on http://%s:%d", settings.host, port)
         asyncio.run(serve(build(settings), listener))
+    except Superseded as error:
+        log.warning("%s This one starts again, as a standby.", error)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except (EvomeshError, OSError) as error:
         sys.exit(f"evomesh: {Redactor(os.environ).clean(str(error))}")
     except KeyboardInterrupt:

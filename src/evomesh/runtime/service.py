@@ -12,23 +12,24 @@ from nats.aio.client import Client
 from sqlalchemy import func, select
 
 from evomesh.clock import now
-from evomesh.concurrency import Job
+from evomesh.concurrency import Job, race
 from evomesh.errors import Unavailable
 from evomesh.events.topics import ServiceName
 from evomesh.messaging.bus import replicas
 from evomesh.messaging.courier import Courier
 from evomesh.messaging.mailbox import Event, Mailbox, P, Transaction
-from evomesh.messaging.rejections import Listing, Replay, list_rejected, replay
+from evomesh.messaging.rejections import Listing, RejectionRef, Replay, list_rejected, rejected_body, replay
 from evomesh.messaging.rpc import Responder
 from evomesh.metrics import age
 from evomesh.runtime.chore import Chore
 from evomesh.runtime.process import Process, degraded
 from evomesh.settings import Settings
+from evomesh.storage.lease import STANDBY, Lease, Timers
 from evomesh.validation import Strict
 
 
 class Service(Process):
-    def __init__(self, name: ServiceName, settings: Settings, migrations: Path) -> None:
+    def __init__(self, name: ServiceName, settings: Settings, migrations: Path, timers: Timers) -> None:
         super().__init__(name, settings)
         self._migrations = migrations
         outgoing = asyncio.Event()
@@ -39,13 +40,17 @@ class Service(Process):
             bare=settings.wire == "bare",
             on_outgoing=outgoing.set,
             url=url,
+            schema=settings.database_schema,
             clean=self.redactor.clean,
         )
         self.database = self.mailbox.database
+        locks = settings.home / "leases" / name
+        self._lease = Lease(self.database, self.mailbox.tables.lease, locks, settings.lease_seconds, timers)
         self._courier = Courier(self.mailbox, outgoing, self.metrics)
 
         self.responder = Responder(name, self.redactor.clean)
         self.responder.add("rejected", Listing, partial(list_rejected, self.mailbox))
+        self.responder.add("rejected_body", RejectionRef, partial(rejected_body, self.mailbox))
         self.responder.add("replay", Replay, partial(replay, self.mailbox, self._courier.handlers))
         self.chore(lambda: self.mailbox.prune(now()), every=3600)
         self.responder.add("health", Strict, lambda _: self.public_health())
@@ -69,10 +74,14 @@ class Service(Process):
     async def work(self) -> None:
         migrate = partial(self.mailbox.migrate, self._migrations)
         if self.settings.database_url:  # a server may start after us, but a file won't mend itself
-            await self.database.await_server(migrate)
+            await self.database.await_server(migrate, is_shared=self.settings.database_is_shared)
         else:
             migrate()
-        await super().work()
+        try:
+            await self._lease.acquire()
+            await race(super().work, self._lease.keep)
+        finally:
+            await self._lease.release()
 
     async def prepare(self, client: Client) -> Sequence[Job]:
         jobs = await self._courier.prepare(client, replicas(client, self.settings))
@@ -80,6 +89,8 @@ class Service(Process):
         return jobs
 
     async def health(self) -> dict[str, Any]:
+        if self._lease.is_standby:
+            return {"status": "degraded", "reason": STANDBY, "service": self.name, "standby": True}
         health = await super().health()
         try:
             await asyncio.wait_for(self._count_unsent(), 3)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
 
+from evomesh.environments.base import Fault, Outage
 from evomesh.errors import Invalid
 from evomesh.protocol.rollouts import ROOM
 from evomesh.sdk.interface import Context
@@ -18,6 +19,8 @@ from evomesh.text import shorten
 
 _KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
 _KEYS_TO_THE_MESH = ("EVOMESH_API_TOKEN", "NATS_URL", "NATS_TOKEN", "NATS_PASSWORD", "NATS_CREDS", "NATS_KEY")
+# openai-agents would send every trace to OpenAI, under the attempt's key.
+_NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "true"}
 _FORMS = 'a reward such as 1, an answer such as "Oslo" in quotes, or {"reward": …, "answer": …}'
 
 
@@ -35,15 +38,23 @@ class Command:
         }
         inherited = {name: value for name, value in os.environ.items() if name not in _KEYS_TO_THE_MESH}
         pipe = asyncio.subprocess.PIPE
-        transport, process = await asyncio.get_running_loop().subprocess_exec(
+        start = asyncio.get_running_loop().subprocess_exec(
             _Process,
             *self._words,
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env=inherited | variables,
+            env=_NO_TRACING | inherited | variables,
             start_new_session=True,
         )
+        starting = asyncio.ensure_future(start)
+        try:
+            transport, process = await asyncio.shield(starting)
+        except asyncio.CancelledError:  # asyncio would kill the command, and leave its children
+            transport, _ = await starting
+            _kill_group(transport.get_pid())
+            transport.close()
+            raise
         try:
             feed: Any = transport.get_pipe_transport(0)
             feed.write(json.dumps(task, ensure_ascii=False).encode() + b"\n")
@@ -56,7 +67,8 @@ class Command:
             transport.close()
         if code := transport.get_returncode():
             how = f"signal {-code}" if code < 0 else f"status {code}"
-            raise Invalid(f"the command ended with {how}. {process.tail(2)[-500:]}".strip())
+            kind = Outage if code == os.EX_TEMPFAIL else Fault
+            raise kind(f"the command ended with {how}. {process.tail(2)[-500:]}".strip())
         return _result_in(process.tail(1))
 
 

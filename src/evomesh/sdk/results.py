@@ -25,7 +25,9 @@ class Printed:
 
 
 class Takings:
-    def __init__(self, count_turns: Callable[[], int]) -> None:
+    def __init__(self, count_turns: Callable[[], int], clean: Callable[[Any], Any]) -> None:
+        """`clean` takes the runner's own secrets out."""
+        self._clean = clean
         self._count_turns, self._lock = count_turns, threading.Lock()
         self._turn_rewards: list[dict[str, float]] = []
         self._made = 0
@@ -34,7 +36,7 @@ class Takings:
 
     def add_span(self, given: Any) -> None:
         """One that is too large, or one too many, costs only itself."""
-        span = validate(Span, _plain(given), "span")
+        span = validate(Span, self._clean(_plain(given)), "span")
         with self._lock:
             span.id = span.id or f"#{self._made}"
             if (size := len(to_json(span))) > LARGEST_SPAN or self._made >= MOST_SPANS:
@@ -61,7 +63,7 @@ class Takings:
             raise Invalid("spans: must be a list")
         for span in spans:
             self.add_span(span)
-        result = validate(Result, _plain(fields, keep_nan=True), "its result")
+        result = validate(Result, self._clean(_plain(fields, keep_nan=True)), "its result")
         for turn, reward in enumerate(result.turn_rewards):
             self.add_reward(reward, turn)
         with self._lock:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -19,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from evomesh.batching import batched
 from evomesh.concurrency import Job, race
 from evomesh.environments.blame import blame
+from evomesh.environments.causes import cause_of
 from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.events.topics import COORDINATOR
 from evomesh.messaging.bus import NATS_ERRORS, Bus
@@ -40,10 +42,11 @@ from evomesh.protocol.rollouts import (
     queue_of,
 )
 from evomesh.sdk.interface import Context
+from evomesh.sdk.proxy import proxy_for
 from evomesh.sdk.results import Takings
 from evomesh.secrecy import redactor_for
 from evomesh.settings import Settings
-from evomesh.text import shorten, storable
+from evomesh.text import indented, printable, shorten, storable
 from evomesh.trajectories.record import digest
 
 log = logging.getLogger(__name__)
@@ -77,7 +80,8 @@ class Runner:
         self._name, self._agent, self._url, self._register = name, agent, url.rstrip("/"), register
         self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
         self._bus, self._free, self._freed = Bus(settings, "runner"), concurrency, asyncio.Event()
-        self._clean = redactor_for(settings).clean
+        self._redactor = redactor_for(settings)
+        self._clean = self._redactor.clean
         self._leaving = asyncio.Event()
         self._held: dict[tuple[str, int], tuple[asyncio.Task[Any], Takings]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -97,7 +101,8 @@ class Runner:
             await self._settled(_PARTING_SECONDS)
 
         try:
-            await race(until_drained, partial(self._bus.run, self._prepare), self._beat)
+            with proxy_for(self._url, self._redactor) as self._endpoint:
+                await race(until_drained, partial(self._bus.run, self._prepare), self._beat)
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -163,7 +168,7 @@ class Runner:
             asking = self._ask("turns", AttemptRef.model_validate(ref))
             return int(asyncio.run_coroutine_threadsafe(asking, loop).result())
 
-        takings = Takings(count_turns)
+        takings = Takings(count_turns, self._redactor.without_known)
         playing = asyncio.create_task(self._play(offer, number, key, takings))
         self._held[offer.id, number] = playing, takings
         try:
@@ -189,7 +194,7 @@ class Runner:
         try:
             context = Context(
                 takings,
-                base_url=self._url + endpoint_path(offer.id, number),
+                base_url=self._endpoint + endpoint_path(offer.id, number),
                 api_key=key,
                 resources=deepcopy(await self._resources_of(offer.resources)),
                 run_id=offer.run_id,
@@ -200,7 +205,9 @@ class Runner:
         except Exception as error:  # noqa: BLE001 (whatever an agent raises ends its attempt alone)
             words = shorten(storable(self._clean(blame(error))), 1000)
             self._log_once(f"An attempt failed: {words}", None if isinstance(error, EvomeshError) else error)
-            return {"status": "failed", "error": words, "result": takings.result()}
+            result = takings.result()
+            result.cause = cause_of(error)
+            return {"status": "failed", "error": words, "result": result}
         return {"status": "succeeded", "error": None, "result": result}
 
     async def _resources_of(self, version: str) -> dict[str, Any]:
@@ -253,4 +260,5 @@ class Runner:
     def _log_once(self, words: str, error: BaseException | None = None) -> None:
         if words not in self._logged:
             self._logged = self._logged | {words} if len(self._logged) < _REMEMBERED else {words}
-            log.warning("%s", words, exc_info=error)
+            trace = indented(self._clean("".join(traceback.format_exception(error)))) if error else ""
+            log.warning("%s%s", printable(words), trace)

@@ -33,9 +33,10 @@ def is_outage(error: BaseException) -> bool:
 
 
 class Database:
-    def __init__(self, file: Path, url: str | None = None) -> None:
+    def __init__(self, file: Path, url: str | None = None, schema: str | None = None) -> None:
         """With a `url`, the tables are in that PostgreSQL and not in the file."""
-        self._engine = engines.postgres(url, file.stem) if url else engines.sqlite(file)
+        self._engine = engines.postgres(url, file.stem, schema) if url else engines.sqlite(file)
+        self._schema = schema
         self._name = f"{self._engine.url.database} at {self._engine.url.host}" if url else file.name
         if url and file.exists():
             log.warning("DATABASE_URL is set, so what %s holds is not used.", file)
@@ -43,11 +44,25 @@ class Database:
         self._gathered: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
         self._not_open: str | None = None
+        self._fence: Callable[[Connection], None] | None = None
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run the function in a transaction, which commits unless it raises."""
         self._check_open()
         return await asyncio.get_running_loop().run_in_executor(self._thread, copy_context().run, self._transact, work)
+
+    async def run_unfenced(self, work: Callable[[Connection], T]) -> T:
+        """For setting up, and for the lease itself. It also works while the database is paused."""
+        return await asyncio.wrap_future(self._thread.submit(self._transact, work, fenced=False))
+
+    def pause(self, reason: str) -> None:
+        """Transactions fail as in an outage, until `resume`."""
+        self._not_open = reason
+
+    def resume(self, fence: Callable[[Connection], None]) -> None:
+        """The fence runs first in each transaction."""
+        self._fence = fence
+        self._not_open = None
 
     async def together(self, work: Callable[[Connection], T]) -> T:
         """The same, sharing one commit with the calls that wait beside it."""
@@ -79,18 +94,20 @@ class Database:
         self._check_open()
         return self._thread.submit(self._transact, work).result()
 
-    async def await_server(self, migrate: Callable[[], None]) -> None:
+    async def await_server(self, migrate: Callable[[], None], *, is_shared: bool) -> None:
         """Until it answers and has the tables, transactions fail as in an outage."""
         self._not_open = f"The database {self._name} has not answered yet"
         while self._not_open:
             try:
-                await asyncio.wrap_future(self._thread.submit(self._transact, lambda _: None))  # it may take seconds
+                await self.run_unfenced(partial(engines.prepare_postgres, schema=self._schema, is_shared=is_shared))
                 migrate()
                 self._not_open = None
             except Unavailable as error:
                 self._not_open = str(error)
                 log.warning("%s. Trying again.", error)
                 await asyncio.sleep(1)
+            except DBAPIError as error:
+                raise Invalid(f"The schema can't be set up in the database {self._name}: {_cause(error)}") from error
 
     def migrate(self, versions: Path, prefix: str, version_table: str) -> None:
         """Not in the thread: Alembic keeps its state in globals."""
@@ -122,9 +139,11 @@ class Database:
         if self._not_open:
             raise Unavailable(self._not_open)
 
-    def _transact(self, work: Callable[[Connection], T]) -> T:
+    def _transact(self, work: Callable[[Connection], T], *, fenced: bool = True) -> T:
         try:
             with self._engine.begin() as sql:
+                if fenced and self._fence:
+                    self._fence(sql)
                 return work(sql)
         except DBAPIError as error:
             if is_outage(error):

@@ -1,12 +1,13 @@
 """Connecting to SQLite or PostgreSQL. On both, a service's transactions run one at a time, also across processes."""
 
 import json
+import re
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError
 
 from evomesh.errors import Invalid
@@ -32,7 +33,7 @@ def sqlite(file: Path) -> Engine:
     return engine
 
 
-def postgres(address: str, owner: str) -> Engine:
+def postgres(address: str, owner: str, schema: str | None = None) -> Engine:
     try:
         url = make_url(address)
     except (ArgumentError, ValueError):
@@ -56,11 +57,32 @@ def postgres(address: str, owner: str) -> Engine:
     @event.listens_for(engine, "begin")
     def lock(sql: Connection) -> None:
         key = zlib.crc32(f"evomesh {owner}".encode())
-        sql.exec_driver_sql(
-            f"SELECT {_LIMITS}; SELECT pg_advisory_xact_lock({key - 2**31}, hashtext(current_schema()))"
-        )
+        path = f", set_config('search_path', '\"{schema}\"', true)" if schema else ""
+        name = f"'{schema}'" if schema else "current_schema()"
+        sql.exec_driver_sql(f"SELECT {_LIMITS}{path}; SELECT pg_advisory_xact_lock({key - 2**31}, hashtext({name}))")
 
     return engine
+
+
+def prepare_postgres(sql: Connection, schema: str | None, *, is_shared: bool) -> None:
+    """Make sure that our tables would land where the operator wants them."""
+    if schema and sql.scalar(text("SELECT current_schema()")) != schema:
+        sql.exec_driver_sql("SELECT pg_advisory_xact_lock(0, 0)")  # the services may start together
+        sql.exec_driver_sql(f'CREATE SCHEMA IF NOT EXISTS "{schema}"')
+        if sql.scalar(text("SELECT current_schema()")) != schema:
+            raise Invalid(f"EVOMESH_DATABASE_SCHEMA: the database's user may not use the schema {schema}.")
+    asked = re.search(r"search_path=\"?(\w+)", str(sql.engine.url.query.get("options", "")))
+    if asked and not schema and asked[1].lower() not in sql.execute(text("SHOW search_path")).scalar_one().lower():
+        raise Invalid(
+            "DATABASE_URL has a search_path that the server ignores, as a pooler does. Take it out, and set "
+            "EVOMESH_DATABASE_SCHEMA to the schema that is to hold the tables, or that holds them already."
+        )
+    tables = inspect(sql).get_table_names(schema)
+    if tables and not is_shared and not any(name.endswith("_mailbox_version") for name in tables):
+        raise Invalid(
+            f"DATABASE_URL names a database with another program's tables, such as {min(tables)}. Unset it for SQLite, "
+            "give evomesh a schema of its own with EVOMESH_DATABASE_SCHEMA, or set EVOMESH_DATABASE_SHARED=true."
+        )
 
 
 def _as_json(value: Any) -> str:

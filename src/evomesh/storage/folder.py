@@ -1,5 +1,6 @@
 """The artifact store as a folder."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from uuid import uuid4
+
+from evomesh.storage.disk import is_full, sync, sync_folders
 
 
 class Folder:
@@ -22,13 +25,13 @@ class Folder:
         partial = path.with_name(f"part-{uuid4().hex}")
         try:
             partial.write_bytes(data)
-            _sync(partial)
+            sync(partial)
             partial.replace(path)
         except OSError:
             with suppress(OSError):
                 partial.unlink()
             raise
-        self._sync_folders(path.parent)
+        sync_folders(path.parent, self._root)
 
     def open(self, key: str) -> IO[bytes]:
         return (self._root / key).open("rb")
@@ -43,10 +46,17 @@ class Folder:
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         (folder := self._root / key).mkdir(parents=True, exist_ok=True)
-        yield folder
+        try:
+            yield folder
+        except Exception as error:
+            was_full = is_full(folder)  # torch and safetensors report that with errors of their own
+            shutil.rmtree(folder, ignore_errors=True)
+            if was_full:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
         for path in folder.iterdir():
-            _sync(path)
-        self._sync_folders(folder)
+            sync(path)
+        sync_folders(folder, self._root)
 
     @contextmanager
     def reading(self, key: str, names: list[str]) -> Iterator[Path]:
@@ -68,17 +78,3 @@ class Folder:
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(path) if (path := self._root / key).is_dir() else path.unlink()
-
-    def _sync_folders(self, folder: Path) -> None:
-        """Or a power cut could lose the name of a file that a row names."""
-        for path in (folder, *folder.parents[: len(folder.parts) - len(self._root.parts) + 1]):
-            with suppress(PermissionError):
-                _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -102,7 +102,12 @@ def obtain(
             f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
             "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
         ) from error
-    except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError):
+    except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError) as error:
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 403:
+            raise Gated(
+                f"HF_TOKEN may not read the files of {name!r}. If the model is gated, a fine-grained token needs the "
+                "permission to read public gated repositories."
+            ) from error
         return _cached(name, revision, recipe)
 
 

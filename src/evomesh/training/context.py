@@ -1,20 +1,24 @@
 """All that an algorithm gets: the model, the tasks and resources, a way to play them, and the signal to stop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from evomesh.completions.forms import Answer, Model, Question
-from evomesh.environments.base import Split, Task
+from evomesh.environments.base import SUCCESS, Split, Task
 from evomesh.environments.course import Course
 from evomesh.environments.outsourced import Runners
 from evomesh.errors import Invalid, Unavailable
+from evomesh.gate.metrics import Metric, RewardScale
 from evomesh.recipe import Recipe
 from evomesh.text import shorten
+from evomesh.training import failures
+from evomesh.training.imitation import reply_tokens, summed_losses, turns_to_imitate
 from evomesh.training.policy import Policy
 from evomesh.training.ranks import ALONE, Ranks
 from evomesh.training.reports import summarize
 from evomesh.training.rollout import Rollout
+from evomesh.training.sampling import Turn
 from evomesh.training.table import Job, Manner, Player, converse
 from evomesh.trajectories.record import Trajectory
 
@@ -31,13 +35,22 @@ class RunContext:
     pulse: Callable[[], None] = lambda: None  # raises once the run is to stop
     proven: bool = False  # some episodes of this run have been scored
     steps_before: int = 0  # those of the runs that it goes on from
+    reward_scale: RewardScale = field(default_factory=RewardScale)
+
+    @property
+    def metric(self) -> Metric:
+        return self.recipe.metric or self.reward_scale.metric
+
+    @property
+    def has_success_rate(self) -> bool:
+        return self.metric == "success_rate" or (self.metric == "mean_reward" and self.reward_scale.defines_success)
 
     def draw(self, split: Split, seed: str, count: int) -> list[tuple[str, Task]]:
         return self.ranks.each(lambda: self.course.draw(split, count, seed))[0]
 
     def play(self, split: Split, seed: str, tasks: int) -> list[Rollout]:
         """Greedily, and up to the run's horizon."""
-        return self.play_tasks(self.draw(split, seed, tasks), seed)
+        return self.play_tasks(self.draw(split, seed, tasks), seed, held_out=split != "train")
 
     def play_tasks(
         self,
@@ -47,6 +60,7 @@ class RunContext:
         samples: int = 1,
         horizon: int = 0,
         temperature: float = 0,
+        held_out: bool = False,
     ) -> list[Rollout]:
         course, ranks = self.course, self.ranks
         manner = Manner(temperature, course.max_new_tokens, binds_outside=bool(self.recipe.max_new_tokens))
@@ -61,13 +75,42 @@ class RunContext:
             converse(self.player, manner, course.stage, self.pulse, local, remote, instant=instant)
             return share
 
+        def play_all(planned: list[Rollout]) -> list[Rollout]:
+            # Only the first rank reaches the runners.
+            return list(ranks.alone(lambda: play(planned))) if course.agents else ranks.split(planned, play)
+
         planned = [
             Rollout(name, task, sample=sample, seed=f"{seed}/{task.id}/{sample}")
             for name, task in tasks
             for sample in range(samples)
         ]
-        # Only the first rank reaches the runners.
-        return list(ranks.alone(lambda: play(planned))) if course.agents else ranks.split(planned, play)
+        rollouts = play_all(planned)
+        if held_out:
+            rollouts = failures.retried(rollouts, play_all)
+        else:
+            failures.attribute(rollouts, play_all)
+            self._warn_of_lost(rollouts)
+        self._note_rewards(rollouts)
+        failures.give_lowest_reward(rollouts, self.reward_scale.lowest)
+        return rollouts
+
+    def _warn_of_lost(self, rollouts: Sequence[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.is_lost:
+                self.course.warn(
+                    f"Some training episodes of {rollout.environment} met an outage, and are neither scored nor "
+                    "trained on. The first: ",
+                    shorten(rollout.error or "", 300),
+                )
+
+    def _note_rewards(self, rollouts: Sequence[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.error:
+                continue
+            has_grade = SUCCESS in self.course.referees[rollout.environment].gym.reward_weights
+            grade = rollout.reward_parts.get(SUCCESS, 0.0) if has_grade else None
+            reward = sum(rollout.turn_rewards)
+            self.reward_scale.note(rollout.environment, reward, grade, states_success=rollout.states_success)
 
     def evaluate(self, split: Split = "test") -> list[Rollout]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
@@ -75,7 +118,38 @@ class RunContext:
         rollouts = self.play(split, seed, self.recipe.eval_tasks)
         for name in self.course.referees:  # or a mix would be scored without one of its parts
             self.checked([rollout for rollout in rollouts if rollout.environment == name])
+        lost = [rollout for rollout in rollouts if rollout.is_lost]
+        if lost and split != "train":
+            first = lost[0]
+            raise Unavailable(
+                f"The test is not complete: {len(lost):,} of {len(rollouts):,} episodes failed on every try, and not "
+                f"through the model's reply. The first, in the environment {first.environment}: {first.error}. "
+                f"Its task: {shorten(str(first.task.data), 200)}"
+            )
+        if self.metric == "loss":
+            losses = self.solution_losses([(rollout.environment, rollout.task) for rollout in rollouts])
+            for rollout, loss in zip(rollouts, losses, strict=True):
+                rollout.metadata["loss"] = loss
         return rollouts
+
+    def solution_losses(self, tasks: Sequence[tuple[str, Task]]) -> list[float | None]:
+        """For each task, the mean loss of its solution's tokens. None if that does not fit in the model's context."""
+        policy = self.player
+        if not isinstance(policy, Policy):
+            raise Invalid("metric: a model on an outside server gives no loss. Set metric to success_rate.")
+        solved = self.ranks.each(lambda: self.course.solve(tasks))[0]
+        episodes = [turns_to_imitate(policy, transcript) for transcript in solved]
+        if not any(episodes):
+            raise Invalid(
+                "No held-out answer fits in the model's context, so there is no loss. Name another base_model."
+            )
+        sums = iter(self.turn_losses([turn for turns in episodes for turn in turns]))
+        policy.engine.forget()
+        return [sum(next(sums) for _ in turns) / reply_tokens(turns) if turns else None for turns in episodes]
+
+    def turn_losses(self, turns: Sequence[Turn]) -> list[float]:
+        assert isinstance(self.player, Policy)
+        return self.ranks.split(turns, partial(summed_losses, self.player, self.pulse))
 
     def consult(self, questions: Sequence[Question], seed: str, manner: Manner) -> list[Answer | Exception]:
         """The critic's answer to each question, or why there is none."""
@@ -96,12 +170,15 @@ class RunContext:
         return self.ranks.alone(consult)
 
     def summarize(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        return summarize(rollouts, each=len(self.course.referees) > 1)
+        metrics = summarize(rollouts, each=len(self.course.referees) > 1)
+        if self.has_success_rate:
+            return metrics
+        return {name: value for name, value in metrics.items() if not name.startswith("success_rate")}
 
     def checked(self, rollouts: list[Rollout]) -> list[Rollout]:
         """Raises if none of them can be scored."""
         first, agents = rollouts[0], self.course.agents
-        if all(rollout.error for rollout in rollouts):
+        if all(rollout.is_lost for rollout in rollouts):
             # An agent that fails from the start, on every attempt, has a fault that won't pass.
             kind = Invalid if first.environment in agents and not self.proven else Unavailable
             raise kind(f"Every episode failed, the first in the environment {first.environment}: {first.error}")
@@ -113,12 +190,13 @@ class RunContext:
             if self.recipe.algorithm != "baseline":
                 raise Invalid(words)
             self.course.warn(words)
-        for failed in [rollout for rollout in rollouts if rollout.error and rollout.environment in agents][:1]:
-            self.course.warn(
-                f"Some rollouts of {failed.environment} failed, and are neither scored nor trained on. If the model is "
-                "to blame, have the agent catch the error and give a reward. The first: ",
-                shorten(failed.error or "", 300),
-            )
+        for rollout in rollouts:
+            if rollout.cause == "reply":
+                self.course.warn(
+                    f"Some replies caused an error in {rollout.environment}. Those episodes count as failures, and are "
+                    "penalised in training. The first: ",
+                    shorten(rollout.error or "", 300),
+                )
         return rollouts
 
     def _why_context_is_full(self, rollouts: Sequence[Rollout]) -> str:

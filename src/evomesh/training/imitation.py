@@ -1,8 +1,10 @@
 """Episodes to imitate, as turns for the learner. Their replies are tokenized anew."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
+
+import torch
 
 from evomesh.environments.referee import Transcript
 from evomesh.training.answering import as_text
@@ -23,6 +25,17 @@ def turns_to_imitate(policy: Policy, episode: Trajectory | Transcript) -> list[T
             reply = policy.chat.encode_reply(before, as_text(thread.messages[index]), thread.tools)
             turns.append(Turn(context, _UNUSED, reply))
     return [turn for turn in turns if len(turn.inputs) <= (policy.context_limit or math.inf)]
+
+
+@torch.no_grad()
+def summed_losses(policy: Policy, pulse: Callable[[], None], turns: Sequence[Turn]) -> list[float]:
+    """For each turn, the negative log-probability of its reply."""
+    losses = []
+    for chunk in policy.engine.chunks(turns):
+        pulse()
+        logprobs_T = policy.engine.score(turns[chunk], 1.0).logprobs_T
+        losses += [-part.sum().item() for part in logprobs_T.split([len(turn.sampled) for turn in turns[chunk]])]
+    return losses
 
 
 def reply_tokens(turns: Sequence[Turn]) -> int:

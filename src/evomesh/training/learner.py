@@ -58,19 +58,6 @@ class Learner:
 
         return self._ranks.split(turns, estimate)
 
-    @torch.no_grad()
-    def loss_on(self, turns: Sequence[Turn]) -> float:
-        """The imitation loss, without an update."""
-
-        def add_up(turns: Sequence[Turn]) -> list[float]:
-            engine, sums = self._policy.engine, []
-            for chunk in engine.chunks(turns):
-                self._pulse()
-                sums.append(-engine.score(turns[chunk], 1.0).logprobs_T.sum().item())
-            return sums
-
-        return sum(self._ranks.split(turns, add_up)) / sum(len(turn.sampled) for turn in turns)
-
     def divergence(self, turns: Sequence[Turn]) -> float:
         """From the starting model to the one that sampled these turns, for each token."""
 

@@ -5,9 +5,11 @@ from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
+from evomesh.gate.intervals import student
 from evomesh.training.rollout import Rollout
 
-_EACH = "success_rate", "mean_reward", "episodes", "episode_errors"
+_EACH = "success_rate", "mean_reward", "episodes", "episode_errors", "reply_errors"
+_STEPS_OF_ERRORS = 3
 _NEVER_RIGHT = "The model never succeeds. Try warm_start, worked_examples, a system_prompt or a stronger base_model."
 _UNFINISHED = {
     "baseline": "In the test before training, some replies of the starting model were unfinished, which is common. ",
@@ -31,14 +33,28 @@ def summarize(rollouts: Sequence[Rollout], *, each: bool = False) -> dict[str, f
         "unfinished_reply_rate": _unfinished_rate(rollouts),
         "episodes": len(rollouts),
         "episode_errors": len(rollouts) - len(scored),
+        "reply_errors": sum(rollout.cause == "reply" for rollout in rollouts),
         "episode_timeouts": sum(rollout.ending == "timeout" for rollout in rollouts),
         "sampled_tokens": len(logprobs),
         "entropy": -fmean(logprobs or [0]),  # estimated from the sampled tokens
     }
     for name in sorted({rollout.environment for rollout in rollouts}) if each else ():
         own = [rollout for rollout in rollouts if rollout.environment == name]
-        found = summarize(own) if any(not one.error for one in own) else dict.fromkeys(_EACH[2:], float(len(own)))
+        found = summarize(own) if any(not one.is_lost for one in own) else dict.fromkeys(_EACH[2:4], float(len(own)))
         metrics |= {f"{metric}/{name}": found[metric] for metric in _EACH if metric in found}
+    return metrics
+
+
+def held_out_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """What a test reports beyond `summarize`: its loss, if that was measured, and the intervals of its means."""
+    metrics = {}
+    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    losses = [rollout.metadata["loss"] for rollout in rollouts if rollout.metadata.get("loss") is not None]
+    if losses:
+        metrics["heldout_loss"] = fmean(losses)
+    for name, values in (("mean_reward", rewards), ("heldout_loss", losses)):
+        if interval := student(values):
+            metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
     return metrics
 
 
@@ -90,6 +106,8 @@ class Drought(BaseModel):
     cut_off: int = 0
     out_of_room: int = 0
     dropped: int = 0
+    raised: int = 0  # the reply caused an error
+    first_error: str | None = None
 
     def extend(self, rollouts: Sequence[Rollout]) -> None:
         self.steps += 1
@@ -99,10 +117,19 @@ class Drought(BaseModel):
             self.unparsed += rollout.ending == "invalid_action"
             self.cut_off += bool(rollout.cut_off)
             self.out_of_room += rollout.ending in ("horizon", "context_full")
-            self.dropped += bool(rollout.error)
+            self.dropped += rollout.is_lost
+            if rollout.cause == "reply":
+                self.raised += 1
+                self.first_error = self.first_error or rollout.error
+
+    @property
+    def always_raises(self) -> bool:
+        """Then the environment probably has a bug, and waiting for a signal is pointless."""
+        return self.steps >= _STEPS_OF_ERRORS and 0 < self.raised == self.episodes - self.dropped
 
     def explain(self) -> str:
         causes = {
+            f"{self.raised} ended in an error after a reply. The first: {self.first_error}": self.raised,
             "The tasks are too easy for more to be learnt.": self.successes,
             "Raise max_new_tokens.": self.cut_off,
             "Try warm_start, worked_examples or a stronger base_model.": self.unparsed,

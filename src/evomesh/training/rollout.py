@@ -20,6 +20,9 @@ class Rollout(Transcript):
     cut_off: int = 0  # replies that reached max_new_tokens
     unclosed: int = 0  # replies that the model ended itself, with their reasoning still open
 
+    def unplayed(self) -> "Rollout":
+        return Rollout(self.environment, self.task, sample=self.sample, seed=self.seed)
+
     async def play(self, referee: Referee, runners: Runners | None, horizon: int, model: Model) -> None:
         async def seeded(question: Question, seed: str) -> Answer:
             return await model(question, f"{self.seed}/{seed}")

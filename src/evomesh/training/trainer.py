@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from evomesh.environments.referee import Transcript
 from evomesh.errors import EvomeshError, Invalid
-from evomesh.training import advantages
+from evomesh.training import advantages, failures
 from evomesh.training.baseline import Baseline
 from evomesh.training.context import RunContext
 from evomesh.training.epochs import Epochs, even_batches
@@ -51,7 +51,7 @@ class Trainer(Baseline):
         assert isinstance(context.player, Policy)
         self.policy, self._recipe = context.player, context.recipe
         self._learner = Learner(self.policy, context.recipe, context.ranks, context.pulse)
-        self._validator = Validator(context, self.policy, self._learner)
+        self._validator = Validator(context, self.policy)
         self._seed = f"{self._recipe.from_run or ''}/{self._recipe.seed}"  # a child does not repeat its parent's tasks
         self._number = 0  # of the latest step
         self._peak_success_rate = 0.0  # in training
@@ -59,7 +59,7 @@ class Trainer(Baseline):
 
     @property
     def exhausted(self) -> bool:
-        return self.drought.steps >= self._recipe.patience or self._validator.has_stalled
+        return self.drought.steps >= self._recipe.patience or self.drought.always_raises or self._validator.has_stalled
 
     @property
     def best_step(self) -> int | None:
@@ -152,7 +152,8 @@ class Trainer(Baseline):
             self.drought = Drought()
         else:
             self.drought.extend(rollouts)
-        self._watch_for_collapse(metrics["success_rate"])
+        if self.context.metric == "success_rate":
+            self._watch_for_collapse(metrics["success_rate"])
         decay = 1.0 if recipe.warm_start else self._decay((own_step - 1) / recipe.steps)
         return rollouts, metrics | self._update(examples, tokens, recipe.learning_rate * self._warm_up() * decay)
 
@@ -204,7 +205,9 @@ class Trainer(Baseline):
         return context.checked(rollouts), kept
 
     def _has_signal(self, group: Group) -> bool:
-        compared = advantages.against_peers(_rewards(group), self._recipe.discount, advantages.normalized)
+        compared = advantages.against_peers(
+            failures.penalised_rewards(group), self._recipe.discount, advantages.normalized
+        )
         return any(map(any, compared))
 
     def _credit(self, groups: list[Group]) -> list[Example]:
@@ -212,12 +215,13 @@ class Trainer(Baseline):
         turns = [turn for group in groups for rollout in group for turn in rollout.turns]
         if recipe.algorithm != "ppo":
             estimate = advantages.leave_one_out if recipe.algorithm == "rloo" else advantages.normalized
-            episodes = (advantages.against_peers(_rewards(group), recipe.discount, estimate) for group in groups)
+            rewards_by_group = map(failures.penalised_rewards, groups)
+            episodes = (advantages.against_peers(rewards, recipe.discount, estimate) for rewards in rewards_by_group)
             credits = [credit for group in episodes for episode in group for credit in episode]
             return [Example(turn, credit) for turn, credit in zip(turns, credits, strict=True)]
 
         values, credits = self._learner.values(turns), []
-        for rewards in _rewards(groups[0]):
+        for rewards in failures.penalised_rewards(groups[0]):
             expected = values[len(credits) : len(credits) + len(rewards)]
             credits += advantages.against_values(rewards, expected, recipe.discount, recipe.gae_lambda)
         scaled = advantages.normalized(credits)
@@ -226,9 +230,10 @@ class Trainer(Baseline):
     def conclude(self, steps: int, *, inherited: bool) -> None:
         self._validator.take_up_best()
         recipe, drought = self._recipe, self.drought
-        if not drought.steps >= min(steps - recipe.warm_start, recipe.patience) > 0:
+        gave_up = drought.steps >= recipe.patience or drought.always_raises
+        if not (gave_up or drought.steps >= steps - recipe.warm_start > 0):
             return
-        if drought.steps == steps == recipe.patience and not inherited:  # from the start, so the model is unchanged
+        if gave_up and drought.steps == steps and not inherited:  # from the start, so the model is unchanged
             raise EvomeshError(f"Nothing was learnt. {drought.explain()}")
         solved_by_warm_start = recipe.warm_start and drought.successes == drought.episodes
         if not solved_by_warm_start:
@@ -258,9 +263,5 @@ class Trainer(Baseline):
 
 
 def _scored(rollouts: Sequence[Rollout]) -> Group:
-    """An episode that met a fault neither counts nor is trained."""
+    """An episode that met an outage neither counts nor is trained."""
     return [rollout for rollout in rollouts if rollout.reward is not None and rollout.turns]
-
-
-def _rewards(group: Group) -> list[list[float]]:
-    return [rollout.turn_rewards for rollout in group]

@@ -10,8 +10,7 @@ from torch import Tensor
 from evomesh.environments.base import Task
 from evomesh.recipe import PROMPTING
 from evomesh.training.context import RunContext
-from evomesh.training.imitation import turns_to_imitate
-from evomesh.training.learner import Learner
+from evomesh.training.imitation import reply_tokens, turns_to_imitate
 from evomesh.training.policy import BEST_WEIGHTS, Policy
 from evomesh.training.sampling import Turn
 from evomesh.training.selection import Selection, Validation
@@ -24,8 +23,9 @@ _TASKS_FOR_THE_LOSS = 256
 
 
 class Validator:
-    def __init__(self, context: RunContext, policy: Policy, learner: Learner) -> None:
-        self._context, self._policy, self._learner = context, policy, learner
+    def __init__(self, context: RunContext, policy: Policy) -> None:
+        self._context = context
+        self._policy = policy
         self._recipe = context.recipe
         self.selection = Selection()
         self._best_weights: dict[str, Tensor] = {}
@@ -43,35 +43,46 @@ class Validator:
         """After the step with this number. Returns its metrics."""
         context, recipe, selection = self._context, self._recipe, self.selection
         tasks = context.ranks.each(lambda: self._tasks)[0]
-        rollouts = context.play_tasks(tasks, _SEED) if tasks else []
-        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-        if not rewards:
-            return {}
         own_step = number - context.steps_before
-        # An episode that met a fault counts as the worst, or a checkpoint could win by causing faults.
-        faults = [min(0.0, *rewards)] * (len(rollouts) - len(rewards))
-        result = Validation(
-            step=number,
-            tasks=len(rollouts),
-            success_rate=fmean(rollout.success and not rollout.error for rollout in rollouts),
-            mean_reward=fmean(rewards + faults),
-            loss=self._loss() if own_step <= recipe.imitation_steps else None,
-        )
-        if selection.best and selection.has_collapsed(result):
+        if not tasks:
+            return {}
+        if recipe.metric == "loss":
+            losses = [loss for loss in context.solution_losses(tasks) if loss is not None]
+            result = Validation(step=number, tasks=len(losses), loss=fmean(losses))
+        else:
+            rollouts = context.play_tasks(tasks, _SEED, held_out=True)
+            if all(rollout.is_lost for rollout in rollouts):
+                return {}
+            # An episode that is still lost counts as the worst, or a checkpoint could win by losing some.
+            lowest = context.reward_scale.lowest
+            result = Validation(
+                step=number,
+                tasks=len(rollouts),
+                success_rate=fmean(rollout.success for rollout in rollouts),
+                mean_reward=fmean(lowest if rollout.reward is None else rollout.reward for rollout in rollouts),
+                loss=self._loss() if own_step <= recipe.imitation_steps else None,
+            )
+        if context.metric == "success_rate" and selection.best and selection.has_collapsed(result):
             context.course.warn(
                 COLLAPSED,
                 f"Its validation success fell from {selection.best.success_rate:.0%} at step {self.best_step} "
                 f"to {result.success_rate:.0%} at step {own_step}, so the best checkpoint is used.",
             )
         selection.terms = context.ranks.each(self._terms)[0]
-        if selection.add(result):
+        if selection.add(result, context.metric):
             self._best_weights = self._policy.copy_weights()
         if own_step <= recipe.warm_start:  # RL is still to come
             selection.without_gain = 0
         if own_step == recipe.warm_start:
             self.take_up_best()
-        metrics = {"validation_success_rate": result.success_rate, "validation_mean_reward": result.mean_reward}
-        return metrics if result.loss is None else metrics | {"validation_loss": result.loss}
+        metrics = {}
+        if context.has_success_rate:
+            metrics["validation_success_rate"] = result.success_rate
+        if context.metric != "loss":
+            metrics["validation_mean_reward"] = result.mean_reward
+        if result.loss is not None:
+            metrics["validation_loss"] = result.loss
+        return metrics
 
     def take_up_best(self) -> None:
         if self._best_weights:
@@ -98,11 +109,13 @@ class Validator:
 
     def _terms(self) -> str:
         settings = self._recipe.model_dump(include={"horizon", "reward_weights", *PROMPTING})
+        if self._recipe.metric == "loss":  # such a validation has no other scores to compare
+            settings["metric"] = "loss"
         return digest([task.id for _, task in self._tasks], settings)
 
     def _loss(self) -> float | None:
         turns = self._context.ranks.each(lambda: self._solutions)[0]
-        return self._learner.loss_on(turns) if turns else None
+        return sum(self._context.turn_losses(turns)) / reply_tokens(turns) if turns else None
 
     @cached_property
     def _solutions(self) -> list[Turn]:
@@ -110,5 +123,5 @@ class Validator:
             return []
         course = self._context.course
         tasks = [(name, task) for name, task in self._tasks[:_TASKS_FOR_THE_LOSS] if course.solution(name, task)]
-        solved = [transcript for transcript in course.solve(tasks) if transcript.success]
+        solved = [transcript for transcript in course.solve(tasks) if transcript.is_worth_imitating]
         return [turn for transcript in solved for turn in turns_to_imitate(self._policy, transcript)]

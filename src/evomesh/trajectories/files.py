@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
-from evomesh.errors import Invalid
+from evomesh.errors import Invalid, TooLarge
 from evomesh.validation import refuse_beyond
 
 _LARGEST_ROW = 64 * 2**20
@@ -91,6 +91,8 @@ class _Scanner:
                     raise Invalid(f"line {self._line}: not JSON ({error.msg.removesuffix(' at')}{where})") from error
             except (ValueError, RecursionError) as error:
                 raise Invalid(f"line {self._line}: a number is too long, or the row is nested too deeply") from error
+        if end - self._at > _LARGEST_ROW:
+            raise self._row_too_large()
         if found := _UNDECODED.search(self._text, self._at, end):
             self._move(found.start())
             raise Invalid(f"line {self._line}: the text is not UTF-8. Save the file as UTF-8.")
@@ -100,7 +102,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         rest = self._text[self._at :]
         if len(rest) > _LARGEST_ROW:
-            raise Invalid(f"line {self._line}: the row is over {_LARGEST_ROW >> 20} MB. Give each trajectory its own.")
+            raise self._row_too_large()
         try:
             more = self._source.read(max(_CHUNK, len(rest)))
         except UnicodeError as error:
@@ -110,6 +112,9 @@ class _Scanner:
         if more:
             self._text, self._at = rest + more, 0
         return bool(more)
+
+    def _row_too_large(self) -> TooLarge:
+        return TooLarge(f"line {self._line}: the row is over {_LARGEST_ROW >> 20} MB. Give each trajectory its own.")
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

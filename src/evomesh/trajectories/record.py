@@ -44,7 +44,7 @@ class Trajectory(BaseModel):
     prompt_length: _Count = 0  # the messages that were given, worked examples included
     branches: list[Branch] = []
     final_output: str | None = None
-    reward: float | None = None  # None after a fault, which is no failure of the model
+    reward: float | None = None  # None after an outage, which is no failure of the model
     turn_rewards: list[float] = []
     reward_parts: dict[str, float] = {}  # summed over the turns, before weighting
     success: bool | None = None

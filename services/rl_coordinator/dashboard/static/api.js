@@ -23,10 +23,25 @@ export function setToken(value) {
   withStorage((storage) => (value ? storage.setItem(TOKEN, value) : storage.removeItem(TOKEN)));
 }
 
+// Signing out in one tab signs out all.
+addEventListener("storage", ({ key, newValue }) => {
+  if ((key === TOKEN || key === null) && newValue !== token) {
+    token = newValue;
+    location.reload();
+  }
+});
+
 export class Refusal extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
+  }
+}
+
+// The request may have had its effect.
+export class NoAnswer extends Refusal {
+  constructor() {
+    super("The coordinator does not answer.", 503);
   }
 }
 
@@ -41,7 +56,7 @@ export const path = (texts, ...values) => String.raw({ raw: texts }, ...values.m
 export async function send(method, url, body, signal) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(url, { method, body, headers, signal, cache: "no-store" }).catch(() => {
-    throw new Refusal("The coordinator does not answer.", 503);
+    throw new NoAnswer();
   });
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;

@@ -1,7 +1,7 @@
 // The shell: it finds the page for the address, loads its data again every two seconds, and asks for the token.
 // A page has `title(route)`, `load(route)` and `view(data, route)`; `still` if its data never changes; and maybe `leave()`.
 
-import { hasToken, Refusal, setToken } from "./api.js";
+import { hasToken, NoAnswer, Refusal, setToken } from "./api.js";
 import { agentsPage } from "./pages/agents.js";
 import { comparePage } from "./pages/compare.js";
 import { episodePage } from "./pages/episode.js";
@@ -19,6 +19,7 @@ import { currentRoute } from "./route.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
 
 const POLL_MS = 2000;
+const OVERDUE_MS = 7000;
 const NOTICE_MS = 8000;
 // By the first part of the address, and then by how many parts follow.
 const PAGES = new Map([
@@ -55,10 +56,16 @@ async function load() {
     draw();
     scrollTo(0, 0);
   }
+  const overdue = setTimeout(() => {
+    if (number !== loads) return;
+    shown.error = new NoAnswer();
+    draw();
+  }, OVERDUE_MS);
   const result = await page.load(route).then(
     (data) => ({ data, route, error: null }),
     (error) => ({ error }),
   );
+  clearTimeout(overdue);
   if (number !== loads) return;
   Object.assign(shown, result);
   if (result.error ? result.error.status !== 401 : !page.still) timer = setTimeout(poll, POLL_MS);

@@ -40,3 +40,12 @@ export const words = (name) => (name ?? "").replaceAll("_", " ");
 
 export const text = (value, indent) =>
   typeof value === "string" ? value : JSON.stringify(value ?? null, null, indent);
+
+// What a run can be judged by. `inTest` is its name among a test's metrics.
+export const METRICS = {
+  success_rate: { title: "Success rate", format: percent, inTest: "success_rate", test: "sign test", highest: 1 },
+  mean_reward: { title: "Mean reward", format: number, inTest: "mean_reward", test: "permutation test" },
+  loss: { title: "Held-out loss", format: number, inTest: "heldout_loss", test: "permutation test" },
+};
+
+export const fitnessFormat = (metric) => (metric === "success_rate" ? percent : number);

@@ -1,6 +1,6 @@
 // The pieces that pages are made of. lit-html puts every value in as text.
 
-import { percent, span, text, words } from "./format.js";
+import { METRICS, span, text, words } from "./format.js";
 import { currentRoute, link, linkWith } from "./route.js";
 import { repeat } from "./vendor/directives/repeat.js";
 import { html, nothing } from "./vendor/lit-html.js";
@@ -8,8 +8,8 @@ import { html, nothing } from "./vendor/lit-html.js";
 const TONES = {
   good: ["ok", "completed", "published", "champion", "promote", "passed", "solved", "replayed"],
   busy: ["running", "training", "train", "busy"],
-  warn: ["degraded", "pending", "waiting", "overridden", "rolled_back", "roll_back", "refused", "fault"],
-  bad: ["unhealthy", "down", "failed"],
+  warn: ["degraded", "pending", "waiting", "overridden", "rolled_back", "roll_back", "refused", "outage"],
+  bad: ["unhealthy", "down", "failed", "error"],
 };
 
 export const PAGE = 25;
@@ -24,8 +24,8 @@ export function badge(state, label = words(state)) {
 // A plain "published" would suggest a model.
 export const publicationBadge = (status, model) => badge(status === "published" && !model ? "dataset_only" : status);
 
-export const outcome = ({ success, error }) =>
-  error ? badge("fault") : when(success != null, () => badge(success ? "solved" : "failed"));
+export const outcome = ({ success, error, reward }) =>
+  error ? badge(reward == null ? "outage" : "error") : when(success != null, () => badge(success ? "solved" : "failed"));
 
 export const heading = (title, about, actions) => html`
   <header class="heading">
@@ -113,8 +113,17 @@ export const address = (url) =>
     ? html`<a href=${url} target="_blank" rel="noreferrer">${url}</a>`
     : url && html`<code class="copy">${url}</code>`;
 
-export const change = (before, after) =>
-  before == null ? percent(after) : html`<span class="muted">${percent(before)} →</span> ${percent(after)}`;
+export function change(metric, before, after) {
+  const { format } = METRICS[metric];
+  return before == null ? format(after) : html`<span class="muted">${format(before)} →</span> ${format(after)}`;
+}
+
+// For a column whose rows differ in their metric.
+export const namedChange = (metric, before, after) =>
+  html`${change(metric, before, after)}
+  ${when(after != null || before != null, () => html`<div class="muted small">${METRICS[metric].title.toLowerCase()}</div>`)}`;
+
+export const gateChange = (gate) => (gate ? namedChange(gate.metric, gate.baseline, gate.trained) : "–");
 
 export const verdict = (gate) =>
   when(gate, () => badge(gate.passed ? "passed" : gate.overridden ? "overridden" : "refused"));

@@ -1,6 +1,6 @@
 // All that a page shows is in the address, so any view can be shared. Pages reach the shell through events.
 
-import { queryString } from "./api.js";
+import { NoAnswer, queryString } from "./api.js";
 
 export function currentRoute() {
   const [where, ...query] = location.hash.replace(/^#\/?/, "").split("?");
@@ -31,7 +31,7 @@ export const redraw = () => dispatchEvent(new Event("redraw"));
 // Says what was done, and loads the page anew.
 export const announce = (words, tone = "good") => dispatchEvent(new CustomEvent("done", { detail: { words, tone } }));
 
-// A form's handler. `state` holds `busy` and `error` for its view.
+// A form's handler. `state` holds `busy`, `error` and `unsure` for its view.
 export const submitting = (state, work) => async (event) => {
   event.preventDefault();
   if (state.busy) return;
@@ -41,6 +41,7 @@ export const submitting = (state, work) => async (event) => {
     await work(new FormData(event.target));
   } catch (error) {
     state.error = error.message;
+    state.unsure = error instanceof NoAnswer;
   }
   state.busy = false;
   redraw();

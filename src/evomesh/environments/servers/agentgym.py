@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from evomesh.environments.base import SUCCESS, Episode, Fault, Feedback, Message, Task, said
+from evomesh.environments.base import SUCCESS, Episode, Fault, Feedback, Message, Outage, Task, said
 from evomesh.environments.pool import Pool
 from evomesh.environments.servers.config import Server
 from evomesh.environments.servers.dialects import DIALECTS
@@ -67,6 +67,7 @@ class _Instance(Episode):
         answer = await self._post("/step", action=action)
         score, done = self._field(answer, dialect.reward, int | float), bool(self._field(answer, "done", int))
         gain, self._score = score - self._score * dialect.running_sum, score
+        done = done or (dialect.ends_on_reward and gain > 0) or dialect.is_last(action)
         enough = dialect.success_at if gym.server.success_at is None else gym.server.success_at
         return Feedback(
             self._field(answer, dialect.observation, str),
@@ -112,7 +113,7 @@ class _Instance(Episode):
 
     async def _post(self, path: str, **body: Any) -> Any:
         if self._handle is None or self._gym.holders.get(self._handle) is not self:
-            raise Fault("the server gave this episode's handle to another, so it has restarted")
+            raise Outage("the server gave this episode's handle to another, so it has restarted")
         self._in_doubt = True
         try:
             reply = await self._gym.request("POST", path, {self._dialect.handle: self._handle, **body})

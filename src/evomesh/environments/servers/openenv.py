@@ -14,9 +14,9 @@ from evomesh.environments.base import (
     CALL_A_TOOL,
     SUCCESS,
     Episode,
-    Fault,
     Feedback,
     Message,
+    Outage,
     Split,
     Task,
     function_tool,
@@ -123,7 +123,7 @@ class _Session(Episode):
                 self._gym.socket_url, open_timeout=None, ping_interval=None, max_size=_LARGEST_MESSAGE, proxy=proxy
             )
         except (OSError, WebSocketException) as error:
-            raise Fault(f"/ws got no answer from the server ({error})") from error
+            raise Outage(f"/ws got no answer from the server ({error})") from error
         reply = await self._exchange("reset", chosen)
         if reply["data"].get("code") != "CAPACITY_REACHED":
             return self._accepted(reply)
@@ -154,7 +154,7 @@ class _Session(Episode):
         try:
             reply: dict[str, Any] = json.loads(await self._socket.recv())
         except ConnectionClosed as error:
-            raise Fault(f"the server hung up during a {kind}") from error
+            raise Outage(f"the server hung up during a {kind}") from error
         self._in_doubt = False
         return reply
 

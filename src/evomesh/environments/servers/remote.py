@@ -6,7 +6,8 @@ from typing import Any
 
 import httpx2
 
-from evomesh.environments.base import ONLY_SUCCESS, Fault, Gym, Split, Task
+from evomesh.environments.base import ONLY_SUCCESS, Fault, Gym, Outage, Split, Task
+from evomesh.environments.causes import OUTAGE_STATUSES
 from evomesh.environments.pool import Pool
 from evomesh.environments.servers.config import Server
 from evomesh.environments.servers.dialects import Ranges
@@ -51,9 +52,10 @@ class Remote(Gym):
         try:
             response = await self._http.request(method, path, json=body, params=query)
         except httpx2.HTTPError as error:
-            raise Fault(f"{path} got no answer from the server ({str(error) or type(error).__name__})") from error
+            raise Outage(f"{path} got no answer from the server ({str(error) or type(error).__name__})") from error
         if not response.is_success:
-            raise ServerError(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
+            kind = Outage if response.status_code in OUTAGE_STATUSES else ServerError
+            raise kind(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
         try:
             reply = response.json()
         except ValueError as error:

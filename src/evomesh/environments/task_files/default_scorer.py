@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
 
+import regex
+
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.notation import is_number, plain_numbers
 from evomesh.environments.task_files.scorers import MATCH_CASE, answers, as_reply, is_worked_out, misfit, plain
@@ -19,6 +21,9 @@ from evomesh.errors import Invalid
 from evomesh.text import shorten
 
 _LONG_ANSWER = 200
+_WORDS_OF_A_SENTENCE = 5
+# Scripts without spaces have about two letters a word.
+_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,2}|\p{L}[^\s\p{Han}\p{Hiragana}\p{Katakana}]+")
 _MOST = 0.9  # public files have a few rows that are unlike the others
 _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|circ|cdot|times|binom|left|le|ge|leq|geq|begin)(?![a-zA-Z])|\^\{")
 _FRACTION = re.compile(r"-?(?:[1-9]\d* )?[1-9]\d*/[1-9]\d*")
@@ -41,9 +46,22 @@ def settle_answers(rows: dict[str, Row], table: Table, options: Options) -> str:
             raise Invalid(f"{place}: the answer {answer} {reason}, so `{scorer}` can't score it.")
     if scorer == "exact":
         _keep_symbols_apart(tasks, table.notes)
-        if median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER:
+        if median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER and (
+            options.scorer or not is_free_text(tasks)
+        ):
             table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
     return scorer
+
+
+def is_free_text(rows: Sequence[Row]) -> bool:
+    """Whether the answers are sentences, which a right reply would word otherwise."""
+    sample = rows[:: max(1, len(rows) // 1000)]
+    texts = [answers(row.answer)[0] for row in sample]
+    if not all(isinstance(text, str) for text in texts):
+        return False
+    are_labels = 3 * len(set(texts)) <= len(texts)
+    are_json = 2 * sum(text.lstrip().startswith(("{", "[")) for text in texts) > len(texts)
+    return not (are_labels or are_json) and median(len(_WORD.findall(text)) for text in texts) >= _WORDS_OF_A_SENTENCE
 
 
 def default_scorer(rows: Sequence[Row]) -> str:

@@ -10,7 +10,7 @@ from evomesh.environments.task_files.assertions import unwrap_assertions
 from evomesh.environments.task_files.cells import as_text, unfolded
 from evomesh.environments.task_files.choices import add_choices
 from evomesh.environments.task_files.columns import Values, cell
-from evomesh.environments.task_files.default_scorer import settle_answers
+from evomesh.environments.task_files.default_scorer import is_free_text, settle_answers
 from evomesh.environments.task_files.duplicates import drop_leaks, merge_repeats
 from evomesh.environments.task_files.layout import Layout, Options, is_header, lay_out, resembles_header
 from evomesh.environments.task_files.rows import add_system_message, read_row
@@ -30,11 +30,14 @@ class Reading:
     notes: list[str]
     verbatim: bool = False
     official_test: bool = False  # the test tasks came in a file of their own
+    free_text: bool = False
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
         rows, leaks = drop_leaks(self.rows)
         rows, repeats = merge_repeats(rows, official_test=self.official_test)
-        tasks = TaskSet(scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim)
+        tasks = TaskSet(
+            scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim, free_text=self.free_text
+        )
         return tasks, [*self.notes, *leaks, *repeats]
 
 
@@ -84,8 +87,12 @@ def read_tasks(
         warnings += [] if layout.choices else checks.check_answers_in_prompts(list(rows.values()))
 
     scorer = settle_answers(rows, whole, options)
+    free_text = options.scorer is None and scorer == "exact" and not searched and is_free_text(list(rows.values()))
     notes = [*whole.notes, _summary(layout, options, scorer, every_column, rating), *warnings]
-    return Reading(list(rows.values()), scorer, notes, official_test=any(one.split == "test" for one in sources))
+    if free_text:
+        notes.append("The answers are free text, so a model is judged by its held-out loss. See --scorer and --metric.")
+    official_test = any(one.split == "test" for one in sources)
+    return Reading(list(rows.values()), scorer, notes, official_test=official_test, free_text=free_text)
 
 
 def _read_file(data: bytes, options: Options, searched: bool) -> Table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from evomesh.environments.base import Split
 from evomesh.environments.pool import MOST_TASKS
-from evomesh.environments.task_files.tables import LARGEST_TOTAL, Table
+from evomesh.environments.task_files.tables import LARGEST_TOTAL, TOO_MANY_ROWS, Table
 from evomesh.errors import Invalid, TooLarge, located
 
 # By the name of their flag, and of their part in an upload.
@@ -52,7 +52,7 @@ def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list
                 raise Invalid("The file has no tasks.")
             tables.append(table)
             if sum(len(one.records) for one in tables) > MOST_TASKS:
-                raise Invalid(f"There are over {MOST_TASKS:,} rows. Take a part of them.")
+                raise TooLarge(TOO_MANY_ROWS)
         if len(tables) > 1 and sum(one.size for one in tables) > LARGEST_TOTAL:
             raise TooLarge(TOTAL_TOO_LARGE)
         table.records = [(source.place(place), values) for place, values in table.records]

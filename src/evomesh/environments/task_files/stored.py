@@ -5,13 +5,14 @@ import hashlib
 import json
 import re
 import unicodedata
+import zlib
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
 from evomesh.environments.base import Message, Split, Task, said
 from evomesh.environments.pool import Pool
-from evomesh.errors import Invalid
+from evomesh.errors import Damaged, Invalid
 from evomesh.protocol.rollouts import AgentSpec
 from evomesh.trajectories.messages import SYSTEM_ROLES
 from evomesh.trajectories.record import digest
@@ -63,7 +64,10 @@ class _Stored(BaseModel):
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        document = json.loads(gzip.decompress(data))
+        try:
+            document = json.loads(gzip.decompress(data))
+        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
+            raise Damaged("The stored file of the uploaded tasks is damaged. Upload them again.") from error
         if document["format"] > _FORMAT:
             raise Invalid(f"These tasks have format {document['format']}, from a newer evomesh. Upgrade to read them.")
         return cls.model_validate(document)
@@ -79,6 +83,7 @@ class TaskSet(_Stored):
     corpus: list[Document] = []
     agent: AgentSpec | None = None  # whose runners play them
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
+    free_text: bool = False  # no scorer was named, and none suits the answers
 
     def pool(self) -> Pool[int]:
         return Pool((number, row.content(), row.split) for number, row in enumerate(self.rows))

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
+from evomesh.environments.pool import MOST_TASKS
 from evomesh.environments.task_files.nesting import find_rows, rows_at
 from evomesh.errors import Invalid, TooLarge, located
 from evomesh.text import shorten
@@ -22,6 +24,7 @@ from evomesh.trajectories.files import read_rows
 LARGEST_FILE = 100 * 10**6
 LARGEST_TOTAL = 3 * LARGEST_FILE  # of all the files of one set of tasks
 TOO_LARGE = f"The file is over the limit of {LARGEST_FILE // 10**6} MB, unpacked. Take a part of it."
+TOO_MANY_ROWS = f"There are over {MOST_TASKS:,} rows. Take a part of them."
 
 _SEPARATORS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30
@@ -117,7 +120,9 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
 
 
 def _objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
-    rows = list(read_rows(io.BytesIO(data), LARGEST_FILE))
+    rows = list(islice(read_rows(io.BytesIO(data), LARGEST_FILE), MOST_TASKS + 1))
+    if len(rows) > MOST_TASKS:
+        raise TooLarge(TOO_MANY_ROWS)
     if len({place for place, _ in rows}) < len(rows):  # an array on one line
         rows = [(f"item {number}", row) for number, (_, row) in enumerate(rows, 1)]
     if shape.rows:
@@ -267,6 +272,10 @@ def _likeliest_header(heads: list[_Head], resembles_header: HeaderTest) -> _Head
 
 def _records(lines: list[str], start: int, separator: str, names: list[str]) -> list[Record]:
     """`start` is the index of the first line with data."""
+    if len(lines) - start > MOST_TASKS:  # counting the rows is much faster than reading them
+        with suppress(csv.Error):
+            if sum(map(any, csv.reader(lines[start:], delimiter=separator))) > MOST_TASKS:
+                raise TooLarge(TOO_MANY_ROWS)
     records = []
     for line, cells in _cells("\n".join(lines[start:]), separator, start + 1):
         values = [_unguarded(cell) for cell in cells]

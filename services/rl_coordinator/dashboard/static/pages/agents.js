@@ -5,8 +5,8 @@ import { number, span, words } from "../format.js";
 import {
   address,
   badge,
-  change,
   empty,
+  gateChange,
   heading,
   moment,
   PAGE,
@@ -20,6 +20,11 @@ import { html } from "../vendor/lit-html.js";
 
 export const agentName = (row) =>
   html`${row.environment} ${when(row.base_model, () => html`<div class="muted small">${row.base_model}</div>`)}`;
+
+function repository(agent) {
+  if (!agent.repository_is_current) return html`${badge("waiting", "not moved yet")} ${agent.repository_problem}`;
+  return address(agent.repository?.model_url) ?? "–";
+}
 
 const AGENT = ["Agent", agentName, "name"];
 const LISTS = {
@@ -36,7 +41,7 @@ const LISTS = {
       ["Champion", (agent) => (agent.champion ? runLink(agent.champion) : "the base model"), "name"],
       ["Tested", (agent) => (agent.every ? `every ${span(agent.every)}` : "by reports")],
       ["Busy with", (agent) => agent.in_flight ?? "–", "name"],
-      ["Repository", (agent) => agent.repository_problem ?? address(agent.repository?.model_url) ?? "–", "long"],
+      ["Repository", repository, "long"],
     ],
   },
   champions: {
@@ -46,7 +51,7 @@ const LISTS = {
       ["Run", (champion) => runLink(champion.run_id), "name"],
       AGENT,
       ["Status", (champion) => badge(champion.status)],
-      ["Success", ({ gate }) => change(gate.baseline, gate.trained), "numeric"],
+      ["Score", ({ gate }) => gateChange(gate), "numeric"],
       ["Gate", ({ gate }) => html`${verdict(gate)} ${gate.reason}`, "long"],
       ["Promoted", (champion) => moment(champion.promoted_at), "numeric"],
     ],

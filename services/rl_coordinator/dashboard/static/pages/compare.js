@@ -13,10 +13,16 @@ const side = (run, index) => html`
   </section>
 `;
 
+function settingsOf({ config, task_versions: versions }) {
+  const uploads = Object.entries(versions).map(([name, version]) => [`the tasks of ${name}`, `upload ${version.slice(0, 8)}`]);
+  return { ...config, ...Object.fromEntries(uploads) };
+}
+
 function differences(runs) {
-  const names = [...new Set(runs.flatMap((run) => Object.keys(run.config)))];
-  const differing = names.filter((name) => text(runs[0].config[name]) !== text(runs[1].config[name]));
-  const columns = runs.map((run) => [run.run_id, (name) => text(run.config[name] ?? "–"), "third"]);
+  const settings = runs.map(settingsOf);
+  const names = [...new Set(settings.flatMap(Object.keys))];
+  const differing = names.filter((name) => text(settings[0][name]) !== text(settings[1][name]));
+  const columns = runs.map((run, index) => [run.run_id, (name) => text(settings[index][name] ?? "–"), "third"]);
   return differing.length
     ? table([["Setting", (name) => name], ...columns], differing)
     : empty("None", "Both runs have the same settings.");

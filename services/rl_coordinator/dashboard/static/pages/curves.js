@@ -2,7 +2,7 @@
 
 import { get, path } from "../api.js";
 import "../chart.js";
-import { number, percent } from "../format.js";
+import { METRICS, number, percent } from "../format.js";
 import { folded, table } from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 
@@ -17,7 +17,10 @@ const hasKl = ({ config }) =>
   (plays({ config }) && config.algorithm !== "apo" && config.tune === "lora" && config.validate_every);
 const leavesRepliesUnfinished = (run) => run.batches.some((batch) => batch.metrics.unfinished_reply_rate > 0);
 
-export const successTitle = (run) => (run.config.eval_split === "train" ? "Success" : "Held-out success");
+export function scoreTitle({ config, metric }) {
+  const heldOut = { success_rate: "Held-out success", mean_reward: "Held-out mean reward" }[metric];
+  return (config.eval_split !== "train" && heldOut) || METRICS[metric].title;
+}
 
 // The final test is of the best checkpoint, so it is drawn at that step.
 const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch.step) : batch.step);
@@ -25,17 +28,17 @@ const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch
 // Only those that one of the runs can fill. A curve has one or two series, and `dots` are not joined by a line.
 const curvesOf = (runs) =>
   [
-    {
-      title: successTitle(runs[0]),
+    ...Object.keys(METRICS).map((metric) => ({
+      title: scoreTitle({ ...runs[0], metric }),
       about: `Full dots are on ${TESTED_ON[runs[0].config.eval_split]}.`,
       series: [
-        { name: "Validation", read: ofSteps("validation_success_rate") },
-        { name: "Test", read: ofTests("success_rate"), dots: true },
+        { name: "Validation", read: ofSteps(`validation_${metric}`) },
+        { name: "Test", read: ofTests(METRICS[metric].inTest), dots: true },
       ],
-      format: percent,
-      highest: 1,
-      applies: () => true,
-    },
+      format: METRICS[metric].format,
+      highest: METRICS[metric].highest,
+      applies: (run) => run.metric === metric,
+    })),
     {
       title: "Reward",
       about: "The mean of each step's episodes.",

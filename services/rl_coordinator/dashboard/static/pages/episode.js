@@ -97,7 +97,7 @@ const parts = (rewards) =>
     .join(", ");
 
 const ending = (episode) => html`
-  ${when(episode.error, () => callout("warn", "It met a fault, and is not scored.", episode.error))}
+  ${when(episode.error, () => callout("warn", episode.reward == null ? "It met an outage, and is not scored." : "A reply caused an error.", episode.error))}
   ${facts([
     ["Expected", episode.answer],
     ["Reward", episode.reward == null ? null : number(episode.reward)],

@@ -1,6 +1,6 @@
 // A population as a picture: a column for each generation, and a line from each member to its parent.
 
-import { number, percent, words, wholePercent } from "../format.js";
+import { fitnessFormat, number, words, wholePercent } from "../format.js";
 import { link } from "../route.js";
 import { html, svg } from "../vendor/lit-html.js";
 
@@ -20,26 +20,28 @@ function edge(parent, child, winning) {
   return svg`<path class="edge ${winning ? "winning" : ""}" d=${course} />`;
 }
 
-function node(member, winning) {
+function node(member, winning, metric, top) {
   const [x, y] = place(member);
-  const score = member.fitness == null ? member.status : `fitness ${percent(member.fitness)}`;
+  const score = member.fitness == null ? member.status : `fitness ${fitnessFormat(metric)(member.fitness)}`;
   const about = `Generation ${member.generation}, member ${member.slot + 1}: ${score}; ${genesOf(member)}`;
-  const mark = { running: "…", pending: "…" }[member.status] ?? "×";
+  const short = metric === "success_rate" ? wholePercent : (fitness) => Number(fitness.toPrecision(2));
+  const mark = { running: "…", waiting: "…" }[member.status] ?? "×";
   return svg`
     <a class="node ${winning ? "winning" : ""}" href=${link(["runs", member.run_id])} aria-label=${about}>
       <title>${about}</title>
       <circle class="disc" cx=${x} cy=${y} r=${RADIUS} />
-      <circle class="tint" cx=${x} cy=${y} r=${RADIUS} fill-opacity=${0.55 * (member.fitness ?? 0)} />
-      <text x=${x} y=${y}>${member.fitness == null ? mark : wholePercent(member.fitness)}</text>
+      <circle class="tint" cx=${x} cy=${y} r=${RADIUS} fill-opacity=${(0.55 * Math.max(member.fitness ?? 0, 0)) / top} />
+      <text x=${x} y=${y}>${member.fitness == null ? mark : short(member.fitness)}</text>
     </a>
   `;
 }
 
-export function lineage(members, best) {
+export function lineage(members, best, metric) {
   const byRun = new Map(members.map((member) => [member.run_id, member]));
   const winners = new Set();
   for (let one = byRun.get(best); one; one = byRun.get(one.parent)) winners.add(one);
 
+  const top = members.reduce((most, member) => Math.max(most, member.fitness ?? 0), 1);
   const generations = members.at(-1).generation;
   const height = TOP + ROW * (members.reduce((most, member) => Math.max(most, member.slot), 0) + 0.6);
   const children = members.filter((member) => byRun.has(member.parent));
@@ -51,7 +53,7 @@ export function lineage(members, best) {
           (_, index) => svg`<text class="label" x=${(index + 0.5) * COLUMN} y="14">Generation ${index + 1}</text>`,
         )}
         ${children.map((child) => edge(byRun.get(child.parent), child, winners.has(child)))}
-        ${members.map((member) => node(member, winners.has(member)))}
+        ${members.map((member) => node(member, winners.has(member), metric, top))}
       </svg>
     </div>
   `;

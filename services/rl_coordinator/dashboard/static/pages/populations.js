@@ -1,7 +1,7 @@
 // Populations, and one of them with its lineage.
 
 import { get, path, post } from "../api.js";
-import { percent } from "../format.js";
+import { fitnessFormat } from "../format.js";
 import { badge, change, empty, heading, moment, runLink, section, table, tile, when } from "../parts.js";
 import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
@@ -14,17 +14,18 @@ const COLUMNS = [
   ["Status", (one) => badge(one.status)],
   ["Agent", agentName, "name"],
   ["Generation", (one) => one.generation, "numeric"],
-  ["Best fitness", (one) => percent(one.best_fitness), "numeric"],
+  ["Best fitness", (one) => fitnessFormat(one.metric)(one.best_fitness), "numeric"],
   ["Winner's test", (one) => runLink(one.final_run), "name"],
   ["Asked", (one) => moment(one.created_at), "numeric"],
 ];
-const MEMBER_COLUMNS = [
+const memberColumns = (metric) => [
   ["Run", (member) => runLink(member.run_id), "name"],
   ["Status", (member) => badge(member.status)],
-  ["Fitness", (member) => percent(member.fitness), "numeric"],
+  ["Fitness", (member) => fitnessFormat(metric)(member.fitness), "numeric"],
   ["Genes", genesOf, "long"],
   ["Parent", (member) => runLink(member.parent), "name"],
 ];
+const FITNESS = { success_rate: "Success", mean_reward: "Mean reward", loss: "e to the minus loss" };
 const NONE = empty(
   "No populations yet",
   "Members train with different settings, and the better ones take the place of the worse.",
@@ -40,13 +41,13 @@ export const populationsPage = listPage({
 });
 
 function view([population, { members }]) {
-  const { population_id: id, config, result } = population;
+  const { population_id: id, config, metric, result } = population;
   const cancel = async () => {
     await post(path`agentgym/populations/${id}/cancel`);
     return `Population ${id} is cancelled.`;
   };
   const button = html`<button class="danger" @click=${confirming(`Stop population ${id} for good?`, cancel)}>Cancel</button>`;
-  const legend = html`<span class="muted small">Success on validation tasks. The best member's line is marked.</span>`;
+  const legend = html`<span class="muted small">${FITNESS[metric]} on validation tasks. The best member's line is marked.</span>`;
   const waiting = empty("No members yet", "The population begins once its agent has no other run in flight.");
   const about = [population.environment, population.base_model, population.reason].filter(Boolean).join(" · ");
   return html`
@@ -57,18 +58,29 @@ function view([population, { members }]) {
     )}
     <div class="tiles">
       ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
-      ${tile("Best of the ended generations", percent(population.best_fitness), runLink(population.best_run))}
-      ${tile("The winner's test", change(result?.baseline_success_rate, result?.task_success_rate), runLink(population.final_run))}
+      ${tile("Best of the ended generations", fitnessFormat(metric)(population.best_fitness), runLink(population.best_run))}
+      ${tile("The winner's test", change(metric, result?.baseline_score, result?.score), runLink(population.final_run))}
       ${tile("Promoted", result ? (result.promoted ? "yes" : "no") : "–", "Only if it beats the champion.")}
     </div>
-    ${section("Lineage", members.length ? lineage(members, population.best_run) : waiting, legend)}
-    ${when(members.length, () => section(`Generation ${population.generation}`, table(MEMBER_COLUMNS, population.members)))}
+    ${section("Lineage", members.length ? lineage(members, population.best_run, metric) : waiting, legend)}
+    ${when(members.length, () => section(`Generation ${population.generation}`, table(memberColumns(metric), population.members)))}
   `;
 }
 
 export const populationPage = {
   title: ({ parts }) => parts[1],
-  load: ({ parts: [, id] }) =>
-    Promise.all([get(path`agentgym/populations/${id}`), get(path`agentgym/populations/${id}/lineage`)]),
+  async load({ parts: [, id] }) {
+    const [population, { members }, { jobs }] = await Promise.all([
+      get(path`agentgym/populations/${id}`),
+      get(path`agentgym/populations/${id}/lineage`),
+      get("agentgym/train/jobs", { status: "running", limit: 1000 }),
+    ]);
+    // The controller calls a member running from its launch on.
+    const taken = new Set(jobs.map((run) => run.run_id));
+    for (const member of [...members, ...population.members]) {
+      if (member.status === "running" && !taken.has(member.run_id)) member.status = "waiting";
+    }
+    return [population, { members }];
+  },
   view,
 };

@@ -1,6 +1,6 @@
 // What the publisher has written, what waits, and what the gate said.
 
-import { address, change, empty, facts, moment, publicationBadge, runLink, verdict } from "../parts.js";
+import { address, badge, empty, facts, gateChange, moment, publicationBadge, runLink, verdict } from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 import { listPage } from "./list.js";
 
@@ -14,11 +14,15 @@ const result = ({ reason, gate, model_url: model, repo_url: dataset }) => html`
   ])}
 `;
 
+const isVacated = (job) => job.status === "published" && job.model_url && !job.holds_weights;
+const status = (job) =>
+  isVacated(job) ? badge("rolled_back", "base model, no weights") : publicationBadge(job.status, job.model_url);
+
 const COLUMNS = [
   ["Of", subject, "name"],
-  ["Status", (job) => publicationBadge(job.status, job.model_url)],
+  ["Status", status],
   ["Gate", (job) => verdict(job.gate)],
-  ["Success", ({ gate }) => change(gate?.baseline, gate?.trained), "numeric"],
+  ["Score", ({ gate }) => gateChange(gate), "numeric"],
   ["Result", result, "long"],
   ["Asked", (job) => moment(job.created_at), "numeric"],
 ];

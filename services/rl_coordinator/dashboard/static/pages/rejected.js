@@ -6,11 +6,16 @@ import { announce, redraw, submitting } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const NONE = empty("Nothing was rejected", "A message that is not JSON or breaks its schema is kept here for 28 days.");
+const UNKNOWN = empty("Not known", "A service that does not answer may hold rejected messages.");
 
 let editing = null; // `message`, `busy` and `error`. It is a copy, so new rows don't shift it.
 
-function edit(message) {
-  editing = { message };
+async function edit(message) {
+  try {
+    editing = { message: { ...message, ...(await get(path`events/rejected/${message.id}`)) } };
+  } catch (error) {
+    return announce(error.message, "bad");
+  }
   redraw();
   document.querySelector("dialog").showModal();
 }
@@ -22,9 +27,10 @@ function close() {
 
 const lines = (text) => text.replace(/\r\n?/g, "\n"); // a text area rewrites them
 
-// Only what was changed is sent: the body that we have may be cut, or cleaned of secrets.
+// Only what was changed is sent: the body may have bytes that are no text.
 async function replay(form) {
-  const { id, subject, body } = editing.message;
+  const own = editing;
+  const { id, subject, body } = own.message;
   const [topic, payload] = [form.get("subject").trim(), form.get("payload")];
   const mended = topic === subject ? [] : [`"topic": ${JSON.stringify(topic)}`];
   if (lines(payload) !== lines(body)) {
@@ -36,11 +42,11 @@ async function replay(form) {
     mended.push(`"payload": ${payload}`); // as typed, since JavaScript would round large numbers
   }
   const sent = await send("POST", path`events/rejected/${id}/replay`, `{${mended.join(", ")}}`);
-  close();
+  if (editing === own) close();
   announce(`It is sent again, as event ${sent.id}.`);
 }
 
-const dialog = ({ message, busy, error }) => html`
+const dialog = ({ message, busy, error, unsure }) => html`
   <dialog class="card" aria-label="Replay a message" @close=${close}>
     <form @submit=${submitting(editing, replay)}>
       <h2>Replay a message</h2>
@@ -50,8 +56,8 @@ const dialog = ({ message, busy, error }) => html`
         Message
         <textarea name="payload" rows="9" spellcheck="false" autofocus .value=${message.body}></textarea>
       </label>
-      <p class="muted small">Unchanged, it goes as it came, whole. A long one is cut here, and secrets are hidden.</p>
-      ${when(error, () => callout("bad", "Not sent.", error))}
+      <p class="muted small">This is the whole message, with any secrets in it.</p>
+      ${when(error, () => callout("bad", unsure ? "It may have been sent. Trying again is safe." : "Not sent.", error))}
       <div class="actions">
         <button class="primary" aria-disabled=${Boolean(busy)}>Send again</button>
         <button type="button" @click=${(event) => event.target.closest("dialog").close()}>Close</button>
@@ -72,9 +78,9 @@ export const rejectedPage = {
   load: ({ query }) => get("events/rejected", { before: query.before, limit: PAGE + 1 }),
   leave: () => (editing = null),
   view: ({ rejected, unavailable }) => html`
-    ${heading("Rejected events", "Nothing is dropped: mend a message, and send it again.")}
+    ${heading("Rejected events", "What a service got and could not use. Mend a message, and send it again.")}
     ${unavailable.map((service) => callout("warn", `The ${service} does not answer.`, "Its messages are missing here."))}
-    ${section("Newest first", paged(COLUMNS, rejected, NONE, { cursor: "rejected_at" }))}
+    ${section("Newest first", paged(COLUMNS, rejected, unavailable.length ? UNKNOWN : NONE, { cursor: "rejected_at" }))}
     ${when(editing, () => dialog(editing))}
   `,
 };

@@ -1,7 +1,7 @@
 // One run: its scores, its curves, why it came to nothing if it did, and its episodes.
 
 import { getOnce, path, post } from "../api.js";
-import { count, number, percent, pValue, span, text } from "../format.js";
+import { count, METRICS, number, percent, pValue, span, text } from "../format.js";
 import {
   address,
   badge,
@@ -21,12 +21,12 @@ import {
 import { confirming, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { loadBatches, stepSection, testSection } from "./batches.js";
-import { charts, curvesTable, loadRun, successTitle } from "./curves.js";
+import { charts, curvesTable, loadRun, scoreTitle } from "./curves.js";
 import { labelSections } from "./labels.js";
 import { planTable } from "./plan.js";
 import { wrongLink } from "./wrong.js";
 
-const NOT_CARRIED = "base_model resume_run warm_start seed population_id trigger_reason eval_split gate_level".split(
+const NOT_CARRIED = "base_model resume_run tasks_from warm_start seed population_id trigger_reason eval_split gate_level".split(
   " ",
 );
 
@@ -62,16 +62,17 @@ function stepsNote(run) {
 
 export function scores(run) {
   const fitness = run.result?.fitness_metrics;
-  const interval = () => `${percent(fitness.task_success_rate_low)} to ${percent(fitness.task_success_rate_high)}`;
+  const { format, test } = METRICS[run.metric];
+  const interval = run.score_low == null ? "" : `; 95% interval ${format(run.score_low)} to ${format(run.score_high)}`;
   const took = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
   const gate = run.publication?.event?.gate;
-  const judged = gate ? `sign test, ${pValue(gate.p_value)}` : "Only a better model is published.";
+  const judged = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
   const steps = run.total_epochs == null ? "–" : `${number(run.current_epoch)} of ${number(run.total_epochs)}`;
   return [
     tile(
-      successTitle(run),
-      change(run.baseline_success_rate, run.task_success_rate),
-      fitness ? `${count(fitness.eval_tasks, "task")}; 95% interval ${interval()}` : "Before and after training.",
+      scoreTitle(run),
+      change(run.metric, run.baseline_score, run.score),
+      fitness ? `${count(fitness.eval_tasks, "task")}${interval}` : "Before and after training.",
     ),
     when(run.breakdown, () => trivialGuess(run.breakdown)),
     tile("Steps", steps, stepsNote(run)),
@@ -102,9 +103,9 @@ function details(run) {
 }
 
 // The settings that the user chose, without those that only fit a first run.
-function further({ run_id: id, config, plan }, { properties }) {
+function further({ run_id: id, config, plan, best_prompt: best }, { properties }) {
   const leftOut = [...NOT_CARRIED, ...Object.keys(plan?.settings ?? {})];
-  const own = Object.entries(config).filter(
+  const own = Object.entries({ ...config, ...best }).filter(
     ([name, value]) => value != null && value !== properties[name]?.default && !leftOut.includes(name),
   );
   return { ...Object.fromEntries(own.map(([name, value]) => [name, text(value)])), from_run: id };
@@ -115,7 +116,7 @@ function actions(run, schema) {
     await post(path`agentgym/train/cancel/${run.run_id}`);
     return `Run ${run.run_id} is cancelled.`;
   };
-  const hasWrongAnswers = run.task_success_rate != null && run.task_success_rate < 1 && run.files_left === "all";
+  const hasWrongAnswers = run.metric === "success_rate" && run.score != null && run.score < 1 && run.files_left === "all";
   return html`
     ${when(hasWrongAnswers, () => html`<a class="button" href=${wrongLink(run.run_id)}>Wrong answers</a>`)}
     <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>

@@ -1,7 +1,7 @@
 // The list of runs, from which two are picked to compare.
 
 import { get } from "../api.js";
-import { badge, change, empty, heading, moment, PAGE, paged, runLink, section, tabs, when } from "../parts.js";
+import { badge, namedChange, empty, heading, moment, PAGE, paged, runLink, section, tabs, when } from "../parts.js";
 import { adjust, currentRoute, link } from "../route.js";
 import { live } from "../vendor/directives/live.js";
 import { html } from "../vendor/lit-html.js";
@@ -25,7 +25,7 @@ export const RUN_COLUMNS = [
   ["Model", (run) => run.base_model?.split("/").at(-1), "name"],
   ["Algorithm", (run) => run.config.algorithm],
   ["Steps", progress],
-  ["Success", (run) => change(run.baseline_success_rate, run.task_success_rate), "numeric"],
+  ["Score", (run) => namedChange(run.metric, run.baseline_score, run.score), "numeric"],
   ["Asked", (run) => moment(run.created_at), "numeric"],
 ];
 

@@ -1,6 +1,6 @@
 // The form that starts a run. Its fields come from the request's own schema.
 
-import { get, getOnce, post } from "../api.js";
+import { get, getOnce, path, post } from "../api.js";
 import { text, words } from "../format.js";
 import { callout, folded, heading, section, when } from "../parts.js";
 import { adjust, link, submitting } from "../route.js";
@@ -35,8 +35,23 @@ function requestOf(form, properties) {
   return Object.fromEntries(given.map(([name, typed]) => [name, read(name, typed, plain(properties[name]))]));
 }
 
+const randomId = () => `run-${[...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+
+const exists = (id) =>
+  get(path`agentgym/train/status/${id}`).then(
+    () => true,
+    (error) => (error.status === 404 ? false : Promise.reject(error)),
+  );
+
+// The id is chosen here, so that a second try after a lost answer names the same run.
 const start = (properties) => async (form) => {
-  const run = await post("agentgym/train/start", requestOf(form, properties));
+  const request = requestOf(form, properties);
+  const id = request.training_run_id ?? (starting.id ??= randomId());
+  if (request.training_run_id && id !== starting.sent && (await exists(id))) {
+    throw new Error(`There is a run named ${id} already. Choose another id, or leave it empty.`);
+  }
+  starting.sent = id;
+  const run = await post("agentgym/train/start", { ...request, training_run_id: id });
   location.assign(link(["runs", run.run_id]));
 };
 
@@ -98,7 +113,7 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
       </div>
       ${folded("More settings", html`<div class="fields">${fields(names.filter((name) => !first.includes(name)))}</div>`)}
       ${planPreview()}
-      ${when(starting.error, () => callout("bad", "Not started.", starting.error))}
+      ${when(starting.error, () => callout("bad", starting.unsure ? "It may have started. Trying again is safe." : "Not started.", starting.error))}
       <button class="primary" aria-disabled=${Boolean(starting.busy)}>Start the run</button>
     </form>
   `;

@@ -11,12 +11,16 @@ const FILES = ["tasks", "validation_file", "test_file"]; // the parts of an uplo
 const COLUMN_LISTS = ["prompt_column", "choices_column"];
 
 let state = {}; // `busy`, `error` and `done`
+const sources = new Map(); // for each name that was stored from this page, its file's name
 
-export const forgetUpload = () => (state = {});
+export function forgetUpload() {
+  state = {};
+  sources.clear();
+}
 
 const nameOf = (file) =>
   file.name
-    .split(".")[0]
+    .replace(/(\.[a-z]+)?(\.gz)?$/i, "")
     .replace(/[^\w-]+/g, "-")
     .replace(/^[-_]+|-+$/g, "") || "tasks";
 
@@ -44,16 +48,37 @@ function optionsIn(form) {
   return query;
 }
 
+// A browser won't read a file that has changed since it was chosen. Choosing it again sends it.
+async function requireUnchanged() {
+  for (const input of document.querySelectorAll("input[type=file]")) {
+    for (const file of input.files) {
+      await file
+        .slice(0, 1)
+        .arrayBuffer()
+        .catch(() => {
+          input.click();
+          throw new Error(`${file.name} has changed since you chose it. Choose it again.`);
+        });
+    }
+  }
+}
+
+// Otherwise choosing the same file again would be no change.
+const forgetChoice = ({ target }) => (target.value = "");
+
 const upload = (environments) => async (form) => {
   const name = form.get("name").trim() || nameOf(form.get("tasks"));
-  const taken = environments.some((one) => one.name === name && ["tasks", "agent"].includes(one.kind));
-  if (taken && state.done?.name !== name && !confirm(`Replace the tasks that are stored as ${name}?`)) {
+  const source = form.get("tasks").name;
+  const taken = sources.has(name) || environments.some((one) => one.name === name && ["tasks", "agent"].includes(one.kind));
+  await requireUnchanged();
+  if (taken && sources.get(name) !== source && !confirm(`Replace the tasks that are stored as ${name}?`)) {
     throw new Error(`There are tasks named ${name} already. Give these another name.`);
   }
   const url = `${path`agentgym/tasks/${name}`}?${optionsIn(form)}`;
   const stored = await send("PUT", url, filesIn(form)).catch((error) => {
     throw new Error(withFieldNames(error.message));
   });
+  sources.set(name, source);
   state.done = { name, ...stored };
   adjust({ environment: name });
 };
@@ -77,12 +102,12 @@ function sendIfReady({ target }) {
 }
 
 const heldOutFile = (name) =>
-  html`<label class="field">${name.replace("_", " ")} <input type="file" name=${name} multiple @change=${sendIfReady} /></label>`;
+  html`<label class="field">${name.replace("_", " ")} <input type="file" name=${name} multiple @click=${forgetChoice} @change=${sendIfReady} /></label>`;
 
 export const uploadForm = ({ environments, scorers }) => html`
   <form @submit=${submitting(state, upload(environments))}>
     <div class="field">
-      <input type="file" name="tasks" aria-label="file" required multiple @change=${sendIfReady} />
+      <input type="file" name="tasks" aria-label="file" required multiple @click=${forgetChoice} @change=${sendIfReady} />
       <span class="muted small">CSV, JSON or Parquet files with a prompt and an answer in each row.</span>
     </div>
     <details>

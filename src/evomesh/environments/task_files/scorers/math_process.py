@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from evomesh.environments.base import Fault
+from evomesh.environments.base import Outage
 from evomesh.text import shorten
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class MathProcess:
         )
         greeting = self._read_line()
         if greeting != "ready":
-            raise Fault(f"math-verify did not start ({greeting or 'no reason given'}). Install evomesh[train]")
+            raise Outage(f"math-verify did not start ({greeting or 'no reason given'}). Install evomesh[train]")
 
     def _read_line(self) -> str:
         assert self._child

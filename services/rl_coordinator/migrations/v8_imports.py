@@ -1,0 +1,13 @@
+"""The shards of an import, which count all together."""
+
+from alembic import op
+from sqlalchemy import Column
+
+from evomesh.storage.columns import Str
+
+revision = "8"
+down_revision = "7"
+
+
+def upgrade() -> None:
+    op.create_table("coordinator_imported_shards", Column("key", Str, primary_key=True))

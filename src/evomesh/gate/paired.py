@@ -1,0 +1,112 @@
+"""Whether one model beats another on the same tasks: a one-sided paired test for each metric."""
+
+import sys
+from collections.abc import Sequence
+from math import ceil, exp, fsum, log2
+from statistics import fmean
+
+from evomesh.events.payloads import Gate
+from evomesh.gate.figures import p_value_text
+from evomesh.gate.intervals import bonett_price, student
+from evomesh.gate.metrics import METRICS, Metric, score_text
+
+LEVEL = 0.05
+STARTING_MODEL = "the starting model"
+
+_RESAMPLES = 9999
+_NUMBERS_AT_A_TIME = 1_000_000
+
+
+def fewest_tasks(level: float) -> int:
+    """With fewer, even winning every task could be luck."""
+    return ceil(-log2(level))
+
+
+def judge(
+    before: Sequence[float],
+    after: Sequence[float],
+    level: float = LEVEL,
+    metric: Metric = "success_rate",
+    rival: str = STARTING_MODEL,
+) -> Gate:
+    """Each model's score for each task, in one order. `rival` is what to call the model from before."""
+    tasks = len(before)
+    changes = [round(second - first, 9) for first, second in zip(before, after, strict=True)]
+    gains = [-change if metric == "loss" else change for change in changes if change]
+    won = sum(gain > 0 for gain in gains)
+    lost = len(gains) - won
+
+    interval: tuple[float, float] | None
+    if metric == "success_rate":
+        test = "sign test"
+        p_value = _sign_test(won, lost)
+        interval = bonett_price(won, lost, tasks)
+        counts = f"solved {won:,} that {rival} failed, and failed {lost:,} that {rival} solved"
+    else:
+        test = "permutation test"
+        p_value = _permutation_test(gains)
+        interval = student(changes)
+        counts = f"did better than {rival} on {won:,}, and worse on {lost:,}"
+    p_value = max(p_value, sys.float_info.min)  # with over a thousand wins it would underflow to 0
+    passed = p_value <= level
+
+    baseline = fmean(before)
+    trained = fmean(after)
+    sureness = f" (95% interval {' to '.join(_change_text(metric, end) for end in interval)})" if interval else ""
+    unit = " points" if metric == "success_rate" else ""
+    return Gate(
+        passed=passed,
+        reason=(
+            f"The {METRICS[metric].title.lower()} went from {score_text(metric, baseline, tasks)} to "
+            f"{score_text(metric, trained, tasks)}, by {_change_text(metric, trained - baseline)}{unit}{sureness}. "
+            f"Of {tasks:,} held-out tasks it {counts}: {'better' if passed else 'not shown to be better'} at the "
+            f"{100 * level:.2g}% level ({test}, {p_value_text(p_value)})."
+        ),
+        metric=metric,
+        baseline=baseline,
+        trained=trained,
+        effect=trained - baseline,
+        effect_low=interval[0] if interval else None,
+        effect_high=interval[1] if interval else None,
+        tasks=tasks,
+        p_value=p_value,
+        level=level,
+        overridden=False,
+    )
+
+
+def _change_text(metric: Metric, change: float) -> str:
+    if metric == "success_rate":
+        return f"{100 * change:+.1f}"
+    return ("+" if change >= 0 else "") + score_text(metric, change)
+
+
+def _sign_test(won: int, lost: int) -> float:
+    from scipy.stats import binomtest  # it is large, and most processes never judge a run
+
+    return float(binomtest(won, won + lost, alternative="greater").pvalue) if won else 1.0
+
+
+def _permutation_test(gains: Sequence[float]) -> float:
+    """The chance of so large a sum if each gain had a random sign."""
+    from scipy.stats import permutation_test
+
+    total = fsum(gains)
+    if total <= 0:
+        return 1.0
+    if len(gains) == 1:
+        return 0.5
+    # Resampling can't show a chance below 1 in `_RESAMPLES`. Hoeffding's upper bound can.
+    bound = exp(-(total**2) / (2 * fsum(gain**2 for gain in gains)))
+    if bound < 1 / _RESAMPLES:
+        return bound
+    result = permutation_test(
+        (gains,),
+        lambda sample, axis: sample.sum(axis),
+        permutation_type="samples",
+        alternative="greater",
+        n_resamples=_RESAMPLES,
+        batch=max(1, _NUMBERS_AT_A_TIME // len(gains)),
+        rng=0,
+    )
+    return float(result.pvalue)
