@@ -1,6 +1,7 @@
 """Small real runs, while a seeded schedule kills and freezes every process and takes away what they depend on.
 
-Exits with 1 if anything was lost or done twice.
+Beside plain runs there are an outside agent's, and the controller retrains, evolves and rolls back.
+Exits with 1 if anything was lost or done twice, or a damaged model was published.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import shutil
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -21,29 +22,40 @@ import nats
 import torch
 
 from benchmarks._local import own_home, running
+from benchmarks.parts import backends, champions
 from benchmarks.parts.audit import Witness, audit, weights_of
-from benchmarks.parts.faults import Faults
+from benchmarks.parts.damage import Damage
+from benchmarks.parts.faults import LEASE_SECONDS, Faults, Surroundings
+from evomesh.local.children import Child
 from evomesh.local.mesh import LocalMesh
 from evomesh.protocol.runs import FINAL_STATES
+from evomesh.storage.artifacts import Artifacts
 from tests.support import models
 from tests.support.broker import envelope
-from tests.support.hub import TOKEN, Hub, serving
+from tests.support.hub import TOKEN, serving
+from tests.support.runners import FETCHER
 
 REQUESTED = "agentgym.train.requested.v1"
 SMALL = {"environment": "fetch", "base_model": "tiny", "steps": 5, "learning_rate": 2e-3, "eval_tasks": 8}
+OF_AGENT = {"environment": "fetcher", "steps": 2, "batch_size": 1, "eval_tasks": 4}
+AGENT_EVERY = 4
 AHEAD = 3  # runs that wait, so that requests arrive among the faults too
 
 
 class Trial:
-    def __init__(self, mesh: LocalMesh, home: Path, hub: Hub, seed: int) -> None:
+    def __init__(self, mesh: LocalMesh, around: Surroundings, seed: int) -> None:
         self.mesh, self.rng, self.witness = mesh, Random(seed), Witness(mesh.nats_url)
         self.http = httpx2.AsyncClient(base_url=mesh.urls["coordinator"], trust_env=False, timeout=3)
-        self.faults = Faults(mesh, home, hub, self.witness, Random(f"faults/{seed}"))
+        self.artifacts = Artifacts.of(mesh.settings)
+        self.damage = Damage(self.http, self.artifacts)
+        self.faults = Faults(mesh, around, self.witness, self.damage, Random(f"faults/{seed}"))
         self.accepted: dict[str, int] = {}  # each run's seed
 
     async def request(self, run_id: str, seed: int) -> None:
         """By HTTP or by NATS, until the run is known: only then is it accepted."""
         payload = SMALL | {"training_run_id": run_id, "seed": seed}
+        if run_id.startswith("agent"):
+            payload |= OF_AGENT
         routes = {"/events/publish": (event := envelope(REQUESTED, payload)), "/agentgym/train/start": payload}
         way = self.rng.choice([*routes, "nats"])
         while not await self.status(run_id):
@@ -65,7 +77,7 @@ class Trial:
             await asyncio.sleep(0.3)
 
     async def reports_stored(self, expected: int) -> list[float]:
-        found, query = [], {"limit": 500}
+        found, query = [], {"limit": 500, "environment": "watched"}
         for _ in range(100):
             with suppress(httpx2.HTTPError):
                 found = (await self.http.get("/agentgym/fitness", params=query)).raise_for_status().json()["fitness"]
@@ -90,7 +102,7 @@ class Trial:
 
     async def train(self, prefix: str, count: int, seeds: int, faults: int = 0) -> list[str]:
         """A run is held back until the faults have kept pace."""
-        names = [f"{prefix}-{number}" for number in range(count)]
+        names = [f"{'agent' if faults and number % AGENT_EVERY == 1 else prefix}-{number}" for number in range(count)]
         for number, name in enumerate(names):
             while self.faults.made.total() < faults * number / count:
                 await asyncio.sleep(0.1)
@@ -102,76 +114,118 @@ class Trial:
         return names
 
 
-async def trial(mesh: LocalMesh, home: Path, hub: Hub, arguments: argparse.Namespace) -> dict[str, Any]:
+async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Namespace) -> dict[str, Any]:
     async def revive() -> None:
         while True:
             mesh.revive(lambda _: None)
             await asyncio.sleep(0.1)
 
-    one, seeds = Trial(mesh, home, hub, arguments.seed), min(arguments.runs, arguments.seeds)
+    one = Trial(mesh, around, arguments.seed)
+    seeds = min(arguments.runs, arguments.seeds)
     await one.witness.connect()
     reviving = asyncio.create_task(revive())
     calm = [await one.wait(name, published=True) for name in await one.train("calm", seeds, seeds)]
-    right = [weights_of(home, status) for status in calm]
+    right = [weights_of(one.artifacts, status) for status in calm]
     assert len(set(right)) == seeds, "Each seed must give weights of its own."
 
-    storm, started = asyncio.create_task(one.faults.rage(stop := asyncio.Event())), time.monotonic()
+    started = time.monotonic()
+    stop = asyncio.Event()
+    storm = asyncio.create_task(one.faults.rage(stop))
+    storm.add_done_callback(lambda task: task.result())
+    controlled = champions.Champions(one.http)
+    controlling = asyncio.create_task(controlled.work(stop))
     names = await one.train("shaken", arguments.runs, seeds, arguments.faults)
-    await one.wait(names[-1], published=False)
     while one.faults.made.total() < arguments.faults and not storm.done():
         await asyncio.sleep(0.1)
     stop.set()
-    await storm
+    await asyncio.gather(storm, controlling)
     statuses = {name: await one.wait(name, published=True, patience=120) for name in names}
     await one.witness.catch_up()
+
+    expected = {name: right[one.accepted[name]] for name in names if name.startswith("shaken")}
+    found = audit(one.artifacts, around.hub, one.witness, statuses, expected, one.damage.with_damaged_weights)
     listed = (await one.http.get("/agentgym/train/jobs", params={"limit": 1000}, timeout=60)).json()["jobs"]
-    lost, duplicated = audit(home, hub, one.witness, statuses, {name: right[one.accepted[name]] for name in names})
-    duplicated += [f"{run['run_id']} was never asked for" for run in listed if run["run_id"] not in one.accepted]
+    controlled.audit(found, one.artifacts, around.hub, one.witness, listed)
+    for run in listed:
+        if run["run_id"] not in one.accepted and run["base_model"] not in champions.MODELS:
+            found.duplicated.append(f"{run['run_id']} was never asked for")
     stored = Counter(await one.reports_stored(len(one.accepted)))
-    lost += [f"report {number} is missing" for number in range(1, len(one.accepted) + 1)[-400:] if not stored[number]]
-    duplicated += [f"report {number} is stored {count} times" for number, count in stored.items() if count > 1]
+    for number in range(1, len(one.accepted) + 1)[-400:]:
+        found.count("the controller", f"reports of {number}", stored[number], 1)
     reviving.cancel()
     await one.witness.client.close()
-    for problem in (*lost, *duplicated):
+    for problem in (*found.lost, *found.duplicated, *found.damaged):
         print(problem, file=sys.stderr)
-    attempts = Counter(status["attempt"] > 1 for status in statuses.values() if status)
     return {
-        "runs": len(names),
+        "runs": len(listed) - seeds,
         "faults": one.faults.made.total(),
-        "lost": len(lost),
-        "duplicated": len(duplicated),
-        "runs_resumed": attempts[True],
+        "lost": len(found.lost),
+        "duplicated": len(found.duplicated),
+        "damaged_models_published": len(found.damaged),
+        "damaged_models_withheld": found.withheld,
+        "runs_resumed": sum(run["attempt"] > 1 for run in listed),
+        "runs_from_an_earlier_checkpoint": sum("went on from step" in str(run["warnings"]) for run in listed),
+        "agent_runs": len(names) - len(expected),
+        "retrainings": len(controlled.retrained),
+        "populations": len(controlled.evolved),
+        "rollbacks": len(controlled.promoted),
         "faults_by_kind": dict(sorted(one.faults.made.items())),
         "seconds": round(time.monotonic() - started),
         "seed": arguments.seed,
     }
 
 
+def start_runner(mesh: LocalMesh, home: Path) -> None:
+    """A rollout gets many attempts, since the coordinator is away so often."""
+    (home / "fetcher.py").write_text("import evomesh" + FETCHER.replace("(tasks=tasks,", "(tasks=tasks, attempts=20,"))
+    settings = {"NATS_URL": mesh.nats_url, "EVOMESH_URL": mesh.urls["coordinator"]}
+    command = [sys.executable, "-m", "evomesh", "runner", "fetcher.py"]
+    log = mesh.logs / "runner.log"
+    mesh.children["runner"] = Child("runner", command, settings, log)
+    while "fetcher" not in httpx2.get(f"{mesh.urls['coordinator']}/agentgym/environments", trust_env=False).text:
+        time.sleep(0.5)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--faults", type=int, help="at least so many; default: twice the runs")
+    parser.add_argument("--runs", type=int, default=60, help="apart from the controller's")
+    parser.add_argument("--faults", type=int, default=500, help="at least so many")
     parser.add_argument("--seeds", type=int, default=10, help="different runs, each first made undisturbed")
     parser.add_argument("--seed", type=int, default=0, help="of the schedule")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--cluster", action="store_true", help="on PostgreSQL, S3 and three brokers; no full disk")
+    about = "a full disk needs Linux's user namespaces, and clock jumps need libfaketime"
+    parser.add_argument("--without", nargs="+", choices=["disk", "clock"], default=[], help=about)
     parser.add_argument("--logs", type=lambda given: Path(given).absolute(), help="a folder to copy the logs to")
     parser.add_argument("--port-offset", type=int, default=700)
     arguments = parser.parse_args()
-    arguments.faults = arguments.faults or 2 * arguments.runs
-    settings = {"EVOMESH_PUBLISH_TO": "hub", "HF_ORG": "acme", "HF_TOKEN": TOKEN, "EVOMESH_LEASE_SECONDS": "3"}
-    with own_home(**settings, AGENTGYM_ENABLE="false", OMP_NUM_THREADS="1") as home, serving(home / "hub") as hub:
+    has_small_disk = not (arguments.cluster or "disk" in arguments.without)
+    if has_small_disk:
+        backends.enter_mount_namespace()
+    settings = {"EVOMESH_PUBLISH_TO": "hub", "HF_ORG": "acme", "HF_TOKEN": TOKEN, "OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        home = stack.enter_context(own_home(**settings, **champions.SETTINGS, EVOMESH_LEASE_SECONDS=str(LEASE_SECONDS)))
+        if has_small_disk:
+            stack.enter_context(backends.small_disk(home))
+        if arguments.logs:
+            stack.callback(shutil.copytree, home / "logs", arguments.logs, dirs_exist_ok=True)
         torch.set_num_threads(1)  # more gain nothing at this size, and spin on a busy machine
         models.novice(home / "tiny")
-        os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps({"tiny": str(home / "tiny")})
+        os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps(dict.fromkeys(("tiny", *champions.MODELS), str(home / "tiny")))
         Faults.prepare(home)
-        try:
-            with running(arguments.port_offset, arguments.workers) as mesh:
-                figures = asyncio.run(trial(mesh, home, hub, arguments))
-        finally:
-            if arguments.logs:
-                shutil.copytree(home / "logs", arguments.logs, dirs_exist_ok=True)
+        around = Surroundings(
+            home=home,
+            hub=stack.enter_context(serving(home / "hub")),
+            has_small_disk=has_small_disk,
+            cluster=stack.enter_context(backends.cluster(home)) if arguments.cluster else None,
+            clock_offset=None if "clock" in arguments.without else stack.enter_context(backends.movable_clock()),
+        )
+        mesh = stack.enter_context(running(arguments.port_offset, arguments.workers))
+        mesh.children |= around.cluster.brokers if around.cluster else {}
+        start_runner(mesh, home)
+        figures = asyncio.run(trial(mesh, around, arguments))
     print(json.dumps(figures))
-    sys.exit(bool(figures["lost"] or figures["duplicated"]))
+    sys.exit(bool(figures["lost"] or figures["duplicated"] or figures["damaged_models_published"]))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import nats
@@ -13,10 +13,10 @@ from nats.aio.msg import Msg
 
 from evomesh.messaging.streams import OUR_STREAM
 from evomesh.storage.artifacts import Artifacts
+from rl_coordinator.protocol import attempt_folder
 from tests.support.hub import Hub
 
 WEIGHTS = "adapter_model.safetensors"
-NEVER = ("train.failed", "train.cancelled", "publish.failed")
 
 
 class Witness:
@@ -29,11 +29,17 @@ class Witness:
         async def ignore(_: Exception) -> None:
             pass
 
-        self.client = await nats.connect(self._url, reconnect_time_wait=0.1, max_reconnect_attempts=-1, error_cb=ignore)
+        self.client = await nats.connect(
+            self._url.split(","), reconnect_time_wait=0.1, max_reconnect_attempts=-1, error_cb=ignore
+        )
         await self.client.subscribe("agentgym.>", cb=self._hear)
 
     async def _hear(self, message: Msg) -> None:
         self.heard.setdefault(json.loads(message.data)["id"], (message.subject, message.data))
+
+    def payloads(self, name: str) -> list[Any]:
+        subject = f"agentgym.{name}.v1"
+        return [json.loads(body)["payload"] for heard_on, body in self.heard.values() if heard_on == subject]
 
     async def catch_up(self) -> None:
         """Read the stream as a consumer would that was away, until it falls quiet."""
@@ -47,48 +53,70 @@ class Witness:
                 await self._hear(await stream.next_msg(timeout=3))
 
 
-def weights_of(home: Path, status: Any) -> str:
-    return hashlib.sha256(Artifacts(home).read(f"{status['result']['model_key']}/{WEIGHTS}")).hexdigest()
+@dataclass
+class Findings:
+    lost: list[str] = field(default_factory=list)
+    duplicated: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)  # published with other weights than the right ones
+    withheld: int = 0  # runs whose damaged weights the publisher refused
+
+    def count(self, owner: str, what: str, count: int, wanted: int) -> None:
+        if count != wanted:
+            (self.lost if count < wanted else self.duplicated).append(f"{owner} has {count} {what}, and not {wanted}")
+
+
+def weights_of(artifacts: Artifacts, status: Any) -> str:
+    key = f"{attempt_folder(status['id'], status['attempt'])}/model/{WEIGHTS}"
+    return hashlib.sha256(artifacts.read(key)).hexdigest()
 
 
 def audit(
-    home: Path, hub: Hub, witness: Witness, statuses: dict[str, Any], right: dict[str, str]
-) -> tuple[list[str], list[str]]:
-    """What was lost, and what was done twice. Weights that differ from an undisturbed run's count as lost."""
+    artifacts: Artifacts, hub: Hub, witness: Witness, statuses: dict[str, Any], right: dict[str, str], harmed: set[str]
+) -> Findings:
+    """`right` has the weights of undisturbed runs, where there are such. The `harmed` had their weights damaged."""
     events = defaultdict[tuple[str, str], int](int)
     for subject, body in witness.heard.values():
-        payload, name = json.loads(body)["payload"], subject.removeprefix("agentgym.").removesuffix(".v1")
+        payload = json.loads(body)["payload"]
+        name = subject.removeprefix("agentgym.").removesuffix(".v1")
         events[payload.get("training_run_id"), f"{name} {payload.get('step', '')}".strip()] += 1
-    lost, doubled = (
-        [f"{count} events were rejected" for (_, name), count in events.items() if name == "event.rejected"],
-        [],
-    )
+    found = Findings(lost=[f"an event was rejected: {one['reason']}" for one in witness.payloads("event.rejected")])
     for run, status in statuses.items():
-        if not status or status["status"] != "completed" or status["publication"]["status"] != "published":
-            why = status and (status["error_message"] or status["phase"], status["publication"])
-            lost.append(f"{run} is not completed and published: {why}")
+        publication = (status or {}).get("publication") or {}
+        is_withheld = run in harmed and publication.get("status") == "failed" and "checksum" in publication["reason"]
+        if not status or status["status"] != "completed" or not (is_withheld or publication["status"] == "published"):
+            why = status and (status["error_message"] or status["phase"], publication)
+            found.lost.append(f"{run} is not completed and published: {why}")
             continue
+        found.withheld += is_withheld
         steps = (f"train.progress {step}" for step in range(1, status["total_epochs"] + 1))
-        counts = {
-            name: (events[run, name], 1) for name in ("train.started", *steps, "train.completed", "model.published")
-        }
-        counts |= {name: (events[run, name], 0) for name in NEVER}
-        event, found = status["publication"]["event"], {weights_of(home, status)}
-        for kind, wanted in (("dataset", 1), ("model", int(event["gate"]["passed"]))):
-            own = [
-                one
-                for (of, name), one in hub.repositories.items()
-                if (of, name.partition(".")[0]) == (kind, f"acme/agentgym-{run}")
-            ]
-            counts[f"commits of its {kind}"] = sum(len(one.commits) - 1 for one in own), wanted
-            found |= {hashlib.sha256(one.files[WEIGHTS]).hexdigest() for one in own if WEIGHTS in one.files}
-        counts["episodes in its dataset"] = (
-            event["trajectory_count"],
-            2 * status["config"]["eval_tasks"] + 32 * status["total_epochs"],
-        )
-        for what, (count, wanted) in counts.items():
-            if count != wanted:
-                (lost if count < wanted else doubled).append(f"{run} has {count} {what}, and not {wanted}")
-        if found != {right[run]}:
-            lost.append(f"{run} has other weights than an undisturbed run")
-    return lost, doubled
+        wanted = dict.fromkeys(("train.started", *steps, "train.completed"), 1)
+        wanted |= {"train.failed": 0, "train.cancelled": 0}
+        wanted |= {"model.published": int(not is_withheld), "publish.failed": int(is_withheld)}
+        for name, count in wanted.items():
+            found.count(run, name, events[run, name], count)
+
+        stored = weights_of(artifacts, status)
+        expected = right.get(run, stored)
+        if stored != expected and run not in harmed:
+            found.lost.append(f"{run} has other weights than an undisturbed run")
+        commits = {kind: _commits(hub, kind, run) for kind in ("dataset", "model")}
+        if any(hashlib.sha256(files[WEIGHTS]).hexdigest() != expected for files in commits["model"]):
+            found.damaged.append(f"{run} was published with wrong weights")
+        if not is_withheld:
+            event = publication["event"]
+            config = status["config"]
+            found.count(run, "commits of its dataset", len(commits["dataset"]), 1)
+            found.count(run, "commits of its model", len(commits["model"]), int(event["gate"]["passed"]))
+            episodes = 2 * config["eval_tasks"] + config["batch_size"] * config["group_size"] * status["total_epochs"]
+            found.count(run, "episodes in its dataset", event["trajectory_count"], episodes)
+    return found
+
+
+def _commits(hub: Hub, kind: str, run: str) -> list[dict[str, bytes]]:
+    """Without the one that a new repository has."""
+    return [
+        files
+        for (of, name), repository in hub.repositories.items()
+        if (of, name.partition(".")[0]) == (kind, f"acme/agentgym-{run}")
+        for files in repository.commits[1:]
+    ]
