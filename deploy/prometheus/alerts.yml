@@ -71,7 +71,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "Over a quarter of the episodes meet a fault. Look at the environment, or the agent."
+          summary: "Over a quarter of the episodes end in an error. Look at the environment, or the agent."
 
       - alert: EvomeshPublicationStuck
         expr: evomesh_pending_publication_age_seconds > 3600
