@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoTokenizer
 
 from evomesh.errors import EvomeshError, NotFound, Unavailable
 from evomesh.recipe import Recipe
+from evomesh.storage.artifacts import Artifacts
 from evomesh.training.base_models import SMALL_MODEL, default_model, obtain
 from evomesh.training.policy import Policy
 from tests.support.hub import refusal
+from tests.support.models import CHATML, load_policy, random_model, word_tokenizer
 
 HUGE = {"model_type": "llama", "hidden_size": 65536, "num_hidden_layers": 200, "num_attention_heads": 64}
 
@@ -98,3 +101,14 @@ def test_a_token_that_may_not_read_gated_models_is_told_so(hub):
     with pytest.raises(EvomeshError, match="permission to read public gated repositories") as raised:
         get("org/tiny")
     assert not isinstance(raised.value, Unavailable)
+
+
+def test_a_model_with_several_templates_is_stored_with_them(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = {"default": CHATML, "tool_use": CHATML}
+    random_model(tmp_path / "model", tokenizer=tokenizer)
+    store = Artifacts(tmp_path)
+    with store.writing("exported") as folder:
+        load_policy(tmp_path / "model").export(folder)
+    with store.reading("exported") as folder:
+        assert AutoTokenizer.from_pretrained(folder).get_chat_template() == CHATML

@@ -6,6 +6,7 @@ from playwright.async_api import expect
 
 from tests.support.agents import order, report
 from tests.support.browser import chromium, region, shows
+from tests.support.runners import model_server, whole_run
 
 ROLES = "coordinator", "controller", "publisher"
 
@@ -121,3 +122,21 @@ async def test_signing_out_ends_every_tab_and_an_outage_is_not_shown_as_all_well
         await expect(page.get_by_role("alert").first).to_contain_text("The coordinator does not answer")
         await page.get_by_role("button", name="Sign out").click()
         await shows(other.locator("main"), "This mesh needs its token")
+
+
+async def test_training_further_on_a_prompt_search_starts_from_the_best_prompt(mesh):
+    def script(body):
+        text = str(body["messages"])
+        return "<prompt>Be SURE.</prompt>" if body["model"] == "critic" else "yes" if "SURE" in text else "no"
+
+    with model_server(script) as server:
+        servers = {name: {"url": server.url} for name in ("player", "critic")}
+        await mesh.start(*ROLES, "worker", EVOMESH_MODEL_SERVERS=servers)
+        file = "prompt,answer\n" + "".join(f"Is {number} a number?,yes\n" for number in range(100))
+        await mesh.coordinator.http.put("/agentgym/tasks/mine", content=file)
+        search = {"base_model": "player", "critic_model": "critic", "system_prompt": "Be brief.", "branches": 1}
+        await whole_run(mesh, "run", algorithm="apo", steps=1, **search)
+    async with chromium(mesh.coordinator.url) as page:
+        await page.goto("/#/runs/run")
+        await page.get_by_role("link", name="Train further").click()
+        await expect(page.get_by_label("system prompt", exact=True)).to_have_value("Be SURE.")

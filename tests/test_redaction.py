@@ -54,6 +54,9 @@ NAMED = [
         *((form.format("Zq8(vT2x"), "Zq8(vT2x") for form in NAMED),
         ("Cookie: sid=8f3ab1; theme=dark\nHost: shop", "sid=8f3ab1; theme=dark"),
         ("PGPASSWORD=swordfish psql", "swordfish"),
+        ("token: hvs.CAESIJ9xQ2vT", "hvs.CAESIJ9xQ2vT"),
+        ("password: john.doe1984", "john.doe1984"),
+        ("Password: Summer(2024)", "Summer(2024)"),
     ],
 )
 def test_a_secret_goes_and_the_text_around_it_stays(text, secret):
@@ -71,7 +74,12 @@ def test_a_secret_goes_and_the_text_around_it_stays(text, secret):
         ['input("Password: ") if asked else read("file")', {"token": "Ethereum", "password": "string"}],
         {"eos_token": "<|im_end|>", "max_new_tokens": 32, "tools": [tool("login", password="string")]},
         "token" * 50_000 + "eyJ" * 50_000 + "sk-" * 50_000 + "://" * 50_000,
-        ["token = base64.b64encode(x)", {"authorization": "pending"}, '{"authorization": "pending"}'],
+        [
+            "token = base64.b64encode(x)",
+            "token = self.oauth2_token",
+            {"authorization": "pending"},
+            '{"authorization": "pending"}',
+        ],
         ["service key: 2014-01-20", {"answer": "2014-01-20"}, "Connect to postgres.", "API_KEY=${API_KEY}"],
     ],
     ids=range(9),
@@ -136,6 +144,9 @@ async def test_every_way_out_is_redacted_and_an_export_can_be_raw(mesh, outsider
         answer = (await mesh.coordinator.http.get(f"/agentgym/{path}")).text
         assert (BODY in answer, MARK in answer) == (False, True), path
     assert KEYS[0] in (await mesh.command("export", "--raw")).stdout
+    await mesh.train("prompted", system_prompt=f"Use {KEYS[0]}.")
+    for shown in (await mesh.status("prompted"), *await mesh.jobs()):
+        assert shown["config"]["system_prompt"] == f"Use {MARK}."
 
     await outsider.send("publish.requested", {"training_run_id": "run"})
     published = await outsider.wait("model.published")

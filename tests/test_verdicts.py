@@ -7,15 +7,19 @@ import textwrap
 from datetime import timedelta
 from pathlib import Path
 from random import Random
+from urllib.error import HTTPError
 
 import pytest
 from huggingface_hub import ModelCard
 from openai import OpenAI
 
+from evomesh.environments.causes import cause_of
 from evomesh.environments.task_files.ancestors import without_trained
 from evomesh.environments.task_files.layout import Options
 from evomesh.environments.task_files.reading import read_tasks
 from evomesh.errors import Invalid, Unavailable
+from evomesh.training.failures import give_lowest_reward
+from evomesh.training.rollout import Rollout
 from tests.support.agents import decided, listed, order, report
 from tests.support.broker import until
 from tests.support.episodes import folder
@@ -24,6 +28,9 @@ from tests.support.toys import Scripted, Watched, piece_model
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box".split()  # noqa: SIM905
 PAIRS = [(one, other) for one in THINGS for other in THINGS]
+FREE_TEXT = "prompt,answer\n" + "".join(
+    f"Bring the {a} {b},go cave take the {b} go hut take the {a}\n" for a, b in PAIRS
+)
 IMITATION = {"base_model": "tiny", "algorithm": "sft", "steps": 30, "batch_size": 8, "learning_rate": 0.01}
 ROOMS = """
 from pathlib import Path
@@ -121,6 +128,64 @@ def test_an_outage_in_a_test_is_retried_and_then_fails_the_whole_test(toy):
         tested(*[ConnectionError()] * 3)
 
 
+def test_an_error_of_an_unknown_kind_that_passes_lowers_no_score(toy):
+    scripts = [[1]] * 3 + [[raising(RuntimeError("The judge is down."))]] * 3
+    assert [rollout.reward for rollout in Watched(toy, Scripted(*scripts), eval_tasks=4).context.evaluate()] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (KeyError("jump"), "reply"),
+        (type("NetworkXException", (Exception,), {})(), "reply"),
+        (type("ConnectFourError", (Exception,), {})(), "reply"),
+        (type("APIConnectionError", (Exception,), {})(), "unclear"),
+        (TimeoutError(), "unclear"),
+        (HTTPError("", 500, "", {}, None), "unclear"),
+        (HTTPError("", 503, "", {}, None), "outage"),
+        (ConnectionResetError(), "outage"),
+    ],
+)
+def test_the_cause_of_an_error(error, cause):
+    assert cause_of(error) == cause
+
+
+def test_no_answer_is_no_better_than_a_wrong_one_where_that_costs():
+    wrong, cut_off, stalled = (Rollout("any", None, turn_rewards=[reward], sample=0, seed="") for reward in (-1, 0, 0))
+    cut_off.ending = "unfinished"
+    stalled.metadata["failed_at_limit"] = True
+    give_lowest_reward([wrong, cut_off, stalled], lowest=-1)
+    assert [rollout.reward for rollout in (wrong, cut_off, stalled)] == [-1] * 3
+
+
+async def test_a_run_keeps_the_mean_reward_when_its_first_success_comes_late(mesh, outsider):
+    step = "return Feedback(reward=9, success=True) if has_learnt else Feedback(reward=3, done=True)"
+    gate = (await taught(mesh, outsider, step))[1]["gate"]
+    assert (gate["metric"], gate["baseline"], gate["trained"], gate["passed"]) == ("mean_reward", 3, 9, True)
+
+
+async def test_graded_rewards_with_a_champion_a_target_and_an_export(mesh, outsider):
+    await mesh.start("controller")
+    await report(outsider, [3] * 5, environment="other")
+    assert "has no target" in (await decided(mesh, "fitness_plateau"))["explanation"]
+    await report(outsider, [0], environment="rooms", base_model="tiny")
+    await taught(mesh, outsider, "return Feedback(reward=9 if has_learnt else 2 * (self.task % 2), done=True)")
+    assert (await outsider.wait("champion.changed"))["gate"]["metric"] == "mean_reward"
+    assert len(await exported(mesh, "run", form="sft", split="test")) == 32 + 64
+    own_reward = {"reward_weights": {"task_success": -1}, "steps": 1}
+    await whole_run(mesh, "rival", environment="rooms", **IMITATION | own_reward)
+    assert "weighs the rewards otherwise" in (await decided(mesh, "not_judged", "rival"))["explanation"]
+
+
+async def test_a_watched_file_of_free_text_is_retrained_by_imitation(mesh, outsider):
+    await mesh.start("coordinator", "worker", "publisher", "controller", AGENTGYM_PLATEAU_WINDOW=2)
+    await upload(mesh, FREE_TEXT)
+    await order(mesh, "agents/watch", environment="mine", base_model="tiny", every=0.1)
+    changed = await outsider.wait("champion.changed")
+    config = (await mesh.status(changed["training_run_id"]))["config"]
+    assert (changed["gate"]["metric"], config["algorithm"]) == ("loss", "sft")
+
+
 @pytest.mark.parametrize(("low", "high", "has_success_rate"), [(0.3, 0.9, True), (3, 9, False)])
 async def test_graded_rewards_are_judged_by_their_mean(mesh, outsider, low, high, has_success_rate):
     status, published = await taught(
@@ -139,8 +204,7 @@ async def test_graded_rewards_are_judged_by_their_mean(mesh, outsider, low, high
 
 async def test_free_text_is_judged_by_its_held_out_loss(mesh, outsider):
     await mesh.start("coordinator", "worker", "publisher")
-    rows = (f"Bring the {one} {other},go cave take the {other} go hut take the {one}" for one, other in PAIRS)
-    await upload(mesh, "\n".join(["prompt,answer", *rows]))
+    await upload(mesh, FREE_TEXT)
     status = await whole_run(mesh, "run", environment="mine", base_model="tiny", learning_rate=0.01)
     published = await outsider.wait("model.published")
     gate = published["gate"]

@@ -19,6 +19,8 @@ from evomesh.messaging.mailbox import Transaction
 from evomesh.protocol.runs import Match, RunRecord
 from evomesh.recipe import PROMPTING, Recipe
 
+_OF_THE_REWARD = "reward_weights", "geometry_config"
+
 
 def level_of(try_number: int) -> float:
     """These add up to LEVEL, which so bounds the chance that any of a champion's equal challengers wins."""
@@ -65,6 +67,10 @@ def arrange(tx: Transaction, number: int) -> Match | None:
     metric: Metric = (None if retrained else usual["metric"]) or recipe["metric"] or "success_rate"
     if metric != recipe["metric"] and "loss" in (metric, recipe["metric"]):
         annul(tx, number, f"Its metric is {recipe['metric']}, and the agent's is {metric}.")
+        return None
+    has_own_reward = any((recipe.get(name) or None) != (usual.get(name) or None) for name in _OF_THE_REWARD)
+    if metric == "mean_reward" and champion and not retrained and has_own_reward:
+        annul(tx, number, "The agent is judged by its mean reward, and this run weighs the rewards otherwise.")
         return None
     match = partial(
         Match,

@@ -150,6 +150,8 @@ def _breed(tx: Transaction, population: Record, agent: Record) -> None:
         return
     if metric_of(population) == "mean_reward" and any(name.startswith(WEIGHT) for name in config["genes"]):
         raise Invalid("reward weights can't evolve while the mean reward is the fitness. Set training.metric")
+    if metric_of(population) == "loss" and not config["training"].get("warm_start"):
+        raise Invalid("members train with RL, and free text has no reward. Upload the tasks with a scorer")
     population, scored = _with_best(tx.sql, population), [one.fitness for one in members if one.fitness is not None]
     event = EvolutionGeneration(
         population_id=population.population_id,

@@ -24,7 +24,8 @@ def after(champion: Mapping[str, Any] | None, training: Mapping[str, Any]) -> di
     if champion is None:
         return dict(training)
     kept = {name: value for name, value in training.items() if name not in _SETTLED_BY_A_CHAMPION}
-    return kept | {"tune": champion["tune"]}
+    metric = {"metric": "loss"} if champion.get("metric") == "loss" else {}
+    return metric | kept | {"tune": champion["tune"]}
 
 
 def retraining(trigger: str, training: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def retraining(trigger: str, training: Mapping[str, Any], settings: Settings) ->
         recipe["algorithm"] = "grpo"
     if trigger == "new_constellation":
         recipe["steps"] = 15
+    if training.get("metric") == "loss":  # free text has no reward that RL could learn from
+        return {"algorithm": "sft"} | dict(training)
     recipe |= training
     stages = recipe.get("horizon_schedule") or settings.horizon_schedule
     recipe["horizon"] = longest = recipe.get("horizon") or stages[-1][1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from statistics import fmean
 from typing import Any, Literal
 
@@ -86,7 +87,8 @@ def _trigger(now: Situation, settings: Settings) -> tuple[str, str]:
     mean = fmean(now.fitness[-window:]) if now.fitness else 0
     flat = is_plateau(now.fitness, window)
     if flat and mean < now.target and settings.trigger_on_plateau:
-        return "fitness_plateau", f"Fitness is flat at {mean:.3g}, under the target of {now.target:g}."
+        target = "and has no target" if now.target == inf else f"under the target of {now.target:g}"
+        return "fitness_plateau", f"Fitness is flat at {mean:.3g}, {target}."
     if now.new_constellations and settings.trigger_on_constellation:
         return "new_constellation", f"Constellations are new: {', '.join(now.new_constellations[:3])}."
     if flat and mean >= now.target:

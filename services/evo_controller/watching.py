@@ -1,5 +1,6 @@
 """Keeping each agent's fitness, and retraining it when a trigger says so."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -126,6 +127,8 @@ class Watcher:
         if not (run and run.result):  # which is no fitness of 0
             words = f"The champion could not be tested. {launch.error or 'It was cancelled.'}"
             return ledger.note(tx.sql, agent, Decision("wait", "check_failed", words, {}), launch.run_id)
+        if run.metric == "loss":  # its retraining must know that
+            agent = ledger.change(tx.sql, agents, agent.number, training=agent.training | {"metric": "loss"})
         # As of its launch: the champion may have changed since.
         self.record(tx.sql, agent, fitness_of(run.metric, run.result["fitness_metrics"]), "check", launch.sent_at)
         return self.consider(tx, agent, Origin(launch.correlation_id))
@@ -163,11 +166,14 @@ class Watcher:
         # By the broker's time, not ours: after a crash, reports can be delivered out of order.
         newest = select(fitness.c.fitness).filter_by(agent=agent.number).where(fitness.c.fitness.is_not(None))
         newest = newest.where(fitness.c.reported_at > agent.judged_from) if agent.judged_from else newest
-        values = sql.scalars(newest.order_by(*_NEWEST_FIRST).limit(2 * self._settings.plateau_window))
+        values = sql.scalars(newest.order_by(*_NEWEST_FIRST).limit(2 * self._settings.plateau_window)).all()
+        usual_target = self._settings.target_fitness
+        if usual_target <= 1 < max(values, default=0):  # it is meant for a share
+            usual_target = math.inf
         today = select(func.count()).where(launches.c.agent == agent.number, launches.c.kind == "retrain")
         return Situation(
             fitness=list(values)[::-1],
-            target=self._settings.target_fitness if agent.target is None else agent.target,
+            target=usual_target if agent.target is None else agent.target,
             new_constellations=list(
                 sql.scalars(
                     select(constellations.c.id).filter_by(agent=agent.number, run_id=None).order_by("id").limit(1000)

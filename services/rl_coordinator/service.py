@@ -160,7 +160,7 @@ class Coordinator(Service):
             publication = {"status": "unknown", "reason": f"The {PUBLISHER} does not answer.", "event": None}
             with suppress(Unavailable):
                 publication = await call(self.bus, PUBLISHER, "publication", ref, timeout=2)
-        return views.row(run) | {
+        return views.redacted(views.row(run), self.redactor) | {
             "plan": run.plan,
             "result": run.result,
             "breakdown": self.redactor.clean(run.breakdown),
@@ -171,7 +171,9 @@ class Coordinator(Service):
         newest = select(table).order_by(table.c.number.desc()).limit(query.limit)
         wanted = newest.where(table.c.status == query.status) if query.status else newest
         wanted = wanted if query.before is None else wanted.where(table.c.number < query.before)
-        jobs = await self.database.run(lambda sql: [views.row(run) for run in sql.execute(wanted)])
+        jobs = await self.database.run(
+            lambda sql: [views.redacted(views.row(run), self.redactor) for run in sql.execute(wanted)]
+        )
         return {"jobs": jobs, "count": len(jobs)}
 
     async def cancel(self, ref: RunRef) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 from sqlalchemy import Connection
 
 from evomesh.protocol.runs import FINAL_STATES, RunRecord
+from evomesh.recipe import PROMPTING
+from evomesh.redaction import Redactor
 from rl_coordinator import scores
 from rl_coordinator.lineage import ancestors_of, prompting_of
 from rl_coordinator.runs import settled_recipe, shown_config, total_steps
@@ -60,6 +62,13 @@ def row(run: Run) -> dict[str, Any]:
         "updated_at": run.updated_at,
         "completed_at": run.completed_at,
     }
+
+
+def redacted(shown: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """A row whose prompts have no secrets."""
+    prompts = {name: shown["config"][name] for name in PROMPTING if shown["config"].get(name)}
+    prompts, best = redactor.clean([prompts, shown["best_prompt"]])
+    return shown | {"config": shown["config"] | prompts, "best_prompt": best}
 
 
 def _phase(run: Run) -> str | None:

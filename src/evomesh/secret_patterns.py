@@ -81,6 +81,7 @@ _COOKIES = re.compile(r"""[\w.-]{1,100}=[^\s"'\\][^\n"'\\]{0,8000}""")
 _REFERENCE = re.compile(r"\$\{?[A-Za-z_]+\}?$|\$\(|\{+\s?[\w.]+\s?\}+$|%\(?\w*\)?[s%]$|<.*>$|[*xX.•]+$|\[REDACTED")
 _CALL = re.compile(r"(?P<callee>[A-Za-z_][\w.]*)[(\[][^\n]*?[)\]]+(?![\w!@#$%^&*])")
 _ATTRIBUTE = re.compile(r"[a-z_]\w*(?:\.[A-Za-z_]\w*)+")
+_OBJECTS = ("self.", "this.", "os.", "process.", "config.", "cfg.", "settings.", "args.", "request.", "response.")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{8,}=*")
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:[T ][\d:.+Z-]+)?")
 _PLACEHOLDERS = {"string", "password", "required", "optional", "true", "false", "none", "null", "missing", "invalid"}
@@ -181,9 +182,10 @@ def _values_after(ending: re.Match[str], name: str, kind: Kind) -> list[Span]:
     # As in a .env file or a connection string. In code, `password=password` passes a variable on.
     is_setting = is_flag or (ending["sign"] == "=" and not ending["word"].islower())
     call = _CALL.match(text, start, start + 300)
-    if call and ("." in call["callee"] or (not is_setting and not re.search(r"\d", call["callee"]))):
+    is_word_and_year = kind == "password" and re.fullmatch(r"[A-Za-z]+\(\d{2,}\)", value)
+    if call and ("." in call["callee"] or not (is_setting or is_word_and_year or re.search(r"\d", call["callee"]))):
         return []
-    if not is_setting and _ATTRIBUTE.fullmatch(value):
+    if not is_setting and _ATTRIBUTE.fullmatch(value) and (value.startswith(_OBJECTS) or not looks_random(value)):
         return []
     # Otherwise it takes a digit or a sign to tell a secret from the next word of a sentence.
     if not (is_setting or scheme or (len(value) >= 6 and re.search(r"[\d!@#$%^&*+(]", value.rstrip("!*")))):

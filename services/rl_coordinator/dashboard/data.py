@@ -17,6 +17,7 @@ from evomesh.events.topics import COORDINATOR, PUBLISHER, SERVICES
 from evomesh.messaging.rpc import call
 from evomesh.protocol.publications import Page
 from evomesh.protocol.runs import BatchKind
+from evomesh.redaction import Redactor
 from evomesh.runtime.service import Service
 from evomesh.text import shorten
 from evomesh.validation import Strict
@@ -60,7 +61,7 @@ def router(coordinator: Service, catalogue: Catalogue, placement: Placement, run
         services = await asyncio.gather(*map(health_of, SERVICES))
         work: dict[str, Any] = {}
         if services[0].get("database") == "connected":
-            work = await coordinator.database.run(partial(_work, placement.devices()))
+            work = await coordinator.database.run(partial(_work, placement.devices(), coordinator.redactor))
         return work | {"version": __version__, "services": services, "runners": runners()}
 
     @routes.get("/request-schema")
@@ -109,14 +110,14 @@ def _json(document: object) -> Response:
     return Response(to_json(document, inf_nan_mode="null"), media_type="application/json")
 
 
-def _work(devices: dict[str, str], sql: Connection) -> dict[str, Any]:
+def _work(devices: dict[str, str], redactor: Redactor, sql: Connection) -> dict[str, Any]:
     oldest = select(table).order_by(table.c.number)
     running = sql.execute(oldest.filter_by(status="running")).all()
     pending = sql.execute(oldest.filter_by(status="pending").limit(_QUEUE_SHOWN)).all()
     held = {run.worker: {"device": run.device, "run_id": run.run_id} for run in running}
     return {
         "counts": runs.counts(sql),
-        "queue": [views.row(run) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
+        "queue": [views.redacted(views.row(run), redactor) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
         "workers": [{"name": name, "device": devices[name]} | held.get(name, {}) for name in sorted(devices)],
     }
 

@@ -91,6 +91,8 @@ def _conditions(table: FromClause, request: Export) -> Iterator[ColumnElement[bo
         yield table.c.usable
     if request.form == "sft" and request.min_reward is None and request.max_reward is None:
         yield table.c.success.is_not(False)
+        # In a run of ours that has no success rate, any reward will do.
+        yield table.c.success.is_not(None) | (table.c.reward > 0) | table.c.shard.not_like("runs/%")
 
 
 def held_out(table: FromClause) -> ColumnElement[bool]:

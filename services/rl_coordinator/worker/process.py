@@ -1,6 +1,7 @@
 """The worker's loop: claim a run, train it in a thread, and keep the coordinator informed meanwhile."""
 
 import asyncio
+import errno
 import gc
 import logging
 import socket
@@ -229,7 +230,8 @@ class Worker(Process):
         except CheckpointLost as error:
             return "fall_back", str(error)
         except StoreDown as error:
-            return "wait_for_store", str(error)
+            is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            return "wait_for_store" if is_full else "stumble", str(error)
         except (Unavailable, TooBig) as error:
             self._fit.known.clear()  # memory may have run short since it was checked
             return "stumble", str(error)

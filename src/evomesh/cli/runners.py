@@ -38,6 +38,10 @@ def register(commands: Commands) -> None:
     parser.add_argument("-n", "--concurrency", type=count, default=own_agent.CONCURRENCY, metavar="N", help=about)
     about = "on SIGTERM or Ctrl-C, how long attempts may go on before they are handed back; default: 10"
     parser.add_argument("--drain", type=count, default=10, metavar="SECONDS", help=about)
+    about = (
+        "for an agent in a container: give it the coordinator's address, and leave this runner's secrets in its calls"
+    )
+    parser.add_argument("--direct", action="store_true", help=about)
     own_agent.add_flags(parser)
     add_flags(parser, corpus=False)
 
@@ -72,7 +76,9 @@ def run(arguments: Namespace, settings: Settings) -> None:
         f"Running {agent.name}, {arguments.concurrency} at a time. Train it with `{command_name()} train {agent.name}`."
     )
     register_again = partial(asyncio.to_thread, agent.register, client)
-    runner = Runner(agent.name, agent.play, client.url, settings, arguments.concurrency, register_again)
+    runner = Runner(
+        agent.name, agent.play, client.url, settings, arguments.concurrency, register_again, direct=arguments.direct
+    )
     asyncio.run(_serve(runner, arguments.drain))
     _leave()
 

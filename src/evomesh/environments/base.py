@@ -21,6 +21,11 @@ SUCCESS = "task_success"
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
 
+def is_unjudged(ending: str | None, metadata: Mapping[str, Any]) -> bool:
+    """The scorer got no answer, or the agent failed when its turns or its context ran out."""
+    return ending == "unfinished" or bool(metadata.get("failed_at_limit"))
+
+
 class Fault(EvomeshError):
     """The environment broke its contract, or its server gave an error. The model's reply may have caused that."""
 

@@ -1,6 +1,7 @@
 """Telling an outage from an error that the model's reply caused."""
 
 import errno
+import re
 import socket
 
 from evomesh.environments.base import Cause, Fault, Outage
@@ -9,7 +10,9 @@ from evomesh.errors import Unavailable
 OUTAGE_STATUSES = (408, 429, 502, 503, 504)
 _OUTAGE_ERRNOS = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # Clients' exceptions share no base class, and the user's code may use any client. So their names decide.
-_OUTAGE_WORDS = ("Connect", "Network", "Transport", "Unavailable", "RateLimit")
+_MAY_BE_AN_OUTAGE = re.compile(
+    r"Connect(?:ion)?Error|Connection[A-Z]|(?:Network|Transport)Error|Unavailable|RateLimit|Timeout"
+)
 
 
 def cause_of(error: BaseException) -> Cause:
@@ -31,14 +34,19 @@ def _own_cause(error: BaseException) -> Cause:
         return "outage"
     if isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS:
         return "outage"
-    if isinstance(error, Fault | MemoryError):
+    if isinstance(error, Fault | MemoryError):  # like a timeout, the reply may have asked for too much
         return "unclear"
-    status = getattr(getattr(error, "response", error), "status_code", None)
+    status = _http_status(error)
     if status is not None:
         return "outage" if status in OUTAGE_STATUSES else "unclear"
-    for kind in type(error).__mro__:
-        if "Timeout" in kind.__name__:  # the reply may have asked for work without an end
-            return "unclear"
-        if any(word in kind.__name__ for word in _OUTAGE_WORDS):
-            return "outage"
-    return "reply"
+    return "unclear" if any(_MAY_BE_AN_OUTAGE.search(kind.__name__) for kind in type(error).__mro__) else "reply"
+
+
+def _http_status(error: BaseException) -> int | None:
+    """As httpx, requests, openai, aiohttp and urllib give it."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status_code", "status"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None

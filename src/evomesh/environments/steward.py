@@ -140,6 +140,8 @@ class Steward(Referee):
             self._count(Feedback(reward=reward), transcript, turn)
         if outcome.status == "succeeded":
             self._count(Feedback(reward=await self._final_reward(transcript, result)), transcript)
+        else:
+            transcript.metadata["failed_at_limit"] = True
         transcript.settle(result.success)
         transcript.ending = "done"
         scorer_decides = self.gym.scorer and result.reward is None and result.success is None

@@ -52,6 +52,7 @@ class RewardScale(BaseModel):
     stating_success: list[str] = []
     graded: list[str] = []
     other_scale: list[str] = []  # where a grade of 1 does not mean success
+    lacked_success: bool = False  # episodes were stored without one, so it can't be compared any more
 
     def note(self, environment: str, reward: float, grade: float | None, *, states_success: bool) -> None:
         """`grade` is the reward's part `task_success`, or None if the environment has no such part."""
@@ -68,8 +69,9 @@ class RewardScale(BaseModel):
 
     @property
     def metric(self) -> Metric:
-        return "mean_reward" if set(self.graded) - set(self.stating_success) else "success_rate"
+        is_graded = self.lacked_success or set(self.graded) - set(self.stating_success)
+        return "mean_reward" if is_graded else "success_rate"
 
     @property
     def defines_success(self) -> bool:
-        return set(self.other_scale) <= set(self.stating_success)
+        return not self.lacked_success and set(self.other_scale) <= set(self.stating_success)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from evomesh.environments.base import is_unjudged
 from evomesh.errors import Invalid
 from evomesh.events.payloads import Gate
 from evomesh.gate.metrics import Metric
@@ -18,6 +19,7 @@ class Result:
 
     score: float | None  # None if it could not be measured
     failed: bool  # the episode ended in an error
+    unjudged: bool = False  # nothing gave it a final reward
 
 
 def verdict(
@@ -50,7 +52,7 @@ def compare(
     for first, second in pairs:
         if metric == "loss" and first.score is None and second.score is None:  # too long for the model's context
             continue
-        has_failed = second.failed and metric != "loss"
+        has_failed = metric != "loss" and (second.failed or (second.unjudged and worst < 0))
         score = worst if second.score is None or has_failed else second.score
         seconds.append(score)
         firsts.append(score if first.score is None else first.score)
@@ -69,7 +71,9 @@ def _results(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metr
     for batch in batches_in(artifacts, run.result["trajectories_key"]):
         if batch.kind == kind:
             for episode in episodes_in(artifacts, batch.key):
-                results[digest(episode.task_id, episode.task)] = Result(_score(episode, metric), bool(episode.error))
+                unjudged = is_unjudged(episode.ending, episode.metadata)
+                result = Result(_score(episode, metric), bool(episode.error), unjudged)
+                results[digest(episode.task_id, episode.task)] = result
     return results
 
 

@@ -6,7 +6,7 @@ import secrets
 import socket
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, NoReturn
@@ -75,8 +75,11 @@ class Runner:
         settings: Settings,
         concurrency: int,
         register: Callable[[], Awaitable[None]],
+        *,
+        direct: bool = False,
     ) -> None:
-        """`register` declares the agent again, to a coordinator that has lost it."""
+        """`register` declares the agent again, to a coordinator that has lost it. A `direct` agent gets no proxy."""
+        self._direct = direct
         self._name, self._agent, self._url, self._register = name, agent, url.rstrip("/"), register
         self._id = f"{socket.gethostname()}-{uuid4().hex[:6]}"
         self._bus, self._free, self._freed = Bus(settings, "runner"), concurrency, asyncio.Event()
@@ -101,7 +104,7 @@ class Runner:
             await self._settled(_PARTING_SECONDS)
 
         try:
-            with proxy_for(self._url, self._redactor) as self._endpoint:
+            with nullcontext(self._url) if self._direct else proxy_for(self._url, self._redactor) as self._endpoint:
                 await race(until_drained, partial(self._bus.run, self._prepare), self._beat)
         finally:
             for task in self._tasks:

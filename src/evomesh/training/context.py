@@ -111,6 +111,7 @@ class RunContext:
             grade = rollout.reward_parts.get(SUCCESS, 0.0) if has_grade else None
             reward = sum(rollout.turn_rewards)
             self.reward_scale.note(rollout.environment, reward, grade, states_success=rollout.states_success)
+        self.reward_scale.lacked_success = not self.reward_scale.defines_success
 
     def evaluate(self, split: Split = "test") -> list[Rollout]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""

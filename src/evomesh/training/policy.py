@@ -99,7 +99,9 @@ class Policy:
     def export(self, folder: Path) -> None:
         """The weights with the tokenizer, which holds the chat template that they were trained with."""
         (self._save_merged if self._merge else self.save)(folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        tokenizer = self.chat.tokenizer
+        # Several templates would go into a subfolder, and the store holds none.
+        tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
 
     def _save_merged(self, folder: Path) -> None:
         """Into a second copy of the base, on the CPU: the engine has taken over the layers of the first."""

@@ -108,7 +108,9 @@ function further({ run_id: id, config, plan, best_prompt: best }, { properties }
   const own = Object.entries({ ...config, ...best }).filter(
     ([name, value]) => value != null && value !== properties[name]?.default && !leftOut.includes(name),
   );
-  return { ...Object.fromEntries(own.map(([name, value]) => [name, text(value)])), from_run: id };
+  // A prompt that is redacted here is inherited whole from the run.
+  const texts = own.map(([name, value]) => [name, text(value)]).filter(([, value]) => !value.includes("[REDACTED]"));
+  return { ...Object.fromEntries(texts), from_run: id };
 }
 
 function actions(run, schema) {
