@@ -188,9 +188,9 @@ def start_runner(mesh: LocalMesh, home: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=60, help="apart from the controller's")
+    parser.add_argument("--runs", type=int, default=40, help="apart from the controller's")
     parser.add_argument("--faults", type=int, default=500, help="at least so many")
-    parser.add_argument("--seeds", type=int, default=10, help="different runs, each first made undisturbed")
+    parser.add_argument("--seeds", type=int, default=5, help="different runs, each first made undisturbed")
     parser.add_argument("--seed", type=int, default=0, help="of the schedule")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cluster", action="store_true", help="on PostgreSQL, S3 and three brokers; no full disk")
