@@ -182,7 +182,8 @@ def start_runner(mesh: LocalMesh, home: Path) -> None:
     command = [sys.executable, "-m", "evomesh", "runner", "fetcher.py"]
     log = mesh.logs / "runner.log"
     mesh.children["runner"] = Child("runner", command, settings, log)
-    while "fetcher" not in httpx2.get(f"{mesh.urls['coordinator']}/agentgym/environments", trust_env=False).text:
+    environments = f"{mesh.urls['coordinator']}/agentgym/environments"
+    while "fetcher" not in httpx2.get(environments, trust_env=False, timeout=60).text:
         time.sleep(0.5)
 
 
