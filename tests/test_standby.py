@@ -130,7 +130,9 @@ async def test_a_run_that_waits_goes_on_after_the_clock_jumps(mesh, novice, monk
     assert (await ended(mesh, "run"))["status"] == "completed"
 
 
-async def test_a_local_broker_that_has_lost_jetstream_is_started_again(tmp_path, nats_server):
+async def test_a_local_broker_that_has_lost_jetstream_or_met_a_full_disk_is_started_again(
+    tmp_path, nats_server, monkeypatch
+):
     offset = free_offset()
     local = LocalMesh(Settings(EVOMESH_HOME=tmp_path), 0, offset, print)
     with ExitStack() as stack:
@@ -142,6 +144,11 @@ async def test_a_local_broker_that_has_lost_jetstream_is_started_again(tmp_path,
         await until(lambda: broker.revive(print) or has_lost_jetstream("127.0.0.1", 4222 + offset))
         broker._command = command
         await until(lambda: local.revive() or "-js" in broker.process.args)
+
+        first = broker.process
+        looks = iter([True, True])
+        monkeypatch.setattr("evomesh.local.mesh.is_full", lambda _: next(looks, False))
+        await until(lambda: local.revive() or broker.process is not first)
 
 
 async def test_a_mistyped_agent_costs_nothing_and_can_be_removed(mesh, outsider):

@@ -53,6 +53,7 @@ class LocalMesh:
         self.children: dict[str, Child] = {}
         self._next_check = 0.0
         self._next_broker_check = 0.0
+        self._disk_is_full = False
         self.nats_url = settings.nats_url or f"nats://{_LOOPBACK}:{self._nats_port}"
         self.urls = {name: f"http://{_LOOPBACK}:{port}" for name, (_, port) in self._plan.items()}
         self.logs = settings.home / "logs"
@@ -106,11 +107,17 @@ class LocalMesh:
 
     def revive(self, say: Callable[[str], None] | None = None) -> None:
         if "broker" in self.children and time.monotonic() >= self._next_broker_check:
-            self._next_broker_check = time.monotonic() + 1
-            if has_lost_jetstream(_LOOPBACK, self._nats_port) and not is_full(self._settings.home):
-                stop([self.children["broker"]])
+            self._next_broker_check = time.monotonic() + 0.2
+            self._restart_broker_after_full_disk()
         for child in self.children.values():
             child.revive(say or self._say)
+
+    def _restart_broker_after_full_disk(self) -> None:
+        """A write that fails turns JetStream off, or in version 2.9 locks its stream for good without a sign."""
+        was_full = self._disk_is_full
+        self._disk_is_full = is_full(self._settings.home)
+        if not self._disk_is_full and (was_full or has_lost_jetstream(_LOOPBACK, self._nats_port)):
+            stop([self.children["broker"]], patience=2)
 
     def watch(self) -> None:
         """Like `revive`, for a caller that waits on a run. A degraded process holds that up too."""
