@@ -181,6 +181,10 @@ def test_the_stack_check_passes_here_and_fails_without_prometheus(up):
 
 
 async def test_the_logs_are_json_and_follow_a_report_from_its_trigger_to_the_publication(up, outsider):
+    if json.loads(up("watch", "--json").stdout)["agents"]:  # the stack check's run competes, and must be judged first
+        for run in json.loads(up("runs", "--json").stdout)["jobs"]:
+            if run["run_id"].startswith("check-"):
+                wait_for_line(up.log, f"(promote|keep) {run['run_id']}", up.process)
     report = {"environment": "fetch", "fitness": 0.1, "constellation_id": "new"}
     await outsider.send("fitness.reported", envelope("fitness.reported", report, correlation_id="the-chain"))
     run_id = (await outsider.wait("train.requested"))["training_run_id"]
