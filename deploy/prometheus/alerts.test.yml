@@ -130,4 +130,4 @@ tests:
         alertname: EvomeshEpisodesFailing
         exp_alerts:
           - exp_labels: { severity: warning }
-            exp_annotations: { summary: "Over a quarter of the episodes meet a fault. Look at the environment, or the agent." }
+            exp_annotations: { summary: "Over a quarter of the episodes end in an error. Look at the environment, or the agent." }
