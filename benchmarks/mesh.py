@@ -71,9 +71,9 @@ async def send(client: Nats, count: int, make: Callable[[Random], tuple[str, dic
     return subject
 
 
-async def drained(client: Nats, service: str, subject: str) -> None:
+async def drained(client: Nats, consumer: str) -> None:
     while True:
-        info = await client.jetstream().consumer_info(OUR_STREAM, consumer_name(service, subject))
+        info = await client.jetstream(timeout=60).consumer_info(OUR_STREAM, consumer)
         if not (info.num_pending or info.num_ack_pending):
             return
         await asyncio.sleep(0.02)
@@ -89,6 +89,7 @@ async def bare_seconds(client: Nats, count: int) -> float:
     await client.flush()
     seconds = time.monotonic() - started
     await consumer.unsubscribe()
+    await drained(client, "bare")  # the broker's work on these acknowledgements counts for neither side
     return seconds
 
 
@@ -105,10 +106,10 @@ async def throughput(mesh: LocalMesh, events: int) -> dict[str, Any]:
         finally:
             os.kill(processes["controller"].pid, signal.SIGCONT)
         started = time.monotonic()
-        await drained(client, "evo-controller", FITNESS)
+        await drained(client, consumer_name("evo-controller", FITNESS))
         ours.append(size / (time.monotonic() - started))
-        await drained(client, "rl-coordinator", await send(client, size, observation, rng))
-        await drained(client, "hf-publisher", await send(client, size // 100, publish_request, rng))
+        await drained(client, consumer_name("rl-coordinator", await send(client, size, observation, rng)))
+        await drained(client, consumer_name("hf-publisher", await send(client, size // 100, publish_request, rng)))
         for name, process in processes.items():
             memory[name].append(process.memory_info().rss / 1e6)
     await client.close()

@@ -177,6 +177,24 @@ async def test_a_runners_own_key_does_not_leave_its_machine(mesh, runners, monke
         assert (key in text, MARK in text, "\x1b" in text) == (False, True, False)
 
 
+@pytest.mark.parametrize("direct", [False, True])
+async def test_only_a_direct_runner_gives_its_agent_the_coordinators_address(mesh, runners, monkeypatch, direct):
+    addresses = []
+
+    def agent(task, context):
+        addresses.append(context.base_url)
+        with OpenAI(base_url=context.base_url, api_key=context.api_key) as client:
+            client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Why?"}])
+        return 1
+
+    with model_server(lambda body: "So.") as server:
+        await mesh.start("coordinator", "worker", EVOMESH_MODEL_SERVERS={"big": {"url": server.url}})
+        monkeypatch.setenv("CRM_API_KEY", "plum-tree-river-0042")
+        await runners.start(agent, direct=direct, tasks={"train": [2], "test": [0, 1]})
+        await whole_run(mesh, "run", algorithm="baseline", base_model="big", eval_tasks=2)
+    assert {address.startswith(f"{mesh.coordinator.url}/") for address in addresses} == {direct}
+
+
 async def test_a_run_that_wants_no_dataset_gives_no_row_away(mesh, outsider, novice):
     await mesh.start("coordinator", "worker", "publisher", EVOMESH_MODEL_ALIASES={"tiny": novice})
     await mesh.train("none", publish="none", steps=1)

@@ -47,8 +47,9 @@ async def test_a_second_publisher_waits_and_takes_over(mesh, outsider):
         if number == 5:
             await outsider.wait("model.published", count=3)
             await mesh.stop("active")
-    await outsider.wait("model.published", count=10)
-    published = outsider.events("model.published")
+    # A subscriber may hear an event again, under the same id, if its sender stopped just after sending it.
+    await until(lambda: len({event["id"] for event in outsider.documents("model.published")}) >= 10)
+    published = [event["payload"] for event in await outsider.stored("model.published")]
     assert sorted(event["training_run_id"] for event in published) == [f"r{number}" for number in range(10)]
     assert all(
         list(folder(event["repo_url"]).glob(f"data/{split}-*")) for event in published for split in ("train", "test")
@@ -165,3 +166,19 @@ async def test_a_mistyped_agent_costs_nothing_and_can_be_removed(mesh, outsider)
     await until(all_rest)
     assert "fecth is removed" in (await mesh.command("watch", "fecth", "--remove")).stdout
     assert [one["environment"] for kind in ("agents", "fitness") for one in await listed(mesh, kind)] == ["fetch"] * 2
+
+
+async def test_thousands_of_idle_agents_are_not_looked_at_again(mesh, outsider):
+    def count(*conditions):
+        return mesh.controller.process.database.run(
+            lambda sql: sql.scalar(select(func.count(agents.c.number)).where(*conditions))
+        )
+
+    async def all_rest():
+        return await count() == 3000 and await count(agents.c.reconsider_at < clock.now() + timedelta(minutes=10)) == 0
+
+    await mesh.start("controller")
+    for number in range(3000):
+        await outsider.send("fitness.reported", {"environment": f"typo-{number}", "fitness": 0.3})
+    await until(all_rest, timeout=180)
+    assert (await mesh.controller.health())[0] == 200

@@ -8,12 +8,13 @@ from importlib import import_module
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import func, insert, select
+from sqlalchemy import event, func, insert, select
 
 from evomesh.clock import now
 from evomesh.doctor import storage as doctor
 from evomesh.errors import Invalid, Unavailable
 from evomesh.settings import Settings
+from evomesh.storage import engines
 from evomesh.storage.artifacts import Artifacts
 from evomesh.storage.database import Database
 from evomesh.trajectories.shards import unpack
@@ -168,3 +169,12 @@ async def test_another_programs_database_is_refused_until_the_operator_confirms_
         await mesh.start("publisher", DATABASE_URL=url, **settings)
         await mesh.stop()
         assert schemas() == expected
+
+
+def test_a_search_path_that_the_server_never_got_is_refused(postgres_server):
+    engine = engines.postgres(postgres_server.fresh() + "?options=-csearch_path%3Dours", "publisher")
+    # As a pooler does.
+    event.listen(engine, "do_connect", lambda _dialect, _record, _args, options: options.pop("options") and None)
+    with pytest.raises(Invalid, match="EVOMESH_DATABASE_SCHEMA"), engine.begin() as sql:
+        engines.prepare_postgres(sql, None, is_shared=False)
+    engine.dispose()

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from evomesh.doctor import storage as doctor
+from evomesh.secret_patterns import MARK
 from evomesh.settings import Settings
 from evomesh.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, connect_supabase
 from tests.support import supabase as servers
@@ -262,3 +263,13 @@ def test_the_doctor_tries_the_key(proxy):
     for key, words in keys.items():
         finding = doctor.supabase(Settings(SUPABASE_URL=proxy.url, SUPABASE_KEY=key))
         assert (words in finding.detail, finding.status) == (True, "ok" if key == KEY else "failed")
+
+
+async def test_secrets_reach_no_table(mesh, postgres, outsider):
+    secret = "plum-tree-river-0042"
+    await upload(mesh, [chat("What is in the file?", f"DB_PASS={secret}")])
+    await outsider.send("hf.model.downloaded.v1", {"model_id": "org/model", "api_key": secret})
+    for table in (TRAJECTORIES, EVENTS):
+        stored = json.dumps(await recorded(postgres, table, 1))
+        assert secret not in stored
+        assert MARK in stored

@@ -186,6 +186,16 @@ async def test_a_watched_file_of_free_text_is_retrained_by_imitation(mesh, outsi
     assert (changed["gate"]["metric"], config["algorithm"]) == ("loss", "sft")
 
 
+async def test_free_text_cannot_evolve(mesh, outsider):
+    await mesh.start("coordinator", "worker", "controller")
+    await upload(mesh, FREE_TEXT)
+    small = {"population_size": 1, "interval": 1, "generations": 1, "validation_tasks": 4}
+    await outsider.send("evolution.requested", {"environment": "mine", "base_model": "tiny"} | small)
+    ended = await outsider.wait("evolution.completed")
+    assert ended["status"] == "failed"
+    assert "no reward" in ended["reason"]
+
+
 @pytest.mark.parametrize(("low", "high", "has_success_rate"), [(0.3, 0.9, True), (3, 9, False)])
 async def test_graded_rewards_are_judged_by_their_mean(mesh, outsider, low, high, has_success_rate):
     status, published = await taught(

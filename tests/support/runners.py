@@ -31,17 +31,17 @@ class Runners:
     def __init__(self, mesh):
         self._mesh, self._running = mesh, []
 
-    async def start(self, function, concurrency=32, drain=0, **declared):
+    async def start(self, function, concurrency=32, drain=0, direct=False, **declared):
         """A function of the test's, with what `@agent` would declare."""
         agent = own_agent(f"@evomesh.agent(**{ {'name': 'mine', 'tasks': range(200)} | declared!r})\ndef f(_, __): ...")
         agent.play._function = function
-        return await self.serve(agent, concurrency, drain)
+        return await self.serve(agent, concurrency, drain, direct)
 
-    async def serve(self, agent, concurrency=32, drain=0):
+    async def serve(self, agent, concurrency=32, drain=0, direct=False):
         url, stopping = self._mesh.coordinator.url, asyncio.Event()
         settings = Settings(**self._mesh.settings, EVOMESH_URL=url, NATS_URL=self._mesh.broker.url)
         await (register := partial(asyncio.to_thread, agent.register, Client(settings)))()
-        runner = Runner(agent.name, agent.play, url, settings, concurrency, register)
+        runner = Runner(agent.name, agent.play, url, settings, concurrency, register, direct=direct)
         self._running.append(
             one := SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))
         )

@@ -1,6 +1,7 @@
 """The shell of every process: its HTTP server, its health, its metrics, and how it starts and stops."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -132,6 +133,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         stopping = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        gc.freeze()  # or each full collection would go through all imported modules, and pause the process
         await process.serve(listener, stopping)
 
     try:
