@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from hf_publisher.svg import BLUE, GREEN, ORANGE, Panel, document
+from hf_publisher.cards.svg import BLUE, GREEN, ORANGE, Panel, document
 
 Curve = Mapping[int, float]
 

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from evomesh.local.mesh import LocalMesh
-from evomesh.settings import Settings
+from evomesh.cli.local.mesh import LocalMesh
+from evomesh.core.settings import Settings
 
 
 def forget_settings() -> None:

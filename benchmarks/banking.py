@@ -28,7 +28,7 @@ import psutil
 
 from benchmarks._data import public_file
 from benchmarks._local import own_home, peak_mb, running
-from evomesh.trajectories.record import digest
+from evomesh.core.hashing import digest
 
 SOURCE = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
 TARGET = 0.895

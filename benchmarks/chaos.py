@@ -26,10 +26,10 @@ from benchmarks.parts import backends, champions
 from benchmarks.parts.audit import Witness, audit, weights_of
 from benchmarks.parts.damage import Damage
 from benchmarks.parts.faults import LEASE_SECONDS, Faults, Surroundings
-from evomesh.local.children import Child
-from evomesh.local.mesh import LocalMesh
-from evomesh.protocol.runs import FINAL_STATES
-from evomesh.storage.artifacts import Artifacts
+from evomesh.cli.local.children import Child
+from evomesh.cli.local.mesh import LocalMesh
+from evomesh.contracts.runs import FINAL_STATES
+from evomesh.infra.storage.artifacts import Artifacts
 from tests.support import models
 from tests.support.broker import envelope
 from tests.support.hub import TOKEN, serving

@@ -21,8 +21,8 @@ import psutil
 from pyarrow import parquet
 
 from benchmarks._local import forget_settings
-from evomesh.environments.base import Task
-from evomesh.environments.fetch import Fetch
+from evomesh.core.tasks import Task
+from evomesh.envs.fetch import Fetch
 
 
 def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]:
@@ -34,7 +34,7 @@ def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]
         demo = psutil.Popen(command, cwd=home, env=variables, stdout=output, stdin=subprocess.DEVNULL)
     while demo.poll() is None:
         with suppress(psutil.Error):
-            workers = [child for child in demo.children() if child.cmdline()[-1:] == ["rl_coordinator.worker"]]
+            workers = [child for child in demo.children() if child.cmdline()[-1:] == ["rl_worker"]]
             peak = max([peak, *(worker.memory_info().rss for worker in workers)])
         time.sleep(0.25)  # the worker keeps freed memory until its run ends, so sampling sees the peak
     if demo.returncode:

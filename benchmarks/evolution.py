@@ -19,8 +19,8 @@ from typing import Any
 import httpx2
 
 from benchmarks._local import own_home
-from evomesh.local.mesh import LocalMesh
-from evomesh.settings import Settings
+from evomesh.cli.local.mesh import LocalMesh
+from evomesh.core.settings import Settings
 
 SIDES = ("evolution", "random_search")
 GENES = {"learning_rate": [1e-6, 1e-2]}  # the other genes keep their default ranges

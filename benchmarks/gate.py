@@ -9,10 +9,10 @@ import sys
 from random import Random
 from typing import get_args
 
-from evo_controller.champions import level_of
-from evomesh.gate.metrics import Metric
+from evo_controller.champions.contests import level_of
+from evomesh.core.run_metrics import Metric
 from evomesh.gate.paired import LEVEL, judge
-from evomesh.gate.verdicts import Result, compare
+from evomesh.infra.verdicts import Result, compare
 
 FAULTS = 0.1  # of the episodes that would have scored badly
 OUTAGES = 0.03

@@ -27,16 +27,16 @@ from transformers import AutoModelForCausalLM
 from benchmarks.speed import large, ours
 from benchmarks.speed.plain_loop import PlainLoop
 from benchmarks.speed.work import GPU_WORKS, TEXTS, TINY_WORKS, Noisy, Work
-from evomesh.environments.course import Course
-from evomesh.environments.fetch import Fetch
-from evomesh.recipe import Recipe
-from evomesh.training import hardware
-from evomesh.training.base_models import BaseModelFiles
-from evomesh.training.context import RunContext
-from evomesh.training.engines import TreeEngine
-from evomesh.training.policy import Policy
-from evomesh.training.sampling import Turn
-from evomesh.training.trainer import Trainer
+from evomesh.core.run_config import RunConfig
+from evomesh.envs.fetch import Fetch
+from evomesh.model import hardware
+from evomesh.model.base_models import BaseModelFiles
+from evomesh.model.engines import TreeEngine
+from evomesh.model.policy import Policy
+from evomesh.model.sampling import Turn
+from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.context import RunContext
+from evomesh.train.trainer import Trainer
 from tests.support.models import novice
 
 Figures = dict[str, Any]
@@ -46,7 +46,7 @@ PARTS = ("gradients", "learning", "steps")
 def gradients(folder: Path, shape: dict[str, Any]) -> Figures:
     """Two layers of the shape, on branching episodes. Errors are relative to transformers and peft in fp32."""
     large.make(folder, TEXTS, shape | {"num_hidden_layers": 2})
-    policy = Policy(BaseModelFiles("random", folder), Recipe())
+    policy = Policy(BaseModelFiles("random", folder), RunConfig())
     for parameter in policy.parameters.values():
         parameter.data += 0.01 * torch.randn_like(parameter)
     adapter = folder / "adapter"
@@ -92,8 +92,10 @@ def _plain_gradient(folder: Path, adapter: Path, turns: list[Turn], dtype: torch
 def learning(folder: Path) -> Figures:
     """GRPO on `fetch`, from a tiny model that knows the game but mostly gives a wrong command."""
     novice(folder)
-    recipe = Recipe(learning_rate=2e-3)
-    context = RunContext(Policy(BaseModelFiles("novice", folder), recipe), Course({"fetch": Fetch()}, recipe), recipe)
+    recipe = RunConfig(learning_rate=2e-3)
+    context = RunContext(
+        Policy(BaseModelFiles("novice", folder), recipe), EnvironmentMixture({"fetch": Fetch()}, recipe), recipe
+    )
     trainer = Trainer(context)
     before = fmean(rollout.success for rollout in context.evaluate())
     for number in range(1, 9):

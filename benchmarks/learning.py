@@ -16,15 +16,15 @@ from typing import Any
 import torch
 
 from benchmarks._chart import draw
-from evomesh.environments.base import Split
-from evomesh.environments.course import Course
-from evomesh.environments.fetch import Fetch
-from evomesh.recipe import RL, Algorithm, Recipe
-from evomesh.training import hardware
-from evomesh.training.base_models import SMALL_MODEL, obtain
-from evomesh.training.context import RunContext
-from evomesh.training.policy import Policy
-from evomesh.training.trainer import Trainer
+from evomesh.core.run_config import RL, Algorithm, RunConfig
+from evomesh.core.tasks import Split
+from evomesh.envs.fetch import Fetch
+from evomesh.model import hardware
+from evomesh.model.base_models import SMALL_MODEL, obtain
+from evomesh.model.policy import Policy
+from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.context import RunContext
+from evomesh.train.trainer import Trainer
 
 EVERY = 4
 
@@ -32,9 +32,9 @@ EVERY = 4
 def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     hardware.tune_process()
-    recipe = Recipe(algorithm=algorithm, seed=seed)
+    recipe = RunConfig(algorithm=algorithm, seed=seed)
     policy = Policy(obtain(SMALL_MODEL, None, recipe, {}, None, lambda: None), recipe)
-    trainer = Trainer(RunContext(policy, Course({"fetch": Fetch()}, recipe), recipe))
+    trainer = Trainer(RunContext(policy, EnvironmentMixture({"fetch": Fetch()}, recipe), recipe))
 
     def success(split: Split) -> float:
         return fmean(rollout.success for rollout in trainer.context.evaluate(split))

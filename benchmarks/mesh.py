@@ -26,10 +26,10 @@ from nats.aio.client import Client as Nats
 from benchmarks._local import own_home, peak_mb, running
 from benchmarks.parts.filling import fill
 from evomesh.cli.client import Client
-from evomesh.clock import now
-from evomesh.local.mesh import LocalMesh
-from evomesh.messaging.pull import FETCH_SIZE
-from evomesh.messaging.streams import OUR_STREAM, consumer_name
+from evomesh.cli.local.mesh import LocalMesh
+from evomesh.core.clock import now
+from evomesh.infra.messaging.pull import FETCH_SIZE
+from evomesh.infra.messaging.streams import OUR_STREAM, consumer_name
 
 FITNESS = "agentgym.fitness.reported.v1"
 LIMITS_MB = {"controller": 200, "coordinator": 200, "publisher": 300}

@@ -7,8 +7,8 @@ import json
 import sys
 import time
 
-from evomesh.redaction import Redactor
-from evomesh.secret_patterns import MARK
+from evomesh.core.redaction import Redactor
+from evomesh.core.secret_patterns import MARK
 
 FORMS = {
     "same_secret": "DB_PASS=plum-tree-river-0042\n",

@@ -25,10 +25,10 @@ from pydantic import BaseModel
 
 from benchmarks._local import own_home, running
 from benchmarks.parts.trivial import SPANS
-from evomesh.batching import batched
 from evomesh.cli.client import Client
-from evomesh.protocol.rollouts import Order, Terms
-from rl_coordinator.protocol import Claim, Enqueue
+from evomesh.contracts.rollouts import RolloutSettings, RolloutTask
+from evomesh.contracts.workers import ClaimRun, Enqueue
+from evomesh.core.batching import batched
 
 SIDES = Path(__file__).parent / "parts"
 AT_A_TIME, TARGET = 32, 3
@@ -53,9 +53,9 @@ async def enqueue(nats_url: str, rollouts: int) -> None:
         return json.loads(reply.data)
 
     client = await nats.connect(nats_url)
-    grant = await ask("claim", Claim(id="bench", worker="bench", device="cpu", default_model="none"))
-    terms = Terms(agent="trivial", resources={}, timeout=120)
-    for orders in batched((Order(id=uuid4().hex, task_id=str(n), task=n) for n in range(rollouts)), 500):
+    grant = await ask("claim", ClaimRun(id="bench", worker="bench", device="cpu", default_model="none"))
+    terms = RolloutSettings(agent="trivial", resources={}, timeout=120)
+    for orders in batched((RolloutTask(id=uuid4().hex, task_id=str(n), task=n) for n in range(rollouts)), 500):
         await ask(
             "enqueue", Enqueue(run_id=grant["run_id"], attempt=grant["attempt"], address="", terms=terms, orders=orders)
         )

@@ -16,9 +16,9 @@ from string import ascii_uppercase
 from typing import Any
 
 from benchmarks._data import public_file
-from evomesh.environments.task_files.layout import Options
-from evomesh.environments.task_files.reading import read_tasks
-from evomesh.environments.task_files.scorers import SCORERS, as_reply
+from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.reading import read_tasks
+from evomesh.scorers import SCORERS, as_reply
 
 TARGET = 0.97
 
@@ -113,7 +113,7 @@ def math_verify_alone(reply: str, task: dict[str, Any]) -> bool:
 def measure(name: str, baseline: bool, show: bool) -> dict[str, Any]:
     samples = list(SETS[name]())
     task_file = "\n".join(json.dumps({"prompt": sample.prompt, "answer": sample.answer}) for sample in samples)
-    reading = read_tasks(task_file.encode(), Options())
+    reading = read_tasks(task_file.encode(), TaskFileOptions())
     scorer = SCORERS[reading.scorer]
     tasks = [row.task().data for row in reading.rows]
     pairs = list(zip(samples, tasks, strict=True))

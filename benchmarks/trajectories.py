@@ -20,7 +20,7 @@ import psutil
 from pyarrow import parquet
 
 from benchmarks._local import own_home, peak_mb, running
-from evomesh.local.mesh import LocalMesh
+from evomesh.cli.local.mesh import LocalMesh
 
 LIMIT_MB = 500
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from evomesh.local.nats_server import find_nats_server
-from evomesh.settings import Settings
+from evomesh.cli.local.nats_server import find_nats_server
+from evomesh.core.settings import Settings
 from tests.support import models
 from tests.support.broker import Broker, Outsider
 from tests.support.cluster import seaweed
@@ -67,7 +67,7 @@ def isolated(tmp_path, monkeypatch):
 def loggers_left_alone():
     """Or a later test of the same process would miss its lines, in some orders only."""
     yield
-    packages = "evomesh", "evo_controller", "rl_coordinator", "hf_publisher"
+    packages = "evomesh", "evo_controller", "rl_coordinator", "rl_worker", "hf_publisher"
     ours = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(packages)]
     assert [one for one in ours if one.level or one.disabled or not one.propagate] == []
     assert (logging.root.level, logging.root.manager.disable) == (logging.WARNING, logging.NOTSET)

@@ -11,9 +11,9 @@ from typing import Any
 import nats
 from nats.aio.msg import Msg
 
-from evomesh.messaging.streams import OUR_STREAM
-from evomesh.storage.artifacts import Artifacts
-from rl_coordinator.protocol import attempt_folder
+from evomesh.contracts.workers import attempt_folder
+from evomesh.infra.messaging.streams import OUR_STREAM
+from evomesh.infra.storage.artifacts import Artifacts
 from tests.support.hub import Hub
 
 WEIGHTS = "adapter_model.safetensors"

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 
 from benchmarks.parts.audit import WEIGHTS, Findings, Witness, weights_of
-from evomesh.storage.artifacts import Artifacts
+from evomesh.infra.storage.artifacts import Artifacts
 from tests.support.broker import envelope
 from tests.support.hub import Hub
 

@@ -8,9 +8,9 @@ from typing import Any
 import httpx2
 
 from benchmarks.parts.audit import WEIGHTS
-from evomesh.errors import EvomeshError
-from evomesh.storage.artifacts import Artifacts
-from rl_coordinator.protocol import attempt_folder
+from evomesh.contracts.workers import attempt_folder
+from evomesh.core.errors import EvomeshError
+from evomesh.infra.storage.artifacts import Artifacts
 
 _PATIENCE_SECONDS = 20
 

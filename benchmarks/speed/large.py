@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from evomesh.training import hardware
+from evomesh.model import hardware
 
 SHAPE = {
     "num_hidden_layers": 36,

@@ -8,26 +8,26 @@ import psutil
 
 from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
-from evomesh.environments.course import Course
-from evomesh.recipe import Recipe
-from evomesh.training import hardware
-from evomesh.training.base_models import obtain
-from evomesh.training.context import RunContext
-from evomesh.training.engines.trie import PrefixTree
-from evomesh.training.policy import Policy
-from evomesh.training.sampling import Turn
-from evomesh.training.trainer import Trainer
+from evomesh.core.run_config import RunConfig
+from evomesh.model import hardware
+from evomesh.model.base_models import obtain
+from evomesh.model.engines.trie import PrefixTree
+from evomesh.model.policy import Policy
+from evomesh.model.sampling import Turn
+from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.context import RunContext
+from evomesh.train.trainer import Trainer
 
 
-def recipe_for(work: Work, memory_budget_gb: float | None = None) -> Recipe:
+def recipe_for(work: Work, memory_budget_gb: float | None = None) -> RunConfig:
     sizes = {"batch_size": work.tasks, "group_size": work.group_size, "horizon": 100}
-    return Recipe(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
+    return RunConfig(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
 
 
-def trainer_for(work: Work, policy: Policy, recipe: Recipe) -> Trainer:
+def trainer_for(work: Work, policy: Policy, recipe: RunConfig) -> Trainer:
     if work.fixed_length:
         policy.chat.stop_ids = frozenset()
-    return Trainer(RunContext(policy, Course({"work": Noisy(work.environment)}, recipe), recipe))
+    return Trainer(RunContext(policy, EnvironmentMixture({"work": Noisy(work.environment)}, recipe), recipe))
 
 
 def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.speed.work import LEARNING_RATE, Noisy, Work
-from evomesh.environments.base import Task
-from evomesh.training import hardware
+from evomesh.core.tasks import Task
+from evomesh.model import hardware
 
 
 class PlainLoop:

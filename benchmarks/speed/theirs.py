@@ -14,8 +14,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
-from evomesh.environments.base import Task
-from evomesh.training import hardware
+from evomesh.core.tasks import Task
+from evomesh.model import hardware
 
 _MOST_STEPS = 100
 

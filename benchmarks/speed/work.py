@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
 
-from evomesh.environments.base import Episode, Feedback, Gym, Message, Split, Task
-from evomesh.environments.fetch import Fetch
+from evomesh.core.messages import Message
+from evomesh.core.tasks import Split, Task
+from evomesh.envs.base import Episode, Feedback, TaskSource
+from evomesh.envs.fetch import Fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6  # so that both sides keep sampling from the same policy, and do the same work
@@ -42,7 +44,7 @@ class _Chat(Episode):
 
 
 @dataclass(frozen=True)
-class Prompts(Gym):
+class Prompts(TaskSource):
     max_new_tokens: int
     system: str | None  # None: each task has its own
     words: int
@@ -59,8 +61,8 @@ class Prompts(Gym):
         return _Chat(task)
 
 
-class Noisy(Gym):
-    def __init__(self, inner: Gym) -> None:
+class Noisy(TaskSource):
+    def __init__(self, inner: TaskSource) -> None:
         self._inner, self._rng = inner, Random(0)
         self.max_new_tokens, self.reward_weights = inner.max_new_tokens, {"noisy": 1.0}
         self._tasks = cycle(inner.tasks("train", 80, Random(0)))
@@ -87,7 +89,7 @@ class _NoisyEpisode(Episode):
 
 @dataclass(frozen=True)
 class Work:
-    environment: Gym
+    environment: TaskSource
     tasks: int
     group_size: int
     fixed_length: bool = False  # no reply ends before max_new_tokens

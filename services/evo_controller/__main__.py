@@ -1,4 +1,4 @@
 from evo_controller.service import Controller
-from evomesh.runtime.process import run
+from evomesh.infra.service.process import run
 
 run("controller", Controller)

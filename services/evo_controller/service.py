@@ -7,25 +7,35 @@ from typing import Any, get_args
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from evo_controller import champions, evolving, ledger, moving, swarm_routes, views
-from evo_controller.following import Follower
-from evo_controller.polling import Poller
-from evo_controller.tables import TIMERS, Record, agents, launches, rumours
-from evo_controller.triggers import Trigger
-from evo_controller.watching import Watcher
-from evomesh.clock import now
-from evomesh.errors import NotFound
-from evomesh.events.evolution import EvolutionRequested
-from evomesh.events.payloads import FitnessReported, TrainCancelled, TrainCompleted, TrainFailed
-from evomesh.events.topics import CONTROLLER
-from evomesh.events.wire import Origin
-from evomesh.messaging.mailbox import Event, Transaction
-from evomesh.protocol.agents import AgentRef, AgentsQuery, LineagePage, PopulationRef, Rollback, Watch
-from evomesh.protocol.runs import FINAL_STATES, Release
-from evomesh.runtime import controller_routes
-from evomesh.runtime.process import degraded
-from evomesh.runtime.service import Service
-from evomesh.settings import Settings
+from evo_controller import store, views
+from evo_controller.champions import contests, repositories
+from evo_controller.monitoring.monitor import FitnessMonitor
+from evo_controller.monitoring.triggers import Trigger
+from evo_controller.pmoves import routes
+from evo_controller.pmoves.poller import Poller
+from evo_controller.populations import evolution
+from evo_controller.run_tracker import RunTracker
+from evo_controller.tables import TIMERS, Record, agents, launches, unverified_completions
+from evomesh.contracts.controller import (
+    AgentRef,
+    AgentsQuery,
+    LineagePage,
+    PopulationRef,
+    RollbackRequest,
+    WatchRequest,
+)
+from evomesh.contracts.events.evolution import EvolutionRequested
+from evomesh.contracts.events.payloads import FitnessReported, TrainCancelled, TrainCompleted, TrainFailed
+from evomesh.contracts.events.topics import CONTROLLER
+from evomesh.contracts.events.wire import Origin
+from evomesh.contracts.runs import FINAL_STATES, RunIds
+from evomesh.core.clock import now
+from evomesh.core.errors import NotFound
+from evomesh.core.settings import Settings
+from evomesh.infra.messaging.mailbox import Event, Transaction
+from evomesh.infra.service import controller_routes
+from evomesh.infra.service.process import degraded
+from evomesh.infra.service.service import Service
 
 _FOLLOW_SECONDS = 1
 _CONSIDER_SECONDS = 10
@@ -35,15 +45,15 @@ class Controller(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(CONTROLLER, settings, Path(__file__).parent / "migrations", TIMERS)
         self._transact = self.mailbox.transact
-        self._watcher = Watcher(settings, lambda trigger: self._triggers.labels(trigger).inc())
-        self._follower = Follower(self, self._watcher, self._count_end)
-        self._following = self.chore(self._follower.follow, every=_FOLLOW_SECONDS)
-        self.chore(partial(moving.move_repositories, self), every=_FOLLOW_SECONDS)
+        self._watcher = FitnessMonitor(settings, lambda trigger: self._triggers.labels(trigger).inc())
+        self._follower = RunTracker(self, self._watcher, self._count_end)
+        self._following = self.periodic(self._follower.follow, every=_FOLLOW_SECONDS)
+        self.periodic(partial(repositories.move_repositories, self), every=_FOLLOW_SECONDS)
         self._has_considered_all = False
-        self.chore(self._consider, every=min(settings.poll_seconds, _CONSIDER_SECONDS))
-        self.chore(partial(moving.notice_destination, self), every=_CONSIDER_SECONDS)
+        self.periodic(self._consider, every=min(settings.poll_seconds, _CONSIDER_SECONDS))
+        self.periodic(partial(repositories.notice_destination, self), every=_CONSIDER_SECONDS)
         self._poller = Poller(self, self._watcher)
-        self.chore(lambda: self.database.run(partial(self._watcher.prune, now())), every=3600)
+        self.periodic(lambda: self.database.run(partial(self._watcher.prune, now())), every=3600)
 
         self.on(FitnessReported, lambda tx, event: tx.gather(self._on_fitness, event))
         self.on(EvolutionRequested, self._on_requested)
@@ -52,8 +62,8 @@ class Controller(Service):
         self.on(TrainCancelled, self._on_end)
         self._answer_requests()
         self.api.get("/health")(self._healthz)
-        self.api.include_router(controller_routes.router(self.responder.answer))
-        self.api.include_router(swarm_routes.router(self))
+        self.api.include_router(controller_routes.router(self.rpc.answer))
+        self.api.include_router(routes.router(self))
 
         self._triggers = self.metrics.counter("triggers", "Runs asked for.", reason=get_args(Trigger))
         self._ended = self.metrics.counter("triggered_runs_ended", "Runs followed to their end.", outcome=FINAL_STATES)
@@ -70,14 +80,14 @@ class Controller(Service):
         )
 
     def _answer_requests(self) -> None:
-        add, read, write = self.responder.add, self.database.run, self._transact
+        add, read, write = self.rpc.add, self.database.run, self._transact
         for kind in views.LISTS:
             add(kind, AgentsQuery, partial(self._list, kind))
-        add("watch", Watch, lambda watch: read(partial(self._watch, watch)))
+        add("watch", WatchRequest, lambda watch: read(partial(self._watch, watch)))
         add("unwatch", AgentRef, lambda ref: read(partial(self._unwatch, ref)))
         add("remove", AgentRef, lambda ref: read(partial(self._remove, ref)))
-        add("rollback", Rollback, lambda rollback: read(partial(self._roll_back, rollback)))
-        add("needed", Release, lambda asked: read(lambda sql: ledger.needed(sql, asked.run_ids)))
+        add("rollback", RollbackRequest, lambda rollback: read(partial(self._roll_back, rollback)))
+        add("needed", RunIds, lambda asked: read(lambda sql: store.needed(sql, asked.run_ids)))
         add("evolve", EvolutionRequested, self.evolve)
         add("lineage", LineagePage, lambda page: read(lambda sql: views.lineage(sql, page)))
         add("population", PopulationRef, lambda ref: read(partial(_population, ref)))
@@ -87,11 +97,11 @@ class Controller(Service):
         return await self.database.run(partial(views.listing, kind, query))
 
     def _enrol(self, sql: Connection, environment: str, base_model: str | None) -> Record:
-        return ledger.enrol(sql, environment, base_model or self.settings.base_model)
+        return store.enrol(sql, environment, base_model or self.settings.base_model)
 
     def _known(self, sql: Connection, ref: AgentRef) -> Record:
         """An environment alone will do where it has one agent."""
-        if agent := ledger.find_agent(sql, ref.environment, ref.base_model or self.settings.base_model):
+        if agent := store.find_agent(sql, ref.environment, ref.base_model or self.settings.base_model):
             return agent
         others = sql.execute(select(agents).filter_by(environment=ref.environment)).all()
         if len(others) == 1 and not ref.base_model:
@@ -101,33 +111,31 @@ class Controller(Service):
             f"There is no such agent in {ref.environment}." + f" Name its base_model: {models}." * bool(others)
         )
 
-    def _watch(self, watch: Watch, sql: Connection) -> views.View:
+    def _watch(self, watch: WatchRequest, sql: Connection) -> views.View:
         return views.agent(sql, self._watcher.watch(sql, self._enrol(sql, watch.environment, watch.base_model), watch))
 
     def _unwatch(self, ref: AgentRef, sql: Connection) -> views.View:
-        return views.agent(
-            sql, ledger.change(sql, agents, self._known(sql, ref).number, every=None, next_check_at=None)
-        )
+        return views.agent(sql, store.change(sql, agents, self._known(sql, ref).number, every=None, next_check_at=None))
 
     def _remove(self, ref: AgentRef, sql: Connection) -> views.View:
         agent = self._known(sql, ref)
         view = views.agent(sql, agent)
-        ledger.remove(sql, agent)
+        store.remove(sql, agent)
         return view
 
-    def _roll_back(self, rollback: Rollback, sql: Connection) -> views.View:
-        champions.roll_back(sql, agent := self._known(sql, rollback), to_base=rollback.to_base)
-        return views.agent(sql, ledger.row(sql, agents, agent.number))
+    def _roll_back(self, rollback: RollbackRequest, sql: Connection) -> views.View:
+        contests.roll_back(sql, agent := self._known(sql, rollback), to_base=rollback.to_base)
+        return views.agent(sql, store.row(sql, agents, agent.number))
 
     def _accept(self, tx: Transaction, request: EvolutionRequested, origin: Origin) -> Record:
         tx.after_commit(self._following.wake)
-        return evolving.accept(
+        return evolution.accept(
             tx, self._enrol(tx.sql, request.environment, request.base_model), request, origin, self.settings
         )
 
     def _cancel(self, ref: PopulationRef, tx: Transaction) -> views.View:
         tx.after_commit(self._following.wake)
-        return views.population(tx.sql, evolving.cancel(tx, ref.population_id))
+        return views.population(tx.sql, evolution.cancel(tx, ref.population_id))
 
     def _on_requested(self, tx: Transaction, event: Event[EvolutionRequested]) -> None:
         self._accept(tx, event.payload, event.origin)
@@ -147,7 +155,7 @@ class Controller(Service):
         if not ours and tx.sql.scalar(
             select(agents.c.number).filter_by(environment=event.payload.environment).limit(1)
         ):
-            tx.sql.execute(insert(rumours), {"run_id": run_id})
+            tx.sql.execute(insert(unverified_completions), {"run_id": run_id})
         self._on_end(tx, event)
 
     def _on_end(self, tx: Transaction, _: Event[Any]) -> None:
@@ -170,4 +178,4 @@ class Controller(Service):
 
 
 def _population(ref: PopulationRef, sql: Connection) -> views.View:
-    return views.population(sql, evolving.get(sql, ref.population_id), members=True)
+    return views.population(sql, evolution.get(sql, ref.population_id), members=True)

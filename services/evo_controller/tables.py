@@ -2,8 +2,8 @@ from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
-from evomesh.storage.columns import Int64, Str, UtcTime
-from evomesh.storage.lease import Timers
+from evomesh.infra.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.lease import Timers
 
 Record = Row[*tuple[Any, ...]]
 
@@ -143,7 +143,7 @@ populations = Table(
 )
 
 # Other people's runs that are said to be completed, until the coordinator has been asked.
-rumours = Table(
+unverified_completions = Table(
     "controller_rumours",
     metadata,
     Column("number", Int64, primary_key=True),

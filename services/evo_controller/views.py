@@ -5,12 +5,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func, select
 
-from evo_controller import champions, evolving, ledger
+from evo_controller import store
+from evo_controller.champions import contests as champions
+from evo_controller.populations import evolution
 from evo_controller.tables import Record, agents, contests, decisions, fitness, launches, moves, populations
-from evomesh.events.genes import ranges_for
-from evomesh.events.payloads import Gate
-from evomesh.protocol.agents import AgentsQuery, LineagePage
-from evomesh.protocol.runs import OPEN_STATES
+from evomesh.contracts.controller import AgentsQuery, LineagePage
+from evomesh.contracts.events.genes import ranges_for
+from evomesh.contracts.events.payloads import Gate
+from evomesh.contracts.runs import OPEN_STATES
 
 View = dict[str, Any]
 
@@ -18,7 +20,7 @@ _LINEAGE_PAGE = 200
 
 
 def agent(sql: Connection, row: Record) -> View:
-    champion = ledger.champion_of(sql, row)
+    champion = store.champion_of(sql, row)
     reports = select(fitness.c.fitness).filter_by(agent=row.number).where(fitness.c.fitness.is_not(None))
     changed_at = sql.scalar(
         select(func.max(decisions.c.decided_at))
@@ -33,7 +35,7 @@ def agent(sql: Connection, row: Record) -> View:
         | _name(row)
         | {
             "fitness": sql.scalar(reports.order_by(fitness.c.reported_at.desc()).limit(1)),
-            "in_flight": ledger.in_flight(sql, row),
+            "in_flight": store.in_flight(sql, row),
             "fruitless_runs": row.fruitless,
             "next_gate_level": champions.next_level(sql, row),
             "champion": champion.run_id if champion else None,
@@ -50,20 +52,20 @@ def _first_move(sql: Connection, agent: Record) -> Record | None:
 
 def population(sql: Connection, row: Record, *, members: bool = False) -> View:
     shown = "number", "population_id", "status", "reason", "generation", "best_run", "best_fitness", "from_run"
-    view = _pick(row, *shown, "final_run", "created_at", "updated_at") | _name(ledger.row(sql, agents, row.agent))
-    view["metric"] = evolving.metric_of(row) or "success_rate"
+    view = _pick(row, *shown, "final_run", "created_at", "updated_at") | _name(store.row(sql, agents, row.agent))
+    view["metric"] = evolution.metric_of(row) or "success_rate"
     view["result"] = None if row.status in OPEN_STATES else row.result
     if members:
         view["config"] = row.config | {"genes": ranges_for(row.config["genes"], row.config["training"])}
-        view["members"] = list(map(evolving.as_member, evolving.members_of(sql, row, row.generation)))
+        view["members"] = list(map(evolution.as_member, evolution.members_of(sql, row, row.generation)))
     return view
 
 
 def lineage(sql: Connection, page: LineagePage) -> list[View]:
-    row = evolving.get(sql, page.population_id)
+    row = evolution.get(sql, page.population_id)
     query = select(launches).filter_by(population=row.number, kind="member").order_by(launches.c.number)
     found = sql.execute(query.offset(page.skip).limit(_LINEAGE_PAGE))
-    return [{"generation": one.generation} | evolving.as_member(one).model_dump() for one in found]
+    return [{"generation": one.generation} | evolution.as_member(one).model_dump() for one in found]
 
 
 def swarm(sql: Connection) -> View:
@@ -94,7 +96,7 @@ def listing(kind: str, query: AgentsQuery, sql: Connection) -> View:
 
 
 def _champion(sql: Connection, row: Record) -> View:
-    owner = ledger.row(sql, agents, row.agent)
+    owner = store.row(sql, agents, row.agent)
     current = owner.champion == row.number
     move = _first_move(sql, owner)
     return (
@@ -111,7 +113,7 @@ def _champion(sql: Connection, row: Record) -> View:
 
 
 def _plain(*columns: str) -> Callable[[Connection, Record], View]:
-    return lambda sql, row: _pick(row, "number", *columns) | _name(ledger.row(sql, agents, row.agent))
+    return lambda sql, row: _pick(row, "number", *columns) | _name(store.row(sql, agents, row.agent))
 
 
 def _pick(row: Record, *columns: str) -> View:

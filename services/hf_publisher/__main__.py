@@ -1,4 +1,4 @@
-from evomesh.runtime.process import run
+from evomesh.infra.service.process import run
 from hf_publisher.service import Publisher
 
 run("publisher", Publisher)

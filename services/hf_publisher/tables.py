@@ -2,7 +2,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, MetaData, Row, Table, Text
 
-from evomesh.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.columns import Int64, Str, UtcTime
 
 Job = Row[*tuple[Any, ...]]
 

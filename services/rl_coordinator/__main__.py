@@ -1,4 +1,4 @@
-from evomesh.runtime.process import run
+from evomesh.infra.service.process import run
 from rl_coordinator.service import Coordinator
 
 run("coordinator", Coordinator)

@@ -11,9 +11,7 @@ from typing import Any, get_args
 from nats.aio.client import Client
 from sqlalchemy import select
 
-from evomesh.concurrency import Job
-from evomesh.errors import Conflict, Unavailable
-from evomesh.events.payloads import (
+from evomesh.contracts.events.payloads import (
     Gate,
     GeometryEvent,
     ModelDownloaded,
@@ -21,43 +19,38 @@ from evomesh.events.payloads import (
     TrainRequested,
     TrainStarted,
 )
-from evomesh.events.topics import CONTROLLER, COORDINATOR, PUBLISHER, WORKERS
-from evomesh.events.wire import Origin
-from evomesh.gate.verdicts import verdict
-from evomesh.messaging.mailbox import Event, Transaction
-from evomesh.messaging.rpc import call
-from evomesh.metrics import age
-from evomesh.protocol.publications import Completions, Select, Settlement
-from evomesh.protocol.runs import JobsQuery, Match, Release, RunRecord, RunRef, RunState
-from evomesh.runtime import controller_routes
-from evomesh.runtime.process import degraded
-from evomesh.runtime.service import Service
-from evomesh.settings import Settings
-from evomesh.storage.artifacts import Artifacts
-from evomesh.storage.supabase import connect_supabase
-from evomesh.validation import Strict, validate
-from rl_coordinator import (
-    environment_routes,
-    event_routes,
-    publication_routes,
-    run_routes,
-    runs,
-    trajectory_routes,
-    views,
-)
+from evomesh.contracts.events.topics import CONTROLLER, COORDINATOR, PUBLISHER, WORKERS
+from evomesh.contracts.events.wire import Origin
+from evomesh.contracts.publications import CompletedRunsQuery, PublicationFinished, SelectTrajectories
+from evomesh.contracts.runs import GateRequest, JobsQuery, RunIds, RunRecord, RunRef, RunState
+from evomesh.core.concurrency import Job
+from evomesh.core.errors import Conflict, Unavailable
+from evomesh.core.settings import Settings
+from evomesh.core.validation import StrictModel, validate
+from evomesh.infra.messaging.mailbox import Event, Transaction
+from evomesh.infra.messaging.rpc import call
+from evomesh.infra.metrics import age
+from evomesh.infra.service import controller_routes
+from evomesh.infra.service.process import degraded
+from evomesh.infra.service.service import Service
+from evomesh.infra.storage.artifacts import Artifacts
+from evomesh.infra.storage.supabase import connect_supabase
+from evomesh.infra.verdicts import verdict
+from rl_coordinator.api import environments, events, openai_attempts, openai_runs, publications, trajectories
+from rl_coordinator.api import rollouts as rollout_routes
+from rl_coordinator.api import runs as run_routes
 from rl_coordinator.dashboard import data as dashboard
 from rl_coordinator.dashboard.files import serve_files
-from rl_coordinator.dispatcher import Dispatcher
-from rl_coordinator.endpoint import of_attempts, of_runs
-from rl_coordinator.record.recorder import Recorder
-from rl_coordinator.retention import Retention
-from rl_coordinator.rollouts import routes as rollout_routes
-from rl_coordinator.rollouts.desk import Desk
+from rl_coordinator.pmoves import sessions
+from rl_coordinator.pmoves.supabase_recorder import Recorder
+from rl_coordinator.rollouts.manager import RolloutManager
+from rl_coordinator.runs import lifecycle, views
+from rl_coordinator.runs.retention import Retention
+from rl_coordinator.runs.task_sets import TaskSets
+from rl_coordinator.scheduling.dispatcher import Dispatcher
 from rl_coordinator.tables import TIMERS, Run
 from rl_coordinator.tables import runs as table
-from rl_coordinator.task_sets import TaskSets
-from rl_coordinator.trajectories import sessions
-from rl_coordinator.trajectories.catalogue import Catalogue
+from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 from rl_coordinator.trajectories.selections import Selections
 from rl_coordinator.webhook import Webhook
 
@@ -70,48 +63,50 @@ class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(COORDINATOR, settings, Path(__file__).parent / "migrations", TIMERS)
         self.artifacts = Artifacts.of(settings)
-        self._desk: Desk = Desk(self, on_free_run=lambda: self._dispatcher.offers.wake())
+        self._desk: RolloutManager = RolloutManager(self, on_free_run=lambda: self._dispatcher.offers.wake())
         self._dispatcher = Dispatcher(self, self.artifacts, self._desk.present)
         self._hub = "unknown" if settings.publishes_to_hub else "disabled"
         supabase = connect_supabase(settings)
-        self.catalogue = Catalogue(self.database, self.artifacts, supabase, self.redactor)
+        self.catalogue = TrajectoryCatalog(self.database, self.artifacts, supabase, self.redactor)
         self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
         self._webhook = Webhook(self)
         selections = Selections(self.catalogue)
-        self.chore(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
+        self.periodic(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
         self.retention = Retention(self, self.artifacts)
         self.jobs.append(self.retention.keep_reserve)
         if settings.disk_budget_gb:
-            self.chore(self.retention.keep_budget, every=1)
-        self.chore(self._ask_about_hub, every=2)
+            self.periodic(self.retention.keep_budget, every=1)
+        self.periodic(self._ask_about_hub, every=2)
 
         self.on(TrainRequested, self._on_requested)
         self.on(TrainStarted, self._on_started)
         self.on(GeometryEvent, sessions.add_event)
         self.on(TokenismGeometryEvent, sessions.add_event)
         self.on(ModelDownloaded, lambda _, event: log.info("Model %r was downloaded elsewhere", event.payload.model_id))
-        self.responder.add("select", Select, selections.select)
-        self.responder.add("settle", Settlement, selections.settle)
-        self.responder.add(
-            "completions", Completions, lambda asked: self.database.run(partial(runs.to_publish, asked=asked))
+        self.rpc.add("select", SelectTrajectories, selections.select)
+        self.rpc.add("settle", PublicationFinished, selections.settle)
+        self.rpc.add(
+            "completions",
+            CompletedRunsQuery,
+            lambda asked: self.database.run(partial(lifecycle.to_publish, asked=asked)),
         )
-        self.responder.add("start", TrainRequested, self.start_run)
-        self.responder.add("status", RunRef, self.status)
-        self.responder.add("jobs", JobsQuery, self.list_runs)
-        self.responder.add("cancel", RunRef, self.cancel)
-        self.responder.add("record", RunRef, self._record)
-        self.responder.add("verdict", Match, self._verdict)
-        self.responder.add("release", Release, self._release)
+        self.rpc.add("start", TrainRequested, self.start_run)
+        self.rpc.add("status", RunRef, self.status)
+        self.rpc.add("jobs", JobsQuery, self.list_runs)
+        self.rpc.add("cancel", RunRef, self.cancel)
+        self.rpc.add("record", RunRef, self._record)
+        self.rpc.add("verdict", GateRequest, self._verdict)
+        self.rpc.add("release", RunIds, self._release)
         self.api.include_router(controller_routes.router(partial(call, self.bus, CONTROLLER)))
         self.api.include_router(run_routes.router(self))
         task_sets = TaskSets(self.database, self.artifacts)
-        self.api.include_router(environment_routes.router(self.bus, task_sets, self._desk.runners_of))
+        self.api.include_router(environments.router(self.bus, task_sets, self._desk.runners_of))
         self.api.include_router(rollout_routes.router(self.database, self._desk, self.redactor))
-        self.api.include_router(of_attempts.router(self, self._desk))
-        self.api.include_router(of_runs.router(self, self._dispatcher.placement.idle_addresses))
-        self.api.include_router(event_routes.router(self))
-        self.api.include_router(trajectory_routes.router(self))
-        self.api.include_router(publication_routes.router(self))
+        self.api.include_router(openai_attempts.router(self, self._desk))
+        self.api.include_router(openai_runs.router(self, self._dispatcher.placement.idle_addresses))
+        self.api.include_router(events.router(self))
+        self.api.include_router(trajectories.router(self))
+        self.api.include_router(publications.router(self))
 
         self.api.include_router(dashboard.router(self, self.catalogue, self._dispatcher.placement, self._desk.runners))
         serve_files(self.api)
@@ -138,23 +133,23 @@ class Coordinator(Service):
 
     def _on_started(self, tx: Transaction, event: Event[TrainStarted]) -> None:
         started = event.payload
-        if self.settings.started_is_request and runs.find(tx.sql, started.training_run_id) is None:
+        if self.settings.started_is_request and lifecycle.find(tx.sql, started.training_run_id) is None:
             known = {key: value for key, value in started.as_sent().items() if key in TrainRequested.model_fields}
             self._accept(tx, validate(TrainRequested, known), event.origin)
 
     def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
         tx.after_commit(self._dispatcher.offers.wake)
-        return runs.accept(tx, request, origin, self.settings, notes)
+        return lifecycle.accept(tx, request, origin, self.settings, notes)
 
     async def start_run(self, request: TrainRequested, notes: Sequence[str] = ()) -> dict[str, Any]:
         return views.accepted(await self.mailbox.transact(lambda tx: self._accept(tx, request, Origin(), notes)))
 
     async def plan_run(self, request: TrainRequested) -> Any:
-        query = await self.database.run(partial(runs.plan_query, request=request, settings=self.settings))
+        query = await self.database.run(partial(lifecycle.plan_query, request=request, settings=self.settings))
         return await call(self.bus, WORKERS, "plan", query, timeout=_PLAN_SECONDS)
 
     async def status(self, ref: RunRef) -> dict[str, Any]:
-        run = await self.database.run(lambda sql: runs.get(sql, ref.run_id))
+        run = await self.database.run(lambda sql: lifecycle.get(sql, ref.run_id))
         publication = None
         if run.status == "completed" and run.config["publish"] != "none":
             publication = {"status": "unknown", "reason": f"The {PUBLISHER} does not answer.", "event": None}
@@ -177,14 +172,14 @@ class Coordinator(Service):
         return {"jobs": jobs, "count": len(jobs)}
 
     async def cancel(self, ref: RunRef) -> dict[str, Any]:
-        run = await self.mailbox.transact(lambda tx: runs.cancel(tx, ref.run_id))
+        run = await self.mailbox.transact(lambda tx: lifecycle.cancel(tx, ref.run_id))
         self._dispatcher.janitor.wake()
         return {"run_id": run.run_id, "status": run.status}
 
     async def _record(self, ref: RunRef) -> RunRecord:
-        return await self.database.run(lambda sql: views.record(sql, runs.get(sql, ref.run_id)))
+        return await self.database.run(lambda sql: views.record(sql, lifecycle.get(sql, ref.run_id)))
 
-    async def _verdict(self, match: Match) -> Gate:
+    async def _verdict(self, match: GateRequest) -> Gate:
         run = await self._record(RunRef(run_id=match.run_id))
         rival = await self._record(RunRef(run_id=match.rival)) if match.rival else None
         if any(one.status != "completed" for one in (run, rival or run)):
@@ -193,8 +188,8 @@ class Coordinator(Service):
             await asyncio.to_thread(self.artifacts.verify, weights)
         return await asyncio.to_thread(verdict, self.artifacts, run, match.level, rival, match.metric, match.rival_name)
 
-    async def _release(self, release: Release) -> None:
-        await self.mailbox.transact(lambda tx: runs.release(tx, release.run_ids))
+    async def _release(self, release: RunIds) -> None:
+        await self.mailbox.transact(lambda tx: lifecycle.release(tx, release.run_ids))
         self._dispatcher.janitor.wake()
 
     async def health(self) -> dict[str, Any]:
@@ -212,10 +207,10 @@ class Coordinator(Service):
         )
 
     async def _ask_about_hub(self) -> None:
-        self._hub = await call(self.bus, PUBLISHER, "hub", Strict(), timeout=2)
+        self._hub = await call(self.bus, PUBLISHER, "hub", StrictModel(), timeout=2)
 
     async def _count_runs(self) -> None:
-        for status, count in (await self.database.run(runs.counts)).items():
+        for status, count in (await self.database.run(lifecycle.counts)).items():
             self._runs.labels(status).set(count)
         oldest = select(table.c.created_at).filter_by(status="pending").order_by(table.c.number).limit(1)
         self._queue_age.set(age(await self.database.run(lambda sql: sql.scalar(oldest))))

@@ -2,8 +2,8 @@ from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
 
-from evomesh.storage.columns import Int64, Str, UtcTime
-from evomesh.storage.lease import Timers
+from evomesh.infra.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.lease import Timers
 
 Run = Row[*tuple[Any, ...]]
 

@@ -12,21 +12,21 @@ import httpx2
 from nats.aio.client import Client
 from sqlalchemy import Connection, delete, insert, select
 
-from evomesh.clock import now
-from evomesh.concurrency import Job
-from evomesh.errors import Invalid
-from evomesh.events.evolution import ChampionChanged, EvolutionCompleted
-from evomesh.events.fields import Payload
-from evomesh.events.payloads import ModelPublished, PublishFailed, TrainFailed
-from evomesh.events.wire import decode
-from evomesh.hosts import is_local_url
-from evomesh.logs import about
-from evomesh.messaging.courier import delivery_of
-from evomesh.messaging.mailbox import Delivery, patiently
-from evomesh.messaging.pull import Puller
-from evomesh.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
-from evomesh.runtime.service import Service
-from evomesh.text import shorten
+from evomesh.contracts.events.evolution import ChampionChanged, EvolutionCompleted
+from evomesh.contracts.events.fields import Payload
+from evomesh.contracts.events.payloads import ModelPublished, PublishFailed, TrainFailed
+from evomesh.contracts.events.wire import decode
+from evomesh.core.clock import now
+from evomesh.core.concurrency import Job
+from evomesh.core.errors import Invalid
+from evomesh.core.hosts import is_local_url
+from evomesh.core.logs import about
+from evomesh.core.text import shorten
+from evomesh.infra.messaging.consumer import delivery_of
+from evomesh.infra.messaging.mailbox import Delivery, retry_during_outage
+from evomesh.infra.messaging.pull import Puller
+from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
+from evomesh.infra.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,9 @@ class Webhook:
 
     async def _post_once(self, subject: str, body: dict[str, Any]) -> None:
         inbox, key, pause = self._tables.inbox, f"{_READER}:{body['id']}", 0.5
-        if await patiently(lambda: self._database.run(lambda sql: sql.scalar(select(inbox.c.key).filter_by(key=key)))):
+        if await retry_during_outage(
+            lambda: self._database.run(lambda sql: sql.scalar(select(inbox.c.key).filter_by(key=key)))
+        ):
             return
         while problem := await self._post(body):
             self._posts.labels("failed").inc()
@@ -128,7 +130,7 @@ class Webhook:
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
         self._problems.pop(subject, None)
         noted = insert(inbox).values(key=key, seen_at=now())
-        await patiently(lambda: self._database.run(lambda sql: sql.execute(noted)))
+        await retry_during_outage(lambda: self._database.run(lambda sql: sql.execute(noted)))
 
     async def _post(self, body: dict[str, Any]) -> str | None:
         """What went wrong, if another try may help. It never quotes the URL, which is a secret."""

@@ -5,8 +5,8 @@ The public interface is the events, routes, commands and settings, and the names
 
 from importlib.metadata import version as _version
 
-from evomesh.environments.base import Feedback
-from evomesh.environments.interface import Environment, tool
+from evomesh.envs.base import Feedback
+from evomesh.envs.interface import Environment, tool
 from evomesh.sdk.interface import Context, agent
 
 __version__ = _version("evomesh")

@@ -2,30 +2,32 @@
 
 from contextlib import closing
 
-from evomesh.environments.base import calling, said
-from evomesh.environments.catalog import Catalog
-from evomesh.environments.course import Course
-from evomesh.environments.task_files.layout import Options
-from evomesh.environments.task_files.reading import read_tasks
-from evomesh.recipe import Recipe
-from evomesh.settings import Settings
+from evomesh.core.messages import text_message, tool_call_message
+from evomesh.core.run_config import RunConfig
+from evomesh.core.settings import Settings
+from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.reading import read_tasks
+from evomesh.envs.catalog import Catalog
+from evomesh.rollout.mixture import EnvironmentMixture
 
 
 def served(name, server, geometry=None, **recipe):
     """The course of an environment that the operator has mapped to a server."""
     gym = Catalog(Settings(EVOMESH_ENV_SERVERS={name: server})).load(name)
-    return closing(Course({name: gym}, Recipe(**recipe), geometry))
+    return closing(EnvironmentMixture({name: gym}, RunConfig(**recipe), geometry))
 
 
 def uploaded(text, corpus=(), plugins=None, **options):
-    reading = read_tasks(text.encode(), Options(**options), searched=bool(corpus))
+    reading = read_tasks(text.encode(), TaskFileOptions(**options), searched=bool(corpus))
     return Catalog(Settings(EVOMESH_PLUGINS=plugins)).load("mine", reading.task_set(corpus)[0])
 
 
 def reply(action):
     """A text, or a tool's name with its arguments."""
     return (
-        said("assistant", action) if isinstance(action, str) else calling([{"name": action[0], "arguments": action[1]}])
+        text_message("assistant", action)
+        if isinstance(action, str)
+        else tool_call_message([{"name": action[0], "arguments": action[1]}])
     )
 
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from evomesh.messaging.mailbox import Mailbox
+from evomesh.infra.messaging.mailbox import Mailbox
 
 
 def migrated(service, home, url=None):

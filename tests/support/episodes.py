@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 
 from datasets import load_dataset
 
-from evomesh.trajectories.importing import Labels, read_trajectories
+from evomesh.data.trajectories.importing import Labels, read_trajectories
 
 
 def tool(name, **properties):

@@ -7,10 +7,10 @@ import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from evo_controller.service import Controller
-from evomesh.settings import Settings
+from evomesh.core.settings import Settings
 from hf_publisher.service import Publisher
 from rl_coordinator.service import Coordinator
-from rl_coordinator.worker.process import Worker
+from rl_worker.service import Worker
 from tests.support.broker import until
 from tests.support.commands import evomesh
 

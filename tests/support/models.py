@@ -7,10 +7,10 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from evomesh.environments.fetch import Fetch
-from evomesh.recipe import Recipe
-from evomesh.training.base_models import BaseModelFiles
-from evomesh.training.policy import Policy
+from evomesh.core.run_config import RunConfig
+from evomesh.envs.fetch import Fetch
+from evomesh.model.base_models import BaseModelFiles
+from evomesh.model.policy import Policy
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m['role'] }} {{ m['content'] }}<|end|>{% endfor %}"
@@ -94,4 +94,4 @@ def novice(folder):
 
 
 def load_policy(folder, start=None, **settings):
-    return Policy(BaseModelFiles("tiny", folder), Recipe(**settings), start)
+    return Policy(BaseModelFiles("tiny", folder), RunConfig(**settings), start)

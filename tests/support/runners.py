@@ -11,13 +11,13 @@ from uuid import uuid4
 
 from evomesh.cli.client import Client
 from evomesh.cli.own_agent import OwnAgent
-from evomesh.environments.task_files.layout import Options
+from evomesh.core.settings import Settings
+from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.sdk.runner import Runner
-from evomesh.settings import Settings
 from tests.support.broker import until
 from tests.support.web import website
 
-NO_FLAGS = dict.fromkeys(("tasks", "test_file", "validation_file", "corpus", "dry_run", *Options.model_fields))
+NO_FLAGS = dict.fromkeys(("tasks", "test_file", "validation_file", "corpus", "dry_run", *TaskFileOptions.model_fields))
 
 
 def own_agent(source, **flags):
@@ -145,8 +145,8 @@ import asyncio, time
 from pathlib import Path
 from random import Random
 from openai import OpenAI
-from evomesh.environments.base import Task
-from evomesh.environments.fetch import Fetch
+from evomesh.core.tasks import Task
+from evomesh.envs.fetch import Fetch
 
 shared = OpenAI(api_key="none", max_retries=0)
 

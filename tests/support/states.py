@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from evomesh.local.nats_server import find_nats_server
+from evomesh.cli.local.nats_server import find_nats_server
 from tests.support import models
 from tests.support.broker import Broker, Outsider
 from tests.support.mesh import Mesh

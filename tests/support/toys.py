@@ -5,11 +5,12 @@ from itertools import count
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from evomesh.environments.base import Episode, Feedback, Gym, Task
-from evomesh.environments.course import Course
-from evomesh.recipe import Recipe
-from evomesh.training.context import RunContext
-from evomesh.training.trainer import Trainer
+from evomesh.core.run_config import RunConfig
+from evomesh.core.tasks import Task
+from evomesh.envs.base import Episode, Feedback, TaskSource
+from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.context import RunContext
+from evomesh.train.trainer import Trainer
 from tests.support.models import load_policy, random_model
 
 PIECES = ["<|unk|>", "<|start|>", "<|end|>", "\n", "hel", "lo", "hello", "</think>", "user", "assistant", "system"]
@@ -33,7 +34,7 @@ def piece_model(folder):
     random_model(folder, "llama", piece_tokenizer(), max_position_embeddings=4096)
 
 
-class Scripted(Gym):
+class Scripted(TaskSource):
     """Episodes take the scripts in turn. A script has a reward, or an async function, for each turn."""
 
     max_new_tokens = 6
@@ -68,9 +69,9 @@ class Watched(Trainer):
     """Keeps the examples of the latest update."""
 
     def __init__(self, folder, environment, start=None, demonstrations=(), **settings):
-        recipe, gyms = Recipe(**settings), environment if isinstance(environment, dict) else {"toy": environment}
+        recipe, gyms = RunConfig(**settings), environment if isinstance(environment, dict) else {"toy": environment}
         super().__init__(
-            RunContext(load_policy(folder, start, **settings), Course(gyms, recipe), recipe, demonstrations)
+            RunContext(load_policy(folder, start, **settings), EnvironmentMixture(gyms, recipe), recipe, demonstrations)
         )
         self.examples, update = [], self._learner.update
 

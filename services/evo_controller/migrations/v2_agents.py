@@ -5,7 +5,7 @@ from typing import Any
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, DateTime, Float, ForeignKey, Text
 
-from evomesh.storage.columns import Int64, Str
+from evomesh.infra.storage.columns import Int64, Str
 
 revision = "2"
 down_revision = "1"

@@ -3,8 +3,8 @@
 from alembic import op
 from sqlalchemy import JSON, Column, DateTime, ForeignKey, Text, column, select, table, update
 
-from evomesh.clock import now
-from evomesh.storage.columns import Int64, Str
+from evomesh.core.clock import now
+from evomesh.infra.storage.columns import Int64, Str
 
 revision = "3"
 down_revision = "2"

@@ -5,7 +5,7 @@ from uuid import uuid4
 from alembic import op
 from sqlalchemy import Column
 
-from evomesh.storage.columns import Str
+from evomesh.infra.storage.columns import Str
 
 revision = "2"
 down_revision = "1"

@@ -11,22 +11,22 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, func, or_, select
 
 from evomesh import __version__
-from evomesh.errors import NotFound, Unavailable
-from evomesh.events.payloads import TrainRequested
-from evomesh.events.topics import COORDINATOR, PUBLISHER, SERVICES
-from evomesh.messaging.rpc import call
-from evomesh.protocol.publications import Page
-from evomesh.protocol.runs import BatchKind
-from evomesh.redaction import Redactor
-from evomesh.runtime.service import Service
-from evomesh.text import shorten
-from evomesh.validation import Strict
-from rl_coordinator import runs, views
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.events.topics import COORDINATOR, PUBLISHER, SERVICES
+from evomesh.contracts.publications import Page
+from evomesh.contracts.runs import BatchKind
+from evomesh.core.errors import NotFound, Unavailable
+from evomesh.core.redaction import Redactor
+from evomesh.core.text import shorten
+from evomesh.core.validation import StrictModel
+from evomesh.infra.messaging.rpc import call
+from evomesh.infra.service.service import Service
 from rl_coordinator.dashboard import episodes
-from rl_coordinator.placement import Placement
+from rl_coordinator.runs import lifecycle, views
+from rl_coordinator.scheduling.placement import Placement
 from rl_coordinator.tables import batches, trajectories
 from rl_coordinator.tables import runs as table
-from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue
+from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
 
 _Page = Annotated[Page, Query()]
 
@@ -45,14 +45,16 @@ _CURVES = (
 )
 
 
-def router(coordinator: Service, catalogue: Catalogue, placement: Placement, runners: Callable[[], int]) -> APIRouter:
+def router(
+    coordinator: Service, catalogue: TrajectoryCatalog, placement: Placement, runners: Callable[[], int]
+) -> APIRouter:
     routes = APIRouter(prefix="/internal/dashboard", tags=["internal"])
 
     async def health_of(service: str) -> Any:
         if service == COORDINATOR:  # it can say why the broker is down
             return await coordinator.public_health()
         try:
-            return await call(coordinator.bus, service, "health", Strict(), timeout=4)
+            return await call(coordinator.bus, service, "health", StrictModel(), timeout=4)
         except Unavailable as error:
             return {"service": service, "status": "down", "reason": coordinator.redactor.clean(str(error))}
 
@@ -78,7 +80,7 @@ def router(coordinator: Service, catalogue: Catalogue, placement: Placement, run
 
     @routes.get("/runs/{run_id}/episodes")
     def of_a_batch(run_id: str, kind: BatchKind, step: Annotated[int, Query(ge=0, lt=2**31)]) -> Response:
-        run = catalogue.database.wait(lambda sql: runs.get(sql, run_id))
+        run = catalogue.database.wait(lambda sql: lifecycle.get(sql, run_id))
         if run.files_left:
             raise NotFound("The run's episodes were deleted, to make room.")
         catalogue.catch_up()
@@ -116,7 +118,7 @@ def _work(devices: dict[str, str], redactor: Redactor, sql: Connection) -> dict[
     pending = sql.execute(oldest.filter_by(status="pending").limit(_QUEUE_SHOWN)).all()
     held = {run.worker: {"device": run.device, "run_id": run.run_id} for run in running}
     return {
-        "counts": runs.counts(sql),
+        "counts": lifecycle.counts(sql),
         "queue": [views.redacted(views.row(run), redactor) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
         "workers": [{"name": name, "device": devices[name]} | held.get(name, {}) for name in sorted(devices)],
     }
@@ -124,7 +126,7 @@ def _work(devices: dict[str, str], redactor: Redactor, sql: Connection) -> dict[
 
 def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
     """Of a long run, only every nth step, every nth of those that have a validation, and the best."""
-    run, one = runs.get(sql, run_id), batches.c
+    run, one = lifecycle.get(sql, run_id), batches.c
     every = run.config.get("validate_every") or 1
     strides = (unit * max(ceil(run.step / unit / _MOST_POINTS), 1) for unit in (1, every))
     best_step = views.row(run)["best_step"] or 0

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from evomesh.environments.base import Message
-from evomesh.protocol.runs import BatchKind
-from evomesh.text import shorten
-from evomesh.trajectories.messages import text_of
-from evomesh.trajectories.reasoning import split_reasoning
-from evomesh.trajectories.record import Thread, Trajectory, replies_in, threads_of
+from evomesh.chat.reasoning import split_reasoning
+from evomesh.contracts.runs import BatchKind
+from evomesh.core.messages import Message, text_of
+from evomesh.core.text import shorten
+from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
 
 _PREVIEW = 200
 _FACTS = {"id", "run_id", "environment", "split", "task_id", "reward", "success", "error"}
@@ -33,7 +32,7 @@ def replay(episode: Trajectory, kind: BatchKind | None) -> dict[str, Any]:
     turns = [(turn for turn in count() if turn not in aside), *(branch.turns for branch in episode.branches)]
     threads = [
         {"tools": thread.tools, "messages": list(_numbered(thread, own, episode.turn_rewards))}
-        for thread, own in zip(threads_of(episode), turns, strict=True)
+        for thread, own in zip(conversations_of(episode), turns, strict=True)
     ]
     metadata = dict(episode.metadata)
     events = metadata.pop("events") if not episode.messages and isinstance(metadata.get("events"), dict) else {}
@@ -65,10 +64,10 @@ def _answer(episode: Trajectory) -> str | None:
 
 
 def _turns(episode: Trajectory) -> int:
-    return sum(len(replies_in(thread.messages, thread.prompt_length)) for thread in threads_of(episode))
+    return sum(len(replies_in(thread.messages, thread.prompt_length)) for thread in conversations_of(episode))
 
 
-def _numbered(thread: Thread, turns: Iterable[int], rewards: list[float]) -> Iterator[dict[str, Any]]:
+def _numbered(thread: Conversation, turns: Iterable[int], rewards: list[float]) -> Iterator[dict[str, Any]]:
     """Each message gets the turn in which it came, counted from 1. Those that were given have 0."""
     numbers, turn = dict(zip(replies_in(thread.messages, thread.prompt_length), turns, strict=False)), 0
     for index, message in enumerate(thread.messages):

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from evomesh.runtime.access import STATIC
+from evomesh.infra.service.access import STATIC
 
 _FOLDER = Path(__file__).parent / "static"
 _POLICY = (

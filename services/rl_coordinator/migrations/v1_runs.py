@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, DateTime, ForeignKey, Text
 
-from evomesh.storage.columns import Int64, Str
+from evomesh.infra.storage.columns import Int64, Str
 
 revision = "1"
 down_revision = None

@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import Column, DateTime, Float, Text
 
-from evomesh.storage.columns import Int64, Str
+from evomesh.infra.storage.columns import Int64, Str
 
 revision = "6"
 down_revision = "5"

@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import Column
 
-from evomesh.storage.columns import Str
+from evomesh.infra.storage.columns import Str
 
 revision = "8"
 down_revision = "7"

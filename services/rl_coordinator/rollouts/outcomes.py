@@ -6,10 +6,10 @@ from typing import Any
 from pydantic_core import to_json
 from sqlalchemy import Connection, delete, select, update
 
-from evomesh.errors import NotFound
-from evomesh.protocol.rollouts import ROOM, Outcome
-from evomesh.text import shorten
-from rl_coordinator.protocol import Collect
+from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES, RolloutOutcome
+from evomesh.contracts.workers import Collect
+from evomesh.core.errors import NotFound
+from evomesh.core.text import shorten
 from rl_coordinator.rollouts import spans
 from rl_coordinator.tables import resources, rollout_attempts, rollouts
 from rl_coordinator.tables import spans as span_table
@@ -19,17 +19,17 @@ _r, _a = rollouts.c, rollout_attempts.c
 NEWEST = rollouts.outerjoin(rollout_attempts, (_a.rollout == _r.number) & (_a.number == _r.attempt))
 
 
-def collect(sql: Connection, request: Collect) -> list[Outcome]:
+def collect(sql: Connection, request: Collect) -> list[RolloutOutcome]:
     """Each is given again until the worker says that it has taken it."""
     if request.taken:
         sql.execute(update(rollouts).where(_r.id.in_(request.taken)).values(uncollected=False))
     columns: tuple[Any, ...] = _r.number, _r.id, _r.attempt, _r.resources, _r.status, _a.status.label("how")
     columns += tuple(_a[name] for name in ("result", "error", "spans", "delivered", "refusal"))
     mine = _r.uncollected, _r.run_id == request.run_id, _r.run_attempt == request.attempt
-    outcomes, room = list[Outcome](), ROOM
+    outcomes, room = list[RolloutOutcome](), MAX_PAYLOAD_BYTES
     for row in sql.execute(select(*columns).select_from(NEWEST).where(*mine).limit(200)).all():
         cancelled = row.status == "cancelled"
-        outcome = Outcome(
+        outcome = RolloutOutcome(
             id=row.id,
             attempt=row.attempt,
             status="cancelled" if cancelled else row.how,
@@ -39,7 +39,7 @@ def collect(sql: Connection, request: Collect) -> list[Outcome]:
             refusal=row.refusal,
             resources=row.resources,
             span_count=row.spans or 0,
-            spans=spans.of(sql, row.number, row.attempt, room=ROOM // 8) if row.spans else [],
+            spans=spans.of(sql, row.number, row.attempt, room=MAX_PAYLOAD_BYTES // 8) if row.spans else [],
         )
         if (room := room - len(to_json(outcome))) < 0 and outcomes:
             break

@@ -11,11 +11,11 @@ from nats.js.api import AckPolicy, ConsumerConfig, RetentionPolicy, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 from sqlalchemy import Connection, Row, bindparam, select, update
 
-from evomesh.clock import now
-from evomesh.errors import Unavailable
-from evomesh.messaging.bus import NATS_ERRORS, replicas
-from evomesh.protocol.rollouts import STREAM, SUBJECTS, WAITING, Offer, queue_of
-from evomesh.runtime.service import Service
+from evomesh.contracts.rollouts import STREAM, SUBJECTS, WAITING, QueuedRollout, queue_of
+from evomesh.core.clock import now
+from evomesh.core.errors import Unavailable
+from evomesh.infra.messaging.bus import NATS_ERRORS, replicas
+from evomesh.infra.service.service import Service
 from rl_coordinator.tables import rollouts
 
 _PAGE, _CHECK_SECONDS, _ACK_WAIT_SECONDS, _MAX_AGE_SECONDS = 200, 3, 5, 86_400
@@ -82,7 +82,7 @@ async def _create(jetstream: JetStreamContext, agent: str, copies: int) -> Any:
 
 
 async def _publish(jetstream: JetStreamContext, row: Row[Any]) -> None:
-    offer = Offer.model_validate(row, from_attributes=True)
+    offer = QueuedRollout.model_validate(row, from_attributes=True)
     await jetstream.publish(f"{SUBJECTS}.{queue_of(row.agent)}", offer.model_dump_json().encode())
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field
 from sqlalchemy import Connection, Row, select
 
-from evomesh.protocol.rollouts import RolloutState
-from evomesh.validation import Strict
-from rl_coordinator.rollouts import ledger, spans
+from evomesh.contracts.rollouts import RolloutState
+from evomesh.core.validation import StrictModel
+from rl_coordinator.rollouts import spans, store
 from rl_coordinator.rollouts.outcomes import NEWEST
 from rl_coordinator.tables import rollout_attempts, rollouts
 
@@ -17,7 +17,7 @@ _SHOWN = [
 ]
 
 
-class RolloutsQuery(Strict):
+class RolloutsQuery(StrictModel):
     run_id: str | None = None
     status: RolloutState | None = None
     limit: int = Field(default=50, ge=1, le=1000)
@@ -39,7 +39,7 @@ def detail(sql: Connection, rollout_id: str) -> dict[str, Any]:
     def attempt(row: Row[Any]) -> dict[str, Any]:
         return _shown(row, "rollout", "key") | {"spans": spans.of(sql, number, row.number)}
 
-    number = ledger.find(sql, rollout_id).number
+    number = store.find(sql, rollout_id).number
     attempts = sql.execute(select(rollout_attempts).filter_by(rollout=number).order_by(_a.number)).all()
     rollout = sql.execute(select(*_SHOWN, _r.task).where(_r.number == number)).one()
     return rollout._asdict() | {"attempts": list(map(attempt, attempts))}

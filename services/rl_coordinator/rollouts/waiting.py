@@ -5,11 +5,12 @@ from datetime import timedelta
 
 from sqlalchemy import select
 
-from evomesh.clock import now
-from evomesh.messaging.mailbox import Transaction
-from evomesh.protocol.runs import OPEN_STATES
-from rl_coordinator import attempts, runs
-from rl_coordinator.protocol import Attempt
+from evomesh.contracts.runs import OPEN_STATES
+from evomesh.contracts.workers import RunAttempt
+from evomesh.core.clock import now
+from evomesh.infra.messaging.mailbox import Transaction
+from rl_coordinator.runs import lifecycle
+from rl_coordinator.scheduling import attempts
 from rl_coordinator.tables import runs as table
 
 
@@ -20,12 +21,12 @@ def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
     for run in tx.sql.execute(select(table).where(*active)).all():
         awaited = " and ".join(agent for agent in run.agents if agent not in present) or None
         if awaited != run.awaited and (sure or not awaited or not run.worker):
-            run = runs.change(tx, run, awaited=awaited, awaited_since=awaited and (run.awaited_since or now()))
+            run = lifecycle.change(tx, run, awaited=awaited, awaited_since=awaited and (run.awaited_since or now()))
             freed |= not awaited
         if not (awaited and sure):
             continue
         if now() - run.awaited_since > timedelta(seconds=(wait := run.config["runner_wait"])):
-            runs.fail(
+            lifecycle.fail(
                 tx,
                 run,
                 f"No runner of {awaited} was there for {wait:g} s (runner_wait). Start one with the command `runner`.",
@@ -33,6 +34,6 @@ def review(tx: Transaction, present: Collection[str], *, sure: bool) -> bool:
         elif run.worker and attempts.next_free(
             tx.sql, lambda _, agents: set(agents) <= set(present)
         ):  # else it keeps the episodes that it has
-            attempts.hand_back(tx, Attempt(run_id=run.run_id, attempt=run.attempt))
+            attempts.hand_back(tx, RunAttempt(run_id=run.run_id, attempt=run.attempt))
             freed = True
     return freed

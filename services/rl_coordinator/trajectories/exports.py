@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import Field
 from sqlalchemy import ColumnElement, FromClause, Select, exists, func, select
 
-from evomesh.batching import batched
-from evomesh.environments.base import Split
-from evomesh.errors import Damaged, NotFound
-from evomesh.storage.episodes import verify_shard
-from evomesh.trajectories.forms import Form, Format, encode, rows_in
-from evomesh.validation import Strict
+from evomesh.core.batching import batched
+from evomesh.core.errors import Damaged, NotFound
+from evomesh.core.tasks import Split
+from evomesh.core.validation import StrictModel
+from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
+from evomesh.infra.storage.episodes import verify_shard
 from rl_coordinator.tables import trajectories
-from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry, damage_in_words
+from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog, damage_in_words
 
 _STRIDE = 2000
 _NONE_FOUND = {
@@ -24,7 +24,7 @@ _NONE_FOUND = {
 }
 
 
-class Export(Strict):
+class Export(StrictModel):
     form: Form = "rows"
     format: Format = "jsonl"
     run_id: str | None = None
@@ -35,7 +35,7 @@ class Export(Strict):
     skip_damaged: bool = Field(default=False, description="Leave out what lies in damaged files.")
 
 
-def export(catalogue: Catalogue, request: Export) -> Iterator[bytes]:
+def export(catalogue: TrajectoryCatalog, request: Export) -> Iterator[bytes]:
     """Raises here, and not in mid-stream, when there is nothing to export."""
     catalogue.catch_up()
     damaged = _damaged_shards(catalogue, request)
@@ -52,7 +52,7 @@ def export(catalogue: Catalogue, request: Export) -> Iterator[bytes]:
     return encode(chain([first], rows), request.form, request.format)
 
 
-def _damaged_shards(catalogue: Catalogue, request: Export) -> set[str]:
+def _damaged_shards(catalogue: TrajectoryCatalog, request: Export) -> set[str]:
     """Checked before the first byte goes out, since a stream that breaks off can't say why."""
     query = select(trajectories.c.shard, trajectories.c.run_id).where(*_conditions(trajectories, request))
     owners = {entry.shard: entry.run_id for entry in scan(catalogue, query, request.run_id) if entry.shard}
@@ -68,7 +68,7 @@ def _damaged_shards(catalogue: Catalogue, request: Export) -> set[str]:
     return damaged
 
 
-def scan(catalogue: Catalogue, query: Select[*tuple[Any, ...]], run_id: str | None) -> Iterator[Entry]:
+def scan(catalogue: TrajectoryCatalog, query: Select[*tuple[Any, ...]], run_id: str | None) -> Iterator[Entry]:
     """Oldest first, up to what is there now."""
     number, within = trajectories.c.number, [trajectories.c.run_id == run_id] if run_id else []
     first, last = (catalogue.entries(select(end(number)).where(*within))[0][0] or 0 for end in (func.min, func.max))
@@ -101,7 +101,7 @@ def held_out(table: FromClause) -> ColumnElement[bool]:
     return exists().where(other.c.prompt == table.c.prompt, other.c.split.in_(("validation", "test"))).correlate(table)
 
 
-def _pairs(catalogue: Catalogue, request: Export) -> Iterator[Entry]:
+def _pairs(catalogue: TrajectoryCatalog, request: Export) -> Iterator[Entry]:
     """The best and then the worst of each group."""
 
     def extreme(*, best: bool) -> ColumnElement[Any]:

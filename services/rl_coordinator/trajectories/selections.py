@@ -11,35 +11,35 @@ from uuid import UUID
 
 from sqlalchemy import ColumnElement, Connection, insert, or_, select, tuple_, update
 
-from evomesh.batching import batched
-from evomesh.clock import now
-from evomesh.environments.base import Split
-from evomesh.errors import Unavailable
-from evomesh.protocol.publications import Part, Query, Select, Selection, Settlement
-from evomesh.storage.supabase import TRAJECTORIES
-from evomesh.trajectories.record import Trajectory
-from evomesh.trajectories.shards import as_line, pack
-from rl_coordinator import runs
-from rl_coordinator.record.rows import read_trajectory
+from evomesh.contracts.publications import Part, PublicationFinished, Selection, SelectTrajectories, TrajectoryQuery
+from evomesh.core.batching import batched
+from evomesh.core.clock import now
+from evomesh.core.errors import Unavailable
+from evomesh.core.tasks import Split
+from evomesh.data.trajectories.shards import as_line, pack
+from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.infra.storage.supabase import TRAJECTORIES
+from rl_coordinator.pmoves.sessions import session_uuid
+from rl_coordinator.pmoves.supabase_rows import read_trajectory
+from rl_coordinator.runs import lifecycle
 from rl_coordinator.tables import publications, trajectories
 from rl_coordinator.tables import runs as runs_table
-from rl_coordinator.trajectories.catalogue import ENTRIES, Catalogue, Entry
+from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
 from rl_coordinator.trajectories.exports import held_out, scan
-from rl_coordinator.trajectories.sessions import session_uuid
 
 _ANSWER_SECONDS = 3
 _CANDIDATES = ENTRIES.add_columns(held_out(trajectories).label("held_out"))
 
 
 class Selections:
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: TrajectoryCatalog) -> None:
         self._catalogue, self._artifacts = catalogue, catalogue.artifacts
         self._working: dict[tuple[UUID, str], asyncio.Task[Any]] = {}
 
-    async def select(self, request: Select) -> Any:
+    async def select(self, request: SelectTrajectories) -> Any:
         return await self._in_time((request.job, "select"), partial(self._select, request))
 
-    async def settle(self, settlement: Settlement) -> None:
+    async def settle(self, settlement: PublicationFinished) -> None:
         await self._in_time((settlement.job, "settle"), partial(self._settle, settlement))
 
     async def _in_time(self, name: tuple[UUID, str], work: partial[Any]) -> Any:
@@ -53,7 +53,7 @@ class Selections:
         self._working.pop(name, None)
         return task.result()
 
-    def _select(self, request: Select) -> Selection:
+    def _select(self, request: SelectTrajectories) -> Selection:
         folder = _folder(request.job)
         if self._artifacts.exists(f"{folder}/done"):
             return Selection.model_validate_json(self._artifacts.read(f"{folder}/selection.json"))
@@ -74,7 +74,7 @@ class Selections:
         self._artifacts.write(f"{folder}/done", b"")
         return selection
 
-    def _gather(self, query: Query, members: dict[str, list[Any]]) -> Iterator[Trajectory]:
+    def _gather(self, query: TrajectoryQuery, members: dict[str, list[Any]]) -> Iterator[Trajectory]:
         """What we hold, and then what only Supabase does."""
         column, wanted = "id", sorted(set(map(str, query.ids or ())))
         if query.ids is None and query.session_id:
@@ -90,7 +90,7 @@ class Selections:
                 members["borrowed"].append(row["id"])
                 yield read_trajectory(row)
 
-    def _entries(self, query: Query, column: str, wanted: list[str]) -> Iterator[Entry]:
+    def _entries(self, query: TrajectoryQuery, column: str, wanted: list[str]) -> Iterator[Entry]:
         if query.ids is not None or query.session_id:
             pages = (_CANDIDATES.where(trajectories.c[column].in_(page)) for page in batched(wanted, 500))
             return iter(sorted(chain.from_iterable(map(self._catalogue.entries, pages)), key=lambda one: one.number))
@@ -101,7 +101,7 @@ class Selections:
         is_withheld = cache(lambda folder: self._catalogue.database.wait(partial(_wants_no_dataset, folder)))
         return (one for one in entries if one.publication or not is_withheld((one.shard or "").rpartition("/")[0]))
 
-    def _settle(self, settlement: Settlement) -> None:
+    def _settle(self, settlement: PublicationFinished) -> None:
         folder, wait = _folder(settlement.job), self._catalogue.database.wait
         if facts := settlement.facts:
             self._catalogue.catch_up()
@@ -111,7 +111,7 @@ class Selections:
             number = wait(partial(_note, str(settlement.job), facts, members["borrowed"]))
             groups = [_as_they_were(page) for page in batched(members["held"], 500)]
             if (run_id := settlement.own_run) and facts.get("dataset_id"):
-                recorded = wait(lambda sql: runs.batches_of(sql, runs.get(sql, run_id)))
+                recorded = wait(lambda sql: lifecycle.batches_of(sql, lifecycle.get(sql, run_id)))
                 groups = [trajectories.c.shard == batch.key for batch in recorded]
             for group in groups:
                 wait(partial(_mark, group, number))

@@ -6,12 +6,12 @@ from typing import Any
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client
 from evomesh.cli.output import moment, print_json, print_result, print_table, say, score
-from evomesh.errors import Invalid
-from evomesh.events.evolution import DECIDED
-from evomesh.recipe import Recipe, read_by_rl
-from evomesh.settings import Settings, command_name
+from evomesh.contracts.events.evolution import DECIDED
+from evomesh.core.errors import Invalid
+from evomesh.core.run_config import RunConfig, read_by_rl
+from evomesh.core.settings import Settings, command_name
 
-TRAINING_FLAGS = tuple(name for name in Recipe.model_fields if name not in DECIDED and read_by_rl(name))
+TRAINING_FLAGS = tuple(name for name in RunConfig.model_fields if name not in DECIDED and read_by_rl(name))
 
 
 def register(commands: Commands) -> None:
@@ -20,7 +20,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--target", type=float, metavar="N", help="leave it alone while it is flat at this fitness")
     parser.add_argument("--stop", action="store_true", help="test it no more; reports still count")
     parser.add_argument("--remove", action="store_true", help="forget the agent, with its fitness and its champions")
-    add_fields(parser.add_argument_group("settings for its runs"), Recipe, TRAINING_FLAGS)
+    add_fields(parser.add_argument_group("settings for its runs"), RunConfig, TRAINING_FLAGS)
 
     parser = _for_an_agent(add_command(commands, "champions", champions), "default: all")
     parser.add_argument("--rollback", action="store_true", help="go back to the champion before")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import BaseModel
 
-from evomesh.errors import Invalid
-from evomesh.settings import Settings
-from evomesh.validation import parse_json
+from evomesh.core.errors import Invalid
+from evomesh.core.settings import Settings
+from evomesh.core.validation import parse_json
 
 Command = Callable[[argparse.Namespace, Settings], int | None]
 if TYPE_CHECKING:

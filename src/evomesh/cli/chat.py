@@ -8,8 +8,8 @@ from contextlib import suppress
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.output import print_json, print_text, say
-from evomesh.environments.base import said
-from evomesh.settings import Settings
+from evomesh.core.messages import text_message
+from evomesh.core.settings import Settings
 
 
 def register(commands: Commands) -> None:
@@ -23,10 +23,13 @@ def register(commands: Commands) -> None:
 
 def chat(arguments: Namespace, settings: Settings) -> None:
     """talk to a run's model, or to a champion"""
-    client, messages = Client(settings), [said("system", arguments.system_prompt)] if arguments.system_prompt else []
+    client, messages = (
+        Client(settings),
+        [text_message("system", arguments.system_prompt)] if arguments.system_prompt else [],
+    )
     options = {"model": arguments.run, "temperature": arguments.temperature, "max_tokens": arguments.max_new_tokens}
     for line in [arguments.message] if arguments.message is not None else _lines():
-        messages.append(said("user", line))
+        messages.append(text_message("user", line))
         response = client.post("/v1/chat/completions", options | {"messages": messages}, patient=True)
         messages.append(reply := response["choices"][0]["message"])
         print_json(response) if arguments.json else print_text(reply["content"])

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import httpx2
 from pydantic_core import to_json
 
-from evomesh.errors import EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.hosts import is_local_url, without_secrets
-from evomesh.settings import Settings, command_name
+from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
+from evomesh.core.hosts import is_local_url, without_secrets
+from evomesh.core.settings import Settings, command_name
 
 _NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
 

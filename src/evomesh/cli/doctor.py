@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from evomesh.cli.arguments import Commands, add_command
+from evomesh.cli.checks.finding import Finding, sentence
 from evomesh.cli.output import print_json, print_table
-from evomesh.concurrency import in_thread
-from evomesh.doctor.finding import Finding, sentence
-from evomesh.secrecy import redactor_for
-from evomesh.settings import Settings
+from evomesh.core.concurrency import in_thread
+from evomesh.core.operator_secrets import redactor_for
+from evomesh.core.settings import Settings
 
 _PATIENCE_SECONDS = 90
 
@@ -21,7 +21,11 @@ def register(commands: Commands) -> None:
 
 def doctor(arguments: Namespace, settings: Settings) -> int:
     """check the broker, the database, the store, the tokens, Supabase and the device, and say how to mend each"""
-    from evomesh.doctor import device, mesh, storage  # they load what the other commands can start without
+    from evomesh.cli.checks import (
+        device,  # they load what the other commands can start without
+        mesh,  # they load what the other commands can start without
+        storage,  # they load what the other commands can start without
+    )
 
     checks = {
         "broker": mesh.broker,

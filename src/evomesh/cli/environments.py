@@ -11,13 +11,13 @@ from urllib.parse import quote
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.output import print_json, print_table, say
-from evomesh.environments.base import Message
-from evomesh.environments.catalog import Catalog
-from evomesh.environments.check import Report, check
-from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import Invalid, NotFound, Unavailable
-from evomesh.settings import Settings
-from evomesh.text import shorten
+from evomesh.core.errors import Invalid, NotFound, Unavailable
+from evomesh.core.messages import Message
+from evomesh.core.settings import Settings
+from evomesh.core.text import shorten
+from evomesh.data.task_files.task_set import TaskSet
+from evomesh.envs.catalog import Catalog
+from evomesh.rollout.env_check import Report, check
 
 
 def register(commands: Commands) -> None:

@@ -15,15 +15,15 @@ from nats.aio.msg import Msg
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.output import moment, print_json, print_table, say
-from evomesh.clock import now
-from evomesh.concurrency import Job, race
-from evomesh.errors import Invalid
-from evomesh.events.topics import TOPICS, any_version, find_topic
-from evomesh.events.wire import unwrap
-from evomesh.messaging.bus import Bus, connect, disconnect
-from evomesh.settings import Settings, expand
-from evomesh.text import printable, shorten
-from evomesh.validation import parse_json
+from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
+from evomesh.contracts.events.wire import unwrap
+from evomesh.core.clock import now
+from evomesh.core.concurrency import Job, race
+from evomesh.core.errors import Invalid
+from evomesh.core.settings import Settings, expand
+from evomesh.core.text import printable, shorten
+from evomesh.core.validation import parse_json
+from evomesh.infra.messaging.bus import Bus, connect, disconnect
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 

@@ -12,12 +12,12 @@ from evomesh.cli.client import Client
 from evomesh.cli.output import change, percent, print_table, say, score
 from evomesh.cli.plans import print_plan
 from evomesh.cli.wrong_answers import print_labels
-from evomesh.errors import Unavailable
-from evomesh.gate.metrics import METRICS, Metric, mixed_environments
-from evomesh.protocol.breakdown import Breakdown
-from evomesh.protocol.runs import FINAL_STATES
-from evomesh.settings import command_name
-from evomesh.text import printable
+from evomesh.contracts.breakdown import Breakdown
+from evomesh.contracts.runs import FINAL_STATES
+from evomesh.core.errors import Unavailable
+from evomesh.core.run_metrics import METRICS, Metric, mixed_environments
+from evomesh.core.settings import command_name
+from evomesh.core.text import printable
 
 Status = dict[str, Any]
 

@@ -11,19 +11,19 @@ from evomesh.cli import (
     doctor,
     environments,
     events,
+    gc,
     populations,
     processes,
     publishing,
     runners,
     runs,
-    upkeep,
 )
 from evomesh.cli.output import say
-from evomesh.errors import EvomeshError, Invalid
-from evomesh.settings import command_name, load_settings
-from evomesh.text import shorten
+from evomesh.core.errors import EvomeshError, Invalid
+from evomesh.core.settings import command_name, load_settings
+from evomesh.core.text import shorten
 
-_MODULES = processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, upkeep
+_MODULES = processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, gc
 
 
 def parser() -> argparse.ArgumentParser:

@@ -4,9 +4,9 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from evomesh.gate import figures
-from evomesh.gate.metrics import Metric, score_text
-from evomesh.text import printable
+from evomesh.core import number_format
+from evomesh.core.run_metrics import Metric, score_text
+from evomesh.core.text import printable
 
 
 def say(text: str) -> None:
@@ -34,7 +34,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def percent(share: float | None, tasks: float | None = None) -> str:
-    return "-" if share is None else figures.percent(share, tasks)
+    return "-" if share is None else number_format.percent(share, tasks)
 
 
 def score(metric: Metric, value: float | None, tasks: float | None = None) -> str:

@@ -14,25 +14,25 @@ from evomesh.cli.arguments import json_value
 from evomesh.cli.client import Client
 from evomesh.cli.output import say
 from evomesh.cli.task_files import TaskFile, in_words, refuse_stray_flags
-from evomesh.environments.blame import blame
-from evomesh.environments.hosted import as_plain, each_task
-from evomesh.environments.task_files.for_agents import as_given
-from evomesh.environments.task_files.scorers import NO_SCORER
-from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import Invalid, located
-from evomesh.names import Name
-from evomesh.protocol.rollouts import AgentSpec
+from evomesh.contracts.rollouts import AgentSpec
+from evomesh.core.errors import Invalid, located
+from evomesh.core.names import Name
+from evomesh.core.text import storable
+from evomesh.core.validation import StrictModel, validate
+from evomesh.data.task_files.for_agents import as_given
+from evomesh.data.task_files.task_set import TaskSet
+from evomesh.envs.python_env import as_plain, each_task
+from evomesh.envs.user_errors import blame
+from evomesh.scorers import NO_SCORER
 from evomesh.sdk.commands import Command
 from evomesh.sdk.functions import Function
-from evomesh.text import storable
-from evomesh.validation import Strict, validate
 
 CONCURRENCY = 32
 _FLAGS = ("resources", "reward_weights", "attempts")
 _DECLARED = (*_FLAGS, "description", "max_new_tokens", "retry_on")
 
 
-class _Names(Strict):
+class _Names(StrictModel):
     name: Name
     scorer: Name | None
 

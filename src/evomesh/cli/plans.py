@@ -6,15 +6,15 @@ from typing import Any
 
 from evomesh.cli.client import Client
 from evomesh.cli.output import say
-from evomesh.environments.catalog import Catalog
-from evomesh.environments.task_files.stored import TaskSet
-from evomesh.errors import EvomeshError, NotFound, Unavailable
-from evomesh.events.payloads import TrainRequested
-from evomesh.planning.preview import preview
-from evomesh.planning.profiles import ModelProfile
-from evomesh.recipe import Recipe
-from evomesh.settings import Settings
-from evomesh.validation import validate
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.core.errors import EvomeshError, NotFound, Unavailable
+from evomesh.core.run_config import RunConfig
+from evomesh.core.settings import Settings
+from evomesh.core.validation import validate
+from evomesh.data.task_files.task_set import TaskSet
+from evomesh.envs.catalog import Catalog
+from evomesh.model.profile import ModelProfile
+from evomesh.train.planning.preview import preview
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
@@ -34,7 +34,7 @@ def print_dry_plan(fields: dict[str, Any], tasks: TaskSet | None, settings: Sett
             say("No worker answers, so the plan is made here.")
     if request.from_run or request.resume_run:
         say("The run also inherits its parent's model and prompt settings, which this plan leaves out.")
-    recipe = Recipe(**request.model_dump(include=set(Recipe.model_fields)))
+    recipe = RunConfig(**request.model_dump(include=set(RunConfig.model_fields)))
     uploaded = {request.environment: tasks} if tasks else {}
     try:
         model = _describe_model(request.base_model or settings.base_model, recipe, settings)
@@ -46,13 +46,13 @@ def print_dry_plan(fields: dict[str, Any], tasks: TaskSet | None, settings: Sett
     return print_plan(plan.model_dump())
 
 
-def _describe_model(name: str | None, recipe: Recipe, settings: Settings) -> ModelProfile | None:
+def _describe_model(name: str | None, recipe: RunConfig, settings: Settings) -> ModelProfile | None:
     if not (find_spec("torch") and find_spec("transformers")):
         say("The plan leaves out what depends on the model, which needs the `train` extra.")
         return None
     # These take seconds to import, which no other command should pay.
-    from evomesh.training.base_models import default_model
-    from evomesh.training.models import describe_model
+    from evomesh.model.base_models import default_model
+    from evomesh.model.loading import describe_model
 
     try:
         return describe_model(settings, name or default_model(), None, recipe)

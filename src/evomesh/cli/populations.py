@@ -11,12 +11,12 @@ from evomesh.cli.arguments import Commands, add_command, add_fields, count, give
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, publication_rows, succeeded
 from evomesh.cli.output import change, moment, print_json, print_result, print_table, say, score
-from evomesh.errors import Invalid, Unavailable
-from evomesh.events.evolution import EvolutionRequested
-from evomesh.gate.metrics import METRICS
-from evomesh.protocol.runs import FINAL_STATES
-from evomesh.recipe import Recipe
-from evomesh.settings import Settings, command_name
+from evomesh.contracts.events.evolution import EvolutionRequested
+from evomesh.contracts.runs import FINAL_STATES
+from evomesh.core.errors import Invalid, Unavailable
+from evomesh.core.run_config import RunConfig
+from evomesh.core.run_metrics import METRICS
+from evomesh.core.settings import Settings, command_name
 
 _OWN = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
 _SHARED = tuple(name for name in TRAINING_FLAGS if name not in (*_OWN, "steps", "epochs", "early_stopping"))
@@ -29,7 +29,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--detach", action="store_true", help="print the population's id, and don't wait")
     add_fields(parser, EvolutionRequested, _OWN)
     add_fields(
-        parser.add_argument_group("settings for all members; one that is given does not evolve"), Recipe, _SHARED
+        parser.add_argument_group("settings for all members; one that is given does not evolve"), RunConfig, _SHARED
     )
 
 

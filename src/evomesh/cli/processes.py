@@ -12,15 +12,15 @@ from uuid import uuid4
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.follow import follow, print_summary, succeeded
+from evomesh.cli.local.mesh import LocalMesh, command_for
 from evomesh.cli.output import print_json, say
 from evomesh.cli.requests import TRAIN_FLAGS, Request, add_request
-from evomesh.errors import EvomeshError, Unavailable
-from evomesh.events.payloads import TrainRequested
-from evomesh.hosts import without_secrets
-from evomesh.local.mesh import LocalMesh, command_for
-from evomesh.protocol.runs import OPEN_STATES
-from evomesh.settings import PORTS, Settings, command_name
-from evomesh.validation import validate
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.runs import OPEN_STATES
+from evomesh.core.errors import EvomeshError, Unavailable
+from evomesh.core.hosts import without_secrets
+from evomesh.core.settings import PORTS, Settings, command_name
+from evomesh.core.validation import validate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

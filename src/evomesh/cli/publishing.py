@@ -16,13 +16,13 @@ from evomesh.cli.arguments import Commands, add_command
 from evomesh.cli.client import Client
 from evomesh.cli.follow import publication_rows
 from evomesh.cli.output import print_json, print_result, print_table, say
-from evomesh.environments.base import Split
-from evomesh.errors import EvomeshError, Invalid, Unavailable
-from evomesh.events.payloads import PublishRequested
-from evomesh.settings import Settings
-from evomesh.trajectories.forms import Form, Format, encode, rows_in
-from evomesh.trajectories.importing import Labels, read_trajectories
-from evomesh.validation import validate
+from evomesh.contracts.events.payloads import PublishRequested
+from evomesh.core.errors import EvomeshError, Invalid, Unavailable
+from evomesh.core.settings import Settings
+from evomesh.core.tasks import Split
+from evomesh.core.validation import validate
+from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
+from evomesh.data.trajectories.importing import Labels, read_trajectories
 
 _FILTERS = "form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged"
 

@@ -10,13 +10,13 @@ from evomesh.cli.client import Client
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.plans import print_dry_plan
 from evomesh.cli.task_files import TaskFile
-from evomesh.errors import EvomeshError, Invalid
-from evomesh.events.payloads import TrainRequested
-from evomesh.recipe import Recipe
-from evomesh.settings import Settings
-from evomesh.validation import validate
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.core.errors import EvomeshError, Invalid
+from evomesh.core.run_config import RunConfig
+from evomesh.core.settings import Settings
+from evomesh.core.validation import validate
 
-TRAIN_FLAGS = ("base_model", "publish", *Recipe.model_fields)
+TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
 EVAL_FLAGS = (
     "base_model",
     "from_run",

@@ -18,11 +18,11 @@ from evomesh.cli.client import Client
 from evomesh.cli.output import moment, print_json, print_table, say
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.task_files import add_flags
-from evomesh.errors import Invalid, Unavailable
-from evomesh.protocol.rollouts import RolloutState
+from evomesh.contracts.rollouts import RolloutState
+from evomesh.core.errors import Invalid, Unavailable
+from evomesh.core.settings import Settings, command_name
+from evomesh.core.text import shorten
 from evomesh.sdk.runner import Runner
-from evomesh.settings import Settings, command_name
-from evomesh.text import shorten
 
 
 def register(commands: Commands) -> None:

@@ -11,9 +11,9 @@ from evomesh.cli.client import Client
 from evomesh.cli.follow import Status, follow, print_summary, steps_done, succeeded
 from evomesh.cli.output import moment, print_json, print_result, print_table, say, score
 from evomesh.cli.requests import EVAL_FLAGS, TRAIN_FLAGS, Request, add_request
-from evomesh.errors import Invalid, NotFound, Unavailable
-from evomesh.protocol.runs import RunState
-from evomesh.settings import Settings, command_name
+from evomesh.contracts.runs import RunState
+from evomesh.core.errors import Invalid, NotFound, Unavailable
+from evomesh.core.settings import Settings, command_name
 
 
 def register(commands: Commands) -> None:

@@ -15,7 +15,7 @@ from evomesh.sdk.runner import Runner
 
 @contextmanager
 def running(agent: OwnAgent, client: Client) -> Iterator[None]:
-    messaging = logging.getLogger("evomesh.messaging")
+    messaging = logging.getLogger("evomesh.infra.messaging")
     level = messaging.level
     loop, stopping = asyncio.new_event_loop(), asyncio.Event()
     runner = Runner(

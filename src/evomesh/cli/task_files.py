@@ -14,25 +14,25 @@ from pydantic_core import to_json
 
 from evomesh.cli.client import Client
 from evomesh.cli.output import say
-from evomesh.environments.task_files.documents import check_sources, read_corpus
-from evomesh.environments.task_files.for_agents import read_agent_tasks
-from evomesh.environments.task_files.layout import Options
-from evomesh.environments.task_files.notation import Mark
-from evomesh.environments.task_files.reading import read_tasks
-from evomesh.environments.task_files.scorers import NO_SCORER
-from evomesh.environments.task_files.sources import SPLIT_OF_FILE, Source
-from evomesh.environments.task_files.stored import Document
-from evomesh.environments.task_files.tables import LARGEST_FILE
-from evomesh.errors import Invalid, located
-from evomesh.text import storable
-from evomesh.validation import validate
+from evomesh.core.errors import Invalid, located
+from evomesh.core.text import storable
+from evomesh.core.validation import validate
+from evomesh.data.task_files.documents import check_sources, read_corpus
+from evomesh.data.task_files.for_agents import read_agent_tasks
+from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.notation import Mark
+from evomesh.data.task_files.reading import read_tasks
+from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
+from evomesh.data.task_files.tables import LARGEST_FILE
+from evomesh.data.task_files.task_set import Document
+from evomesh.scorers import NO_SCORER
 
-_WITH_TASKS = ("test_file", "validation_file", "corpus", *Options.model_fields)
+_WITH_TASKS = ("test_file", "validation_file", "corpus", *TaskFileOptions.model_fields)
 
 
 def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
     group = parser.add_argument_group("a file of tasks")
-    about = {name: field.description for name, field in Options.model_fields.items()}
+    about = {name: field.description for name, field in TaskFileOptions.model_fields.items()}
     add_file = partial(group.add_argument, metavar="FILE", action="append")
     add_file("--tasks", help="CSV, TSV, JSON, JSON lines or Parquet; - for standard input; may be repeated")
     add_file("--test-file", help="the test tasks; by default 20%% of --tasks")
@@ -64,7 +64,9 @@ class TaskFile:
     def __init__(self, arguments: Namespace, *, for_agent: bool = False) -> None:
         if for_agent and arguments.corpus:
             raise Invalid("--corpus is not for an agent, which brings its own tools.")
-        self._options = validate(Options, {name: getattr(arguments, name) for name in Options.model_fields})
+        self._options = validate(
+            TaskFileOptions, {name: getattr(arguments, name) for name in TaskFileOptions.model_fields}
+        )
         self._documents: list[Document] = []
         self.notes: list[str] = []
         if arguments.corpus:

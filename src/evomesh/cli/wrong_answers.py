@@ -6,8 +6,8 @@ from typing import Any
 from evomesh.cli.arguments import count
 from evomesh.cli.client import Client
 from evomesh.cli.output import percent, print_json, print_table, say
-from evomesh.protocol.breakdown import LabelReport
-from evomesh.text import shorten
+from evomesh.contracts.breakdown import LabelReport
+from evomesh.core.text import shorten
 
 _WORST_LABELS = 10
 _COMMONEST = 5

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any
 
-from evomesh.environments.referee import Transcript
-from evomesh.environments.task_files.cells import as_answer
-from evomesh.environments.task_files.scorers import MATCH_CASE, SCORERS, as_reply
-from evomesh.environments.task_files.scorers.marks import marked_result
-from evomesh.environments.task_files.stored import Row, TaskSet
-from evomesh.gate.labels import LONGEST_LABEL, Labels, accepts
-from evomesh.protocol.breakdown import Breakdown, Confusion, LabelReport, LabelScore, ReplyCount
-from evomesh.text import shorten, storable
+from evomesh.contracts.breakdown import Breakdown, Confusion, LabelReport, LabelScore, ReplyCount
+from evomesh.core.text import shorten, storable
+from evomesh.data.task_files.cells import as_answer
+from evomesh.data.task_files.task_set import TaskRow, TaskSet
+from evomesh.rollout.transcript import Transcript
+from evomesh.scorers import MATCH_CASE, SCORERS, as_reply
+from evomesh.scorers.labels import LONGEST_LABEL, Labels, accepts
+from evomesh.scorers.marks import marked_result
 
 _MOST_CONFUSIONS = 20
 _MOST_REPLIES = 10
@@ -53,7 +53,7 @@ def scorer_input(task: dict[str, Any]) -> dict[str, Any]:
     return task | {"answer": None}
 
 
-def _answer(row: Row) -> Any:
+def _answer(row: TaskRow) -> Any:
     return scorer_input(row.more)["answer"] if row.answer is None else row.answer
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from math import ceil, exp, fsum, log2
 from statistics import fmean
 
-from evomesh.events.payloads import Gate
-from evomesh.gate.figures import p_value_text
-from evomesh.gate.intervals import bonett_price, student
-from evomesh.gate.metrics import METRICS, Metric, score_text
+from evomesh.contracts.events.payloads import Gate
+from evomesh.core.number_format import p_value_text
+from evomesh.core.run_metrics import METRICS, Metric, score_text
+from evomesh.core.statistics import bonett_price, student
 
 LEVEL = 0.05
 STARTING_MODEL = "the starting model"

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from evomesh.environments.task_files.scorers import answers, as_reply
+from evomesh.contracts.breakdown import Breakdown
+from evomesh.core.messages import text_of
+from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.breakdown import scorer_input
-from evomesh.gate.labels import Labels
-from evomesh.protocol.breakdown import Breakdown
-from evomesh.trajectories.messages import text_of
-from evomesh.trajectories.record import Trajectory
+from evomesh.scorers import answers, as_reply
+from evomesh.scorers.labels import Labels
 
 
 class WrongAnswer(BaseModel):

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from evomesh.environments.base import Fault, Outage
-from evomesh.errors import Invalid
-from evomesh.protocol.rollouts import ROOM
+from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES
+from evomesh.core.errors import Fault, Invalid, Outage
+from evomesh.core.text import shorten
 from evomesh.sdk.interface import Context
 from evomesh.sdk.results import Printed
-from evomesh.text import shorten
 
-_KEPT_BYTES = 10 * ROOM  # of its output's end, which may hold many spans
+_KEPT_BYTES = 10 * MAX_PAYLOAD_BYTES  # of its output's end, which may hold many spans
 _KEYS_TO_THE_MESH = ("EVOMESH_API_TOKEN", "NATS_URL", "NATS_TOKEN", "NATS_PASSWORD", "NATS_CREDS", "NATS_KEY")
 # openai-agents would send every trace to OpenAI, under the attempt's key.
 _NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "true"}

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from evomesh.concurrency import in_thread
-from evomesh.environments.blame import blame
-from evomesh.errors import Invalid
+from evomesh.core.concurrency import in_thread
+from evomesh.core.errors import Invalid
+from evomesh.envs.user_errors import blame
 from evomesh.sdk.interface import AGENT_MARK, Context
 
 

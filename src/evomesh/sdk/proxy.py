@@ -14,10 +14,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from evomesh.hosts import is_local_url
-from evomesh.protocol.rollouts import endpoint_path
-from evomesh.redaction import Redactor
-from evomesh.secret_patterns import MARK
+from evomesh.contracts.rollouts import endpoint_path
+from evomesh.core.hosts import is_local_url
+from evomesh.core.redaction import Redactor
+from evomesh.core.secret_patterns import MARK
 
 _OF_ONE_HOP = ("host", "connection", "content-length", "transfer-encoding", "expect", "accept-encoding")
 _PASSED_BACK = ("content-type", "cache-control")

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from evomesh.environments.base import SUCCESS
-from evomesh.errors import Invalid
-from evomesh.protocol.rollouts import LARGEST_SPAN, MOST_SPANS, ROOM, Result, Returned, Reward, Span
-from evomesh.text import shorten, storable
-from evomesh.validation import validate
+from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES, MAX_SPAN_BYTES, MAX_SPANS, AgentResult, Result, Reward, Span
+from evomesh.core.errors import Invalid
+from evomesh.core.tasks import SUCCESS
+from evomesh.core.text import shorten, storable
+from evomesh.core.validation import validate
 
 _MOST_TURNS = 1000
 
@@ -24,7 +24,7 @@ class Printed:
     text: str
 
 
-class Takings:
+class AttemptRecorder:
     def __init__(self, count_turns: Callable[[], int], clean: Callable[[Any], Any]) -> None:
         """`clean` takes the runner's own secrets out."""
         self._clean = clean
@@ -39,7 +39,7 @@ class Takings:
         span = validate(Span, self._clean(_plain(given)), "span")
         with self._lock:
             span.id = span.id or f"#{self._made}"
-            if (size := len(to_json(span))) > LARGEST_SPAN or self._made >= MOST_SPANS:
+            if (size := len(to_json(span))) > MAX_SPAN_BYTES or self._made >= MAX_SPANS:
                 self.dropped += 1
             else:
                 self._made += 1
@@ -56,7 +56,7 @@ class Takings:
             for part, value in parts.items():
                 self._turn_rewards[turn][part] = self._turn_rewards[turn].get(part, 0) + value
 
-    def result(self, returned: Any = None) -> Returned:
+    def result(self, returned: Any = None) -> AgentResult:
         printed = returned.text if isinstance(returned, Printed) else None
         fields = _fields(returned.value if printed else returned)
         if not isinstance(spans := fields.pop("spans", None) or [], list):
@@ -68,9 +68,9 @@ class Takings:
             self.add_reward(reward, turn)
         with self._lock:
             result.turn_rewards = [dict(parts) for parts in self._turn_rewards]
-        if len(to_json(result)) > ROOM:
-            raise Invalid(f"its result is over the limit of {ROOM:,} bytes")
-        return Returned(**dict(result), printed=printed)
+        if len(to_json(result)) > MAX_PAYLOAD_BYTES:
+            raise Invalid(f"its result is over the limit of {MAX_PAYLOAD_BYTES:,} bytes")
+        return AgentResult(**dict(result), printed=printed)
 
 
 def _fields(returned: Any) -> dict[str, Any]:

@@ -17,37 +17,37 @@ from nats.aio.msg import Msg
 from nats.js.errors import NotFoundError
 from pydantic import BaseModel, ValidationError
 
-from evomesh.batching import batched
-from evomesh.concurrency import Job, race
-from evomesh.environments.blame import blame
-from evomesh.environments.causes import cause_of
-from evomesh.errors import Conflict, EvomeshError, NotFound, Unavailable
-from evomesh.events.topics import COORDINATOR
-from evomesh.messaging.bus import NATS_ERRORS, Bus
-from evomesh.messaging.pull import Puller
-from evomesh.messaging.rpc import call
-from evomesh.protocol.rollouts import (
-    MOST_SPANS,
-    ROOM,
+from evomesh.contracts.events.topics import COORDINATOR
+from evomesh.contracts.rollouts import (
+    MAX_PAYLOAD_BYTES,
+    MAX_SPANS,
     STREAM,
+    AddSpans,
     AttemptRef,
-    Beat,
-    BeatAnswer,
-    Claims,
-    Finish,
-    Offer,
+    ClaimRollouts,
+    FinishAttempt,
+    QueuedRollout,
     ResourcesRef,
-    Spans,
+    RunnerHeartbeat,
+    RunnerHeartbeatReply,
     endpoint_path,
     queue_of,
 )
+from evomesh.core.batching import batched
+from evomesh.core.concurrency import Job, race
+from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
+from evomesh.core.hashing import digest
+from evomesh.core.operator_secrets import redactor_for
+from evomesh.core.settings import Settings
+from evomesh.core.text import indented, printable, shorten, storable
+from evomesh.envs.causes import cause_of
+from evomesh.envs.user_errors import blame
+from evomesh.infra.messaging.bus import NATS_ERRORS, Bus
+from evomesh.infra.messaging.pull import Puller
+from evomesh.infra.messaging.rpc import call
 from evomesh.sdk.interface import Context
 from evomesh.sdk.proxy import proxy_for
-from evomesh.sdk.results import Takings
-from evomesh.secrecy import redactor_for
-from evomesh.settings import Settings
-from evomesh.text import indented, printable, shorten, storable
-from evomesh.trajectories.record import digest
+from evomesh.sdk.results import AttemptRecorder
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Runner:
         self._redactor = redactor_for(settings)
         self._clean = self._redactor.clean
         self._leaving = asyncio.Event()
-        self._held: dict[tuple[str, int], tuple[asyncio.Task[Any], Takings]] = {}
+        self._held: dict[tuple[str, int], tuple[asyncio.Task[Any], AttemptRecorder]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._resources: dict[str, dict[str, Any]] = {}
         self._logged: set[str] = set()
@@ -146,12 +146,14 @@ class Runner:
         self._freed.set()
 
     async def _claim(self, messages: list[Msg]) -> None:
-        offers, started = list[Offer](), 0
+        offers, started = list[QueuedRollout](), 0
         for message in messages:
             with suppress(ValidationError):  # someone else's message
-                offers.append(Offer.model_validate_json(message.data))
+                offers.append(QueuedRollout.model_validate_json(message.data))
         keys = [secrets.token_hex(24) for _ in offers]
-        claims = Claims(runner=self._id, keys=[(one.id, digest(key)) for one, key in zip(offers, keys, strict=True)])
+        claims = ClaimRollouts(
+            runner=self._id, keys=[(one.id, digest(key)) for one, key in zip(offers, keys, strict=True)]
+        )
         try:
             for offer, key, number in zip(offers, keys, await self._ask("claim_rollouts", claims), strict=True):
                 if number:
@@ -164,24 +166,28 @@ class Runner:
         finally:
             self._vacate(len(messages) - started)
 
-    async def _attempt(self, offer: Offer, number: int, key: str) -> None:
+    async def _attempt(self, offer: QueuedRollout, number: int, key: str) -> None:
         ref, loop = {"rollout": offer.id, "attempt": number}, asyncio.get_running_loop()
 
         def count_turns() -> int:
             asking = self._ask("turns", AttemptRef.model_validate(ref))
             return int(asyncio.run_coroutine_threadsafe(asking, loop).result())
 
-        takings = Takings(count_turns, self._redactor.without_known)
+        takings = AttemptRecorder(count_turns, self._redactor.without_known)
         playing = asyncio.create_task(self._play(offer, number, key, takings))
         self._held[offer.id, number] = playing, takings
         try:
             await asyncio.wait([playing])
             left = {"status": "cancelled", "error": "its runner was stopped", "result": {}}
             ending = left if playing.cancelled() else playing.result()
-            *earlier, last = list(batched(takings.unsent[:], MOST_SPANS, lambda span: span[1], ROOM)) or [[]]
+            *earlier, last = list(batched(takings.unsent[:], MAX_SPANS, lambda span: span[1], MAX_PAYLOAD_BYTES)) or [
+                []
+            ]
             for batch in earlier:
-                await self._ask("add_spans", Spans.model_validate(ref | {"spans": [span for span, _ in batch]}))
-            await self._ask("finish", Finish.model_validate(ref | ending | {"spans": [span for span, _ in last]}))
+                await self._ask("add_spans", AddSpans.model_validate(ref | {"spans": [span for span, _ in batch]}))
+            await self._ask(
+                "finish", FinishAttempt.model_validate(ref | ending | {"spans": [span for span, _ in last]})
+            )
         except (Conflict, NotFound):
             log.debug("Attempt %d of rollout %s was over before it ended here", number, offer.id)
         except EvomeshError as error:
@@ -191,9 +197,9 @@ class Runner:
             del self._held[offer.id, number]
             self._vacate(1)
         if takings.dropped:
-            self._log_once(f"Spans were left out. An attempt may have {MOST_SPANS:,}, of 64 KiB each.")
+            self._log_once(f"Spans were left out. An attempt may have {MAX_SPANS:,}, of 64 KiB each.")
 
-    async def _play(self, offer: Offer, number: int, key: str, takings: Takings) -> dict[str, Any]:
+    async def _play(self, offer: QueuedRollout, number: int, key: str, takings: AttemptRecorder) -> dict[str, Any]:
         try:
             context = Context(
                 takings,
@@ -222,9 +228,13 @@ class Runner:
     async def _beat(self) -> NoReturn:
         """Apart from spans, so that a slow tool does not look like death."""
         while True:
-            beat = Beat(runner=self._id, agent=self._name, leaving=self._leaving.is_set(), held=list(self._held))
+            beat = RunnerHeartbeat(
+                runner=self._id, agent=self._name, leaving=self._leaving.is_set(), held=list(self._held)
+            )
             try:
-                answer = BeatAnswer.model_validate(await call(self._bus, COORDINATOR, "runner_beat", beat, timeout=2))
+                answer = RunnerHeartbeatReply.model_validate(
+                    await call(self._bus, COORDINATOR, "runner_beat", beat, timeout=2)
+                )
             except EvomeshError:
                 await asyncio.sleep(_RETRY_SECONDS if self._bus.problem is None else _RETRY_SECONDS / 5)
                 continue
@@ -241,10 +251,10 @@ class Runner:
                     await self._register()
             await asyncio.sleep(answer.seconds)
 
-    async def _send_spans(self, key: tuple[str, int], takings: Takings) -> None:
+    async def _send_spans(self, key: tuple[str, int], takings: AttemptRecorder) -> None:
         """While the attempt runs, so that they outlive its runner. What may not have arrived is sent again."""
-        batch = next(batched(takings.unsent[:], MOST_SPANS, lambda span: span[1], ROOM), [])
-        request = Spans(rollout=key[0], attempt=key[1], spans=[span for span, _ in batch])
+        batch = next(batched(takings.unsent[:], MAX_SPANS, lambda span: span[1], MAX_PAYLOAD_BYTES), [])
+        request = AddSpans(rollout=key[0], attempt=key[1], spans=[span for span, _ in batch])
         with suppress(EvomeshError):
             if (
                 not (await call(self._bus, COORDINATOR, "add_spans", request))["failed"]

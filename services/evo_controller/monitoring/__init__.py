@@ -1,0 +1,1 @@
+"""Fitness, and the decision to retrain."""

@@ -1,0 +1,1 @@
+"""What exists only for PMOVES: geometry packets, and its routes."""

@@ -1,0 +1,1 @@
+"""Where repositories are written: the Hub, or a local folder."""

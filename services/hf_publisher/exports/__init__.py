@@ -1,0 +1,1 @@
+"""Building the files of a repository."""

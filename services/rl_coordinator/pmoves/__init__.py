@@ -1,0 +1,1 @@
+"""What exists only for PMOVES: sessions, and the record in Supabase."""

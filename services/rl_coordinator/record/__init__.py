@@ -1,1 +1,0 @@
-"""The optional record in Supabase, for the rest of a platform. Its outage stops nothing else."""

@@ -1,0 +1,1 @@
+"""Accepting runs, their states, and their files."""

@@ -1,0 +1,1 @@
+"""Leasing runs to workers."""

@@ -1,0 +1,37 @@
+import os
+import sys
+from contextlib import suppress
+
+from evomesh.core.settings import Settings, load_settings
+from evomesh.infra.service.process import Process, run
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if sys.platform == "linux":  # huge pages for large tensors, because page faults are dear in a virtual machine
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+if "OMP_WAIT_POLICY" not in os.environ:  # by default a thread spins for one that a browser has pushed off its core
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
+# These load torch, so the settings and the port are checked first.
+def _build(settings: Settings) -> Process:
+    from evomesh.train.ranks import Ranks
+    from rl_worker.service import Worker
+
+    return Worker(settings, Ranks.join())
+
+
+def _follow() -> None:
+    from evomesh.train.ranks import Ranks
+    from rl_worker.attempt import follow
+
+    with suppress(KeyboardInterrupt):
+        follow(load_settings(), Ranks.join())
+
+
+# Under torchrun, only the first rank talks to the mesh and takes a port.
+if int(os.environ.get("WORLD_SIZE", "1")) > 1 and os.environ.get("RANK") != "0":
+    _follow()
+else:
+    run("worker", _build)
+sys.stderr.flush()
+os._exit(0)  # the training thread may be deep in torch, which aborts if the interpreter shuts down around it

@@ -1,0 +1,1 @@
+"""OpenAI's chat format: requests, responses, reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""What processes send to each other: events, and typed requests and replies."""

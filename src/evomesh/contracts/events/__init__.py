@@ -1,0 +1,1 @@
+"""The event payloads. The JSON Schemas in `contracts/` are generated from them."""

@@ -1,0 +1,105 @@
+"""Whether `contracts/` still serves everyone who was written against an earlier version of it.
+
+`python -m evomesh.contracts.events.compatibility` holds it against each version in git since this check came,
+and exits with 1
+on a break. A consumer must bear new fields, new values of an enumeration, and wider limits. A setting that is
+derived from the data may lose its default.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evomesh.core.run_config import DERIVED
+
+Schema = dict[str, Any]
+
+_UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_FIXED = ("pattern", "format", "const", "default", "multipleOf", "uniqueItems")
+
+
+def breaks(read_old: Callable[[str], str], read_new: Callable[[str], str]) -> Iterator[str]:
+    """Each function gives a file's text, by its path inside `contracts/`."""
+    old, new = (json.loads(read("topics.json"))["topics"] for read in (read_old, read_new))
+    envelope = {"envelope": {"schema": "schemas/envelope.schema.json"}}
+    for subject, topic in (old | envelope).items():
+        if (new | envelope).get(subject) != topic:
+            yield f"{subject}: it is gone, or its schema has moved"
+        else:
+            before, after = (json.loads(read(topic["schema"])) for read in (read_old, read_new))
+            yield from compare(_inlined(before, before), _inlined(after, after), subject)
+
+
+def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
+    if "anyOf" in old or "anyOf" in new:
+        before, after = ({str(one.get("type")): one for one in schema.get("anyOf", [schema])} for schema in (old, new))
+        if before.keys() != after.keys():
+            yield f"{place}: its types were {sorted(before)}, and are {sorted(after)}"
+        for kind in before.keys() & after.keys():
+            yield from compare(before[kind], after[kind], place)
+    elif old.get("type") != new.get("type"):
+        yield f"{place}: its type was {old.get('type')}, and is {new.get('type')}"
+    changed = [key for key in _FIXED if old.get(key) != new.get(key)]
+    if "default" in changed and "default" not in new and place.rpartition(".")[2] in DERIVED:
+        changed.remove("default")
+    yield from (f"{place}: its {key} has changed" for key in changed)
+    for keys, sign in ((_UPPER, 1), (_LOWER, -1)):
+        tighter = (key for key in keys if key in new and (key not in old or sign * new[key] < sign * old[key]))
+        yield from (f"{place}: its {key} is tighter" for key in tighter)
+    if "enum" in new and ("enum" not in old or any(value not in new["enum"] for value in old["enum"])):
+        yield f"{place}: it has lost a value"
+    for name in sorted(set(old.get("required", ())) ^ set(new.get("required", ()))):
+        yield f"{place}.{name}: it is {'now' if name in new.get('required', ()) else 'no longer'} required"
+    for section in ("properties", "patternProperties"):
+        for name, field in old.get(section, {}).items():
+            if name in new.get(section, {}):
+                yield from compare(field, new[section][name], f"{place}.{name}")
+            else:
+                yield f"{place}.{name}: it is gone"
+    for key in ("items", "additionalProperties", "propertyNames"):
+        was, now = old.get(key, True), new.get(key, True)
+        if now is False and was is not False:
+            yield f"{place}: it no longer takes other keys"
+        elif was is not False and (was, now) != (True, True):
+            yield from compare({} if was is True else was, {} if now is True else now, f"{place}.*")
+
+
+def _inlined(part: Any, root: Schema) -> Any:
+    if isinstance(part, list):
+        return [_inlined(one, root) for one in part]
+    if not isinstance(part, dict):
+        return part
+    named = root["definitions"][part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
+    return {key: _inlined(value, root) for key, value in (named | part).items() if key not in ("$ref", "definitions")}
+
+
+def _git(*words: str) -> str:
+    return subprocess.run(["git", *words], check=True, capture_output=True, text=True).stdout
+
+
+def _as_of(commit: str, path: str) -> str:
+    return _git("show", f"{commit}:contracts/{path}")
+
+
+def _as_it_is(path: str) -> str:
+    return Path("contracts", path).read_text()
+
+
+def main() -> None:
+    if _git("rev-parse", "--is-shallow-repository").strip() == "true":
+        print("This clone is shallow, so older versions of contracts/ are not checked.", file=sys.stderr)
+    first = _git("log", "--format=%H", "--diff-filter=A", "--", "*/events/compatibility.py").split()[-1]
+    commits = [first, *_git("log", "--format=%H", f"{first}..HEAD", "--", "contracts").split()]
+    found = {problem: commit[:7] for commit in commits for problem in breaks(partial(_as_of, commit), _as_it_is)}
+    for problem, commit in found.items():
+        print(f"{problem} (since {commit})", file=sys.stderr)
+    sys.exit(bool(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""The payloads of populations and champions. Within v1, fields may be added, never changed."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from evomesh.contracts.events.fields import Payload, Report
+from evomesh.contracts.events.genes import DEFAULT_RANGES, WEIGHT, WHOLE, express, ranges_for
+from evomesh.contracts.events.payloads import Gate
+from evomesh.core.clock import Time
+from evomesh.core.errors import Invalid
+from evomesh.core.names import EnvironmentName, ModelName, PopulationId
+from evomesh.core.run_config import RL, RunConfig
+from evomesh.core.run_metrics import Metric
+from evomesh.core.validation import validate
+
+Exploit = Literal["truncate", "tournament"]
+Explore = Literal["perturb", "resample"]
+PopulationState = Literal["pending", "running", "completed", "failed", "cancelled"]
+
+# What the controller decides for every run that it asks for.
+DECIDED = ("from_run", "resume_run", "trajectories_from", "tasks_from", "eval_split", "gate_level", "seed", "mix")
+
+_Range = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED) -> None:
+    if taken := [name for name in decided if name in training]:
+        raise ValueError(f"training.{taken[0]}: the controller decides this")
+    try:
+        recipe = validate(RunConfig, training, "training")
+    except Invalid as error:
+        raise ValueError(str(error)) from error
+    if recipe.algorithm not in RL:
+        raise ValueError(f"training.algorithm: must be one of {', '.join(RL)}")
+
+
+class EvolutionRequested(Payload):
+    """Asks for population-based training of an agent, from its champion. Only `environment` is required."""
+
+    subject = "agentgym.evolution.requested.v1"
+
+    population_id: PopulationId | None = Field(default=None, description="Choose one, and asking twice is harmless.")
+    environment: EnvironmentName
+    base_model: ModelName | None = Field(default=None, description="By default, what suits the worker.")
+    population_size: int | None = Field(
+        default=None, ge=1, le=128, description="Members. By default AGENTGYM_PBT_POPULATION_SIZE, or 8."
+    )
+    interval: int | None = Field(
+        default=None,
+        ge=1,
+        le=10_000,
+        description="Steps in a generation. By default AGENTGYM_PBT_EVAL_INTERVAL, or 10.",
+    )
+    generations: int = Field(default=4, ge=1, le=200, description="The most generations.")
+    budget_steps: int | None = Field(
+        default=None, ge=1, le=10**9, description="The most steps, of all members together."
+    )
+    patience: int = Field(default=3, ge=1, le=200, description="Stop after so many generations without a new best.")
+    target: float = Field(
+        default=1.0, ge=0, description="Stop once a member's fitness is this or more. For a mean reward, only if given."
+    )
+    exploit: Exploit | None = Field(
+        default=None, description="How parents are chosen. By default AGENTGYM_PBT_EXPLOIT_STRATEGY, or truncate."
+    )
+    explore: Explore | None = Field(
+        default=None, description="How genes mutate. By default AGENTGYM_PBT_EXPLORE_STRATEGY, or perturb."
+    )
+    genes: Annotated[dict[Annotated[str, StringConstraints(max_length=120)], _Range], Field(max_length=60)] = Field(
+        default={}, description='Ranges in place of the default ones, such as {"learning_rate": [1e-6, 1e-2]}.'
+    )
+    validation_tasks: int = Field(default=64, ge=1, le=10_000, description="Tasks on which fitness is measured.")
+    seed: int | None = Field(
+        default=None,
+        ge=0,
+        le=2**53 - 1,
+        description="Of genes, selection and training. By default a new one each time.",
+    )
+    training: dict[str, Any] = Field(
+        default={}, description="Settings of `train.requested` for all members. One that is given does not evolve."
+    )
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
+        for name, (low, high) in self.genes.items():
+            if name not in DEFAULT_RANGES and not name.startswith(WEIGHT):
+                raise ValueError(f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {WEIGHT}PART")
+            if low > high or (name in WHOLE and (low % 1 or high % 1)):
+                raise ValueError(f"genes.{name}: must be the lowest and the highest {'whole ' * (name in WHOLE)}value")
+        ranges = ranges_for(self.genes, self.training)
+        for end in (0, 1):
+            try:
+                validate(RunConfig, express({name: span[end] for name, span in ranges.items()}, ranges, self.training))
+            except Invalid as error:
+                raise ValueError(f"genes: {error}") from error
+        return self
+
+
+class Member(Report):
+    """One member in one generation."""
+
+    slot: int
+    run_id: str
+    parent: str | None = Field(description="The run whose weights and optimiser it went on from.")
+    genes: dict[str, float]
+    status: str
+    fitness: float | None = Field(
+        description="By the population's metric, on the validation tasks. Null if it has none."
+    )
+
+
+class EvolutionGeneration(Report):
+    """Every member has ended its interval."""
+
+    subject = "agentgym.evolution.generation.v1"
+
+    population_id: PopulationId
+    environment: str
+    generation: int = Field(ge=1)
+    best_fitness: float | None
+    members: list[Member]
+    timestamp: Time | None = None
+
+
+class EvolutionCompleted(Report):
+    """The population has ended, for whichever reason. Its winner, if any, is tested and judged."""
+
+    subject = "agentgym.evolution.completed.v1"
+
+    population_id: PopulationId
+    environment: str
+    status: PopulationState
+    reason: str
+    generations: int
+    training_run_id: str | None = Field(default=None, description="The run that tested and publishes the winner.")
+    best_fitness: float | None = Field(default=None, description="The winner's on validation, which flatters it.")
+    metric: Metric | None = Field(default=None, description="What the fitness and the scores are.")
+    score: float | None = Field(default=None, description="The winner's on the test tasks.")
+    baseline_score: float | None = None
+    task_success_rate: float | None = Field(default=None, description="Null where rewards define no success.")
+    baseline_success_rate: float | None = None
+    promoted: bool = False
+    timestamp: Time | None = None
+
+
+class ChampionChanged(Report):
+    """An agent's repository has moved to another model."""
+
+    subject = "agentgym.champion.changed.v1"
+
+    environment: str
+    base_model: str | None
+    reason: Literal["promoted", "rolled_back", "republished"]
+    training_run_id: str | None = Field(description="The champion. Null after a rollback to the base model.")
+    gate: Gate | None = Field(description="Its verdict against the champion before it.")
+    model_url: str
+    hf_id: str | None = None
+    revision: str | None = None
+    timestamp: Time | None = None

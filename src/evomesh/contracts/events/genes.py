@@ -1,0 +1,46 @@
+"""Which settings can evolve, and within which ranges."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from evomesh.core.run_config import RunConfig
+
+Genes = dict[str, float]
+Ranges = Mapping[str, tuple[float, float]]
+
+WHOLE = ("group_size", "horizon")
+WEIGHT = "reward_weights."
+DEFAULT_RANGES: Ranges = MappingProxyType(
+    {
+        "learning_rate": (2e-5, 2e-3),
+        "kl_coef": (0, 0.02),
+        "entropy_coef": (0, 0.02),
+        "temperature": (0.7, 1.3),
+        "group_size": (4, 12),
+        "horizon": (5, 10),
+    }
+)
+_ALL_WEIGHTS_RATES = (1e-6, 1e-4)
+
+
+def ranges_for(given: Mapping[str, list[float]], training: Mapping[str, Any]) -> Ranges:
+    """A setting that `training` fixes does not evolve, unless it is given a range."""
+    defaults = {**DEFAULT_RANGES, **({"learning_rate": _ALL_WEIGHTS_RATES} if training.get("tune") == "all" else {})}
+    fixed = {*training, *(["horizon"] if "horizon_schedule" in training else ())}
+    ranges = {name: span for name, span in defaults.items() if name not in fixed}
+    return ranges | {name: (low, high) for name, (low, high) in given.items()}
+
+
+def express(genes: Genes, ranges: Ranges, training: Mapping[str, Any]) -> dict[str, Any]:
+    """A member's settings. Its horizon limits training alone: in a test, more turns would inflate its fitness."""
+    settings = dict(training)
+    for name, value in genes.items():
+        if name == "horizon":
+            longest = training.get("horizon") or max(int(ranges[name][1]), RunConfig().horizon)
+            settings |= {"horizon": longest, "horizon_schedule": [[0, int(value)]]}
+        elif name.startswith(WEIGHT):
+            settings["reward_weights"] = (settings.get("reward_weights") or {}) | {name.removeprefix(WEIGHT): value}
+        else:
+            settings[name] = int(value) if name in WHOLE else value
+    return settings

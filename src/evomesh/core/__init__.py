@@ -1,0 +1,1 @@
+"""Shared types and helpers: messages, tasks, the run config, settings, errors, redaction and statistics."""

@@ -1,0 +1,78 @@
+"""One call to a model, and its answer, whoever asks and whoever answers."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from evomesh.core.errors import EvomeshError
+from evomesh.core.hashing import digest
+from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_message, text_of
+
+LIMITS = HORIZON, CONTEXT_FULL = "horizon_reached", "context_length_exceeded"
+
+
+class ChatRequest(BaseModel):
+    messages: list[Message]
+    tools: list[Tool] = []
+    parameters: dict[str, Any] = {}  # the rest of the request
+    stop: list[str] = []
+    max_tokens: int | None = None
+    thinking: bool | None = None  # by default, as the run has it
+    request: str = ""  # an id, which its `choices` share
+    choices: int = 1
+    choice: int = 0
+    again: bool = False  # the client says that it is retrying
+
+    def digest(self) -> str:
+        return digest(self.messages, self.tools, self.stop, self.max_tokens, self.choice)
+
+    def dressed(self, preamble: str | None) -> "ChatRequest":
+        """With the run's system prompt before the caller's, and the schema of its reply after."""
+        form, wish = self.parameters.get("response_format") or {}, None
+        if schema := (form.get("json_schema") or {}).get("schema"):
+            wish = f"Give your answer as JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
+        if not (preamble or wish):
+            return self
+        first, *rest = self.messages
+        own = text_of(first.get("content")) if first["role"] in SYSTEM_ROLES else None
+        system = text_message("system", "\n\n".join(filter(None, (preamble, own, wish))))
+        return self.model_copy(update={"messages": [system, *(self.messages if own is None else rest)]})
+
+
+class Completion(BaseModel):
+    message: Message
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    model: str = ""
+    cut_off: bool = False  # by the limit on tokens
+    unclosed: bool = False  # its reasoning never closed
+    turn: int = 0  # its number among the answers to its attempt
+    tokens: Any = Field(default=None, exclude=True)  # as sampled, if the model is ours
+
+    @property
+    def unfinished(self) -> bool:
+        return self.cut_off or self.unclosed
+
+    def name_calls(self, salt: str) -> None:
+        """Give its tool calls ids, unless they have some. Mistral's template insists on nine letters or digits."""
+        for number, call in enumerate(self.message.get("tool_calls", ())):
+            call["id"] = call.get("id") or f"c{digest(salt, number)[:8]}"
+
+
+class ChatError(BaseModel):
+    message: str
+    status: Literal[400, 401, 403, 404, 502, 503] = 400  # OpenAI's clients try again after the last two
+    code: str | None = None
+    param: str | None = None
+
+
+class ChatRequestError(EvomeshError):
+    def __init__(self, message: str, **more: Any) -> None:
+        super().__init__(message)
+        self.refusal = ChatError(message=message, **more)
+
+
+ChatModel = Callable[[ChatRequest, str], Awaitable[Completion]]  # the second argument seeds its sampling

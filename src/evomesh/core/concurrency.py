@@ -1,0 +1,54 @@
+"""Running coroutines side by side."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Job = Callable[[], Coroutine[Any, Any, object]]
+
+
+async def race(*jobs: Job) -> None:
+    """Run the jobs until one ends, then stop the rest. Its error, if any, is raised here."""
+    tasks = [asyncio.create_task(job()) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        # More than once if need be: on Python 3.11 a `wait_for`, as in nats-py, can swallow a cancellation.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=3)
+        errors = {task: task.exception() for task in tasks if not task.cancelled()}
+    for task in done:
+        if error := errors.get(task):
+            raise error
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Unlike an executor's thread, this one does not hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:  # noqa: BLE001 (raised again by the await below)
+            outcome.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+async def maybe_await(result: Any) -> Any:
+    """A function that never waits need not be async."""
+    return await result if inspect.isawaitable(result) else result

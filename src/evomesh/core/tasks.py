@@ -1,0 +1,44 @@
+"""Tasks, splits, rewards, and the ways in which an episode can end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
+from pydantic_core import to_json
+
+from evomesh.core.names import Name
+
+Action = str | dict[str, Any]  # a reply's text, or a call as `name` and `arguments`
+Split = Literal["train", "validation", "test"]
+Ending = Literal["done", "invalid_action", "unfinished", "horizon", "context_full", "error", "timeout"]
+# Of an episode's error. An `unclear` one is the reply's if it recurs while other episodes finish.
+Cause = Literal["reply", "outage", "unclear"]
+SUCCESS = "task_success"
+ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
+
+
+def is_unjudged(ending: str | None, metadata: Mapping[str, Any]) -> bool:
+    """The scorer got no answer, or the agent failed when its turns or its context ran out."""
+    return ending == "unfinished" or bool(metadata.get("failed_at_limit"))
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str  # derived from the content, so that equal tasks have one id
+    data: dict[str, Any]
+
+
+MAX_TASKS = 1_000_000
+
+_LARGEST_RESOURCES = 100_000  # they go to a command in one variable
+
+
+def _small(resources: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(resources)) > _LARGEST_RESOURCES:
+        raise ValueError(f"must be at most {_LARGEST_RESOURCES:,} bytes as JSON")
+    return resources
+
+
+Resources = Annotated[dict[Name, Any], AfterValidator(_small)]

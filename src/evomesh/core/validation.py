@@ -1,0 +1,77 @@
+"""Strict models for data from outside, and their errors as sentences that name the field."""
+
+import codecs
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from evomesh.core.errors import Invalid, TooLarge
+from evomesh.core.names import IN_WORDS
+from evomesh.core.text import shorten
+
+M = TypeVar("M", bound=BaseModel)
+
+_MOST_PROBLEMS = 10
+
+
+class StrictModel(BaseModel):
+    """Accepts what its JSON Schema accepts: no unknown key, no "5" for 5."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_numbers(cls, data: Any) -> Any:
+        """To JSON, 5.0 is an integer."""
+        if not isinstance(data, dict):
+            return data
+        whole = (key for key in cls.model_fields if isinstance(data.get(key), float) and data[key].is_integer())
+        return data | {key: int(data[key]) for key in whole}
+
+
+def validate(model: type[M], data: object, within: str = "") -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        causes = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
+        problems = [_describe(model, problem, within) for problem in causes[:_MOST_PROBLEMS]]
+        raise Invalid("; ".join(problems)) from error
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data.decode(sniff_encoding(data)))
+    except ValueError as error:
+        raise Invalid(f"not JSON: {error}") from error
+
+
+def sniff_encoding(data: bytes) -> str:
+    """UTF-8, unless a byte order mark says that Windows saved the text as UTF-16."""
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def refuse_beyond(limit: float, size: int) -> None:
+    if size > limit:
+        raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
+
+
+def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -> str:
+    field = ".".join(shorten(str(part), 60) for part in (within, *problem["loc"]) if part != "")
+    message = problem["msg"].removeprefix("Value error, ")
+    if pattern := IN_WORDS.get(problem.get("ctx", {}).get("pattern")):
+        message = f"must be {pattern}"
+    match problem["type"]:
+        case "missing":
+            message = "required"
+        case "extra_forbidden":
+            known = [field.alias or name for name, field in model.model_fields.items()]
+            nearest = get_close_matches(str(problem["loc"][-1])[:60], known, n=1, cutoff=0.4)
+            message = "unknown key" + "".join(f"; the nearest known one is {key}" for key in nearest)
+        case "model_type":
+            message = "must be a JSON object"
+        case _ if not isinstance(problem["input"], dict | list):
+            message = f"{message[0].lower()}{message[1:]} (got {shorten(repr(problem['input']), 60)})"
+    return f"{field}: {message}" if field else message

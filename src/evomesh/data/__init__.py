@@ -1,0 +1,1 @@
+"""Task files, splits and trajectories."""

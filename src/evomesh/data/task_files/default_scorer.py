@@ -1,0 +1,149 @@
+"""Which scorer suits a file's answers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import regex
+
+from evomesh.core.errors import Invalid
+from evomesh.core.text import shorten
+from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.notation import is_number, plain_numbers
+from evomesh.data.task_files.tables import Table
+from evomesh.data.task_files.task_set import TaskRow
+from evomesh.scorers import MATCH_CASE, answers, as_reply, is_worked_out, misfit, plain
+from evomesh.scorers.choice import offered, right_letter
+from evomesh.scorers.formulas import is_prose
+from evomesh.scorers.marks import asks_for_mark, worked_result
+from evomesh.scorers.numerals import as_number
+from evomesh.scorers.text import prompt_text
+
+_LONG_ANSWER = 200
+_WORDS_OF_A_SENTENCE = 5
+# Scripts without spaces have about two letters a word.
+_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,2}|\p{L}[^\s\p{Han}\p{Hiragana}\p{Katakana}]+")
+_MOST = 0.9  # public files have a few rows that are unlike the others
+_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|circ|cdot|times|binom|left|le|ge|leq|geq|begin)(?![a-zA-Z])|\^\{")
+_FRACTION = re.compile(r"-?(?:[1-9]\d* )?[1-9]\d*/[1-9]\d*")
+_POWER = re.compile(r"[a-z\d)]\^\d")
+
+
+def settle_answers(rows: dict[str, TaskRow], table: Table, options: TaskFileOptions) -> str:
+    """Choose the scorer, and write numbers plainly for it."""
+    tasks = list(rows.values())
+    if options.scorer is None and _are_versions(tasks):
+        scorer = "exact"
+    else:
+        if options.scorer in (None, "number"):
+            _write_numbers_plainly(rows, table, options)
+        scorer = options.scorer or default_scorer(tasks)
+    for place, row in rows.items():
+        reason = misfit(scorer, row.answer)
+        if reason:
+            answer = shorten(repr(row.answer), 60)
+            raise Invalid(f"{place}: the answer {answer} {reason}, so `{scorer}` can't score it.")
+    if scorer == "exact":
+        _keep_symbols_apart(tasks, table.notes)
+        if median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER and (
+            options.scorer or not is_free_text(tasks)
+        ):
+            table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
+    return scorer
+
+
+def is_free_text(rows: Sequence[TaskRow]) -> bool:
+    """Whether the answers are sentences, which a right reply would word otherwise."""
+    sample = rows[:: max(1, len(rows) // 1000)]
+    texts = [answers(row.answer)[0] for row in sample]
+    if not all(isinstance(text, str) for text in texts):
+        return False
+    are_labels = 3 * len(set(texts)) <= len(texts)
+    are_json = 2 * sum(text.lstrip().startswith(("{", "[")) for text in texts) > len(texts)
+    return not (are_labels or are_json) and median(len(_WORD.findall(text)) for text in texts) >= _WORDS_OF_A_SENTENCE
+
+
+def default_scorer(rows: Sequence[TaskRow]) -> str:
+    every = [one for row in rows for one in answers(row.answer)]
+    if not all(isinstance(one, str) for one in every):
+        return "exact"
+    if all(is_number(one) or _ends_in_number(one) for one in every):
+        return "number"
+    if _most(rows, _is_multiple_choice):
+        return "choice"
+    if _most(rows, _marks_result) or _are_formulas(every):
+        return "math"
+    return "exact"
+
+
+def _write_numbers_plainly(rows: dict[str, TaskRow], table: Table, options: TaskFileOptions) -> None:
+    if not all(isinstance(row.answer, str) for row in rows.values()):
+        return
+    cells = [(place, row.answer) for place, row in rows.items()]
+    numbers = plain_numbers(cells, table.separator or ",", options.decimal_mark)
+    if numbers is None:
+        return
+    changed = [(text, number) for (_, text), number in zip(cells, numbers, strict=True) if text != number]
+    if changed:
+        text, number = max(changed, key=lambda pair: len(pair[0]) - len(pair[1]))
+        table.notes.append(f"Answers are read as numbers, {text!r} as {number}. If they are none, give --scorer exact.")
+    for row, number in zip(rows.values(), numbers, strict=True):
+        row.answer = number
+
+
+def _most(rows: Sequence[TaskRow], fits: Callable[[TaskRow], bool]) -> bool:
+    """Stops early, since a file may have a million rows."""
+    allowed = len(rows) - round(_MOST * len(rows))
+    for row in rows:
+        if not fits(row):
+            allowed -= 1
+        if allowed < 0:
+            return False
+    return True
+
+
+def _are_versions(rows: Sequence[TaskRow]) -> bool:
+    """As a number, 3.10 would be 3.1."""
+    if not all(isinstance(row.answer, str) and re.fullmatch(r"\d+\.\d+", row.answer) for row in rows):
+        return False
+    asked = sum(bool(re.search(r"(?i)\b(?:version|release)s?\b", prompt_text(row.prompt))) for row in rows)
+    return 2 * asked >= len(rows)
+
+
+def _ends_in_number(answer: str) -> bool:
+    result = worked_result(answer)
+    return result is not None and as_number(result) is not None and misfit("number", answer) is None
+
+
+def _is_multiple_choice(row: TaskRow) -> bool:
+    choices = offered(prompt_text(row.prompt))
+    return bool(choices) and all(right_letter(one, choices) for one in answers(row.answer))
+
+
+def _marks_result(row: TaskRow) -> bool:
+    return asks_for_mark(prompt_text(row.prompt)) or all(map(is_worked_out, answers(row.answer)))
+
+
+def _are_formulas(every: Sequence[str]) -> bool:
+    """Fractions alone could be dates, so they count only among numbers."""
+    if any(_LATEX.search(one) or _POWER.search(one) for one in every):
+        formulas = [one for one in every if re.search(r"[\d\\]", one) and not is_prose(one)]
+        return 2 * len(formulas) > len(every)
+    return any(map(is_number, every)) and all(is_number(one) or _FRACTION.fullmatch(one) for one in every)
+
+
+def _keep_symbols_apart(rows: Sequence[TaskRow], notes: list[str]) -> None:
+    """`Co` and `CO`, or `mW` and `MW`, are two answers. `Yes` and `yes` are one that was typed in two ways."""
+    spellings: defaultdict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        if isinstance(row.answer, str):
+            spellings[plain(row.answer)].add(plain(row.answer, match_case=True))
+    symbols = {name for name, found in spellings.items() if len(found) > 1 and len(name) <= 2} - {"no", "ok"}
+    if not symbols:
+        return
+    for row in rows:
+        if isinstance(row.answer, str) and plain(row.answer) in symbols:
+            row.more = row.more | {MATCH_CASE: True}
+    example = " and ".join(map(repr, sorted(spellings[min(symbols)])))
+    notes.append(f"Case counts in short answers that differ by nothing else, such as {example}.")

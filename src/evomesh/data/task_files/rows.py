@@ -1,0 +1,121 @@
+"""From one record of a file to one task."""
+
+import json
+import re
+from typing import Any
+
+from evomesh.core.errors import Invalid
+from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
+from evomesh.data.splits import marked_split
+from evomesh.data.task_files.cells import as_answer, as_conversation, as_text, has_roles, unfolded
+from evomesh.data.task_files.columns import Values, cell, listing
+from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer
+from evomesh.data.task_files.task_set import TaskRow
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
+_NO_COINCIDENCE = 30  # a text of this length is in another only if it was copied there
+
+
+def read_row(values: Values, layout: Layout, options: TaskFileOptions, every_column: bool) -> TaskRow:
+    reply = None
+    prompt: str | list[Message]
+    messages = _conversation(values, layout)
+    if messages:
+        if messages[-1]["role"] == "assistant":
+            reply = messages.pop()
+        if not messages or messages[-1]["role"] in (*SYSTEM_ROLES, "assistant"):
+            raise Invalid("the conversation has no question before its answer")
+        prompt = messages
+    elif layout.answer is None and not options.plugged_in:
+        raise no_answer([*layout.prompt, *layout.unused])
+    else:
+        prompt = _joined(values, layout, options)
+
+    sources = unfolded(_checked(values, layout.sources)) or []
+    titles = sources if isinstance(sources, list) else as_text(sources).split("|")
+    others = [*layout.prompt, *layout.choices, *layout.unused] if every_column else []
+    more = {name: cell(values, name) for name in others if name != layout.question and "." not in name}
+    return TaskRow(
+        prompt=prompt,
+        answer=_answer(values, reply, layout, options),
+        split=marked_split(as_text(_checked(values, layout.split))),
+        sources=[title for title in map(as_text, titles) if title],
+        more=json.loads(json.dumps(more, default=str)),
+    )
+
+
+def add_system_message(row: TaskRow, system: str) -> None:
+    first, *rest = row.messages
+    if first["role"] not in SYSTEM_ROLES:
+        row.prompt = [text_message("system", system), first, *rest]
+    elif system not in first["content"]:
+        row.prompt = [first | {"content": f"{system}\n\n{first['content']}"}, *rest]
+
+
+def _checked(values: Values, name: str | None) -> Any:
+    value = cell(values, name)
+    if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()):
+        raise Invalid(f"{name!r} holds the spreadsheet error {value.strip()}. Mend that cell.")
+    return value
+
+
+def _conversation(values: Values, layout: Layout) -> list[Message] | None:
+    if len(layout.prompt) == 1:
+        return as_conversation(_checked(values, layout.prompt[0]))
+    for name in layout.prompt:
+        if has_roles(cell(values, name)):
+            raise Invalid(
+                f"{name!r} is a conversation, which can't be joined with other columns. "
+                "Name it alone with --prompt-column."
+            )
+    return None
+
+
+def _joined(values: Values, layout: Layout, options: TaskFileOptions) -> str:
+    parts = {}
+    for name in layout.prompt:
+        value = _checked(values, name)
+        parts[name] = "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+    if not options.prompt_column:
+        for name, text in list(parts.items()):
+            others = [other for other_name, other in parts.items() if other_name != name]
+            copied = len(text) >= _NO_COINCIDENCE and any(text in other for other in others)
+            closes_another = name == layout.question and any(other.endswith(f" {text}") for other in others)
+            if (copied and name != layout.question) or closes_another:
+                del parts[name]
+    prompt = "\n\n".join(text for text in parts.values() if text)
+    if not prompt:
+        raise Invalid(f"the prompt ({layout.question!r}) is empty. Fill it in, or delete the row.")
+    return prompt
+
+
+def _answer(values: Values, reply: Message | None, layout: Layout, options: TaskFileOptions) -> Any:
+    given = _checked(values, layout.answer)
+    if given in (None, "", []) and reply:
+        given = [reply]
+    if isinstance(given, dict) and given.get("role") == "assistant":
+        given = [given]
+    answer = as_answer(given)
+    if options.plugged_in and layout.answer is None:
+        return answer
+
+    said_last = (as_conversation(given) or [{}])[-1] if has_roles(given) else {}
+    if said_last.get("tool_calls"):
+        raise Invalid(
+            "the reply is a tool call, and a task's answer is a text. To imitate calls, store the file with "
+            "`import` and train with --trajectories-from. If a column holds the answer, give --answer-column."
+        )
+    if answer is not None:
+        return answer
+    if options.empty_answer:
+        return options.empty_answer
+    if given is None and layout.answer is None:
+        raise Invalid(
+            "the conversation ends without a reply, and no column holds the answer. Name one with --answer-column. "
+            f"{listing(layout.unused)}"
+        )
+    what = f"the answer ({layout.answer!r})" if layout.answer else "the answer"
+    text = said_last.get("content", given)
+    if isinstance(text, str) and as_text(text):
+        raise Invalid(f"{what} is only reasoning. Add what follows it, or delete the row.")
+    raise Invalid(f"{what} is empty. Fill it in, delete the row, or give such rows one with --empty-answer TEXT.")

@@ -1,0 +1,70 @@
+"""The files that make up one set of tasks: training files, and perhaps official validation and test files."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from evomesh.core.errors import Invalid, TooLarge, located
+from evomesh.core.tasks import MAX_TASKS, Split
+from evomesh.data.task_files.tables import LARGEST_TOTAL, TOO_MANY_ROWS, Table
+
+# By the name of their flag, and of their part in an upload.
+SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
+
+TOTAL_TOO_LARGE = f"The files together are over the limit of {LARGEST_TOTAL // 10**6} MB. Take a part of them."
+
+
+@dataclass(frozen=True)
+class Source:
+    data: bytes
+    name: str = ""  # for messages
+    split: Split | None = None  # of all its rows; None leaves it to a `split` column, or to the hash
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        return located(self.name) if self.name else nullcontext()
+
+    def place(self, within: str) -> str:
+        return f"{self.name}: {within}" if self.name else within
+
+
+def as_sources(given: bytes | Sequence[Source]) -> list[Source]:
+    """No two get one name, because rows are told apart by their file's name and their line."""
+    if isinstance(given, bytes):
+        return [Source(given)]
+    seen: Counter[str] = Counter()
+    sources = []
+    for source in given:
+        seen[source.name] += 1
+        count = seen[source.name]
+        sources.append(source if count == 1 else replace(source, name=f"{source.name} ({count})"))
+    return sources
+
+
+def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list[Table]:
+    """A table for each file. The place of each record names its file."""
+    tables: list[Table] = []
+    for source in sources:
+        with source.naming_errors():
+            table = read(source.data)
+            if not table.records:
+                raise Invalid("The file has no tasks.")
+            tables.append(table)
+            if sum(len(one.records) for one in tables) > MAX_TASKS:
+                raise TooLarge(TOO_MANY_ROWS)
+        if len(tables) > 1 and sum(one.size for one in tables) > LARGEST_TOTAL:
+            raise TooLarge(TOTAL_TOO_LARGE)
+        table.records = [(source.place(place), values) for place, values in table.records]
+        if len(sources) > 1:
+            table.notes = [source.place(note) for note in table.notes]
+    return tables
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    separators = [table.separator for table in tables]
+    return Table(
+        records=[record for table in tables for record in table.records],
+        # A semicolon hints at decimal commas, so with it an ambiguous number is asked about.
+        separator=";" if ";" in separators else separators[0],
+        notes=[note for table in tables for note in table.notes],
+    )

@@ -1,0 +1,89 @@
+"""Uploaded tasks, as they lie in the artifact store. A file is named by its content, and never changes."""
+
+import gzip
+import hashlib
+import json
+import re
+import unicodedata
+import zlib
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from evomesh.contracts.rollouts import AgentSpec
+from evomesh.core.errors import Damaged, Invalid
+from evomesh.core.hashing import digest
+from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
+from evomesh.core.tasks import Split, Task
+from evomesh.data.splits import TaskSplits
+
+_FORMAT = 1
+
+
+class TaskRow(BaseModel):
+    prompt: str | list[Message]
+    answer: Any  # a text, a list of texts of which any is right, or an object
+    split: Split | None = None
+    sources: list[str] = []  # the titles of the documents that it takes to answer
+    more: dict[str, Any] = {}  # the other columns, for a plug-in scorer
+
+    @property
+    def messages(self) -> list[Message]:
+        return [text_message("user", self.prompt)] if isinstance(self.prompt, str) else self.prompt
+
+    @staticmethod
+    def messages_of(task: dict[str, Any]) -> list[Message]:
+        return TaskRow(prompt=task["prompt"], answer=None).messages
+
+    def task(self) -> Task:
+        data = (
+            self.more
+            | {"prompt": self.prompt, "answer": self.answer}
+            | ({"sources": self.sources} if self.sources else {})
+        )
+        return Task(digest(self.prompt), data)
+
+    def content(self) -> str:
+        """What copies of a question share, whatever their case, spacing, closing mark and system message."""
+        asked = [str(message["content"]) for message in self.messages if message["role"] not in SYSTEM_ROLES]
+        return re.sub(r"\s+", "", unicodedata.normalize("NFKC", "\0".join(asked)).casefold()).rstrip(".?!:。")
+
+
+class Document(BaseModel):
+    title: str
+    text: str
+
+
+class _Stored(BaseModel):
+    format: Literal[1] = 1
+
+    def pack(self) -> tuple[str, bytes]:
+        """Its digest, and its bytes."""
+        data = self.model_dump_json().encode()
+        return hashlib.sha256(data).hexdigest()[:32], gzip.compress(data, compresslevel=4, mtime=0)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        try:
+            document = json.loads(gzip.decompress(data))
+        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
+            raise Damaged("The stored file of the uploaded tasks is damaged. Upload them again.") from error
+        if document["format"] > _FORMAT:
+            raise Invalid(f"These tasks have format {document['format']}, from a newer evomesh. Upgrade to read them.")
+        return cls.model_validate(document)
+
+
+class Corpus(_Stored):
+    documents: list[Document]
+
+
+class TaskSet(_Stored):
+    scorer: str
+    rows: list[TaskRow]  # no two with one prompt
+    corpus: list[Document] = []
+    agent: AgentSpec | None = None  # whose runners play them
+    verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
+    free_text: bool = False  # no scorer was named, and none suits the answers
+
+    def pool(self) -> TaskSplits[int]:
+        return TaskSplits((number, row.content(), row.split) for number, row in enumerate(self.rows))

@@ -1,0 +1,1 @@
+"""The stored form of an episode, and its import and export."""

@@ -1,0 +1,83 @@
+"""The record of one episode, whoever played it."""
+
+from typing import Annotated, Any, Protocol
+from uuid import UUID
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from evomesh.core.clock import Time
+from evomesh.core.hashing import digest
+from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_of
+from evomesh.core.tasks import Ending, Split
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Branch(BaseModel):
+    """A further conversation of one episode, which does not go on from an earlier one."""
+
+    tools: list[Tool] = []
+    messages: list[Message]
+    prompt_length: _Count
+    turns: list[_Count]  # which of the episode's turns its replies are
+
+
+def replies_in(messages: list[Message], prompt_length: int) -> list[int]:
+    """Which messages the model wrote."""
+    return [index for index in range(prompt_length, len(messages)) if messages[index]["role"] == "assistant"]
+
+
+class Trajectory(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    id: UUID
+    run_id: str | None = None
+    environment: str | None = None
+    split: Split = "train"
+    step: _Count | None = None  # that it was played for; a test before training has 0, and one after it the last
+    task_id: str
+    task: dict[str, Any] = {}
+    sample: _Count | None = None
+    tools: list[Tool] = []
+    messages: list[Message] = []
+    prompt_length: _Count = 0  # the messages that were given, worked examples included
+    branches: list[Branch] = []
+    final_output: str | None = None
+    reward: float | None = None  # None after an outage, which is no failure of the model
+    turn_rewards: list[float] = []
+    reward_parts: dict[str, float] = {}  # summed over the turns, before weighting
+    success: bool | None = None
+    ending: Ending | None = None
+    error: str | None = None
+    sampled_ids: list[list[_Count]] = []  # one list a turn
+    logprobs: list[list[float]] = []
+    started_at: Time | None = None
+    elapsed: float | None = None
+    metadata: dict[str, Any] = {}  # whatever else its source said
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def system_prompt(self) -> str | None:
+        opening = self.messages[0] if self.messages else {}
+        return text_of(opening.get("content")) if opening.get("role") in SYSTEM_ROLES else None
+
+    def reply_indices(self) -> list[int]:
+        return replies_in(self.messages, self.prompt_length)
+
+    def prompt_digest(self) -> str:
+        """The same for episodes that began alike."""
+        return digest(self.tools, self.messages[: self.prompt_length] or self.task_id)
+
+
+class Conversation(Protocol):
+    tools: list[Tool]
+    messages: list[Message]
+    prompt_length: int
+
+
+class _Episode(Conversation, Protocol):
+    branches: list[Branch]
+
+
+def conversations_of(episode: _Episode) -> list[Conversation]:
+    return [episode, *episode.branches]

@@ -1,1 +1,0 @@
-"""Questions that are answered by searching a corpus."""

@@ -1,0 +1,1 @@
+"""The Environment API, the built-in environments, and clients of environment servers."""

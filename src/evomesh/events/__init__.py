@@ -1,1 +1,0 @@
-"""The events: their models, their form on the wire, and the contracts generated from them."""

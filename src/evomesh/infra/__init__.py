@@ -1,0 +1,1 @@
+"""NATS, the database, the artifact store, and the shell of a service."""

@@ -1,0 +1,1 @@
+"""Events and requests over NATS, with an inbox and an outbox."""

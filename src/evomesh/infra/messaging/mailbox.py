@@ -1,0 +1,266 @@
+"""The one transaction of every handler: note the event as seen, change state, put outgoing events in the outbox."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+from uuid import UUID, uuid4
+
+from sqlalchemy import Connection, insert, select
+
+from evomesh.contracts.events.fields import Payload
+from evomesh.contracts.events.payloads import EventRejected, TrainProgress
+from evomesh.contracts.events.topics import TOPICS, ServiceName, find_topic
+from evomesh.contracts.events.wire import Envelope, Origin, decode, encode, peek_origin, unwrap
+from evomesh.core.clock import now
+from evomesh.core.errors import Conflict, Invalid, Unavailable
+from evomesh.core.logs import about
+from evomesh.core.text import shorten
+from evomesh.core.validation import validate
+from evomesh.infra.messaging.streams import RETENTION
+from evomesh.infra.messaging.tables import MailboxTables
+from evomesh.infra.storage.database import Database, is_outage
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Payload)
+T = TypeVar("T")
+Outcome = Literal["handled", "duplicate", "rejected"]
+
+# An event may be sent again on its last day in an outbox, and then lie in the stream for as long again.
+INBOX_RETENTION = 4 * RETENTION
+SHOWN_BODY = 2000
+
+
+@dataclass(frozen=True)
+class Delivery:
+    subject: str
+    body: bytes
+    position: str  # the stream, the sequence and the time of storing, which tells a stream from its namesake
+    stored_at: datetime
+    header_id: str | None = None  # the id of a bare event that one of our services sent
+
+
+@dataclass(frozen=True)
+class Event(Generic[P]):
+    payload: P
+    origin: Origin  # for the events that follow from this one
+    stored_at: datetime
+
+
+class Transaction:
+    def __init__(self, mailbox: "Mailbox", sql: Connection) -> None:
+        self.sql = sql
+        self.callbacks: list[Callable[[], None]] = []
+        self._mailbox = mailbox
+        self._gathered: dict[Callable[[Transaction, list[Any]], None], list[Any]] = {}
+
+    def gather(self, handle: Callable[["Transaction", list[T]], None], item: T) -> None:
+        """From a handler: have the items of a whole fetch handled in one call, which is many times as fast."""
+        self._gathered.setdefault(handle, []).append(item)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """For running handlers."""
+        callbacks = len(self.callbacks)
+        try:
+            with self.sql.begin_nested():
+                yield
+                for handle, items in self._gathered.items():
+                    handle(self, items)
+        except Exception:
+            del self.callbacks[callbacks:]
+            raise
+        finally:
+            self._gathered = {}
+
+    def send(self, payload: Payload, origin: Origin) -> UUID:
+        """The event goes out if, and only if, this transaction commits."""
+        event_id, mailbox = uuid4(), self._mailbox
+        self._post(event_id, payload.subject, encode(payload, event_id, mailbox.service, origin, bare=mailbox.bare))
+        self.after_commit(partial(_log_sent, payload, event_id, origin))
+        return event_id
+
+    def forward(self, envelope: Envelope) -> None:
+        """Send someone else's event under its own id. The second time, nothing more goes out."""
+        payload = validate(find_topic(envelope.topic).model, envelope.payload, "payload")
+        origin = Origin(envelope.correlation_id, envelope.parent_id)
+        given = envelope.model_dump(include={"ts", "actor", "labels"})
+        body = encode(payload, envelope.id, envelope.source, origin, bare=self._mailbox.bare, **given)
+        outbox = self._mailbox.tables.outbox
+        known = self.sql.execute(select(outbox).where(outbox.c.id == str(envelope.id))).first()
+        if known is None:
+            self._post(envelope.id, envelope.topic, body)
+        elif known.subject != envelope.topic or unwrap(known.subject, known.body)[1] != unwrap(known.subject, body)[1]:
+            raise Conflict(f"id: {envelope.id} was sent already, with another topic or payload")
+
+    def _post(self, event_id: UUID, subject: str, body: bytes) -> None:
+        row = {"id": str(event_id), "subject": subject, "body": body, "created_at": now()}
+        self.sql.execute(insert(self._mailbox.tables.outbox), row)
+        self.after_commit(self._mailbox.on_outgoing)
+
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        """For waking a loop or counting. A crash may skip it."""
+        self.callbacks.append(callback)
+
+
+def _log_sent(payload: Payload, event_id: UUID, origin: Origin) -> None:
+    with about(getattr(payload, "training_run_id", None), origin.correlation_id or str(event_id)) as fields:
+        level = logging.DEBUG if isinstance(payload, TrainProgress | EventRejected) else logging.INFO
+        log.log(level, "Announcing %s%s", payload.subject, f" for {fields['run_id']}" if "run_id" in fields else "")
+
+
+Handler = Callable[[Transaction, Event[Any]], None]
+
+
+@dataclass(frozen=True)
+class _Read:
+    event: Event[Any]
+    key: str
+    rejection_key: str
+
+
+def _read(delivery: Delivery) -> _Read:
+    envelope, payload = decode(delivery.subject, delivery.body)
+    event_id = str(envelope.id) if envelope else delivery.header_id
+    origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
+    return _Read(
+        Event(payload, origin, delivery.stored_at), event_id or delivery.position, _rejection_key(delivery, origin)
+    )
+
+
+class Mailbox:
+    def __init__(
+        self,
+        service: ServiceName,
+        home: Path,
+        *,
+        bare: bool,
+        on_outgoing: Callable[[], None],
+        url: str | None = None,
+        schema: str | None = None,
+        clean: Callable[[str], str] = str,
+    ) -> None:
+        self.service, self.bare, self.on_outgoing = service, bare, on_outgoing
+        self.clean = clean  # takes secrets out of a text
+        self._prefix = service.partition("-")[2]
+        self.database = Database(home / "databases" / f"{self._prefix}.sqlite3", url, schema)
+        self.tables = MailboxTables(self._prefix)
+
+    def migrate(self, own_migrations: Path) -> None:
+        self.database.migrate(Path(__file__).parent / "migrations", self._prefix, f"{self._prefix}_mailbox_version")
+        self.database.migrate(own_migrations, self._prefix, f"{self._prefix}_version")
+
+    async def transact(self, work: Callable[[Transaction], T]) -> T:
+        def run(sql: Connection) -> tuple[T, Transaction]:
+            transaction = Transaction(self, sql)
+            return work(transaction), transaction
+
+        result, transaction = await self.database.run(run)
+        for callback in transaction.callbacks:
+            callback()
+        return result
+
+    async def receive(self, subject: str, deliveries: Sequence[Delivery], handler: Handler) -> list[Outcome]:
+        """Handle a fetch under one commit. Only after this returns may its messages be acknowledged."""
+
+        def receive(tx: Transaction) -> list[Outcome]:
+            try:
+                if len(deliveries) > 1:
+                    return self._handle(tx, [_read(one) for one in deliveries], handler)
+            except Exception as error:  # one of them is bad, and the way below finds out which
+                if is_outage(error):
+                    raise
+            return [self._receive(tx, subject, one, handler) for one in deliveries]
+
+        return await self.transact(receive)
+
+    async def prune(self, moment: datetime) -> None:
+        inbox, outbox, rejected = self.tables.inbox.c, self.tables.outbox.c, self.tables.rejected.c
+        await self.database.purge(inbox.key, inbox.seen_at < moment - INBOX_RETENTION)
+        await self.database.purge(outbox.number, outbox.sent_to.is_not(None), outbox.created_at < moment - RETENTION)
+        await self.database.purge(rejected.id, rejected.rejected_at < moment - INBOX_RETENTION)
+
+    def shown(self, body: bytes, limit: int) -> str:
+        """Cut only after cleaning, or the start of a secret would stay."""
+        return shorten(self.clean(body[: 4 * SHOWN_BODY].decode(errors="replace")), limit)
+
+    def _handle(self, tx: Transaction, messages: list[_Read], handler: Handler) -> list[Outcome]:
+        """All of them, or none."""
+        seen = self._seen(tx, *(key for one in messages for key in (one.key, one.rejection_key)))
+        outcomes, new = list[Outcome](), list[str]()
+        with tx.all_or_nothing():
+            for one in messages:
+                outcomes.append("duplicate" if one.key in seen or one.rejection_key in seen else "handled")
+                if outcomes[-1] == "handled":
+                    seen.add(one.key)
+                    new.append(one.key)
+                    handler(tx, one.event)
+            self._note(tx, *new)
+        return outcomes
+
+    def _receive(self, tx: Transaction, subject: str, delivery: Delivery, handler: Handler) -> Outcome:
+        try:
+            message = _read(delivery)
+        except Invalid as error:
+            if TOPICS[subject].consumers[0] != self.service:
+                return "rejected"
+            return self._reject(tx, delivery, peek_origin(delivery.body, delivery.header_id), str(error))
+        try:
+            return self._handle(tx, [message], handler)[0]
+        except Exception as error:  # whatever is wrong with one message, it must not hold up the rest
+            if is_outage(error):
+                raise
+            if isinstance(error, Invalid | Conflict):
+                return self._reject(tx, delivery, message.event.origin, str(error))
+            with about(None, message.event.origin.correlation_id):
+                log.exception("Handling %s failed", subject)
+            return self._reject(
+                tx, delivery, message.event.origin, f"the {self.service} failed with {type(error).__name__}"
+            )
+
+    def _reject(self, tx: Transaction, delivery: Delivery, origin: Origin, reason: str) -> Outcome:
+        if self._seen(tx, key := _rejection_key(delivery, origin)):
+            return "duplicate"
+        self._note(tx, key)
+        reason = self.clean(reason)
+        row = {"id": uuid4().hex[:12], "subject": delivery.subject, "reason": reason}
+        tx.sql.execute(insert(self.tables.rejected), row | {"body": delivery.body, "rejected_at": now()})
+        body = self.shown(delivery.body, SHOWN_BODY)
+        event = EventRejected(
+            rejection_id=row["id"], subject=delivery.subject, reason=reason, body=body, timestamp=now()
+        )
+        tx.send(event, origin)
+        with about(None, origin.correlation_id):
+            log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
+        return "rejected"
+
+    def _seen(self, tx: Transaction, *keys: str) -> set[str]:
+        inbox = self.tables.inbox
+        return set(tx.sql.scalars(select(inbox.c.key).where(inbox.c.key.in_(keys))))
+
+    def _note(self, tx: Transaction, *keys: str) -> None:
+        if keys:
+            tx.sql.execute(insert(self.tables.inbox).values(seen_at=now()), [{"key": key} for key in keys])
+
+
+async def retry_during_outage(transaction: Callable[[], Awaitable[T]]) -> T:
+    """Sit out a database outage. It is no fault of the messages, which keep their order."""
+    while True:
+        try:
+            return await transaction()
+        except Unavailable as error:
+            log.warning("%s. Trying again.", error)
+            await asyncio.sleep(1)
+
+
+def _rejection_key(delivery: Delivery, origin: Origin) -> str:
+    """Apart from the event's own key, so that its sender can mend it and send it again under the same id."""
+    digest = hashlib.sha256(delivery.subject.encode() + delivery.body).hexdigest()[:16]
+    return f"rejected:{origin.parent_id or delivery.position}:{digest}"

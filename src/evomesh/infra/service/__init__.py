@@ -1,0 +1,1 @@
+"""The shell of a process: HTTP, health, metrics and access."""

@@ -1,0 +1,63 @@
+"""Reading a request's body whatever its content type, since `curl -d` sends the wrong one."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
+
+from evomesh.contracts.events.wire import MAX_BODY_BYTES
+from evomesh.core.errors import Invalid, TooLarge
+from evomesh.core.validation import parse_json
+
+
+async def chunks(request: Request, limit: int, complaint: str) -> AsyncIterator[bytes]:
+    announced, size = request.headers.get("content-length", ""), 0
+    if announced.isdecimal() and int(announced) > limit:
+        raise TooLarge(complaint)
+    try:
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                raise TooLarge(complaint)
+            yield chunk
+    except ClientDisconnect as error:
+        raise Invalid("The connection closed before the body was complete.") from error
+
+
+async def whole(request: Request, limit: int, complaint: str) -> bytes:
+    body = bytearray()
+    async for chunk in chunks(request, limit, complaint):
+        body += chunk
+    return bytes(body)
+
+
+def described(model: type[BaseModel]) -> dict[str, Any]:
+    """For `openapi_extra`, since FastAPI does not see a body that we read ourselves."""
+    return {"requestBody": {"content": {"application/json": {"schema": _inlined(model.model_json_schema())}}}}
+
+
+def _inlined(schema: Any, definitions: dict[str, Any] | None = None) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    definitions = definitions or schema.get("$defs", {})
+    named = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else {}
+    return {key: _inlined(part, definitions) for key, part in (named | schema).items() if key not in ("$ref", "$defs")}
+
+
+async def json_value(request: Request) -> Any:
+    """None for an empty body."""
+    body = await whole(request, MAX_BODY_BYTES, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    return parse_json(body) if body.strip() else None
+
+
+async def json_object(request: Request) -> dict[str, Any]:
+    document = await json_value(request)
+    if not isinstance(document, dict | None):
+        raise Invalid("The body must be a JSON object.")
+    return document or {}
+
+
+Body = Annotated[dict[str, Any], Depends(json_object)]

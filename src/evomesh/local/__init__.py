@@ -1,1 +1,0 @@
-"""A whole mesh on this machine: the broker and every process, on loopback."""

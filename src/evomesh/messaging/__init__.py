@@ -1,1 +1,0 @@
-"""NATS and JetStream: delivery at least once, with effects once."""

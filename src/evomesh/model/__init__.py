@@ -1,0 +1,1 @@
+"""Loading a model, rendering chats as tokens, and sampling."""

@@ -1,0 +1,194 @@
+"""From a model's name to its files, refusing one that can't be trained here before its weights are downloaded."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import torch
+import yaml
+from huggingface_hub import HfApi, constants, hf_hub_download, metadata_load, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from evomesh.core.errors import Invalid, NotFound, Unavailable
+from evomesh.core.run_config import RunConfig
+from evomesh.model import hardware, memory
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LARGE_MODEL, _LARGE_PARAMETERS = "Qwen/Qwen3-8B", 8_200_000_000
+
+_SMALL_FILES = (
+    "README.md",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+class Gated(Invalid):
+    """To this worker."""
+
+
+class TooBig(Invalid):
+    """For this worker, now."""
+
+
+@dataclass(frozen=True)
+class BaseModelFiles:
+    name: str
+    folder: Path
+    revision: str | None = None  # the Hub's commit; a local model has none
+
+    def licence(self) -> dict[str, str]:
+        """What its card says, if it has one that can be read."""
+        try:
+            metadata = metadata_load(self.folder / "README.md") or {}
+        except (OSError, ValueError, yaml.YAMLError):
+            return {}
+        keys = "license", "license_name", "license_link"
+        found = {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
+        link = found.pop("license_link", "")
+        if link and "://" not in link and self.revision:  # a file in its own repository
+            link = f"https://huggingface.co/{self.name}/blob/{self.revision}/{link}"
+        return found | ({"license_link": link} if link.startswith("https://") else {})
+
+
+def default_model() -> str:
+    fits = hardware.device().type == "cuda" and memory.needed(_LARGE_PARAMETERS, RunConfig()) <= hardware.free_memory()
+    return _LARGE_MODEL if fits else SMALL_MODEL
+
+
+def obtain(
+    name: str,
+    revision: str | None,
+    recipe: RunConfig,
+    aliases: Mapping[str, Path],
+    token: str | None,
+    pulse: Callable[[], None],
+    *,
+    weights: bool = True,
+) -> BaseModelFiles:
+    """Find a model under the operator's aliases or on the Hub. A name is never taken for a path."""
+    if name in aliases:
+        return _check(BaseModelFiles(name, aliases[name]), recipe)
+    try:
+        return _download(name, revision, recipe, token, pulse, weights)
+    except HFValidationError as error:
+        raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
+    except GatedRepoError as error:
+        raise Gated(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (401, 403, 404):
+            return _cached(name, revision, recipe)
+        raise NotFound(
+            f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
+            "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
+        ) from error
+    except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError) as error:
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 403:
+            raise Gated(
+                f"HF_TOKEN may not read the files of {name!r}. If the model is gated, a fine-grained token needs the "
+                "permission to read public gated repositories."
+            ) from error
+        return _cached(name, revision, recipe)
+
+
+def _download(
+    name: str, revision: str | None, recipe: RunConfig, token: str | None, pulse: Callable[[], None], weights: bool
+) -> BaseModelFiles:
+    info = HfApi(token=token).model_info(name, revision=revision, timeout=20)
+    files = [sibling.rfilename for sibling in info.siblings or []]
+    _require_files(name, files)
+
+    def fetch(file: str) -> Path:
+        pulse()
+        return Path(hf_hub_download(name, file, revision=info.sha, token=token))
+
+    # Asking by branch leaves a note of its commit in the cache, by which an offline worker finds the files.
+    hf_hub_download(name, "config.json", revision=revision, token=token)
+    folder = fetch("config.json").parent
+    _require_fit(name, folder, recipe)
+    for file in sorted(files, key=_is_weights):
+        if file in _SMALL_FILES or (weights and _is_weights(file)):
+            fetch(file)
+    return BaseModelFiles(name, folder, info.sha)
+
+
+def _cached(name: str, revision: str | None, recipe: RunConfig) -> BaseModelFiles:
+    with suppress(LocalEntryNotFoundError):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True))
+        if _is_whole(folder):
+            return _check(BaseModelFiles(name, folder, folder.name), recipe)
+    raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
+        f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
+        "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
+    )
+
+
+def _is_whole(folder: Path) -> bool:
+    """A download that was cut short lacks weights, which come last."""
+    index = folder / "model.safetensors.index.json"
+    weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all((folder / file).exists() for file in weights)
+
+
+def _check(model: BaseModelFiles, recipe: RunConfig) -> BaseModelFiles:
+    if not model.folder.is_dir():
+        raise NotFound(f"The alias {model.name!r} names no folder on this worker. Check EVOMESH_MODEL_ALIASES.")
+    _require_files(model.name, [file.name for file in model.folder.iterdir()])
+    _require_fit(model.name, model.folder, recipe)
+    return model
+
+
+def _is_weights(file: str) -> bool:
+    return file.startswith("model") and file.endswith(".safetensors") and "/" not in file
+
+
+def _require_files(name: str, files: list[str]) -> None:
+    if "config.json" not in files or not any(map(_is_weights, files)):
+        raise Invalid(
+            f"The model {name!r} lacks config.json or weights as safetensors. Name a whole transformers model, not an "
+            "adapter, a GGUF file or a pickle."
+        )
+
+
+def count_parameters(config: Any) -> int:
+    with torch.device("meta"):
+        skeleton: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return int(skeleton.num_parameters())
+
+
+def _require_fit(name: str, folder: Path, recipe: RunConfig) -> None:
+    try:
+        parameters = count_parameters(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    except (ValueError, OSError) as error:
+        raise Invalid(
+            f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
+            f"one that is, such as {SMALL_MODEL}."
+        ) from error
+    needed, free = memory.needed(parameters, recipe), hardware.free_memory()
+    if needed > free:
+        cure = "Tune an adapter" if recipe.tune == "all" else "Lower memory_budget_gb"
+        raise TooBig(
+            f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
+            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {cure}, name a "
+            f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."
+        )

@@ -1,0 +1,42 @@
+"""From a model's name to something that answers: weights that are loaded here, or the operator's outside server."""
+
+from collections.abc import Callable
+
+from evomesh.chat.openai_client import OpenAIClient
+from evomesh.core.errors import Invalid
+from evomesh.core.run_config import RunConfig
+from evomesh.core.settings import Settings
+from evomesh.model.base_models import BaseModelFiles, obtain
+from evomesh.model.profile import ModelProfile
+from evomesh.model.profiling import profile_model
+
+
+def outside_model(settings: Settings, name: str) -> OpenAIClient | None:
+    return OpenAIClient(name, settings.model_servers[name]) if name in settings.model_servers else None
+
+
+def describe_model(
+    settings: Settings, name: str, revision: str | None, recipe: RunConfig, pulse: Callable[[], None] = lambda: None
+) -> ModelProfile | None:
+    """For the planner. Nothing is known of a model on an outside server."""
+    if name in settings.model_servers:
+        return None
+    return profile_model(load_base(settings, name, revision, recipe, pulse, weights=False), thinking=recipe.thinking)
+
+
+def load_base(
+    settings: Settings,
+    name: str,
+    revision: str | None,
+    recipe: RunConfig,
+    pulse: Callable[[], None],
+    *,
+    weights: bool = True,
+) -> BaseModelFiles:
+    if name in settings.model_servers:
+        raise Invalid(
+            f"{name} is on an outside server, so it can't be trained or served here. It can play, with baseline or "
+            "apo, and criticise."
+        )
+    token = settings.hf_token.get_secret_value() if settings.hf_token else None
+    return obtain(name, revision, recipe, settings.model_aliases, token, pulse, weights=weights)

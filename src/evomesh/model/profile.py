@@ -1,0 +1,19 @@
+"""What the planner knows of a model. It needs no torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from evomesh.core.messages import Message, Tool
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    name: str
+    parameters: int
+    hidden_size: int
+    context_limit: int | None
+    reasons: bool  # before it replies
+    encode: Callable[[list[Message], Sequence[Tool]], list[int]]  # a conversation, under the chat template
+    count_tokens: Callable[[str], int]
+    hardware: str
+    flops: float  # of a large matrix product there

@@ -1,1 +1,0 @@
-"""Deriving the settings that a request leaves out, from its tasks and its model."""

@@ -1,0 +1,1 @@
+"""Running episodes with a model, in a mixture of environments."""

@@ -1,1 +1,0 @@
-"""Where state lives: a database for each service, and one artifact store for all."""

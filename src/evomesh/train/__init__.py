@@ -1,0 +1,1 @@
+"""The training loop, the algorithms and the learner."""

@@ -1,0 +1,1 @@
+"""Deriving the settings that a request leaves out. It needs no weights."""

@@ -1,0 +1,24 @@
+"""The plan that a run would get, without starting it."""
+
+from collections.abc import Collection, Mapping
+from contextlib import closing
+
+from evomesh.contracts.plan import Plan
+from evomesh.core.run_config import RunConfig
+from evomesh.data.task_files.task_set import TaskSet
+from evomesh.envs.catalog import Catalog
+from evomesh.model.profile import ModelProfile
+from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.planning.planner import make_plan
+
+
+def preview(
+    catalog: Catalog,
+    environment: str,
+    recipe: RunConfig,
+    given: Collection[str],
+    uploaded: Mapping[str, TaskSet],
+    model: ModelProfile | None,
+) -> Plan:
+    with closing(EnvironmentMixture(catalog.load_all(environment, recipe.mix, uploaded), recipe)) as course:
+        return make_plan(recipe, given, course, uploaded, model)

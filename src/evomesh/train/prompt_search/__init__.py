@@ -1,0 +1,1 @@
+"""Automatic prompt optimisation (APO)."""

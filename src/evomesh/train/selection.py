@@ -1,0 +1,68 @@
+"""Choosing the best checkpoint by validation, and telling when a run has stopped improving or has collapsed."""
+
+from pydantic import BaseModel
+
+from evomesh.core.run_metrics import Metric
+from evomesh.core.statistics import wilson
+
+_LOSS_GAIN = 0.99  # a loss must fall below this share of the lowest so far, to count as a gain
+_FEW_TASKS = 20  # below this, one lucky reply would decide, so the loss does
+
+
+class Validation(BaseModel):
+    step: int  # counting those of the runs that this one goes on from
+    tasks: int
+    success_rate: float = 0.0
+    mean_reward: float = 0.0
+    loss: float | None = None  # on the tasks' own solutions, while they are imitated
+
+    def score(self, metric: Metric) -> tuple[float, ...]:
+        """Higher is better."""
+        if metric == "loss":
+            assert self.loss is not None
+            return (-self.loss,)
+        reward = round(self.mean_reward, 9)
+        return (round(self.success_rate, 9), reward) if metric == "success_rate" else (reward,)
+
+
+class Selection(BaseModel):
+    """It is part of a checkpoint."""
+
+    terms: str = ""  # a digest of what the validation's result depends on, beside the weights
+    best: Validation | None = None
+    lowest_loss: float | None = None
+    without_gain: int = 0  # validations in a row
+
+    def add(self, new: Validation, metric: Metric = "success_rate") -> bool:
+        """Returns whether it is the best now."""
+        best = self.best
+        better_score = best is None or new.score(metric) > best.score(metric)
+        lower_loss = new.loss is not None and (self.lowest_loss is None or new.loss < _LOSS_GAIN * self.lowest_loss)
+        if lower_loss:
+            self.lowest_loss = new.loss
+        # RL on sparse rewards may take long to its first success. `patience` ends a run that has no signal.
+        not_begun = best is not None and best.score(metric)[0] == 0 and new.loss is None
+        self.without_gain = 0 if better_score or lower_loss or not_begun else self.without_gain + 1
+
+        if best and _is_worse(new, best, metric):
+            return False
+        self.best = new
+        return True
+
+    def has_collapsed(self, new: Validation) -> bool:
+        """Under half of the best, and by more than chance."""
+        best = self.best
+        if best is None or new.success_rate >= best.success_rate / 2:
+            return False
+        return wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]
+
+
+def _is_worse(new: Validation, best: Validation, metric: Metric) -> bool:
+    """Of equal scores the lower loss wins, and else the later."""
+    new_score = new.score(metric)
+    best_score = best.score(metric)
+    if new.loss is None or best.loss is None:
+        return new_score < best_score
+    if new.tasks < _FEW_TASKS or new_score == best_score:
+        return new.loss > best.loss
+    return new_score < best_score

@@ -1,0 +1,385 @@
+"""The controller's loop, through NATS: reports in, runs out, and champions."""
+
+import json
+import re
+import shutil
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+from sqlalchemy import insert, select
+
+from evo_controller import run_tracker, store
+from evo_controller.migrations import v1_fitness
+from evo_controller.tables import contests, launches, unverified_completions
+from evo_controller.tables import fitness as reports
+from evomesh.core.clock import now
+from evomesh.infra.storage.artifacts import Artifacts
+from evomesh.infra.storage.database import Database
+from tests.support.agents import decided, listed, order, report
+from tests.support.broker import until
+from tests.support.episodes import folder
+from tests.support.hub import TOKEN, reply
+
+ALL = ("controller", "coordinator", "publisher", "worker")
+TINY = {"environment": "fetch", "base_model": "tiny"}
+WEIGHTS = "adapter_model.safetensors"
+# The test asks about two subjects, and a file says which of them are taught.
+SCHOOL = """
+from pathlib import Path
+from evomesh import Environment, Feedback
+
+ANSWERS = {"rope": "cave", "map": "hut"}
+
+class School(Environment):
+    max_new_tokens = 3
+
+    def tasks(self):
+        taught = Path("lessons").read_text().split()
+        test = [[subject, -n] for subject in ANSWERS for n in range(1, 21)]
+        return {"train": [[subject, n] for subject in taught for n in range(40)], "test": test}
+
+    def reset(self, task):
+        self.answer = ANSWERS[task[0]]
+        return task[0]
+
+    def step(self, reply):
+        return Feedback(reward=reply.strip() == self.answer, done=True)
+
+    def solution(self, task):
+        return [ANSWERS[task[0]]]
+"""
+
+
+@pytest.fixture
+def mesh(mesh, novice):
+    quick = {"AGENTGYM_DEFAULT_EPOCHS": 5, "AGENTGYM_DEFAULT_LR": 2e-3, "EVOMESH_COOLDOWN_SECONDS": 0}
+    mesh.settings |= quick | {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "EVOMESH_PLUGINS": "."}
+    return mesh
+
+
+def launched(mesh):
+    return mesh.controller.metric("evomesh_triggered_runs_in_flight")
+
+
+async def teach(mesh, outsider, run_id, lessons, **more):
+    Path("school.py").write_text(SCHOOL)
+    Path("lessons").write_text(lessons)
+    await mesh.train(
+        run_id,
+        environment="school",
+        algorithm="sft",
+        steps=30,
+        batch_size=8,
+        learning_rate=0.01,
+        **{"eval_tasks": 40} | more,
+    )
+    await outsider.wait("train.completed", run_id)
+    await outsider.drained("evo-controller", "train.completed")
+
+
+async def weights_of(mesh, run_id):
+    return Artifacts(mesh.home).read(f"{(await mesh.status(run_id))['result']['model_key']}/{WEIGHTS}")
+
+
+async def test_flat_fitness_makes_a_champion_and_the_next_run_starts_from_it(mesh, outsider):
+    await mesh.start(*ALL)
+    await report(outsider, [0.3] * 7, base_model="tiny")
+    request = await outsider.wait("train.requested")
+    first = request["training_run_id"]
+    assert (request["trigger_reason"], request["algorithm"], "from_run" in request) == (
+        "fitness_plateau",
+        "grpo",
+        False,
+    )
+    changed, published = await outsider.wait("champion.changed"), await outsider.wait("model.published", first)
+    assert (changed["training_run_id"], changed["gate"], changed["gate"]["level"]) == (first, published["gate"], 0.025)
+    assert (folder(changed["model_url"]) / WEIGHTS).read_bytes() == await weights_of(mesh, first)
+    reasons = [one["reason"] for one in await listed(mesh, "decisions")][::-1]
+    assert reasons == [*["no_trigger"] * 4, "fitness_plateau", "in_flight", "in_flight", "gate_passed"]
+
+    await mesh.stop("controller")
+    await mesh.start("controller")
+    await report(outsider, [0.3] * 4, base_model="tiny")
+    assert await launched(mesh) == 0, "reports from before the run's end don't count again"
+    await report(outsider, [0.3], base_model="tiny")
+    second = await outsider.wait("train.requested", count=2)
+    assert (second["from_run"], second["seed"]) == (first, 1)
+
+    # It can't beat a champion that solves everything, so the next try waits, and has a harder test.
+    kept = await decided(mesh, "gate_failed", second["training_run_id"])
+    assert kept["numbers"]["baseline"] == changed["gate"]["trained"]
+    await report(outsider, [0.3] * 5, base_model="tiny")
+    assert (await decided(mesh, "backing_off"))["numbers"]["rest_seconds"] == 120
+    (agent,) = await listed(mesh, "agents")
+    assert (agent["champion"], agent["next_gate_level"], len(outsider.events("train.requested"))) == (
+        first,
+        0.05 / 6,
+        2,
+    )
+
+
+async def test_a_weaker_model_that_beats_only_the_base_displaces_no_champion(mesh, outsider):
+    await mesh.start(*ALL)
+    await teach(mesh, outsider, "before-it-was-an-agent", "rope")
+    await report(outsider, [0.3], environment="school", base_model="tiny")
+    await teach(mesh, outsider, "strong", "rope map")
+    await outsider.wait("champion.changed")
+    await teach(mesh, outsider, "weak", "rope")
+    own_gate = (await outsider.wait("model.published", "weak"))["gate"]
+    against_champion = (await decided(mesh, "gate_failed", "weak"))["numbers"]
+    assert own_gate["passed"]
+    assert [(gate["baseline"], gate["trained"]) for gate in (own_gate, against_champion)] == [(0, 0.5), (1, 0.5)]
+
+    await outsider.send(
+        "train.completed",
+        {"training_run_id": "invented", "environment": "school", "fitness_metrics": {"task_success_rate": 1}},
+    )
+    await mesh.command("publish", "weak", "--override-gate")
+    assert [(one["run_id"], one["status"]) for one in await listed(mesh, "champions")] == [("strong", "champion")]
+
+
+async def test_promotion_and_rollback_move_one_repository_on_the_hub(mesh, outsider, hub):
+    await mesh.start("controller", "coordinator", "worker")
+    await report(outsider, [0.3], environment="school", base_model="tiny")
+    await teach(mesh, outsider, "fair", "rope")
+    await decided(mesh, "gate_passed", "fair")
+    await mesh.start("publisher", HF_TOKEN=TOKEN, HF_ORG="acme")
+    changes = [await outsider.wait("champion.changed")]
+    await teach(mesh, outsider, "good", "rope map")
+    changes.append(await outsider.wait("champion.changed", count=2))
+    assert re.search(r"good +champion.*\n.*fair +replaced", (await mesh.command("champions")).stdout)
+
+    assert "now fair" in (await mesh.command("champions", "school", "--rollback")).stdout
+    changes.append(await outsider.wait("champion.changed", count=3))
+    assert [(one["training_run_id"], one["reason"]) for one in changes] == [
+        ("fair", "promoted"),
+        ("good", "promoted"),
+        ("fair", "rolled_back"),
+    ]
+    (repository,) = {one["hf_id"] for one in changes}
+    assert hub["model", repository].commits[-1][WEIGHTS] == await weights_of(mesh, "fair")
+    assert len({one["revision"] for one in changes}) == 3
+    assert (await listed(mesh, "agents"))[0]["next_gate_level"] == 0.05 / 6, "the try against it still counts"
+
+    assert "--to-base" in (await mesh.command("champions", "school", "--rollback")).stderr
+    await mesh.command("champions", "school", "--rollback", "--to-base")
+    assert (await outsider.wait("champion.changed", count=4))["training_run_id"] is None
+    assert WEIGHTS not in hub["model", repository].commits[-1]
+
+
+async def test_a_challenger_cannot_set_the_terms_or_come_from_a_rolled_back_champion(mesh, outsider, novice):
+    await mesh.start(*ALL, AGENTGYM_BASE_MODEL="tiny", EVOMESH_MODEL_ALIASES={"tiny": novice})
+    await report(outsider, [0.3], environment="school")
+    await teach(mesh, outsider, "first", "rope", horizon=12)
+    await teach(mesh, outsider, "hasty", "rope", from_run="first", horizon=1)
+    await decided(mesh, "gate_failed", "hasty")
+    assert (await outsider.wait("train.requested"))["horizon"] == 12
+
+    await teach(mesh, outsider, "small", "rope map", from_run="first", horizon=12, eval_tasks=6)
+    assert "must win 7" in (await decided(mesh, "not_judged", "small"))["explanation"]
+    assert (await order(mesh, "champions/rollback", environment="school", to_base=True))["champion"] is None
+    await teach(mesh, outsider, "heir", "rope map", from_run="first")
+    assert "which was rolled back" in (await decided(mesh, "not_judged", "heir"))["explanation"]
+
+
+async def test_a_run_that_inherits_another_model_is_not_the_default_agents(mesh, outsider):
+    await mesh.start(*ALL)
+    await report(outsider, [0.3])
+    await mesh.train("named", steps=1)
+    await outsider.wait("train.completed")
+    await mesh.train("heir", from_run="named", base_model=None)
+    await outsider.wait("model.published", "heir")
+    await outsider.drained("evo-controller", "train.completed")
+    await until(
+        lambda: mesh.controller.process.database.run(lambda sql: not sql.execute(select(unverified_completions)).all())
+    )
+    assert await mesh.controller.process.database.run(lambda sql: sql.execute(select(contests)).all()) == []
+
+
+async def test_a_champion_follows_to_a_hub_that_is_set_later_and_a_failed_move_is_shown(
+    mesh, outsider, hub, monkeypatch
+):
+    monkeypatch.setattr("evo_controller.service._CONSIDER_SECONDS", 0.2)
+    await mesh.start(*ALL)
+    await report(outsider, [0.3], environment="school", base_model="tiny")
+    await teach(mesh, outsider, "first", "rope")
+    assert (await outsider.wait("champion.changed"))["model_url"].startswith("file://")
+    await mesh.stop("publisher")
+    await mesh.start("publisher", HF_TOKEN=TOKEN, HF_ORG="acme")
+    moved = await outsider.wait("champion.changed", count=2)
+    assert (moved["reason"], WEIGHTS in hub["model", moved["hf_id"]].files) == ("republished", True)
+
+    hub.meddle = lambda step, act: reply({"error": "No."}, 401)
+    await order(mesh, "champions/rollback", environment="school", to_base=True)
+    await until(lambda: problem(mesh))
+    assert "has not moved yet. The Hub answered HTTP 401" in (await mesh.command("champions")).stderr
+
+
+async def problem(mesh):
+    return (await listed(mesh, "agents"))[0]["repository_problem"]
+
+
+async def test_reports_of_the_first_schema_are_kept(mesh, tmp_path):
+    mesh.settings.pop("DATABASE_URL", None)  # it writes the file
+    (first := tmp_path / "migrations").mkdir()
+    shutil.copy(v1_fitness.__file__, first)
+    with closing(Database(mesh.home / "databases/controller.sqlite3")) as database:
+        database.migrate(first, "controller", "controller_version")
+        row = "insert into controller_fitness values (null, 'fetch', '', 0.5, null, '2126-01-01 00:00:00.000000')"
+        await database.run(lambda sql: sql.exec_driver_sql(row))
+    await mesh.start("controller")
+    assert [(one["environment"], one["fitness"]) for one in await listed(mesh, "agents")] == [("fetch", 0.5)]
+
+
+async def test_a_watched_agent_needs_no_reporter_and_is_left_alone_at_its_target(mesh, outsider):
+    await mesh.start(*ALL, AGENTGYM_PLATEAU_WINDOW=2)
+    flags = ["--base-model", "tiny", "--every", "0.1", "--target", "0.8", "--eval-tasks", "16", "--steps", "6"]
+    assert (await mesh.command("watch", "fetch", *flags)).returncode == 0
+    assert (await decided(mesh, "at_target"))["numbers"]["mean"] >= 0.8
+    await mesh.command("watch", "fetch", "--stop")
+    requests = [event["payload"] for event in await outsider.stored("train.requested")]
+    (retrain,) = (one for one in requests if one["trigger_reason"] != "watch")
+    assert (requests.index(retrain), retrain["steps"], requests[-1]["from_run"]) == (2, 6, retrain["training_run_id"])
+    rows = await mesh.coordinator.http.get(
+        "/agentgym/trajectories/export", params={"run_id": requests[0]["training_run_id"]}
+    )
+    assert {json.loads(row)["split"] for row in rows.text.splitlines()} == {"validation"}
+    assert re.search(r"fetch +tiny +- +[\d.]+ +plateau-", (await mesh.command("watch")).stdout)
+    assert "Fitness is flat at" in (await mesh.command("decisions", "fetch")).stdout
+
+
+async def test_a_check_that_fails_is_no_fitness(mesh):
+    await mesh.start("controller", "coordinator", "worker")
+    await order(mesh, "agents/watch", environment="chess")
+    assert "no environment named 'chess'" in (await decided(mesh, "check_failed"))["explanation"]
+    assert await listed(mesh, "fitness") == []
+
+
+async def test_rising_fitness_and_other_agents_reports_start_nothing(mesh, outsider):
+    await mesh.start("controller")
+    await report(outsider, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
+    await report(outsider, [0.6] * 3, base_model="org/a")
+    await report(outsider, [0.6] * 3, environment="other")
+    assert (await launched(mesh), {one["action"] for one in await listed(mesh, "decisions")}) == (0, {"wait"})
+    (newest,) = await listed(mesh, "decisions", base_model="org/a", limit=1)
+    (earlier,) = await listed(mesh, "decisions", environment="fetch", limit=1, before=newest["number"])
+    assert (newest["numbers"]["window"], earlier["numbers"]["window"]) == ([0.6] * 3, [0.6] * 2)
+
+
+async def test_a_restart_forgets_nothing_and_only_the_coordinator_ends_a_run(mesh, outsider):
+    mesh.settings["AGENTGYM_PLATEAU_WINDOW"] = 3
+    await mesh.start("coordinator")
+    for _ in range(2):
+        await mesh.start("controller")
+        await report(outsider, [0.5] * 2)
+        await mesh.stop("controller")
+    await mesh.start("controller")
+    run_id = (await outsider.wait("train.requested"))["training_run_id"]
+    await until(mesh.jobs)
+
+    await outsider.send("train.completed", {"training_run_id": run_id})
+    await outsider.drained("evo-controller", "train.completed")
+    await report(outsider, [0.5] * 5)
+    assert (await launched(mesh), len(outsider.events("train.requested"))) == (1, 1)
+
+    await mesh.stop("controller")
+    await mesh.coordinator.http.post(f"/agentgym/train/cancel/{run_id}")
+    await mesh.start("controller")
+    await decided(mesh, "run_cancelled", run_id)
+    await mesh.stop("controller")
+    await mesh.start("controller")
+    await report(outsider, [0.5] * 3)
+    assert (await listed(mesh, "decisions"))[0]["reason"] == "backing_off"
+
+
+async def test_a_constellation_stays_new_until_a_run_has_trained_on_it_and_the_budget_holds(
+    mesh, outsider, monkeypatch
+):
+    monkeypatch.setattr("evo_controller.monitoring.triggers._LEAST_BACK_OFF", 0)
+    await mesh.start("controller", "coordinator", "worker", EVOSWARM_POLL_SECONDS=0.1, EVOMESH_DAILY_RUNS=2)
+    await report(outsider, [0.1], environment="chess", constellation_id="c")
+    assert (await decided(mesh, "daily_budget"))["numbers"]["trigger"] == "new_constellation"
+    assert [job["status"] for job in await mesh.jobs()] == ["failed"] * 2
+
+    await report(outsider, [0.1], base_model="tiny", constellation_id="c")
+    await decided(mesh, "gate_passed")
+    await report(outsider, [0.9], base_model="tiny", constellation_id="c")
+    assert (await listed(mesh, "decisions", environment="fetch"))[0]["numbers"]["new_constellations"] == 0
+
+
+async def test_time_alone_triggers_a_scheduled_run(mesh, outsider):
+    await mesh.start("controller", EVOSWARM_POLL_SECONDS=0.1, AGENTGYM_PERIODIC_TRAINING_INTERVAL=10)
+    await report(outsider, [0.1])
+    assert (await outsider.wait("train.requested"))["trigger_reason"] == "scheduled"
+
+
+async def test_a_request_that_never_arrived_is_made_again(mesh, outsider, monkeypatch):
+    monkeypatch.setattr(run_tracker, "_ASK_DIRECTLY_AFTER", timedelta())
+    await mesh.start("controller")
+    await report(outsider, [0.5] * 5)
+    run_id = (await outsider.wait("train.requested"))["training_run_id"]
+    await outsider.jetstream.purge_stream("EVOMESH")
+    await mesh.start("coordinator")
+    assert [job["run_id"] for job in await until(mesh.jobs)] == [run_id]
+
+
+async def test_neither_a_broken_launch_nor_a_refused_one_holds_up_the_others(mesh, caplog):
+    await mesh.start("coordinator", "controller")
+    requests = {"bad": {}, "refused": TINY | {"from_run": "gone"}, "good": TINY}
+
+    def add(sql):
+        common = {"kind": "retrain", "unwanted": False, "sent_at": now() - timedelta(hours=1)}
+        for name, request in requests.items():
+            own = {"agent": store.enrol(sql, "fetch", name).number, "run_id": name}
+            sql.execute(insert(launches), common | own | {"request": {"training_run_id": name} | request})
+
+    await mesh.controller.process.database.run(add)
+    assert [job["run_id"] for job in await until(mesh.jobs)] == ["good"]
+    assert "there is no run 'gone'" in (await decided(mesh, "run_failed", "refused"))["explanation"]
+    assert "Following bad failed" in caplog.text
+
+
+async def test_old_reports_go_but_each_agent_keeps_two_windows(mesh):
+    mesh.settings["AGENTGYM_PLATEAU_WINDOW"] = 2
+    await mesh.start("controller")
+
+    def add(sql):
+        for model, ages in {"busy": [31, 29, 4, 3, 2, 1], "seldom": [40, 90, 60, 50, 70]}.items():
+            common = {"agent": store.enrol(sql, "fetch", model).number, "source": "report"}
+            sql.execute(insert(reports), [common | {"fitness": n, "reported_at": now() - timedelta(n)} for n in ages])
+
+    await mesh.controller.process.database.run(add)
+    await mesh.stop()
+    await mesh.start("controller")
+    kept = await mesh.controller.process.database.run(lambda sql: list(sql.scalars(select(reports.c.fitness))))
+    assert sorted(kept) == [1, 2, 3, 4, 29, 40, 50, 60, 70]
+
+
+async def test_the_routes_that_pmoves_knows(mesh, outsider):
+    await mesh.start("controller", EVOSWARM_NAMESPACE="ours", HF_TOKEN="hf_secret")
+    http = mesh.controller.http
+    for path in ("/health", "/healthz"):
+        assert (await http.get(path)).json().items() >= {"ok": True, "loop_running": True}.items()
+    config = (await http.get("/config")).json()
+    assert (
+        config.items()
+        >= {"poll_seconds": 300, "sample_limit": 25, "namespace": "ours", "rest_url_configured": False}.items()
+    )
+    assert (config["agentgym"]["defaults"]["steps"], "hf_secret" in str(config)) == (5, False)
+    idle = {
+        "status": "idle",
+        "current_generation": 0,
+        "population_size": 0,
+        "best_fitness": None,
+        "last_evolution": None,
+    }
+    assert (await http.get("/swarm/status")).json().items() >= idle.items()
+    assert (await http.post("/swarm/force-evolution")).status_code == 422
+
+    await report(outsider, [0.5], base_model="tiny")
+    assert (await http.post("/swarm/force-evolution")).json().items() >= TINY.items()
+    await outsider.wait("train.requested", count=8)
+    status = (await http.get("/swarm/status")).json()
+    assert (status["status"], status["current_generation"], status["population_size"]) == ("evolving", 1, 8)

@@ -1,0 +1,311 @@
+"""The endpoint, as the real OpenAI client meets it: with a model of ours, and in front of an outside server."""
+
+import asyncio
+import json
+import re
+import sys
+import threading
+from argparse import Namespace
+from pathlib import Path
+
+import openai
+import pytest
+from openai import AsyncOpenAI
+
+from evomesh.cli.own_agent import OwnAgent
+from evomesh.core.completions import ChatRequest
+from evomesh.model.completions import answer_of, turn_for
+from evomesh.model.sampling import Sampling
+from tests.support import models
+from tests.support.broker import ROOT, until
+from tests.support.runners import NO_FLAGS, calls, ended, exported, model_server, start_run, whole_run
+
+TOOLS = [
+    {"type": "function", "function": {"name": "find", "parameters": {"properties": {"thing": {"type": "string"}}}}}
+]
+OPENING = models.solved(1)[0][:-6]
+
+
+@pytest.fixture
+async def shared():
+    async with AsyncOpenAI(api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+async def attempts(mesh, novice, runners, shared):
+    """Starts a run, and gives a client for each of its two attempts. They last until `finish` is awaited."""
+    contexts, over = [], []
+
+    async def idle(task, context):
+        contexts.append(context)
+        await until(lambda: over)
+        return 1
+
+    async def start(settings=None, **fields):
+        await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": novice}, **settings or {})
+        await runners.start(idle, max_new_tokens=8)
+        await start_run(
+            mesh, "run", **{"algorithm": "baseline", "base_model": "tiny", "eval_tasks": 2, "horizon": 99} | fields
+        )
+        await until(lambda: len(contexts) == 2)
+        return [shared.with_options(base_url=one.base_url, api_key=one.api_key) for one in contexts]
+
+    async def finish(only_first=False):
+        over.append(True)
+        assert (await ended(mesh, "run"))["status"] == "completed"
+        rows = {row["metadata"]["rollout_id"]: row for row in await exported(mesh, "run")}
+        return [rows[context.rollout_id] for context in contexts[: 1 if only_first else 2]]
+
+    start.finish = finish
+    return start
+
+
+async def test_a_key_is_good_for_its_own_attempt_alone_and_while_it_lasts(attempts):
+    first, second = await attempts()
+    ask = {"model": "gpt-4o", "messages": OPENING}
+    later = str(first.base_url).replace("/attempts/1/", "/attempts/2/")
+    for client in (
+        second.with_options(api_key=first.api_key),
+        first.with_options(base_url=later),
+        first.with_options(api_key="none"),
+    ):
+        for request in (
+            lambda c: c.chat.completions.create(**ask),
+            lambda c: c.models.list(),
+            lambda c: c.post("/spans", cast_to=object, body=[]),
+        ):
+            with pytest.raises(openai.AuthenticationError) as refused:
+                await request(client)
+            assert refused.value.code == "invalid_api_key"
+    await first.chat.completions.create(**ask)
+    assert [len(row["sampled_ids"]) for row in await attempts.finish()] == [1, 0]
+    with pytest.raises(openai.PermissionDeniedError, match="is over"):
+        await first.chat.completions.create(**ask)
+
+
+async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
+    client, _ = await attempts()
+    create, ask = (
+        client.chat.completions.create,
+        {"model": "gpt-4o", "messages": OPENING, "temperature": 2, "top_p": 0.1},
+    )
+    whole = await create(**ask, extra_body={"anything": 1})
+    verb, thing = (text := whole.choices[0].message.content).split()
+    assert (whole.model, whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("tiny", "stop", 3)
+    assert [one.message.content for one in (await create(**ask, n=3)).choices] == [text] * 3  # the run is greedy
+    assert (await client.models.list()).data[0].id == "tiny"
+
+    async with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as stream:
+        streamed = await stream.get_final_completion()
+    assert (streamed.choices[0].message.content, streamed.usage) == (text, whole.usage)
+    stopped, cut = await create(**ask, stop=thing[1:]), await create(**ask, max_tokens=1)
+    assert (stopped.choices[0].message.content, stopped.usage.completion_tokens) == (f"{verb} {thing[0]}", 2)
+    assert (stopped.choices[0].finish_reason, cut.choices[0].finish_reason, cut.choices[0].message.content) == (
+        "stop",
+        "length",
+        verb,
+    )
+    odd = [{"properties": {"x": True}, "required": None}, None]
+    await create(**ask, tools=[{"type": "function", "function": {"name": "f", "parameters": one}} for one in odd])
+    parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in OPENING]
+    parts[0]["role"] = "developer"
+    assert (await create(model="x", messages=parts)).usage == whole.usage
+    await create(**ask, extra_headers={"x-stainless-retry-count": "1"})  # the answer to a call that was made already
+
+    for wrong, words in (
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.function: required"),
+        ({"logprobs": True}, "`logprobs` is not supported"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": [{"role": "user", "content": "key " * 1100}]}, "maximum context length is 1024"),
+        ({"messages": [{"role": "user", "content": "x" * 1_000_000}]}, "over the limit"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=re.escape(words)) as refused:
+            await create(**ask | wrong)
+        assert refused.value.type == "invalid_request_error"
+    assert refused.value.code == "context_length_exceeded"
+    with pytest.raises(openai.NotFoundError, match="Switch the client to chat completions"):
+        await client.responses.create(model="gpt-4o", input="Hi")
+    assert len((await attempts.finish())[0]["sampled_ids"]) == 9
+
+
+def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_path):
+    tokenizer = models.word_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", 'find(thing="key")'])
+    models.random_model(tmp_path, tokenizer=tokenizer)
+    policy = models.load_policy(tmp_path)
+    sampling, messages = Sampling(1, 16, policy.chat.stop_ids), [{"role": "user", "content": "Bring the key."}]
+
+    def answer(**fields):
+        turn = turn_for(policy, question := ChatRequest(messages=messages, tools=TOOLS, **fields), "seed", sampling)
+        turn.sampled = tokenizer.encode('<think> hall </think> find(thing="key") <|end|>')
+        return answer_of(policy, question, turn, sampling)
+
+    called = answer()
+    assert (called.finish_reason, called.message["reasoning_content"]) == ("tool_calls", "hall")
+    assert called.message["tool_calls"][0]["function"] == {"name": "find", "arguments": {"thing": "key"}}
+    assert answer(parameters={"tool_choice": "none"}).message["content"] == 'find(thing="key")'
+
+
+async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(mesh, attempts):
+    given_up = threading.Event()
+    troubles = [(429, {"error": {"message": "slow down"}}), (503, {})]
+
+    def script(body):
+        match body["messages"][-1]["content"]:
+            case "busy" if troubles:
+                return troubles.pop()
+            case "forbidden":
+                return 401, {"error": {"message": "Wrong key: sk-operators-own"}}
+            case "slow":
+                given_up.wait(30)
+            case "odd":
+                return 200, {"choices": []}
+        return {"content": "<think>Hm.</think>So.", "tool_calls": calls(("find", {"thing": 'a"b'}), ("find", {}))}
+
+    with model_server(script) as server:
+        config = {"url": server.url, "model": "big", "api_key": "sk-operators-own", "parameters": {"temperature": None}}
+        good, bad = await attempts({"EVOMESH_MODEL_SERVERS": {"teacher": config}}, base_model="teacher")
+        ask = {"model": "gpt-4o", "temperature": 0.3, "tools": TOOLS, "tool_choice": "required"}
+        with pytest.raises(openai.APITimeoutError):
+            await good.chat.completions.create(messages=[{"role": "user", "content": "slow"}], timeout=0.3, **ask)
+        await until(lambda: server.requests)
+        given_up.set()
+        async with good.chat.completions.stream(messages=[{"role": "user", "content": "busy"}], **ask) as stream:
+            reply = (await stream.get_final_completion()).choices[0].message
+        for content, kind in (("forbidden", openai.BadRequestError), ("odd", openai.InternalServerError)):
+            with pytest.raises(kind, match="The model server teacher") as refused:
+                await bad.chat.completions.create(messages=[{"role": "user", "content": content}], **ask)
+            assert "operators-own" not in str(refused.value)
+        (recorded,) = await attempts.finish(only_first=True)
+
+    assert (reply.content, reply.reasoning_content) == ("So.", "Hm.")
+    assert [json.loads(call.function.arguments) for call in reply.tool_calls] == [{"thing": 'a"b'}, {}]
+    sent = server.requests[3]
+    assert (sent["headers"]["Authorization"], sent["model"], sent["tool_choice"]) == (
+        "Bearer sk-operators-own",
+        "big",
+        "required",
+    )
+    assert not sent.keys() & {"temperature", "stream", "max_completion_tokens"}
+    assert (recorded["tools"], recorded["messages"][1]["tool_calls"][0]["function"]["arguments"]) == (
+        TOOLS,
+        {"thing": 'a"b'},
+    )
+    assert (recorded["messages"][0]["content"], recorded["branches"]) == ("busy", [])
+    assert len(await exported(mesh, "run")) == 2, "the episode that met the server's outage was played again"
+
+
+async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(mesh, novice, runners, monkeypatch):
+    def teacher(body):
+        count, item = re.search(r"do (\d+) of the item '(\w+)'", body["messages"][1]["content"]).groups()
+        match [one["content"] for one in body["messages"] if one["role"] == "tool"]:
+            case []:
+                return {
+                    "content": None,
+                    "reasoning_content": "First the price.",
+                    "tool_calls": calls(("price", {"item": item})),
+                }
+            case [price]:
+                return {
+                    "reasoning": "Then the product.",
+                    "tool_calls": calls(("multiply", {"a": int(count), "b": int(price)})),
+                }
+            case [_, total]:
+                return f"They cost {total} dollars."
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with model_server(teacher) as server:
+        settings = {
+            "EVOMESH_MODEL_SERVERS": {"teacher": {"url": server.url}},
+            "EVOMESH_MODEL_ALIASES": {"tiny": novice},
+        }
+        await mesh.start("coordinator", "worker", **settings)
+        example = [str(ROOT / "examples/shopkeeper.py")]
+        await runners.serve(await asyncio.to_thread(OwnAgent, Namespace(**NO_FLAGS), example, None, is_command=False))
+        shop = {"environment": "shopkeeper", "eval_tasks": 4}
+        status = await whole_run(
+            mesh, "lessons", base_model="teacher", algorithm="baseline", eval_split="train", **shop
+        )
+        assert "can't be trained" in (await whole_run(mesh, "no", base_model="teacher", **shop))["error_message"]
+    assert (status["task_success_rate"], status["warnings"]) == (1, [])
+
+    assert (await mesh.command("export", "--run-id", "lessons", "-o", "rows.jsonl")).returncode == 0
+    row = json.loads(Path("rows.jsonl").read_text().splitlines()[0])
+    assert (row["system_prompt"].startswith("Use the tools"), row["split"], row["branches"]) == (True, "train", [])
+    assert [tool["function"]["name"] for tool in row["tools"]] == ["price", "multiply"]
+    thoughts = [one.get("reasoning_content") for one in row["messages"] if one["role"] == "assistant"]
+    assert thoughts == ["First the price.", "Then the product.", None]
+    student = await whole_run(
+        mesh, "student", base_model="tiny", algorithm="sft", trajectories_from="lessons", steps=1, **shop
+    )
+    assert (student["status"], student["metrics"]["trained_tokens"] > 0) == ("completed", True), student[
+        "error_message"
+    ]
+
+
+async def test_the_plain_endpoint_serves_side_by_side_and_gives_way_to_training(mesh, novice, shared):
+    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": novice})
+    await mesh.train("run", steps=1, eval_tasks=1)
+    await ended(mesh, "run")
+    create = shared.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
+
+    async def says(**options):
+        return (await create(model="run", messages=OPENING, **options)).choices[0].message.content
+
+    together = await asyncio.gather(*(says(seed=seed % 6, temperature=2) for seed in range(12)))
+    assert together[:6] == together[6:] != together[:1] * 6
+    with pytest.raises(openai.NotFoundError, match="There is no run 'gpt-4o'") as refused:
+        await create(model="gpt-4o", messages=OPENING)
+    assert refused.value.code == "model_not_found"
+    await mesh.train("long", steps=100_000, patience=100_000)
+    await until(lambda: mesh.worker.metric("evomesh_worker_busy"))
+    with pytest.raises(openai.InternalServerError, match="No worker is free"):
+        await says()
+
+
+async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, shared, tmp_path):
+    tokenizer = await asyncio.to_thread(models.word_tokenizer)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    models.random_model(tmp_path / "model", tokenizer=tokenizer)
+    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(tmp_path / "model")})
+    settings = {"algorithm": "baseline", "eval_tasks": 1, "horizon": 1, "thinking": True, "max_new_tokens": 200}
+    assert (await whole_run(mesh, "run", environment="fetch", base_model="tiny", **settings))["status"] == "completed"
+    create = shared.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
+
+    as_trained = await create(model="run", messages=OPENING, max_tokens=2)
+    without = await create(model="run", messages=OPENING, max_tokens=2, reasoning_effort="none")
+    assert as_trained.usage.prompt_tokens == without.usage.prompt_tokens + 1
+    assert as_trained.choices[0].message.content == ""
+    with pytest.raises(openai.BadRequestError, match="the reply may take 200"):
+        await create(model="run", messages=[{"role": "user", "content": "key " * 400}])
+
+
+async def test_outside_servers_are_bounded_and_understood_in_their_own_dialects(attempts):
+    broken = {"index": 0, "message": {"role": "assistant", "content": "Half"}, "finish_reason": "error"}
+    troubles = [(200, {"error": {"code": 502, "message": "Provider error"}}), (200, {"choices": [broken]})]
+
+    def script(body):
+        match body["messages"][-1]["content"]:
+            case "OpenRouter" if troubles:
+                return troubles.pop()
+            case "OpenAI" if "max_tokens" in body:
+                return 400, {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens'."}}
+            case "llama.cpp":
+                return 400, {"error": {"message": "the request exceeds the available context size"}}
+        return "Whole"
+
+    def ask(client, server):
+        return client.chat.completions.create(model="any", messages=[{"role": "user", "content": server}], max_tokens=5)
+
+    with model_server(script) as server:
+        good, full = await attempts({"EVOMESH_MODEL_SERVERS": {"big": {"url": server.url}}}, base_model="big")
+        replies = [(await ask(good, name)).choices[0].message.content for name in ("Ollama", "OpenRouter", "OpenAI")]
+        with pytest.raises(openai.BadRequestError) as refused:
+            await ask(full, "llama.cpp")
+        errors = [row["error"] for row in await attempts.finish()]
+    assert (replies, refused.value.code, errors) == (["Whole"] * 3, "context_length_exceeded", [None, None])
+    assert (server.requests[0]["max_tokens"], server.requests[-2]["max_completion_tokens"]) == (5, 5)

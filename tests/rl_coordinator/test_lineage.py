@@ -1,0 +1,104 @@
+"""Runs that build on other runs, and runs that only test, through the mesh."""
+
+import asyncio
+
+import pytest
+from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM
+
+from evomesh.core.statistics import wilson
+from evomesh.train.learner import Learner
+from tests.support.commands import evomesh
+
+
+@pytest.fixture
+async def mesh(mesh, novice):
+    mesh.settings["EVOMESH_MODEL_ALIASES"] = {"tiny": novice}
+    await mesh.start("coordinator", "worker", "publisher")
+    return mesh
+
+
+async def scores(outsider, run_id):
+    fitness = (await outsider.wait("train.completed", run_id))["fitness_metrics"]
+    return fitness.get("baseline_success_rate"), fitness["task_success_rate"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "tasks", "expected"), [(0.5, 100, (0.4038, 0.5962)), (0, 10, (0, 0.2775)), (1, 64, (0.9434, 1))]
+)
+def test_the_interval_is_wilsons(rate, tasks, expected):
+    assert wilson(rate, tasks) == pytest.approx(expected, abs=1e-4)
+
+
+async def test_eval_scores_a_base_model_or_a_checkpoint_and_publishes_nothing(mesh, outsider):
+    await mesh.train("run")
+    before, after = await scores(outsider, "run")
+    for run_id, flag, name, rate in (("a", "--base-model", "tiny", before), ("b", "--from-run", "run", after)):
+        arguments = "eval", "fetch", flag, name, "--eval-tasks", 16, "--run-id", run_id
+        done = await asyncio.to_thread(evomesh, *arguments, EVOMESH_URL=mesh.coordinator.url)
+        low, high = wilson(rate, 16)
+        assert f"{rate:.0%} (95% interval {low:.0%} to {high:.0%}), on 16 held-out tasks" in done.stdout, done.stderr
+        assert (done.returncode, await scores(outsider, run_id)) == (0, (None, rate))
+        assert (await mesh.status(run_id))["publication"] is None
+    assert len(outsider.events("model.published")) == 1
+
+
+async def test_a_child_starts_where_its_parent_ended_and_all_weights_publish_as_a_whole_model(mesh, outsider):
+    await mesh.train("parent", tune="all", learning_rate=5e-4)
+    _, reached = await scores(outsider, "parent")
+    request = {"environment": "fetch", "training_run_id": "child", "from_run": "parent", "steps": 1, "eval_tasks": 16}
+    config = (await outsider.ask("start", request))["config"]
+    assert (config["base_model"], config["tune"], config["learning_rate"]) == ("tiny", "all", 1e-5)
+    assert (await scores(outsider, "child"))[0] == reached > 0.8
+
+    await outsider.wait("model.published", "parent")
+    folder = mesh.home / "published/models/local/agentgym-parent"
+    assert ModelCard.load(folder / "README.md").data.library_name == "transformers"
+    assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "gpt2"
+
+
+async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):
+    await mesh.train("teacher", steps=2)
+    await outsider.wait("train.completed", "teacher")
+    await mesh.train("pupil", algorithm="sft", trajectories_from="teacher", steps=6)
+    before, after = await scores(outsider, "pupil")
+    assert before < 0.2 < 0.8 < after
+    assert "model_url" in await outsider.wait("model.published", "pupil")
+    assert [file.name for file in (mesh.home / "published/datasets/local/agentgym-pupil/data").iterdir()] == [
+        "test-00000.parquet"
+    ]
+
+
+async def test_a_request_that_names_an_unusable_run_is_refused_when_it_arrives(mesh, outsider):
+    await mesh.train("done", steps=1)
+    await outsider.wait("train.completed")
+    await mesh.stop("worker")
+    await mesh.train("waiting")
+    for fields, reason in (
+        ({"from_run": "nobody"}, "from_run: there is no run 'nobody'"),
+        ({"from_run": "waiting"}, "waiting is pending, and has no checkpoint"),
+        ({"from_run": "done", "lora_rank": 4}, "lora_rank: done has 8"),
+        ({"from_run": "done", "base_model": "org/other"}, "base_model: done has tiny"),
+        ({"algorithm": "sft", "trajectories_from": "waiting"}, "waiting is pending, not completed"),
+    ):
+        assert reason in (await outsider.ask("start", {"environment": "fetch"} | fields))["detail"]
+
+
+async def test_a_run_that_diverges_fails_and_its_last_checkpoint_can_be_used(mesh, outsider, monkeypatch):
+    update, calls = Learner.update, iter(range(100))
+
+    def diverge_in_the_third(learner, examples, tokens, rate):
+        return update(learner, examples, tokens, 1e30 if next(calls) == 2 else rate)
+
+    monkeypatch.setattr(Learner, "update", diverge_in_the_third)
+    await mesh.train("run")
+    assert "not finite" in (await outsider.wait("train.failed"))["reason"]
+    assert (await mesh.status("run"))["checkpoint_path"].endswith("checkpoint-2")
+    await mesh.train("again", from_run="run")
+    assert (await scores(outsider, "again"))[1] > 0.8
+
+
+async def test_a_run_that_has_nothing_more_to_learn_ends_early_and_says_so(mesh, outsider):
+    await mesh.train("run", steps=500, patience=2, batch_size=2)
+    assert (await outsider.wait("train.completed"))["epoch"] < 500
+    assert "too easy" in (await mesh.status("run"))["warnings"][0]

@@ -1,0 +1,123 @@
+"""The tokens that are trained are the ones that were sampled, in the context that they were sampled in."""
+
+import json
+from itertools import pairwise
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from evomesh.model import hardware
+from evomesh.model.renderer import ChatRenderer, _with_parsed_calls
+from tests.support.models import random_model
+from tests.support.toys import PIECES, TEMPLATE, Scripted, Watched, piece_tokenizer
+
+END, NEWLINE, HEL, LO, THINK = map(PIECES.index, ("<|end|>", "\n", "hel", "lo", "</think>"))
+
+
+@pytest.fixture(autouse=True)
+def exact(monkeypatch):
+    monkeypatch.setattr(hardware, "precision", lambda: torch.float32)  # on a GPU too
+
+
+def step(folder, *scripts, kind="llama", template=TEMPLATE, generation=None, observation="lo", sizes=None, **settings):
+    random_model(folder, kind, piece_tokenizer(template), **sizes or {})
+    if generation:
+        GenerationConfig(**generation).save_pretrained(folder)
+    trainer = Watched(folder, Scripted(*scripts, observation=observation), **settings)
+    return trainer, *trainer.step(1)
+
+
+def turns_of(rollouts):
+    return [turn for rollout in rollouts for turn in rollout.turns]
+
+
+def test_the_sampled_ids_are_trained_even_where_the_tokenizer_prefers_others(tmp_path):
+    trainer, rollouts, metrics = step(tmp_path, [1], [0], batch_size=16)
+    assert trainer.policy.chat.tokenizer.encode("hello") == [PIECES.index("hello")]
+    assert any((HEL, LO) in pairwise(example.turn.sampled) for example in trainer.examples)
+    assert [example.turn for example in trainer.examples] == turns_of(rollouts)
+    assert metrics["sampler_gap"] < 1e-4
+
+
+def test_a_template_that_strips_earlier_reasoning(tmp_path):
+    template = TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
+    _, rollouts, metrics = step(tmp_path, [0, 0, 1], [0, 0, 0], template=template)
+    reasoned = [rollout for rollout in rollouts if THINK in rollout.turns[0].sampled]
+    assert reasoned
+    for rollout in reasoned:
+        assert THINK not in rollout.turns[1].context + rollout.turns[2].context
+        thought = PIECES[rollout.turns[0].sampled[0]]
+        assert thought in ("</think>", "\n", "<|unk|>") or rollout.messages[2]["reasoning_content"].startswith(thought)
+    assert metrics["trained_tokens"] == sum(len(turn.sampled) for turn in turns_of(rollouts))
+    assert metrics["sampler_gap"] < 1e-4
+
+
+def test_contexts_equal_a_full_render_and_the_newline_after_a_turn_is_not_trained(tmp_path):
+    trainer, rollouts, _ = step(tmp_path, [0, 1], [0, 0])
+    render = trainer.policy.chat.tokenizer.apply_chat_template
+    for rollout in rollouts:
+        assert rollout.turns[1].context == render(rollout.messages[:4], add_generation_prompt=True)["input_ids"]
+    extended = [(one, two) for one, two in (r.turns for r in rollouts) if one.sampled == [END]]
+    assert extended
+    assert all(two.context[: len(one.context) + 2] == [*one.context, END, NEWLINE] for one, two in extended)
+
+
+@pytest.mark.parametrize("arguments", ['{"q":"a\\"b"}', {"q": 'a"b'}])
+def test_a_tool_call_is_escaped_once_and_null_content_is_nothing(arguments):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}"
+        "{% endfor %}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "search", "arguments": arguments}}
+    message = {"role": "assistant", "content": None, "tool_calls": [call]}
+    assert json.loads(
+        ChatRenderer(piece_tokenizer(template), {END})._render([_with_parsed_calls(message)], (), prompt=False)
+    ) == {"q": 'a"b'}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("gpt2", {"resid_pdrop": 0.1}), ("mistral", {"sliding_window": 4, "attention_dropout": 0.1})]
+)
+def test_the_sampler_and_the_update_agree_whatever_the_models_own_settings(tmp_path, kind, sizes):
+    generation = {"do_sample": True, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5, "eos_token_id": END}
+    trainer, rollouts, _ = step(tmp_path, [1], [0], kind=kind, sizes=sizes, generation=generation, temperature=0.7)
+    assert len({rollout.turns[0].sampled[0] for rollout in rollouts}) > 2
+    _, metrics = trainer.step(2)  # now that the adapter has an effect
+    assert metrics["sampler_gap"] < 1e-4
+
+
+def test_a_template_that_refuses_a_system_message_gets_its_text_from_the_user():
+    template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}"
+    messages = [{"role": "system", "content": "hel"}, {"role": "user", "content": "lo"}]
+    assert ChatRenderer(piece_tokenizer(template), {END}).encode(messages) == [HEL, NEWLINE, NEWLINE, LO]
+
+
+def test_a_model_without_a_template_gets_its_opening_token():
+    tokenizer = piece_tokenizer(None)
+    tokenizer.bos_token = "<|start|>"
+    assert ChatRenderer(tokenizer, {END}).encode([{"role": "user", "content": "lo"}])[0] == tokenizer.bos_token_id
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 4})])
+def test_either_stop_id_ends_the_turn_and_is_trained(tmp_path, kind, sizes):
+    generation = {"eos_token_id": [END, THINK], "pad_token_id": END}
+    trainer, *_ = step(tmp_path, [1], [0], kind=kind, sizes=sizes, generation=generation)
+    trained = [example.turn.sampled for example in trainer.examples]
+    assert {END, THINK} <= {tokens[-1] for tokens in trained}
+    assert not {END, THINK} & {token for tokens in trained for token in tokens[:-1]}
+
+
+def test_an_observation_longer_than_the_context_ends_the_episode_and_clips_nothing(tmp_path):
+    trainer, rollouts, _ = step(tmp_path, [1, 0], [0, 0], observation="lo" * 600)
+    assert {(rollout.ending, len(rollout.turns)) for rollout in rollouts} == {("context_full", 1)}
+    assert rollouts[0].messages[-1]["content"] == "lo" * 600
+    assert all(
+        example.turn.context == trainer.policy.chat.encode(rollouts[0].messages[:2]) for example in trainer.examples
+    )
+
+
+def test_a_reply_that_the_template_refuses_is_the_models_failure_and_no_fault(tmp_path):
+    template = "{% for m in messages if not m.content %}{{ raise_exception('Say something.') }}{% endfor %}" + TEMPLATE
+    _, rollouts, _ = step(tmp_path, [0, 1], template=template, batch_size=16)
+    assert {(rollout.ending, rollout.reward) for rollout in rollouts} == {("done", 1), ("invalid_action", 0)}
