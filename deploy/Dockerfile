@@ -6,9 +6,12 @@ RUN useradd --uid 1000 --create-home evomesh && install -d -o evomesh -g evomesh
 WORKDIR /app
 # Dependencies first, so that a change to the code installs none of them again.
 COPY pyproject.toml constraints.txt ./
-RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['cluster'], sep='\n', file=open('base.txt', 'w')); \
-print(*p['optional-dependencies']['train'], sep='\n', file=open('train.txt', 'w'))" \
+RUN python -c "import tomllib; \
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+extras = project['optional-dependencies']; \
+print(*project['dependencies'], *extras['server'], *extras['cluster'], sep='\n', file=open('base.txt', 'w')); \
+print(*extras['train'], sep='\n', file=open('train.txt', 'w'))" \
+    && sed -i '/^evomesh\[/d' base.txt train.txt \
     && python -m pip install --constraint constraints.txt --requirement base.txt
 
 FROM base AS wheel
