@@ -1,12 +1,29 @@
-"""What the controller is asked about agents and populations."""
+"""Requests to the controller about agents, champions and populations, and its replies."""
 
-from typing import Any, Self
+from datetime import datetime
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from evomesh.contracts.events.evolution import check_training
+from evomesh.contracts.events.evolution import (
+    EvolutionRequested,
+    Exploit,
+    Explore,
+    Member,
+    PopulationState,
+    check_training,
+)
+from evomesh.contracts.events.payloads import Gate
+from evomesh.contracts.events.topics import CONTROLLER
+from evomesh.contracts.method import Method
+from evomesh.contracts.publications import ChampionRepository
+from evomesh.contracts.runs import RunIds
 from evomesh.core.names import EnvironmentName, ModelName, PopulationId
+from evomesh.core.run_metrics import Metric
 from evomesh.core.validation import StrictModel
+
+Action = Literal["train", "wait", "promote", "keep", "roll_back"]
+FitnessSource = Literal["report", "check", "packet"]
 
 
 class AgentRef(StrictModel):
@@ -16,24 +33,24 @@ class AgentRef(StrictModel):
 
 class WatchRequest(AgentRef):
     every: float = Field(default=3600, ge=0.1, le=10**8, description="Seconds between two tests of the champion.")
-    target: float | None = Field(default=None, description="Leave it alone while it is flat at this fitness or more.")
-    training: dict[str, Any] = Field(default={}, description="Settings of `train.requested` for its runs.")
+    target: float | None = Field(default=None, description="Don't retrain while the fitness is flat at this or more.")
+    training: dict[str, Any] = Field(default={}, description="Settings of `train.requested` for the agent's runs.")
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_training(self) -> Self:
         check_training(self.training)
         return self
 
 
 class RollbackRequest(AgentRef):
-    to_base: bool = Field(default=False, description="Allow it even if no champion is left.")
+    to_base: bool = Field(default=False, description="Allow the rollback even if no champion is left.")
 
 
 class AgentsQuery(StrictModel):
     environment: EnvironmentName | None = None
     base_model: ModelName | None = None
     limit: int = Field(default=50, ge=1, le=500)
-    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the last row of the page before
+    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last row
 
 
 class PopulationRef(StrictModel):
@@ -42,3 +59,146 @@ class PopulationRef(StrictModel):
 
 class LineagePage(PopulationRef):
     skip: int = Field(ge=0, lt=2**31)
+
+
+class AgentEntry(BaseModel):
+    """An entry of a list, with the agent that it belongs to."""
+
+    number: int = Field(description="Pass it as `before` to get the next page.")
+    environment: str
+    base_model: str | None
+
+
+class AgentInfo(AgentEntry):
+    target: float | None
+    every: float | None = Field(description="Seconds between checks. Null unless the agent is watched.")
+    next_check_at: datetime | None
+    training: dict[str, Any]
+    fitness: float | None = Field(description="The latest, since the champion last changed.")
+    in_flight: str | None = Field(description="The run or population that the agent is busy with.")
+    fruitless_runs: int = Field(description="Runs in a row that failed or gained nothing.")
+    next_gate_level: float
+    champion: str | None = Field(description="The champion's run id.")
+    repository: ChampionRepository | None
+    repository_is_current: bool
+    repository_problem: str | None
+
+
+class AgentList(BaseModel):
+    agents: list[AgentInfo]
+    count: int
+
+
+class ChampionInfo(AgentEntry):
+    run_id: str
+    status: Literal["champion", "replaced", "rolled_back"]
+    gate: Gate
+    promoted_at: datetime | None
+    repository: ChampionRepository | None = Field(description="Null unless the repository holds this champion.")
+    repository_problem: str | None
+
+
+class ChampionList(BaseModel):
+    champions: list[ChampionInfo]
+    count: int
+
+
+class DecisionInfo(AgentEntry):
+    action: Action
+    reason: str
+    explanation: str
+    numbers: dict[str, Any] = Field(description="The figures behind the decision.")
+    run_id: str | None
+    decided_at: datetime
+
+
+class DecisionList(BaseModel):
+    decisions: list[DecisionInfo]
+    count: int
+
+
+class FitnessInfo(AgentEntry):
+    fitness: float | None
+    source: FitnessSource
+    reported_at: datetime
+
+
+class FitnessList(BaseModel):
+    fitness: list[FitnessInfo]
+    count: int
+
+
+class PopulationConfig(BaseModel):
+    """The fields of `evolution.requested`, with every default filled in."""
+
+    population_id: str | None
+    environment: str
+    base_model: str | None
+    population_size: int
+    interval: int
+    generations: int
+    budget_steps: int | None
+    patience: int
+    target: float
+    exploit: Exploit
+    explore: Explore
+    genes: dict[str, list[int | float]]
+    validation_tasks: int
+    seed: int
+    training: dict[str, Any]
+    geometry_config: dict[str, float] | None
+
+
+class PopulationInfo(AgentEntry):
+    population_id: str
+    status: PopulationState
+    reason: str | None
+    generation: int
+    best_run: str | None
+    best_fitness: float | None
+    from_run: str | None
+    final_run: str | None
+    created_at: datetime
+    updated_at: datetime
+    metric: Metric
+    result: dict[str, Any] | None = Field(description="The payload of `evolution.completed`, once that was sent.")
+
+
+class PopulationDetail(PopulationInfo):
+    config: PopulationConfig
+    members: list[Member] = Field(description="The members of the latest generation.")
+
+
+class PopulationList(BaseModel):
+    populations: list[PopulationInfo]
+    count: int
+
+
+class LineageMember(Member):
+    generation: int
+
+
+class Lineage(BaseModel):
+    population_id: str
+    members: list[LineageMember]
+    count: int
+
+
+LIST_AGENTS = Method[AgentsQuery, AgentList](CONTROLLER, "agents")
+LIST_CHAMPIONS = Method[AgentsQuery, ChampionList](CONTROLLER, "champions")
+LIST_DECISIONS = Method[AgentsQuery, DecisionList](CONTROLLER, "decisions")
+LIST_FITNESS = Method[AgentsQuery, FitnessList](CONTROLLER, "fitness")
+LIST_POPULATIONS = Method[AgentsQuery, PopulationList](CONTROLLER, "populations")
+
+WATCH_AGENT = Method[WatchRequest, AgentInfo](CONTROLLER, "watch")
+UNWATCH_AGENT = Method[AgentRef, AgentInfo](CONTROLLER, "unwatch")
+REMOVE_AGENT = Method[AgentRef, AgentInfo](CONTROLLER, "remove")
+ROLL_BACK = Method[RollbackRequest, AgentInfo](CONTROLLER, "rollback")
+
+START_POPULATION = Method[EvolutionRequested, PopulationDetail](CONTROLLER, "evolve")
+GET_POPULATION = Method[PopulationRef, PopulationDetail](CONTROLLER, "population")
+GET_LINEAGE = Method[LineagePage, list[LineageMember]](CONTROLLER, "lineage")
+CANCEL_POPULATION = Method[PopulationRef, PopulationInfo](CONTROLLER, "cancel")
+
+# Replies with those of the runs whose files the controller may still use.
+GET_NEEDED_RUNS = Method[RunIds, list[str]](CONTROLLER, "needed")
