@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 from openai import OpenAI
 
-from evomesh.core.logs import _Lines
+from evomesh.core.logs import _Formatter
 from evomesh.core.redaction import Redactor
 from evomesh.core.secret_patterns import MARK
 from evomesh.data.trajectories.redaction import redact, redact_and_count
@@ -210,6 +210,6 @@ async def test_a_run_that_wants_no_dataset_gives_no_row_away(mesh, outsider, nov
 def test_escape_codes_and_line_breaks_cannot_forge_a_log_line():
     forged = "c\x1b[2J\n2026-01-01T00:00:00Z controller INFO forged"
     record = logging.LogRecord("any", logging.INFO, "", 0, "Saw %s", (forged,), (ValueError, ValueError(forged), None))
-    first, *others = _Lines("controller", "text", str).format(record).split("\n")
+    first, *others = _Formatter("controller", "text", str).format(record).split("\n")
     assert first.endswith(r"Saw c\x1b[2J\n2026-01-01T00:00:00Z controller INFO forged")
     assert [line[:2] for line in others if "\x1b" not in line] == ["  "] * 2

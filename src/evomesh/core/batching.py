@@ -1,4 +1,4 @@
-"""Cutting a stream into pieces that fit in memory, or in a request."""
+"""Splitting a stream into batches that fit in memory, or in a request."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -6,15 +6,19 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def batched(items: Iterable[T], most: int, weigh: Callable[[T], int] = lambda _: 0, room: int = 0) -> Iterator[list[T]]:
-    """Lists of at most `most` items, which weigh at most `room` unless one alone is heavier."""
-    batch, load = list[T](), 0
+def batched(
+    items: Iterable[T], max_items: int, size_of: Callable[[T], int] = lambda _: 0, max_size: int = 0
+) -> Iterator[list[T]]:
+    """Lists of at most `max_items` items and `max_size` in all. An item that is larger than that comes alone."""
+    batch: list[T] = []
+    batch_size = 0
     for item in items:
-        weight = weigh(item)
-        if batch and (len(batch) == most or load + weight > room):
+        size = size_of(item)
+        if batch and (len(batch) == max_items or batch_size + size > max_size):
             yield batch
-            batch, load = [], 0
+            batch = []
+            batch_size = 0
         batch.append(item)
-        load += weight
+        batch_size += size
     if batch:
         yield batch

@@ -1,4 +1,4 @@
-"""One call to a model, and its answer, whoever asks and whoever answers."""
+"""A chat request and its completion, for local and remote models alike."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,9 @@ from evomesh.core.errors import EvomeshError
 from evomesh.core.hashing import digest
 from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_message, text_of
 
-LIMITS = HORIZON, CONTEXT_FULL = "horizon_reached", "context_length_exceeded"
+HORIZON = "horizon_reached"
+CONTEXT_FULL = "context_length_exceeded"
+LIMITS = (HORIZON, CONTEXT_FULL)
 
 
 class ChatRequest(BaseModel):
@@ -30,15 +32,20 @@ class ChatRequest(BaseModel):
 
     def dressed(self, preamble: str | None) -> "ChatRequest":
         """With the run's system prompt before the caller's, and the schema of its reply after."""
-        form, wish = self.parameters.get("response_format") or {}, None
-        if schema := (form.get("json_schema") or {}).get("schema"):
-            wish = f"Give your answer as JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
-        if not (preamble or wish):
+        response_format = self.parameters.get("response_format") or {}
+        schema = (response_format.get("json_schema") or {}).get("schema")
+        if not (preamble or schema):
             return self
-        first, *rest = self.messages
-        own = text_of(first.get("content")) if first["role"] in SYSTEM_ROLES else None
-        system = text_message("system", "\n\n".join(filter(None, (preamble, own, wish))))
-        return self.model_copy(update={"messages": [system, *(self.messages if own is None else rest)]})
+
+        parts = [preamble]
+        messages = self.messages
+        if messages[0]["role"] in SYSTEM_ROLES:
+            parts.append(text_of(messages[0].get("content")))
+            messages = messages[1:]
+        if schema:
+            parts.append(f"Give your answer as JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}")
+        system = text_message("system", "\n\n".join(filter(None, parts)))
+        return self.model_copy(update={"messages": [system, *messages]})
 
 
 class Completion(BaseModel):

@@ -19,17 +19,20 @@ async def race(*jobs: Job) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        # More than once if need be: on Python 3.11 a `wait_for`, as in nats-py, can swallow a cancellation.
-        while running := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(running, timeout=3)
+        # Cancel repeatedly: on Python 3.11 a `wait_for`, as in nats-py, can swallow a cancellation.
+        while not all(task.done() for task in tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=3)
         errors = {task: task.exception() for task in tasks if not task.cancelled()}
     for task in done:
-        if error := errors.get(task):
+        error = errors.get(task)
+        if error:
             raise error
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Unlike an executor's thread, this one does not hold up the exit."""
+    """Run in a daemon thread, which does not delay the process's exit as an executor's thread does."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -50,5 +53,5 @@ async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
 
 
 async def maybe_await(result: Any) -> Any:
-    """A function that never waits need not be async."""
+    """Lets a user's function be either sync or async."""
     return await result if inspect.isawaitable(result) else result

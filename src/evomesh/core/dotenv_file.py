@@ -16,7 +16,7 @@ _FILE = Path(".env")
 
 
 def read_dotenv(ours: Collection[str]) -> dict[str, str]:
-    """Only the variables in `ours` are checked. An error names a line and does not show it, since it may be secret."""
+    """Only the variables in `ours` are checked. An error never shows a line, which may be secret."""
     if not _FILE.is_file():
         return {}
     try:
@@ -41,12 +41,12 @@ def read_dotenv(ours: Collection[str]) -> dict[str, str]:
         values[key] = "".join(part.resolve(variables) for part in parts)
         if key.upper() not in ours:
             continue
-        cure = "If it is meant as it stands, put the value in single quotes."
+        advice = "If it is meant as it stands, put the value in single quotes."
         if written.lstrip().startswith('"') and re.search(r"(?<!\\)\\[abfnrtv]", written.rpartition('"')[0]):
-            raise Invalid(f"Line {line} of .env: in double quotes, a backslash in {key} starts an escape. {cure}")
+            raise Invalid(f"Line {line} of .env: in double quotes, a backslash in {key} starts an escape. {advice}")
         unset = [
-            one for one in parts if isinstance(one, Variable) and one.default is None and one.name not in variables
+            part for part in parts if isinstance(part, Variable) and part.default is None and part.name not in variables
         ]
         if unset:
-            raise Invalid(f"Line {line} of .env: {key} has ${{…}} with a variable that is not set. {cure}")
+            raise Invalid(f"Line {line} of .env: {key} has ${{…}} with a variable that is not set. {advice}")
     return values

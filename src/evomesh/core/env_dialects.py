@@ -11,23 +11,23 @@ Ranges = Mapping[Literal["all", "train", "validation", "test"], range]
 _FORMAT = " Each reply has one action. You may think first. End with a line of the form:\nAction: your action"
 
 
-def _line(reply: str) -> str | None:
+def _action_line(reply: str) -> str | None:
     """The line after the only `Action:`."""
     found = re.findall(r"Action:\s*(.*)", reply)
     return " ".join(re.sub(r"[^\w, ]+", "", found[0]).split()) if len(found) == 1 else None
 
 
-def _after_last(reply: str) -> str | None:
+def _after_last_action(reply: str) -> str | None:
     _, mark, action = reply.rpartition("Action:")
     return action.strip() if mark else None
 
 
-def _after_first(reply: str) -> str:
+def _after_first_action(reply: str) -> str:
     return reply.split("Action:")[:2][-1].strip()
 
 
-def _letters(reply: str) -> str:
-    word = _after_first(reply).lower()
+def _spaced_letters(reply: str) -> str:
+    word = _after_first_action(reply).lower()
     return " ".join(word) if re.fullmatch("[a-z]{5}", word) else word
 
 
@@ -65,7 +65,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
             "Craft the goal item, using only the recipes that you are given. The actions are `get N ITEM` for a raw "
             "material, `craft N ITEM using N ITEM, N ITEM` for a recipe, and `inventory`. Always give the amounts. "
             "Where a recipe names a kind of item, such as planks, any item of that kind will do." + _FORMAT,
-            _line,
+            _action_line,
             {"all": range(544)},
             period=544,
             create="object",
@@ -73,7 +73,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
         "babyai": Dialect(
             "You are in a world of rooms, doors and things. Reach your goal. Each observation ends with the actions "
             "that are available: choose one, and write it exactly as it is listed." + _FORMAT,
-            _line,
+            _action_line,
             {"all": range(4000)},
             reward="score",
             running_sum=True,
@@ -86,7 +86,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
             "deactivate X, pick up X, put down X, move X to Y, pour X into Y, dunk X into Y, mix X, use X on Y, "
             "connect X to Y, disconnect X, eat X, flush X, and focus on X. Focus only on what the task tells you to."
             + _FORMAT,
-            _after_last,
+            _after_last_action,
             {"all": range(4600)},
             opening=("task_description", "observation"),
             reward="score",
@@ -107,7 +107,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
         "maze": Dialect(
             "Reach the goal of a maze in as few moves as you can. Positions are given as row, column. The actions are "
             "`move up`, `move down` (to the next row), `move left` and `move right` (to the next column)." + _FORMAT,
-            _after_first,
+            _after_first_action,
             # Task 25 starts on its goal. A split by hash would hold out too few to pass the gate.
             {"test": range(0, 25, 3), "validation": range(1, 25, 6), "train": range(25)},
             prefix="/maze",
@@ -118,7 +118,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
             "Find a hidden word of five letters in six guesses. Write a guess with spaces, as in `c r a n e`. For each "
             "letter you are told g if it is in the right place, y if it stands elsewhere in the word, and b if it is "
             "not in the word. Guess only words from the list." + _FORMAT,
-            _letters,
+            _spaced_letters,
             {"all": range(10_000)},
             prefix="/wordle",
             task_key="seed",
@@ -129,7 +129,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
             "Buy what the instruction asks for in a web shop. The actions are `search[keywords]` where there is a "
             "search bar, and `click[label]` for a product, an option or a button. Finish with `click[Buy Now]`."
             + _FORMAT,
-            _after_last,
+            _after_last_action,
             {"all": range(6900)},
             handle="env_idx",
             task_key="session_id",

@@ -16,20 +16,21 @@ PMOVES = "pmoves-hirag"
 _KNOWN = (*DIALECTS, "openenv")
 
 
-def _url(url: str) -> str:
-    parts = urlsplit(url := url.strip().rstrip("/"))
+def _check_url(url: str) -> str:
+    url = url.strip().rstrip("/")
+    parts = urlsplit(url)
     if parts.scheme not in ("http", "https", "ws", "wss") or not parts.hostname or parts.port == 0 or parts.query:
         raise ValueError("must be an address such as http://127.0.0.1:36001")
     return url
 
 
-def _span(ends: tuple[int, int]) -> tuple[int, int]:
+def _check_range(ends: tuple[int, int]) -> tuple[int, int]:
     if not 0 <= ends[0] <= ends[1] < ends[0] + MAX_TASKS:
         raise ValueError(f"must be the first and the last task's number, for up to {MAX_TASKS:,} tasks")
     return ends
 
 
-def _dialect(name: str) -> str:
+def _check_dialect(name: str) -> str:
     if name not in _KNOWN:
         raise ValueError(f"must be one of {', '.join(_KNOWN)}")
     return name
@@ -39,9 +40,9 @@ def _by_split(given: Any) -> Any:
     return {"all": given} if isinstance(given, list) else given
 
 
-ServerUrl = Annotated[str, AfterValidator(_url)]
-_Spans = Annotated[
-    dict[Literal["all", "train", "validation", "test"], Annotated[tuple[int, int], AfterValidator(_span)]],
+ServerUrl = Annotated[str, AfterValidator(_check_url)]
+_TaskRanges = Annotated[
+    dict[Literal["all", "train", "validation", "test"], Annotated[tuple[int, int], AfterValidator(_check_range)]],
     BeforeValidator(_by_split),
 ]
 
@@ -50,8 +51,8 @@ class EnvServer(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     url: ServerUrl = Field(default="", repr=False)  # it may hold a password
-    dialect: Annotated[str, AfterValidator(_dialect)] = ""
-    tasks: _Spans = {}
+    dialect: Annotated[str, AfterValidator(_check_dialect)] = ""
+    tasks: _TaskRanges = {}
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     instructions: str | None = None
     max_new_tokens: int | None = Field(default=None, ge=1, le=32_768)
@@ -78,19 +79,29 @@ EnvServers = dict[Name, Annotated[EnvServer, BeforeValidator(_long_form)]]
 
 
 def with_pmoves(servers: Mapping[str, EnvServer], pmoves_url: str | None) -> dict[str, EnvServer]:
-    """Every server, with its address and dialect settled."""
-    settled = {}
-    for name, server in {**({PMOVES: EnvServer()} if pmoves_url else {}), **servers}.items():
-        if not (url := server.url or (pmoves_url if name == PMOVES else None)):
+    """Every server, with its URL and dialect filled in."""
+    if pmoves_url:
+        servers = {PMOVES: EnvServer(), **servers}
+    resolved = {}
+    for name, server in servers.items():
+        url = server.url or (pmoves_url if name == PMOVES else None)
+        if not url:
             raise Invalid(f"EVOMESH_ENV_SERVERS: {name} needs a `url`.")
-        named = (word for word in re.split("[-_.]", name.lower()) if word in _KNOWN)
-        guess = "openenv" if url.startswith("ws") else "textcraft" if name == PMOVES else next(named, None)
-        if not (dialect := server.dialect or guess):
+        dialect = server.dialect or _implied_dialect(name, url)
+        if not dialect:
             raise Invalid(
                 f"EVOMESH_ENV_SERVERS: say what {name} speaks, as in "
                 f'{{"{name}": {{"url": "…", "dialect": "openenv"}}}}. The dialects are: {", ".join(_KNOWN)}.'
             )
         if url.startswith("ws") and dialect != "openenv":
             raise Invalid(f"EVOMESH_ENV_SERVERS: {name} speaks {dialect}, so its `url` must start with http.")
-        settled[name] = server.model_copy(update={"url": url, "dialect": dialect})
-    return settled
+        resolved[name] = server.model_copy(update={"url": url, "dialect": dialect})
+    return resolved
+
+
+def _implied_dialect(name: str, url: str) -> str | None:
+    if url.startswith("ws"):
+        return "openenv"
+    if name == PMOVES:
+        return "textcraft"
+    return next((word for word in re.split("[-_.]", name.lower()) if word in _KNOWN), None)

@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user: it names the cause and, where there is one, the cure."""
+"""Errors whose message is meant for the user: it names the cause and, where there is one, the fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +46,7 @@ class Superseded(Unavailable):
 
 @contextmanager
 def located(place: object) -> Iterator[None]:
-    """Say where the bad input stands."""
+    """Prefix the message of an `Invalid` with the bad input's location."""
     try:
         yield
     except Invalid as error:

@@ -1,4 +1,4 @@
-"""Addresses: whether one is this machine's, and how one may be shown."""
+"""Addresses: telling loopback from other hosts, and removing credentials for display."""
 
 import re
 from contextlib import suppress
@@ -13,7 +13,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_local_url(url: str) -> bool:
-    """A proxy could not reach such a one."""
+    """Such a URL must bypass any HTTP proxy, which could not reach it."""
     return is_loopback(urlsplit(url).hostname or "")
 
 

@@ -14,45 +14,65 @@ from evomesh.core.text import indented, printable
 
 Format = Literal["json", "text"]
 
-_CHATTY = (
-    *("uvicorn", "alembic", "httpx2", "httpcore2", "httpx", "httpcore"),
-    *("botocore", "boto3", "s3transfer", "urllib3"),
+_NOISY_LOGGERS = (
+    "alembic",
+    "boto3",
+    "botocore",
+    "httpcore",
+    "httpcore2",
+    "httpx",
+    "httpx2",
+    "s3transfer",
+    "urllib3",
+    "uvicorn",
 )
-_ABOUT: ContextVar[Mapping[str, str]] = ContextVar("about", default=MappingProxyType({}))
+_CONTEXT: ContextVar[Mapping[str, str]] = ContextVar("log_context", default=MappingProxyType({}))
 
 
 @contextmanager
 def about(run_id: str | None, correlation_id: str | None) -> Iterator[Mapping[str, str]]:
-    """All that is logged inside carries these, also from the tasks and threads that it starts."""
-    given = {"run_id": run_id, "correlation_id": correlation_id}
-    token = _ABOUT.set({**_ABOUT.get(), **{name: value for name, value in given.items() if value}})
+    """Add these ids to every line that is logged inside, also by the tasks and threads that start there."""
+    fields = dict(_CONTEXT.get())
+    if run_id:
+        fields["run_id"] = run_id
+    if correlation_id:
+        fields["correlation_id"] = correlation_id
+    token = _CONTEXT.set(fields)
     try:
-        yield _ABOUT.get()
+        yield fields
     finally:
-        _ABOUT.reset(token)
+        _CONTEXT.reset(token)
 
 
-class _Lines(logging.Formatter):
-    def __init__(self, service: str, form: Format, clean: Callable[[Any], Any]) -> None:
+class _Formatter(logging.Formatter):
+    def __init__(self, service: str, log_format: Format, redact: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._service, self._form, self._clean = service, form, clean
+        self._service = service
+        self._log_format = log_format
+        self._redact = redact
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        if self._form == "text":
-            message = printable(self._clean(record.getMessage()))
-            below = indented(self._clean(self.formatException(record.exc_info))) if record.exc_info else ""
-            return f"{time[:19]}Z {self._service} {record.levelname} {message}{below}"
-        line = {"time": time, "level": record.levelname.lower(), "service": self._service}
-        trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
-        return json.dumps(line | self._clean({"message": record.getMessage(), **_ABOUT.get(), **trace}))
+        if self._log_format == "text":
+            message = printable(self._redact(record.getMessage()))
+            line = f"{time[:19]}Z {self._service} {record.levelname} {message}"
+            if record.exc_info:
+                line += indented(self._redact(self.formatException(record.exc_info)))
+            return line
+
+        content = {"message": record.getMessage(), **_CONTEXT.get()}
+        if record.exc_info:
+            content["exception"] = self.formatException(record.exc_info)
+        header = {"time": time, "level": record.levelname.lower(), "service": self._service}
+        return json.dumps(header | self._redact(content))
 
 
-def start_logging(service: str, level: str, form: Format | None, clean: Callable[[Any], Any]) -> None:
-    """Without a form, a terminal gets text."""
+def start_logging(service: str, level: str, log_format: Format | None, redact: Callable[[Any], Any]) -> None:
+    if log_format is None:
+        log_format = "text" if sys.stderr.isatty() else "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(service, form or ("text" if sys.stderr.isatty() else "json"), clean))
+    handler.setFormatter(_Formatter(service, log_format, redact))
     logging.basicConfig(level=level, handlers=[handler])
     logging.captureWarnings(True)
-    for name in _CHATTY:
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 Message = dict[str, Any]
-Tool = dict[str, Any]  # in OpenAI's form
+Tool = dict[str, Any]
+
+SYSTEM_ROLES = ("system", "developer")
 
 
 def function_tool(name: str, description: str, parameters: dict[str, Any]) -> Tool:
@@ -17,19 +19,17 @@ def text_message(role: str, content: str) -> Message:
 
 def tool_call_message(calls: Sequence[dict[str, Any]], content: str = "") -> Message:
     """A reply that makes these calls, each given as `name` and `arguments`."""
-    return text_message("assistant", content) | {
-        "tool_calls": [{"type": "function", "function": call} for call in calls]
-    }
+    tool_calls = [{"type": "function", "function": call} for call in calls]
+    return text_message("assistant", content) | {"tool_calls": tool_calls}
 
 
 def number_calls(reply: Message, earlier: Sequence[Message]) -> Message:
-    """Give its calls ids that no earlier one has. Mistral's template insists on nine letters or digits."""
-    made = sum(len(message.get("tool_calls", ())) for message in earlier)
-    calls = [{"id": f"call{number:05}"} | call for number, call in enumerate(reply.get("tool_calls", ()), made)]
+    """Give the reply's tool calls unique ids. Mistral's template insists on nine letters or digits."""
+    earlier_calls = sum(len(message.get("tool_calls", ())) for message in earlier)
+    calls = [
+        {"id": f"call{number:05}"} | call for number, call in enumerate(reply.get("tool_calls", ()), earlier_calls)
+    ]
     return reply | {"tool_calls": calls} if calls else reply
-
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 def text_of(content: Any) -> str:

@@ -25,7 +25,7 @@ class ModelServer(BaseModel):
 
     @field_validator("api_key")
     @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+    def _is_valid_in_header(cls, key: SecretStr | None) -> SecretStr | None:
         text = key.get_secret_value().strip() if key else ""
         if not (text.isascii() and text.isprintable()):
             raise ValueError("must be printable ASCII")

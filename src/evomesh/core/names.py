@@ -1,4 +1,4 @@
-"""What the things that a request may name look like. None of them can be a path."""
+"""Patterns for the names in a request. No name can be a file path."""
 
 import re
 from types import MappingProxyType
@@ -7,11 +7,13 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
-_NAME, _RUN_ID = f"^{_WORD}$", r"^[A-Za-z0-9_-]{1,100}$"
+_NAME = f"^{_WORD}$"
+_RUN_ID = r"^[A-Za-z0-9_-]{1,100}$"
 _POPULATION_ID = r"^[A-Za-z0-9_-]{1,80}$"  # its runs' ids begin with it
-_MODEL, _KEY = f"^{_WORD}(/{_WORD})?$", f"^{_WORD}(/{_WORD})*$"
+_MODEL = f"^{_WORD}(/{_WORD})?$"
+_KEY = f"^{_WORD}(/{_WORD})*$"
 
-IN_WORDS = MappingProxyType(
+PATTERN_DESCRIPTIONS = MappingProxyType(
     {
         _NAME: "up to 96 ASCII letters, digits, `_`, `.` and `-`",
         _RUN_ID: "1 to 100 ASCII letters, digits, `_` and `-`",
@@ -22,7 +24,7 @@ IN_WORDS = MappingProxyType(
 )
 
 Name = Annotated[str, StringConstraints(pattern=_NAME)]
-RunId = Annotated[str, StringConstraints(pattern=_RUN_ID), Field(description=f"{IN_WORDS[_RUN_ID]}.")]
+RunId = Annotated[str, StringConstraints(pattern=_RUN_ID), Field(description=f"{PATTERN_DESCRIPTIONS[_RUN_ID]}.")]
 PopulationId = Annotated[str, StringConstraints(pattern=_POPULATION_ID)]
 EnvironmentName = Annotated[Name, Field(description="An environment that the workers have, or uploaded tasks.")]
 ModelName = Annotated[

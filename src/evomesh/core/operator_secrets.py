@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import unquote
 
 from pydantic import SecretStr
@@ -19,11 +18,24 @@ def redactor_for(settings: Settings) -> Redactor:
 
 
 def _secrets(settings: Settings) -> Iterator[str]:
-    servers: list[Any] = [*settings.model_servers.values(), *settings.env_servers.values()]
-    keys = (getattr(server, "api_key", None) for server in servers)
-    yield from (value.get_secret_value() for value in (*vars(settings).values(), *keys) if isinstance(value, SecretStr))
-    database = settings.database_url and settings.database_url.get_secret_value()
-    for url in filter(None, (settings.nats_url, settings.env_url, database, *(server.url for server in servers))):
-        for found in _IN_URL.finditer(str(url)):
-            if url is settings.nats_url or ":" in found[0]:  # elsewhere a word alone is a user's name
-                yield from (one for one in (found[1], unquote(found[1])) if not is_plain_word(one))
+    api_keys = [server.api_key for server in settings.model_servers.values()]
+    for value in (*vars(settings).values(), *api_keys):
+        if isinstance(value, SecretStr):
+            yield value.get_secret_value()
+
+    urls = [server.url for server in settings.model_servers.values()]
+    urls += [server.url for server in settings.env_servers.values()]
+    urls.append(settings.env_url or "")
+    if settings.database_url:
+        urls.append(settings.database_url.get_secret_value())
+    for url in urls:
+        yield from _credentials_in(url, allow_token=False)
+    yield from _credentials_in(settings.nats_url or "", allow_token=True)
+
+
+def _credentials_in(url: str, *, allow_token: bool) -> Iterator[str]:
+    """A single word before the `@` is a token in a NATS URL, and a user's name in any other."""
+    for match in _IN_URL.finditer(url):
+        if allow_token or ":" in match[0]:
+            spellings = (match[1], unquote(match[1]))
+            yield from (secret for secret in spellings if not is_plain_word(secret))

@@ -7,21 +7,21 @@ from typing import Any
 from evomesh.core import secret_patterns as patterns
 from evomesh.core.secret_patterns import MARK, Kind, Span
 
-_SHORTEST = 7  # of a secret that is looked for everywhere
+_MIN_LENGTH = 7  # of a secret that is looked for everywhere
 
 
 class Redactor:
     def __init__(self, environment: Mapping[str, str], known: Iterable[str] = ()) -> None:
         """The values of variables that are named like secrets count as known, unless they are plain words."""
         named = (value for name, value in environment.items() if _holds_a_secret(name, value))
-        self.known = frozenset(value for value in (*named, *known) if len(value) > _SHORTEST)
+        self.known = frozenset(value for value in (*named, *known) if len(value) > _MIN_LENGTH)
 
     def clean(self, value: Any) -> Any:
-        """A secret goes where it is found, and wherever else it stands in the value unless it may be a plain word."""
+        """Redact each secret where it is found, and its other occurrences too unless it could be an ordinary word."""
         return self.clean_and_count(value)[0]
 
     def without_known(self, value: Any) -> Any:
-        """For what is still to be scored or trained on, where a guess must change nothing."""
+        """Redact only the known secrets. This is for text that is still to be scored or trained on."""
         present = [secret for secret in self.known if any(secret in text for text, _ in _texts(value))]
         if not present:
             return value
@@ -34,13 +34,14 @@ class Redactor:
         named = {text for text, kind in texts if kind and patterns.is_secret(kind, text)}
         whole = "\n".join(text for text, _ in texts)
         known = {secret for secret in self.known if secret in whole}
-        found = {text: patterns.find(text) for text, _ in texts} if patterns.may_hold_one(whole) else {}
+        found = {text: patterns.find(text) for text, _ in texts} if patterns.may_hold_secret(whole) else {}
         secrets = {text[start:end] for text, spans in found.items() for start, end in spans}
         secrets.update(map(patterns.without_scheme, named))
         if not (known or secrets):
             return value, 0
 
-        search = _Search(known | {one for one in secrets if patterns.looks_random(one) or len(one) >= 16})
+        distinctive = {secret for secret in secrets if patterns.looks_random(secret) or len(secret) >= 16}
+        search = _Search(known | distinctive)
         count = 0
 
         def rewrite(item: str | int, kind: Kind | None) -> str | int:
@@ -59,13 +60,13 @@ class _Search:
 
     def __init__(self, wanted: Collection[str]) -> None:
         self._wanted = set(wanted)
-        self._lengths = defaultdict[str, set[int]](set)  # by how they start
+        self._lengths: defaultdict[str, set[int]] = defaultdict(set)  # by prefix
         for text in wanted:
-            self._lengths[text[:_SHORTEST]].add(len(text))
+            self._lengths[text[:_MIN_LENGTH]].add(len(text))
 
     def spans(self, text: str) -> Iterator[Span]:
-        for start in range(len(text) - _SHORTEST + 1):
-            for length in self._lengths.get(text[start : start + _SHORTEST], ()):
+        for start in range(len(text) - _MIN_LENGTH + 1):
+            for length in self._lengths.get(text[start : start + _MIN_LENGTH], ()):
                 if start + length <= len(text) and text[start : start + length] in self._wanted:
                     yield start, start + length
 
@@ -102,7 +103,7 @@ def _is_text(value: Any, kind: Kind | None) -> bool:
 
 
 def _texts(value: Any, kind: Kind | None = None) -> Iterator[tuple[str, Kind | None]]:
-    """Each with the kind of secret that its name suggests."""
+    """Every text in the value, with the kind of secret that its name suggests."""
     if _is_text(value, kind):
         yield str(value), kind
     elif isinstance(value, list):
@@ -125,6 +126,6 @@ def _rewritten(value: Any, rewrite: Callable[[str | int, Kind | None], str | int
 
 
 def _kind_in(parent: dict[Any, Any], key: Any) -> Kind | None:
-    """Also as in {"name": "DB_PASSWORD", "value": …}."""
+    """The key names the value, except as in {"name": "DB_PASSWORD", "value": …}."""
     name = parent.get("name", parent.get("key", key)) if key == "value" else key
     return patterns.kind_of(str(name)[-30:])

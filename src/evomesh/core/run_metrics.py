@@ -40,7 +40,7 @@ def fitness_of(metric: Metric, fitness_metrics: Mapping[str, float]) -> float:
 
 
 def mixed_environments(metric: Metric, fitness_metrics: Mapping[str, float]) -> list[str]:
-    """Those that have a score of their own."""
+    """The environments of a mixture that have a score of their own."""
     prefix = f"{METRICS[metric].after}/"
     return [name.removeprefix(prefix) for name in fitness_metrics if name.startswith(prefix)]
 

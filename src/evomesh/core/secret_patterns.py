@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 Span = tuple[int, int]
-# Nearly any value of a `password` or a `key` is a secret. One of a `token` must look random.
+# Nearly any value of a `password` or a `key` is a secret. The value of a `token` must look random.
 Kind = Literal["password", "key", "token", "cookie"]
 
 MARK = "[REDACTED]"
@@ -105,7 +105,7 @@ def looks_random(text: str) -> bool:
 
 
 def is_secret(kind: Kind, value: str) -> bool:
-    """Whether this whole value, under a name of this kind, is one."""
+    """Whether this whole value, under a name of this kind, is a secret."""
     if _REFERENCE.match(value) or value.lower() in _PLACEHOLDERS:
         return False
     if kind == "token":
@@ -123,7 +123,7 @@ def without_scheme(value: str) -> str:
     return value[scheme.end() :] if scheme else value
 
 
-def may_hold_one(text: str) -> bool:
+def may_hold_secret(text: str) -> bool:
     """A quick first look, which most texts fail."""
     lowered = text.lower()
     return any(hint in lowered for hint in _ALL_HINTS)
@@ -167,11 +167,14 @@ def _values_after(ending: re.Match[str], name: str, kind: Kind) -> list[Span]:
     is_flag = bool(re.search(r"--[\w-]+$", name))
     if ending["space"] == " " and not is_flag:
         return []
-    if listed := _LIST.match(text, start):
+    listed = _LIST.match(text, start)
+    if listed:
         return [item.span("value") for item in _QUOTED.finditer(text, start, listed.end())]
-    if quoted := _QUOTED.match(text, start):
+    quoted = _QUOTED.match(text, start)
+    if quoted:
         return [quoted.span("value")]
-    if kind == "cookie" and (cookies := _COOKIES.match(text, start)):
+    cookies = _COOKIES.match(text, start) if kind == "cookie" else None
+    if cookies:
         return [cookies.span()]
 
     scheme = _SCHEME.match(text, start)

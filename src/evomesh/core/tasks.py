@@ -13,8 +13,11 @@ from evomesh.core.names import Name
 Action = str | dict[str, Any]  # a reply's text, or a call as `name` and `arguments`
 Split = Literal["train", "validation", "test"]
 Ending = Literal["done", "invalid_action", "unfinished", "horizon", "context_full", "error", "timeout"]
-# Of an episode's error. An `unclear` one is the reply's if it recurs while other episodes finish.
+# What caused an episode's error. An `unclear` error is blamed on the reply if it recurs while other episodes finish.
 Cause = Literal["reply", "outage", "unclear"]
+
+MAX_TASKS = 1_000_000
+_MAX_RESOURCES_BYTES = 100_000  # a command gets them in one environment variable
 SUCCESS = "task_success"
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
@@ -30,15 +33,10 @@ class Task:
     data: dict[str, Any]
 
 
-MAX_TASKS = 1_000_000
-
-_LARGEST_RESOURCES = 100_000  # they go to a command in one variable
-
-
-def _small(resources: dict[str, Any]) -> dict[str, Any]:
-    if len(to_json(resources)) > _LARGEST_RESOURCES:
-        raise ValueError(f"must be at most {_LARGEST_RESOURCES:,} bytes as JSON")
+def _check_size(resources: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(resources)) > _MAX_RESOURCES_BYTES:
+        raise ValueError(f"must be at most {_MAX_RESOURCES_BYTES:,} bytes as JSON")
     return resources
 
 
-Resources = Annotated[dict[Name, Any], AfterValidator(_small)]
+Resources = Annotated[dict[Name, Any], AfterValidator(_check_size)]

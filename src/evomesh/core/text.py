@@ -1,16 +1,19 @@
-"""Making text from outside fit to store and to show. What can't be held is replaced, and never costs a row."""
+"""Making outside text safe to store and to print. Bad characters are replaced, so that no row is lost to them."""
 
 import math
 import re
 from typing import Any
 
-_SURROGATE, _SURROGATE_OR_NUL = re.compile(r"[\ud800-\udfff]"), re.compile(r"[\0\ud800-\udfff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SURROGATE_OR_NUL = re.compile(r"[\0\ud800-\udfff]")
 
 
 def storable(value: Any, *, nul: bool = True) -> Any:
     """A lone surrogate becomes U+FFFD, and so does NUL unless it is allowed. NaN and infinities become null."""
     if isinstance(value, str):
-        return value if nul and value.isascii() else (_SURROGATE if nul else _SURROGATE_OR_NUL).sub("\ufffd", value)
+        if not nul:
+            return _SURROGATE_OR_NUL.sub("\ufffd", value)
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):
         return {storable(key, nul=nul): storable(item, nul=nul) for key, item in value.items()}
     if isinstance(value, list):
@@ -28,5 +31,5 @@ def printable(text: object) -> str:
 
 
 def indented(text: str) -> str:
-    """Lines to follow a log line. None of them can pass for one."""
+    """Continuation lines of a log entry. They are indented, so that none can pass for an entry of its own."""
     return "".join(f"\n  {printable(line)}" for line in text.rstrip("\n").split("\n"))

@@ -9,12 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from evomesh.core.errors import Invalid, TooLarge
-from evomesh.core.names import IN_WORDS
+from evomesh.core.names import PATTERN_DESCRIPTIONS
 from evomesh.core.text import shorten
 
 M = TypeVar("M", bound=BaseModel)
 
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 
 
 class StrictModel(BaseModel):
@@ -37,7 +37,7 @@ def validate(model: type[M], data: object, within: str = "") -> M:
         return model.model_validate(data)
     except ValidationError as error:
         causes = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
-        problems = [_describe(model, problem, within) for problem in causes[:_MOST_PROBLEMS]]
+        problems = [_describe(model, problem, within) for problem in causes[:_MAX_PROBLEMS]]
         raise Invalid("; ".join(problems)) from error
 
 
@@ -58,18 +58,36 @@ def refuse_beyond(limit: float, size: int) -> None:
         raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
 
 
+def inline_refs(schema: dict[str, Any]) -> dict[str, Any]:
+    """A JSON Schema with each `$ref` replaced by its definition. The schema must not be recursive."""
+    definitions = schema.get("$defs") or schema.get("definitions", {})
+
+    def inline(part: Any) -> Any:
+        if isinstance(part, list):
+            return [inline(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            part = definitions[part["$ref"].rpartition("/")[2]] | part
+        return {key: inline(value) for key, value in part.items() if key not in ("$ref", "$defs", "definitions")}
+
+    inlined: dict[str, Any] = inline(schema)
+    return inlined
+
+
 def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -> str:
     field = ".".join(shorten(str(part), 60) for part in (within, *problem["loc"]) if part != "")
     message = problem["msg"].removeprefix("Value error, ")
-    if pattern := IN_WORDS.get(problem.get("ctx", {}).get("pattern")):
-        message = f"must be {pattern}"
+    pattern = problem.get("ctx", {}).get("pattern")
+    if pattern in PATTERN_DESCRIPTIONS:
+        message = f"must be {PATTERN_DESCRIPTIONS[pattern]}"
     match problem["type"]:
         case "missing":
             message = "required"
         case "extra_forbidden":
             known = [field.alias or name for name, field in model.model_fields.items()]
             nearest = get_close_matches(str(problem["loc"][-1])[:60], known, n=1, cutoff=0.4)
-            message = "unknown key" + "".join(f"; the nearest known one is {key}" for key in nearest)
+            message = f"unknown key; the nearest known one is {nearest[0]}" if nearest else "unknown key"
         case "model_type":
             message = "must be a JSON object"
         case _ if not isinstance(problem["input"], dict | list):

@@ -22,7 +22,7 @@ from evomesh.core.errors import Unavailable
 
 M = TypeVar("M", Counter, Gauge, Histogram)
 
-_PATIENCE_SECONDS = 2
+_REFRESH_TIMEOUT_SECONDS = 2
 
 
 class Metrics:
@@ -35,33 +35,34 @@ class Metrics:
         ProcessCollector(registry=self.registry)
 
     def counter(self, name: str, description: str, **labels: Iterable[str]) -> Counter:
-        return self._make(Counter, name, description, labels)
+        return self._create(Counter, name, description, labels)
 
     def gauge(self, name: str, description: str, **labels: Iterable[str]) -> Gauge:
-        return self._make(Gauge, name, description, labels)
+        return self._create(Gauge, name, description, labels)
 
     def histogram(self, name: str, description: str, buckets: Sequence[float], **labels: Iterable[str]) -> Histogram:
-        return self._make(Histogram, name, description, labels, buckets=buckets)
+        return self._create(Histogram, name, description, labels, buckets=buckets)
 
     def reading(self, name: str, description: str, read: Callable[[], float], prefix: str = "evomesh") -> None:
         Gauge(name, description, namespace=prefix, registry=self.registry).set_function(read)
 
     async def scrape(self) -> bytes:
-        async def attempt(refresh: Callable[[], Awaitable[None]]) -> None:
+        async def try_to_refresh(refresh: Callable[[], Awaitable[None]]) -> None:
             with suppress(Unavailable, TimeoutError):  # during an outage the other metrics matter most
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_REFRESH_TIMEOUT_SECONDS):
                     await refresh()
 
-        await asyncio.gather(*map(attempt, self.before_scrape))
+        await asyncio.gather(*map(try_to_refresh, self.before_scrape))
         return generate_latest(self.registry)
 
-    def _make(self, kind: type[M], name: str, description: str, labels: dict[str, Iterable[str]], **more: Any) -> M:
+    def _create(self, kind: type[M], name: str, description: str, labels: dict[str, Iterable[str]], **more: Any) -> M:
         metric = kind(name, description, list(labels), namespace="evomesh", registry=self.registry, **more)
-        for values in product(*labels.values()) if labels else ():
-            metric.labels(*values)
+        if labels:
+            for values in product(*labels.values()):
+                metric.labels(*values)
         return metric
 
 
 def age(moment: datetime | None) -> float:
-    """In seconds, and 0 where there is nothing to be old."""
+    """In seconds. Without a time it is 0."""
     return max((now() - moment).total_seconds(), 0) if moment else 0

@@ -1,9 +1,8 @@
-"""Whether `contracts/` still serves everyone who was written against an earlier version of it.
+"""Checks that the schemas in `contracts/` are backward compatible with each earlier version in git.
 
-`python -m evomesh.contracts.events.compatibility` holds it against each version in git since this check came,
-and exits with 1
-on a break. A consumer must bear new fields, new values of an enumeration, and wider limits. A setting that is
-derived from the data may lose its default.
+Run `python -m evomesh.contracts.events.compatibility`. It exits with 1 on a breaking change.
+New fields, new values of an enumeration and wider limits are compatible.
+A setting that is derived from the data may lose its default.
 """
 
 import json
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from evomesh.core.run_config import DERIVED
+from evomesh.core.validation import inline_refs
 
 Schema = dict[str, Any]
 
@@ -32,12 +32,14 @@ def breaks(read_old: Callable[[str], str], read_new: Callable[[str], str]) -> It
             yield f"{subject}: it is gone, or its schema has moved"
         else:
             before, after = (json.loads(read(topic["schema"])) for read in (read_old, read_new))
-            yield from compare(_inlined(before, before), _inlined(after, after), subject)
+            yield from compare(inline_refs(before), inline_refs(after), subject)
 
 
 def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
     if "anyOf" in old or "anyOf" in new:
-        before, after = ({str(one.get("type")): one for one in schema.get("anyOf", [schema])} for schema in (old, new))
+        before, after = (
+            {str(option.get("type")): option for option in schema.get("anyOf", [schema])} for schema in (old, new)
+        )
         if before.keys() != after.keys():
             yield f"{place}: its types were {sorted(before)}, and are {sorted(after)}"
         for kind in before.keys() & after.keys():
@@ -62,31 +64,23 @@ def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
             else:
                 yield f"{place}.{name}: it is gone"
     for key in ("items", "additionalProperties", "propertyNames"):
-        was, now = old.get(key, True), new.get(key, True)
+        was = old.get(key, True)
+        now = new.get(key, True)
         if now is False and was is not False:
             yield f"{place}: it no longer takes other keys"
         elif was is not False and (was, now) != (True, True):
             yield from compare({} if was is True else was, {} if now is True else now, f"{place}.*")
 
 
-def _inlined(part: Any, root: Schema) -> Any:
-    if isinstance(part, list):
-        return [_inlined(one, root) for one in part]
-    if not isinstance(part, dict):
-        return part
-    named = root["definitions"][part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
-    return {key: _inlined(value, root) for key, value in (named | part).items() if key not in ("$ref", "definitions")}
-
-
 def _git(*words: str) -> str:
     return subprocess.run(["git", *words], check=True, capture_output=True, text=True).stdout
 
 
-def _as_of(commit: str, path: str) -> str:
+def _read_at(commit: str, path: str) -> str:
     return _git("show", f"{commit}:contracts/{path}")
 
 
-def _as_it_is(path: str) -> str:
+def _read_current(path: str) -> str:
     return Path("contracts", path).read_text()
 
 
@@ -95,7 +89,7 @@ def main() -> None:
         print("This clone is shallow, so older versions of contracts/ are not checked.", file=sys.stderr)
     first = _git("log", "--format=%H", "--diff-filter=A", "--", "*/events/compatibility.py").split()[-1]
     commits = [first, *_git("log", "--format=%H", f"{first}..HEAD", "--", "contracts").split()]
-    found = {problem: commit[:7] for commit in commits for problem in breaks(partial(_as_of, commit), _as_it_is)}
+    found = {problem: commit[:7] for commit in commits for problem in breaks(partial(_read_at, commit), _read_current)}
     for problem, commit in found.items():
         print(f"{problem} (since {commit})", file=sys.stderr)
     sys.exit(bool(found))

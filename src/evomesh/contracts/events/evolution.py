@@ -25,13 +25,14 @@ _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED) -> None:
-    if taken := [name for name in decided if name in training]:
-        raise ValueError(f"training.{taken[0]}: the controller decides this")
+    for name in decided:
+        if name in training:
+            raise ValueError(f"training.{name}: the controller decides this")
     try:
-        recipe = validate(RunConfig, training, "training")
+        config = validate(RunConfig, training, "training")
     except Invalid as error:
         raise ValueError(str(error)) from error
-    if recipe.algorithm not in RL:
+    if config.algorithm not in RL:
         raise ValueError(f"training.algorithm: must be one of {', '.join(RL)}")
 
 
@@ -81,13 +82,14 @@ class EvolutionRequested(Payload):
     )
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_genes(self) -> Self:
         check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
         for name, (low, high) in self.genes.items():
             if name not in DEFAULT_RANGES and not name.startswith(WEIGHT):
                 raise ValueError(f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {WEIGHT}PART")
             if low > high or (name in WHOLE and (low % 1 or high % 1)):
-                raise ValueError(f"genes.{name}: must be the lowest and the highest {'whole ' * (name in WHOLE)}value")
+                kind = "whole value" if name in WHOLE else "value"
+                raise ValueError(f"genes.{name}: must be the lowest and the highest {kind}")
         ranges = ranges_for(self.genes, self.training)
         for end in (0, 1):
             try:

@@ -26,8 +26,12 @@ _ALL_WEIGHTS_RATES = (1e-6, 1e-4)
 
 def ranges_for(given: Mapping[str, list[float]], training: Mapping[str, Any]) -> Ranges:
     """A setting that `training` fixes does not evolve, unless it is given a range."""
-    defaults = {**DEFAULT_RANGES, **({"learning_rate": _ALL_WEIGHTS_RATES} if training.get("tune") == "all" else {})}
-    fixed = {*training, *(["horizon"] if "horizon_schedule" in training else ())}
+    defaults = dict(DEFAULT_RANGES)
+    if training.get("tune") == "all":
+        defaults["learning_rate"] = _ALL_WEIGHTS_RATES
+    fixed = set(training)
+    if "horizon_schedule" in training:
+        fixed.add("horizon")
     ranges = {name: span for name, span in defaults.items() if name not in fixed}
     return ranges | {name: (low, high) for name, (low, high) in given.items()}
 

@@ -14,14 +14,14 @@ from evomesh.core.validation import StrictModel
 Publish = Literal["both", "model", "dataset", "none"]
 
 
-def _one_complaint(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+def _with_one_error(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
     try:
         return check(value)
     except ValidationError as error:
         raise ValueError("must be a number, a short text, true, false or null") from error
 
 
-_Scalar = Annotated[float | Label | bool | None, WrapValidator(_one_complaint)]
+_Scalar = Annotated[float | Label | bool | None, WrapValidator(_with_one_error)]
 
 
 def geometry_weights(config: dict[str, Any] | None) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class RunSettings(RunConfig):
     timestamp: Time | None = None
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _check_num_epochs(self) -> Self:
         if "steps" in self.model_fields_set and self.num_epochs not in (None, self.steps):
             raise ValueError("steps and num_epochs are two names for one setting, and they differ")
         if self.algorithm == "baseline" and self.num_epochs:

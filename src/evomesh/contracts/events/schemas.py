@@ -35,9 +35,11 @@ def _schema(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def _asyncapi() -> dict[str, Any]:
-    channels, operations = {}, {}
+    channels = {}
+    operations = {}
     for subject, topic in TOPICS.items():
-        name, payload = topic.model.__name__, {"$ref": _path(subject)}
+        name = topic.model.__name__
+        payload = {"$ref": _path(subject)}
         wrapped = {"allOf": [{"$ref": _path("envelope")}, {"type": "object", "properties": {"payload": payload}}]}
         channels[name] = {
             "address": subject,

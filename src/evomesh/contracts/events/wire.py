@@ -97,14 +97,15 @@ def decode(subject: str, body: bytes) -> tuple[Envelope | None, Payload]:
 
 
 def peek_origin(body: bytes, event_id: str | None = None) -> Origin:
-    """For what follows from a message that is otherwise unusable: its chain and its id, where they can be read."""
+    """The correlation id and the id of an invalid message, as far as they can be read."""
     try:
         document = parse_json(body)
     except Invalid:
         document = None
-    fields, chain = document if isinstance(document, dict) else {}, None
+    fields = document if isinstance(document, dict) else {}
+    correlation_id = None
     with suppress(ValueError):
         event_id = str(UUID(str(fields.get("id"))))
     with suppress(Invalid):
-        chain = validate(_Correlated, {"correlation_id": fields.get("correlation_id")}).correlation_id
-    return Origin(chain or event_id, event_id)
+        correlation_id = validate(_Correlated, {"correlation_id": fields.get("correlation_id")}).correlation_id
+    return Origin(correlation_id or event_id, event_id)

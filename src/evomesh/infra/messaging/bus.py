@@ -1,4 +1,4 @@
-"""The connection to NATS. Whatever breaks, the cure is one: drop it, connect again and set everything up again."""
+"""The connection to NATS. After any failure it is dropped, opened again and set up from scratch."""
 
 import asyncio
 import logging
@@ -48,13 +48,14 @@ def largest_body(client: Client) -> int:
 
 
 def replicas(client: Client, settings: Settings) -> int:
-    """Of each stream that we make."""
+    """The number of replicas for the streams that evomesh creates."""
     return settings.replicas or (3 if client._server_info.get("cluster") else 1)
 
 
 async def connect(settings: Settings, name: str, closed: asyncio.Event | None = None) -> Client:
     """Try once, for a bounded time. The client never reconnects by itself."""
-    url, causes = settings.broker_url, list[Exception]()
+    url = settings.broker_url
+    causes: list[Exception] = []
 
     async def on_error(error: Exception) -> None:
         causes[:] = [error]
@@ -91,7 +92,9 @@ async def disconnect(client: Client) -> None:
 
 class Bus:
     def __init__(self, settings: Settings, name: str) -> None:
-        self._settings, self._url, self._name = settings, settings.broker_url, name
+        self._settings = settings
+        self._url = settings.broker_url
+        self._name = name
         self._client: Client | None = None
         self.problem: str | None = f"Connecting to NATS at {without_secrets(self._url)}"
 
@@ -122,10 +125,12 @@ class Bus:
         try:
             jobs = await prepare(client)
             await client.flush()
-            self._client, self.problem = client, None
+            self._client = client
+            self.problem = None
             log.info("Connected to NATS at %s", without_secrets(self._url))
             await race(closed.wait, *jobs)
             raise Unavailable("The connection to NATS was lost")
         finally:
-            self._client, self.problem = None, self.problem or "The connection to NATS was closed"
+            self._client = None
+            self.problem = self.problem or "The connection to NATS was closed"
             await disconnect(client)

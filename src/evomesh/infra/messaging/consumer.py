@@ -1,4 +1,4 @@
-"""Carries events between a mailbox and JetStream, for as long as one connection lasts."""
+"""Fetches events from JetStream for a mailbox, and runs its outbox relay, for as long as one connection lasts."""
 
 import asyncio
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consume
 from evomesh.infra.metrics import Metrics
 
 _WATCH_SECONDS = 3
-_LATENCIES = 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600
+_LATENCY_BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)
 
 
 class EventConsumer:
@@ -35,12 +35,13 @@ class EventConsumer:
         self._connection: tuple[JetStreamContext, Mapping[str, Route]] | None = None
         self._received = metrics.counter("events_received", "Events taken.", subject=(), outcome=())
         self._redelivered = metrics.counter("events_redelivered", "Events that the broker gave again.", subject=())
-        about = "From the broker's storing an event to our commit."
-        self._latency = metrics.histogram("event_latency_seconds", about, _LATENCIES, subject=())
+        self._latency = metrics.histogram(
+            "event_latency_seconds", "From the broker's storing an event to our commit.", _LATENCY_BUCKETS, subject=()
+        )
         self._lag = metrics.gauge("consumer_lag_events", "Events that we have yet to acknowledge.", subject=())
         metrics.before_scrape.append(self._measure_lag)
 
-    def take(self, subject: str, handler: Handler) -> None:
+    def register(self, subject: str, handler: Handler) -> None:
         self.handlers[subject] = handler
         for outcome in get_args(Outcome):
             self._received.labels(subject, outcome)
@@ -52,10 +53,10 @@ class EventConsumer:
         routes = await ensure_streams(jetstream, replicas)
         since = await self._mailbox.database.run(self._consumed_since)
         created = await ensure_consumers(jetstream, routes, since)
-        await self._mailbox.database.run(partial(self._note_routes, routes, created))
-        self._connection = jetstream, routes
+        await self._mailbox.database.run(partial(self._store_routes, routes, created))
+        self._connection = (jetstream, routes)
         return [
-            partial(self._watch, jetstream, replicas, routes, created | since),
+            partial(self._watch_streams, jetstream, replicas, routes, created | since),
             partial(self.relay.run, client, routes),
             *(partial(self._consume, client, subject, routes[subject]) for subject in self.handlers),
         ]
@@ -63,7 +64,7 @@ class EventConsumer:
     def _consumed_since(self, sql: Connection) -> dict[str, datetime]:
         return {row.subject: row.consumed_since for row in sql.execute(select(self._mailbox.tables.subjects))}
 
-    def _note_routes(self, routes: Mapping[str, Route], created: Mapping[str, datetime], sql: Connection) -> None:
+    def _store_routes(self, routes: Mapping[str, Route], created: Mapping[str, datetime], sql: Connection) -> None:
         tables = self._mailbox.tables
         for subject in created.keys() - self._consumed_since(sql).keys():
             sql.execute(insert(tables.subjects), {"subject": subject, "consumed_since": created[subject]})
@@ -71,13 +72,13 @@ class EventConsumer:
         alive = {route.identity for route in routes.values()}
         sql.execute(update(tables.outbox).where(tables.outbox.c.sent_to.not_in(alive)).values(sent_to=None))
 
-    async def _watch(
+    async def _watch_streams(
         self, jetstream: JetStreamContext, replicas: int, routes: Mapping[str, Route], since: Mapping[str, datetime]
     ) -> NoReturn:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if await ensure_streams(jetstream, replicas) != routes:
-                raise Unavailable("A stream was made anew")
+                raise Unavailable("A stream was recreated")
             await ensure_consumers(jetstream, routes, since)
 
     async def _consume(self, client: Client, subject: str, route: Route) -> NoReturn:
@@ -89,15 +90,16 @@ class EventConsumer:
             outcomes = await retry_during_outage(
                 partial(self._mailbox.receive, subject, deliveries, self.handlers[subject])
             )
-            self._count(subject, messages, outcomes)
+            self._update_metrics(subject, messages, outcomes)
             for message in messages:
                 await message.ack()
 
-    def _count(self, subject: str, messages: list[Msg], outcomes: list[Outcome]) -> None:
+    def _update_metrics(self, subject: str, messages: list[Msg], outcomes: list[Outcome]) -> None:
         for outcome in set(outcomes):
             self._received.labels(subject, outcome).inc(outcomes.count(outcome))
         self._redelivered.labels(subject).inc(sum(message.metadata.num_delivered > 1 for message in messages))
-        latency, moment = self._latency.labels(subject), now()
+        latency = self._latency.labels(subject)
+        moment = now()
         for message in messages:
             latency.observe(max((moment - message.metadata.timestamp).total_seconds(), 0))  # the clocks may differ
 

@@ -1,6 +1,8 @@
-"""The one transaction of every handler: note the event as seen, change state, put outgoing events in the outbox."""
+"""A transactional inbox and outbox, which make a handler idempotent.
 
-import asyncio
+One transaction marks the event as seen, changes the service's state, and stores the outgoing events.
+"""
+
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID, uuid4
 
 from sqlalchemy import Connection, insert, select
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from evomesh.contracts.events.fields import Payload
 from evomesh.contracts.events.payloads import EventRejected, TrainProgress
@@ -67,7 +70,7 @@ class Transaction:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """For running handlers."""
+        """Run handlers in a savepoint, and then handle the items that they gathered."""
         callbacks = len(self.callbacks)
         try:
             with self.sql.begin_nested():
@@ -82,8 +85,9 @@ class Transaction:
 
     def send(self, payload: Payload, origin: Origin) -> UUID:
         """The event goes out if, and only if, this transaction commits."""
-        event_id, mailbox = uuid4(), self._mailbox
-        self._post(event_id, payload.subject, encode(payload, event_id, mailbox.service, origin, bare=mailbox.bare))
+        event_id = uuid4()
+        body = encode(payload, event_id, self._mailbox.service, origin, bare=self._mailbox.bare)
+        self._store(event_id, payload.subject, body)
         self.after_commit(partial(_log_sent, payload, event_id, origin))
         return event_id
 
@@ -96,11 +100,11 @@ class Transaction:
         outbox = self._mailbox.tables.outbox
         known = self.sql.execute(select(outbox).where(outbox.c.id == str(envelope.id))).first()
         if known is None:
-            self._post(envelope.id, envelope.topic, body)
+            self._store(envelope.id, envelope.topic, body)
         elif known.subject != envelope.topic or unwrap(known.subject, known.body)[1] != unwrap(known.subject, body)[1]:
             raise Conflict(f"id: {envelope.id} was sent already, with another topic or payload")
 
-    def _post(self, event_id: UUID, subject: str, body: bytes) -> None:
+    def _store(self, event_id: UUID, subject: str, body: bytes) -> None:
         row = {"id": str(event_id), "subject": subject, "body": body, "created_at": now()}
         self.sql.execute(insert(self._mailbox.tables.outbox), row)
         self.after_commit(self._mailbox.on_outgoing)
@@ -120,19 +124,18 @@ Handler = Callable[[Transaction, Event[Any]], None]
 
 
 @dataclass(frozen=True)
-class _Read:
+class _Decoded:
     event: Event[Any]
     key: str
     rejection_key: str
 
 
-def _read(delivery: Delivery) -> _Read:
+def _decode(delivery: Delivery) -> _Decoded:
     envelope, payload = decode(delivery.subject, delivery.body)
     event_id = str(envelope.id) if envelope else delivery.header_id
     origin = Origin((envelope and envelope.correlation_id) or event_id, event_id)
-    return _Read(
-        Event(payload, origin, delivery.stored_at), event_id or delivery.position, _rejection_key(delivery, origin)
-    )
+    event = Event(payload, origin, delivery.stored_at)
+    return _Decoded(event, key=event_id or delivery.position, rejection_key=_rejection_key(delivery, origin))
 
 
 class Mailbox:
@@ -147,7 +150,9 @@ class Mailbox:
         schema: str | None = None,
         clean: Callable[[str], str] = str,
     ) -> None:
-        self.service, self.bare, self.on_outgoing = service, bare, on_outgoing
+        self.service = service
+        self.bare = bare  # whether events are sent without an envelope
+        self.on_outgoing = on_outgoing
         self.clean = clean  # takes secrets out of a text
         self._prefix = service.partition("-")[2]
         self.database = Database(home / "databases" / f"{self._prefix}.sqlite3", url, schema)
@@ -171,18 +176,20 @@ class Mailbox:
         """Handle a fetch under one commit. Only after this returns may its messages be acknowledged."""
 
         def receive(tx: Transaction) -> list[Outcome]:
-            try:
-                if len(deliveries) > 1:
-                    return self._handle(tx, [_read(one) for one in deliveries], handler)
-            except Exception as error:  # one of them is bad, and the way below finds out which
-                if is_outage(error):
-                    raise
-            return [self._receive(tx, subject, one, handler) for one in deliveries]
+            if len(deliveries) > 1:
+                try:
+                    return self._handle(tx, [_decode(delivery) for delivery in deliveries], handler)
+                except Exception as error:  # a message is bad, and handling them one by one finds it
+                    if is_outage(error):
+                        raise
+            return [self._receive_one(tx, subject, delivery, handler) for delivery in deliveries]
 
         return await self.transact(receive)
 
     async def prune(self, moment: datetime) -> None:
-        inbox, outbox, rejected = self.tables.inbox.c, self.tables.outbox.c, self.tables.rejected.c
+        inbox = self.tables.inbox.c
+        outbox = self.tables.outbox.c
+        rejected = self.tables.rejected.c
         await self.database.purge(inbox.key, inbox.seen_at < moment - INBOX_RETENTION)
         await self.database.purge(outbox.number, outbox.sent_to.is_not(None), outbox.created_at < moment - RETENTION)
         await self.database.purge(rejected.id, rejected.rejected_at < moment - INBOX_RETENTION)
@@ -191,23 +198,26 @@ class Mailbox:
         """Cut only after cleaning, or the start of a secret would stay."""
         return shorten(self.clean(body[: 4 * SHOWN_BODY].decode(errors="replace")), limit)
 
-    def _handle(self, tx: Transaction, messages: list[_Read], handler: Handler) -> list[Outcome]:
-        """All of them, or none."""
-        seen = self._seen(tx, *(key for one in messages for key in (one.key, one.rejection_key)))
-        outcomes, new = list[Outcome](), list[str]()
+    def _handle(self, tx: Transaction, messages: list[_Decoded], handler: Handler) -> list[Outcome]:
+        """Handle all of the messages, or none."""
+        seen = self._seen(tx, *(key for message in messages for key in (message.key, message.rejection_key)))
+        outcomes: list[Outcome] = []
+        new_keys = []
         with tx.all_or_nothing():
-            for one in messages:
-                outcomes.append("duplicate" if one.key in seen or one.rejection_key in seen else "handled")
-                if outcomes[-1] == "handled":
-                    seen.add(one.key)
-                    new.append(one.key)
-                    handler(tx, one.event)
-            self._note(tx, *new)
+            for message in messages:
+                if message.key in seen or message.rejection_key in seen:
+                    outcomes.append("duplicate")
+                    continue
+                handler(tx, message.event)
+                seen.add(message.key)
+                new_keys.append(message.key)
+                outcomes.append("handled")
+            self._mark_seen(tx, *new_keys)
         return outcomes
 
-    def _receive(self, tx: Transaction, subject: str, delivery: Delivery, handler: Handler) -> Outcome:
+    def _receive_one(self, tx: Transaction, subject: str, delivery: Delivery, handler: Handler) -> Outcome:
         try:
-            message = _read(delivery)
+            message = _decode(delivery)
         except Invalid as error:
             if TOPICS[subject].consumers[0] != self.service:
                 return "rejected"
@@ -221,14 +231,14 @@ class Mailbox:
                 return self._reject(tx, delivery, message.event.origin, str(error))
             with about(None, message.event.origin.correlation_id):
                 log.exception("Handling %s failed", subject)
-            return self._reject(
-                tx, delivery, message.event.origin, f"the {self.service} failed with {type(error).__name__}"
-            )
+            reason = f"the {self.service} failed with {type(error).__name__}"
+            return self._reject(tx, delivery, message.event.origin, reason)
 
     def _reject(self, tx: Transaction, delivery: Delivery, origin: Origin, reason: str) -> Outcome:
-        if self._seen(tx, key := _rejection_key(delivery, origin)):
+        key = _rejection_key(delivery, origin)
+        if self._seen(tx, key):
             return "duplicate"
-        self._note(tx, key)
+        self._mark_seen(tx, key)
         reason = self.clean(reason)
         row = {"id": uuid4().hex[:12], "subject": delivery.subject, "reason": reason}
         tx.sql.execute(insert(self.tables.rejected), row | {"body": delivery.body, "rejected_at": now()})
@@ -245,22 +255,22 @@ class Mailbox:
         inbox = self.tables.inbox
         return set(tx.sql.scalars(select(inbox.c.key).where(inbox.c.key.in_(keys))))
 
-    def _note(self, tx: Transaction, *keys: str) -> None:
+    def _mark_seen(self, tx: Transaction, *keys: str) -> None:
         if keys:
             tx.sql.execute(insert(self.tables.inbox).values(seen_at=now()), [{"key": key} for key in keys])
 
 
+@retry(
+    retry=retry_if_exception_type(Unavailable),
+    wait=wait_fixed(1),
+    before_sleep=lambda state: log.warning("%s. Trying again.", state.outcome and state.outcome.exception()),
+)
 async def retry_during_outage(transaction: Callable[[], Awaitable[T]]) -> T:
-    """Sit out a database outage. It is no fault of the messages, which keep their order."""
-    while True:
-        try:
-            return await transaction()
-        except Unavailable as error:
-            log.warning("%s. Trying again.", error)
-            await asyncio.sleep(1)
+    """A database outage is not the messages' fault, so they wait and keep their order."""
+    return await transaction()
 
 
 def _rejection_key(delivery: Delivery, origin: Origin) -> str:
-    """Apart from the event's own key, so that its sender can mend it and send it again under the same id."""
+    """It differs from the event's own key, so that the sender can correct it and send it again under the same id."""
     digest = hashlib.sha256(delivery.subject.encode() + delivery.body).hexdigest()[:16]
     return f"rejected:{origin.parent_id or delivery.position}:{digest}"

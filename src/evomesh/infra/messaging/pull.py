@@ -11,27 +11,29 @@ from pydantic_core import to_json
 FETCH_SIZE = 500
 _BATCH_BYTES = 8 * 2**20
 _WAIT_SECONDS = 5
-_NOTHING_CAME = ("404", "408")
+_NO_MESSAGES = ("404", "408")
 
 
 class Puller:
     def __init__(self, client: Client, stream: str, consumer: str) -> None:
-        self._client, self._inbox = client, client.new_inbox()
-        self._next = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        self._client = client
+        self._inbox = client.new_inbox()
+        self._request_subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
         self._arrived: asyncio.Queue[Msg] = asyncio.Queue()
         self._numbers = count()
 
     async def subscribe(self) -> None:
         await self._client.subscribe(f"{self._inbox}.*", cb=self._arrived.put)
 
-    async def fetch(self, most: int = FETCH_SIZE) -> list[Msg]:
-        """Waits for one message, and takes along those that lie behind it."""
+    async def fetch(self, max_messages: int = FETCH_SIZE) -> list[Msg]:
+        """Wait for one message, and also return those that are already pending."""
         messages: list[Msg] = []
         while not messages:
             messages, status = await self._pull(1, expires=_WAIT_SECONDS * 10**9)
-            if not messages and status not in _NOTHING_CAME:
-                await asyncio.sleep(0.5)  # the consumer is gone or moving, and its owner makes it anew
-        if backlog := min(messages[0].metadata.num_pending, most - 1):
+            if not messages and status not in _NO_MESSAGES:
+                await asyncio.sleep(0.5)  # the consumer is gone or moving, and its owner will recreate it
+        backlog = min(messages[0].metadata.num_pending, max_messages - 1)
+        if backlog:
             more, _ = await self._pull(backlog, no_wait=True, max_bytes=_BATCH_BYTES)
             messages += more
         return messages
@@ -39,7 +41,7 @@ class Puller:
     async def _pull(self, batch: int, **options: int) -> tuple[list[Msg], str | None]:
         """The messages, and the status with which the server ended the request, if it did."""
         reply = f"{self._inbox}.{next(self._numbers)}"  # tells this request's status from a late one
-        await self._client.publish(self._next, to_json({"batch": batch, **options}), reply=reply)
+        await self._client.publish(self._request_subject, to_json({"batch": batch, **options}), reply=reply)
         messages: list[Msg] = []
         with suppress(TimeoutError):
             async with asyncio.timeout(1 if options.get("no_wait") else _WAIT_SECONDS + 1):

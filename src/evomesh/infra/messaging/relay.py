@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 
 ID_HEADER: Literal["Evomesh-Id"] = "Evomesh-Id"
 
-_BATCH = 100
-_LONGEST_PAUSE = 30
+_BATCH_SIZE = 100
+_MAX_BACKOFF_SECONDS = 30
 _OVER_MAX_MSG_SIZE = 10054  # JetStream's error code
 
-_Outgoing = Row[*tuple[Any, ...]]
+_OutboxRow = Row[*tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class _Hold:
 
 class OutboxRelay:
     def __init__(self, mailbox: Mailbox, outgoing: asyncio.Event, metrics: Metrics) -> None:
-        self._database, self._outbox, self._outgoing = mailbox.database, mailbox.tables.outbox, outgoing
+        self._database = mailbox.database
+        self._outbox = mailbox.tables.outbox
+        self._outgoing = outgoing
         own = (subject for subject, topic in TOPICS.items() if mailbox.service in topic.senders)
         self._sent = metrics.counter("events_sent", "Events stored by the broker.", subject=own)
         self._holds: dict[str, _Hold] = {}
@@ -58,8 +60,8 @@ class OutboxRelay:
             holds = {subject: hold for subject, hold in self._holds.items() if hold.until > time.monotonic()}
             rows = await retry_during_outage(partial(self._database.run, partial(self._unsent, holds)))
             if not rows:
-                self._holds = holds  # the others have run out, and left nothing behind
-                # Not for ever: a hold runs out, and a cancelled request may commit an event and wake nobody.
+                self._holds = holds  # the others have expired
+                # Poll too: a hold expires, and a cancelled request may commit an event and wake nobody.
                 await wait_at_most(self._outgoing, 1 if holds else 3)
                 continue
             sent = {}
@@ -67,40 +69,41 @@ class OutboxRelay:
                 if not await self._send(client, row, routes[row.subject].stream):
                     break
                 sent[row.number] = routes[row.subject].identity
-            await retry_during_outage(partial(self._database.run, partial(self._mark, sent)))
+            await retry_during_outage(partial(self._database.run, partial(self._mark_sent, sent)))
 
-    def _unsent(self, holds: Mapping[str, _Hold], sql: Connection) -> list[_Outgoing]:
+    def _unsent(self, holds: Mapping[str, _Hold], sql: Connection) -> list[_OutboxRow]:
         outbox = self._outbox.c
         free = (or_(outbox.subject != subject, func.length(outbox.body) < hold.size) for subject, hold in holds.items())
         unsent = select(self._outbox).where(outbox.sent_to.is_(None), *free)
-        return list(sql.execute(unsent.order_by(outbox.number).limit(_BATCH)))
+        return list(sql.execute(unsent.order_by(outbox.number).limit(_BATCH_SIZE)))
 
-    def _mark(self, sent: Mapping[int, str], sql: Connection) -> None:
+    def _mark_sent(self, sent: Mapping[int, str], sql: Connection) -> None:
         for identity in set(sent.values()):
             numbers = [number for number in sent if sent[number] == identity]
             sql.execute(update(self._outbox).where(self._outbox.c.number.in_(numbers)).values(sent_to=identity))
 
-    async def _send(self, client: Client, row: _Outgoing, stream: str) -> bool:
+    async def _send(self, client: Client, row: _OutboxRow, stream: str) -> bool:
         if len(row.body) > largest_body(client):
-            cause, too_large = f"an event is too large for the server's max_payload of {client.max_payload:,}", True
-        else:
-            try:
-                headers = {"Nats-Msg-Id": row.id, ID_HEADER: row.id}
-                await client.jetstream(timeout=5).publish(row.subject, row.body, headers=headers)
-            except APIError as error:
-                cause, too_large = str(error.description), error.err_code == _OVER_MAX_MSG_SIZE
-            except TimeoutError:  # as without the permission to publish; a dead connection shows in its pings
-                cause, too_large = "no acknowledgement came", False
-            else:
-                self._sent.labels(row.subject).inc()
-                return True
-        self._hold(row, f"The stream {stream} refuses {row.subject}: {cause}.", too_large=too_large)
-        return False
+            cause = f"an event is too large for the server's max_payload of {client.max_payload:,}"
+            self._hold(row, stream, cause, too_large=True)
+            return False
+        headers = {"Nats-Msg-Id": row.id, ID_HEADER: row.id}
+        try:
+            await client.jetstream(timeout=5).publish(row.subject, row.body, headers=headers)
+        except APIError as error:
+            self._hold(row, stream, str(error.description), too_large=error.err_code == _OVER_MAX_MSG_SIZE)
+            return False
+        except TimeoutError:  # as without the permission to publish; a dead connection shows in its pings
+            self._hold(row, stream, "no acknowledgement came", too_large=False)
+            return False
+        self._sent.labels(row.subject).inc()
+        return True
 
-    def _hold(self, row: _Outgoing, reason: str, *, too_large: bool) -> None:
+    def _hold(self, row: _OutboxRow, stream: str, cause: str, *, too_large: bool) -> None:
         """An event that is too large may wait for ever, so smaller ones pass it. Otherwise its subject keeps order."""
+        reason = f"The stream {stream} refuses {row.subject}: {cause}."
         last = self._holds.get(row.subject)
         if last is None or last.reason != reason:
             log.warning("%s Event %s is kept, and will be tried again.", reason, row.id)
-        pause = min(2 * last.pause, _LONGEST_PAUSE) if last else 1
+        pause = min(2 * last.pause, _MAX_BACKOFF_SECONDS) if last else 1
         self._holds[row.subject] = _Hold(reason, len(row.body) if too_large else 0, pause, time.monotonic() + pause)

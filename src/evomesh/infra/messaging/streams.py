@@ -25,7 +25,7 @@ class Route:
     """Where a subject's messages are stored."""
 
     stream: str
-    identity: str  # differs when the stream is made anew under its old name
+    identity: str  # differs when the stream is recreated under its old name
     filter: str  # takes in other versions of the subject where it can, so that they are rejected and not lost
 
 
@@ -74,31 +74,37 @@ async def ensure_streams(jetstream: JetStreamContext, replicas: int) -> dict[str
     streams = await list_streams(jetstream)
     refuse_captors(streams)
     ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
-    uncovered = [_widest_free(streams, subject) for subject in TOPICS if not _route(streams, subject)]
+    uncovered = [_widest_free_pattern(streams, subject) for subject in TOPICS if not _route(streams, subject)]
     if uncovered or (ours and (ours.num_replicas or 1) < replicas):
         config = ours or StreamConfig(OUR_STREAM, max_age=RETENTION.total_seconds())
-        more = {
-            "subjects": [*(config.subjects or []), *uncovered],
-            "num_replicas": max(replicas, config.num_replicas or 1),
-        }
+        config = config.evolve(
+            subjects=[*(config.subjects or []), *uncovered], num_replicas=max(replicas, config.num_replicas or 1)
+        )
         try:
-            await (jetstream.update_stream if ours else jetstream.add_stream)(config.evolve(**more))
+            if ours:
+                await jetstream.update_stream(config)
+            else:
+                await jetstream.add_stream(config)
         except APIError as error:
-            cure = f" It asks for {replicas} replicas (EVOMESH_REPLICAS)." if replicas > 1 else ""
-            raise Unavailable(f"NATS refuses the stream {OUR_STREAM}: {error.description}.{cure}") from error
+            hint = f" It asks for {replicas} replicas (EVOMESH_REPLICAS)." if replicas > 1 else ""
+            raise Unavailable(f"NATS refuses the stream {OUR_STREAM}: {error.description}.{hint}") from error
         streams = await list_streams(jetstream)
-    routes = {subject: route for subject in TOPICS if (route := _route(streams, subject))}
-    if len(routes) < len(TOPICS):
-        raise Unavailable("The streams changed while they were being set up")
+
+    routes = {}
+    for subject in TOPICS:
+        route = _route(streams, subject)
+        if route is None:
+            raise Unavailable("The streams changed while they were being set up")
+        routes[subject] = route
     return routes
 
 
 async def ensure_consumers(
     jetstream: JetStreamContext, routes: Mapping[str, Route], since: Mapping[str, datetime]
 ) -> dict[str, datetime]:
-    """Make the consumers that are missing, and return since when each subject has had one.
+    """Create the consumers that are missing, and return when each subject's consumer was created.
 
-    Every service's are made, so that one which starts late on someone else's stream misses nothing.
+    Those of all services are created, so that a service which starts late on a foreign stream misses nothing.
     """
     created = {}
     for subject, topic in TOPICS.items():
@@ -115,14 +121,14 @@ async def ensure_consumer(jetstream: JetStreamContext, name: str, route: Route, 
         info = await jetstream.consumer_info(route.stream, name)
     except NotFoundError:
         try:
-            info = await jetstream.add_consumer(route.stream, _consumer(name, route, since))
+            info = await jetstream.add_consumer(route.stream, _consumer_config(name, route, since))
         except APIError as error:
             raise Unavailable(f"The stream {route.stream} refuses {name}: {error.description}") from error
     created: datetime = info.created
     return created
 
 
-def _consumer(name: str, route: Route, since: datetime | None) -> ConsumerConfig:
+def _consumer_config(name: str, route: Route, since: datetime | None) -> ConsumerConfig:
     config = ConsumerConfig(
         durable_name=name, filter_subject=route.filter, ack_policy=AckPolicy.EXPLICIT, ack_wait=_ACK_WAIT_SECONDS
     )
@@ -141,7 +147,7 @@ def _route(streams: list[StreamInfo], subject: str) -> Route | None:
     return None
 
 
-def _widest_free(streams: list[StreamInfo], subject: str) -> str:
+def _widest_free_pattern(streams: list[StreamInfo], subject: str) -> str:
     stem = subject.rpartition(".")[0]
     patterns = (pattern for stream in streams for pattern in stream.config.subjects or [])
     taken = any(covers(pattern.rpartition(".")[0], stem) for pattern in patterns)

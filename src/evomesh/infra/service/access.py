@@ -1,4 +1,4 @@
-"""Who may use a process's routes: whoever has the token, and no web page that the user happens to have open."""
+"""Access control: the API token, and protection from web pages that the user has open (CSRF and DNS rebinding)."""
 
 import hmac
 import re
@@ -21,8 +21,10 @@ from evomesh.core.text import shorten
 
 STATIC = "/dashboard/static"  # with the page at `/`, the same for everyone
 
-_OPEN = ("/healthz", "/health", "/metrics")
-_OWN_KEY = re.compile(endpoint_path("[^/]+", "[^/]+") + "/")  # a client sends one key, and there it is the attempt's
+_PUBLIC_PATHS = ("/healthz", "/health", "/metrics")
+_ATTEMPT_PATH = re.compile(
+    endpoint_path("[^/]+", "[^/]+") + "/"
+)  # a client sends one key, and there it is the attempt's
 
 
 def refuse_open_door(settings: Settings) -> None:
@@ -35,42 +37,62 @@ def refuse_open_door(settings: Settings) -> None:
 
 class AccessMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._local = app, is_loopback(settings.host)
+        self._app = app
+        self._on_loopback = is_loopback(settings.host)
         self._token = settings.api_token.get_secret_value().encode() if settings.api_token else None
         self._hosts = [_host_of(f"//{host.rpartition('//')[2]}") for host in settings.allowed_hosts]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, answer = scope["path"], self._app
-        if refusal := self._refusal(path, Headers(scope=scope)):
-            openai = error_body(refusal) if path.startswith("/v1/") or _OWN_KEY.match(path) else None
-            challenge = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else {}
-            answer = JSONResponse(openai or {"detail": refusal.message}, refusal.status, challenge)
-        await answer(scope, receive, send)
+        path = scope["path"]
+        headers = Headers(scope=scope)
+        error = self._check_origin(headers) or self._check_host(path, headers) or self._check_token(path, headers)
+        if error is None:
+            await self._app(scope, receive, send)
+            return
+        is_openai_route = path.startswith("/v1/") or _ATTEMPT_PATH.match(path)
+        body = error_body(error) if is_openai_route else {"detail": error.message}
+        challenge = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+        await JSONResponse(body, error.status, challenge)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> ChatError | None:
-        host, origin = headers.get("host", ""), headers.get("origin")
-        if origin is not None and origin.partition("://")[2].lower() != host.lower() and not self._is_allowed(origin):
-            words = f"A web page at {shorten(origin, 100)} may not use this mesh: it is not in EVOMESH_ALLOWED_HOSTS."
-            return ChatError(message=words, status=403)
-        # A page whose own name has been pointed at us passes for the same origin. It has no token, though.
-        if not (self._token or self._is_ours(host) or (path in _OPEN and not self._local)):
-            return ChatError(message=f"The host {shorten(host, 100)} is not in EVOMESH_ALLOWED_HOSTS.", status=403)
-        if self._token and path not in (*_OPEN, "/") and not path.startswith(f"{STATIC}/") and not _OWN_KEY.match(path):
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token):
-                words = "This mesh needs its EVOMESH_API_TOKEN: set that, or send it as `Authorization: Bearer TOKEN`."
-                return ChatError(
-                    message=f"The token is wrong. {words}" if given else words, status=401, code="invalid_api_key"
-                )
-        return None
+    def _check_origin(self, headers: Headers) -> ChatError | None:
+        origin = headers.get("origin")
+        if origin is None or self._is_allowed(origin):
+            return None
+        if origin.partition("://")[2].lower() == headers.get("host", "").lower():
+            return None
+        message = f"A web page at {shorten(origin, 100)} may not use this mesh: it is not in EVOMESH_ALLOWED_HOSTS."
+        return ChatError(message=message, status=403)
+
+    def _check_host(self, path: str, headers: Headers) -> ChatError | None:
+        """Against DNS rebinding, by which a page passes for the same origin. Such a page has no token."""
+        host = headers.get("host", "")
+        if self._token or self._is_ours(host) or (path in _PUBLIC_PATHS and not self._on_loopback):
+            return None
+        return ChatError(message=f"The host {shorten(host, 100)} is not in EVOMESH_ALLOWED_HOSTS.", status=403)
+
+    def _check_token(self, path: str, headers: Headers) -> ChatError | None:
+        if (
+            not self._token
+            or path in (*_PUBLIC_PATHS, "/")
+            or path.startswith(f"{STATIC}/")
+            or _ATTEMPT_PATH.match(path)
+        ):
+            return None
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token):
+            return None
+        message = "This mesh needs its EVOMESH_API_TOKEN: set that, or send it as `Authorization: Bearer TOKEN`."
+        if given:
+            message = f"The token is wrong. {message}"
+        return ChatError(message=message, status=401, code="invalid_api_key")
 
     def _is_ours(self, host: str) -> bool:
         """No stranger can own an address, localhost, or a name without dots such as a container's."""
         name = _host_of(f"//{host}")
         with suppress(ValueError):
             return bool(ip_address(name))
-        plain = not self._local and bool(name) and ("." not in name or name.endswith(".internal"))
-        return not host or f".{name}".endswith(".localhost") or plain or self._is_allowed(f"//{host}")
+        is_internal = not self._on_loopback and bool(name) and ("." not in name or name.endswith(".internal"))
+        return not host or f".{name}".endswith(".localhost") or is_internal or self._is_allowed(f"//{host}")
 
     def _is_allowed(self, url: str) -> bool:
         return any(pattern and fnmatchcase(_host_of(url), pattern) for pattern in self._hosts)

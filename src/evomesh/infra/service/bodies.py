@@ -9,42 +9,34 @@ from starlette.requests import ClientDisconnect
 
 from evomesh.contracts.events.wire import MAX_BODY_BYTES
 from evomesh.core.errors import Invalid, TooLarge
-from evomesh.core.validation import parse_json
+from evomesh.core.validation import inline_refs, parse_json
 
 
-async def chunks(request: Request, limit: int, complaint: str) -> AsyncIterator[bytes]:
-    announced, size = request.headers.get("content-length", ""), 0
+async def chunks(request: Request, limit: int, too_large_message: str) -> AsyncIterator[bytes]:
+    announced = request.headers.get("content-length", "")
     if announced.isdecimal() and int(announced) > limit:
-        raise TooLarge(complaint)
+        raise TooLarge(too_large_message)
+    size = 0
     try:
         async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                raise TooLarge(complaint)
+            size += len(chunk)
+            if size > limit:
+                raise TooLarge(too_large_message)
             yield chunk
     except ClientDisconnect as error:
         raise Invalid("The connection closed before the body was complete.") from error
 
 
-async def whole(request: Request, limit: int, complaint: str) -> bytes:
+async def whole(request: Request, limit: int, too_large_message: str) -> bytes:
     body = bytearray()
-    async for chunk in chunks(request, limit, complaint):
+    async for chunk in chunks(request, limit, too_large_message):
         body += chunk
     return bytes(body)
 
 
 def described(model: type[BaseModel]) -> dict[str, Any]:
     """For `openapi_extra`, since FastAPI does not see a body that we read ourselves."""
-    return {"requestBody": {"content": {"application/json": {"schema": _inlined(model.model_json_schema())}}}}
-
-
-def _inlined(schema: Any, definitions: dict[str, Any] | None = None) -> Any:
-    if isinstance(schema, list):
-        return [_inlined(part, definitions) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    definitions = definitions or schema.get("$defs", {})
-    named = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else {}
-    return {key: _inlined(part, definitions) for key, part in (named | schema).items() if key not in ("$ref", "$defs")}
+    return {"requestBody": {"content": {"application/json": {"schema": inline_refs(model.model_json_schema())}}}}
 
 
 async def json_value(request: Request) -> Any:

@@ -1,4 +1,4 @@
-"""Silence counts against someone only while we could have heard them."""
+"""A lease expires only if this process was able to receive heartbeats for all of its length."""
 
 import time
 from collections.abc import Iterator
@@ -12,12 +12,15 @@ TICK_SECONDS = 0.5
 
 class GracePeriod:
     def __init__(self, bus: Bus, lease: float) -> None:
-        self._bus, self._lease = bus, lease
-        self.since = self._last_tick = time.monotonic()
+        self._bus = bus
+        self._lease = lease
+        self.since = time.monotonic()  # heartbeats could be received from then on
+        self._last_tick = self.since
 
     def long_enough(self) -> bool:
         """Whether we have listened for a whole lease. Call it at each tick: a gap means that we were frozen."""
-        tick, previous = time.monotonic(), self._last_tick
+        tick = time.monotonic()
+        previous = self._last_tick
         self._last_tick = tick
         if self._bus.problem or tick - previous > TICK_SECONDS + self._lease / 2:
             self.since = tick

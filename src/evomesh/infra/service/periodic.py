@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 class PeriodicTask:
     def __init__(self, work: Callable[[], Awaitable[None]], every: float) -> None:
-        self._work, self._every = work, every
+        self._work = work
+        self._interval = every
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
@@ -28,4 +29,4 @@ class PeriodicTask:
                 log.debug("Waiting: %s", error)  # /healthz reports it
             except Exception:
                 log.exception("Background work failed, and will be tried again")
-            await wait_at_most(self._woken, self._every)
+            await wait_at_most(self._woken, self._interval)

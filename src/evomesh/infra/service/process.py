@@ -20,6 +20,7 @@ from fastapi.responses import JSONResponse
 from nats.aio.client import Client
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from evomesh.contracts.service import Health
 from evomesh.core.concurrency import Job, race
 from evomesh.core.errors import EvomeshError, Superseded
 from evomesh.core.logs import start_logging
@@ -39,7 +40,8 @@ _STATUSES = "ok", "degraded", "unhealthy"
 
 class Process:
     def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self.settings = name, settings
+        self.name = name
+        self.settings = settings
         self.bus = Bus(settings, name)
         self.redactor = redactor_for(settings)
         self.jobs: list[Job] = []  # each runs for the life of the process
@@ -47,14 +49,14 @@ class Process:
         self.metrics = Metrics()
         self.metrics.reading("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
         self._status = self.metrics.gauge("health", "1 for the status that /healthz gives.", status=_STATUSES)
-        self.metrics.before_scrape.append(self._note_status)
+        self.metrics.before_scrape.append(self._update_status_metric)
 
         # FastAPI's documentation pages load their scripts from the internet.
         self.api = FastAPI(title=name, version=version("evomesh"), docs_url=None, redoc_url=None)
         self.api.add_middleware(AccessMiddleware, settings=settings)
         self.api.add_exception_handler(EvomeshError, self._error_response)
         self.api.add_exception_handler(RequestValidationError, self._error_response)
-        self.api.get("/healthz")(self._healthz)
+        self.api.get("/healthz", response_model=Health)(self._healthz)
         self.api.get("/metrics", response_class=Response)(self._metrics)
 
     async def prepare(self, client: Client) -> Sequence[Job]:
@@ -85,7 +87,7 @@ class Process:
         await race(serve_http, self.work)
 
     async def work(self) -> None:
-        """All that it does beside serving HTTP."""
+        """Everything that the process does beside serving HTTP."""
         await race(partial(self.bus.run, self.prepare), *self.jobs)
 
     async def public_health(self) -> dict[str, Any]:
@@ -96,16 +98,18 @@ class Process:
         return JSONResponse(health, 503 if health["status"] == "unhealthy" else 200)
 
     def _error_response(self, _: Request, error: Exception) -> JSONResponse:
-        detail, status = str(error), getattr(error, "status", 500)
+        detail = str(error)
+        status = getattr(error, "status", 500)
         if isinstance(error, RequestValidationError):
-            detail, status = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()), 422
+            detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+            status = 422
         return JSONResponse({"detail": storable(self.redactor.clean(detail))}, status)
 
     async def _metrics(self) -> Response:
         return Response(await self.metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
 
-    async def _note_status(self) -> None:
-        found = "unhealthy"  # if it takes too long to say
+    async def _update_status_metric(self) -> None:
+        found = "unhealthy"  # if the check times out
         try:
             found = (await self.health())["status"]
         finally:

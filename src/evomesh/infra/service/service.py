@@ -12,18 +12,15 @@ from nats.aio.client import Client
 from sqlalchemy import func, select
 
 from evomesh.contracts.events.topics import ServiceName
+from evomesh.contracts.service import GET_HEALTH, GET_REJECTED_BODY, LIST_REJECTIONS, REPLAY_REJECTION, Health
 from evomesh.core.clock import now
 from evomesh.core.concurrency import Job, race
 from evomesh.core.errors import Unavailable
 from evomesh.core.settings import Settings
-from evomesh.core.validation import StrictModel
 from evomesh.infra.messaging.bus import replicas
 from evomesh.infra.messaging.consumer import EventConsumer
 from evomesh.infra.messaging.mailbox import Event, Mailbox, P, Transaction
 from evomesh.infra.messaging.rejections import (
-    RejectionRef,
-    RejectionsQuery,
-    ReplayRequest,
     list_rejected,
     rejected_body,
     replay,
@@ -56,23 +53,23 @@ class Service(Process):
         self._consumer = EventConsumer(self.mailbox, outgoing, self.metrics)
 
         self.rpc = RpcServer(name, self.redactor.clean)
-        self.rpc.add("rejected", RejectionsQuery, partial(list_rejected, self.mailbox))
-        self.rpc.add("rejected_body", RejectionRef, partial(rejected_body, self.mailbox))
-        self.rpc.add("replay", ReplayRequest, partial(replay, self.mailbox, self._consumer.handlers))
+        self.rpc.handle(GET_HEALTH, lambda _: self._health_reply())
+        self.rpc.handle(LIST_REJECTIONS, partial(list_rejected, self.mailbox))
+        self.rpc.handle(GET_REJECTED_BODY, partial(rejected_body, self.mailbox))
+        self.rpc.handle(REPLAY_REJECTION, partial(replay, self.mailbox, self._consumer.handlers))
         self.periodic(lambda: self.mailbox.prune(now()), every=3600)
-        self.rpc.add("health", StrictModel, lambda _: self.public_health())
 
         self._unsent = self.metrics.gauge("outbox_events", "Events that wait for the broker.")
         self._unsent_age = self.metrics.gauge("outbox_age_seconds", "How long the oldest of them has waited.")
 
     def on(self, model: type[P], handler: Callable[[Transaction, Event[P]], None]) -> None:
         """A handler runs in the database's thread. It refuses an event by raising `Invalid` or `Conflict`."""
-        self._consumer.take(model.subject, handler)
+        self._consumer.register(model.subject, handler)
 
     def periodic(self, work: Callable[[], Awaitable[None]], every: float) -> PeriodicTask:
-        chore = PeriodicTask(work, every)
-        self.jobs.append(chore.run)
-        return chore
+        task = PeriodicTask(work, every)
+        self.jobs.append(task.run)
+        return task
 
     async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
         with closing(self.database):
@@ -80,7 +77,7 @@ class Service(Process):
 
     async def work(self) -> None:
         migrate = partial(self.mailbox.migrate, self._migrations)
-        if self.settings.database_url:  # a server may start after us, but a file won't mend itself
+        if self.settings.database_url:  # a server may start after us, but a broken file stays broken
             await self.database.await_server(migrate, is_shared=self.settings.database_is_shared)
         else:
             migrate()
@@ -106,8 +103,11 @@ class Service(Process):
             return health | {"status": "unhealthy", "reason": reason, "database": "disconnected"}
         return degraded(health | {"database": "connected"}, self._consumer.relay.problem)
 
+    async def _health_reply(self) -> Health:
+        return Health.model_validate(await self.public_health())
+
     async def _count_unsent(self) -> None:
-        """It shows whether the database answers, too."""
+        """This also shows whether the database answers."""
         outbox = self.mailbox.tables.outbox.c
         unsent = select(func.count(), func.min(outbox.created_at)).where(outbox.sent_to.is_(None))
         count, oldest = await self.database.run(lambda sql: sql.execute(unsent).one())

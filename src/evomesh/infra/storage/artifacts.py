@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
 from evomesh.core.errors import Damaged, Invalid, Unavailable
+from evomesh.core.extras import require_extra
 from evomesh.core.names import ArtifactKey
 from evomesh.core.settings import Settings
 from evomesh.infra.storage.folder import Folder
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from evomesh.infra.storage.bucket import Bucket
 
 _KEY: TypeAdapter[str] = TypeAdapter(ArtifactKey)
-_SUMS: TypeAdapter[dict[str, str]] = TypeAdapter(dict[str, str])
-_SUMS_FILE = "sha256.json"  # in each folder of weights. State version 1 has none
+_CHECKSUMS: TypeAdapter[dict[str, str]] = TypeAdapter(dict[str, str])
+_CHECKSUMS_FILE = "sha256.json"  # in each folder of weights. State version 1 has none
 
 
 class StoreDown(Unavailable):
@@ -29,7 +29,7 @@ class StoreDown(Unavailable):
 
 
 class Artifacts:
-    """All of these block. A key that is missing raises FileNotFoundError."""
+    """Every method blocks. A key that is missing raises FileNotFoundError."""
 
     def __init__(self, home: Path, bucket: "Bucket | None" = None) -> None:
         self._store = bucket or Folder(home / "artifacts")
@@ -38,50 +38,49 @@ class Artifacts:
     def of(settings: Settings) -> "Artifacts":
         if settings.artifacts_url is None:
             return Artifacts(settings.home)
-        if not find_spec("boto3"):
-            raise Invalid("EVOMESH_ARTIFACTS needs the `cluster` extra. Install evomesh with `[cluster]`.")
+        require_extra("boto3", extra="cluster", purpose="EVOMESH_ARTIFACTS")
         from evomesh.infra.storage.bucket import Bucket  # boto3 takes memory that most meshes can do without
 
         return Artifacts(settings.home, Bucket(settings.artifacts_url, settings))
 
     def write(self, key: str, data: bytes) -> None:
         """A reader finds the old file or the new one, whole."""
-        with self._using(key):
+        with self._accessing(key):
             self._store.write(key, data)
 
     def open(self, key: str) -> IO[bytes]:
-        with self._using(key):
+        with self._accessing(key):
             return self._store.open(key)
 
     def read(self, key: str) -> bytes:
-        with self.open(key) as file, self._using(key):
+        with self.open(key) as file, self._accessing(key):
             return file.read()
 
     def exists(self, key: str) -> bool:
-        with self._using(key):
+        with self._accessing(key):
             return self._store.exists(key)
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         """A folder to fill, for files too large to hold in memory. They are stored once the block ends."""
-        with self._using(key), self._store.writing(key) as folder:
+        with self._accessing(key), self._store.writing(key) as folder:
             yield folder
-            sums = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if _is_key(path.name)}
-            (folder / _SUMS_FILE).write_text(json.dumps(sums))
+            checksums = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if _is_key(path.name)}
+            (folder / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
 
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:
-        """A folder whose files have their checksums."""
-        sums = self._sums(key)
-        with self._using(key), self._store.reading(key, list(sums)) as folder:
-            for name, expected in sums.items():
+        """A local folder, after its files are checked against their checksums."""
+        checksums = self._checksums(key)
+        with self._accessing(key), self._store.reading(key, list(checksums)) as folder:
+            for name, expected in checksums.items():
                 if expected and _sha256(folder / name) != expected:
                     raise _mismatch(key, name)
             yield folder
 
     def contents(self, key: str) -> Iterator[tuple[str, Iterator[bytes]]]:
         """Each file of a folder, in chunks. After the last chunk of a damaged file comes the error."""
-        for name, expected in self._sums(key).items():
+        for name, expected in self._checksums(key).items():
             yield name, self._chunks(key, name, expected)
 
     def verify(self, key: str) -> None:
@@ -91,7 +90,7 @@ class Artifacts:
 
     def files_of(self, key: str) -> list[str]:
         """The names that a folder was written with."""
-        return list(self._sums(key))
+        return list(self._checksums(key))
 
     def _chunks(self, key: str, name: str, expected: str | None) -> Iterator[bytes]:
         found = hashlib.sha256()
@@ -102,36 +101,37 @@ class Artifacts:
         if expected and found.hexdigest() != expected:
             raise _mismatch(key, name)
 
-    def _sums(self, key: str) -> Mapping[str, str | None]:
+    def _checksums(self, key: str) -> Mapping[str, str | None]:
         names = self.names(key)
         if not names:
             raise FileNotFoundError(f"{key} is not in the artifact store")
-        if _SUMS_FILE not in names:
+        if _CHECKSUMS_FILE not in names:
             return dict.fromkeys(names)
         try:
-            sums = _SUMS.validate_json(self.read(f"{key}/{_SUMS_FILE}"))
+            checksums = _CHECKSUMS.validate_json(self.read(f"{key}/{_CHECKSUMS_FILE}"))
         except ValidationError as error:
-            raise Damaged(f"The stored file {key}/{_SUMS_FILE} is damaged.") from error
-        for name in sums.keys() - names:
-            raise Damaged(f"The stored file {key}/{name} is missing.")
-        return sums
+            raise Damaged(f"The stored file {key}/{_CHECKSUMS_FILE} is damaged.") from error
+        missing = checksums.keys() - names
+        if missing:
+            raise Damaged(f"The stored file {key}/{min(missing)} is missing.")
+        return checksums
 
     def names(self, key: str) -> list[str]:
         """What lies directly under a key, without the stray files that desktops and people leave."""
-        with self._using(key):
+        with self._accessing(key):
             return sorted(name for name in self._store.names(key) if _is_key(f"{key}/{name}"))
 
     def files(self) -> Iterator[tuple[str, int, float]]:
         """Every file's key, size and time of writing."""
-        with self._using("all"):
+        with self._accessing("all"):
             yield from self._store.files()
 
     def delete(self, key: str) -> None:
-        with self._using(key):
+        with self._accessing(key):
             self._store.delete(key)
 
     @contextmanager
-    def _using(self, key: str) -> Iterator[None]:
+    def _accessing(self, key: str) -> Iterator[None]:
         if not _is_key(key):
             raise Invalid(f"{key!r} is no key in the artifact store")
         try:
@@ -139,9 +139,8 @@ class Artifacts:
         except FileNotFoundError:
             raise
         except self._store.errors as error:
-            raise StoreDown(
-                f"The artifact store is unavailable: {getattr(error, 'strerror', None) or error}"
-            ) from error
+            cause = getattr(error, "strerror", None) or error
+            raise StoreDown(f"The artifact store is unavailable: {cause}") from error
 
 
 def _sha256(path: Path) -> str:

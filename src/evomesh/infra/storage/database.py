@@ -25,11 +25,12 @@ T = TypeVar("T")
 
 def is_outage(error: BaseException) -> bool:
     """Whether the database is at fault (locked, full, damaged) and not what was asked of it."""
-    kinds = OperationalError | InterfaceError
-    state = getattr(getattr(error, "orig", None), "sqlstate", None)  # read-only, as after a failover; idle for too long
+    state = getattr(getattr(error, "orig", None), "sqlstate", None)
     if str(state).startswith("54"):  # a value beyond one of its limits
         return False
-    return isinstance(error, kinds) or type(error) is DatabaseError or state in ("25006", "25P03")
+    if state in ("25006", "25P03"):  # read-only, as after a failover; idle for too long
+        return True
+    return isinstance(error, OperationalError | InterfaceError) or type(error) is DatabaseError
 
 
 class Database:
@@ -41,9 +42,9 @@ class Database:
         if url and file.exists():
             log.warning("DATABASE_URL is set, so what %s holds is not used.", file)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
-        self._gathered: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
+        self._waiting: list[tuple[Callable[[Connection], Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
-        self._not_open: str | None = None
+        self._paused_because: str | None = None
         self._fence: Callable[[Connection], None] | None = None
 
     async def run(self, work: Callable[[Connection], T]) -> T:
@@ -57,31 +58,36 @@ class Database:
 
     def pause(self, reason: str) -> None:
         """Transactions fail as in an outage, until `resume`."""
-        self._not_open = reason
+        self._paused_because = reason
 
     def resume(self, fence: Callable[[Connection], None]) -> None:
         """The fence runs first in each transaction."""
         self._fence = fence
-        self._not_open = None
+        self._paused_because = None
 
     async def together(self, work: Callable[[Connection], T]) -> T:
-        """The same, sharing one commit with the calls that wait beside it."""
+        """Like `run`, with a group commit: calls that wait at the same time share one transaction."""
         outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._gathered.append((work, outcome))
+        self._waiting.append((work, outcome))
         if not self._committing or self._committing.done():
-            self._committing = asyncio.create_task(self._commit_gathered())
+            self._committing = asyncio.create_task(self._commit_waiting())
         return await outcome
 
-    async def _commit_gathered(self) -> None:
-        while self._gathered:
-            group, self._gathered = self._gathered, []
+    async def _commit_waiting(self) -> None:
+        while self._waiting:
+            group = self._waiting
+            self._waiting = []
             try:
-                outcomes = await self.run(partial(_each, [work for work, _ in group]))
+                outcomes = await self.run(partial(_run_each, [work for work, _ in group]))
             except Exception as error:  # noqa: BLE001 (each caller gets it)
                 outcomes = [(None, error)] * len(group)
             for (_, outcome), (result, failure) in zip(group, outcomes, strict=True):
-                if not outcome.done():
-                    outcome.set_exception(failure) if failure else outcome.set_result(result)
+                if outcome.done():  # its caller was cancelled
+                    continue
+                if failure:
+                    outcome.set_exception(failure)
+                else:
+                    outcome.set_result(result)
 
     async def purge(self, key: Column[Any], *conditions: ColumnElement[bool]) -> None:
         """Delete rows, a few at a time, so that other work goes on."""
@@ -90,20 +96,20 @@ class Database:
             pass
 
     def wait(self, work: Callable[[Connection], T]) -> T:
-        """The same, for long work that has a thread of its own."""
+        """Like `run`, but blocking. It is for long work that has a thread of its own."""
         self._check_open()
         return self._thread.submit(self._transact, work).result()
 
     async def await_server(self, migrate: Callable[[], None], *, is_shared: bool) -> None:
         """Until it answers and has the tables, transactions fail as in an outage."""
-        self._not_open = f"The database {self._name} has not answered yet"
-        while self._not_open:
+        self._paused_because = f"The database {self._name} has not answered yet"
+        while self._paused_because:
             try:
                 await self.run_unfenced(partial(engines.prepare_postgres, schema=self._schema, is_shared=is_shared))
                 migrate()
-                self._not_open = None
+                self._paused_because = None
             except Unavailable as error:
-                self._not_open = str(error)
+                self._paused_because = str(error)
                 log.warning("%s. Trying again.", error)
                 await asyncio.sleep(1)
             except DBAPIError as error:
@@ -115,10 +121,8 @@ class Database:
         def upgrade(sql: Connection) -> None:
             config = Config(attributes={"connection": sql, "prefix": prefix, "version_table": version_table})
             config.set_main_option("path_separator", "newline")
-            for option, path in (
-                ("script_location", Path(__file__).parent / "migrations"),
-                ("version_locations", versions),
-            ):
+            locations = {"script_location": Path(__file__).parent / "migrations", "version_locations": versions}
+            for option, path in locations.items():
                 config.set_main_option(option, str(path).replace("%", "%%"))
             command.upgrade(config, "head")
 
@@ -136,8 +140,8 @@ class Database:
         self._engine.dispose()
 
     def _check_open(self) -> None:
-        if self._not_open:
-            raise Unavailable(self._not_open)
+        if self._paused_because:
+            raise Unavailable(self._paused_because)
 
     def _transact(self, work: Callable[[Connection], T], *, fenced: bool = True) -> T:
         try:
@@ -155,8 +159,8 @@ def _cause(error: DBAPIError) -> str:
     return str(error.orig).partition("\n")[0]
 
 
-def _each(works: list[Callable[[Connection], Any]], sql: Connection) -> list[tuple[Any, Exception | None]]:
-    """One that raises is undone alone. SQLAlchemy's own savepoints cost as much as three statements."""
+def _run_each(works: list[Callable[[Connection], Any]], sql: Connection) -> list[tuple[Any, Exception | None]]:
+    """Only a function that raises is rolled back. SQLAlchemy's own savepoints cost as much as three statements."""
     outcomes: list[tuple[Any, Exception | None]] = []
     for work in works:
         sql.exec_driver_sql("SAVEPOINT one")

@@ -1,4 +1,4 @@
-"""The local disk: making writes last, and keeping room for the day that it is full."""
+"""The local disk: durable writes, and reserved space for when it is full."""
 
 import os
 import shutil

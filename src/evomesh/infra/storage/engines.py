@@ -3,7 +3,6 @@
 import json
 import re
 import zlib
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, m
 from sqlalchemy.exc import ArgumentError
 
 from evomesh.core.errors import Invalid
+from evomesh.core.extras import require_extra
 from evomesh.core.text import storable
 
-_PATIENCE = {"connect_timeout": 3, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
+_TIMEOUTS = {"connect_timeout": 3, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
 # For the transaction alone, which a pooler allows. The second frees the lock of a process that is frozen.
 _LIMITS = "set_config('lock_timeout', '2s', true), set_config('idle_in_transaction_session_timeout', '60s', true)"
 
@@ -43,9 +43,8 @@ def postgres(address: str, owner: str, schema: str | None = None) -> Engine:
             "DATABASE_URL must be like postgresql://user@host:5432/name, with any @ in a password as %40. "
             "Unset it for SQLite."
         )
-    if not find_spec("psycopg"):
-        raise Invalid("DATABASE_URL needs the `cluster` extra. Install evomesh with `[cluster]`.")
-    options = {name: value for name, value in _PATIENCE.items() if name not in url.query}
+    require_extra("psycopg", extra="cluster", purpose="DATABASE_URL")
+    options = {name: value for name, value in _TIMEOUTS.items() if name not in url.query}
     engine = create_engine(
         url.set(drivername="postgresql+psycopg"),
         connect_args=options | {"prepare_threshold": None, "client_encoding": "utf8"},  # a pooler keeps none prepared

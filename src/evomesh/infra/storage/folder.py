@@ -45,7 +45,8 @@ class Folder:
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
-        (folder := self._root / key).mkdir(parents=True, exist_ok=True)
+        folder = self._root / key
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             yield folder
         except Exception as error:
@@ -70,11 +71,16 @@ class Folder:
 
     def files(self) -> Iterator[tuple[str, int, float]]:
         for folder, _, names in os.walk(self._root):
-            for path in (Path(folder, name) for name in names):
+            for name in names:
+                path = Path(folder, name)
                 with suppress(FileNotFoundError):
-                    facts = path.stat()
-                    yield path.relative_to(self._root).as_posix(), facts.st_size, facts.st_mtime
+                    stat = path.stat()
+                    yield path.relative_to(self._root).as_posix(), stat.st_size, stat.st_mtime
 
     def delete(self, key: str) -> None:
+        path = self._root / key
         with suppress(FileNotFoundError):
-            shutil.rmtree(path) if (path := self._root / key).is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

@@ -1,6 +1,6 @@
 """One copy of a service is active, and any other waits as a standby.
 
-No wall clock decides: a standby counts the seconds for which the holder's renewals have stood still.
+No wall clock decides: a standby counts the seconds for which the holder has not renewed.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 STANDBY = "Another copy of this service is active. This one is a standby, and takes over if that one stops."
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _CLOCK_SLACK = timedelta(seconds=2)
 _JUMP_AHEAD = timedelta(seconds=10)
 
@@ -60,21 +60,21 @@ class Lease:
         while True:
             expired = seen if time.monotonic() - since > self._seconds else None
             try:
-                standing = await self._database.run_unfenced(partial(self._try_to_take, expired))
+                holder_state = await self._database.run_unfenced(partial(self._try_to_take, expired))
             except Unavailable as error:  # the holder can't renew either
                 self._database.pause(str(error))
                 since = time.monotonic()
             else:
-                if standing is None:
+                if holder_state is None:
                     break
-                if standing != seen:
-                    seen = standing
+                if holder_state != seen:
+                    seen = holder_state
                     since = time.monotonic()
                 if not self.is_standby:
                     log.warning(STANDBY)
                 self.is_standby = True
                 self._database.pause(STANDBY)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         if self.is_standby:
             log.info("This copy takes over.")
         self.is_standby = False
@@ -104,9 +104,9 @@ class Lease:
     def _try_to_take(self, expired: tuple[str, int] | None, sql: Connection) -> tuple[str, int] | None:
         """Returns the other holder and its renewals, or None if the lease is ours now."""
         lease = sql.execute(self._read).one()
-        standing = lease.holder, lease.renewals
-        if lease.holder not in (None, self._id) and standing != expired and not self._has_died(lease.holder):
-            return standing
+        holder_state = (lease.holder, lease.renewals)
+        if lease.holder not in (None, self._id) and holder_state != expired and not self._has_died(lease.holder):
+            return holder_state
         sql.execute(update(self._table).values(holder=self._id, renewed_at=lease.renewed_at or now()))
         return None
 

@@ -14,21 +14,23 @@ from evomesh.core.text import shorten, storable
 
 log = logging.getLogger(__name__)
 
-RUNS, TRAJECTORIES = "agentgym_training_runs", "agentgym_trajectories"
-PUBLICATIONS, EVENTS = "agentgym_publications", "agentgym_events"
+RUNS = "agentgym_training_runs"
+TRAJECTORIES = "agentgym_trajectories"
+PUBLICATIONS = "agentgym_publications"
+EVENTS = "agentgym_events"
 PACKETS = "geometry_cgp_v1"
 
 _IDS_IN_A_URL = 100
-_NO_ECHO: Any = "minimal"
+_RETURN_NOTHING: Any = "minimal"
 # These are matched against "CODE message": Supabase's gateway and its local server don't always give a code.
 _BAD_DATA = re.compile(r"^((22|23|54)\w{3}|413) |violates [\w -]*constraint")  # a bad value, or too much
-_CURES = {
+_ADVICE = {
     r"^(42P01|42703|42P10|PGRST20[45]) |does not exist": " Apply evomesh's SQL migration.",
     r"^(42501|40[13]|PGRST301) |API key|row-level security": " Give it the project's secret or service role key.",
 }
 
 
-class _Refused(Unavailable):
+class _BadRow(Unavailable):
     """The fault lies with a row."""
 
 
@@ -46,7 +48,8 @@ class Supabase:
         from postgrest import APIError
         from supabase import ClientOptions, SupabaseException, create_client
 
-        self._answered, self._silent = APIError, httpx.HTTPError
+        self._api_error = APIError
+        self._transport_error = httpx.HTTPError
         options = ClientOptions(httpx_client=httpx.Client(timeout=20), auto_refresh_token=False, persist_session=False)
         try:
             self._client = create_client(url, key, options)
@@ -63,25 +66,28 @@ class Supabase:
             return set()
         try:
             body = storable(to_jsonable_python(rows), nul=False)
-            self._send(self._client.table(table).upsert(body, on_conflict=key, returning=_NO_ECHO))
-        except _Refused as error:
+            self._send(self._client.table(table).upsert(body, on_conflict=key, returning=_RETURN_NOTHING))
+        except _BadRow as error:
             if len(rows) == 1:
                 log.error("%s of %s is left out of the record. %s", rows[0][key], table, error)
                 return {rows[0][key]}
-            return self.upsert(table, key, rows[: len(rows) // 2]) | self.upsert(table, key, rows[len(rows) // 2 :])
+            half = len(rows) // 2
+            return self.upsert(table, key, rows[:half]) | self.upsert(table, key, rows[half:])
         return set()
 
     def update(self, table: str, ids: Sequence[str], values: dict[str, Any]) -> None:
         for page in batched(ids, _IDS_IN_A_URL):
-            self._send(self._client.table(table).update(values, returning=_NO_ECHO).in_("id", page))
+            self._send(self._client.table(table).update(values, returning=_RETURN_NOTHING).in_("id", page))
 
     def find(self, table: str, column: str, values: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """A server cuts an answer short without a word, so only an empty page is the last."""
+        """A server may silently cap the rows of a reply, so only an empty page is the last."""
         for page in batched(values, _IDS_IN_A_URL):
             rows: list[dict[str, Any]] = []
             while True:
                 query = self._client.table(table).select("*").in_(column, page)
-                rows = self._send((query.gt("id", rows[-1]["id"]) if rows else query).order("id"))
+                if rows:
+                    query = query.gt("id", rows[-1]["id"])
+                rows = self._send(query.order("id"))
                 if not rows:
                     break
                 yield from rows
@@ -100,9 +106,10 @@ class Supabase:
     def _send(self, request: Any) -> Any:
         try:
             return request.execute().data
-        except self._answered as error:
-            said = f"{error.code or ''} {shorten(str(error.message), 300).rstrip('.')}".strip()
-            cure = next((cure for pattern, cure in _CURES.items() if re.search(pattern, said)), "")
-            raise (_Refused if _BAD_DATA.search(said) else Unavailable)(f"Supabase answered: {said}.{cure}") from error
-        except (self._silent, ValueError) as error:
+        except self._api_error as error:
+            message = f"{error.code or ''} {shorten(str(error.message), 300).rstrip('.')}".strip()
+            advice = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, message)), "")
+            error_type = _BadRow if _BAD_DATA.search(message) else Unavailable
+            raise error_type(f"Supabase answered: {message}.{advice}") from error
+        except (self._transport_error, ValueError) as error:
             raise Unavailable(f"Supabase does not answer ({type(error).__name__}).") from error
