@@ -25,16 +25,16 @@ class LabelReport(BaseModel):
 
     scores: list[LabelScore]  # every label, the worst first
     confused: int  # wrong replies that are a label
-    confusions: list[Confusion]  # the commonest of them
+    confusions: list[Confusion]  # the most common confusions
     no_label: int  # wrong replies that are no label
-    unfinished: int  # how many of those were cut off, or never closed their reasoning
-    no_label_replies: list[ReplyCount]  # the commonest of those
+    unfinished: int  # `no_label` replies that were cut off, or never closed their reasoning
+    no_label_replies: list[ReplyCount]  # the most common `no_label` replies
 
 
 class Breakdown(BaseModel):
     scorer: str
     tasks: int  # without episodes that met a fault, like the score
     correct: int
-    trivial_guess: str  # the commonest training answer, shortened
+    trivial_guess: str  # the most common training answer, shortened
     trivial_success_rate: float  # of always replying with that answer
     labels: LabelReport | None = None

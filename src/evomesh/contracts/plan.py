@@ -12,7 +12,7 @@ class PlanLine(BaseModel):
 
 
 class Plan(BaseModel):
-    settings: dict[str, Any]  # only those that the request left out
+    settings: dict[str, Any]  # values for the fields of `RunConfig` that the request left out
     max_new_tokens: int
-    lines: list[PlanLine]  # the last is about the time
-    seconds: float | None  # None where it can't be estimated
+    lines: list[PlanLine]  # the last line estimates the time
+    seconds: float | None  # None if the time can't be estimated

@@ -1,13 +1,16 @@
-"""What the coordinator is asked about runs, and what it tells the other services."""
+"""Requests to the coordinator about runs, and its replies."""
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, JsonValue, PlainSerializer
 
 from evomesh.contracts.breakdown import Breakdown
 from evomesh.contracts.events.fields import Metrics
-from evomesh.contracts.events.payloads import Publish
+from evomesh.contracts.events.payloads import Gate, Publish, TrainCompleted, TrainRequested
+from evomesh.contracts.events.topics import COORDINATOR
+from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
 from evomesh.core.names import ArtifactKey, RunId
 from evomesh.core.run_config import RunConfig
@@ -19,6 +22,17 @@ RunState = Literal["pending", "running", "completed", "failed", "cancelled"]
 OPEN_STATES: tuple[RunState, ...] = ("pending", "running")
 FINAL_STATES: tuple[RunState, ...] = ("completed", "failed", "cancelled")
 BatchKind = Literal["baseline", "step", "final"]
+FilesLeft = Literal["model", "none"]  # after garbage collection
+SparedBecause = Literal[
+    "controller", "unpublished", "unverified", "named_dataset", "imitated", "unlisted", "unrecorded"
+]
+
+# A run's result is the payload of its train.completed event, with only the keys that were sent.
+RunResult = Annotated[TrainCompleted, PlainSerializer(lambda event: event.as_sent())]
+ShownConfig = Annotated[
+    dict[str, JsonValue],
+    Field(description="The fields of `train.requested`, with defaults. A setting that is yet to be derived is null."),
+]
 
 
 class RunRef(StrictModel):
@@ -28,11 +42,11 @@ class RunRef(StrictModel):
 class JobsQuery(StrictModel):
     status: RunState | None = None
     limit: int = Field(default=50, ge=1, le=1000)
-    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the last run of the page before
+    before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last run
 
 
 class GateRequest(StrictModel):
-    """Asks for the gate's verdict on a run: against its own starting model, or against the one that `rival` tested."""
+    """Asks for the gate's verdict on a run: against its own starting model, or against the model of `rival`."""
 
     run_id: RunId
     rival: RunId | None
@@ -42,8 +56,6 @@ class GateRequest(StrictModel):
 
 
 class RunIds(StrictModel):
-    """Runs whose files may go: the controller says so of members' checkpoints, and is asked about old runs."""
-
     run_ids: list[RunId]
 
 
@@ -56,15 +68,24 @@ class GcRequest(StrictModel):
     unverified: bool = Field(default=False, description="Also runs whose publication is gone or can't be checked.")
 
 
+class GcReport(BaseModel):
+    """What garbage collection deleted, or would delete in a dry run."""
+
+    runs: list[str] = Field(description="The runs whose files were deleted.")
+    spared: dict[SparedBecause, int] = Field(description="How many runs kept their files, by reason.")
+    bytes_freed: int
+    bytes_left: int
+
+
 class Ancestor(BaseModel):
-    """A run that another went on from."""
+    """A run that another run resumed."""
 
     run_id: str
     steps: int
     settings: dict[str, Any]
     split: Split
     metric: Metric = "success_rate"
-    score: float = Field(validation_alias=AliasChoices("score", "success"))  # state version 1 stores the second
+    score: float = Field(validation_alias=AliasChoices("score", "success"))  # state version 1 stores `success`
     tasks: float
 
 
@@ -74,10 +95,10 @@ class RunSetup(BaseModel):
     revision: str | None
     licence: dict[str, str] = {}  # the base model's, as a card's metadata has it
     max_new_tokens: int
-    plain_tools: bool = False  # tools went as plain text, since the chat template has none
+    plain_tools: bool = False  # tools were sent as plain text, since the chat template has none
     versions: dict[str, str]
-    prompting: dict[str, Any] = {}  # the best so far of a search, as settings of a request
-    best_step: int | None = None  # whose weights validation prefers; 0 for those that the run went on from
+    prompting: dict[str, Any] = {}  # a prompt search's best prompt so far, as settings of a run config
+    best_step: int | None = None  # the step that validation prefers; 0 for the weights that the run resumed
     metric: Metric = "success_rate"
     reward_scale: RewardScale = RewardScale()
 
@@ -104,7 +125,7 @@ class Manifest(BaseModel):
 
 
 class RunRecord(BaseModel):
-    """The coordinator's own record, which counts for more than any event."""
+    """A run as the coordinator has stored it. Other services trust this over any event."""
 
     id: UUID
     run_id: str
@@ -117,11 +138,11 @@ class RunRecord(BaseModel):
     plan: Plan | None = None
     setup: RunSetup | None
     ancestry: list[Ancestor]  # the oldest first
-    descends_from: list[str] = []  # every run whose weights or episodes went into it
-    model_was_named: bool  # or inherited, and not left to the worker
+    descends_from: list[str] = []  # every run whose weights or episodes went into this run
+    model_was_named: bool  # by the request or a parent run, and not left to the worker
     checkpoint: str | None
-    files_left: str | None = None  # after a clean-up: `model` or `none`
-    result: dict[str, Any] | None  # the payload of train.completed
+    files_left: FilesLeft | None = None
+    result: dict[str, Any] | None
     breakdown: Breakdown | None = None
     error_message: str | None
     correlation_id: str | None
@@ -130,3 +151,93 @@ class RunRecord(BaseModel):
     @property
     def metric(self) -> Metric:
         return self.setup.metric if self.setup else "success_rate"
+
+
+class AcceptedRun(BaseModel):
+    """The new run, or the existing run with the requested id."""
+
+    training_run_id: str
+    run_id: str = Field(description="The same as training_run_id.")
+    run_uuid: str
+    status: RunState
+    config: ShownConfig
+    environment: str
+    population_id: str | None
+    warnings: list[str]
+
+
+class RunSummary(BaseModel):
+    """A run's settings, progress and scores."""
+
+    number: int = Field(description="Pass it as `before` to list older runs.")
+    id: str
+    run_id: str
+    status: RunState
+    phase: str | None = Field(description="What an open run is doing, or waiting for.")
+    environment: str
+    base_model: str | None
+    task_versions: dict[str, str] = Field(description="The digest of each set of uploaded tasks that the run uses.")
+    config: ShownConfig
+    warnings: list[str]
+    best_prompt: dict[str, JsonValue] | None = Field(description="A prompt search's best prompt, as settings.")
+    correlation_id: str | None
+    attempt: int
+    device: str | None
+    current_epoch: int = Field(description="The steps taken.")
+    total_epochs: int | None = Field(description="The steps to take, once they are known.")
+    best_step: int | None
+    files_left: Literal["all", FilesLeft]
+    checkpoint_path: str | None
+    metrics: Metrics = Field(description="Of the latest step.")
+    mean_reward: float | None
+    std_reward: float | None
+    final_reward: float | None
+    metric: Metric = Field(description="What the scores measure.")
+    baseline_score: float | None
+    score: float | None
+    score_low: float | None
+    score_high: float | None
+    baseline_success_rate: float | None
+    task_success_rate: float | None
+    error_message: str | None
+    exit_code: int | None
+    created_at: datetime
+    started_at: datetime | None
+    updated_at: datetime
+    completed_at: datetime | None
+
+
+class PublicationStatus(BaseModel):
+    status: Literal["pending", "published", "failed", "unknown"] = Field(
+        description="`unknown` while the publisher does not answer."
+    )
+    reason: str | None = Field(description="Why the publication failed, or why it waits.")
+    event: dict[str, Any] | None = Field(description="The payload of `model.published`.")
+
+
+class RunStatus(RunSummary):
+    """A run's summary, with its plan, result and publication."""
+
+    plan: Plan | None
+    result: RunResult | None
+    breakdown: Breakdown | None
+    publication: PublicationStatus | None
+
+
+class RunList(BaseModel):
+    jobs: list[RunSummary]
+    count: int
+
+
+class CancelledRun(BaseModel):
+    run_id: str
+    status: RunState
+
+
+START_RUN = Method[TrainRequested, AcceptedRun](COORDINATOR, "start")
+GET_RUN_STATUS = Method[RunRef, RunStatus](COORDINATOR, "status")
+LIST_RUNS = Method[JobsQuery, RunList](COORDINATOR, "jobs")
+CANCEL_RUN = Method[RunRef, CancelledRun](COORDINATOR, "cancel")
+GET_RUN = Method[RunRef, RunRecord](COORDINATOR, "record")
+GET_VERDICT = Method[GateRequest, Gate](COORDINATOR, "verdict")
+RELEASE_CHECKPOINTS = Method[RunIds, None](COORDINATOR, "release")  # of a population's members

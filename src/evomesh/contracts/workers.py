@@ -1,56 +1,66 @@
-"""What the coordinator and its workers say to each other, and how a run's files are named."""
+"""Requests between the coordinator and its workers, and how a run's files are named."""
 
+from typing import Any
 from uuid import UUID, uuid5
 
 from pydantic import BaseModel
 
 from evomesh.contracts.breakdown import Breakdown
+from evomesh.contracts.events.topics import COORDINATOR, WORKERS
+from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
-from evomesh.contracts.rollouts import AttemptRef, RolloutSettings, RolloutTask
+from evomesh.contracts.rollouts import AttemptRef, RolloutOutcome, RolloutSettings, RolloutTask
 from evomesh.contracts.runs import Batch, BatchKind, RunSetup
 from evomesh.core.completions import ChatError, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
 
-OFFERS = "evomesh.rpc.idle.wake"  # only a hint to ask now: the queue is the database
-POLL_SECONDS = 2  # a request that waits for something is answered after this long, and made again
+OFFERS = "evomesh.rpc.idle.wake"  # tells idle workers to claim now. It is only a hint: the queue is the database
+POLL_SECONDS = 2  # a long poll is answered after this time, and then made again
+PROBE = "probe"  # the file that the coordinator writes to check the artifact store
+
+
+class Unfit(BaseModel):
+    """Why a worker can't train a run."""
+
+    run_id: str
+    reason: str
+    unknown: bool = False  # the worker has never heard of something that the run names
+    holds_for: float = 30  # seconds until the worker is asked again: memory comes free, and plug-ins are added
+
+
+class ClaimRun(BaseModel):
+    """An idle worker asks for a run."""
+
+    id: str  # makes the claim idempotent: after a lost reply, the same id gets the same attempt
+    worker: str
+    address: str = ""  # where the worker answers chat requests
+    device: str
+    default_model: str
+    fits: list[str] | None = None  # the proposed runs that the worker can train; None if it takes any run
+    unfit: Unfit | None = None
 
 
 class RunProposal(BaseModel):
-    """A run that a worker is to check, before it is granted."""
+    """A run that a worker must check before it gets the lease."""
 
     run_id: str
-    environments: list[str]  # that the worker must have itself
+    environments: list[str]  # those that the worker must have itself
     scorers: list[str]
     base_model: str
     revision: str | None
     recipe: RunConfig
 
 
-class Unfit(BaseModel):
-    run_id: str
-    reason: str
-    unknown: bool = False  # it has never heard of something that the run names
-    holds_for: float = 30  # seconds until it is asked again: memory comes free, and plug-ins are added
-
-
-class ClaimRun(BaseModel):
-    id: str  # asking again with one id, after a lost answer, gets the same attempt
-    worker: str
-    address: str = ""  # under which it answers calls to a model
-    device: str
-    default_model: str
-    fits: list[str] | None = None  # the runs that it has checked; None if it takes any
-    unfit: Unfit | None = None
-
-
 class RunAttempt(BaseModel):
+    """The fencing token in a worker's requests."""
+
     run_id: str
     attempt: int
 
 
 class RunLease(RunAttempt):
-    """Leave to train a run from where its record stands."""
+    """The right to train a run, from its last recorded step."""
 
     run_uuid: UUID
     correlation_id: str
@@ -58,23 +68,80 @@ class RunLease(RunAttempt):
     base_model: str
     recipe: RunConfig
     given: list[str] | None = None  # the settings to keep, if the others are still to be derived
-    max_new_tokens: int | None = None  # once it is settled
+    max_new_tokens: int | None = None  # once it is decided
     task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
-    ancestors_task_sets: list[str] = []  # other such files, which the runs that it starts from trained on
+    ancestors_task_sets: list[str] = []  # other such files, which the run's ancestors trained on
     geometry: dict[str, float]  # more reward weights
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint
-    demonstrations: str | None  # the list of the trajectories to imitate
+    demonstrations: str | None  # the manifest of the trajectories to imitate
     has_baseline: bool
     reward_scale: RewardScale = RewardScale()  # as of the last recorded batch
-    steps_before: int  # those of the runs that it goes on from
+    steps_before: int  # the steps of the runs that this run resumes
     step: int
     checkpoint: str | None
     lease_seconds: float
 
 
+class Heartbeat(RunAttempt):
+    worker: str
+    phase: str
+
+
 class Planned(RunAttempt):
     plan: Plan
+
+
+class Progress(RunAttempt):
+    """A finished batch. Every file named here is in the artifact store already."""
+
+    batch: Batch
+    setup: RunSetup
+    weights: str | None  # a step's checkpoint, or the final model
+    warnings: list[str] = []
+    breakdown: Breakdown | None = None
+
+
+class Stop(RunAttempt):
+    """An attempt that can't go on."""
+
+    reason: str
+
+
+# A worker takes a run, and reports on it. Each request is idempotent.
+CLAIM_RUN = Method[ClaimRun, RunLease | RunProposal | None](COORDINATOR, "claim")
+RENEW_LEASE = Method[Heartbeat, None](COORDINATOR, "heartbeat")
+REPORT_PLAN = Method[Planned, None](COORDINATOR, "planned")
+REPORT_PROGRESS = Method[Progress, None](COORDINATOR, "progress")
+COMPLETE_RUN = Method[Progress, None](COORDINATOR, "complete")
+
+# A worker ends its attempt early.
+RELEASE_LEASE = Method[RunAttempt, None](COORDINATOR, "hand_back")
+FAIL_RUN = Method[Stop, None](COORDINATOR, "fail")
+REPORT_DIVERGENCE = Method[Stop, None](COORDINATOR, "diverge")
+REPORT_RETRYABLE_FAILURE = Method[Stop, None](COORDINATOR, "stumble")
+REPORT_LOST_CHECKPOINT = Method[Stop, None](COORDINATOR, "fall_back")
+REPORT_FULL_STORE = Method[Stop, None](COORDINATOR, "wait_for_store")
+
+
+class Enqueue(RunAttempt):
+    address: str  # of the worker that answers the rollouts' chat requests
+    terms: RolloutSettings
+    orders: list[RolloutTask]
+
+
+class Collect(RunAttempt):
+    taken: list[str]  # acknowledges the rollouts of the previous reply
+
+
+class SpansPage(AttemptRef):
+    skip: int
+
+
+# A worker has a user's agent play its tasks.
+ENQUEUE_ROLLOUTS = Method[Enqueue, None](COORDINATOR, "enqueue")
+COLLECT_ROLLOUTS = Method[Collect, list[RolloutOutcome]](COORDINATOR, "collect")
+GET_SPANS = Method[SpansPage, list[dict[str, Any]]](COORDINATOR, "spans_of")
 
 
 class PlanQuery(BaseModel):
@@ -88,45 +155,16 @@ class PlanQuery(BaseModel):
     task_sets: dict[str, str]
 
 
-class Heartbeat(RunAttempt):
-    worker: str
-    phase: str
-
-
-class Progress(RunAttempt):
-    """Everything named here is in the artifact store already."""
-
-    batch: Batch
-    setup: RunSetup
-    weights: str | None  # a step's checkpoint, or the final model
-    warnings: list[str] = []
-    breakdown: Breakdown | None = None
-
-
-class Stop(RunAttempt):
-    reason: str
-
-
-class Enqueue(RunAttempt):
-    address: str
-    terms: RolloutSettings
-    orders: list[RolloutTask]
-
-
-class Collect(RunAttempt):
-    taken: list[str]  # the rollouts of the last answer
-
-
-class SpansPage(AttemptRef):
-    skip: int
-
-
 class AgentCall(AttemptRef):
+    """A chat request of an agent to the model in training."""
+
     id: str
     question: ChatRequest
 
 
 class Served(BaseModel):
+    """The model that is to answer a chat request."""
+
     base_model: str
     revision: str | None
     weights: str | None
@@ -134,6 +172,8 @@ class Served(BaseModel):
 
 
 class ChatCall(BaseModel):
+    """A chat request to a run's stored model."""
+
     id: str
     model: Served
     question: ChatRequest
@@ -142,13 +182,18 @@ class ChatCall(BaseModel):
 
 
 class Relayed(BaseModel):
-    """With neither, the worker is still at it."""
+    """A completion or an error. With neither, the worker is still sampling, and the caller asks again."""
 
     answer: Completion | None = None
     refusal: ChatError | None = None
 
 
-PROBE = "probe"  # a file that the coordinator writes, to try the store
+# The coordinator asks any worker.
+PREVIEW_PLAN = Method[PlanQuery, Plan](WORKERS, "plan")
+
+# The coordinator asks one worker, with `service=worker_at(address)`.
+ANSWER_AGENT = Method[AgentCall, Relayed](WORKERS, "answer")
+ANSWER_CHAT = Method[ChatCall, Relayed](WORKERS, "chat")
 
 
 def run_folder(run_uuid: UUID | str) -> str:

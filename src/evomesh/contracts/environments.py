@@ -1,0 +1,52 @@
+"""Which environments and scorers there are, and the replies to uploads of tasks."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from evomesh.contracts.events.topics import WORKERS
+from evomesh.contracts.method import Method
+from evomesh.core.tasks import Split
+from evomesh.core.validation import StrictModel
+
+
+class CatalogEntry(BaseModel):
+    name: str
+    kind: Literal["built-in", "plug-in", "server", "tasks", "agent"]
+    description: str
+
+
+class CatalogListing(BaseModel):
+    """The environments and scorers that one machine has."""
+
+    environments: list[CatalogEntry]
+    scorers: list[str]
+
+
+class EnvironmentList(CatalogListing):
+    """A worker's environments and scorers, followed by the uploaded tasks and the agents."""
+
+    worker_answered: bool
+
+
+class StoredTasks(BaseModel):
+    """The tasks that a name now stands for."""
+
+    name: str
+    scorer: str
+    sizes: dict[Split, int]
+    documents: int
+    replaced: bool = Field(description="Whether the name stood for other tasks before.")
+
+
+class UploadedTasks(StoredTasks):
+    notes: list[str] = Field(description="How the files were read.")
+
+
+class UploadedCorpus(BaseModel):
+    corpus: str = Field(description="Pass it as `corpus` when uploading tasks.")
+    documents: int
+    notes: list[str] = Field(description="How the file was read.")
+
+
+GET_CATALOG = Method[StrictModel, CatalogListing](WORKERS, "offer")
