@@ -1,8 +1,13 @@
-"""How a run trains. This one model gives the request's fields, the command line's flags and the trainer's settings."""
+"""The run config: every setting of a training run, each declared once.
 
-from collections.abc import Callable, Mapping
+A field of `RunConfig` becomes a field of the request and its schema, a command-line flag, a field of the dashboard's
+form, and a row of the manual's reference table.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,286 +16,409 @@ from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import Resources
 from evomesh.core.validation import StrictModel
 
-T = TypeVar("T")
+# `group_rl` is RL that compares the episodes of one task with each other, so it needs several for each task.
+AlgorithmKind = Literal["group_rl", "rl", "imitation", "evaluation", "prompt_search"]
 
-Algorithm = Literal["grpo", "rloo", "reinforce++", "ppo", "sft", "baseline", "apo"]
-RL: tuple[Algorithm, ...] = ("grpo", "rloo", "reinforce++", "ppo")
-WITHOUT_GRADIENTS: tuple[Algorithm, ...] = ("baseline", "apo")
-# What trained weights come to expect.
-PROMPTING = ("system_prompt", "resources", "worked_examples", "max_new_tokens", "thinking")
-LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}
-MOST_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
-# The planner derives these unless the request sets them. Their values here suit an environment, and come from
-# factories, so that the schemas promise no default.
-DERIVED = (
-    "algorithm",
-    "steps",
-    "epochs",
-    "batch_size",
-    "eval_tasks",
-    "validate_every",
-    "early_stopping",
-    "warm_start",
-    "warm_start_batch_size",
-    "warm_start_learning_rate",
-    "lora_rank",
-    "learning_rate",
-    "lr_schedule",
-    "metric",
-)
-
-_Stage = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
-_HORIZON, _APO_ROUNDS, _MOST_EPISODES = 10, 3, 16_384
-_FEWEST_VALIDATION_TASKS, _MOST_VALIDATION_TASKS = 32, 1000
-# Settings that only some algorithms read. Changing one for another algorithm is a mistake.
-_READ_BY: Mapping[str, tuple[Algorithm, ...]] = {
-    **dict.fromkeys(("temperature", "entropy_coef", "clip", "discount", "horizon_schedule", "patience"), RL),
-    **dict.fromkeys(("group_size", "passes", "kl_coef", "merge", "validate_every"), (*RL, "sft")),
-    **dict.fromkeys(("epochs", "lr_schedule", "early_stopping"), (*RL, "sft")),
-    **dict.fromkeys(("steps", "batch_size"), (*RL, "sft", "apo")),
-    **dict.fromkeys(("apo_resource", "critic_model", "beam_width", "branches", "validation_batch"), ("apo",)),
-    **dict.fromkeys(("warm_start", "warm_start_batch_size", "warm_start_learning_rate"), RL),
-    "resample_rounds": ("grpo", "rloo"),
-    "gae_lambda": ("ppo",),
-    "trajectories_from": ("sft",),
+# The kind decides which settings an algorithm reads. The implementations are in `evomesh.train`.
+ALGORITHMS: Mapping[str, AlgorithmKind] = {
+    "grpo": "group_rl",
+    "rloo": "group_rl",
+    "reinforce++": "rl",
+    "ppo": "rl",
+    "sft": "imitation",
+    "baseline": "evaluation",
+    "apo": "prompt_search",
 }
-# A request that sets one of these wants RL, also on a file with answers.
-ASKS_FOR_RL = ("group_size", *(name for name, algorithms in _READ_BY.items() if set(algorithms) <= set(RL)))
+
+if TYPE_CHECKING:  # a type checker can't read a Literal that is built from a table
+    Algorithm = str
+else:
+    Algorithm = Literal[*ALGORITHMS]
 
 
-def read_by_rl(name: str) -> bool:
-    return bool(set(_READ_BY.get(name, RL)) & set(RL))
+def _algorithms_of(*kinds: AlgorithmKind) -> tuple[Algorithm, ...]:
+    return tuple(name for name, kind in ALGORITHMS.items() if kind in kinds)
 
 
-def _default_horizon(given: dict[str, Any]) -> int:
-    return int(given["horizon_schedule"][-1][1]) if given.get("horizon_schedule") else _HORIZON
+GROUP_RL = _algorithms_of("group_rl")
+RL = _algorithms_of("group_rl", "rl")
+WITH_GRADIENTS = _algorithms_of("group_rl", "rl", "imitation")
+WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
+
+LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}  # by `tune`
+MOST_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
+
+_DEFAULT_HORIZON = 10
+_DEFAULT_APO_ROUNDS = 3
+_MAX_EPISODES_PER_STEP = 16_384
+_MIN_VALIDATION_TASKS = 32
+_MAX_VALIDATION_TASKS = 1000
 
 
-def _default_early_stopping(given: dict[str, Any]) -> int:
-    """A quarter of the run, and at least five validations, since one on few tasks is noisy."""
-    if given.get("algorithm") in WITHOUT_GRADIENTS or not given.get("validate_every"):
+@dataclass(frozen=True)
+class Usage:
+    """How a setting is used, which its schema does not say."""
+
+    derived: bool  # the planner chooses the value, unless the request sets one
+    read_by: tuple[Algorithm, ...]  # changing the setting for any other algorithm is refused
+    implies_rl: bool  # a request that sets it gets RL, also on a task file with answers
+    shapes_prompt: bool  # trained weights come to expect the value, so later runs and tests keep it
+
+
+def _setting(
+    default: object,
+    description: str,
+    *,
+    derived: str = "",
+    read_by: tuple[Algorithm, ...] = tuple(ALGORITHMS),
+    implies_rl: bool = False,
+    shapes_prompt: bool = False,
+    **limits: Any,
+) -> Any:
+    """Declares a field of the run config. `limits` are pydantic's, such as `ge` and `le`.
+
+    `default` is a value, or a function of the fields that are declared earlier. `derived` tells the user what the
+    planner chooses for a setting that is left out; `default` is then the value that suits an environment.
+    """
+    if derived:
+        description = f"{description} If not set: {derived}"
+    if callable(default):
+        field = Field(default_factory=default, description=description, **limits)
+    elif derived:  # a factory keeps the default out of the schema, which must not promise it
+        field = Field(default_factory=lambda: default, description=description, **limits)
+    else:
+        field = Field(default=default, description=description, **limits)
+    only_rl_reads_it = set(read_by) <= set(RL)
+    field.metadata.append(Usage(bool(derived), read_by, implies_rl or only_rl_reads_it, shapes_prompt))
+    return field
+
+
+def _default_validate_every(earlier: dict[str, Any]) -> int:
+    """A checkpoint that was chosen on the validation tasks would get too good a score there."""
+    return 0 if earlier.get("eval_split") == "validation" else 5
+
+
+def _default_early_stopping(earlier: dict[str, Any]) -> int:
+    """A quarter of the run, and at least five validations, since a validation on few tasks is noisy."""
+    if earlier.get("algorithm") in WITHOUT_GRADIENTS or not earlier.get("validate_every"):
         return 0
-    return max(5, int(given.get("steps", 0)) // int(given["validate_every"]) // 4)
+    validations: int = earlier.get("steps", 0) // earlier["validate_every"]
+    return max(5, validations // 4)
 
 
-def _usually(value: T) -> Callable[[], T]:
-    return lambda: value
+def _default_horizon(earlier: dict[str, Any]) -> int:
+    schedule: list[list[int]] | None = earlier.get("horizon_schedule")
+    return schedule[-1][1] if schedule else _DEFAULT_HORIZON
+
+
+def _default_learning_rate(earlier: dict[str, Any]) -> float:
+    return LEARNING_RATES[earlier.get("tune", "lora")]
+
+
+_Mix = Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e6)]], Field(max_length=32)]
+_RewardWeights = Annotated[dict[Name, Annotated[float, Field(ge=-1e6, le=1e6)]], Field(max_length=50)]
+_StepsAndTurns = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
+_HorizonSchedule = Annotated[list[_StepsAndTurns], Field(min_length=1, max_length=100)]
 
 
 class RunConfig(StrictModel):
-    algorithm: Algorithm = Field(
-        default_factory=_usually("grpo"),
-        description="`sft` imitates solved episodes; `apo` improves a prompt; `baseline` only tests. Derived: "
-        "imitation for a file with answers, grpo after it where that can add something, and grpo for an environment.",
+    # The method, the length of the run, and its evaluation
+
+    algorithm: Algorithm = _setting(
+        "grpo",
+        "The training method. `sft` imitates solved episodes, `apo` improves a prompt, `baseline` only evaluates, and "
+        "the others are RL.",
+        derived="`grpo` for an environment, and imitation for a task file with answers, followed by `grpo` where RL "
+        "can add something.",
     )
-    steps: int = Field(
-        default_factory=_usually(24),
+    steps: int = _setting(
+        24,
+        "The number of training steps. Each step stores a checkpoint.",
+        derived=f"computed from `epochs`, otherwise 24, or {_DEFAULT_APO_ROUNDS} for `apo`.",
+        read_by=(*WITH_GRADIENTS, "apo"),
         ge=0,
         le=100_000,
-        description=f"Steps, each with a checkpoint. Derived from epochs; else 24, or {_APO_ROUNDS} for apo.",
     )
-    epochs: float | None = Field(
-        default_factory=_usually(None),
+    epochs: float | None = _setting(
+        None,
+        "The number of passes over the training tasks, in imitation if the run has any, otherwise in RL.",
+        derived="chosen by the size of a task file that is imitated.",
+        read_by=WITH_GRADIENTS,
         gt=0,
         le=100_000,
-        description="Passes over the training tasks: of the imitation if the run has any, else of RL. "
-        "Derived for imitating a file.",
     )
-    batch_size: int = Field(
-        default_factory=_usually(4),
+    batch_size: int = _setting(
+        4,
+        "The number of tasks in one update.",
+        derived="chosen by the size of a task file that is imitated, otherwise 4.",
+        read_by=(*WITH_GRADIENTS, "apo"),
         ge=1,
         le=1024,
-        description="Tasks in one update. Derived for imitating a file; else 4.",
     )
-    group_size: int = Field(default=8, ge=1, le=256, description="Episodes for each task.")
-    seed: int = Field(default=0, ge=0, le=2**53 - 1, description="All of a run's randomness derives from it.")
-    eval_tasks: int = Field(
-        default_factory=_usually(64),
+    group_size: int = _setting(
+        8,
+        "The number of episodes that are sampled for each task.",
+        read_by=WITH_GRADIENTS,
+        implies_rl=True,
+        ge=1,
+        le=256,
+    )
+    seed: int = _setting(0, "The seed for all of the run's randomness.", ge=0, le=2**53 - 1)
+    eval_tasks: int = _setting(
+        64,
+        "The number of held-out tasks on which the model is evaluated before and after training.",
+        derived=f"the whole split of a task file, up to {MOST_TEST_TASKS:,}, otherwise 64.",
         ge=1,
         le=10_000,
-        description="Held-out tasks, played before and after. Derived: a file's whole split, "
-        f"up to {MOST_TEST_TASKS:,}; else 64.",
     )
-    eval_split: Literal["test", "validation", "train"] = Field(
-        default="test",
-        description="With `validation` they are played only afterwards, and nothing is published. With `train`, "
-        "baseline collects episodes to learn from.",
+    eval_split: Literal["test", "validation", "train"] = _setting(
+        "test",
+        "The split to evaluate on. With `validation`, the model is evaluated only after training and nothing is "
+        "published. With `train`, `baseline` collects episodes to learn from.",
     )
-    validate_every: int = Field(
-        # A checkpoint that was chosen on the validation tasks would get too good a score there.
-        default_factory=lambda given: 0 if given.get("eval_split") == "validation" else 5,
+    validate_every: int = _setting(
+        _default_validate_every,
+        "The number of steps between validations, which choose the best checkpoint. 0 turns validation off.",
+        derived="chosen by the cost of a validation for a task file, otherwise 5.",
+        read_by=WITH_GRADIENTS,
         ge=0,
         le=100_000,
-        description="Steps between validations, which choose the best checkpoint. 0 for none. "
-        "Derived for a file; else 5.",
     )
-    early_stopping: int = Field(
-        default_factory=_default_early_stopping,
+    early_stopping: int = _setting(
+        _default_early_stopping,
+        "Stop after this many validations in a row without a gain. 0 turns early stopping off.",
+        derived="a quarter of the run's validations, and at least 5.",
+        read_by=WITH_GRADIENTS,
         ge=0,
         le=100_000,
-        description="Stop after so many validations in a row without a gain. 0 for never. "
-        "Derived: a quarter of all, and at least 5.",
     )
-    metric: Metric | None = Field(
-        default_factory=_usually(None),
-        description="What chooses the checkpoint and passes the gate. Derived: loss for a file of free text, "
-        "mean_reward where rewards are graded, else success_rate.",
+    metric: Metric | None = _setting(
+        None,
+        "The metric that chooses the best checkpoint and decides the gate.",
+        derived="`loss` for a task file of free text, `mean_reward` where rewards are graded, otherwise "
+        "`success_rate`.",
     )
-    gate_level: float = Field(
-        default=0.05, gt=0, le=0.05, description="The most chance that a model which is no better passes the gate."
+    gate_level: float = _setting(
+        0.05, "The gate's significance level: the highest chance that a model which is no better passes.", gt=0, le=0.05
     )
-    deadline: float = Field(
-        default=604_800.0,
+    deadline: float = _setting(
+        604_800.0,
+        "The run fails this many seconds after it was accepted. Time in which the mesh is down does not count.",
         gt=0,
         le=10**9,
-        description="Seconds from its acceptance, while the mesh is up, until the run fails.",
     )
-    device: Literal["cpu", "cuda"] | None = Field(
-        default=None, description="Only a worker with this. By default a GPU first."
+    device: Literal["cpu", "cuda"] | None = _setting(
+        None, "Run only on a worker with this device. By default any worker may take the run, and a GPU is preferred."
     )
 
-    mix: Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e6)]], Field(max_length=32)] | None = Field(
-        default=None, description="More environments, with their weights. `environment` has 1 unless it is listed."
+    # Environments, prompts and the warm start
+
+    mix: _Mix | None = _setting(
+        None, "More environments to train on, with their weights. `environment` has the weight 1 unless it is listed."
     )
-    system_prompt: str | None = Field(
-        default=None, max_length=100_000, description="Opens the system message, before the environment's own words."
+    system_prompt: str | None = _setting(
+        None,
+        "Text that opens the system message, before the environment's own.",
+        shapes_prompt=True,
+        max_length=100_000,
     )
-    thinking: bool = Field(default=False, description="Let a reasoning model reason before it replies.")
-    worked_examples: int = Field(default=0, ge=0, le=64, description="Solved training tasks to show in each prompt.")
-    warm_start: int = Field(
-        default_factory=_usually(0),
+    thinking: bool = _setting(False, "Let a reasoning model reason before it replies.", shapes_prompt=True)
+    worked_examples: int = _setting(
+        0, "The number of solved training tasks to show in each prompt (few-shot).", shapes_prompt=True, ge=0, le=64
+    )
+    warm_start: int = _setting(
+        0,
+        "The number of extra steps before RL that imitate the tasks' own solutions.",
+        derived="chosen by the size of a task file that is imitated, otherwise 0.",
+        read_by=RL,
         ge=0,
         le=100_000,
-        description="Extra steps before RL that imitate the tasks' own solutions. Derived for a file; else 0.",
     )
-    warm_start_batch_size: int | None = Field(
-        default_factory=_usually(None),
+    warm_start_batch_size: int | None = _setting(
+        None,
+        "The batch size during the warm start.",
+        derived="`batch_size` if you set that, otherwise chosen as for imitation.",
+        read_by=RL,
         ge=1,
         le=1024,
-        description="For those steps. Derived, unless batch_size is given.",
     )
-    warm_start_learning_rate: float | None = Field(
-        default_factory=_usually(None),
+    warm_start_learning_rate: float | None = _setting(
+        None,
+        "The learning rate during the warm start.",
+        derived="`learning_rate` if you set that, otherwise chosen as for imitation.",
+        read_by=RL,
         gt=0,
         le=1,
-        description="For those steps. Derived, unless learning_rate is given.",
     )
-    env_timeout: float = Field(
-        default=120.0,
-        gt=0,
-        le=86_400,
-        description="Seconds that an environment, or an agent, may take between two turns.",
+    env_timeout: float = _setting(
+        120.0, "The seconds that an environment or an agent may take between two turns.", gt=0, le=86_400
     )
-    resources: Resources | None = Field(
-        default=None, description="Values for an agent's resources, in place of its own."
+    resources: Resources | None = _setting(
+        None, "Values that replace an agent's own resources, such as its prompt templates.", shapes_prompt=True
     )
-    runner_wait: float = Field(
-        default=600.0, gt=0, le=10**7, description="Seconds after which a run gives up when its agent has no runner."
+    runner_wait: float = _setting(
+        600.0, "The run fails when its agent has had no runner for this many seconds.", gt=0, le=10**7
     )
 
-    from_run: RunId | None = Field(default=None, description="Start from this run's best checkpoint.")
-    resume_run: RunId | None = Field(
-        default=None,
-        description="Go on from this completed run's last weights and optimiser, keeping its starting model.",
+    # The starting point, and which weights are trained
+
+    from_run: RunId | None = _setting(None, "Start from the best checkpoint of this run.")
+    resume_run: RunId | None = _setting(
+        None,
+        "Continue this completed run from its last weights and optimiser state. Its starting model stays the baseline.",
     )
-    trajectories_from: RunId | None = Field(
-        default=None, description="For sft: a run whose successes to imitate, in place of the tasks' own solutions."
+    trajectories_from: RunId | None = _setting(
+        None, "For `sft`: imitate the successful episodes of this run, and not the tasks' solutions.", read_by=("sft",)
     )
-    tasks_from: RunId | None = Field(
-        default=None, description="Use uploaded tasks as this run had them, and not their latest version."
+    tasks_from: RunId | None = _setting(
+        None, "Use the version of the uploaded tasks that this run had, and not the latest version."
     )
-    tune: Literal["lora", "all"] = Field(default="lora", description="An adapter, or all of the model's weights.")
-    lora_rank: int = Field(
-        default_factory=_usually(8),
+    tune: Literal["lora", "all"] = _setting("lora", "Train a LoRA adapter, or all of the model's weights.")
+    lora_rank: int = _setting(
+        8,
+        "The rank of the LoRA adapter, which covers every linear layer.",
+        derived="16 for imitation in epochs, otherwise 8.",
         ge=1,
         le=512,
-        description="Rank of the adapter, on every linear layer. Derived: 16 for imitating in epochs; else 8.",
     )
-    merge: bool = Field(default=False, description="Publish a full model with the adapter merged into it.")
-    memory_budget_gb: float | None = Field(
-        default=None,
+    merge: bool = _setting(False, "Publish a full model with the adapter merged into it.", read_by=WITH_GRADIENTS)
+    memory_budget_gb: float | None = _setting(
+        None,
+        "The working memory in GB, not counting the weights and the optimiser. By default it follows the model's size, "
+        "or a GPU's free memory.",
         ge=0.1,
         le=10_000,
-        description="Working memory beside weights and optimiser. By default by the model, or by a GPU's free memory.",
     )
 
-    horizon_schedule: Annotated[list[_Stage], Field(min_length=1, max_length=100)] | None = Field(
-        default=None, description="Pairs of steps done and turn limit, such as [[0, 5], [10, 10]]."
+    # Episodes
+
+    horizon_schedule: _HorizonSchedule | None = _setting(
+        None,
+        "A turn limit that grows during training, as pairs of steps done and turn limit, such as [[0, 5], [10, 10]].",
+        read_by=RL,
     )
-    horizon: int = Field(
-        default_factory=_default_horizon,
+    horizon: int = _setting(
+        _default_horizon,
+        "The maximum number of turns in an episode. By default the last turn limit of `horizon_schedule`, otherwise "
+        f"{_DEFAULT_HORIZON}.",
         validate_default=True,
         ge=1,
         le=1000,
-        description=f"The most turns in an episode. By default the schedule's last, else {_HORIZON}.",
     )
-    temperature: float = Field(default=1.0, ge=0.01, le=10, description="For training. Tests are played greedily.")
-    max_new_tokens: int | None = Field(
-        default=None, ge=1, le=32_768, description="The most tokens in a reply. By default the environment decides."
+    temperature: float = _setting(
+        1.0, "The sampling temperature in training. Evaluation uses greedy decoding.", read_by=RL, ge=0.01, le=10
     )
-    reward_weights: Annotated[dict[Name, Annotated[float, Field(ge=-1e6, le=1e6)]], Field(max_length=50)] | None = (
-        Field(default=None, description="Weights for the environment's reward parts, in place of its own.")
+    max_new_tokens: int | None = _setting(
+        None,
+        "The maximum number of tokens in a reply. By default the environment decides.",
+        shapes_prompt=True,
+        ge=1,
+        le=32_768,
+    )
+    reward_weights: _RewardWeights | None = _setting(
+        None, "Weights for the environment's reward parts, which replace its own weights."
     )
 
-    learning_rate: float = Field(
-        default_factory=lambda given: LEARNING_RATES[given.get("tune", "lora")],
+    # Optimisation
+
+    learning_rate: float = _setting(
+        _default_learning_rate,
+        "AdamW's learning rate.",
+        derived=f"chosen by the model's size for imitation in epochs, otherwise {LEARNING_RATES['lora']:g} for an "
+        f"adapter and {LEARNING_RATES['all']:g} for all weights.",
         gt=0,
         le=1,
-        description="AdamW's rate. Derived from the model for imitating in epochs; else {lora:g}, or {all:g} for all "
-        "weights.".format(**LEARNING_RATES),
     )
-    lr_schedule: Literal["constant", "linear"] = Field(
-        default_factory=_usually("constant"),
-        description="After a warm-up, of the imitation if the run has any, else of RL. Derived: linear, down to 0, for "
-        "imitating in epochs.",
+    lr_schedule: Literal["constant", "linear"] = _setting(
+        "constant",
+        "The learning rate schedule after the warm-up, in imitation if the run has any, otherwise in RL.",
+        derived="`linear`, down to 0, for imitation in epochs, otherwise `constant`.",
+        read_by=WITH_GRADIENTS,
     )
-    passes: int = Field(default=1, ge=1, le=32, description="Updates from each batch.")
-    clip: float = Field(default=0.2, gt=0, lt=1, description="How far later passes may move a token's probability.")
-    kl_coef: float = Field(default=0.0, ge=0, le=100, description="Weight of the KL penalty to the starting model.")
-    entropy_coef: float = Field(default=0.0, ge=0, le=10, description="Weight of the entropy bonus.")
-    discount: float = Field(default=1.0, ge=0, le=1, description="What a reward is worth one turn earlier.")
-    gae_lambda: float = Field(default=0.95, ge=0, le=1, description="For ppo: 0 trusts the value head, 1 the rewards.")
-    resample_rounds: int = Field(
-        default=0, ge=0, le=10, description="How often a step replaces tasks whose episodes all scored alike."
+    passes: int = _setting(1, "The number of updates from each batch.", read_by=WITH_GRADIENTS, ge=1, le=32)
+    clip: float = _setting(
+        0.2, "PPO's clip range: how far later passes may move a token's probability.", read_by=RL, gt=0, lt=1
     )
-    patience: int = Field(default=20, ge=1, le=100_000, description="Stop after so many steps in a row without signal.")
+    kl_coef: float = _setting(
+        0.0, "The weight of the KL penalty towards the starting model.", read_by=WITH_GRADIENTS, ge=0, le=100
+    )
+    entropy_coef: float = _setting(0.0, "The weight of the entropy bonus.", read_by=RL, ge=0, le=10)
+    discount: float = _setting(
+        1.0, "The discount factor: what a reward is worth one turn earlier.", read_by=RL, ge=0, le=1
+    )
+    gae_lambda: float = _setting(
+        0.95, "GAE's lambda, for `ppo`: 0 trusts the value head, and 1 the rewards.", read_by=("ppo",), ge=0, le=1
+    )
+    resample_rounds: int = _setting(
+        0,
+        "How many times a step may replace the tasks whose episodes all got the same reward.",
+        read_by=GROUP_RL,
+        ge=0,
+        le=10,
+    )
+    patience: int = _setting(
+        20, "Stop after this many steps in a row without a learning signal.", read_by=RL, ge=1, le=100_000
+    )
 
-    apo_resource: Name | None = Field(
-        default=None, description="The prompt to improve. By default the agent's only text, or else `system_prompt`."
+    # Prompt search
+
+    apo_resource: Name | None = _setting(
+        None,
+        "The prompt that `apo` improves. By default the agent's only text resource, otherwise `system_prompt`.",
+        read_by=("apo",),
     )
-    critic_model: ModelName | None = Field(default=None, description="Who rewrites it. By default the base model.")
-    beam_width: int = Field(default=4, ge=1, le=32, description="Prompts that apo keeps after a round.")
-    branches: int = Field(default=4, ge=1, le=32, description="Rewrites of each of them in a round.")
-    validation_batch: int = Field(default=16, ge=1, le=10_000, description="Validation tasks that rank them.")
+    critic_model: ModelName | None = _setting(
+        None, "The model that critiques and rewrites the prompt. By default the base model.", read_by=("apo",)
+    )
+    beam_width: int = _setting(
+        4, "The number of prompts that `apo` keeps after a round.", read_by=("apo",), ge=1, le=32
+    )
+    branches: int = _setting(4, "The number of rewrites of each kept prompt in a round.", read_by=("apo",), ge=1, le=32)
+    validation_batch: int = _setting(
+        16, "The number of validation tasks on which `apo` ranks the prompts.", read_by=("apo",), ge=1, le=10_000
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _few_rounds(cls, data: Any) -> Any:
-        unsaid = isinstance(data, dict) and data.get("algorithm") == "apo" and not data.get("num_epochs")
-        return {"steps": _APO_ROUNDS} | data if unsaid else data
+    def _default_apo_rounds(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("algorithm") == "apo" and not data.get("num_epochs"):
+            return {"steps": _DEFAULT_APO_ROUNDS} | data
+        return data
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        def changed(name: str) -> bool:
-            usual = RunConfig.model_fields[name].get_default(call_default_factory=True, validated_data=dict(self))
-            return bool(getattr(self, name) != usual)
+    def _check(self) -> Self:
+        self._check_algorithm_reads_settings()
+        self._check_batch()
+        self._check_combinations()
+        self._check_horizon_schedule()
+        return self
 
-        for name, algorithms in _READ_BY.items():
-            if self.algorithm not in algorithms and changed(name):
-                raise ValueError(f"{name}: only for {', '.join(algorithms)}, not for {self.algorithm}")
-        if self.algorithm in ("grpo", "rloo") and self.group_size < 2:
+    def _differs_from_default(self, name: str) -> bool:
+        default = RunConfig.model_fields[name].get_default(call_default_factory=True, validated_data=dict(self))
+        return bool(getattr(self, name) != default)
+
+    def _check_algorithm_reads_settings(self) -> None:
+        for name, usage in USAGE.items():
+            if self.algorithm not in usage.read_by and self._differs_from_default(name):
+                raise ValueError(f"{name}: only for {', '.join(usage.read_by)}, not for {self.algorithm}")
+
+    def _check_batch(self) -> None:
+        episodes = self.batch_size * self.group_size
+        if self.algorithm in GROUP_RL and self.group_size < 2:
             raise ValueError(f"group_size: {self.algorithm} compares a task's episodes, so it needs 2 or more")
-        if self.algorithm in RL and self.batch_size * self.group_size < 2:
+        if self.algorithm in RL and episodes < 2:
             raise ValueError(f"batch_size: {self.algorithm} compares a step's episodes, so it needs 2 or more")
-        if self.batch_size * self.group_size > _MOST_EPISODES:
+        if episodes > _MAX_EPISODES_PER_STEP:
             raise ValueError(
-                f"batch_size: a step may have {_MOST_EPISODES:,} episodes, which is batch_size times group_size"
+                f"batch_size: a step may have {_MAX_EPISODES_PER_STEP:,} episodes, which is batch_size times group_size"
             )
-        if not (self.steps or self.resume_run):
+
+    def _check_combinations(self) -> None:
+        if self.steps == 0 and not self.resume_run:
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
         if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
-        if self.epochs and (self.mix or self.trajectories_from or not self.steps):
+        if self.epochs and (self.mix or self.trajectories_from or self.steps == 0):
             raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
         if self.metric == "loss" and self.algorithm == "apo":
             raise ValueError("metric: apo ranks prompts by their rewards, so it can't be judged by loss")
@@ -299,13 +427,18 @@ class RunConfig(StrictModel):
         if self.eval_split == "train" and self.algorithm != "baseline":
             raise ValueError("eval_split: `train` is only for baseline")
         for name in ("lora_rank", "merge"):
-            if self.tune == "all" and changed(name):
+            if self.tune == "all" and self._differs_from_default(name):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")
-        if stages := self.horizon_schedule:
-            grows = all(one[0] < next_[0] and one[1] <= next_[1] for one, next_ in pairwise(stages))
-            if not grows or stages[0][0] != 0 or not 1 <= stages[0][1] <= stages[-1][1] <= self.horizon:
-                raise ValueError("horizon_schedule: must start at 0 steps, and grow from 1 turn or more up to horizon")
-        return self
+
+    def _check_horizon_schedule(self) -> None:
+        if not self.horizon_schedule:
+            return
+        starts = [start for start, _ in self.horizon_schedule]
+        limits = [limit for _, limit in self.horizon_schedule]
+        starts_are_valid = starts[0] == 0 and all(earlier < later for earlier, later in pairwise(starts))
+        limits_are_valid = limits == sorted(limits) and limits[0] >= 1 and limits[-1] <= self.horizon
+        if not (starts_are_valid and limits_are_valid):
+            raise ValueError("horizon_schedule: must start at 0 steps, and grow from 1 turn or more up to horizon")
 
     @property
     def total_steps(self) -> int:
@@ -313,7 +446,7 @@ class RunConfig(StrictModel):
 
     @property
     def imitation_steps(self) -> int:
-        """The run's first steps."""
+        """How many of the run's first steps imitate solutions."""
         return self.steps if self.algorithm == "sft" else self.warm_start
 
     @property
@@ -326,11 +459,28 @@ class RunConfig(StrictModel):
 
     @property
     def validation_tasks(self) -> int:
-        """Half as many as the test has, within bounds."""
-        bounded = min(max(self.eval_tasks // 2, _FEWEST_VALIDATION_TASKS), _MOST_VALIDATION_TASKS)
-        return min(bounded, self.eval_tasks)
+        """Half as many as the test has, within bounds, and never more than the test has."""
+        wanted = max(self.eval_tasks // 2, _MIN_VALIDATION_TASKS)
+        return min(wanted, _MAX_VALIDATION_TASKS, self.eval_tasks)
 
     def horizon_at(self, step: int) -> int:
         """The turn limit in a step, counted from 1. The schedule begins after the warm start."""
-        stages = self.horizon_schedule or [[0, self.horizon]]
-        return [turns for done, turns in stages if done < max(step - self.warm_start, 1)][-1]
+        if not self.horizon_schedule:
+            return self.horizon
+        rl_step = max(step - self.warm_start, 1)
+        reached = [limit for start, limit in self.horizon_schedule if start < rl_step]
+        return reached[-1]
+
+
+def _usage_of(name: str) -> Usage:
+    return next(item for item in RunConfig.model_fields[name].metadata if isinstance(item, Usage))
+
+
+USAGE: Mapping[str, Usage] = {name: _usage_of(name) for name in RunConfig.model_fields}
+DERIVED = tuple(name for name, usage in USAGE.items() if usage.derived)
+ASKS_FOR_RL = tuple(name for name, usage in USAGE.items() if usage.implies_rl)
+PROMPTING = tuple(name for name, usage in USAGE.items() if usage.shapes_prompt)
+
+
+def read_by_rl(name: str) -> bool:
+    return any(algorithm in RL for algorithm in USAGE[name].read_by)
