@@ -61,6 +61,7 @@ class Usage:
 
     derived: bool  # the planner chooses the value, unless the request sets one
     read_by: tuple[Algorithm, ...]  # changing the setting for any other algorithm is refused
+    for_eval: bool  # it matters to an evaluation, so `evomesh eval` has a flag for it
     implies_rl: bool  # a request that sets it gets RL, also on a task file with answers
     shapes_prompt: bool  # trained weights come to expect the value, so later runs and tests keep it
 
@@ -71,6 +72,7 @@ def _setting(
     *,
     derived: str = "",
     read_by: tuple[Algorithm, ...] = tuple(ALGORITHMS),
+    for_eval: bool = False,
     implies_rl: bool = False,
     shapes_prompt: bool = False,
     **limits: Any,
@@ -89,7 +91,14 @@ def _setting(
     else:
         field = Field(default=default, description=description, **limits)
     only_rl_reads_it = set(read_by) <= set(RL)
-    field.metadata.append(Usage(bool(derived), read_by, implies_rl or only_rl_reads_it, shapes_prompt))
+    usage = Usage(
+        derived=bool(derived),
+        read_by=read_by,
+        for_eval=for_eval,
+        implies_rl=implies_rl or only_rl_reads_it,
+        shapes_prompt=shapes_prompt,
+    )
+    field.metadata.append(usage)
     return field
 
 
@@ -163,11 +172,12 @@ class RunConfig(StrictModel):
         ge=1,
         le=256,
     )
-    seed: int = _setting(0, "The seed for all of the run's randomness.", ge=0, le=2**53 - 1)
+    seed: int = _setting(0, "The seed for all of the run's randomness.", for_eval=True, ge=0, le=2**53 - 1)
     eval_tasks: int = _setting(
         64,
         "The number of held-out tasks on which the model is evaluated before and after training.",
         derived=f"the whole split of a task file, up to {MOST_TEST_TASKS:,}, otherwise 64.",
+        for_eval=True,
         ge=1,
         le=10_000,
     )
@@ -175,6 +185,7 @@ class RunConfig(StrictModel):
         "test",
         "The split to evaluate on. With `validation`, the model is evaluated only after training and nothing is "
         "published. With `train`, `baseline` collects episodes to learn from.",
+        for_eval=True,
     )
     validate_every: int = _setting(
         _default_validate_every,
@@ -204,27 +215,40 @@ class RunConfig(StrictModel):
     deadline: float = _setting(
         604_800.0,
         "The run fails this many seconds after it was accepted. Time in which the mesh is down does not count.",
+        for_eval=True,
         gt=0,
         le=10**9,
     )
     device: Literal["cpu", "cuda"] | None = _setting(
-        None, "Run only on a worker with this device. By default any worker may take the run, and a GPU is preferred."
+        None,
+        "Run only on a worker with this device. By default any worker may take the run, and a GPU is preferred.",
+        for_eval=True,
     )
 
     # Environments, prompts and the warm start
 
     mix: _Mix | None = _setting(
-        None, "More environments to train on, with their weights. `environment` has the weight 1 unless it is listed."
+        None,
+        "More environments to train on, with their weights. `environment` has the weight 1 unless it is listed.",
+        for_eval=True,
     )
     system_prompt: str | None = _setting(
         None,
         "Text that opens the system message, before the environment's own.",
+        for_eval=True,
         shapes_prompt=True,
         max_length=100_000,
     )
-    thinking: bool = _setting(False, "Let a reasoning model reason before it replies.", shapes_prompt=True)
+    thinking: bool = _setting(
+        False, "Let a reasoning model reason before it replies.", for_eval=True, shapes_prompt=True
+    )
     worked_examples: int = _setting(
-        0, "The number of solved training tasks to show in each prompt (few-shot).", shapes_prompt=True, ge=0, le=64
+        0,
+        "The number of solved training tasks to show in each prompt (few-shot).",
+        for_eval=True,
+        shapes_prompt=True,
+        ge=0,
+        le=64,
     )
     warm_start: int = _setting(
         0,
@@ -251,18 +275,21 @@ class RunConfig(StrictModel):
         le=1,
     )
     env_timeout: float = _setting(
-        120.0, "The seconds that an environment or an agent may take between two turns.", gt=0, le=86_400
+        120.0, "The seconds that an environment or an agent may take between two turns.", for_eval=True, gt=0, le=86_400
     )
     resources: Resources | None = _setting(
-        None, "Values that replace an agent's own resources, such as its prompt templates.", shapes_prompt=True
+        None,
+        "Values that replace an agent's own resources, such as its prompt templates.",
+        for_eval=True,
+        shapes_prompt=True,
     )
     runner_wait: float = _setting(
-        600.0, "The run fails when its agent has had no runner for this many seconds.", gt=0, le=10**7
+        600.0, "The run fails when its agent has had no runner for this many seconds.", for_eval=True, gt=0, le=10**7
     )
 
     # The starting point, and which weights are trained
 
-    from_run: RunId | None = _setting(None, "Start from the best checkpoint of this run.")
+    from_run: RunId | None = _setting(None, "Start from the best checkpoint of this run.", for_eval=True)
     resume_run: RunId | None = _setting(
         None,
         "Continue this completed run from its last weights and optimiser state. Its starting model stays the baseline.",
@@ -286,6 +313,7 @@ class RunConfig(StrictModel):
         None,
         "The working memory in GB, not counting the weights and the optimiser. By default it follows the model's size, "
         "or a GPU's free memory.",
+        for_eval=True,
         ge=0.1,
         le=10_000,
     )
@@ -301,6 +329,7 @@ class RunConfig(StrictModel):
         _default_horizon,
         "The maximum number of turns in an episode. By default the last turn limit of `horizon_schedule`, otherwise "
         f"{_DEFAULT_HORIZON}.",
+        for_eval=True,
         validate_default=True,
         ge=1,
         le=1000,
@@ -311,12 +340,13 @@ class RunConfig(StrictModel):
     max_new_tokens: int | None = _setting(
         None,
         "The maximum number of tokens in a reply. By default the environment decides.",
+        for_eval=True,
         shapes_prompt=True,
         ge=1,
         le=32_768,
     )
     reward_weights: _RewardWeights | None = _setting(
-        None, "Weights for the environment's reward parts, which replace its own weights."
+        None, "Weights for the environment's reward parts, which replace its own weights.", for_eval=True
     )
 
     # Optimisation
@@ -484,3 +514,7 @@ PROMPTING = tuple(name for name, usage in USAGE.items() if usage.shapes_prompt)
 
 def read_by_rl(name: str) -> bool:
     return any(algorithm in RL for algorithm in USAGE[name].read_by)
+
+
+def read_by_eval(name: str) -> bool:
+    return USAGE[name].for_eval
