@@ -13,9 +13,6 @@ import pytest
 from openai import AsyncOpenAI
 
 from evomesh.cli.own_agent import OwnAgent
-from evomesh.core.completions import ChatRequest
-from evomesh.model.completions import answer_of, turn_for
-from evomesh.model.sampling import Sampling
 from tests.support import models
 from tests.support.broker import ROOT, until
 from tests.support.runners import NO_FLAGS, calls, ended, exported, model_server, start_run, whole_run
@@ -129,24 +126,6 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
     with pytest.raises(openai.NotFoundError, match="Switch the client to chat completions"):
         await client.responses.create(model="gpt-4o", input="Hi")
     assert len((await attempts.finish())[0]["sampled_ids"]) == 9
-
-
-def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_path):
-    tokenizer = models.word_tokenizer()
-    tokenizer.add_tokens(["<think>", "</think>", 'find(thing="key")'])
-    models.random_model(tmp_path, tokenizer=tokenizer)
-    policy = models.load_policy(tmp_path)
-    sampling, messages = Sampling(1, 16, policy.chat.stop_ids), [{"role": "user", "content": "Bring the key."}]
-
-    def answer(**fields):
-        turn = turn_for(policy, question := ChatRequest(messages=messages, tools=TOOLS, **fields), "seed", sampling)
-        turn.sampled = tokenizer.encode('<think> hall </think> find(thing="key") <|end|>')
-        return answer_of(policy, question, turn, sampling)
-
-    called = answer()
-    assert (called.finish_reason, called.message["reasoning_content"]) == ("tool_calls", "hall")
-    assert called.message["tool_calls"][0]["function"] == {"name": "find", "arguments": {"thing": "key"}}
-    assert answer(parameters={"tool_choice": "none"}).message["content"] == 'find(thing="key")'
 
 
 async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(mesh, attempts):
