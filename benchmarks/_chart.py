@@ -11,7 +11,8 @@ Curve = Mapping[int, float]
 def draw(panels: Mapping[str, Sequence[Curve]], caption: str) -> str:
     parts = []
     for index, (name, curves) in enumerate(panels.items()):
-        panel, last = Panel(left=50 + 215 * index, top=36, width=160, height=130), max(map(max, curves))
+        panel = Panel(left=50 + 215 * index, top=36, width=160, height=130)
+        last = max(map(max, curves))
         parts += panel.frame(name)
         parts += [panel.text(step / last, 0, str(step), below=18) for step in (0, last // 2, last)]
         for curve, colour in zip(curves, cycle((BLUE, ORANGE, GREEN))):

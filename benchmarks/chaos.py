@@ -44,7 +44,9 @@ AHEAD = 3  # runs that wait, so that requests arrive among the faults too
 
 class Trial:
     def __init__(self, mesh: LocalMesh, around: Surroundings, seed: int) -> None:
-        self.mesh, self.rng, self.witness = mesh, Random(seed), Witness(mesh.nats_url)
+        self.mesh = mesh
+        self.rng = Random(seed)
+        self.witness = Witness(mesh.nats_url)
         self.http = httpx2.AsyncClient(base_url=mesh.urls["coordinator"], trust_env=False, timeout=3)
         self.artifacts = Artifacts.of(mesh.settings)
         self.damage = Damage(self.http, self.artifacts)
@@ -56,7 +58,8 @@ class Trial:
         payload = SMALL | {"training_run_id": run_id, "seed": seed}
         if run_id.startswith("agent"):
             payload |= OF_AGENT
-        routes = {"/events/publish": (event := envelope(REQUESTED, payload)), "/agentgym/train/start": payload}
+        event = envelope(REQUESTED, payload)
+        routes = {"/events/publish": event, "/agentgym/train/start": payload}
         way = self.rng.choice([*routes, "nats"])
         while not await self.status(run_id):
             with suppress(httpx2.HTTPError, nats.errors.Error, TimeoutError):
@@ -77,7 +80,8 @@ class Trial:
             await asyncio.sleep(0.3)
 
     async def reports_stored(self, expected: int) -> list[float]:
-        found, query = [], {"limit": 500, "environment": "watched"}
+        found = []
+        query = {"limit": 500, "environment": "watched"}
         for _ in range(100):
             with suppress(httpx2.HTTPError):
                 found = (await self.http.get("/agentgym/fitness", params=query)).raise_for_status().json()["fitness"]
@@ -92,9 +96,11 @@ class Trial:
         return None
 
     async def wait(self, run_id: str, *, published: bool, patience: float = 600) -> dict[str, Any] | None:
-        deadline, status = time.monotonic() + patience, None
+        deadline = time.monotonic() + patience
+        status = None
         while time.monotonic() < deadline:
-            ended = (status := await self.status(run_id)) and status["status"] in FINAL_STATES
+            status = await self.status(run_id)
+            ended = status and status["status"] in FINAL_STATES
             if ended and not (published and (status["publication"] or {}).get("status") in ("pending", "unknown")):
                 break
             await asyncio.sleep(0.3)

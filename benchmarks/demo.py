@@ -28,7 +28,9 @@ from evomesh.envs.fetch import Fetch
 def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]:
     """What it printed, its seconds, and the worker's peak memory in GB."""
     command = [sys.executable, "-m", "evomesh", "demo", "--json", *flags]
-    started, peak, printed = time.monotonic(), 0, Path(home) / "printed.json"
+    started = time.monotonic()
+    peak = 0
+    printed = Path(home) / "printed.json"
     with printed.open("w") as output:
         variables = os.environ | {"EVOMESH_HOME": home}
         demo = psutil.Popen(command, cwd=home, env=variables, stdout=output, stdin=subprocess.DEVNULL)
@@ -56,14 +58,16 @@ async def play_plainly(published: dict[str, Any]) -> float:
     solved = 0
     for task in tasks:
         episode = Fetch().episode(task)
-        messages, done = await episode.reset(), False
+        messages = await episode.reset()
+        done = False
         while not done:
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
             output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
             reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
             feedback = await episode.step(reply)
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": feedback.observation}]
-            solved, done = solved + bool(feedback.success), feedback.done
+            solved = solved + bool(feedback.success)
+            done = feedback.done
     return solved / len(tasks)
 
 

@@ -28,9 +28,11 @@ GENES = {"learning_rate": [1e-6, 1e-2]}  # the other genes keep their default ra
 
 def search(side: str, seed: int, offset: int, arguments: argparse.Namespace) -> dict[str, Any]:
     """In a mesh of its own, so that it starts from the base model and not from the other's champion."""
-    generations, interval = arguments.generations, arguments.interval
+    generations = arguments.generations
+    interval = arguments.interval
     if side == "random_search":
-        generations, interval = 1, generations * interval
+        interval *= generations
+        generations = 1
     flags = {
         "population-size": arguments.members,
         "generations": generations,
@@ -45,7 +47,8 @@ def search(side: str, seed: int, offset: int, arguments: argparse.Namespace) -> 
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     with TemporaryDirectory() as home:
         settings = Settings(EVOMESH_HOME=Path(home), EVOMESH_PUBLISH_TO="local")
-        mesh, started = LocalMesh(settings, 1, offset, lambda _: None), time.monotonic()
+        mesh = LocalMesh(settings, 1, offset, lambda _: None)
+        started = time.monotonic()
         with mesh.running(log_to_files=True):
             url = mesh.urls["coordinator"]
             command = [sys.executable, "-m", "evomesh", "evolve", "fetch", "--json", *words]

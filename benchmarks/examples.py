@@ -57,7 +57,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=commands(), default=list(commands()))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--port-offset", type=int, default=700)
-    arguments, runs = parser.parse_args(), []
+    arguments = parser.parse_args()
+    runs = []
     for seed in arguments.seeds:
         for name in arguments.only:
             command = commands()[name]

@@ -39,7 +39,8 @@ def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
     def success(split: Split) -> float:
         return fmean(rollout.success for rollout in trainer.context.evaluate(split))
 
-    validation, training = {0: success("validation")}, []
+    validation = {0: success("validation")}
+    training = []
     for number in range(1, recipe.steps + 1):
         training.append(trainer.step(number)[1]["success_rate"])
         if number % EVERY == 0:

@@ -33,7 +33,9 @@ from evomesh.infra.messaging.streams import OUR_STREAM, consumer_name
 
 FITNESS = "agentgym.fitness.reported.v1"
 LIMITS_MB = {"controller": 200, "coordinator": 200, "publisher": 300}
-LEVEL_MB, AGENTS, ROUNDS = 10, 4, 10
+LEVEL_MB = 10
+AGENTS = 4
+ROUNDS = 10
 LISTS = (
     "train/jobs",
     "train/jobs?status=completed&before=5000",
@@ -61,7 +63,8 @@ def publish_request(rng: Random) -> tuple[str, dict[str, Any]]:
 
 
 async def send(client: Nats, count: int, make: Callable[[Random], tuple[str, dict[str, Any]]], rng: Random) -> str:
-    jetstream, subject = client.jetstream(timeout=60), ""
+    jetstream = client.jetstream(timeout=60)
+    subject = ""
     for start in range(0, count, 500):
         stored = []
         for subject, payload in (make(rng) for _ in range(min(500, count - start))):
@@ -81,7 +84,8 @@ async def drained(client: Nats, consumer: str) -> None:
 
 async def bare_seconds(client: Nats, count: int) -> float:
     """nats-py alone: it fetches as many at a time as a service does, and acknowledges each."""
-    consumer, started = await client.jetstream().pull_subscribe(FITNESS, durable="bare"), time.monotonic()
+    consumer = await client.jetstream().pull_subscribe(FITNESS, durable="bare")
+    started = time.monotonic()
     while count:
         for message in await consumer.fetch(min(FETCH_SIZE, count), timeout=30):
             await message.ack()
@@ -95,9 +99,13 @@ async def bare_seconds(client: Nats, count: int) -> float:
 
 async def throughput(mesh: LocalMesh, events: int) -> dict[str, Any]:
     """In rounds. The controller is frozen while its backlog builds up, so that sending is not timed."""
-    client, rng, size = await nats.connect(mesh.nats_url), Random(0), events // ROUNDS
+    client = await nats.connect(mesh.nats_url)
+    rng = Random(0)
+    size = events // ROUNDS
     processes = {name: psutil.Process(mesh.children[name].process.pid) for name in LIMITS_MB}
-    ours, bare, memory = [], [], {name: [] for name in processes}
+    ours = []
+    bare = []
+    memory = {name: [] for name in processes}
     for _ in range(ROUNDS):
         os.kill(processes["controller"].pid, signal.SIGSTOP)
         try:
@@ -126,10 +134,13 @@ async def throughput(mesh: LocalMesh, events: int) -> dict[str, Any]:
 
 async def start_times(mesh: LocalMesh, runs: int) -> list[float]:
     """From a plain publish to hearing `train.started`, with the default model. Each run is cancelled at once."""
-    client, http, times = await nats.connect(mesh.nats_url), Client(mesh.settings), []
+    client = await nats.connect(mesh.nats_url)
+    http = Client(mesh.settings)
+    times = []
     started = await client.subscribe("agentgym.train.started.v1")
     for number in range(runs):
-        body, sent = json.dumps({"environment": "fetch", "training_run_id": f"run-{number}"}), time.monotonic()
+        body = json.dumps({"environment": "fetch", "training_run_id": f"run-{number}"})
+        sent = time.monotonic()
         await client.publish("agentgym.train.requested.v1", body.encode())
         await started.next_msg(timeout=120)
         times.append(round(1000 * (time.monotonic() - sent), 1))

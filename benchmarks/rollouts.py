@@ -31,7 +31,8 @@ from evomesh.contracts.workers import ClaimRun, Enqueue
 from evomesh.core.batching import batched
 
 SIDES = Path(__file__).parent / "parts"
-AT_A_TIME, TARGET = 32, 3
+AT_A_TIME = 32
+TARGET = 3
 
 
 @contextmanager
@@ -113,8 +114,11 @@ def main() -> None:
     parser.add_argument("--rollouts", type=int, default=3000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--port-offset", type=int, default=700)
-    arguments, python = parser.parse_args(), lightning_python()
-    count, rates, whole = arguments.rollouts, {"evomesh": [], "agentlightning": []}, True
+    arguments = parser.parse_args()
+    python = lightning_python()
+    count = arguments.rollouts
+    rates = {"evomesh": [], "agentlightning": []}
+    whole = True
     for _ in range(arguments.rounds):
         sides = ours(count, arguments.port_offset), theirs(python, count, arguments.port_offset)
         for name, figures in zip(rates, sides, strict=True):

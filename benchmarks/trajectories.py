@@ -48,12 +48,16 @@ def rows(count: int) -> Iterator[dict[str, Any]]:
 
 class Watch:
     def __init__(self, mesh: LocalMesh) -> None:
-        self._mesh, self._http = mesh, httpx2.Client(trust_env=False, timeout=30)
-        self.peaks, self.waits, self.unhealthy = defaultdict[str, float](float), list[float](), 0
+        self._mesh = mesh
+        self._http = httpx2.Client(trust_env=False, timeout=30)
+        self.peaks = defaultdict[str, float](float)
+        self.waits = list[float]()
+        self.unhealthy = 0
 
     def run(self, *words: str) -> float:
         """The seconds that a command takes."""
-        environment, started = os.environ | {"EVOMESH_URL": self._mesh.urls["coordinator"]}, time.monotonic()
+        environment = os.environ | {"EVOMESH_URL": self._mesh.urls["coordinator"]}
+        started = time.monotonic()
         command = subprocess.Popen([sys.executable, "-m", "evomesh", *words], env=environment, stdout=sys.stderr)
         while command.poll() is None:
             self._look()
@@ -80,7 +84,8 @@ def main() -> None:
     parser.add_argument("--port-offset", type=int, default=700)
     arguments = parser.parse_args()
     with own_home() as home, running(arguments.port_offset) as mesh:
-        with (source := home / "source.jsonl").open("w") as file:
+        source = home / "source.jsonl"
+        with source.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows(arguments.rows))
         watch = Watch(mesh)
         seconds = {

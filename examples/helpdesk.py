@@ -40,7 +40,9 @@ def helpdesk(task, context):
     messages = [{"role": "system", "content": context.resources["prompt"]}]
     messages += [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(EXAMPLES)]
 
-    name, thing, state = task["name"], task["thing"], task["state"]
+    name = task["name"]
+    thing = task["thing"]
+    state = task["state"]
     script = {
         f"{name} has a complaint.": f"lookup {name}",
         f"{name} ordered a {thing}.": f"track {thing}",

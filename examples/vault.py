@@ -79,12 +79,15 @@ class Vault(Environment):
             }
 
     async def reset(self, task):
-        self.task, self.unasked, self.inside = task, list(task["chain"]), False
+        self.task = task
+        self.unasked = list(task["chain"])
+        self.inside = False
         prompt = f"Get the ring. {self.unasked[0]} may know where it is."
         return [{"role": "system", "content": RULES}, {"role": "user", "content": prompt}]
 
     async def step(self, reply):
-        room, box = self.task["room"], self.task["box"]
+        room = self.task["room"]
+        box = self.task["box"]
         match reply.strip().removesuffix(".").lower().split():
             case ["ask", name] if self.unasked and name == self.unasked[0].lower():
                 del self.unasked[0]

@@ -21,13 +21,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
 
+SLOW_FIXTURES = {"nats_server", "novice", "postgres_server", "s3", "hub"}
+
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out slow tests, and those that need a server")
     parser.addoption("--postgres", action="store_true", help="run every mesh of the tests on PostgreSQL")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files first, or one process would be left with them at the end."""
+def is_slow(item):
+    return bool(item.get_closest_marker("slow") or SLOW_FIXTURES & set(item.fixturenames))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
+        items[:] = [item for item in items if not is_slow(item)]
+
+    # The longest files go first, or one process would be left with them at the end.
     longest = [
         "end_to_end",
         "local_mesh",

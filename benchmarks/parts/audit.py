@@ -23,7 +23,8 @@ class Witness:
     """Hears every event. Two with one id are one event."""
 
     def __init__(self, url: str) -> None:
-        self._url, self.heard = url, dict[str, tuple[str, bytes]]()
+        self._url = url
+        self.heard = dict[str, tuple[str, bytes]]()
 
     async def connect(self) -> None:
         async def ignore(_: Exception) -> None:

@@ -179,7 +179,8 @@ class Faults:
 
     async def _hide_store(self, seconds: float) -> None:
         for target, pause in (("no-store", seconds), ("store", 0)):
-            (link := self._home / "link").symlink_to(target)
+            link = self._home / "link"
+            link.symlink_to(target)
             link.replace(self._home / "artifacts")
             await asyncio.sleep(pause)
 
@@ -190,7 +191,8 @@ class Faults:
 
     async def _repeat_events(self, _: float) -> None:
         """Old ones and the newest, without the header by which the broker would drop them."""
-        heard, rng = list(self._witness.heard.values()), Random(self.made.total())
+        heard = list(self._witness.heard.values())
+        rng = Random(self.made.total())
         chosen = [*rng.sample(heard, min(20, len(heard))), *heard[-20:]]
         rng.shuffle(chosen)
         with suppress(nats.errors.Error):

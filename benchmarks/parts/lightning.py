@@ -18,7 +18,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 
 def otlp_batch(rollout: Any, spans: int) -> bytes:
-    request, trace = ExportTraceServiceRequest(), os.urandom(16)
+    request = ExportTraceServiceRequest()
+    trace = os.urandom(16)
     group = request.resource_spans.add()
     for name, value in (("rollout_id", rollout.rollout_id), ("attempt_id", rollout.attempt.attempt_id)):
         group.resource.attributes.add(key=f"agentlightning.{name}").value.string_value = value
@@ -33,7 +34,9 @@ def otlp_batch(rollout: Any, spans: int) -> bytes:
 
 
 async def main(url: str, rollouts: int, at_a_time: int, spans: int) -> None:
-    store, playing, left = LightningStoreClient(url), set[asyncio.Task[None]](), rollouts
+    store = LightningStoreClient(url)
+    playing = set[asyncio.Task[None]]()
+    left = rollouts
     for start in range(0, rollouts, 500):
         numbers = range(start, min(start + 500, rollouts))
         await store.enqueue_many_rollouts([EnqueueRolloutRequest(input=number) for number in numbers])

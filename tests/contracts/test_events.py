@@ -110,7 +110,8 @@ def test_a_report_keeps_keys_of_its_own():
 
 @pytest.mark.parametrize("bare", [False, True])
 def test_what_is_encoded_decodes(bare):
-    request, event_id = TrainRequested(environment="fetch", seed=3), uuid4()
+    request = TrainRequested(environment="fetch", seed=3)
+    event_id = uuid4()
     head, payload = decode(request.subject, encode(request, event_id, "test", Origin("chain", "parent"), bare=bare))
     assert payload.as_sent() == FETCH | {"seed": 3}
     assert head is None if bare else (head.id, head.correlation_id, head.parent_id) == (event_id, "chain", "parent")

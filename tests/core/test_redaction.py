@@ -128,13 +128,15 @@ async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
 def test_a_secret_in_a_branch_alone_goes_too():
     branch = {"messages": [{"role": "user", "content": "hf_" + "a1" * 17}], "prompt_length": 1, "turns": [0]}
     cleaned = redact(Trajectory(id=uuid4(), task_id="t", branches=[branch], sampled_ids=[[1]]), Redactor({}))
-    assert (cleaned.model_dump()["branches"][0]["messages"][0]["content"], cleaned.sampled_ids) == ("[REDACTED]", [])
+    assert cleaned.model_dump()["branches"][0]["messages"][0]["content"] == "[REDACTED]"
+    assert cleaned.sampled_ids == []
 
 
 def test_each_of_many_secrets_in_one_text_is_removed_and_counted():
     text = "".join(f"password: pw{number:05}x\n" for number in range(16_000))
     cleaned, count = redact_and_count(Trajectory(id=uuid4(), task_id="t", final_output=text), Redactor({}))
-    assert (cleaned.final_output, count) == (f"password: {MARK}\n" * 16_000, 16_000)
+    assert cleaned.final_output == f"password: {MARK}\n" * 16_000
+    assert count == 16_000
 
 
 async def test_every_way_out_is_redacted_and_an_export_can_be_raw(mesh, outsider):
@@ -143,7 +145,8 @@ async def test_every_way_out_is_redacted_and_an_export_can_be_raw(mesh, outsider
     (row,) = await export(mesh)
     for path in ("trajectories", f"trajectories/{row['id']}", "trajectories/export"):
         answer = (await mesh.coordinator.http.get(f"/agentgym/{path}")).text
-        assert (BODY in answer, MARK in answer) == (False, True), path
+        assert BODY not in answer, path
+        assert MARK in answer, path
     assert KEYS[0] in (await mesh.command("export", "--raw")).stdout
     await mesh.train("prompted", system_prompt=f"Use {KEYS[0]}.")
     for shown in (await mesh.status("prompted"), *await mesh.jobs()):
@@ -175,7 +178,9 @@ async def test_a_runners_own_key_does_not_leave_its_machine(mesh, runners, monke
     rows = await exported(mesh, "run", raw=True)
     logged = "".join(record.getMessage() for record in caplog.records if record.name == "evomesh.sdk.runner")
     for text in (repr(server.requests), json.dumps(rows), logged):
-        assert (key in text, MARK in text, "\x1b" in text) == (False, True, False)
+        assert key not in text
+        assert MARK in text
+        assert "\x1b" not in text
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -202,7 +207,8 @@ async def test_a_run_that_wants_no_dataset_gives_no_row_away(mesh, outsider, nov
     await mesh.train("model", publish="model")
     card = files_in((await outsider.wait("model.published"))["model_url"])["README.md"].decode()
     prompts = {row["messages"][row["prompt_length"] - 1]["content"] for row in await exported(mesh, "model")}
-    assert ([prompt for prompt in prompts if prompt in card], "YOUR INPUT" in card) == ([], True)
+    assert [prompt for prompt in prompts if prompt in card] == []
+    assert "YOUR INPUT" in card
     await upload(mesh, [chat("Why?", "So.")])
     assert (await publish(mesh, "all")).json()["trajectory_count"] == 1
 

@@ -41,7 +41,8 @@ async def test_with_a_token_every_route_but_health_and_metrics_needs_it(mesh):
                 assert response.status_code == (200 if path in ("/healthz", "/health", "/metrics") else 401), path
     for token, code in ((TOKEN, 0), ("", 1)):
         done = await mesh.command("runs", EVOMESH_API_TOKEN=token)
-        assert (done.returncode, "needs its EVOMESH_API_TOKEN" in done.stderr) == (code, bool(code))
+        assert done.returncode == code
+        assert ("needs its EVOMESH_API_TOKEN" in done.stderr) == bool(code)
 
 
 async def test_an_agent_needs_the_token_to_register_and_only_its_key_to_call(mesh, runners):
@@ -94,7 +95,8 @@ async def test_a_web_page_cannot_drive_the_mesh(mesh):
 
 def test_listening_beyond_loopback_is_refused_without_a_token():
     done = evomesh("serve", "controller", EVOMESH_HOST="192.0.2.1")  # no machine has this address
-    assert (done.returncode, "Set EVOMESH_API_TOKEN" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "Set EVOMESH_API_TOKEN" in done.stderr
     for way in ({"EVOMESH_API_TOKEN": TOKEN}, {"EVOMESH_PRIVATE_NETWORK": "true"}, {"EVOMESH_HOST": "::1"}):
         assert refuse_open_door(Settings(**{"EVOMESH_HOST": "0.0.0.0"} | way)) is None
 
@@ -197,7 +199,8 @@ async def test_no_secret_appears_in_a_log_an_event_an_error_or_the_config(mesh, 
         EVOMESH_PLUGINS=tmp_path,
         **settings | {"EVOMESH_MODEL_SERVERS": json.loads(settings["EVOMESH_MODEL_SERVERS"])},
     )
-    port, key = free_port(), {"Authorization": f"Bearer {secrets['EVOMESH_API_TOKEN']}"}
+    port = free_port()
+    key = {"Authorization": f"Bearer {secrets['EVOMESH_API_TOKEN']}"}
     variables = os.environ | settings | {"EVOMESH_HOME": str(mesh.home), "LOG_LEVEL": "DEBUG"}
     with (
         Path("log").open("w") as log,
@@ -205,7 +208,8 @@ async def test_no_secret_appears_in_a_log_an_event_an_error_or_the_config(mesh, 
     ):
         try:
             await until(lambda: "Connected to NATS" in Path("log").read_text())
-            http = (coordinator := Reachable(f"http://127.0.0.1:{port}")).http
+            coordinator = Reachable(f"http://127.0.0.1:{port}")
+            http = coordinator.http
             await outsider.send(
                 "train.requested", {"environment": "leaky", "base_model": "far", "algorithm": "baseline"}
             )
@@ -241,7 +245,8 @@ async def test_the_operator_limits_models_and_the_queue(mesh, outsider):
     assert [
         await start(base_model=name, training_run_id=f"r{n}") for n, name in enumerate(("Qwen/Qwen3-8B", "mine", None))
     ] == [(200, "")] * 3
-    assert (await start(), await start(training_run_id="r2")) == ((429, "The queue is full: 3 run"), (200, ""))
+    assert await start() == (429, "The queue is full: 3 run")
+    assert await start(training_run_id="r2") == (200, "")
     await outsider.send("train.requested", {"environment": "fetch"})
     rejected = await outsider.wait("event.rejected")
     await outsider.ask("cancel", {"run_id": "r0"})
@@ -250,7 +255,8 @@ async def test_the_operator_limits_models_and_the_queue(mesh, outsider):
 
 async def test_what_is_too_large_or_too_deep_is_refused_with_its_limit(mesh):
     await mesh.start("coordinator", EVOMESH_MAX_IMPORT_GB=0.001)
-    row, packed = json.dumps({"messages": [{"role": "user", "content": "x" * 1000}]}), io.BytesIO()
+    row = json.dumps({"messages": [{"role": "user", "content": "x" * 1000}]})
+    packed = io.BytesIO()
     parquet.write_table(pa.table({"query": ["x" * 100_000] * 100}), packed)
     nested = row.encode()
     for _ in range(2000):
@@ -267,5 +273,6 @@ async def test_what_is_too_large_or_too_deep_is_refused_with_its_limit(mesh):
         ("corpora", gzip.compress(b" " * 2**27, 1), 413, "unpacked"),
     ):
         response = await mesh.coordinator.http.post(f"/agentgym/{path}", content=body)
-        assert (response.status_code, words in response.json()["detail"]) == (status, True), response.text
+        assert response.status_code == status, response.text
+        assert words in response.json()["detail"]
     assert (await mesh.coordinator.http.get("/agentgym/trajectories/stats")).json()["total_trajectories"] == 0

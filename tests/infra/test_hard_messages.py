@@ -50,7 +50,8 @@ async def test_a_consumer_that_is_deleted_under_a_service_comes_back(mesh, outsi
 
 
 async def test_an_unexpected_error_is_logged_and_the_bus_connects_again(broker, caplog):
-    bus, sessions = Bus(Settings(NATS_URL=broker.url), "test"), []
+    bus = Bus(Settings(NATS_URL=broker.url), "test")
+    sessions = []
 
     async def prepare(client):
         sessions.append(client)
@@ -62,7 +63,8 @@ async def test_an_unexpected_error_is_logged_and_the_bus_connects_again(broker, 
     await until(lambda: running.done() or bus.problem is None)
     assert running.cancel()
     await asyncio.wait([running])
-    assert (len(sessions), "KeyError: 'surprise'" in caplog.text) == (2, True)
+    assert len(sessions) == 2
+    assert "KeyError: 'surprise'" in caplog.text
 
 
 async def post(mesh, name, payload):
@@ -95,7 +97,8 @@ async def test_a_full_stream_holds_up_only_its_own_subject_and_gets_it_later_in_
     await outsider.jetstream.update_stream(**theirs, max_msgs=-1)
     await until(recovered)
     assert [one["payload"]["fitness"] for one in await outsider.stored("fitness.reported", "THEIRS")] == [*range(120)]
-    assert (mesh.coordinator.process.bus.client is connection, caplog.text.count(reason)) == (True, 1)
+    assert mesh.coordinator.process.bus.client is connection
+    assert caplog.text.count(reason) == 1
 
 
 @pytest.mark.parametrize("limit", ["max_msg_size", "max_payload"])

@@ -87,7 +87,9 @@ async def test_a_valid_event_that_broke_its_handler_replays_as_it_was(mailbox):
         await replay(mailbox, {SUBJECT: handler}, ReplayRequest(id=rejection))
     await replay(mailbox, {SUBJECT: lambda tx, event: None}, ReplayRequest(id=rejection))
     sent = json.loads((await column(mailbox, mailbox.tables.outbox.c.body))[-1])
-    assert (sent["topic"], sent["payload"], sent["correlation_id"]) == (SUBJECT, report(-2), "chain")
+    assert sent["topic"] == SUBJECT
+    assert sent["payload"] == report(-2)
+    assert sent["correlation_id"] == "chain"
 
 
 async def test_a_replays_rehearsal_leaves_no_trace(mailbox):
@@ -99,7 +101,8 @@ async def test_a_replays_rehearsal_leaves_no_trace(mailbox):
 
 
 async def test_the_inbox_remembers_longer_than_outbox_and_stream_together(mailbox):
-    outbox, fetch = mailbox.tables.outbox, [delivery(report(), "1"), delivery(report(), "2")]
+    outbox = mailbox.tables.outbox
+    fetch = [delivery(report(), "1"), delivery(report(), "2")]
     await mailbox.receive(SUBJECT, fetch, handler)
     await mailbox.database.run(lambda sql: sql.execute(update(outbox).where(outbox.c.number == 1).values(sent_to="a")))
 

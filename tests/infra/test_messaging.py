@@ -107,7 +107,8 @@ async def test_l9_a_stream_made_anew_gets_the_outbox_again_and_nothing_happens_t
     await mesh.coordinator.http.post("/events/publish", json=event)
     await outsider.wait("train.requested")
     await outsider.drained("rl-coordinator", "train.requested")
-    [_, sent], before = await outsider.stored("train.requested"), await run_ids(mesh)
+    [_, sent] = await outsider.stored("train.requested")
+    before = await run_ids(mesh)
 
     if loss == "store":
         broker.kill(lose_store=True)

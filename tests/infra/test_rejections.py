@@ -23,7 +23,8 @@ async def test_l8_bad_events_are_rejected_and_kept_and_hold_up_nothing(mesh, out
 
     await outsider.wait("event.rejected", count=len(bad))
     for (name, _, reason), event in zip(bad, outsider.events("event.rejected"), strict=True):
-        assert (event["subject"], reason in event["reason"]) == (subject(name), True)
+        assert event["subject"] == subject(name)
+        assert reason in event["reason"]
     assert outsider.events("event.rejected")[0]["body"] == "{oops"
     assert {row["id"] for row in await mesh.rejected()} == {
         e["rejection_id"] for e in outsider.events("event.rejected")
@@ -51,10 +52,12 @@ async def test_replay_needs_a_valid_message_and_works_once(mesh, outsider):
     await mesh.start(*SERVICES)
     await outsider.send("fitness.reported", FETCH | {"fitness": "high"})
     path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
-    post, mended = mesh.coordinator.http.post, FETCH | {"fitness": 0.9}
+    post = mesh.coordinator.http.post
+    mended = FETCH | {"fitness": 0.9}
 
     still_bad = await post(path)
-    assert (still_bad.status_code, "still invalid (fitness: " in still_bad.json()["detail"]) == (422, True)
+    assert still_bad.status_code == 422
+    assert "still invalid (fitness: " in still_bad.json()["detail"]
     sent = (await post(path, json={"payload": mended})).json()
     assert await outsider.wait("fitness.reported") == mended
     assert [row["replayed_as"] for row in await mesh.rejected()] == [sent["id"]]
@@ -83,7 +86,8 @@ async def test_a_rejection_stays_in_its_senders_chain(mesh, outsider):
     assert [one["parent_id"] for one in rejections] == [one["id"] for one in sent]
 
 
-V1, V2 = "agentgym.train.requested.v1", "agentgym.train.requested.v2"
+V1 = "agentgym.train.requested.v1"
+V2 = "agentgym.train.requested.v2"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,8 @@ async def test_an_enveloped_message_is_mended_within_its_chain(mesh, outsider, b
     assert (await mesh.coordinator.http.post(path, json=mend)).json()["published"] == V1
     assert await outsider.wait(V1) == FETCH
     [sent] = outsider.documents(V1)
-    assert (sent["correlation_id"], sent["parent_id"]) == ("chain", bad["id"])
+    assert sent["correlation_id"] == "chain"
+    assert sent["parent_id"] == bad["id"]
 
 
 async def test_a_conflict_that_stands_does_not_use_up_the_replay(mesh, outsider):
@@ -114,7 +119,8 @@ async def test_a_conflict_that_stands_does_not_use_up_the_replay(mesh, outsider)
     await outsider.send("train.requested", FETCH | {"training_run_id": "taken"})
     path = f"/events/rejected/{(await outsider.wait('event.rejected'))['rejection_id']}/replay"
     refused = await mesh.coordinator.http.post(path)
-    assert (refused.status_code, "exists with other settings" in refused.json()["detail"]) == (409, True)
+    assert refused.status_code == 409
+    assert "exists with other settings" in refused.json()["detail"]
     mended = {"payload": FETCH | {"training_run_id": "free"}}
     assert (await mesh.coordinator.http.post(path, json=mended)).status_code == 200
     await outsider.wait("train.requested")
@@ -130,4 +136,6 @@ async def test_a_replay_is_refused_once_its_sender_has_mended_the_event(mesh, ou
     await outsider.send("train.requested", bad | {"payload": FETCH})
     await until(mesh.jobs)
     refused = await mesh.coordinator.http.post(path, json={"payload": FETCH})
-    assert (refused.status_code, "handled already" in refused.text, len(await mesh.jobs())) == (409, True, 1)
+    assert refused.status_code == 409
+    assert "handled already" in refused.text
+    assert len(await mesh.jobs()) == 1

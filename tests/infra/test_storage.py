@@ -43,7 +43,9 @@ async def test_a_newer_database_is_refused(tmp_path, database_url):
 
 async def test_two_processes_of_a_service_take_turns_and_one_that_holds_on_is_an_outage(tmp_path, database_url):
     first, second = (migrated("hf-publisher", tmp_path, database_url) for _ in range(2))
-    inbox, holding, release = first.tables.inbox, threading.Event(), threading.Event()
+    inbox = first.tables.inbox
+    holding = threading.Event()
+    release = threading.Event()
 
     def add_next(sql):
         sql.execute(insert(inbox), {"key": str(sql.scalar(select(func.count()).select_from(inbox))), "seen_at": now()})
@@ -74,15 +76,16 @@ async def test_work_that_shares_a_commit_fails_alone_and_odd_values_are_stored(t
 
     outcomes = await asyncio.gather(*(database.together(partial(add, name)) for name in "aBab"), return_exceptions=True)
     found = await database.run(lambda sql: sql.execute(select(jobs).order_by(jobs.c.id)).all())
-    assert ([outcome is None for outcome in outcomes], [one.id for one in found]) == (
-        [True, True, False, True],
-        ["B", "a", "b"],
-    )
-    assert (found[0].request["text"], found[0].reason[::2], found[0].created_at) == ("\0", "ab", row["created_at"])
+    assert [outcome is None for outcome in outcomes] == [True, True, False, True]
+    assert [one.id for one in found] == ["B", "a", "b"]
+    assert found[0].request["text"] == "\0"
+    assert found[0].reason[::2] == "ab"
+    assert found[0].created_at == row["created_at"]
 
 
 async def test_postgresql_that_drops_us_is_an_outage_that_passes(tmp_path, postgres_server):
-    database = Database(tmp_path / "x.sqlite3", url := postgres_server.fresh())
+    url = postgres_server.fresh()
+    database = Database(tmp_path / "x.sqlite3", url)
     await database.run(lambda sql: sql.scalar(select(1)))
     postgres_server.run(
         f"select pg_terminate_backend(pid, 5000) from pg_stat_activity where datname = '{url.rpartition('/')[2]}'"
@@ -108,8 +111,10 @@ def test_newer_trajectories_are_refused():
 
 
 def test_the_doctor_tries_postgresql_and_s3_and_leaves_nothing(postgres_server, s3):
-    url, store = postgres_server.fresh(), s3.settings()
-    assert (doctor.database(Settings(DATABASE_URL=url)).status, doctor.store(Settings(**store)).status) == ("ok", "ok")
+    url = postgres_server.fresh()
+    store = s3.settings()
+    assert doctor.database(Settings(DATABASE_URL=url)).status == "ok"
+    assert doctor.store(Settings(**store)).status == "ok"
     assert postgres_server.rows("select * from pg_tables where schemaname = 'public'", url.rpartition("/")[2]) == []
     assert list(Artifacts.of(Settings(**store)).files()) == []
     postgres_server.run("create role guest login")
@@ -125,7 +130,8 @@ async def test_a_sum_is_a_number_in_json(mesh, database_url):
 
 @pytest.mark.parametrize("role", ["controller", "coordinator", "publisher"])
 async def test_a_service_that_starts_before_its_database_says_so_and_then_works(mesh, postgres_server, role):
-    await mesh.start(role, wait=False, DATABASE_URL=postgres_server.url(name := f"late_{role}"))
+    name = f"late_{role}"
+    await mesh.start(role, wait=False, DATABASE_URL=postgres_server.url(name))
     service = mesh.running[role]
 
     async def explained():

@@ -34,7 +34,8 @@ async def until(check, timeout=60):
     deadline = time.monotonic() + timeout
     while True:
         answer = check()
-        if answer := await answer if asyncio.iscoroutine(answer) else answer:
+        answer = await answer if asyncio.iscoroutine(answer) else answer
+        if answer:
             return answer
         assert time.monotonic() < deadline, "It never happened."
         await asyncio.sleep(0.03)
@@ -58,7 +59,10 @@ def contract(name):
 
 class Broker:
     def __init__(self, program, store):
-        self.program, self.store, self.port, self.process = program, store, free_port(), None
+        self.program = program
+        self.store = store
+        self.port = free_port()
+        self.process = None
         self.url = f"nats://127.0.0.1:{self.port}"
 
     def start(self, *options, jetstream=True):
@@ -80,7 +84,8 @@ class Outsider:
     """Knows only NATS and `contracts/`, and checks every event that it hands to a test."""
 
     def __init__(self):
-        self.heard, self._checked = [], set()
+        self.heard = []
+        self._checked = set()
 
     async def connect(self, url):
         async def ignore(_):

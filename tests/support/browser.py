@@ -12,7 +12,8 @@ expect.set_options(timeout=60_000)  # it only ends a test that has failed
 @asynccontextmanager
 async def chromium(url):
     """Yields a page. No script on it may fail, break its policy, or ask another server than the one at `url`."""
-    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
         pytest.skip("Chromium is not installed.")
     wrongs = []
     async with async_playwright() as playwright:

@@ -26,7 +26,8 @@ def quiet_ports(count):
 
 class S3:
     def __init__(self, url, process):
-        self.url, self.process = url, process
+        self.url = url
+        self.process = process
         config = Config(retries={"total_max_attempts": 1}, proxies={})
         self.client = boto3.client(
             "s3", "us-east-1", endpoint_url=url, config=config, **{k.lower(): v for k, v in S3_KEYS.items()}
@@ -39,7 +40,8 @@ class S3:
 
 @contextmanager
 def seaweed():
-    if not (program := shutil.which("weed")):
+    program = shutil.which("weed")
+    if not program:
         pytest.skip("SeaweedFS (`weed`) is not installed.")
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     ports = dict(zip(names, quiet_ports(len(names)), strict=True))
@@ -55,9 +57,11 @@ def seaweed():
         command = [program, "server", "-s3", f"-dir={folder}", "-master.volumeSizeLimitMB=64", *flags]
         process = subprocess.Popen(command, cwd=folder, env=S3_KEYS, stdout=subprocess.DEVNULL, stderr=log)
         try:
-            server, deadline = S3(f"http://127.0.0.1:{ports['s3.port']}", process), time.monotonic() + 60
+            server = S3(f"http://127.0.0.1:{ports['s3.port']}", process)
+            deadline = time.monotonic() + 60
             while True:
-                assert (process.poll(), time.monotonic() < deadline) == (None, True), Path(log.name).read_text()[-2000:]
+                assert process.poll() is None, Path(log.name).read_text()[-2000:]
+                assert time.monotonic() < deadline, Path(log.name).read_text()[-2000:]
                 with suppress(BotoCoreError, ClientError):
                     server.client.create_bucket(Bucket="tests")
                 with suppress(BotoCoreError, ClientError):
@@ -72,7 +76,8 @@ def seaweed():
 
 @contextmanager
 def nats_cluster(program, folder):
-    nodes, ports = {name: Broker(program, folder / name) for name in "abc"}, quiet_ports(3)
+    nodes = {name: Broker(program, folder / name) for name in "abc"}
+    ports = quiet_ports(3)
     routes = ",".join(f"nats://127.0.0.1:{port}" for port in ports)
     try:
         for (name, node), port in zip(nodes.items(), ports, strict=True):

@@ -46,8 +46,11 @@ class Up:
     """`evomesh up`, in the background."""
 
     def __init__(self, folder, *arguments, **settings):
-        self.offset, self.log, self.home = free_offset(), folder / "up.log", folder / ".evomesh"
-        self.url, self.nats_url = f"http://127.0.0.1:{8114 + self.offset}", f"nats://127.0.0.1:{4222 + self.offset}"
+        self.offset = free_offset()
+        self.log = folder / "up.log"
+        self.home = folder / ".evomesh"
+        self.url = f"http://127.0.0.1:{8114 + self.offset}"
+        self.nats_url = f"nats://127.0.0.1:{4222 + self.offset}"
         inherited = {
             key: value
             for key, value in os.environ.items()

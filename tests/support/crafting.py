@@ -22,8 +22,14 @@ class Crafting:
         self.restart()
 
     def restart(self):
-        self.open, self.numbers, self.trouble = {}, count(), lambda path, number: None
-        self.created, self.closed, self.actions, self.ports, self.most_open = 0, 0, [], set(), 0
+        self.open = {}
+        self.numbers = count()
+        self.trouble = lambda path, number: None
+        self.created = 0
+        self.closed = 0
+        self.actions = []
+        self.ports = set()
+        self.most_open = 0
 
     async def _answer(self, path: str, request: Request, body: dict = Body()):  # noqa: B008
         self.ports.add(request.client.port)
@@ -44,7 +50,8 @@ class Crafting:
 
     def _act(self, path, number, body):
         if path == "create":
-            self.open[number], self.created = copy(self.game), self.created + 1
+            self.open[number] = copy(self.game)
+            self.created = self.created + 1
             self.most_open = max(self.most_open, len(self.open))
             return {"id": number, "observation": "", "done": False, "reward": 0}
         if path == "close":

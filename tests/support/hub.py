@@ -62,7 +62,10 @@ class Hub:
     """`meddle(step, act)` stands between a request and its answer: it may call `act`, or answer otherwise."""
 
     def __init__(self):
-        self.repositories, self.objects, self.steps, self.downloaded = {}, {}, [], []
+        self.repositories = {}
+        self.objects = {}
+        self.steps = []
+        self.downloaded = []
         self.account = {"name": "robot", "orgs": [{"name": "acme"}], "auth": {"accessToken": {"role": "write"}}}
         self.meddle = lambda step, act: act()
 
@@ -74,7 +77,8 @@ class Hub:
 
     def answer(self, request):
         for step, pattern in _ROUTES.items():
-            if match := re.fullmatch(pattern, unquote(request.path)):
+            match = re.fullmatch(pattern, unquote(request.path))
+            if match:
                 self.steps.append(step)
                 return self.meddle(step, lambda: self._act(step, request, match.groupdict()))  # noqa: B023
         return refusal(404, "EntryNotFound")
@@ -148,7 +152,8 @@ class Hub:
         return reply({"commitUrl": url, "commitOid": repository.sha()})
 
     def _tag(self, request, repository, revision):
-        if (tag := json.loads(request.body)["tag"]) in repository.tags:
+        tag = json.loads(request.body)["tag"]
+        if tag in repository.tags:
             return reply({"error": "The tag exists"}, 409)
         repository.tags[tag] = repository.at(revision)[0]
         return reply({})

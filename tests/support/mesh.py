@@ -20,7 +20,8 @@ QUICK = {"environment": "fetch", "base_model": "tiny", "steps": 5, "learning_rat
 
 class Reachable:
     def __init__(self, url):
-        self.url, self.http = url, httpx2.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30)
+        self.url = url
+        self.http = httpx2.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30)
 
     async def metric(self, name, **labels):
         families = text_string_to_metric_families((await self.http.get("/metrics")).text)
@@ -32,7 +33,8 @@ class Reachable:
 
 class Running(Reachable):
     def __init__(self, process):
-        self.process, self._stopping = process, asyncio.Event()
+        self.process = process
+        self._stopping = asyncio.Event()
         listener = socket.create_server(("127.0.0.1", 0))
         super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}")
         self._task = asyncio.create_task(process.serve(listener, self._stopping))
@@ -57,7 +59,10 @@ class Running(Reachable):
 
 class Mesh:
     def __init__(self, broker, home):
-        self.broker, self.home, self.settings, self.running = broker, home, {}, {}
+        self.broker = broker
+        self.home = home
+        self.settings = {}
+        self.running = {}
 
     def __getattr__(self, role):
         return self.running[role]
@@ -70,8 +75,9 @@ class Mesh:
                 | settings
             )
             self.running[role] = Running(ROLES[role](Settings(**values)))
-        for role in roles if wait else ():
-            await self.running[role].wait_health(200)
+        if wait:
+            for role in roles:
+                await self.running[role].wait_health(200)
 
     async def stop(self, *roles):
         await asyncio.gather(*(self.running.pop(role).stop() for role in roles or list(self.running)))

@@ -73,7 +73,8 @@ class Corridor(Base):
         return {"train": 30, "hard": 7}[split]
 
     def reset(self, split=None, index=None, **_):
-        self.position, self.goal = 0, index + {"train": 1, "hard": 100}[split]
+        self.position = 0
+        self.goal = index + {"train": 1, "hard": 100}[split]
         return Place(position=0, goal=self.goal)
 
     def step(self, action, **_):

@@ -30,14 +30,16 @@ def listening(command, port, **options):
 
 class Postgres:
     def __init__(self, programs, port):
-        self.programs, self.port = programs, port
+        self.programs = programs
+        self.port = port
 
     def url(self, database):
         return f"postgres://postgres@127.0.0.1:{self.port}/{database}"
 
     def fresh(self):
         """The address of a new database."""
-        self.run(f"create database {(name := f'test_{uuid4().hex}')}")
+        name = f"test_{uuid4().hex}"
+        self.run(f"create database {name}")
         return self.url(name)
 
     def run(self, sql, database="postgres"):
@@ -55,7 +57,8 @@ def postgres():
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     if not initdb:
         pytest.skip("PostgreSQL's server programs are not installed.")
-    programs, port = Path(initdb).resolve().parent, free_port()
+    programs = Path(initdb).resolve().parent
+    port = free_port()
     user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
     with TemporaryDirectory() as folder:
         if user:

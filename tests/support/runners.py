@@ -6,6 +6,7 @@ import textwrap
 from argparse import Namespace
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -22,14 +23,15 @@ NO_FLAGS = dict.fromkeys(("tasks", "test_file", "validation_file", "corpus", "dr
 
 def own_agent(source, **flags):
     """`source` is a file's text, which has `evomesh` imported already."""
-    with open(file := f"agent_{uuid4().hex}.py", "w") as written:  # noqa: PTH123
-        written.write("import evomesh\n" + textwrap.dedent(source))
+    file = f"agent_{uuid4().hex}.py"
+    Path(file).write_text("import evomesh\n" + textwrap.dedent(source))
     return OwnAgent(Namespace(**NO_FLAGS | flags), [file], None, is_command=False)
 
 
 class Runners:
     def __init__(self, mesh):
-        self._mesh, self._running = mesh, []
+        self._mesh = mesh
+        self._running = []
 
     async def start(self, function, concurrency=32, drain=0, direct=False, **declared):
         """A function of the test's, with what `@agent` would declare."""
@@ -38,13 +40,14 @@ class Runners:
         return await self.serve(agent, concurrency, drain, direct)
 
     async def serve(self, agent, concurrency=32, drain=0, direct=False):
-        url, stopping = self._mesh.coordinator.url, asyncio.Event()
+        url = self._mesh.coordinator.url
+        stopping = asyncio.Event()
         settings = Settings(**self._mesh.settings, EVOMESH_URL=url, NATS_URL=self._mesh.broker.url)
-        await (register := partial(asyncio.to_thread, agent.register, Client(settings)))()
+        register = partial(asyncio.to_thread, agent.register, Client(settings))
+        await register()
         runner = Runner(agent.name, agent.play, url, settings, concurrency, register, direct=direct)
-        self._running.append(
-            one := SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))
-        )
+        one = SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))
+        self._running.append(one)
         return one
 
     async def stop(self):
@@ -57,7 +60,8 @@ class Employer:
     """Holds a run as a worker would, and queues rollouts for it."""
 
     def __init__(self, mesh, outsider):
-        self._mesh, self._ask = mesh, outsider.ask
+        self._mesh = mesh
+        self._ask = outsider.ask
 
     async def hire(self):
         await self._mesh.train("run")
@@ -86,7 +90,8 @@ class Employer:
 
     async def wait(self, name, status):
         async def reached():
-            return found if (found := await self.rollout(name))["status"] == status else None
+            found = await self.rollout(name)
+            return found if found["status"] == status else None
 
         return await until(reached)
 
@@ -105,8 +110,10 @@ def model_server(script):
     """Yields its `url` and `requests`. `script(body)` gives a text, a message, or a status and a body."""
 
     def answer(request):
-        server.requests.append(body := json.loads(request.body) | {"headers": request.headers, "path": request.path})
-        if isinstance(reply := script(body), tuple):
+        body = json.loads(request.body) | {"headers": request.headers, "path": request.path}
+        server.requests.append(body)
+        reply = script(body)
+        if isinstance(reply, tuple):
             return reply[0], {"Retry-After": 0}, json.dumps(reply[1]).encode()
         message = {"role": "assistant"} | (reply if isinstance(reply, dict) else {"content": reply})
         choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
@@ -114,12 +121,14 @@ def model_server(script):
         return 200, {"Content-Type": "application/json"}, json.dumps(document).encode()
 
     with website(answer) as url:
-        yield (server := SimpleNamespace(url=f"{url}/v1", requests=[]))
+        server = SimpleNamespace(url=f"{url}/v1", requests=[])
+        yield server
 
 
 async def ended(mesh, run_id):
     async def final():
-        return status if (status := await mesh.status(run_id))["status"] not in ("pending", "running") else None
+        status = await mesh.status(run_id)
+        return status if status["status"] not in ("pending", "running") else None
 
     return await until(final, timeout=120)
 

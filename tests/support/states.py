@@ -24,6 +24,7 @@ READ = (
     "/agentgym/train/status/collapsed",
     "/agentgym/champions",
     "/agentgym/decisions",
+    "/agentgym/populations/pop/lineage",
     "/agentgym/datasets",
     "/agentgym/trajectories/stats",
     "/agentgym/trajectories?run_id=imported",
@@ -35,7 +36,8 @@ READ = (
 
 async def fill(mesh, outsider):
     await mesh.start("coordinator", "publisher", "controller", "worker", EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
-    http, runners = mesh.coordinator.http, Runners(mesh)
+    http = mesh.coordinator.http
+    runners = Runners(mesh)
     await outsider.send("fitness.reported", {"environment": "fetch", "base_model": "tiny", "fitness": 1})
     await outsider.send("train.requested", b"{")
     await outsider.send("geometry.event.v1", {"session_id": "session", "type": "step"})
@@ -51,17 +53,24 @@ async def fill(mesh, outsider):
     collapsing = {"learning_rate": 0.05, "steps": 16, "validate_every": 2, "eval_tasks": 8, "publish": "none"}
     await whole_run(mesh, "collapsed", environment="fetch", base_model="tiny", **collapsing)
     assert list(Path("home").rglob("best.safetensors")), "No checkpoint holds an earlier step's weights."
+    population = {"population_id": "pop", "environment": "fetch", "base_model": "tiny", "population_size": 2}
+    population |= {"interval": 1, "generations": 2, "validation_tasks": 8, "target": 2, "training": {"eval_tasks": 8}}
+    await outsider.send("evolution.requested", population)
+    await outsider.wait("train.started", count=len(outsider.events("train.started")) + 1)
     await mesh.train("unfinished", steps=8, publish="dataset", eval_tasks=8)
     await outsider.wait("train.progress", "unfinished")
     await mesh.stop("worker")
-    await asyncio.sleep(1)  # for the janitor
+    await outsider.wait("evolution.generation")  # the second generation now waits for a worker
+    await mesh.train("queued", steps=1, publish="none", eval_tasks=8)
+    await asyncio.sleep(2)  # for the garbage collector
     Path("seen.json").write_text(json.dumps({path: (await http.get(path)).raise_for_status().json() for path in READ}))
 
 
 async def make():
     broker = Broker(find_nats_server(print), Path("broker"))
     broker.start()
-    mesh, outsider = Mesh(broker, Path("home")), await Outsider().connect(broker.url)
+    mesh = Mesh(broker, Path("home"))
+    outsider = await Outsider().connect(broker.url)
     try:
         await fill(mesh, outsider)
     finally:

@@ -13,7 +13,8 @@ from tests.support.postgres import listening
 from tests.support.web import website
 
 [MIGRATION] = (ROOT / "deploy/supabase/migrations").iterdir()
-KEY, PUBLIC_KEY = "sb_secret_" + "s" * 31, "sb_publishable_" + "p" * 31
+KEY = "sb_secret_" + "s" * 31
+PUBLIC_KEY = "sb_publishable_" + "p" * 31
 _LITE = ROOT / "tests/supabase/node_modules/.bin/lite"
 _CONFIG = """
 [api]
@@ -36,7 +37,8 @@ def lite(database, folder):
     if not (_LITE.exists() and shutil.which("node")) or subprocess.run(recent).returncode:
         pytest.skip("It needs Node 20.12 or later, and `npm install --prefix tests/supabase`.")
     shutil.copytree(MIGRATION.parent, folder / "supabase/migrations")
-    config = _CONFIG.format(port=(port := free_port()), url=database.url("postgres"), key=KEY, public_key=PUBLIC_KEY)
+    port = free_port()
+    config = _CONFIG.format(port=port, url=database.url("postgres"), key=KEY, public_key=PUBLIC_KEY)
     (folder / "supabase/config.toml").write_text(config)
     options = {"cwd": folder, "env": os.environ | {"DO_NOT_TRACK": "1"}}
     subprocess.run([_LITE, "migration", "up"], check=True, **options)

@@ -22,7 +22,8 @@ def website(answer):
             path, _, query = self.path.partition("?")
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             request = SimpleNamespace(method=self.command, path=path, query=query, headers=self.headers, body=body)
-            if (answered := answer(request)) is None:
+            answered = answer(request)
+            if answered is None:
                 return
             status, headers, body = answered
             self.send_response(status)
