@@ -1,41 +1,50 @@
-"""Chat messages and tools in OpenAI's form, with one spelling for what sources write in several."""
+"""Normalizing chat messages and tools to OpenAI's form, since datasets and APIs write them in several ways."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from evomesh.core.errors import Invalid
-from evomesh.core.messages import Message, is_text_part, text_of
+from evomesh.core.messages import Message, Tool, is_text_part, text_of
 from evomesh.core.text import storable
 
-
-def read_messages(given: Any) -> list[Message]:
-    """Tool calls get their arguments as objects, and reasoning goes under `reasoning_content`."""
-    return [_message(message, f"messages.{index}") for index, message in enumerate(_objects(given, "messages"))]
+JsonObject = dict[str, Any]
+Call = JsonObject  # a tool call's `name` and `arguments`
 
 
-def read_tools(given: Any) -> list[dict[str, Any]]:
-    return [_wrapped(tool) for tool in _objects(given, "tools")]
+def read_messages(value: object) -> list[Message]:
+    """Validate and normalize messages: tool arguments become objects, and reasoning goes under `reasoning_content`."""
+    messages = _read_objects(value, "messages")
+    return [_read_message(message, f"messages.{index}") for index, message in enumerate(messages)]
+
+
+def read_tools(value: object) -> list[Tool]:
+    return [_with_function_level(tool) for tool in _read_objects(value, "tools")]
 
 
 def for_template(message: Message) -> Message:
-    """Chat templates join strings, and take a key that is there for one that is set."""
+    """Join the text parts and drop empty keys: chat templates expect strings, and take any key for one that is set."""
     content = message.get("content")
-    plain = not isinstance(content, list) or all(map(is_text_part, content))
-    kept = {key: value for key, value in message.items() if value not in (None, [])}
-    return kept | {"content": text_of(content) if plain else content}
+    is_text = not isinstance(content, list) or all(map(is_text_part, content))
+    return without_empty_keys(message) | {"content": text_of(content) if is_text else content}
+
+
+def without_empty_keys(message: Message) -> Message:
+    return {key: value for key, value in message.items() if value not in (None, [])}
 
 
 def decoded(value: Any) -> Any:
-    """Tables and APIs often hold JSON as a string. Any other string stays as it is."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(value, str) and isinstance(inner := json.loads(value), dict | list):
-            return storable(inner)
-    return value
+    """Parse a string that holds a JSON object or list, as tables and APIs often do. Other values stay as they are."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value)
+        return storable(parsed) if isinstance(parsed, dict | list) else value
+    except (ValueError, RecursionError):
+        return value
 
 
-def _objects(given: Any, field: str) -> list[dict[str, Any]]:
-    items = decoded(given) or []
+def _read_objects(value: object, field: str) -> list[JsonObject]:
+    items = decoded(value) or []
     if isinstance(items, list):
         items = [decoded(item) for item in items]
         if all(isinstance(item, dict) for item in items):
@@ -43,34 +52,42 @@ def _objects(given: Any, field: str) -> list[dict[str, Any]]:
     raise Invalid(f"{field}: must be a list of objects")
 
 
-def _message(given: Message, field: str) -> Message:
-    if not isinstance(given.get("role"), str) or not given["role"].strip():
+def _read_message(raw: Message, field: str) -> Message:
+    role = raw.get("role")
+    if not isinstance(role, str) or not role.strip():
         raise Invalid(f"{field}.role: required, such as user or assistant")
-    message = given | {"role": given["role"].strip().lower()}
-    if not isinstance(content := message.get("content"), str | list | None):
-        message["content"] = json.dumps(content, ensure_ascii=False)  # a tool's result, as a rule
+    message = raw | {"role": role.strip().lower()}
+
+    content = message.get("content")
+    if not isinstance(content, str | list | None):  # usually a tool's result
+        message["content"] = json.dumps(content, ensure_ascii=False)
     if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
         message["reasoning_content"] = message.pop("reasoning")
     if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):  # the older API's form
         message["tool_calls"] = [message.pop("function_call")]
     if message.get("tool_calls"):
-        message["tool_calls"] = [_call(call) for call in _objects(message["tool_calls"], f"{field}.tool_calls")]
+        calls = _read_objects(message["tool_calls"], f"{field}.tool_calls")
+        message["tool_calls"] = [_read_tool_call(call) for call in calls]
     return message
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Arguments that are no JSON object are the model's mistake, and are kept as it wrote them."""
-    call = _wrapped(given)
-    if not isinstance(function := call.get("function"), dict):
+def _read_tool_call(raw: JsonObject) -> JsonObject:
+    call = _with_function_level(raw)
+    function = call.get("function")
+    if not isinstance(function, dict):
         return call
     written = function.get("arguments") or {}
     arguments = decoded(written)
-    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else written}}
+    if not isinstance(arguments, dict):  # the model's mistake, which is kept as the model wrote it
+        arguments = written
+    return call | {"function": function | {"arguments": arguments}}
 
 
-def _wrapped(given: dict[str, Any]) -> dict[str, Any]:
-    """Older and newer APIs leave out the `function` level."""
-    if "function" in given or "name" not in given or given.get("type", "function") != "function":
-        return given
-    outer = {key: given[key] for key in ("id",) if key in given} | {"type": "function"}
-    return outer | {"function": {key: value for key, value in given.items() if key not in outer}}
+def _with_function_level(item: JsonObject) -> JsonObject:
+    """Nest a tool or a call under `function`, a level that older and newer APIs leave out."""
+    is_flat_function = "function" not in item and "name" in item and item.get("type", "function") == "function"
+    if not is_flat_function:
+        return item
+    function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    outer = {"id": item["id"]} if "id" in item else {}
+    return outer | {"type": "function", "function": function}

@@ -1,13 +1,13 @@
-"""Asking a model on someone else's server."""
+"""A client for a model on an outside, OpenAI-compatible server."""
 
 import asyncio
 from contextlib import suppress
-from typing import Any
 
 import httpx2
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from evomesh.chat.messages import read_messages
-from evomesh.chat.openai_responses import on_the_wire
+from evomesh.chat.messages import JsonObject, read_messages, without_empty_keys
+from evomesh.chat.openai_responses import to_wire_format
 from evomesh.chat.reasoning import separate
 from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Invalid
@@ -16,20 +16,31 @@ from evomesh.core.messages import text_of
 from evomesh.core.model_servers import ModelServer
 from evomesh.core.text import shorten, storable
 
-_TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.25, 60.0
+_MAX_ATTEMPTS = 5
+_BACKOFF = wait_exponential(multiplier=0.5)  # 0.5, 1, 2 and 4 seconds
+_MAX_RETRY_AFTER_SECONDS = 60.0
 _TIMEOUT = httpx2.Timeout(600, connect=15)
-_NEWER_LIMIT = "max_completion_tokens"
-_TOO_LONG = ("context length", "context_length", "context window", "context size", "prompt is too long")
+# Ollama ignores the newer field. OpenAI's newer models refuse the older one, and say so.
+_OLDER_LIMIT_FIELD = "max_tokens"
+_NEWER_LIMIT_FIELD = "max_completion_tokens"
+_CONTEXT_FULL_PHRASES = ("context length", "context_length", "context window", "context size", "prompt is too long")
+
+
+class _RetryableError(Exception):
+    def __init__(self, problem: str, retry_after: float | None = None) -> None:
+        self.problem = problem
+        self.retry_after = retry_after  # seconds, in place of the backoff
 
 
 class OpenAIClient:
     def __init__(self, name: str, server: ModelServer) -> None:
-        self.name, self._server, self._seats = name, server, asyncio.Semaphore(server.concurrency)
-        # Ollama ignores the newer name. OpenAI's newer models refuse the older, and say so.
-        self._limit_name = _NEWER_LIMIT if server.parameters.get(_NEWER_LIMIT) else "max_tokens"
-        self._key = server.api_key.get_secret_value() if server.api_key else None
+        self.name = name
+        self._server = server
+        self._slots = asyncio.Semaphore(server.concurrency)
+        self._limit_field = _NEWER_LIMIT_FIELD if server.parameters.get(_NEWER_LIMIT_FIELD) else _OLDER_LIMIT_FIELD
+        self._api_key = server.api_key.get_secret_value() if server.api_key else None
         self._http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else {},
             timeout=_TIMEOUT,
             limits=httpx2.Limits(max_connections=server.concurrency),
             trust_env=not is_local_url(server.url),
@@ -38,73 +49,79 @@ class OpenAIClient:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def ask(self, question: ChatRequest, temperature: float, most_tokens: int | None) -> Completion:
-        limit = min(filter(None, (question.max_tokens, most_tokens)), default=None)
-        ours = {
+    async def ask(self, request: ChatRequest, temperature: float, max_tokens: int | None) -> Completion:
+        """Get one completion. The lower of `max_tokens` and the request's own limit applies."""
+        limits = [limit for limit in (request.max_tokens, max_tokens) if limit]
+        fields = request.parameters | {
             "model": self._server.model or self.name,
-            "messages": list(map(on_the_wire, question.messages)),
-            "tools": question.tools or None,
-            "stop": question.stop or None,
+            "messages": [to_wire_format(message) for message in request.messages],
+            "tools": request.tools or None,
+            "stop": request.stop or None,
             "temperature": temperature,
         }
-        async with self._seats:
-            response = await self._post(question.parameters | ours, limit)
+        async with self._slots:
+            response = await self._post_with_retries(fields, min(limits, default=None))
         try:
-            return self._answer(storable(response.json()))
+            return self._read_completion(storable(response.json()))
         except (ValueError, LookupError, TypeError, AttributeError, Invalid) as error:
-            raise self._fault(f"answered with no chat completion: {self._words(response)}") from error
+            raise self._server_error(f"answered with no chat completion: {self._error_text(response)}") from error
 
-    async def _post(self, fields: dict[str, Any], limit: int | None) -> httpx2.Response:
-        for number in range(1, _TRIES + 1):
-            limit_name = self._limit_name
-            body = fields | {limit_name: limit} | self._server.parameters
-            body = {key: value for key, value in body.items() if value is not None}
-            pause = _FIRST_PAUSE * 2**number
-            try:
-                response = await self._http.post(f"{self._server.url}/chat/completions", json=body)
-            except httpx2.HTTPError as error:
-                trouble = f"can't be reached ({type(error).__name__})"
-            else:
-                status = _status_of(response)
-                if status < 300:
-                    return response
-                trouble = f"answered with HTTP {status}: {self._words(response)}"
-                if status < 500 and any(words in response.text.lower() for words in _TOO_LONG):
-                    raise ChatRequestError(
-                        f"The model server {self.name} {trouble}", code=CONTEXT_FULL, param="messages"
-                    )
-                if status == 400 and limit_name != _NEWER_LIMIT and _NEWER_LIMIT in response.text:
-                    self._limit_name = _NEWER_LIMIT
-                    continue
-                if status < 500 and status not in (408, 429):
-                    raise self._fault(trouble, status=400)
-                with suppress(KeyError, ValueError):
-                    pause = min(_LONGEST_PAUSE, max(0.0, float(response.headers["Retry-After"])))
-            if number < _TRIES:
-                await asyncio.sleep(pause)
-        raise self._fault(trouble)
+    async def _post_with_retries(self, fields: JsonObject, max_tokens: int | None) -> httpx2.Response:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(_RetryableError),
+            stop=stop_after_attempt(_MAX_ATTEMPTS),
+            wait=_retry_delay,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post, fields, max_tokens)
+        except _RetryableError as error:
+            raise self._server_error(error.problem) from None
 
-    def _answer(self, document: Any) -> Completion:
-        choice, usage = document["choices"][0], document.get("usage") or {}
-        (given,) = read_messages([choice["message"] | {"role": "assistant"}])
-        message = {key: value for key, value in given.items() if value not in (None, [])}
+    async def _post(self, fields: JsonObject, max_tokens: int | None) -> httpx2.Response:
+        limit_field = self._limit_field  # a concurrent request may switch it
+        body = fields | {limit_field: max_tokens} | self._server.parameters
+        body = {key: value for key, value in body.items() if value is not None}
+        try:
+            response = await self._http.post(f"{self._server.url}/chat/completions", json=body)
+        except httpx2.HTTPError as error:
+            raise _RetryableError(f"can't be reached ({type(error).__name__})") from error
+
+        status = _effective_status(response)
+        if status < 300:
+            return response
+        problem = f"answered with HTTP {status}: {self._error_text(response)}"
+        if status < 500 and any(phrase in response.text.lower() for phrase in _CONTEXT_FULL_PHRASES):
+            raise ChatRequestError(f"The model server {self.name} {problem}", code=CONTEXT_FULL, param="messages")
+        if status == 400 and limit_field == _OLDER_LIMIT_FIELD and _NEWER_LIMIT_FIELD in response.text:
+            self._limit_field = _NEWER_LIMIT_FIELD
+            raise _RetryableError(problem, retry_after=0)
+        if status >= 500 or status in (408, 429):
+            raise _RetryableError(problem, _retry_after(response))
+        raise self._server_error(problem, status=400)
+
+    def _read_completion(self, body: JsonObject) -> Completion:
+        choice = body["choices"][0]
+        usage = body.get("usage") or {}
+        (received,) = read_messages([choice["message"] | {"role": "assistant"}])
+        message = without_empty_keys(received)
         calls = message.pop("tool_calls", [])
         if not all(isinstance(call["function"]["name"], str) for call in calls):
-            raise TypeError
+            raise TypeError("a tool call has no name")
 
-        parts = separate(text_of(given.get("content")))
+        parts = separate(text_of(received.get("content")))
         message["content"] = parts.text
-        if parts.reasoning and not message.get("reasoning_content"):  # a server without a parser for it
+        if parts.reasoning and not message.get("reasoning_content"):  # a server without a reasoning parser
             message["reasoning_content"] = parts.reasoning
-        # A server with one shows reasoning that never closed as reasoning and nothing else.
-        only_reasoning = bool(message.get("reasoning_content")) and not given.get("content") and not calls
+        # A server with a reasoning parser shows reasoning that never closed as reasoning and nothing else.
+        only_reasoning = bool(message.get("reasoning_content")) and not received.get("content") and not calls
 
-        cut_off = choice.get("finish_reason") == "length"
-        if parts.unclosed:  # the server found them inside the reasoning
-            calls = []
-        elif cut_off:  # the last may lack arguments, even if the server has made valid JSON of the rest
-            calls = calls[:-1]
         finish_reason = choice.get("finish_reason") or "stop"
+        cut_off = finish_reason == "length"
+        if parts.unclosed:  # the server found the calls inside the reasoning
+            calls = []
+        elif cut_off:  # the last call may lack arguments, even if the server has made valid JSON of the rest
+            calls = calls[:-1]
         if calls:
             message["tool_calls"] = calls
         elif finish_reason == "tool_calls":
@@ -119,24 +136,43 @@ class OpenAIClient:
             unclosed=parts.unclosed or only_reasoning,
         )
 
-    def _words(self, response: httpx2.Response) -> str:
+    def _error_text(self, response: httpx2.Response) -> str:
+        """The server's own message, shortened and without the API key."""
         text = response.text
         with suppress(ValueError, LookupError, TypeError):
             text = str(response.json()["error"]["message"])
-        return shorten(storable(text.replace(self._key, "[key]") if self._key else text), 500)
+        if self._api_key:
+            text = text.replace(self._api_key, "[key]")
+        return shorten(storable(text), 500)
 
-    def _fault(self, trouble: str, status: int = 502) -> ChatRequestError:
-        return ChatRequestError(f"The model server {self.name} {trouble}", status=status, code="model_server_error")
+    def _server_error(self, problem: str, status: int = 502) -> ChatRequestError:
+        return ChatRequestError(f"The model server {self.name} {problem}", status=status, code="model_server_error")
 
 
-def _status_of(response: httpx2.Response) -> int:
-    """OpenRouter has sent its 200 before a provider fails, so the error is in the body."""
-    if response.is_success:
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            document = response.json()
-            choice = (document.get("choices") or [{}])[0]
-            error = document.get("error") or choice.get("error")
-            if error or choice.get("finish_reason") == "error":
-                code = error.get("code") if isinstance(error, dict) else None
-                return code if isinstance(code, int) and 400 <= code < 600 else 502
+def _retry_delay(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    if isinstance(error, _RetryableError) and error.retry_after is not None:
+        return error.retry_after
+    return _BACKOFF(state)
+
+
+def _retry_after(response: httpx2.Response) -> float | None:
+    try:
+        seconds = float(response.headers["Retry-After"])
+    except (KeyError, ValueError):
+        return None
+    return min(_MAX_RETRY_AFTER_SECONDS, max(0.0, seconds))
+
+
+def _effective_status(response: httpx2.Response) -> int:
+    """OpenRouter has sent its 200 before a provider fails, so the error's status is in the body."""
+    if not response.is_success:
+        return response.status_code
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        body = response.json()
+        choice = (body.get("choices") or [{}])[0]
+        error = body.get("error") or choice.get("error")
+        if error or choice.get("finish_reason") == "error":
+            code = error.get("code") if isinstance(error, dict) else None
+            return code if isinstance(code, int) and 400 <= code < 600 else 502
     return response.status_code

@@ -1,116 +1,137 @@
-"""Reading the body of `/v1/chat/completions`."""
+"""Validating the body of a request to `/v1/chat/completions`."""
 
 from typing import Annotated, Any
 from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from evomesh.chat.messages import read_messages
+from evomesh.chat.messages import JsonObject, read_messages
 from evomesh.core.completions import ChatRequest, ChatRequestError
 from evomesh.core.errors import Invalid
+from evomesh.core.messages import Message
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_OURS = {"model", "messages", "tools", "stream", "stream_options", "n", "stop", "max_tokens", "max_completion_tokens"}
+# Every other field goes into a request's `parameters`.
+_NOT_PASSED_ON = {
+    "model",
+    "messages",
+    "tools",
+    "stream",
+    "stream_options",
+    "n",
+    "stop",
+    "max_tokens",
+    "max_completion_tokens",
+}
 _UNSUPPORTED = {
     "functions": "Use `tools`.",
     "logprobs": "The run's trajectories have the log-probabilities.",
     "audio": "The endpoint answers in text.",
 }
-_Count = Annotated[int, Field(ge=1)]
+_TokenCount = Annotated[int, Field(ge=1)]
 
 
-class _Open(BaseModel):
+class _OpenModel(BaseModel):
     """Frameworks send parameters of their own, so unknown ones pass."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
-class _Schema(_Open):
-    properties: dict[str, dict[str, Any] | bool] = {}
+class _Schema(_OpenModel):
+    properties: dict[str, JsonObject | bool] = {}
     required: list[str] = []
 
 
-class _Function(_Open):
+class _Function(_OpenModel):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: _Schema = _Schema()
 
 
-class _Tool(_Open):
+class _Tool(_OpenModel):
     function: _Function
 
 
-class _Format(_Open):
-    json_schema: dict[str, Any] | None = None
+class _ResponseFormat(_OpenModel):
+    json_schema: JsonObject | None = None
 
 
-class _Streaming(_Open):
+class _StreamOptions(_OpenModel):
     include_usage: bool | None = None
 
 
-class ChatRequestBody(_Open):
+class ChatRequestBody(_OpenModel):
     model: str = ""
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[JsonObject] = Field(min_length=1)
     tools: list[_Tool] = []
     stream: bool = False
-    stream_options: _Streaming = _Streaming()
+    stream_options: _StreamOptions = _StreamOptions()
     n: int = Field(default=1, ge=1, le=16)
     stop: Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=16)] = []
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    max_tokens: _TokenCount | None = None
+    max_completion_tokens: _TokenCount | None = None
     temperature: float = Field(default=1, ge=0, le=2)
     seed: int | None = None
-    response_format: _Format | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    response_format: _ResponseFormat | None = None
+    chat_template_kwargs: JsonObject = {}
     reasoning_effort: str | None = None
 
 
-def _without_nulls(value: Any, path: tuple[str, ...]) -> Any:
-    """At each level down the path. Deeper in a schema, null may be meant."""
+def read_request(body: JsonObject, *, again: bool) -> tuple[ChatRequestBody, list[ChatRequest]]:
+    """The validated body, and one request for each of its `n` choices. `again` says that the client is retrying."""
+    fields = _without_nulls(storable(body))
+    for name, advice in _UNSUPPORTED.items():
+        if fields.get(name):
+            raise ChatRequestError(f"`{name}` is not supported. {advice}", code="unsupported_parameter", param=name)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if isinstance(fields.get("tools"), list):
+        fields["tools"] = [_without_nulls(tool, "function", "parameters") for tool in fields["tools"]]
+
+    validated = validate(ChatRequestBody, fields)
+    messages = read_messages(fields.get("messages"))
+    for index, message in enumerate(messages):
+        _check_message(message, f"messages.{index}")
+    request = ChatRequest(
+        messages=messages,
+        tools=fields.get("tools", []),
+        parameters={key: value for key, value in fields.items() if key not in _NOT_PASSED_ON},
+        stop=[stop for stop in validated.stop if stop],
+        max_tokens=validated.max_completion_tokens or validated.max_tokens,
+        thinking=_thinking(validated),
+        request=uuid4().hex,
+        choices=validated.n,
+        again=again,
+    )
+    return validated, [request.model_copy(update={"choice": choice}) for choice in range(validated.n)]
+
+
+def _without_nulls(value: Any, *path: str) -> Any:
+    """Drop an object's nulls, and those of each object down the path. Deeper in a schema, null may be meant."""
     if not isinstance(value, dict):
         return value
     kept = {key: item for key, item in value.items() if item is not None}
-    return kept | {key: _without_nulls(kept[key], path[1:]) for key in path[:1] if key in kept}
+    if path and path[0] in kept:
+        kept[path[0]] = _without_nulls(kept[path[0]], *path[1:])
+    return kept
 
 
-def _thinking(request: ChatRequestBody) -> bool | None:
-    """None if the caller leaves it to the run."""
-    enabled = request.chat_template_kwargs.get("enable_thinking")
+def _check_message(message: Message, field: str) -> None:
+    if message["role"] not in _ROLES:
+        raise Invalid(f"{field}.role: must be one of {', '.join(_ROLES)}")
+    for call in message.get("tool_calls") or ():
+        function = call.get("function")
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise Invalid(f"{field}.tool_calls: each needs a `function` with a `name`")
+
+
+def _thinking(body: ChatRequestBody) -> bool | None:
+    """Whether the model is to reason. None if the caller leaves that to the run config."""
+    enabled = body.chat_template_kwargs.get("enable_thinking")
     if enabled is not None:
         return bool(enabled)
-    if request.reasoning_effort is not None:
-        return request.reasoning_effort not in ("none", "minimal")
+    if body.reasoning_effort is not None:
+        return body.reasoning_effort not in ("none", "minimal")
     return None
-
-
-def read_request(body: dict[str, Any], *, again: bool) -> tuple[ChatRequestBody, list[ChatRequest]]:
-    """The request, and a question for each of its choices."""
-    given = {key: value for key, value in storable(body).items() if value is not None}
-    for name, cure in _UNSUPPORTED.items():
-        if given.get(name):
-            raise ChatRequestError(f"`{name}` is not supported. {cure}", code="unsupported_parameter", param=name)
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
-    if isinstance(given.get("tools"), list):
-        given["tools"] = [_without_nulls(tool, ("function", "parameters")) for tool in given["tools"]]
-    request, messages = validate(ChatRequestBody, given), read_messages(given.get("messages"))
-    for index, message in enumerate(messages):
-        if message["role"] not in _ROLES:
-            raise Invalid(f"messages.{index}.role: must be one of {', '.join(_ROLES)}")
-        for call in message.get("tool_calls") or ():
-            if not (isinstance(call.get("function"), dict) and isinstance(call["function"].get("name"), str)):
-                raise Invalid(f"messages.{index}.tool_calls: each needs a `function` with a `name`")
-    question = ChatRequest(
-        messages=messages,
-        tools=given.get("tools", []),
-        parameters={key: value for key, value in given.items() if key not in _OURS},
-        stop=list(filter(None, request.stop)),
-        max_tokens=request.max_completion_tokens or request.max_tokens,
-        thinking=_thinking(request),
-        request=uuid4().hex,
-        choices=request.n,
-        again=again,
-    )
-    return request, [question.model_copy(update={"choice": choice}) for choice in range(request.n)]

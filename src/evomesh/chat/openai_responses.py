@@ -1,73 +1,101 @@
-"""Writing answers and errors as OpenAI does."""
+"""Writing completions and errors in the form of OpenAI's API."""
 
 import json
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypedDict
 from uuid import uuid4
 
 from pydantic_core import to_json
 
+from evomesh.chat.messages import JsonObject
 from evomesh.core.completions import ChatError, Completion
 from evomesh.core.messages import Message
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 502: "server_error", 503: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 502: "server_error", 503: "server_error"}
 
 
-def on_the_wire(message: Message) -> Message:
-    """There a call's arguments are JSON text, and a reply of calls alone has no content."""
+class _Header(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class _Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+def to_wire_format(message: Message) -> Message:
+    """In the API a call's arguments are JSON text, and a reply of calls alone has null content."""
     if not message.get("tool_calls"):
         return message
-    calls = [call | {"function": _with_text(call["function"])} for call in message["tool_calls"]]
+    calls = [call | {"function": _with_arguments_as_text(call["function"])} for call in message["tool_calls"]]
     return message | {"content": message.get("content") or None, "tool_calls": calls}
 
 
-def completion(answers: Sequence[Completion]) -> dict[str, Any]:
+def completion(completions: Sequence[Completion]) -> JsonObject:
+    """The body of a response, with one choice for each completion."""
     choices = [
-        {"index": index, "message": on_the_wire(one.message), "finish_reason": one.finish_reason, "logprobs": None}
-        for index, one in enumerate(answers)
+        {
+            "index": index,
+            "message": to_wire_format(choice.message),
+            "finish_reason": choice.finish_reason,
+            "logprobs": None,
+        }
+        for index, choice in enumerate(completions)
     ]
-    return _head(answers, "chat.completion") | {"choices": choices, "usage": _usage(answers)}
+    return {**_header(completions, "chat.completion"), "choices": choices, "usage": _usage(completions)}
 
 
-def events(answers: Sequence[Completion], *, usage: bool) -> Iterator[bytes]:
-    """The same, as server-sent events."""
-    head = _head(answers, "chat.completion.chunk")
-    chunks: list[dict[str, Any]] = [
-        {"choices": [{"index": index, "delta": delta, "finish_reason": None if delta else answer.finish_reason}]}
-        for index, answer in enumerate(answers)
-        for delta in (*_deltas(on_the_wire(answer.message)), {})
-    ]
-    for chunk in [*chunks, *([{"choices": [], "usage": _usage(answers)}] if usage else [])]:
-        yield b"data: %s\n\n" % to_json(head | chunk)
+def events(completions: Sequence[Completion], *, usage: bool) -> Iterator[bytes]:
+    """The body of a streamed response, as server-sent events."""
+    header = _header(completions, "chat.completion.chunk")
+
+    def event(**fields: object) -> bytes:
+        return b"data: %s\n\n" % to_json({**header, **fields})
+
+    for index, choice in enumerate(completions):
+        for delta in _deltas(to_wire_format(choice.message)):
+            yield event(choices=[{"index": index, "delta": delta, "finish_reason": None}])
+        yield event(choices=[{"index": index, "delta": {}, "finish_reason": choice.finish_reason}])
+    if usage:
+        yield event(choices=[], usage=_usage(completions))
     yield b"data: [DONE]\n\n"
 
 
-def error_body(refusal: ChatError) -> dict[str, Any]:
-    kind = _KINDS.get(refusal.status, "invalid_request_error")
-    return {"error": refusal.model_dump(exclude={"status"}) | {"type": kind}}
+def error_body(error: ChatError) -> JsonObject:
+    error_type = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": error.model_dump(exclude={"status"}) | {"type": error_type}}
 
 
-def _deltas(message: Message) -> Iterator[dict[str, Any]]:
+def _deltas(message: Message) -> Iterator[JsonObject]:
+    """The role, then the reasoning and any other field, then the content, then each tool call."""
     yield {"role": "assistant"}
-    for part in sorted(message.keys() - {"role", "tool_calls"}, key=lambda part: part == "content"):
-        if message[part] is not None:
-            yield {part: message[part]}
+    before_content = message.keys() - {"role", "content", "tool_calls"}
+    for field in (*before_content, "content"):
+        if message.get(field) is not None:
+            yield {field: message[field]}
     for index, call in enumerate(message.get("tool_calls") or ()):
         yield {"tool_calls": [{"index": index} | call]}
 
 
-def _with_text(function: dict[str, Any]) -> dict[str, Any]:
+def _with_arguments_as_text(function: JsonObject) -> JsonObject:
     arguments = function.get("arguments", {})
-    return function | {
-        "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    }
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return function | {"arguments": arguments}
 
 
-def _head(answers: Sequence[Completion], kind: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{uuid4().hex}", "object": kind, "created": int(time.time()), "model": answers[0].model}
+def _header(completions: Sequence[Completion], kind: str) -> _Header:
+    return _Header(id=f"chatcmpl-{uuid4().hex}", object=kind, created=int(time.time()), model=completions[0].model)
 
 
-def _usage(answers: Sequence[Completion]) -> dict[str, int]:
-    prompt, written = answers[0].prompt_tokens, sum(answer.completion_tokens for answer in answers)
-    return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+def _usage(completions: Sequence[Completion]) -> _Usage:
+    prompt_tokens = completions[0].prompt_tokens  # the choices share their prompt
+    completion_tokens = sum(choice.completion_tokens for choice in completions)
+    return _Usage(
+        prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, total_tokens=prompt_tokens + completion_tokens
+    )

@@ -1,4 +1,4 @@
-"""Tools for a chat template that knows none: they are listed in the system message, and called as in Python."""
+"""Tools for a chat template that supports none: the system message lists them, and calls are written as in Python."""
 
 import ast
 import json
@@ -6,92 +6,138 @@ import keyword
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
+from evomesh.chat.messages import Call, JsonObject
 from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_message
 
 _INTRODUCTION = 'To use a tool, reply with a call such as name(argument="value"). The tools are:'
-_WORDS = {"true": True, "false": False, "null": None}
-_MOST_ENDS = 20  # closing brackets that are tried as a call's end
-_TEXT_OR_BRACKET = re.compile(
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_MAX_CLOSING_BRACKETS = 20  # that are tried as the end of one call
+_STRING_OR_CLOSING_BRACKET = re.compile(
     r"|".join([r'"""(?:\\.|[^\\])*?"""', r'"(?:\\.|[^"\\\n])*"', r"'(?:\\.|[^'\\\n])*'", r"\)"]), re.DOTALL
 )
+_TRAILING_CODE_FENCE = re.compile(r"```\w*\s*\Z")
 
 
 def without_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The same conversation, in system, user and assistant messages of text alone."""
-    plain: list[Message] = []
-    for message in messages:
-        calls = (_written(call["function"]) for call in message.get("tool_calls") or ())
-        kept = {name: value for name, value in message.items() if name in ("role", "reasoning_content")}
-        kept["content"] = "\n".join(filter(None, (message.get("content"), *calls)))
-        kept["role"] = "user" if kept["role"] == "tool" else kept["role"]
-        if plain and plain[-1]["role"] == kept["role"] == "user":  # many templates insist that roles alternate
-            kept["content"] = f"{plain.pop()['content']}\n\n{kept['content']}"
-        plain.append(kept)
+    """The same conversation in system, user and assistant messages of plain text."""
+    conversation: list[Message] = []
+    for message in map(_as_plain_message, messages):
+        if conversation and conversation[-1]["role"] == message["role"] == "user":
+            previous = conversation.pop()  # many templates insist that roles alternate
+            message["content"] = f"{previous['content']}\n\n{message['content']}"
+        conversation.append(message)
     if not tools:
-        return plain
-    own = plain.pop(0)["content"] if plain[0]["role"] in SYSTEM_ROLES else None
-    listed = "\n".join([_INTRODUCTION, *(_signature(tool["function"]) for tool in tools)])
-    return [text_message("system", "\n\n".join(filter(None, (own, listed)))), *plain]
+        return conversation
+
+    signatures = [_signature(tool["function"]) for tool in tools]
+    system_prompt = "\n".join([_INTRODUCTION, *signatures])
+    if conversation[0]["role"] in SYSTEM_ROLES:
+        instructions = conversation.pop(0)["content"]
+        if instructions:
+            system_prompt = f"{instructions}\n\n{system_prompt}"
+    return [text_message("system", system_prompt), *conversation]
 
 
-def read_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[dict[str, Any]]]:
-    """The text before the first call, and the calls. Each begins a line, and names one of the tools."""
+def read_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    """The text before the first call, and the calls. A call begins a line, and names one of the tools."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-    opening = re.compile(rf"^[ \t`]*({'|'.join(map(re.escape, functions))})\(", re.MULTILINE)
-    calls, first, at = list[dict[str, Any]](), len(text), 0
-    while found := opening.search(text, at):
-        at, names = found.end(), list(functions[found[1]].get("parameters", {}).get("properties", {}))
-        for end in [piece.end() for piece in _TEXT_OR_BRACKET.finditer(text, at) if piece[0] == ")"][:_MOST_ENDS]:
-            if (arguments := _arguments(text[found.end() : end], names)) is not None:
-                calls.append({"name": found[1], "arguments": arguments})
-                first, at = min(first, found.start()), end
+    any_name = "|".join(map(re.escape, functions))
+    call_start = re.compile(rf"^[ \t`]*({any_name})\(", re.MULTILINE)
+
+    calls: list[Call] = []
+    first_call_at = len(text)
+    position = 0
+    while match := call_start.search(text, position):
+        name = match[1]
+        parameter_names = list(functions[name].get("parameters", {}).get("properties", {}))
+        position = match.end()
+        for end in _possible_call_ends(text, match.end()):
+            arguments = _parse_arguments(text[match.end() : end], parameter_names)
+            if arguments is not None:
+                calls.append({"name": name, "arguments": arguments})
+                first_call_at = min(first_call_at, match.start())
+                position = end
                 break
-    return (re.sub(r"```\w*\s*\Z", "", text[:first]).strip() if calls else text), calls
+    if not calls:
+        return text, []
+    return _TRAILING_CODE_FENCE.sub("", text[:first_call_at]).strip(), calls
 
 
-def _arguments(source: str, names: list[str]) -> dict[str, Any] | None:
-    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about escapes that Python doesn't know
-        call = ast.parse(f"f({source}", mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and len(call.args) <= len(names):
-            arguments = dict(zip(names, map(_value, call.args), strict=False))
-            for given in call.keywords:
-                arguments |= {given.arg: _value(given.value)} if given.arg else _value(given.value)
-            checked: dict[str, Any] = json.loads(json.dumps(arguments, allow_nan=False))
-            return checked
-    return None
+def _as_plain_message(message: Message) -> Message:
+    lines = [message["content"]] if message.get("content") else []
+    lines += [_format_call(call["function"]) for call in message.get("tool_calls") or ()]
+    plain = {key: value for key, value in message.items() if key in ("role", "reasoning_content")}
+    plain["content"] = "\n".join(lines)
+    if plain["role"] == "tool":
+        plain["role"] = "user"
+    return plain
 
 
-class _JsonWords(ast.NodeTransformer):
+def _possible_call_ends(text: str, start: int) -> list[int]:
+    """The positions after the next closing brackets that are outside strings."""
+    ends = [match.end() for match in _STRING_OR_CLOSING_BRACKET.finditer(text, start) if match[0] == ")"]
+    return ends[:_MAX_CLOSING_BRACKETS]
+
+
+def _parse_arguments(source: str, parameter_names: list[str]) -> JsonObject | None:
+    """`source` is a call after its opening bracket. None unless it is whole, and all its arguments are JSON values."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about escapes that Python doesn't know
+            call = ast.parse(f"f({source}", mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            return None
+        if len(call.args) > len(parameter_names):
+            return None
+        arguments = dict(zip(parameter_names, map(_literal, call.args), strict=False))
+        for argument in call.keywords:
+            if argument.arg:
+                arguments[argument.arg] = _literal(argument.value)
+            else:  # written as **{...}
+                arguments.update(_literal(argument.value))
+        as_json: JsonObject = json.loads(json.dumps(arguments, allow_nan=False))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+    return as_json
+
+
+class _JsonConstants(ast.NodeTransformer):
+    """Accepts JSON's `true`, `false` and `null` in Python code."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _value(node: ast.expr) -> Any:
-    return ast.literal_eval(_JsonWords().visit(node))
+def _literal(node: ast.expr) -> Any:
+    return ast.literal_eval(_JsonConstants().visit(node))
 
 
-def _written(function: dict[str, Any]) -> str:
-    if not isinstance(arguments := function.get("arguments") or {}, dict):
-        return f"{function['name']}({arguments})"
-    parts = (
-        f"{name}={_json(value)}" if name.isidentifier() and not keyword.iskeyword(name) else f"**{_json({name: value})}"
-        for name, value in arguments.items()
-    )
-    return f"{function['name']}({', '.join(parts)})"
+def _format_call(call: Call) -> str:
+    arguments = call.get("arguments") or {}
+    if not isinstance(arguments, dict):
+        return f"{call['name']}({arguments})"
+    parts = []
+    for name, value in arguments.items():
+        if name.isidentifier() and not keyword.iskeyword(name):
+            parts.append(f"{name}={_json(value)}")
+        else:
+            parts.append(f"**{_json({name: value})}")
+    return f"{call['name']}({', '.join(parts)})"
 
 
-def _signature(function: dict[str, Any]) -> str:
-    schema, parts = function.get("parameters") or {}, []
+def _signature(function: JsonObject) -> str:
+    schema = function.get("parameters") or {}
+    parameters = []
     for name, field in schema.get("properties", {}).items():
-        kind = field["type"] if isinstance(field, dict) and field.keys() == {"type"} else _json(field)
-        parts.append(f"{name}: {kind}{'' if name in schema.get('required', ()) else ' (optional)'}")
+        has_only_a_type = isinstance(field, dict) and field.keys() == {"type"}
+        annotation = field["type"] if has_only_a_type else _json(field)
+        optional = "" if name in schema.get("required", ()) else " (optional)"
+        parameters.append(f"{name}: {annotation}{optional}")
+    description = function.get("description") or ""
     definitions = f" Types: {_json(schema['$defs'])}" if "$defs" in schema else ""
-    return f"{function['name']}({', '.join(parts)}): {function.get('description') or ''}{definitions}".rstrip(": ")
+    return f"{function['name']}({', '.join(parameters)}): {description}{definitions}".rstrip(": ")
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

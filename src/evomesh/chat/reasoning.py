@@ -1,4 +1,4 @@
-"""Telling a reply's reasoning from what it says, and both from a mere mention of the marks."""
+"""Separating a reply's reasoning from its text. A mark such as `<think>` that is only mentioned stays text."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Marks:
+    """The delimiters of a block of reasoning."""
+
     opens: str
     closes: str
-    native: bool = True  # chat templates write these. The others are what prompts ask for
+    native: bool = True  # written by chat templates. The others are only asked for by prompts
 
 
 THINK = Marks("<think>", "</think>")
@@ -21,19 +23,19 @@ MARKS = (
     Marks("<thinking>", "</thinking>", native=False),
     Marks("<reasoning>", "</reasoning>", native=False),
 )
-_FINAL = "<|channel|>final<|message|>"
-_BY_MARK = {mark: marks for marks in MARKS for mark in (marks.opens, marks.closes)}
-ANY_MARK = re.compile("|".join(map(re.escape, _BY_MARK)))
+_HARMONY_FINAL = "<|channel|>final<|message|>"
+_MARKS_BY_TEXT = {mark: marks for marks in MARKS for mark in (marks.opens, marks.closes)}
+ANY_MARK = re.compile("|".join(map(re.escape, _MARKS_BY_TEXT)))
 _AFTER_A_WORD = re.compile(r"[^\W\d_][,:]? \(?\Z")
 
 
 @dataclass(frozen=True)
 class Block:
-    """One stretch of reasoning. Its range includes its marks, and the white space after it."""
+    """One block of reasoning. Its range includes its marks and the white space that follows."""
 
     start: int
     end: int
-    thought: str
+    reasoning: str
     closed: bool
 
 
@@ -41,17 +43,17 @@ class Block:
 class Separated:
     reasoning: str | None
     text: str
-    unclosed: bool = False
+    unclosed: bool = False  # the last block of reasoning has no closing mark
 
 
 def left_open(prompt: str) -> Marks | None:
-    """The marks of the reasoning that a prompt ends by opening."""
+    """If the prompt ends with an opening mark, the pair that this mark belongs to."""
     prompt = prompt.rstrip()
     return next((marks for marks in MARKS if prompt.endswith(marks.opens)), None)
 
 
 def begins_with(text: str) -> Marks | None:
-    """The marks of the reasoning that a reply begins by opening."""
+    """If the reply begins with an opening mark, the pair that this mark belongs to."""
     text = text.lstrip()
     return next((marks for marks in MARKS if text.startswith(marks.opens)), None)
 
@@ -61,28 +63,29 @@ def leading_block(text: str, opened: Marks | None = None) -> Block | None:
     marks = opened or begins_with(text)
     if marks is None:
         return None
-    inside = text.lstrip().removeprefix(marks.opens)
-    return _block(text, 0, len(text) - len(inside), marks)
+    after_mark = text.lstrip().removeprefix(marks.opens)
+    return _block(text, 0, len(text) - len(after_mark), marks)
 
 
 def find_blocks(text: str, opened: Marks | None = None) -> list[Block]:
-    first = leading_block(text, opened)
-    blocks = [first] if first else []
-    said_from = first.end if first else 0
-    at = said_from
-    while found := ANY_MARK.search(text, at):
-        marks = _BY_MARK[found[0]]
-        before = text[said_from : found.start()]
-        after = text[found.end() :]
-        if found[0] == marks.opens and _opens_reasoning(marks, before, after):
-            blocks.append(_block(text, found.start(), found.end(), marks))
-        elif found[0] == marks.closes and _closes_reasoning(marks, before, after, first=not blocks):
-            blocks.append(_block(text, said_from, said_from, marks, closes_at=found.start()))
-        else:
-            at = found.end()
+    leading = leading_block(text, opened)
+    blocks = [leading] if leading else []
+    text_start = leading.end if leading else 0  # of the text that follows the last block
+    position = text_start
+    while match := ANY_MARK.search(text, position):
+        mark = match[0]
+        marks = _MARKS_BY_TEXT[mark]
+        before = text[text_start : match.start()]
+        after = text[match.end() :]
+        if mark == marks.opens and _opens_reasoning(marks, before, after):
+            blocks.append(_block(text, match.start(), match.end(), marks))
+        elif mark == marks.closes and _closes_reasoning(marks, before, after, first=not blocks):
+            blocks.append(_block(text, text_start, text_start, marks, closes_at=match.start()))
+        else:  # a mere mention
+            position = match.end()
             continue
-        said_from = blocks[-1].end
-        at = said_from
+        text_start = blocks[-1].end
+        position = text_start
     return blocks
 
 
@@ -95,10 +98,10 @@ def ranges_outside(blocks: list[Block], text: str) -> list[tuple[int, int]]:
 def separate(text: str, opened: Marks | None = None) -> Separated:
     blocks = find_blocks(text, opened)
     if not blocks:
-        return Separated(None, text.removeprefix(_FINAL))
-    said = "".join(text[start:end] for start, end in ranges_outside(blocks, text))
-    reasoning = "\n\n".join(block.thought for block in blocks if block.thought)
-    return Separated(reasoning, said.removeprefix(_FINAL).strip(), unclosed=not blocks[-1].closed)
+        return Separated(None, text.removeprefix(_HARMONY_FINAL))
+    outside = "".join(text[start:end] for start, end in ranges_outside(blocks, text))
+    reasoning = "\n\n".join(block.reasoning for block in blocks if block.reasoning)
+    return Separated(reasoning, outside.removeprefix(_HARMONY_FINAL).strip(), unclosed=not blocks[-1].closed)
 
 
 def split_reasoning(text: str) -> tuple[str | None, str]:
@@ -107,13 +110,13 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
     return parts.reasoning, parts.text
 
 
-def _block(text: str, start: int, inside: int, marks: Marks, closes_at: int | None = None) -> Block:
+def _block(text: str, start: int, reasoning_start: int, marks: Marks, closes_at: int | None = None) -> Block:
     if closes_at is None:
-        closes_at = text.find(marks.closes, inside)
+        closes_at = text.find(marks.closes, reasoning_start)
     if closes_at < 0:
-        return Block(start, len(text), text[inside:].strip(), closed=False)
+        return Block(start, len(text), text[reasoning_start:].strip(), closed=False)
     rest = text[closes_at + len(marks.closes) :].lstrip()
-    return Block(start, len(text) - len(rest), text[inside:closes_at].strip(), closed=True)
+    return Block(start, len(text) - len(rest), text[reasoning_start:closes_at].strip(), closed=True)
 
 
 def _opens_reasoning(marks: Marks, before: str, after: str) -> bool:
@@ -125,7 +128,7 @@ def _opens_reasoning(marks: Marks, before: str, after: str) -> bool:
 
 
 def _closes_reasoning(marks: Marks, before: str, after: str, *, first: bool) -> bool:
-    """A closing mark without its opening. That may have stood in the prompt, which a server does not show."""
+    """For a closing mark without an opening mark, which may have been in the prompt that a server does not show."""
     opening_was_mentioned = marks.opens in before.rpartition("\n")[2]
     if opening_was_mentioned or _is_quoted(before, after):
         return False
