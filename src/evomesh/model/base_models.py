@@ -1,11 +1,10 @@
-"""From a model's name to its files, refusing one that can't be trained here before its weights are downloaded."""
+"""Finding a base model's files. A model that can't be trained here is refused before its weights are downloaded."""
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx2
 import torch
@@ -18,16 +17,17 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
 )
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LARGE_MODEL, _LARGE_PARAMETERS = "Qwen/Qwen3-8B", 8_200_000_000
+_LARGE_MODEL = "Qwen/Qwen3-8B"
+_LARGE_MODEL_PARAMETERS = 8_200_000_000
 
-_SMALL_FILES = (
+_METADATA_FILES = (
     "README.md",
     "config.json",
     "generation_config.json",
@@ -44,11 +44,11 @@ _SMALL_FILES = (
 
 
 class Gated(Invalid):
-    """To this worker."""
+    """This worker's token may not read the model. Another worker's might."""
 
 
 class TooBig(Invalid):
-    """For this worker, now."""
+    """The model does not fit in this worker's free memory. It might fit later, or on another worker."""
 
 
 @dataclass(frozen=True)
@@ -58,46 +58,49 @@ class BaseModelFiles:
     revision: str | None = None  # the Hub's commit; a local model has none
 
     def licence(self) -> dict[str, str]:
-        """What its card says, if it has one that can be read."""
+        """The licence fields of the model's card, if it has a readable card."""
         try:
             metadata = metadata_load(self.folder / "README.md") or {}
         except (OSError, ValueError, yaml.YAMLError):
             return {}
-        keys = "license", "license_name", "license_link"
-        found = {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
-        link = found.pop("license_link", "")
-        if link and "://" not in link and self.revision:  # a file in its own repository
+        keys = ("license", "license_name", "license_link")
+        fields = {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
+        link = fields.pop("license_link", "")
+        if link and "://" not in link and self.revision:  # a file in the model's repository
             link = f"https://huggingface.co/{self.name}/blob/{self.revision}/{link}"
-        return found | ({"license_link": link} if link.startswith("https://") else {})
+        if link.startswith("https://"):
+            fields["license_link"] = link
+        return fields
 
 
 def default_model() -> str:
-    fits = hardware.device().type == "cuda" and memory.needed(_LARGE_PARAMETERS, RunConfig()) <= hardware.free_memory()
-    return _LARGE_MODEL if fits else SMALL_MODEL
+    if hardware.on_gpu() and memory.needed(_LARGE_MODEL_PARAMETERS, RunConfig()) <= hardware.free_memory():
+        return _LARGE_MODEL
+    return SMALL_MODEL
 
 
 def obtain(
     name: str,
     revision: str | None,
-    recipe: RunConfig,
+    config: RunConfig,
     aliases: Mapping[str, Path],
     token: str | None,
-    pulse: Callable[[], None],
+    check_cancelled: Callable[[], None],
     *,
     weights: bool = True,
 ) -> BaseModelFiles:
     """Find a model under the operator's aliases or on the Hub. A name is never taken for a path."""
     if name in aliases:
-        return _check(BaseModelFiles(name, aliases[name]), recipe)
+        return _checked(BaseModelFiles(name, aliases[name]), config)
     try:
-        return _download(name, revision, recipe, token, pulse, weights)
+        return _download(name, revision, config, token, check_cancelled, weights)
     except HFValidationError as error:
         raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
     except GatedRepoError as error:
         raise Gated(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
     except HfHubHTTPError as error:
         if error.response.status_code not in (401, 403, 404):
-            return _cached(name, revision, recipe)
+            return _from_cache(name, revision, config)
         raise NotFound(
             f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
             "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
@@ -108,53 +111,59 @@ def obtain(
                 f"HF_TOKEN may not read the files of {name!r}. If the model is gated, a fine-grained token needs the "
                 "permission to read public gated repositories."
             ) from error
-        return _cached(name, revision, recipe)
+        return _from_cache(name, revision, config)
 
 
 def _download(
-    name: str, revision: str | None, recipe: RunConfig, token: str | None, pulse: Callable[[], None], weights: bool
+    name: str,
+    revision: str | None,
+    config: RunConfig,
+    token: str | None,
+    check_cancelled: Callable[[], None],
+    weights: bool,
 ) -> BaseModelFiles:
     info = HfApi(token=token).model_info(name, revision=revision, timeout=20)
     files = [sibling.rfilename for sibling in info.siblings or []]
     _require_files(name, files)
 
     def fetch(file: str) -> Path:
-        pulse()
+        check_cancelled()
         return Path(hf_hub_download(name, file, revision=info.sha, token=token))
 
-    # Asking by branch leaves a note of its commit in the cache, by which an offline worker finds the files.
+    # Downloading by branch records the branch's commit in the cache, by which an offline worker finds the files.
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
-    _require_fit(name, folder, recipe)
-    for file in sorted(files, key=_is_weights):
-        if file in _SMALL_FILES or (weights and _is_weights(file)):
+    _require_fit(name, folder, config)
+    for file in sorted(files, key=_is_weights):  # the weights come last
+        if file in _METADATA_FILES or (weights and _is_weights(file)):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
 
 
-def _cached(name: str, revision: str | None, recipe: RunConfig) -> BaseModelFiles:
+def _from_cache(name: str, revision: str | None, config: RunConfig) -> BaseModelFiles:
     with suppress(LocalEntryNotFoundError):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True))
-        if _is_whole(folder):
-            return _check(BaseModelFiles(name, folder, folder.name), recipe)
-    raise (NotFound if constants.HF_HUB_OFFLINE else Unavailable)(
+        if _has_all_weights(folder):
+            return _checked(BaseModelFiles(name, folder, folder.name), config)
+    error_type = NotFound if constants.HF_HUB_OFFLINE else Unavailable  # only an outage is worth a retry
+    raise error_type(
         f"The model {name!r} is not in this worker's cache, and the Hugging Face Hub can't be reached. Check the "
         "name, the network and HF_HUB_OFFLINE, or give a local copy an alias in EVOMESH_MODEL_ALIASES."
     )
 
 
-def _is_whole(folder: Path) -> bool:
+def _has_all_weights(folder: Path) -> bool:
     """A download that was cut short lacks weights, which come last."""
     index = folder / "model.safetensors.index.json"
     weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
     return all((folder / file).exists() for file in weights)
 
 
-def _check(model: BaseModelFiles, recipe: RunConfig) -> BaseModelFiles:
+def _checked(model: BaseModelFiles, config: RunConfig) -> BaseModelFiles:
     if not model.folder.is_dir():
         raise NotFound(f"The alias {model.name!r} names no folder on this worker. Check EVOMESH_MODEL_ALIASES.")
     _require_files(model.name, [file.name for file in model.folder.iterdir()])
-    _require_fit(model.name, model.folder, recipe)
+    _require_fit(model.name, model.folder, config)
     return model
 
 
@@ -170,13 +179,13 @@ def _require_files(name: str, files: list[str]) -> None:
         )
 
 
-def count_parameters(config: Any) -> int:
+def count_parameters(model_config: PreTrainedConfig) -> int:
     with torch.device("meta"):
-        skeleton: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        skeleton = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False)
     return int(skeleton.num_parameters())
 
 
-def _require_fit(name: str, folder: Path, recipe: RunConfig) -> None:
+def _require_fit(name: str, folder: Path, config: RunConfig) -> None:
     try:
         parameters = count_parameters(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except (ValueError, OSError) as error:
@@ -184,11 +193,12 @@ def _require_fit(name: str, folder: Path, recipe: RunConfig) -> None:
             f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
             f"one that is, such as {SMALL_MODEL}."
         ) from error
-    needed, free = memory.needed(parameters, recipe), hardware.free_memory()
+    needed = memory.needed(parameters, config)
+    free = hardware.free_memory()
     if needed > free:
-        cure = "Tune an adapter" if recipe.tune == "all" else "Lower memory_budget_gb"
+        advice = "Tune an adapter" if config.tune == "all" else "Lower memory_budget_gb"
         raise TooBig(
             f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
-            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {cure}, name a "
+            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {advice}, name a "
             f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."
         )

@@ -1,6 +1,7 @@
-"""How a model writes tool calls, learnt from how its chat template writes some known ones.
+"""How a model writes tool calls, learnt by having its chat template write some known calls.
 
-A template writes arguments either as one JSON object or as tagged pairs. What stands around them is the syntax.
+A template writes arguments either as one JSON object or as tagged pairs. The text around them is the syntax.
+The names and values in the probe calls begin with `qq_`, so that they can be found in what the template writes.
 """
 
 import json
@@ -8,14 +9,13 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any, Self
+from typing import Self
 
+from evomesh.chat.messages import Call, JsonObject
 from evomesh.core.messages import Tool, function_tool
 
-Call = dict[str, Any]  # `name` and `arguments`
-Parser = Callable[[str, Sequence[Tool]], tuple[str, list[Call]]]  # gives the text before the calls, and the calls
-Writer = Callable[[list[Call]], str]  # gives a reply with these calls, as the template writes it
+Parser = Callable[[str, Sequence[Tool]], tuple[str, list[Call]]]  # returns the text before the calls, and the calls
+Writer = Callable[[list[Call]], str]  # returns a reply with these calls, as the template writes it
 
 _FIRST: Call = {"name": "qq_first", "arguments": {"qq_key": "qq_value", "qq_later": "qq_last"}}
 _SECOND: Call = {"name": "qq_second", "arguments": {}}
@@ -23,164 +23,223 @@ _HARD: Call = {
     "name": "qq_hard",
     "arguments": {"count": 3, "digits": "7", "flag": True, "items": [1, "b"], "text": 'a "b" {c}\né'},
 }
-_KINDS = {str: "string", int: "integer", bool: "boolean", list: "array"}
-_ID = re.compile(r"call0000\d")
+_PROBE_CALLS = (_FIRST, _SECOND, _HARD)
+# The two ways in which a template may write the first call's arguments.
+_FIRST_AS_JSON = re.compile(r'\{\s*"qq_key":\s*"qq_value",\s*"qq_later":\s*"qq_last"\s*\}')
+_FIRST_AS_TAGS = re.compile(r"(.*?)qq_key(.+?)qq_value(.+?)qq_later\2qq_last(.*)", re.DOTALL)
 
-PROBE_TOOLS = [
-    function_tool(
-        call["name"],
-        "A probe.",
-        {
-            "type": "object",
-            "properties": {
-                key: {"type": _KINDS[type(one)], "description": "Any."} for key, one in call["arguments"].items()
-            },
-        },
-    )
-    for call in (_FIRST, _SECOND, _HARD)
-]
+_CALL_ID = re.compile(r"call0000\d")
+_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array"}
+_PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
 
 
-def choose_parser(own: Parser | None, write: Writer) -> Parser | None:
-    """A tokenizer's `own` parser knows more of how its model writes, but passes over a tagged argument left open."""
-    learnt = _learn(write)
-    if learnt and learnt.tags:
-        return learnt.parse
-    if own and _passes(own, write):
-        checked = _closed_calls_only(own, write)
-        if _passes(checked, write):
-            return checked
-    return learnt.parse if learnt else None
+def _probe_tool(call: Call) -> Tool:
+    properties = {
+        name: {"type": _JSON_TYPES[type(value)], "description": "Any."} for name, value in call["arguments"].items()
+    }
+    return function_tool(call["name"], "A probe.", {"type": "object", "properties": properties})
 
 
-def _passes(parse: Parser, write: Writer) -> bool:
-    """Whether it reads back what the template writes."""
-    with suppress(Exception):  # a template may raise anything
-        return all(parse(write([call]), PROBE_TOOLS)[1] == [call] for call in (_FIRST, _SECOND, _HARD))
-    return False
+PROBE_TOOLS = [_probe_tool(call) for call in _PROBE_CALLS]
+
+
+def choose_parser(tokenizer_parser: Parser | None, write: Writer) -> Parser | None:
+    """A parser that reads back what the template writes, if there is one.
+
+    A tokenizer's own parser knows more of how its model writes, but overlooks a tagged argument that was left open.
+    """
+    syntax = _learn_syntax(write)
+    if syntax and syntax.tags:
+        return syntax.parse
+    if tokenizer_parser and _round_trips(tokenizer_parser, write):
+        strict_parser = _closed_calls_only(tokenizer_parser, write)
+        if _round_trips(strict_parser, write):
+            return strict_parser
+    return syntax.parse if syntax else None
+
+
+def _round_trips(parse: Parser, write: Writer) -> bool:
+    try:
+        for call in _PROBE_CALLS:
+            _, calls = parse(write([call]), PROBE_TOOLS)
+            if calls != [call]:
+                return False
+    except Exception:  # noqa: BLE001 (a template may raise anything)
+        return False
+    return True
 
 
 def _closed_calls_only(parse: Parser, write: Writer) -> Parser:
     """A tokenizer's parser also returns a call that was cut off, with the arguments up to there."""
-    _, _, end = write([_FIRST]).partition("qq_last")
-    closer = _first_tag(_common_end(end, write([_SECOND])).lstrip(">"))
+    _, _, after_last_value = write([_FIRST]).partition("qq_last")
+    call_end = _common_suffix(after_last_value, write([_SECOND]))
+    closing_tag = _loose_pattern(_first_tag(call_end.lstrip(">")))
 
-    def parse_complete(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    def parse_closed(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         before, calls = parse(text, tools)
-        complete = calls[: len(re.findall(_loose(closer), text))]
-        return (before, complete) if complete else (text, [])
+        closed = calls[: len(re.findall(closing_tag, text))]
+        return (before, closed) if closed else (text, [])
 
-    return parse_complete
+    return parse_closed
 
 
-def _learn(write: Writer) -> "_Syntax | None":
+def _learn_syntax(write: Writer) -> "_Syntax | None":
     try:
-        before, _, after = write([_FIRST]).partition(_FIRST["name"])
+        before_name, _, after_name = write([_FIRST]).partition(_FIRST["name"])
     except Exception:  # noqa: BLE001 (a template may raise anything)
         return None
-    opener = before.strip()
-    with suppress(Exception):  # some allow only one call
-        between = write([_FIRST, _SECOND]).partition("qq_last")[2].partition(_SECOND["name"])
-        if between[1] and (shared := _common_end(before, between[0]).strip()):
-            opener = shared
-    if whole := re.search(r'\{\s*"qq_key":\s*"qq_value",\s*"qq_later":\s*"qq_last"\s*\}', after):
-        syntax = _Syntax(_loose(before), _loose(opener), _loose(after[: whole.start()]), None)
-    elif pairs := re.match(r"(.*?)qq_key(.+?)qq_value(.+?)qq_later\2qq_last(.*)", after, re.DOTALL):
-        syntax = _Syntax(_loose(before), _loose(opener), "", _Tags.around(*pairs.groups()))
+    opener = _opener_of_any_call(write, before_name)
+    if not opener:
+        return None
+
+    as_json = _FIRST_AS_JSON.search(after_name)
+    as_tags = _FIRST_AS_TAGS.match(after_name)
+    if as_json:
+        before_json = _loose_pattern(after_name[: as_json.start()])
+        syntax = _Syntax(_loose_pattern(before_name), _loose_pattern(opener), before_json=before_json)
+    elif as_tags:
+        tags = _Tags.from_probe(*as_tags.groups())
+        syntax = _Syntax(_loose_pattern(before_name), _loose_pattern(opener), tags=tags)
     else:
         return None
-    return syntax if opener and _passes(syntax.parse, write) else None
+    return syntax if _round_trips(syntax.parse, write) else None
+
+
+def _opener_of_any_call(write: Writer, before_first_name: str) -> str:
+    """The text that precedes the name of a reply's first call and of its second alike."""
+    with suppress(Exception):  # some templates allow only one call
+        _, _, after_first_call = write([_FIRST, _SECOND]).partition("qq_last")
+        before_second_name, second_name, _ = after_first_call.partition(_SECOND["name"])
+        shared = _common_suffix(before_first_name, before_second_name).strip()
+        if second_name and shared:
+            return shared
+    return before_first_name.strip()
 
 
 @dataclass(frozen=True)
 class _Tags:
-    """Arguments as tagged pairs."""
+    """The syntax of arguments that are written as tagged pairs."""
 
     pair: re.Pattern[str]
     key: re.Pattern[str]  # a pair up to its value
-    closer: re.Pattern[str]  # of the call
+    call_end: re.Pattern[str]
 
     @classmethod
-    def around(cls, lead: str, middle: str, gap: str, end: str) -> Self:
-        """From what stands before the first key, before a value, between two pairs, and after the last value."""
-        key_opens = _common_end(lead, gap)
-        value_ends = _common_start(gap, end)
-        key = rf"([\w.-]+){_newlines_optional(middle)}"
-        pair = rf"{_loose(key_opens)}{key}(.*?)(?={_newlines_optional(value_ends)})"
-        key_tag = key_opens[max(0, key_opens.rfind("<")) :]
-        closer = _first_tag(end.removeprefix(value_ends))
-        return cls(re.compile(pair, re.DOTALL), re.compile(re.escape(key_tag) + key), re.compile(_loose(closer)))
+    def from_probe(cls, before_pairs: str, before_value: str, between_pairs: str, after_pairs: str) -> Self:
+        key_opener = _common_suffix(before_pairs, between_pairs)
+        key_tag = key_opener[max(0, key_opener.rfind("<")) :]
+        value_closer = _common_prefix(between_pairs, after_pairs)
+        closing_tag = _first_tag(after_pairs.removeprefix(value_closer))
+
+        key = rf"([\w.-]+){_newlines_optional(before_value)}"
+        value = rf"(.*?)(?={_newlines_optional(value_closer)})"
+        return cls(
+            pair=re.compile(_loose_pattern(key_opener) + key + value, re.DOTALL),
+            key=re.compile(re.escape(key_tag) + key),
+            call_end=re.compile(_loose_pattern(closing_tag)),
+        )
 
     def read(self, body: str) -> dict[str, str] | None:
-        """The arguments, unless one of them or the call itself was left open."""
+        """The arguments as text. None if one of them, or the call itself, was left open."""
         pairs = list(self.pair.finditer(body))
-        closer = self.closer.search(body, pairs[-1].end() if pairs else 0)
-        if closer is None or len(self.key.findall(body, 0, closer.start())) > len(pairs):
+        call_end = self.call_end.search(body, pairs[-1].end() if pairs else 0)
+        if call_end is None:
+            return None
+        keys = self.key.findall(body, 0, call_end.start())
+        if len(keys) > len(pairs):
             return None
         return {pair[1]: pair[2] for pair in pairs}
 
 
 @dataclass(frozen=True)
 class _Syntax:
-    first: str  # a pattern for what stands before a reply's first call's name
-    opener: str  # and before any call's name
-    lead: str  # between the name and a JSON object
-    tags: _Tags | None
+    """Regular expressions for the text around a call's name and arguments."""
+
+    before_first_name: str  # in a reply's first call
+    before_name: str  # in any call
+    before_json: str = ""  # between the name and a JSON object of arguments
+    tags: _Tags | None = None  # in place of a JSON object
 
     def parse(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
-        if not (start := re.search(self.first, text)):
+        first_call = re.search(self.before_first_name, text)
+        if not first_call:
             return text, []
-        heads, calls, at = re.compile(rf"{self.opener}([\w.-]+){self.lead}"), list[Call](), start.start()
-        while head := heads.search(text, at):
-            at = head.end()
+        call_start = re.compile(rf"{self.before_name}([\w.-]+){self.before_json}")
+        calls: list[Call] = []
+        position = first_call.start()
+        while match := call_start.search(text, position):
+            name = match[1]
+            position = match.end()
             if self.tags:
-                following = heads.search(text, at)
-                pairs = self.tags.read(text[at : following.start() if following else len(text)])
-                if pairs is not None:
-                    typed = {key: _typed(tools, head[1], key, value) for key, value in pairs.items()}
-                    calls.append({"name": head[1], "arguments": typed})
-                continue
+                next_call = call_start.search(text, position)
+                end = next_call.start() if next_call else len(text)
+                pairs = self.tags.read(text[position:end])
+                arguments = None if pairs is None else _typed_arguments(pairs, name, tools)
+            else:
+                arguments, position = _read_json(text, position)
+            if arguments is not None:
+                calls.append({"name": name, "arguments": arguments})
+        if not calls:
+            return text, []
+        return text[: first_call.start()].strip(), calls
+
+
+def _read_json(text: str, start: int) -> tuple[JsonObject | None, int]:
+    """The JSON object that begins at `start`, if any, and the position to go on from."""
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, start
+    return (value if isinstance(value, dict) else None), end
+
+
+def _typed_arguments(pairs: dict[str, str], tool_name: str, tools: Sequence[Tool]) -> JsonObject:
+    """Tagged values are text, and only the tool's schema tells 7 from "7"."""
+    schemas = (tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == tool_name)
+    schema: JsonObject = next(schemas, {})
+    arguments: JsonObject = dict(pairs)
+    for key, text in pairs.items():
+        types = str(_allowed_types(schema, key))  # as text, since a schema's type may itself be a list
+        is_null = "null" in types and text in ("None", "null")
+        if is_null or "string" not in types:
             with suppress(ValueError, RecursionError):
-                arguments, at = json.JSONDecoder(strict=False).raw_decode(text, at)
-                if isinstance(arguments, dict):
-                    calls.append({"name": head[1], "arguments": arguments})
-        return (text[: start.start()].strip(), calls) if calls else (text, [])
+                arguments[key] = json.loads(_PYTHON_TO_JSON.get(text, text))
+    return arguments
 
 
-def _common_start(one: str, other: str) -> str:
-    return "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+def _allowed_types(schema: JsonObject, key: str) -> list[object]:
+    field = schema.get("properties", {}).get(key, {})
+    types = []
+    for option in (field, *field.get("anyOf", ())):
+        _, _, definition_name = option.get("$ref", "").rpartition("/")
+        resolved = schema.get("$defs", {}).get(definition_name, option)
+        types.append(resolved.get("type"))
+    return types
 
 
-def _common_end(one: str, other: str) -> str:
-    return _common_start(one[::-1], other[::-1])[::-1]
+def _common_prefix(first: str, second: str) -> str:
+    while not second.startswith(first):
+        first = first[:-1]
+    return first
+
+
+def _common_suffix(first: str, second: str) -> str:
+    return _common_prefix(first[::-1], second[::-1])[::-1]
 
 
 def _first_tag(text: str) -> str:
-    tag, end, _ = text.partition(">")
-    return tag + end
+    tag, bracket, _ = text.partition(">")
+    return tag + bracket
 
 
 def _newlines_optional(text: str) -> str:
     return r"\n?".join(map(re.escape, text.split("\n")))
 
 
-def _loose(text: str) -> str:
-    """A pattern for this text with any spacing, and with any call's id."""
-    pieces = (r"\s*".join(map(re.escape, re.findall(r"\w+|\S", part))) for part in _ID.split(text))
+def _loose_pattern(text: str) -> str:
+    """A regular expression for this text with any spacing, and with any call's id."""
+    pieces = []
+    for between_ids in _CALL_ID.split(text):
+        words_and_symbols = re.findall(r"\w+|\S", between_ids)
+        pieces.append(r"\s*".join(map(re.escape, words_and_symbols)))
     return r"\s*" + r"\w*".join(pieces) + r"\s*"
-
-
-def _typed(tools: Sequence[Tool], name: str, key: str, text: str) -> Any:
-    """A tagged value is text, and only the tool's schema tells 7 from "7"."""
-    functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
-    whole = next(functions, Tool()).get("parameters", {})
-    schema = whole.get("properties", {}).get(key, {})
-    options = (
-        whole.get("$defs", {}).get(one.get("$ref", "").rpartition("/")[2], one)
-        for one in (schema, *schema.get("anyOf", ()))
-    )
-    kinds = str([one.get("type") for one in options])
-    if "string" not in kinds or ("null" in kinds and text in ("None", "null")):
-        with suppress(ValueError, RecursionError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    return text

@@ -1,4 +1,4 @@
-"""The device that trains, and how much memory it has to give."""
+"""The device that trains, its precision and its free memory."""
 
 import ctypes
 import gc
@@ -11,12 +11,15 @@ from pathlib import Path
 import psutil
 import torch
 
-# Where a container's limit and use stand, under cgroup v2 and v1.
+# For cgroup v2 and v1: the file with a container's limit, the file with its usage, and the key in that file.
 _CGROUPS = (
     (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory.stat"), "anon"),
     (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), Path("/sys/fs/cgroup/memory/memory.stat"), "total_rss"),
 )
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# Options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 def device() -> torch.device:
@@ -26,47 +29,62 @@ def device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
+def on_gpu() -> bool:
+    return device().type == "cuda"
+
+
 def precision() -> torch.dtype:
     # Without hardware for it, bf16 is many times slower than fp32.
-    native = device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    has_bf16 = on_gpu() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def mixed_precision() -> AbstractContextManager[object]:
     """Compute in `precision()`, also with weights that are trained in fp32."""
     if precision() == torch.float32:
         return nullcontext()
-    # Its cache would keep copies of weights that have since been swapped or updated.
+    # Autocast's cache would keep copies of weights that have since been swapped or updated.
     return torch.autocast(device().type, precision(), cache_enabled=False)
 
 
 def free_memory() -> int:
-    if device().type == "cuda":
+    """In bytes, on the GPU or else within the container's limit."""
+    if on_gpu():
         torch.cuda.empty_cache()  # what torch keeps for reuse is free too
         return int(torch.cuda.mem_get_info(device())[0])
     free = psutil.virtual_memory().available
-    for limit_file, stat_file, used in _CGROUPS:
-        if limit_file.exists() and stat_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
+    for limit_file, stat_file, usage_key in _CGROUPS:
+        if not (limit_file.exists() and stat_file.exists()):
+            continue
+        limit = limit_file.read_text().strip()
+        if limit.isdigit():
             stats = dict(line.split() for line in stat_file.read_text().splitlines())
-            free = min(free, int(limit) - int(stats.get(used, 0)))
+            free = min(free, int(limit) - int(stats.get(usage_key, 0)))
     return free
 
 
 @cache
 def tune_process() -> None:
-    """Call it after the imports and before a model is loaded."""
+    """Tune the garbage collector and the allocators. Call it after the imports, and before a model is loaded."""
     gc.freeze()  # or each full collection walks through all of torch and transformers
     # oneDNN keeps a kernel for each number of rows that it meets, which adds up to 500 MB.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
     # By default glibc maps each large tensor anew, and pays for every page.
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    if _has_glibc():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
-    if device().type == "cuda":
+    if on_gpu():
         torch.cuda.empty_cache()
+
+
+def _has_glibc() -> bool:
+    name, _ = platform.libc_ver()
+    return name == "glibc"

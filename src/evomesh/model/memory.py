@@ -1,16 +1,20 @@
-"""How much memory a run takes, and how large its pieces may be to stay within its budget."""
+"""How much memory a run takes, and how large its caches and chunks may be to stay within its budget.
+
+The budget is the working memory beside the weights and the optimiser. All sizes are in bytes.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
 
-_SHARE_OF_A_GPU = 0.9  # of its free memory
-_FEWEST_GPU_TOKENS = 2048  # in a backward pass. With fewer, larger chunks that are recomputed are faster.
+_MIN_BUDGET = 1_800_000_000
+_GPU_SHARE = 0.9  # of its free memory
+_MIN_GPU_CHUNK_TOKENS = 2048  # below this, larger chunks with activation checkpointing are faster
 
 
 @dataclass(frozen=True)
@@ -22,76 +26,99 @@ class Limits:
     recompute: bool = False  # always use activation checkpointing, not only for a sequence longer than a chunk
 
 
-def weights_dtype(recipe: RunConfig) -> torch.dtype:
+def weights_dtype(config: RunConfig) -> torch.dtype:
     """Weights that are trained stay in fp32, or small updates would round away."""
-    return torch.float32 if recipe.tune == "all" else hardware.precision()
+    return torch.float32 if config.tune == "all" else hardware.precision()
 
 
-def least_budget(parameters: int, recipe: RunConfig) -> int:
-    if recipe.memory_budget_gb:
-        return int(recipe.memory_budget_gb * 1e9)
-    share = 0.2 if hardware.device().type == "cuda" else 0.5  # a GPU short of memory recomputes activations
-    return max(1_800_000_000, int(share * parameters * hardware.precision().itemsize))
+def needed(parameters: int, config: RunConfig) -> int:
+    """The least memory with which a model of this size trains."""
+    if config.tune == "all":
+        copies = 4.0  # the weights, their gradients and Adam's two moments
+        if config.kl_coef:
+            copies += 1  # the reference model
+        if config.validate_every and not hardware.on_gpu():
+            copies += 1  # the best weights so far
+    else:
+        copies = 1.1
+    if config.merge and not hardware.on_gpu():
+        copies += 1  # merging loads the base model again
+    return int(copies * parameters * weights_dtype(config).itemsize) + _min_budget(parameters, config)
 
 
-def budget(model: Any, recipe: RunConfig) -> int:
-    """For a model that has just been loaded."""
+def budget(model: PreTrainedModel, config: RunConfig) -> int:
+    """The budget for a model that has just been loaded."""
     parameters = model.num_parameters()
-    least = least_budget(parameters, recipe)
-    # On a CPU free memory has no say, or a resumed run could cut its batches otherwise, and round otherwise.
-    if recipe.memory_budget_gb or hardware.device().type == "cpu":
-        return least
-    still_to_come = needed(parameters, recipe) - least - parameters * weights_dtype(recipe).itemsize
-    return max(least, int(_SHARE_OF_A_GPU * (hardware.free_memory() - still_to_come)))
+    minimum = _min_budget(parameters, config)
+    # On a CPU free memory is ignored, or a resumed run could split its batches differently, and round differently.
+    if config.memory_budget_gb or not hardware.on_gpu():
+        return minimum
+    loaded = parameters * weights_dtype(config).itemsize
+    still_to_allocate = needed(parameters, config) - minimum - loaded
+    return max(minimum, int(_GPU_SHARE * (hardware.free_memory() - still_to_allocate)))
 
 
-def needed(parameters: int, recipe: RunConfig) -> int:
-    # With all weights: those, their gradients, Adam's two moments, and the reference for the KL penalty.
-    copies = 4 + bool(recipe.kl_coef) if recipe.tune == "all" else 1.1
-    if hardware.device().type == "cpu" and recipe.tune == "all" and recipe.validate_every:
-        copies += 1  # the best weights so far
-    copies += recipe.merge and hardware.device().type == "cpu"  # merging loads the base again
-    return int(copies * parameters * weights_dtype(recipe).itemsize) + least_budget(parameters, recipe)
+def _min_budget(parameters: int, config: RunConfig) -> int:
+    if config.memory_budget_gb:
+        return int(config.memory_budget_gb * 1e9)
+    share = 0.2 if hardware.on_gpu() else 0.5  # a GPU that is short of memory recomputes activations
+    return max(_MIN_BUDGET, int(share * parameters * hardware.precision().itemsize))
 
 
-def limits(model: Any, recipe: RunConfig) -> Limits:
-    config, size = model.config.get_text_config(), hardware.precision().itemsize
-    layers, width = config.num_hidden_layers, config.hidden_size
-    heads = getattr(config, "num_attention_heads", 1)
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
-    )
-    # What the backward pass keeps of one layer, in bytes a token.
-    layer = (8 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)) * size
-    total = budget(model, recipe)
-    on_gpu = hardware.device().type == "cuda"
-    for_a_chunk = 0.45 * total  # any more, and each chunk would reach the ceiling below
-    recompute = on_gpu and for_a_chunk / (layers * layer) < _FEWEST_GPU_TOKENS
-    token = layers * width * size + 3 * layer if recompute else layers * layer
+def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
+    """Divide the budget.
 
-    # Sampling holds the cache, a pass and, on a CPU, a memo of half a chunk. An update holds a chunk and logits.
-    for_the_cache = (0.5 if on_gpu else 0.33) * total
+    Sampling holds the key-value cache, one pass and, on a CPU, an activation cache of half a chunk.
+    An update holds a chunk and logits.
+    """
+    shape = model.config.get_text_config()
+    layers = shape.num_hidden_layers
+    width = shape.hidden_size
+    heads = getattr(shape, "num_attention_heads", 1)
+    key_heads = getattr(shape, "num_key_value_heads", None) or heads
+    head_width = getattr(shape, "head_dim", None) or width // heads
+    mlp_width = getattr(shape, "intermediate_size", None) or 4 * width
+
+    # What one token takes.
+    itemsize = hardware.precision().itemsize
+    layer_bytes = (8 * width + 4 * mlp_width) * itemsize  # the activations that one layer keeps for the backward pass
+    key_value_bytes = layers * 2 * key_heads * head_width * itemsize
+    logit_bytes = 4 * 4 * shape.vocab_size
+
+    on_gpu = hardware.on_gpu()
+    total = budget(model, config)
+    cache_budget = (0.5 if on_gpu else 0.33) * total
+    chunk_budget = 0.45 * total  # with more, every chunk would reach the ceiling of `hold_to_budget`
+    recompute = on_gpu and chunk_budget / (layers * layer_bytes) < _MIN_GPU_CHUNK_TOKENS
+    activation_bytes = layers * width * itemsize + 3 * layer_bytes if recompute else layers * layer_bytes
+    max_prefill_nodes = 4096 if on_gpu else 512
     return Limits(
-        cached_nodes=max(1, int(for_the_cache / (layers * 2 * keys * size))),
-        prefill_nodes=max(16, min(4096 if on_gpu else 512, int(total / 8 / layer))),
-        chunk_nodes=max(1, int(for_a_chunk / token)),
-        logit_rows=max(1, int(total / 8 / (4 * 4 * config.vocab_size))),
+        cached_nodes=max(1, int(cache_budget / key_value_bytes)),
+        prefill_nodes=max(16, min(max_prefill_nodes, int(total / 8 / layer_bytes))),
+        chunk_nodes=max(1, int(chunk_budget / activation_bytes)),
+        logit_rows=max(1, int(total / 8 / logit_bytes)),
         recompute=recompute,
     )
 
 
-def hold_to_budget(model: Any, recipe: RunConfig) -> None:
-    """Freed memory is kept for reuse, but in pieces that often don't fit. Give it back before it breaks the budget."""
-    process, trained = psutil.Process(), sum(p.nbytes for p in model.parameters() if p.requires_grad)
+def hold_to_budget(model: PreTrainedModel, config: RunConfig) -> None:
+    """On a CPU, return freed memory to the system before a layer would break the budget.
+
+    The allocator keeps freed memory for reuse, but in pieces that often don't fit.
+    """
     hardware.return_freed_memory()
+    if model.device.type != "cpu":
+        return
+    process = psutil.Process()
+    trained_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     # Gradients and Adam's two moments are still to come, and a layer needs some room between two checks.
-    ceiling = process.memory_info().rss + 3 * trained + 0.875 * budget(model, recipe) - 8e7
+    ceiling = process.memory_info().rss + 3 * trained_bytes + 0.875 * budget(model, config) - 8e7
 
     def check(*_: object) -> None:
         if process.memory_info().rss > ceiling:
             hardware.return_freed_memory()
 
-    for name, module in model.named_modules() if model.device.type == "cpu" else ():
+    for name, module in model.named_modules():
         if module is model.get_output_embeddings() or name.endswith(("attn", "mlp")):
             module.register_forward_pre_hook(check)
 

@@ -1,4 +1,4 @@
-"""Tries the device, and prints what it is as JSON. `evomesh doctor` runs this, so as not to load torch itself."""
+"""Tests the device, and prints a JSON report. `evomesh doctor` runs this in a subprocess, to avoid loading torch."""
 
 import json
 
@@ -11,11 +11,11 @@ if __name__ == "__main__":
     device = hardware.device()
     square = torch.ones(8, 8, device=device, dtype=hardware.precision())
     (square @ square).sum().item()  # a build without kernels for the GPU fails only here
-    found = {
+    report = {
         "device": device.type,
-        "name": torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} threads",
+        "name": torch.cuda.get_device_name() if hardware.on_gpu() else f"{torch.get_num_threads()} threads",
         "free_gb": hardware.free_memory() / 1e9,
         "torch": torch.__version__,
         "model": default_model(),
     }
-    print(json.dumps(found))
+    print(json.dumps(report))

@@ -1,4 +1,4 @@
-"""What the planner knows of a model. It needs no torch."""
+"""What the planner knows of a model. This module imports no torch, so a dry run works in the base install."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,4 +16,4 @@ class ModelProfile:
     encode: Callable[[list[Message], Sequence[Tool]], list[int]]  # a conversation, under the chat template
     count_tokens: Callable[[str], int]
     hardware: str
-    flops: float  # of a large matrix product there
+    flops: float  # per second, in a large matrix product on that hardware

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from functools import cache
-from itertools import count
 
 import torch
 from jinja2 import TemplateError
@@ -18,48 +17,52 @@ from evomesh.model.profile import ModelProfile
 from evomesh.model.renderer import ChatRenderer
 
 _TIMING_SECONDS = 0.3
+_MIN_TIMINGS = 3
 
 
 def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
-    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
+    model_config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
     tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
-    chat = ChatRenderer(tokenizer, {tokenizer.eos_token_id}, thinking=thinking)
+    renderer = ChatRenderer(tokenizer, {tokenizer.eos_token_id}, thinking=thinking)
 
     def count_tokens(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode(messages: list[Message], tools: Sequence[Tool]) -> list[int]:
         try:
-            return chat.encode(messages, tools)
+            return renderer.encode(messages, tools)
         except (TemplateError, TypeError, ValueError, EvomeshError):  # the run itself says what is wrong
             return []
 
-    on_gpu = hardware.device().type == "cuda"
-    threads = torch.get_num_threads()
     return ModelProfile(
         name=base.name,
-        parameters=count_parameters(config),
-        hidden_size=config.get_text_config().hidden_size,
-        context_limit=getattr(config, "max_position_embeddings", None),
-        reasons=chat.reasons and chat.can_reason,
+        parameters=count_parameters(model_config),
+        hidden_size=model_config.get_text_config().hidden_size,
+        context_limit=getattr(model_config, "max_position_embeddings", None),
+        reasons=renderer.reasons and renderer.can_reason,
         encode=encode,
         count_tokens=count_tokens,
-        hardware=torch.cuda.get_device_name() if on_gpu else f"{threads} CPU core{'s' if threads > 1 else ''}",
-        flops=_flops(),
+        hardware=_hardware_name(),
+        flops=_measure_flops(),
     )
 
 
+def _hardware_name() -> str:
+    if hardware.on_gpu():
+        return torch.cuda.get_device_name()
+    threads = torch.get_num_threads()
+    return "1 CPU core" if threads == 1 else f"{threads} CPU cores"
+
+
 @cache
-def _flops() -> float:
-    """The best of many products: the first ones wait for memory and threads, and other programs may hold up some."""
-    size = 768 if hardware.device().type == "cpu" else 4096
+def _measure_flops() -> float:
+    """From the fastest of many products: the first wait for memory and threads, and other programs delay some."""
+    size = 4096 if hardware.on_gpu() else 768
     square = torch.ones(size, size, device=hardware.device(), dtype=hardware.precision())
-    fastest = float("inf")
+    timings: list[float] = []
     deadline = time.perf_counter() + _TIMING_SECONDS
-    for tried in count():
-        if tried >= 3 and time.perf_counter() > deadline:
-            break
+    while len(timings) < _MIN_TIMINGS or time.perf_counter() <= deadline:
         started = time.perf_counter()
         product(square, square)[0, 0].item()  # reading a value waits for a GPU
-        fastest = min(fastest, time.perf_counter() - started)
-    return 2 * size**3 / fastest
+        timings.append(time.perf_counter() - started)
+    return 2 * size**3 / min(timings)

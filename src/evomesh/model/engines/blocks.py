@@ -5,8 +5,9 @@ A tensor's name ends in its axes: N nodes, R rows, C columns, H heads, K key hea
 L the longest path, P pairs of a head's row and one of its ancestors.
 """
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,8 @@ _SPARSE_PAIR_COST = 3  # against a pair under a mask, as measured on a CPU
 
 
 class Block:
+    """Some consecutive nodes as rows, given by their paths. The columns are the nodes that any of the rows sees."""
+
     def __init__(self, paths: Sequence[Path], device: torch.device) -> None:
         self.rows = len(paths)
         self._device = device
@@ -33,14 +36,15 @@ class Block:
         self._paths = paths
         self._seen_N = np.zeros(paths[-1][-1] + 1, dtype=np.bool_)
         self._seen_N[self._ancestors()] = True
-        self._columns = np.count_nonzero(self._seen_N)
+        self._column_count = np.count_nonzero(self._seen_N)
         self._patterns: dict[tuple[int, ...], _Pattern] = {}
 
     def attend(self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None) -> Tensor:
         if self._is_sparse(query_1HRD, key_1KND):
-            return self._pattern(query_1HRD, key_1KND).attend(query_1HRD, key_1KND, value_1KND, scale)[0]
-        key_1KCD = self._pick(key_1KND)
-        value_1KCD = self._pick(value_1KND)
+            output_1HRD, _ = self._pattern(query_1HRD, key_1KND).attend(query_1HRD, key_1KND, value_1KND, scale)
+            return output_1HRD
+        key_1KCD = self._select_columns(key_1KND)
+        value_1KCD = self._select_columns(value_1KND)
         mask_RC = self._mask_for(query_1HRD)
         if query_1HRD.is_cpu:
             return scaled_dot_product_attention(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale=scale, enable_gqa=True)
@@ -51,71 +55,80 @@ class Block:
     ) -> tuple[Tensor, Tensor]:
         """On a CPU: the output, and each row's log-sum-exp, which `reuse` needs."""
         if self._is_sparse(query_1HRD, key_1KND):
-            output_1HRD, scores_HRL = self._pattern(query_1HRD, key_1KND).attend(
-                query_1HRD, key_1KND, value_1KND, scale
-            )
+            pattern = self._pattern(query_1HRD, key_1KND)
+            output_1HRD, scores_HRL = pattern.attend(query_1HRD, key_1KND, value_1KND, scale)
             return output_1HRD, scores_HRL.logsumexp(-1)[None]
-        output_1HRD, totals_1HR = _FLASH(
-            query_1HRD, self._pick(key_1KND), self._pick(value_1KND), attn_mask=self._mask_for(query_1HRD), scale=scale
-        )
-        return output_1HRD, totals_1HR
+        key_1KCD = self._select_columns(key_1KND)
+        value_1KCD = self._select_columns(value_1KND)
+        mask_RC = self._mask_for(query_1HRD)
+        output_1HRD, logsumexp_1HR = _FLASH(query_1HRD, key_1KCD, value_1KCD, attn_mask=mask_RC, scale=scale)
+        return output_1HRD, logsumexp_1HR
 
     def reuse(
-        self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None, *known: Tensor
+        self,
+        query_1HRD: Tensor,
+        key_1KND: Tensor,
+        value_1KND: Tensor,
+        scale: float | None,
+        output_1HRD: Tensor,
+        logsumexp_1HR: Tensor,
     ) -> Tensor:
         """Make the result of `attend_for_reuse` differentiable, without computing it again."""
-        apply: Any = _Known.apply
-        output_1HRD: Tensor = apply(
-            self._mask_for(query_1HRD), scale, query_1HRD, self._pick(key_1KND), self._pick(value_1KND), *known
-        )
-        return output_1HRD
+        mask_RC = self._mask_for(query_1HRD)
+        key_1KCD = self._select_columns(key_1KND)
+        value_1KCD = self._select_columns(value_1KND)
+        apply: Callable[..., Tensor] = _CachedAttention.apply
+        return apply(mask_RC, scale, query_1HRD, key_1KCD, value_1KCD, output_1HRD, logsumexp_1HR)
 
     def _ancestors(self) -> Path:
-        """Row after row. They are not kept, because over all blocks they grow with the square of a sequence."""
+        """All rows' paths, joined. Not cached, because over all blocks they grow with the square of a sequence."""
         return np.concatenate(self._paths)
 
     def _is_sparse(self, query: Tensor, key: Tensor) -> bool:
-        """As when rows of different prompts decode together. The sparse routines are for fp32 on a CPU."""
+        """Whether sparse attention pays, as when different prompts decode together. It needs fp32 on a CPU."""
         usable = query.is_cpu and hardware.precision() == torch.float32 and not torch.is_grad_enabled()
-        pays = _SPARSE_PAIR_COST * self._lengths_R.sum() < self.rows * self._columns
-        return bool(usable and pays and key.is_contiguous())
+        is_cheaper = _SPARSE_PAIR_COST * self._lengths_R.sum() < self.rows * self._column_count
+        return bool(usable and is_cheaper and key.is_contiguous())
 
     def _pattern(self, query_1HRD: Tensor, key_1KND: Tensor) -> "_Pattern":
-        shape = (query_1HRD.shape[1], key_1KND.shape[1], key_1KND.shape[2])
+        heads = query_1HRD.shape[1]
+        _, key_heads, nodes, _ = key_1KND.shape
+        shape = (heads, key_heads, nodes)
         if shape not in self._patterns:
             self._patterns[shape] = _Pattern(self._ancestors(), self._lengths_R, *shape)
         return self._patterns[shape]
 
     @cached_property
     def _columns_C(self) -> Tensor | None:
-        """The nodes that any row sees. None for all so far, where picking would cost more than it saves."""
-        if self._columns > 0.9 * len(self._seen_N):
+        """The nodes that any row sees. None stands for all nodes so far, if selecting would cost more than it saves."""
+        if self._column_count > 0.9 * len(self._seen_N):
             return None
         return torch.from_numpy(np.flatnonzero(self._seen_N)).to(self._device)
 
-    def _pick(self, every_1KND: Tensor) -> Tensor:
+    def _select_columns(self, nodes_1KND: Tensor) -> Tensor:
         if self._columns_C is None:
-            return every_1KND[:, :, : len(self._seen_N)]
-        return every_1KND.index_select(2, self._columns_C)
+            return nodes_1KND[:, :, : len(self._seen_N)]
+        return nodes_1KND.index_select(2, self._columns_C)
 
     @cached_property
     def _mask_RC(self) -> Tensor:
-        places_P = torch.from_numpy(self._ancestors()).to(self._device)
+        columns_P = torch.from_numpy(self._ancestors()).to(self._device)
         width = len(self._seen_N)
         if self._columns_C is not None:
-            places_P = torch.from_numpy(self._seen_N).to(self._device).cumsum(0)[places_P] - 1
+            columns_P = torch.from_numpy(self._seen_N).to(self._device).cumsum(0)[columns_P] - 1
             width = len(self._columns_C)
-        rows_P = torch.repeat_interleave(torch.from_numpy(self._lengths_R).to(self._device), output_size=len(places_P))
+        lengths_R = torch.from_numpy(self._lengths_R).to(self._device)
+        rows_P = torch.repeat_interleave(lengths_R, output_size=len(columns_P))
         # A GPU's kernel wants rows that start at a multiple of 16, and would otherwise copy the mask in each layer.
-        mask_RC = torch.full(
-            (self.rows, -(-width // 16) * 16), -torch.inf, dtype=hardware.precision(), device=self._device
-        )
-        mask_RC[rows_P, places_P] = 0
+        padded_width = math.ceil(width / 16) * 16
+        mask_RC = torch.full((self.rows, padded_width), -torch.inf, dtype=hardware.precision(), device=self._device)
+        mask_RC[rows_P, columns_P] = 0
         return mask_RC[:, :width].contiguous() if mask_RC.is_cpu else mask_RC[:, :width]
 
     def _mask_for(self, query: Tensor) -> Tensor:
-        # The trial widens a bf16 model, without autocast.
-        return self._mask_RC if torch.is_autocast_enabled(query.device.type) else self._mask_RC.to(query.dtype)
+        if torch.is_autocast_enabled(query.device.type):
+            return self._mask_RC
+        return self._mask_RC.to(query.dtype)  # the parity check runs a bf16 model in fp32, without autocast
 
 
 def _with_expanded_heads(
@@ -125,11 +138,12 @@ def _with_expanded_heads(
     query_KGRD = query_1HRD[0].unflatten(0, (key_1KCD.shape[1], -1))
     key_KGCD = key_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
     value_KGCD = value_1KCD.transpose(0, 1).expand(-1, query_KGRD.shape[1], -1, -1)
-    return scaled_dot_product_attention(query_KGRD, key_KGCD, value_KGCD, mask_RC, scale=scale).flatten(0, 1)[None]
+    output_KGRD = scaled_dot_product_attention(query_KGRD, key_KGCD, value_KGCD, mask_RC, scale=scale)
+    return output_KGRD.flatten(0, 1)[None]
 
 
 class _Pattern:
-    """Attention that reads each row's own ancestors where they lie in the cache, and nothing else."""
+    """Sparse attention, which reads only each row's own ancestors, in place in the key-value cache."""
 
     def __init__(self, ancestors: Path, lengths_R: np.ndarray, heads: int, key_heads: int, nodes: int) -> None:
         lengths = torch.from_numpy(lengths_R)
@@ -146,7 +160,7 @@ class _Pattern:
             )
         filled_RL = torch.arange(lengths_R.max()) < lengths[:, None]
         self._padded_shape = (heads, *filled_RL.shape)
-        self._padded_places_P = filled_RL.expand(self._padded_shape).flatten().nonzero().flatten()
+        self._padded_index_P = filled_RL.expand(self._padded_shape).flatten().nonzero().flatten()
 
     def attend(
         self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None
@@ -154,12 +168,11 @@ class _Pattern:
         """The output, and the scores before the softmax."""
         scale = scale or query_1HRD.shape[-1] ** -0.5
         queries = query_1HRD.flatten(0, 2)
-        scores_P = torch.sparse.sampled_addmm(
-            self._pairs, queries, key_1KND.flatten(0, 2).T, beta=0, alpha=scale
-        ).values()
+        keys = key_1KND.flatten(0, 2)
+        scores_P = torch.sparse.sampled_addmm(self._pairs, queries, keys.T, beta=0, alpha=scale).values()
         scores_HRL = torch.full(self._padded_shape, -torch.inf)
-        scores_HRL.view(-1).index_copy_(0, self._padded_places_P, scores_P)
-        weights_P = scores_HRL.softmax(-1).view(-1).index_select(0, self._padded_places_P)
+        scores_HRL.view(-1).index_copy_(0, self._padded_index_P, scores_P)
+        weights_P = scores_HRL.softmax(-1).view(-1).index_select(0, self._padded_index_P)
         outputs = embedding_bag(
             self._nodes_P,
             value_1KND.flatten(0, 2),
@@ -171,15 +184,28 @@ class _Pattern:
         return outputs.view(*query_1HRD.shape[:3], -1), scores_HRL
 
 
-class _Known(torch.autograd.Function):
-    """Attention on a CPU, given its output and the log of each row's total weight."""
+class _CachedAttention(torch.autograd.Function):
+    """Attention on a CPU, given its output and each row's log-sum-exp. Only the backward pass computes anything."""
 
     @staticmethod
-    def forward(context: Any, mask_RC: Tensor, scale: float | None, *tensors: Tensor) -> Tensor:
-        context.options = {"attn_mask": mask_RC, "scale": scale}
-        context.save_for_backward(*tensors)
-        return tensors[3]
+    def forward(
+        ctx: Any,
+        mask_RC: Tensor,
+        scale: float | None,
+        query_1HRD: Tensor,
+        key_1KCD: Tensor,
+        value_1KCD: Tensor,
+        output_1HRD: Tensor,
+        logsumexp_1HR: Tensor,
+    ) -> Tensor:
+        ctx.mask_RC = mask_RC
+        ctx.scale = scale
+        ctx.save_for_backward(query_1HRD, key_1KCD, value_1KCD, output_1HRD, logsumexp_1HR)
+        return output_1HRD
 
     @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_FLASH_BACKWARD(outer, *context.saved_tensors, 0.0, False, **context.options), None, None
+    def backward(ctx: Any, grad_output_1HRD: Tensor) -> tuple[Tensor | None, ...]:
+        grad_query, grad_key, grad_value = _FLASH_BACKWARD(
+            grad_output_1HRD, *ctx.saved_tensors, dropout_p=0.0, is_causal=False, attn_mask=ctx.mask_RC, scale=ctx.scale
+        )
+        return None, None, grad_query, grad_key, grad_value, None, None

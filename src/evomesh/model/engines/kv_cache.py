@@ -1,36 +1,44 @@
 """The sampler's key-value cache, with one position for each node of its prefix tree."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 
 class KeyValues:
-    """Each layer's keys and values for the nodes computed so far. The buffers grow by need."""
+    """Each layer's keys and values for the nodes computed so far. The buffers grow as needed."""
 
     def __init__(self, expected_nodes: int) -> None:
         self.nodes = 0
-        self._expected = expected_nodes
+        self._expected_nodes = expected_nodes
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
 
-    def append(self, layer: nn.Module, kind: str, new_1HRD: Tensor) -> Tensor:
-        """Returns the whole buffer, whose end is unused."""
-        end = self.nodes + new_1HRD.shape[2]
-        buffer = self._buffers.get((layer, kind))
-        if buffer is None or buffer.shape[2] < end:
-            room = min(2 * end, self._expected) if end <= self._expected else end + end // 8
-            grown = new_1HRD.new_empty(1, new_1HRD.shape[1], room, new_1HRD.shape[3])
-            if buffer is not None:
-                grown[:, :, : self.nodes] = buffer[:, :, : self.nodes]
-            buffer = self._buffers[layer, kind] = grown
-        buffer[:, :, self.nodes : end] = new_1HRD
-        return buffer
+    def append(self, layer: nn.Module, kind: Literal["keys", "values"], new_1HRD: Tensor) -> Tensor:
+        """Store a layer's new keys or values. Returns the whole buffer, whose end is unused."""
+        _, heads, rows, width = new_1HRD.shape
+        end = self.nodes + rows
+        buffer_1HND = self._buffers.get((layer, kind))
+        if buffer_1HND is None or buffer_1HND.shape[2] < end:
+            grown_1HND = new_1HRD.new_empty(1, heads, self._capacity_for(end), width)
+            if buffer_1HND is not None:
+                grown_1HND[:, :, : self.nodes] = buffer_1HND[:, :, : self.nodes]
+            buffer_1HND = grown_1HND
+            self._buffers[layer, kind] = buffer_1HND
+        buffer_1HND[:, :, self.nodes : end] = new_1HRD
+        return buffer_1HND
 
     def keep_only(self, nodes: Sequence[int]) -> None:
         """Move these nodes to the front, in this order, and free the positions of all others."""
         nodes_N = torch.tensor(nodes, dtype=torch.long)
-        for buffer in self._buffers.values():
-            nodes_N = nodes_N.to(buffer.device)
-            buffer[:, :, : len(nodes)] = buffer.index_select(2, nodes_N)
+        for buffer_1HND in self._buffers.values():
+            nodes_N = nodes_N.to(buffer_1HND.device)
+            buffer_1HND[:, :, : len(nodes)] = buffer_1HND.index_select(2, nodes_N)
         self.nodes = len(nodes)
+
+    def _capacity_for(self, nodes: int) -> int:
+        """Double up to the expected size. Beyond that, grow by an eighth."""
+        if nodes <= self._expected_nodes:
+            return min(2 * nodes, self._expected_nodes)
+        return nodes + nodes // 8

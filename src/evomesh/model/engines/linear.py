@@ -3,7 +3,7 @@
 The results stay those of peft and torch, up to rounding. K is the adapter's rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,37 +16,40 @@ from evomesh.model.engines.activation_cache import ActivationCache
 
 
 class Linears:
-    """Takes over a model's linear layers."""
+    """Replaces the forward pass of a model's adapted linear layers, and of its output layer."""
 
     def __init__(self, model: Any) -> None:
-        self._memo: ActivationCache | None = None
-        adapted = (m for m in model.modules() if isinstance(m, LoraLinear) and type(m.base_layer) is nn.Linear)
-        self.layers = [_Adapted(module) for module in adapted]
+        self._activations: ActivationCache | None = None
+        self.layers = [
+            _Adapted(module)
+            for module in model.modules()
+            if isinstance(module, LoraLinear) and type(module.base_layer) is nn.Linear
+        ]
         for layer in self.layers:
             vars(layer.module)["forward"] = partial(self._forward, layer)
         head = model.get_output_embeddings()
         if type(head) is nn.Linear and _suits_onednn(head.weight):
-            vars(head)["forward"] = partial(_Head.apply, head)
+            vars(head)["forward"] = partial(_OutputLayerFunction.apply, head)
 
     @contextmanager
-    def using(self, memo: ActivationCache | None) -> Iterator[None]:
-        """A pass without gradients fills the memo, and one with them draws on it."""
-        self._memo = memo
+    def using(self, activations: ActivationCache | None) -> Iterator[None]:
+        """A pass without gradients fills the activation cache, and a pass with gradients reads from it."""
+        self._activations = activations
         try:
             yield
         finally:
-            self._memo = None
+            self._activations = None
 
     def _forward(self, layer: "_Adapted", inputs: Tensor) -> Tensor:
         inputs_RD = inputs.reshape(-1, inputs.shape[-1]).to(layer.base.weight.dtype)
-        memo = self._memo if self._memo and layer.module in self._memo.covered else None
+        activations = self._activations if self._activations and layer.module in self._activations.covered else None
         if torch.is_grad_enabled():
-            differentiably: Any = _Differentiable.apply
-            outputs_RD: Tensor = differentiably(layer, memo, inputs_RD, layer.down_KD, layer.up_DK)
+            apply: Callable[..., Tensor] = _AdaptedFunction.apply
+            outputs_RD = apply(layer, activations, inputs_RD, layer.down_KD, layer.up_DK)
         else:
             outputs_RD, low_RK = layer.compute(inputs_RD)
-            if memo:
-                memo.keep(layer.module, outputs_RD, low_RK)
+            if activations:
+                activations.keep(layer.module, outputs_RD, low_RK)
         return outputs_RD.view(*inputs.shape[:-1], -1)
 
 
@@ -54,72 +57,91 @@ class _Adapted:
     """A frozen layer and its adapter."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.base, self.scale = module, module.base_layer, module.scaling["default"]
-        self.down_KD, self.up_DK = module.lora_A["default"].weight, module.lora_B["default"].weight
+        self.module = module
+        self.base = module.base_layer
+        self.scale = module.scaling["default"]
+        self.down_KD = module.lora_A["default"].weight
+        self.up_DK = module.lora_B["default"].weight
         self._packed: Tensor | None = None
 
     def pack(self) -> None:
         """Hold the weights as oneDNN reads them. With a decoder's few rows, packing them for each product is slow."""
-        if _suits_onednn(weight := self.base.weight):
+        weight = self.base.weight
+        if _suits_onednn(weight):
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-            # One copy is enough. A model that reads the weights itself shows in the engine's trial.
+            # One copy is enough. A model that reads the weights itself gets NaN, and fails the parity check.
             weight.data = weight.new_full((), torch.nan).expand_as(weight)
 
     def unpack(self) -> None:
-        self.base.weight.data, self._packed = self.weight(), None
+        self.base.weight.data = self.weight()
+        self._packed = None
 
     def weight(self) -> Tensor:
         return self.base.weight.data if self._packed is None else self._packed.to_dense()
 
     def compute(self, inputs_RD: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and the adapter's inner values."""
+        """The outputs, and the adapter's low-rank activations."""
         low_RK = product(inputs_RD, self.down_KD.detach().to(inputs_RD.dtype).T)
         if self._packed is None:
             outputs_RD = nn.functional.linear(inputs_RD, self.base.weight, self.base.bias)
         else:
-            outputs_RD = _by_onednn(inputs_RD, self._packed, self.base.bias)
-        return outputs_RD.addmm_(low_RK, self.up_DK.T.to(inputs_RD.dtype), alpha=self.scale), low_RK
+            outputs_RD = _onednn_linear(inputs_RD, self._packed, self.base.bias)
+        outputs_RD.addmm_(low_RK, self.up_DK.T.to(inputs_RD.dtype), alpha=self.scale)
+        return outputs_RD, low_RK
 
 
-class _Differentiable(torch.autograd.Function):
+class _AdaptedFunction(torch.autograd.Function):
+    """An adapted layer with a hand-written backward pass, so that its forward pass can come from the cache."""
+
     @staticmethod
     def forward(
-        context: Any, layer: _Adapted, memo: ActivationCache | None, inputs_RD: Tensor, *adapter: Tensor
+        ctx: Any,
+        layer: _Adapted,
+        activations: ActivationCache | None,
+        inputs_RD: Tensor,
+        down_KD: Tensor,
+        up_DK: Tensor,
     ) -> Tensor:
-        outputs_RD, low_RK = memo.take(layer.module) if memo else layer.compute(inputs_RD)
-        if memo and len(memo.fresh):
-            outputs_RD[memo.fresh], low_RK[memo.fresh] = layer.compute(inputs_RD[memo.fresh])
-        context.layer = layer
-        context.save_for_backward(inputs_RD, low_RK, *adapter)
+        if activations:
+            outputs_RD, low_RK = activations.take(layer.module)
+            uncached = activations.fresh
+            if len(uncached):
+                outputs_RD[uncached], low_RK[uncached] = layer.compute(inputs_RD[uncached])
+        else:
+            outputs_RD, low_RK = layer.compute(inputs_RD)
+        ctx.layer = layer
+        ctx.save_for_backward(inputs_RD, low_RK, down_KD, up_DK)
         return outputs_RD
 
     @staticmethod
-    def backward(context: Any, outer_RD: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_RD, low_RK, down_KD, up_DK = (saved.detach().to(outer_RD.dtype) for saved in context.saved_tensors)
-        scale = context.layer.scale
-        inner_RK = product(outer_RD, up_DK).mul_(scale)
-        onward_RD = None
-        if context.needs_input_grad[2]:
-            onward_RD = product(outer_RD, context.layer.weight()).addmm_(inner_RK, down_KD)
-        return None, None, onward_RD, product(inner_RK.T, inputs_RD), product(low_RK.T, outer_RD).mul_(scale).T
+    def backward(ctx: Any, grad_outputs_RD: Tensor) -> tuple[Tensor | None, ...]:
+        inputs_RD, low_RK, down_KD, up_DK = (saved.detach().to(grad_outputs_RD.dtype) for saved in ctx.saved_tensors)
+        scale = ctx.layer.scale
+        grad_low_RK = product(grad_outputs_RD, up_DK).mul_(scale)
+        grad_inputs_RD = None
+        if ctx.needs_input_grad[2]:
+            grad_inputs_RD = product(grad_outputs_RD, ctx.layer.weight()).addmm_(grad_low_RK, down_KD)
+        grad_down_KD = product(grad_low_RK.T, inputs_RD)
+        grad_up_DK = product(low_RK.T, grad_outputs_RD).mul_(scale).T
+        return None, None, grad_inputs_RD, grad_down_KD, grad_up_DK
 
 
-class _Head(torch.autograd.Function):
+class _OutputLayerFunction(torch.autograd.Function):
     """A frozen layer as wide as a vocabulary, on which oneDNN is up to twice as fast as the BLAS."""
 
     @staticmethod
-    def forward(context: Any, layer: Any, inputs: Tensor) -> Tensor:
-        context.weight = layer.weight
-        return _by_onednn(inputs, layer.weight, layer.bias)
+    def forward(ctx: Any, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        ctx.weight = layer.weight
+        return _onednn_linear(inputs, layer.weight, layer.bias)
 
     @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[None, Tensor]:
-        return None, product(outer, context.weight)
+    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[None, Tensor]:
+        return None, product(grad_outputs, ctx.weight)
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight`, outside autograd. oneDNN is up to three times as fast as the BLAS."""
-    return _by_onednn(inputs, weight.T, None) if _suits_onednn(weight) else inputs @ weight
+    return _onednn_linear(inputs, weight.T, None) if _suits_onednn(weight) else inputs @ weight
 
 
 def _suits_onednn(weight: Tensor) -> bool:
@@ -127,6 +149,6 @@ def _suits_onednn(weight: Tensor) -> bool:
     return usable and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
 
 
-def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return outputs

@@ -1,4 +1,4 @@
-"""Finding out whether a tree computes a model exactly, by trying it."""
+"""The parity check: whether the tree engine gives the same log-probabilities for a model as the plain engine."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,43 +17,55 @@ from evomesh.model.engines.tree import TreeEngine
 from evomesh.model.memory import Limits
 from evomesh.model.sampling import Diverged, Sampling, Turn
 
+_TOLERANCE = 1e-3  # in a log-probability
+
 
 def obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | None:
-    """Leaves the model set up for the tree."""
+    """Why the tree engine can't be used, or None if it can. Either way the model is left set up for the tree."""
     try:
         # In bf16, rounding alone can move a trained model's log-probabilities by more than 1, as a fault would.
         with _in_fp32(model):
             gap = _largest_gap(model, linears, limits)
     except (Diverged, NotImplementedError, TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
-        return f"a trial of the tree failed with {type(error).__name__}: {error.args[0] if error.args else ''}"
-    return None if gap <= 1e-3 else "a tree gave other results in a trial"
+        detail = error.args[0] if error.args else ""
+        return f"the parity check of the prefix tree failed with {type(error).__name__}: {detail}"
+    return None if gap <= _TOLERANCE else "the prefix tree gave different results in the parity check"
 
 
 @torch.no_grad()
 def _largest_gap(model: Any, linears: Linears, limits: Limits) -> float:
-    """Score two sequences that fork both ways, then sample and score again."""
+    """Score two sequences that share a prefix with both engines. Then sample with the tree, and score the samples."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
     plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
+
     for layer in linears.layers:
         layer.pack()
         hardware.return_freed_memory()  # or both copies of all weights would be resident
-    tree, sampled = TreeEngine(model, linears, limits), [Turn(turn.context, Random(0)) for turn in turns]
+    tree = TreeEngine(model, linears, limits)
     model.set_attn_implementation(TREE_ATTENTION)
+
+    sampled = [Turn(turn.context, Random(0)) for turn in turns]
     tree.sample(sampled, Sampling(1.0, 2, frozenset()), lambda: None, keep=True)
-    tree_T, sampled_T = tree.score(turns + sampled, 1.0).logprobs_T.split([len(plain_T), 4])
-    with torch.enable_grad():
+    reported_T = plain_T.new_tensor([logprob for turn in sampled for logprob in turn.logprobs])
+    all_T = tree.score(turns + sampled, 1.0).logprobs_T
+    tree_T, sampled_T = all_T.split([len(plain_T), len(reported_T)])
+    with torch.enable_grad():  # as in an update, which reads the activation cache
         reused_T = tree.score(sampled, 1.0).logprobs_T
-    reported_T = tree_T.new_tensor([logprob for turn in sampled for logprob in turn.logprobs])
-    return torch.cat([tree_T - plain_T, reported_T - sampled_T, reused_T - sampled_T]).abs().max().item()
+    gaps_T = torch.cat([tree_T - plain_T, reported_T - sampled_T, reused_T - sampled_T])
+    return gaps_T.abs().max().item()
 
 
 @contextmanager
 def _in_fp32(model: Any) -> Iterator[None]:
     """Each layer's weights are widened only while it runs: all at once might not fit."""
-    running: list[ExitStack] = []
+    if hardware.precision() == torch.float32:
+        yield
+        return
+    undo_stacks: list[ExitStack] = []  # one for each module that is running
 
-    def enter(module: nn.Module, _: object) -> None:
-        running.append(undo := ExitStack())
+    def widen(module: nn.Module, _: object) -> None:
+        undo = ExitStack()
+        undo_stacks.append(undo)
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
         if isinstance(module, LoraLayer) or list(module.parameters(recurse=False)):
             for weight in module.parameters():
@@ -61,8 +73,11 @@ def _in_fp32(model: Any) -> Iterator[None]:
                 with torch.inference_mode(False):
                     weight.data = weight.data.float()
 
+    def restore(*_: object) -> None:
+        undo_stacks.pop().close()
+
     with ExitStack() as hooks:
-        for module in model.modules() if hardware.precision() != torch.float32 else ():
-            hooks.enter_context(module.register_forward_pre_hook(enter))
-            hooks.enter_context(module.register_forward_hook(lambda *_: running.pop().close(), always_call=True))
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

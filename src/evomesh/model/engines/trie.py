@@ -1,4 +1,4 @@
-"""A trie of tokens, in which a prefix that many sequences share stands once. Token ids in, node numbers out."""
+"""A trie of tokens, which holds a prefix only once, however many sequences share it."""
 
 from collections.abc import Sequence
 
@@ -22,15 +22,16 @@ class PrefixTree:
 
     def missing(self, tokens: Sequence[int]) -> int:
         """How many nodes adding these tokens would make."""
-        return len(tokens) - self._follow(tokens, ROOT)[1]
+        _, matched = self._follow(tokens, ROOT)
+        return len(tokens) - matched
 
     def add(self, tokens: Sequence[int], under: int = ROOT) -> int:
         """Add the tokens as a chain below a node, and return the node of the last."""
-        node, known = self._follow(tokens, under)
-        fresh = tokens[known:]
-        numbers = np.arange(len(self), len(self) + len(fresh), dtype=np.int32)
-        path = numbers if node == ROOT else np.concatenate([self.paths[node], numbers])
-        for depth, token in enumerate(fresh, start=len(path) - len(fresh)):
+        node, matched = self._follow(tokens, under)
+        new_tokens = tokens[matched:]
+        new_nodes = np.arange(len(self), len(self) + len(new_tokens), dtype=np.int32)
+        path = new_nodes if node == ROOT else np.concatenate([self.paths[node], new_nodes])
+        for depth, token in enumerate(new_tokens, start=len(path) - len(new_tokens)):
             self._children[node, token] = len(self)
             node = len(self)
             self.tokens.append(token)
@@ -44,7 +45,7 @@ class PrefixTree:
         return self.add([self.tokens[node]], parent)
 
     def locate(self, other: "PrefixTree") -> list[int | None]:
-        """For each node of the other tree, the one here with the same prefix."""
+        """For each node of the other tree, the node of this tree with the same prefix, or None."""
         found: list[int | None] = []
         for token, path in zip(other.tokens, other.paths, strict=True):
             parent = found[path[-2]] if len(path) > 1 else ROOT
@@ -58,7 +59,8 @@ class PrefixTree:
         renumbered = {ROOT: ROOT} | {node: number for number, node in enumerate(sources)}
         start = 0
         for end in range(1, len(sources) + 1):  # chain by chain, because the nodes of a chain share one array
-            if end == len(sources) or self._parent(sources[end]) != sources[end - 1]:
+            chain_ends = end == len(sources) or self._parent(sources[end]) != sources[end - 1]
+            if chain_ends:
                 chain = sources[start:end]
                 shared.add([self.tokens[node] for node in chain], renumbered[self._parent(chain[0])])
                 start = end
@@ -69,9 +71,10 @@ class PrefixTree:
         return int(path[-2]) if len(path) > 1 else ROOT
 
     def _follow(self, tokens: Sequence[int], node: int) -> tuple[int, int]:
-        for known, token in enumerate(tokens):
+        """Walk down from a node as far as the tokens match. Returns the node reached, and how many matched."""
+        for matched, token in enumerate(tokens):
             child = self._children.get((node, token))
             if child is None:
-                return node, known
+                return node, matched
             node = child
         return node, len(tokens)
