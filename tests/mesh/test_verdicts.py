@@ -19,7 +19,7 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.envs.causes import cause_of
 from evomesh.rollout.failures import give_lowest_reward
-from evomesh.rollout.rollout import Rollout
+from evomesh.rollout.transcript import Transcript
 from tests.support.agents import decided, listed, order, report
 from tests.support.broker import until
 from tests.support.episodes import folder
@@ -151,11 +151,11 @@ def test_the_cause_of_an_error(error, cause):
 
 
 def test_no_answer_is_no_better_than_a_wrong_one_where_that_costs():
-    wrong, cut_off, stalled = (Rollout("any", None, turn_rewards=[reward], sample=0, seed="") for reward in (-1, 0, 0))
-    cut_off.ending = "unfinished"
-    stalled.metadata["failed_at_limit"] = True
+    wrong = Transcript("any", None, turn_rewards=[-1])
+    cut_off = Transcript("any", None, turn_rewards=[0], ending="unfinished")
+    stalled = Transcript("any", None, turn_rewards=[0], metadata={"failed_at_limit": True})
     give_lowest_reward([wrong, cut_off, stalled], lowest=-1)
-    assert [rollout.reward for rollout in (wrong, cut_off, stalled)] == [-1] * 3
+    assert [episode.reward for episode in (wrong, cut_off, stalled)] == [-1] * 3
 
 
 async def test_a_run_keeps_the_mean_reward_when_its_first_success_comes_late(mesh, outsider):

@@ -1,1 +1,1 @@
-"""Whether a model is better than another, and how sure a score is."""
+"""Significance tests between two models, and error analysis of a test."""

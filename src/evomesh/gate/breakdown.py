@@ -1,4 +1,4 @@
-"""Breaking a test on uploaded tasks down: the trivial guess, accuracy by label, and confusions."""
+"""Error analysis of a test on uploaded tasks: the trivial guess, accuracy by label, and confusions."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,59 +14,59 @@ from evomesh.scorers import MATCH_CASE, SCORERS, as_reply
 from evomesh.scorers.labels import LONGEST_LABEL, Labels, accepts
 from evomesh.scorers.marks import marked_result
 
-_MOST_CONFUSIONS = 20
-_MOST_REPLIES = 10
+_MAX_CONFUSIONS = 20
+_MAX_REPLIES = 10
 
 
-def break_down(tasks: TaskSet, transcripts: Sequence[Transcript]) -> Breakdown | None:
+def break_down(tasks: TaskSet, episodes: Sequence[Transcript]) -> Breakdown | None:
     """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
-    scored = [transcript for transcript in transcripts if not transcript.is_lost]
+    scored = [episode for episode in episodes if not episode.is_lost]
     if tasks.scorer not in SCORERS or tasks.scorer == "regex":
         return None
-    if len({transcript.environment for transcript in scored}) != 1:
+    if len({episode.environment for episode in scored}) != 1:
         return None
-    tested = [scorer_input(transcript.task.data) for transcript in scored]
-    if any(task["answer"] is None for task in tested):
+    test_tasks = [scorer_input(episode.task.data) for episode in scored]
+    if any(task["answer"] is None for task in test_tasks):
         return None
 
     guess = _commonest_training_answer(tasks)
-    guessed = sum(accepts(tasks.scorer, guess, task) for task in tested)
+    solved_by_guess = sum(accepts(tasks.scorer, guess, task) for task in test_tasks)
     match_case = any(row.more.get(MATCH_CASE) is True for row in tasks.rows)
-    labels = Labels.find([_answer(row) for row in tasks.rows], tasks.scorer, match_case)
+    labels = Labels.find([_answer_of(row) for row in tasks.rows], tasks.scorer, match_case)
     return Breakdown(
         scorer=tasks.scorer,
         tasks=len(scored),
-        correct=sum(transcript.success for transcript in scored),
-        trivial_guess=excerpt(_result(guess, tasks.scorer)),
-        trivial_success_rate=guessed / len(scored),
+        correct=sum(episode.success for episode in scored),
+        trivial_guess=excerpt(_final_result(guess, tasks.scorer)),
+        trivial_success_rate=solved_by_guess / len(scored),
         labels=_label_report(labels, scored) if labels else None,
     )
 
 
 def scorer_input(task: dict[str, Any]) -> dict[str, Any]:
-    """A task as its scorer gets it. An agent's own task lies under `task`."""
+    """A task as its scorer gets it. An agent's own task is nested under `task`."""
     if "answer" in task:
         return task
-    own = task.get("task")
-    if isinstance(own, dict):
-        return own | {"answer": as_answer(own.get("answer"))}
+    agent_task = task.get("task")
+    if isinstance(agent_task, dict):
+        return agent_task | {"answer": as_answer(agent_task.get("answer"))}
     return task | {"answer": None}
 
 
-def _answer(row: TaskRow) -> Any:
+def _answer_of(row: TaskRow) -> Any:
     return scorer_input(row.more)["answer"] if row.answer is None else row.answer
 
 
 def _commonest_training_answer(tasks: TaskSet) -> str:
-    training = tasks.pool().draw("train", len(tasks.rows), Random(0))
-    answers = [as_reply(_answer(tasks.rows[number])) for number in sorted(training)]
-    results = [_result(answer, tasks.scorer) for answer in answers]
+    training_rows = tasks.pool().draw("train", len(tasks.rows), Random(0))
+    answers = [as_reply(_answer_of(tasks.rows[index])) for index in sorted(training_rows)]
+    results = [_final_result(answer, tasks.scorer) for answer in answers]
     commonest = Counter(results).most_common(1)[0][0]
     return answers[results.index(commonest)]
 
 
-def _result(answer: str, scorer: str) -> str:
-    """No two worked solutions are alike, but these scorers compare only what they arrive at."""
+def _final_result(answer: str, scorer: str) -> str:
+    """No two worked solutions are alike, but these scorers compare only the final result."""
     if scorer in ("number", "math", "choice"):
         return marked_result(answer) or answer
     return answer
@@ -74,24 +74,25 @@ def _result(answer: str, scorer: str) -> str:
 
 def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport | None:
     scores = {name: LabelScore(label=name, tasks=0, correct=0) for name in labels.names}
-    confusions = Counter[tuple[str, str]]()
-    no_label = Counter[str]()
+    confusions: Counter[tuple[str, str]] = Counter()
+    no_label: Counter[str] = Counter()
     unfinished = 0
-    for transcript in scored:
-        task = scorer_input(transcript.task.data)
+    for episode in scored:
+        task = scorer_input(episode.task.data)
         expected = labels.named(as_reply(task["answer"]))
         if expected is None:  # the tasks are not from this file
             return None
         scores[expected].tasks += 1
-        if transcript.success:
+        if episode.success:
             scores[expected].correct += 1
             continue
-        reply = transcript.final_output or ""
-        cut_off = transcript.ending == "unfinished"
-        predicted = None if cut_off or transcript.error else labels.predicted(reply, task)
+        reply = episode.final_output or ""
+        cut_off = episode.ending == "unfinished"
+        predicted = None if cut_off or episode.error else labels.predicted(reply, task)
         if predicted is None:
             no_label[excerpt(reply)] += 1
-            unfinished += cut_off
+            if cut_off:
+                unfinished += 1
         else:
             confusions[expected, predicted] += 1
     return LabelReport(
@@ -99,17 +100,18 @@ def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport |
         confused=confusions.total(),
         confusions=[
             Confusion(expected=expected, predicted=predicted, count=count)
-            for (expected, predicted), count in confusions.most_common(_MOST_CONFUSIONS)
+            for (expected, predicted), count in confusions.most_common(_MAX_CONFUSIONS)
         ],
         no_label=no_label.total(),
         unfinished=unfinished,
-        no_label_replies=[ReplyCount(reply=reply, count=count) for reply, count in no_label.most_common(_MOST_REPLIES)],
+        no_label_replies=[ReplyCount(reply=reply, count=count) for reply, count in no_label.most_common(_MAX_REPLIES)],
     )
 
 
 def _worst_first(score: LabelScore) -> tuple[bool, float, int, str]:
+    is_untested = score.tasks == 0
     accuracy = score.correct / max(score.tasks, 1)
-    return score.tasks == 0, accuracy, -score.tasks, score.label
+    return is_untested, accuracy, -score.tasks, score.label
 
 
 def excerpt(text: str) -> str:

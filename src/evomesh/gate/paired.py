@@ -10,15 +10,15 @@ from evomesh.core.number_format import p_value_text
 from evomesh.core.run_metrics import METRICS, Metric, score_text
 from evomesh.core.statistics import bonett_price, student
 
-LEVEL = 0.05
+LEVEL = 0.05  # of significance
 STARTING_MODEL = "the starting model"
 
 _RESAMPLES = 9999
-_NUMBERS_AT_A_TIME = 1_000_000
+_MAX_VALUES_PER_BATCH = 1_000_000
 
 
 def fewest_tasks(level: float) -> int:
-    """With fewer, even winning every task could be luck."""
+    """The smallest test that can pass at this significance level. With fewer tasks, winning all could be luck."""
     return ceil(-log2(level))
 
 
@@ -29,10 +29,11 @@ def judge(
     metric: Metric = "success_rate",
     rival: str = STARTING_MODEL,
 ) -> Gate:
-    """Each model's score for each task, in one order. `rival` is what to call the model from before."""
+    """Compare two models by their scores on the same tasks, in the same order. `rival` names the earlier model."""
     tasks = len(before)
-    changes = [round(second - first, 9) for first, second in zip(before, after, strict=True)]
-    gains = [-change if metric == "loss" else change for change in changes if change]
+    changes = [round(new - old, 9) for old, new in zip(before, after, strict=True)]
+    direction = -1 if metric == "loss" else 1
+    gains = [direction * change for change in changes if change]  # without ties
     won = sum(gain > 0 for gain in gains)
     lost = len(gains) - won
 
@@ -52,20 +53,26 @@ def judge(
 
     baseline = fmean(before)
     trained = fmean(after)
-    sureness = f" (95% interval {' to '.join(_change_text(metric, end) for end in interval)})" if interval else ""
-    unit = " points" if metric == "success_rate" else ""
+    effect = trained - baseline
+    effect_text = _change_text(metric, effect)
+    if metric == "success_rate":
+        effect_text += " points"
+    if interval:
+        low, high = interval
+        effect_text += f" (95% interval {_change_text(metric, low)} to {_change_text(metric, high)})"
+    verdict = "better" if passed else "not shown to be better"
     return Gate(
         passed=passed,
         reason=(
             f"The {METRICS[metric].title.lower()} went from {score_text(metric, baseline, tasks)} to "
-            f"{score_text(metric, trained, tasks)}, by {_change_text(metric, trained - baseline)}{unit}{sureness}. "
-            f"Of {tasks:,} held-out tasks it {counts}: {'better' if passed else 'not shown to be better'} at the "
+            f"{score_text(metric, trained, tasks)}, by {effect_text}. "
+            f"Of {tasks:,} held-out tasks it {counts}: {verdict} at the "
             f"{100 * level:.2g}% level ({test}, {p_value_text(p_value)})."
         ),
         metric=metric,
         baseline=baseline,
         trained=trained,
-        effect=trained - baseline,
+        effect=effect,
         effect_low=interval[0] if interval else None,
         effect_high=interval[1] if interval else None,
         tasks=tasks,
@@ -78,17 +85,20 @@ def judge(
 def _change_text(metric: Metric, change: float) -> str:
     if metric == "success_rate":
         return f"{100 * change:+.1f}"
-    return ("+" if change >= 0 else "") + score_text(metric, change)
+    sign = "+" if change >= 0 else ""
+    return sign + score_text(metric, change)
 
 
 def _sign_test(won: int, lost: int) -> float:
-    from scipy.stats import binomtest  # it is large, and most processes never judge a run
+    from scipy.stats import binomtest  # scipy is slow to import, and the base install lacks it
 
-    return float(binomtest(won, won + lost, alternative="greater").pvalue) if won else 1.0
+    if not won:
+        return 1.0
+    return float(binomtest(won, won + lost, alternative="greater").pvalue)
 
 
 def _permutation_test(gains: Sequence[float]) -> float:
-    """The chance of so large a sum if each gain had a random sign."""
+    """The probability of so large a sum if each gain had a random sign."""
     from scipy.stats import permutation_test
 
     total = fsum(gains)
@@ -96,7 +106,7 @@ def _permutation_test(gains: Sequence[float]) -> float:
         return 1.0
     if len(gains) == 1:
         return 0.5
-    # Resampling can't show a chance below 1 in `_RESAMPLES`. Hoeffding's upper bound can.
+    # Resampling can't show a p-value below 1 in `_RESAMPLES`. Hoeffding's upper bound can.
     bound = exp(-(total**2) / (2 * fsum(gain**2 for gain in gains)))
     if bound < 1 / _RESAMPLES:
         return bound
@@ -106,7 +116,7 @@ def _permutation_test(gains: Sequence[float]) -> float:
         permutation_type="samples",
         alternative="greater",
         n_resamples=_RESAMPLES,
-        batch=max(1, _NUMBERS_AT_A_TIME // len(gains)),
+        batch=max(1, _MAX_VALUES_PER_BATCH // len(gains)),
         rng=0,
     )
     return float(result.pvalue)

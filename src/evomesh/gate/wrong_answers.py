@@ -1,25 +1,14 @@
-"""The wrong answers of a stored test, each with the label that it gave."""
+"""The wrong answers of a stored test, each with its expected and its predicted label."""
 
 from collections.abc import Iterable
 
-from pydantic import BaseModel
-
 from evomesh.contracts.breakdown import Breakdown
+from evomesh.contracts.trajectories import WrongAnswer
 from evomesh.core.messages import text_of
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.breakdown import scorer_input
 from evomesh.scorers import answers, as_reply
 from evomesh.scorers.labels import Labels
-
-
-class WrongAnswer(BaseModel):
-    id: str  # the episode's
-    task_id: str
-    prompt: str  # the last user message that the episode began with
-    expected: str | None  # None if the task has no answer, as in an environment
-    reply: str
-    predicted: str | None  # the label that the reply gives
-    unfinished: bool
 
 
 def wrong_answers(episodes: Iterable[Trajectory], breakdown: Breakdown | None) -> list[WrongAnswer]:
@@ -38,7 +27,7 @@ def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
     task = scorer_input(episode.task)
     reply = episode.final_output or ""
     unfinished = episode.ending == "unfinished"
-    asked = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
+    user_messages = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
 
     expected = None
     predicted = None
@@ -50,7 +39,7 @@ def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
     return WrongAnswer(
         id=str(episode.id),
         task_id=episode.task_id,
-        prompt=text_of(asked[-1].get("content")) if asked else "",
+        prompt=text_of(user_messages[-1].get("content")) if user_messages else "",
         expected=expected,
         reply=reply,
         predicted=predicted,

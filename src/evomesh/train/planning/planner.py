@@ -1,23 +1,27 @@
-"""The rules that derive a run's settings. Each fills in only what the request left out, and gives its reason."""
+"""The rules that derive a run's settings. Each fills in only what the user left out, and adds its reason to the plan.
+
+`make_plan` lists the rules in order. A later rule sees what the earlier ones have derived.
+"""
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from evomesh.contracts.plan import Plan, PlanLine
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MOST_TEST_TASKS, RL, WITHOUT_GRADIENTS, RunConfig
+from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MOST_TEST_TASKS, WITH_GRADIENTS, WITHOUT_GRADIENTS, RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.gate.paired import fewest_tasks
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
-from evomesh.train.planning.cost import Costs, in_words, seconds_for
+from evomesh.train.planning.cost import Costs, duration_text, seconds_for
 from evomesh.train.planning.profiles import FileProfile, TaskProfile, profile_tasks
-from evomesh.train.planning.reply_length import room_for_a_reply
+from evomesh.train.planning.reply_length import reply_limit
 
-_AS_GIVEN = "As you set it."
+_SET_BY_USER = "As you set it."
 _SCORERS = {
     "exact": "A reply must be the answer, apart from case and spacing.",
     "number": "A reply's result must equal the answer's number.",
@@ -27,280 +31,212 @@ _SCORERS = {
     "regex": "A reply must match the answer's pattern.",
 }
 
-_FEWEST_UPDATES = 150
-_MOST_EPOCHS = 10
-_TOKENS_A_STEP = 50_000
-_MOST_STEPS_AN_EPOCH = 20
-_MOST_IMITATION_STEPS = 100
-_IMITATION_RANK = 16
-_IMITATION_RATES = {"lora": 1e-3, "all": 5e-5}  # at this hidden size, and lower by the square root for a wider model
-_AT_HIDDEN_SIZE = 576
+_MIN_UPDATES = 150
+_MAX_EPOCHS = 10
+_TOKENS_PER_STEP = 50_000
+_MAX_STEPS_PER_EPOCH = 20
+_MAX_IMITATION_STEPS = 100
+_IMITATION_LORA_RANK = 16
+_IMITATION_RATES = {"lora": 1e-3, "all": 5e-5}
+_REFERENCE_HIDDEN_SIZE = 576  # for which those rates hold. They fall with the square root of a larger one
 _VALIDATION_SHARE = 0.15  # of the training's cost
-_RL_STEPS_BETWEEN_VALIDATIONS = 5
+_MIN_RL_STEPS_BETWEEN_VALIDATIONS = 5
+
+
+@dataclass
+class _Draft:
+    """A plan in the making: what is known, and what the rules have added so far."""
+
+    requested: RunConfig
+    given: Collection[str]  # the settings that the user set
+    tasks: TaskProfile
+    model: ModelProfile | None
+    derived: dict[str, object] = field(default_factory=dict)
+    lines: list[PlanLine] = field(default_factory=list)
+
+    @property
+    def left_out(self) -> set[str]:
+        """The settings that are the planner's to derive."""
+        return set(DERIVED).difference(self.given)
+
+    @property
+    def config(self) -> RunConfig:
+        """The run config with all that is derived so far."""
+        return validate(RunConfig, self.derived | self.requested.model_dump(exclude=self.left_out))
+
+    @property
+    def uses_outside_model(self) -> bool:
+        return self.model is None and self.config.algorithm in WITHOUT_GRADIENTS
+
+    def user_value(self, name: str, default: object = None) -> Any:
+        return getattr(self.requested, name) if name in self.given else default
+
+    def derive(self, name: str, value: object) -> Any:
+        """Propose a value for a setting. Returns the value that holds, which is the user's if there is one."""
+        self.derived[name] = value
+        return self.user_value(name, default=value)
+
+    def add_line(self, topic: str, choice: str, reason: str) -> None:
+        self.lines.append(PlanLine(topic=topic, choice=choice, reason=reason))
+
+    def reason_for(self, name: str, reason_if_derived: str) -> str:
+        return _SET_BY_USER if name in self.given else reason_if_derived
+
+
+@dataclass(frozen=True)
+class _Method:
+    reason: str
+    imitates_file: bool = False  # in epochs
+    uses_rl: bool = False
 
 
 def make_plan(
-    recipe: RunConfig,
+    config: RunConfig,
     given: Collection[str],
-    course: EnvironmentMixture,
+    mixture: EnvironmentMixture,
     uploaded: Mapping[str, TaskSet],
     model: ModelProfile | None,
 ) -> Plan:
-    """`given` names the settings that the request set or inherited."""
-    return _Planner(recipe, given, profile_tasks(course, uploaded, model, mixed=bool(recipe.mix)), model).plan()
+    """`given` names the settings that the request set or inherited. `model` is None if nothing is known of it."""
+    tasks = profile_tasks(mixture, uploaded, model, mixed=bool(config.mix))
+    draft = _Draft(config, given, tasks, model)
+
+    _describe_scorer(draft)
+    max_new_tokens = _plan_reply_length(draft)
+    _plan_test(draft)
+    _plan_metric(draft)
+    costs = Costs(tasks.episode, max_new_tokens, reasons=bool(model and model.reasons), tune=config.tune)
+    if draft.config.algorithm in WITH_GRADIENTS:
+        _plan_training(draft)
+        _plan_validation(draft, costs)
+    seconds = _estimate_time(draft, costs)
+
+    settings = draft.config.model_dump(include=draft.left_out)
+    return Plan(settings=settings, max_new_tokens=max_new_tokens, lines=draft.lines, seconds=seconds)
 
 
-class _Planner:
-    def __init__(
-        self, recipe: RunConfig, given: Collection[str], tasks: TaskProfile, model: ModelProfile | None
-    ) -> None:
-        self._given, self._tasks, self._model = given, tasks, model
-        self._asked = recipe.model_dump(exclude={name for name in DERIVED if name not in given})
-        self._derived: dict[str, Any] = {}
-        self._lines: list[PlanLine] = []
+def _describe_scorer(draft: _Draft) -> None:
+    file = draft.tasks.file
+    if file and not file.free_text:
+        draft.add_line("Scorer", file.scorer, _SCORERS.get(file.scorer, "Your plug-in scores each reply."))
 
-    def plan(self) -> Plan:
-        file = self._tasks.file
-        if file and not file.free_text:
-            self._say("Scorer", file.scorer, _SCORERS.get(file.scorer, "Your plug-in scores each reply."))
-        room = self._plan_room()
-        self._plan_test()
-        self._plan_metric()
-        costs = Costs(self._tasks.episode, room, bool(self._model and self._model.reasons), self._recipe().tune)
-        if self._recipe().algorithm in (*RL, "sft"):
-            self._plan_training()
-            self._plan_validation(costs)
-        seconds = self._plan_time(costs)
-        settings = self._recipe().model_dump(include={name for name in DERIVED if name not in self._given})
-        return Plan(settings=settings, max_new_tokens=room, lines=self._lines, seconds=seconds)
 
-    def _recipe(self) -> RunConfig:
-        return validate(RunConfig, self._derived | self._asked)
+def _plan_reply_length(draft: _Draft) -> int:
+    limit = draft.requested.max_new_tokens
+    reason = _SET_BY_USER
+    if not limit:
+        limit, reason = reply_limit(draft.tasks, draft.model)
+        if draft.uses_outside_model:
+            reason += " A model on an outside server has no limit unless you set one."
+    draft.add_line("Reply", f"up to {limit:,} tokens (max_new_tokens)", reason)
+    return limit
 
-    def _derive(self, name: str, value: Any) -> Any:
-        """Returns the value that holds: what the user set wins."""
-        self._derived[name] = value
-        return self._asked.get(name, value)
 
-    def _say(self, topic: str, choice: str, reason: str) -> None:
-        self._lines.append(PlanLine(topic=topic, choice=choice, reason=reason))
+def _plan_test(draft: _Draft) -> None:
+    """A file is tested on its whole split, up to a limit. An environment is tested on a fixed sample."""
+    split = draft.config.eval_split
+    available = draft.tasks.sizes[split] if draft.tasks.sizes else None
+    if available == 0:
+        raise Invalid(f"eval_split: there are too few tasks to hold any out for {split}. Add more tasks.")
 
-    def _why(self, name: str, reason: str) -> str:
-        return _AS_GIVEN if name in self._given else reason
+    reason = "A sample, which is the same for every run."
+    if draft.tasks.file and available and split != "train":
+        draft.derive("eval_tasks", min(available, MOST_TEST_TASKS))
+        is_whole = available <= MOST_TEST_TASKS
+        reason = f"The whole {split} split." if is_whole else f"The most by default, of {available:,}."
+    reason = draft.reason_for("eval_tasks", reason)
 
-    def _plan_room(self) -> int:
-        if self._asked["max_new_tokens"]:
-            room, reason = self._asked["max_new_tokens"], _AS_GIVEN
-        else:
-            room, reason = room_for_a_reply(self._tasks, self._model)
-            if self._model is None and self._recipe().algorithm in WITHOUT_GRADIENTS:
-                reason += " A model on an outside server has no limit unless you set one."
-        self._say("Reply", f"up to {room:,} tokens (max_new_tokens)", reason)
-        return int(room)
+    count = _test_tasks(draft)
+    wins_needed = fewest_tasks(draft.config.gate_level)
+    if split == "test" and count < 2 * wins_needed:
+        reason += f" So few can hardly show a gain: the gate needs {wins_needed} more right than before."
+    draft.add_line("Test", f"{_plural(count, f'{split} task')} (eval_tasks)", reason)
 
-    def _plan_test(self) -> None:
-        split = self._recipe().eval_split
-        available = self._tasks.sizes[split] if self._tasks.sizes else None
-        if available == 0:
-            raise Invalid(f"eval_split: there are too few tasks to hold any out for {split}. Add more tasks.")
-        reason = "A sample, which is the same for every run."
-        if self._tasks.file and available and split != "train":
-            self._derive("eval_tasks", min(available, MOST_TEST_TASKS))
-            whole = available <= MOST_TEST_TASKS
-            reason = f"The whole {split} split." if whole else f"The most by default, of {available:,}."
-        count, fewest = self._tested(), fewest_tasks(self._recipe().gate_level)
-        reason = self._why("eval_tasks", reason)
-        if count < 2 * fewest and split == "test":
-            reason += f" So few can hardly show a gain: the gate needs {fewest} more right than before."
-        self._say("Test", f"{_counted(count, f'{split} task')} (eval_tasks)", reason)
 
-    def _plan_metric(self) -> None:
-        file = self._tasks.file
-        algorithm = self._recipe().algorithm
-        has_answers = bool(file and file.can_imitate and not file.searched)
-        is_outside = self._model is None and algorithm in WITHOUT_GRADIENTS
+def _plan_metric(draft: _Draft) -> None:
+    """Free text is judged by its held-out loss, where a loss can be measured."""
+    file = draft.tasks.file
+    has_answers = bool(file and file.can_imitate and not file.has_corpus)
+    can_measure_loss = has_answers and draft.config.algorithm != "apo" and not draft.uses_outside_model
+    if file and file.free_text and can_measure_loss:
+        draft.derive("metric", "loss")
+        reason = "The answers are free text, which no scorer can judge."
+    elif file and file.free_text:
+        reason = "This run can't measure a loss, so a reply must be the answer to the letter."
+    elif file and file.scorer in _SCORERS:
         reason = "A reply is right or wrong."
-        if file and file.free_text and has_answers and algorithm != "apo" and not is_outside:
-            self._derive("metric", "loss")
-            reason = "The answers are free text, which no scorer can judge."
-        elif file and file.free_text:
-            reason = "This run can't measure a loss, so a reply must be the answer to the letter."
-        elif not (file and file.scorer in _SCORERS):
-            reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
-        metric = self._recipe().metric
-        if metric == "loss" and not has_answers:
-            raise Invalid("metric: loss needs one task file with answers, and no mix, corpus or agent.")
-        self._say("Metric", METRICS[metric or "success_rate"].title.lower(), self._why("metric", reason))
+    else:
+        reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
 
-    def _tested(self) -> int:
-        recipe, sizes = self._recipe(), self._tasks.sizes
-        return min(recipe.eval_tasks, sizes[recipe.eval_split]) if sizes else recipe.eval_tasks
-
-    def _plan_training(self) -> None:
-        imitates, reinforces, reason = self._choose_method()
-        algorithm = self._derive("algorithm", "grpo" if reinforces else "sft")
-        warm = imitates or self._asked.get("warm_start")
-        method = "imitation (sft)" if not reinforces else f"imitation, then {algorithm}" if warm else algorithm
-        self._say("Method", method, reason)
-
-        if self._asked.get("steps") == 0:
-            return
-        if imitates or (self._asked.get("epochs") and (warm or not reinforces)):
-            self._plan_imitation(before_rl=reinforces)
-        elif warm or not reinforces:
-            self._describe_imitation_steps()
-        if reinforces:
-            self._plan_rl()
-
-    def _choose_method(self) -> tuple[bool, bool, str]:
-        """Whether to imitate in epochs, whether to use RL, and why."""
-        file, asked = self._tasks.file, self._asked
-        if "algorithm" in asked:
-            is_sft = asked["algorithm"] == "sft"
-            return bool(is_sft and file and not asked["trajectories_from"]), not is_sft, _AS_GIVEN
-        if "warm_start" in asked:
-            return False, True, "You set warm_start."
-        if not file:
-            return False, True, "An environment gives rewards, and RL learns from those."
-        if not file.can_imitate:
-            return False, True, "The file has no answers that would be right as replies, so RL learns from the scorer."
-        has_bare_answers = not (file.worked_solutions or file.free_text)
-        if has_bare_answers and self._model and self._model.reasons:
-            return False, True, "Imitating bare answers would teach the model to skip its reasoning."
-        if has_bare_answers and file.asks_for_work:
-            return (
-                False,
-                True,
-                "The prompts ask for working, which imitating bare answers would teach the model to skip.",
-            )
-        hints = [name for name in ASKS_FOR_RL if name in self._given]
-        gain = f"The request sets {hints[0]}, which is for RL." if hints else _what_rl_adds(file)
-        if not gain:
-            return True, False, "Each task has its answer, and RL could add nothing to that."
-        if asked["resume_run"]:
-            return False, True, gain
-        return True, True, f"The file's answers are imitated first. {gain}"
-
-    def _training_tasks(self) -> int:
-        if not self._tasks.sizes:
-            raise Invalid("epochs: this environment generates tasks without end, so it has no epochs. Give steps.")
-        return self._tasks.sizes["train"] - min(self._asked["worked_examples"], self._tasks.sizes["train"] - 1)
-
-    def _plan_imitation(self, *, before_rl: bool) -> None:
-        tasks, episode = self._training_tasks(), self._tasks.episode
-        prefix = "warm_start_" if before_rl else ""
-        steps_name = "warm_start" if before_rl else "steps"
-        tokens = round(tasks * (episode.prompt + (episode.reply or 0)))
-
-        usual_batch = 4 if tasks < 128 else 8 if tasks < 1024 else 16
-        batch_size = self._derive(f"{prefix}batch_size", self._asked.get("batch_size", usual_batch))
-        epochs, reason = _usual_epochs(tokens, updates=math.ceil(tasks / batch_size))
-        steps_an_epoch = min(math.ceil(tokens / _TOKENS_A_STEP), _MOST_STEPS_AN_EPOCH, tasks)
-        if steps_name in self._asked:
-            epochs = self._asked[steps_name] / steps_an_epoch
-            reason = f"You set {steps_name}, and an epoch takes {_counted(steps_an_epoch, 'step')}."
-        epochs = self._derive("epochs", float(epochs))
-        steps = self._derive(steps_name, min(math.ceil(epochs * steps_an_epoch), _MOST_IMITATION_STEPS))
-        if steps > round(epochs * tasks):
-            raise Invalid(f"epochs: {epochs:g} passes over {tasks:,} tasks are too few for {steps:,} steps.")
-        length = f"{_counted(epochs, 'epoch')} over {tasks:,} tasks, in {_counted(steps, 'step')}"
-        self._say("Imitation", f"{length} and batches of {batch_size}", self._why("epochs", reason))
-        self._plan_imitation_rate(f"{prefix}learning_rate")
-
-    def _plan_imitation_rate(self, name: str) -> None:
-        hidden_size = max(self._model.hidden_size if self._model else 0, _AT_HIDDEN_SIZE)
-        usual_rate = float(f"{_IMITATION_RATES[self._asked['tune']] * math.sqrt(_AT_HIDDEN_SIZE / hidden_size):.2g}")
-        rate = self._derive(name, self._asked.get("learning_rate", usual_rate))
-        schedule = self._derive("lr_schedule", "linear")
-        choice = f"{rate:g}, {'falling to 0' if schedule == 'linear' else 'constant'}"
-        if self._asked["tune"] == "lora":
-            choice += f", for an adapter of rank {self._derive('lora_rank', _IMITATION_RANK)}"
-        size = f"a hidden size of {self._model.hidden_size:,}" if self._model else "a small model"
-        self._say("Rate", choice, _AS_GIVEN if rate != usual_rate else f"That suits imitation with {size}.")
-
-    def _describe_imitation_steps(self) -> None:
-        recipe = self._recipe()
-        name = "steps" if recipe.algorithm == "sft" else "warm_start"
-        choice = f"{_counted(getattr(recipe, name), 'step')} of one update, at a rate of {recipe.imitation_rate:g}"
-        self._say("Imitation", choice, self._why(name, "The usual length. Give steps or epochs for another."))
-
-    def _plan_rl(self) -> None:
-        reason = self._why("steps", "The usual length. Give steps for another.")
-        if self._asked.get("epochs") and not self._recipe().warm_start:
-            total = max(1, round(self._asked["epochs"] * self._training_tasks()))
-            if "steps" in self._asked:
-                self._derive("batch_size", math.ceil(total / self._asked["steps"]))
-            batch_size = self._recipe().batch_size
-            steps = self._derive("steps", math.ceil(total / batch_size))
-            if steps > total or math.ceil(total / steps) > batch_size:
-                raise Invalid(f"epochs: {total:,} tasks don't make {steps:,} steps of {batch_size}. Leave out steps.")
-            reason = f"That makes {_counted(self._asked['epochs'], 'epoch')}."
-        recipe = self._recipe()
-        episodes = f"{_counted(recipe.batch_size, 'task')} with {_counted(recipe.group_size, 'episode')} each"
-        self._say(
-            "RL", f"{_counted(recipe.steps, 'step')} of {episodes}, at a rate of {recipe.learning_rate:g}", reason
-        )
-
-    def _plan_validation(self, costs: Costs) -> None:
-        recipe, tasks = self._recipe(), self._validated()
-        if not (tasks and recipe.total_steps):
-            self._derive("validate_every", 0)
-            self._say("Validation", "none", "There are too few tasks." if recipe.total_steps else "Nothing is trained.")
-            return
-        if recipe.eval_split == "validation" and "validate_every" not in self._given:
-            self._say("Validation", "none", "The run is scored on those tasks, so they must not choose its checkpoint.")
-            return
-        reason = "The best checkpoint is tested and published."
-        if self._tasks.file:
-            one = costs.playing(tasks, imitated=recipe.imitation_steps > 0)
-            affordable = max(2, math.floor(_VALIDATION_SHARE * self._training_cost(costs) / one))
-            fewest = 1 if recipe.epochs and recipe.imitation_steps else _RL_STEPS_BETWEEN_VALIDATIONS
-            self._derive("validate_every", max(fewest, math.ceil(recipe.total_steps / affordable)))
-        recipe = self._recipe()
-        if not recipe.validate_every:
-            self._say("Validation", "none", f"{_AS_GIVEN} The last checkpoint is tested and published.")
-            return
-        if 0 < recipe.early_stopping < recipe.total_steps / recipe.validate_every:
-            reason += f" The run stops after {_counted(recipe.early_stopping, 'validation')} without a gain."
-        every = "every step" if recipe.validate_every == 1 else f"every {recipe.validate_every:,} steps"
-        self._say("Validation", f"{_counted(tasks, 'task')}, {every}", reason)
-
-    def _validated(self) -> int:
-        wanted = self._recipe().validation_tasks
-        return min(wanted, self._tasks.sizes["validation"]) if self._tasks.sizes else wanted
-
-    def _training_cost(self, costs: Costs) -> float:
-        recipe = self._recipe()
-        imitated = recipe.imitation_steps * recipe.imitation_batch_size
-        if recipe.epochs and recipe.imitation_steps:
-            imitated = round(recipe.epochs * self._training_tasks())
-        imitation = recipe.passes * costs.imitating(imitated, recipe.imitation_batch_size)
-        return imitation + (recipe.total_steps - recipe.imitation_steps) * costs.rl_step(recipe)
-
-    def _plan_time(self, costs: Costs) -> float | None:
-        recipe, model = self._recipe(), self._model
-        if model is None or recipe.algorithm == "apo":
-            why = "It depends on the critic's rewrites." if model else "The model's size and tokenizer are not at hand."
-            self._say("Time", "not estimated", why)
-            return None
-        imitated = recipe.imitation_steps > 0
-        cost = self._training_cost(costs) + costs.playing(self._tested(), imitated=imitated)
-        if recipe.algorithm != "baseline" and recipe.eval_split == "test":
-            cost += costs.playing(self._tested(), imitated=False)
-        if recipe.validate_every:
-            validations = math.ceil(recipe.total_steps / recipe.validate_every)
-            cost += validations * costs.playing(self._validated(), imitated=imitated)
-        seconds = seconds_for(cost, model)
-        reason = f"For {model.name} on {model.hardware}, tests included."
-        if not self._tasks.episode.measured:
-            reason += " It is a rough guess: the length of an episode is unknown, and so is the environment's own time."
-        self._say("Time", in_words(seconds), reason)
-        return round(seconds)
+    metric = draft.config.metric or "success_rate"
+    if metric == "loss" and not has_answers:
+        raise Invalid("metric: loss needs one task file with answers, and no mix, corpus or agent.")
+    draft.add_line("Metric", METRICS[metric].title.lower(), draft.reason_for("metric", reason))
 
 
-def _what_rl_adds(file: FileProfile) -> str | None:
-    """RL gains only where other replies than the file's own are right too."""
-    if file.searched:
+def _plan_training(draft: _Draft) -> None:
+    method = _choose_method(draft)
+    algorithm = draft.derive("algorithm", "grpo" if method.uses_rl else "sft")
+    has_imitation = not method.uses_rl or method.imitates_file or draft.user_value("warm_start")
+    if not method.uses_rl:
+        choice = "imitation (sft)"
+    elif has_imitation:
+        choice = f"imitation, then {algorithm}"
+    else:
+        choice = algorithm
+    draft.add_line("Method", choice, method.reason)
+
+    if draft.user_value("steps") == 0:
+        return
+    if method.imitates_file or (has_imitation and draft.user_value("epochs")):
+        _plan_imitation_epochs(draft, before_rl=method.uses_rl)
+        _plan_imitation_rate(draft, before_rl=method.uses_rl)
+    elif has_imitation:
+        _describe_imitation_steps(draft)
+    if method.uses_rl:
+        _plan_rl(draft)
+
+
+def _choose_method(draft: _Draft) -> _Method:
+    """Imitation, RL, or one after the other. The first case that applies decides."""
+    file = draft.tasks.file
+    if draft.user_value("algorithm") == "sft":
+        return _Method(_SET_BY_USER, imitates_file=bool(file and not draft.requested.trajectories_from))
+    if "algorithm" in draft.given:
+        return _Method(_SET_BY_USER, uses_rl=True)
+    if "warm_start" in draft.given:
+        return _Method("You set warm_start.", uses_rl=True)
+    if not file:
+        return _Method("An environment gives rewards, and RL learns from those.", uses_rl=True)
+
+    why_not_imitate = _why_not_imitate(file, draft.model)
+    if why_not_imitate:
+        return _Method(why_not_imitate, uses_rl=True)
+    why_rl = _why_rl(file, draft.given)
+    if not why_rl:
+        return _Method("Each task has its answer, and RL could add nothing to that.", imitates_file=True)
+    if draft.requested.resume_run:
+        return _Method(why_rl, uses_rl=True)
+    return _Method(f"The file's answers are imitated first. {why_rl}", imitates_file=True, uses_rl=True)
+
+
+def _why_not_imitate(file: FileProfile, model: ModelProfile | None) -> str | None:
+    if not file.can_imitate:
+        return "The file has no answers that would be right as replies, so RL learns from the scorer."
+    has_bare_answers = not (file.worked_solutions or file.free_text)
+    if has_bare_answers and model and model.reasons:
+        return "Imitating bare answers would teach the model to skip its reasoning."
+    if has_bare_answers and file.asks_for_work:
+        return "The prompts ask for working, which imitating bare answers would teach the model to skip."
+    return None
+
+
+def _why_rl(file: FileProfile, given: Collection[str]) -> str | None:
+    """Unless the user asks for it, RL is used only where replies other than the file's own are right too."""
+    for name in ASKS_FOR_RL:
+        if name in given:
+            return f"The request sets {name}, which is for RL."
+    if file.has_corpus:
         return "RL then learns which searches find them."
     if file.worked_solutions:
         return "RL then rewards any working that reaches the result."
@@ -309,16 +245,192 @@ def _what_rl_adds(file: FileProfile) -> str | None:
     return None
 
 
-def _usual_epochs(tokens: int, updates: int) -> tuple[int, str]:
-    """Both numbers are those of one epoch."""
-    if tokens > 1_000_000:
-        return 1, f"One pass is enough for {tokens:,} tokens."
-    if tokens > 200_000:
-        return 2, f"Two passes suit {tokens:,} tokens."
-    if 3 * updates >= _FEWEST_UPDATES:
-        return 3, f"Three passes suit {tokens:,} tokens."
-    return min(math.ceil(_FEWEST_UPDATES / updates), _MOST_EPOCHS), "A small file needs more passes for enough updates."
+def _plan_imitation_epochs(draft: _Draft, *, before_rl: bool) -> None:
+    """The batch size follows the number of tasks. Epochs and steps follow the number of tokens."""
+    batch_size_setting = "warm_start_batch_size" if before_rl else "batch_size"
+    steps_setting = "warm_start" if before_rl else "steps"
+    tasks = _training_tasks(draft)
+    episode = draft.tasks.episode
+    tokens = round(tasks * (episode.prompt + (episode.reply or 0)))
+
+    batch_size = draft.derive(batch_size_setting, draft.user_value("batch_size", _default_batch_size(tasks)))
+    steps_per_epoch = min(math.ceil(tokens / _TOKENS_PER_STEP), _MAX_STEPS_PER_EPOCH, tasks)
+    if steps_setting in draft.given:
+        epochs = draft.user_value(steps_setting) / steps_per_epoch
+        reason = f"You set {steps_setting}, and an epoch takes {_plural(steps_per_epoch, 'step')}."
+    else:
+        epochs, reason = _default_epochs(tokens, updates_per_epoch=math.ceil(tasks / batch_size))
+    epochs = draft.derive("epochs", float(epochs))
+    steps = draft.derive(steps_setting, min(math.ceil(epochs * steps_per_epoch), _MAX_IMITATION_STEPS))
+    if steps > round(epochs * tasks):
+        raise Invalid(f"epochs: {epochs:g} passes over {tasks:,} tasks are too few for {steps:,} steps.")
+
+    choice = f"{_plural(epochs, 'epoch')} over {tasks:,} tasks, in {_plural(steps, 'step')} and batches of {batch_size}"
+    draft.add_line("Imitation", choice, draft.reason_for("epochs", reason))
 
 
-def _counted(count: float, thing: str) -> str:
-    return f"{round(count, 2):,g} {thing}{'' if count == 1 else 's'}"
+def _default_batch_size(tasks: int) -> int:
+    if tasks < 128:
+        return 4
+    if tasks < 1024:
+        return 8
+    return 16
+
+
+def _default_epochs(tokens_per_epoch: int, updates_per_epoch: int) -> tuple[int, str]:
+    if tokens_per_epoch > 1_000_000:
+        return 1, f"One pass is enough for {tokens_per_epoch:,} tokens."
+    if tokens_per_epoch > 200_000:
+        return 2, f"Two passes suit {tokens_per_epoch:,} tokens."
+    if 3 * updates_per_epoch >= _MIN_UPDATES:
+        return 3, f"Three passes suit {tokens_per_epoch:,} tokens."
+    epochs = min(math.ceil(_MIN_UPDATES / updates_per_epoch), _MAX_EPOCHS)
+    return epochs, "A small file needs more passes for enough updates."
+
+
+def _plan_imitation_rate(draft: _Draft, *, before_rl: bool) -> None:
+    """The learning rate is lower for a wider model, and falls linearly to 0."""
+    model = draft.model
+    hidden_size = max(model.hidden_size if model else 0, _REFERENCE_HIDDEN_SIZE)
+    scaled_rate = _IMITATION_RATES[draft.requested.tune] * math.sqrt(_REFERENCE_HIDDEN_SIZE / hidden_size)
+    default_rate = float(f"{scaled_rate:.2g}")  # two significant digits
+    rate_setting = "warm_start_learning_rate" if before_rl else "learning_rate"
+    rate = draft.derive(rate_setting, draft.user_value("learning_rate", default_rate))
+    schedule = draft.derive("lr_schedule", "linear")
+
+    choice = f"{rate:g}, falling to 0" if schedule == "linear" else f"{rate:g}, constant"
+    if draft.requested.tune == "lora":
+        rank = draft.derive("lora_rank", _IMITATION_LORA_RANK)
+        choice += f", for an adapter of rank {rank}"
+    size = f"a hidden size of {model.hidden_size:,}" if model else "a small model"
+    reason = f"That suits imitation with {size}." if rate == default_rate else _SET_BY_USER
+    draft.add_line("Rate", choice, reason)
+
+
+def _describe_imitation_steps(draft: _Draft) -> None:
+    """Imitation that is not counted in epochs keeps the run config's defaults."""
+    config = draft.config
+    steps_setting = "steps" if config.algorithm == "sft" else "warm_start"
+    choice = f"{_plural(config.imitation_steps, 'step')} of one update, at a rate of {config.imitation_rate:g}"
+    reason = draft.reason_for(steps_setting, "The usual length. Give steps or epochs for another.")
+    draft.add_line("Imitation", choice, reason)
+
+
+def _plan_rl(draft: _Draft) -> None:
+    """RL keeps the run config's defaults, unless the user has given its length in epochs."""
+    reason = draft.reason_for("steps", "The usual length. Give steps for another.")
+    epochs = draft.user_value("epochs")
+    if epochs and not draft.config.warm_start:  # with a warm start, the epochs are the imitation's
+        _derive_rl_steps(draft, epochs)
+        reason = f"That makes {_plural(epochs, 'epoch')}."
+
+    config = draft.config
+    batch = f"{_plural(config.batch_size, 'task')} with {_plural(config.group_size, 'episode')} each"
+    draft.add_line("RL", f"{_plural(config.steps, 'step')} of {batch}, at a rate of {config.learning_rate:g}", reason)
+
+
+def _derive_rl_steps(draft: _Draft, epochs: float) -> None:
+    tasks = max(1, round(epochs * _training_tasks(draft)))
+    if "steps" in draft.given:
+        draft.derive("batch_size", math.ceil(tasks / draft.requested.steps))
+    batch_size = draft.config.batch_size
+    steps = draft.derive("steps", math.ceil(tasks / batch_size))
+    if steps > tasks or math.ceil(tasks / steps) > batch_size:
+        raise Invalid(f"epochs: {tasks:,} tasks don't make {steps:,} steps of {batch_size}. Leave out steps.")
+
+
+def _plan_validation(draft: _Draft, costs: Costs) -> None:
+    config = draft.config
+    tasks = _validation_tasks(draft)
+    if not config.total_steps or not tasks:
+        draft.derive("validate_every", 0)
+        draft.add_line(
+            "Validation", "none", "There are too few tasks." if config.total_steps else "Nothing is trained."
+        )
+        return
+    if config.eval_split == "validation" and "validate_every" not in draft.given:
+        reason = "The run is scored on those tasks, so they must not choose its checkpoint."
+        draft.add_line("Validation", "none", reason)
+        return
+
+    if draft.tasks.file:
+        draft.derive("validate_every", _affordable_validation_interval(draft, costs))
+        config = draft.config
+    if not config.validate_every:
+        draft.add_line("Validation", "none", f"{_SET_BY_USER} The last checkpoint is tested and published.")
+        return
+
+    reason = "The best checkpoint is tested and published."
+    validations = config.total_steps / config.validate_every
+    if 0 < config.early_stopping < validations:
+        reason += f" The run stops after {_plural(config.early_stopping, 'validation')} without a gain."
+    interval = "every step" if config.validate_every == 1 else f"every {config.validate_every:,} steps"
+    draft.add_line("Validation", f"{_plural(tasks, 'task')}, {interval}", reason)
+
+
+def _affordable_validation_interval(draft: _Draft, costs: Costs) -> int:
+    """In steps. Validations take a fixed share of the training's cost, but a run can always afford two."""
+    config = draft.config
+    validation_cost = costs.playing(_validation_tasks(draft), imitated=config.imitation_steps > 0)
+    validations = max(2, math.floor(_VALIDATION_SHARE * _training_cost(draft, costs) / validation_cost))
+    min_interval = 1 if config.epochs and config.imitation_steps else _MIN_RL_STEPS_BETWEEN_VALIDATIONS
+    return max(min_interval, math.ceil(config.total_steps / validations))
+
+
+def _estimate_time(draft: _Draft, costs: Costs) -> float | None:
+    """In seconds, for the training, its validations, and the tests before and after."""
+    config = draft.config
+    if draft.model is None:
+        draft.add_line("Time", "not estimated", "The model's size and tokenizer are not at hand.")
+        return None
+    if config.algorithm == "apo":
+        draft.add_line("Time", "not estimated", "It depends on the critic's rewrites.")
+        return None
+
+    imitated = config.imitation_steps > 0
+    cost = _training_cost(draft, costs) + costs.playing(_test_tasks(draft), imitated=imitated)
+    if config.algorithm != "baseline" and config.eval_split == "test":  # the starting model's test
+        cost += costs.playing(_test_tasks(draft), imitated=False)
+    if config.validate_every:
+        validations = math.ceil(config.total_steps / config.validate_every)
+        cost += validations * costs.playing(_validation_tasks(draft), imitated=imitated)
+    seconds = seconds_for(cost, draft.model)
+
+    reason = f"For {draft.model.name} on {draft.model.hardware}, tests included."
+    if not draft.tasks.episode.measured:
+        reason += " It is a rough guess: the length of an episode is unknown, and so is the environment's own time."
+    draft.add_line("Time", duration_text(seconds), reason)
+    return round(seconds)
+
+
+def _training_cost(draft: _Draft, costs: Costs) -> float:
+    config = draft.config
+    if config.epochs and config.imitation_steps:
+        imitated_episodes = round(config.epochs * _training_tasks(draft))
+    else:
+        imitated_episodes = config.imitation_steps * config.imitation_batch_size
+    imitation_cost = config.passes * costs.imitating(imitated_episodes, config.imitation_batch_size)
+    rl_steps = config.total_steps - config.imitation_steps
+    return imitation_cost + rl_steps * costs.rl_step(config)
+
+
+def _training_tasks(draft: _Draft) -> int:
+    """The tasks of one epoch. Worked examples are shown in the prompt, and are not trained on."""
+    if not draft.tasks.sizes:
+        raise Invalid("epochs: this environment generates tasks without end, so it has no epochs. Give steps.")
+    available = draft.tasks.sizes["train"]
+    return max(available - draft.requested.worked_examples, 1)
+
+
+def _validation_tasks(draft: _Draft) -> int:
+    return draft.tasks.available("validation", draft.config.validation_tasks)
+
+
+def _test_tasks(draft: _Draft) -> int:
+    config = draft.config
+    return draft.tasks.available(config.eval_split, config.eval_tasks)
+
+
+def _plural(count: float, noun: str) -> str:
+    suffix = "" if count == 1 else "s"
+    return f"{round(count, 2):,g} {noun}{suffix}"

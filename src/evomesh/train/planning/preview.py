@@ -15,10 +15,11 @@ from evomesh.train.planning.planner import make_plan
 def preview(
     catalog: Catalog,
     environment: str,
-    recipe: RunConfig,
+    config: RunConfig,
     given: Collection[str],
     uploaded: Mapping[str, TaskSet],
     model: ModelProfile | None,
 ) -> Plan:
-    with closing(EnvironmentMixture(catalog.load_all(environment, recipe.mix, uploaded), recipe)) as course:
-        return make_plan(recipe, given, course, uploaded, model)
+    sources = catalog.load_all(environment, config.mix, uploaded)
+    with closing(EnvironmentMixture(sources, config)) as mixture:
+        return make_plan(config, given, mixture, uploaded, model)
