@@ -49,6 +49,12 @@ class Rejection(BaseModel):
     replayed_as: str | None
 
 
+class RejectionList(BaseModel):
+    rejected: list[Rejection]
+    count: int
+    unavailable: list[str] = Field(description="The services that did not answer.")
+
+
 class RejectedBody(BaseModel):
     body: str
 
