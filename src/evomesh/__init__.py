@@ -1,4 +1,4 @@
-"""What evomesh's services share.
+"""The library of evomesh, and what users write agents and environments with.
 
 The public interface is the events, routes, commands and settings, and the names in `__all__`. The modules are internal.
 """

@@ -1,3 +1,5 @@
+"""Finding a nats-server, or fetching one."""
+
 import hashlib
 import io
 import tarfile
@@ -23,25 +25,28 @@ def bare_machine(nats_server, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def archive(nats_server):
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as files:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as files:
         files.add(nats_server.resolve(), "nats-server-any/nats-server")
     return packed.getvalue()
 
 
-def release(archive, listed):
-    sums = "".join(f"{listed}  nats-server-{module._VERSION}-{target}.tar.gz\n" for target in TARGETS).encode()
-    return website(lambda asked: (200, {}, sums if asked.path.endswith("SHA256SUMS") else archive))
+def release(archive, checksum):
+    sums = "".join(f"{checksum}  nats-server-{module._VERSION}-{target}.tar.gz\n" for target in TARGETS).encode()
+    return website(lambda request: (200, {}, sums if request.path.endswith("SHA256SUMS") else archive))
 
 
 @pytest.mark.parametrize("pin", [False, True])
 def test_the_makers_release_is_checked_and_cached(bare_machine, archive, monkeypatch, pin):
-    digest, said = hashlib.sha256(archive).hexdigest(), []
+    digest = hashlib.sha256(archive).hexdigest()
+    said = []
     with release(archive, "0" if pin else digest) as url:
         pinned = dict.fromkeys(TARGETS if pin else (), digest)
         monkeypatch.setattr(module, "from_release", partial(from_release, release=url, pinned=pinned))
         found = find_nats_server(said.append)
     assert len(said) == 2
-    assert (find_nats_server(said.append), len(said)) == (found, 2)
+    assert find_nats_server(said.append) == found
+    assert len(said) == 2
 
 
 @pytest.mark.parametrize("pin", [False, True])
@@ -54,6 +59,6 @@ def test_a_wrong_checksum_ends_in_advice_and_nothing_cached(bare_machine, archiv
     assert list((tmp_path / "cache" / "evomesh").iterdir()) == []
 
 
-def test_one_on_path_comes_first(bare_machine, nats_server, tmp_path):
+def test_a_server_on_the_path_comes_first(bare_machine, nats_server, tmp_path):
     (tmp_path / "nats-server").symlink_to(nats_server)
     assert find_nats_server(pytest.fail) == tmp_path / "nats-server"

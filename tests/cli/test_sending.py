@@ -15,9 +15,10 @@ REQUESTED = subject("train.requested")
 
 
 @pytest.mark.parametrize("wire", ["envelope", "bare"])
-async def test_one_id_is_one_event_and_names_no_other(mesh, outsider, wire):
+async def test_sending_is_idempotent_and_an_id_cannot_be_reused_for_another_event(mesh, outsider, wire):
     await mesh.start("coordinator", EVOMESH_WIRE=wire)
-    post, event = mesh.coordinator.http.post, {"id": str(uuid4()), "topic": REQUESTED, "payload": FETCH}
+    post = mesh.coordinator.http.post
+    event = {"id": str(uuid4()), "topic": REQUESTED, "payload": FETCH}
     for _ in range(2):
         assert (await post("/events/publish", json=event)).json() == {"published": REQUESTED, "id": event["id"]}
     assert (await post("/events/publish", json=event | {"payload": FETCH | {"steps": 2}})).status_code == 409
@@ -27,7 +28,8 @@ async def test_one_id_is_one_event_and_names_no_other(mesh, outsider, wire):
     await post("/events/publish", json=event | {"id": None})
     await outsider.wait("train.requested", count=2)
     await outsider.drained("rl-coordinator", "train.requested")
-    assert (len(outsider.events("train.requested")), len(await mesh.jobs())) == (2, 2)
+    assert len(outsider.events("train.requested")) == 2
+    assert len(await mesh.jobs()) == 2
 
 
 async def test_the_command_forwards_an_envelope_whole(mesh, outsider):
@@ -40,13 +42,15 @@ async def test_the_command_forwards_an_envelope_whole(mesh, outsider):
         assert done.returncode == 0, done.stderr
 
     head = {"ts": "2026-01-02T03:04:05Z", "correlation_id": "chain", "parent_id": "p", "actor": "me", "labels": ["a"]}
-    sent, chosen = envelope("train.requested", FETCH, **head), str(uuid4())
+    sent = envelope("train.requested", FETCH, **head)
+    chosen_id = str(uuid4())
     await send(json.dumps(sent))
     await send(json.dumps(sent))
-    await send(json.dumps(FETCH), "--id", chosen)
+    await send(json.dumps(FETCH), "--id", chosen_id)
     await outsider.wait("train.requested", count=2)
     first, second = outsider.documents("train.requested")
-    assert (first, second["id"]) == (sent, chosen)
+    assert first == sent
+    assert second["id"] == chosen_id
 
 
 async def test_a_client_that_leaves_in_mid_body_is_no_error(mesh, caplog):

@@ -18,20 +18,20 @@ from evomesh.cli.own_agent import OwnAgent
 from evomesh.core.errors import Fault, Invalid
 from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
-from evomesh.sdk.commands import Command
-from evomesh.sdk.results import AttemptRecorder, Printed
+from evomesh.sdk.commands import CommandAgent
+from evomesh.sdk.results import AttemptRecorder, PrintedNumber
 from tests.support.broker import until
 from tests.support.commands import alive, evomesh
 from tests.support.runners import NO_FLAGS, exported, model_server, own_agent, whole_run
 
 
-def takings():
-    return AttemptRecorder(lambda: 0, lambda value: value)
+def new_recorder():
+    return AttemptRecorder(count_turns=lambda: 0, redact=lambda value: value)
 
 
-def context(taken=None):
+def context(recorder=None):
     return Context(
-        taken, base_url="url", api_key="key", resources={"p": "é $HOME"}, run_id="", rollout_id="", attempt=1
+        recorder, base_url="url", api_key="key", resources={"p": "é $HOME"}, run_id="", rollout_id="", attempt=1
     )
 
 
@@ -59,29 +59,33 @@ def context(taken=None):
 def test_what_an_agent_returns(returned, expected):
     if isinstance(expected, str):
         with pytest.raises(Invalid, match=expected):
-            takings().result(returned)
+            new_recorder().result(returned)
     else:
-        assert takings().result(returned).model_dump(exclude_defaults=True) == expected
+        assert new_recorder().result(returned).model_dump(exclude_defaults=True) == expected
 
 
 def test_spans_take_any_attributes_and_note_an_error():
     loop = []
     loop.append(loop)
-    mine = context(taken := takings())
+    recorder = new_recorder()
+    mine = context(recorder)
     mine.emit("odd", name=float("nan"), path=Path("a"), text="\ud800", loop=loop, array=np.arange(2))
     mine.emit("huge", text="x" * 70_000)
     with pytest.raises(KeyError), mine.span("tool", a=1) as attributes:  # noqa: PT012
         attributes["b"] = 2
         raise KeyError
-    odd, tool = (json.loads(span.model_dump_json()) for span, _ in taken.unsent)
+    (spans,) = recorder.unsent_batches()
+    odd, tool = (json.loads(span.model_dump_json()) for span in spans)
     assert [odd["attributes"][key] for key in ("name", "text", "array")] == [None, "\ufffd", [0, 1]]
-    assert (tool["status"], tool["attributes"], taken.dropped) == ("error", {"a": 1, "b": 2}, 1)
+    assert tool["status"] == "error"
+    assert tool["attributes"] == {"a": 1, "b": 2}
+    assert recorder.dropped_spans == 1
     with pytest.raises(Invalid, match="there has been none"):
         mine.reward(1)
 
 
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "message"),
     [
         ("def f(task, context): ...", "Name the function"),
         ("@evomesh.agent\ndef f(task): ...", "must take two arguments"),
@@ -98,8 +102,8 @@ def test_spans_take_any_attributes_and_note_an_error():
         ),
     ],
 )
-def test_a_mistake_in_an_agents_file_is_named(source, complaint):
-    with pytest.raises(Invalid, match=complaint):
+def test_a_mistake_in_an_agents_file_is_named(source, message):
+    with pytest.raises(Invalid, match=message):
         own_agent(source)
 
 
@@ -127,20 +131,22 @@ async def test_an_agent_that_exits_ends_only_its_attempt(kind):
     ],
 )
 def test_a_file_gives_an_agent_every_column_and_needs_no_answers(text, scorer, first):
-    reading = read_agent_tasks(text.encode(), TaskFileOptions())
-    row = reading.rows[0]
-    assert "Total" not in str(reading.rows)
-    assert (reading.scorer, row.more["task"] if reading.verbatim else row.task().data) == (scorer, first)
+    parsed = read_agent_tasks(text.encode(), TaskFileOptions())
+    row = parsed.rows[0]
+    task = row.more["task"] if parsed.verbatim else row.task().data
+    assert task == first
+    assert parsed.scorer == scorer
+    assert "Total" not in str(parsed.rows)
 
 
 def test_a_file_that_would_lose_a_value_is_refused():
-    for text, complaint in (
+    for text, message in (
         ("a,b,a\n1,2,3", "Two columns"),
         ("city,size\nOslo,1,5", "line 2"),
         ("city", "no tasks"),
         ("city,split\nOslo,train\nBern,tset", "the split 'tset'"),
     ):
-        with pytest.raises(Invalid, match=complaint):
+        with pytest.raises(Invalid, match=message):
             read_agent_tasks(text.encode(), TaskFileOptions())
 
 
@@ -153,7 +159,7 @@ def test_a_file_that_would_lose_a_value_is_refused():
             ["url", "key", {"p": "é $HOME"}],
         ),
         ("printf '{\\r\\n \"reward\": 1\\r\\n}'", {"reward": 1}),
-        ("sleep 600 & echo 1", Printed(1, "1")),
+        ("sleep 600 & echo 1", PrintedNumber(1, "1")),
         ("true", None),
         ("echo [$OPENAI_AGENTS_DISABLE_TRACING]", [True]),
         ('echo "[$EVOMESH_API_TOKEN]"', []),
@@ -163,7 +169,7 @@ def test_a_file_that_would_lose_a_value_is_refused():
 )
 async def test_a_command_gets_its_task_and_endpoint_and_gives_json(script, expected, monkeypatch):
     monkeypatch.setenv("EVOMESH_API_TOKEN", "1")
-    playing = Command(["sh", "-c", script])({"text": "$(é)"}, context())
+    playing = CommandAgent(["sh", "-c", script])({"text": "$(é)"}, context())
     if isinstance(expected, Exception):
         with pytest.raises(type(expected), match=str(expected)):
             await playing
@@ -173,7 +179,9 @@ async def test_a_command_gets_its_task_and_endpoint_and_gives_json(script, expec
 
 @pytest.mark.parametrize("turns", [2, 20], ids=["as it starts", "later"])
 async def test_a_cancelled_command_is_killed_with_its_children(turns):
-    playing = asyncio.create_task(Command(["sh", "-c", "sleep 600 & echo $! >pid; wait"])("x" * 300_000, context()))
+    playing = asyncio.create_task(
+        CommandAgent(["sh", "-c", "sleep 600 & echo $! >pid; wait"])("x" * 300_000, context())
+    )
     for _ in range(turns):
         await asyncio.sleep(0)
     time.sleep(0.5)
@@ -197,21 +205,24 @@ async def test_a_command_plays_a_file_that_train_gives_it_and_is_scored(mesh, ru
         await runners.serve(OwnAgent(Namespace(**NO_FLAGS), [sys.executable, "agent.py"], "mine", is_command=True))
         done = await mesh.command("eval", "mine", "--tasks", "words.csv", "--base-model", "echo", "--run-id", "run")
         await runners.serve(OwnAgent(Namespace(**NO_FLAGS), ["true"], "mine", is_command=True), concurrency=1)
-        kept = await whole_run(mesh, "again", algorithm="baseline", base_model="echo", eval_tasks=1)
+        again = await whole_run(mesh, "again", algorithm="baseline", base_model="echo", eval_tasks=1)
     rows = await exported(mesh, "run")
-    assert (done.returncode, kept["status"]) == (0, "completed"), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert again["status"] == "completed"
     assert {(row["final_output"] == row["task"]["answer"], row["reward"]) for row in rows} == {(True, 1), (False, 0)}
     assert (await mesh.command("rollouts", "run")).stdout.count("succeeded") == len(rows)
 
     (await mesh.coordinator.http.put("/agentgym/tasks/plain", content="q,a\nx,1\ny,2")).raise_for_status()
-    for name, complaint in (("fetch", "The workers have an environment"), ("plain", "Uploaded tasks are named")):
-        with pytest.raises(Exception, match=complaint):
+    for name, message in (("fetch", "The workers have an environment"), ("plain", "Uploaded tasks are named")):
+        with pytest.raises(Exception, match=message):
             await runners.start(lambda task, context: 1, name=name)
 
 
+@pytest.mark.slow
 def test_the_runner_needs_no_torch_and_shows_its_tasks_without_a_mesh():
     Path("mine.py").write_text("import sys\ndef f(task, context): ...\nprint(sys.modules.keys() & {'torch', 'numpy'})")
     done = evomesh("runner", "mine.py:f", "--tasks", "-", "--dry-run", input="city\nOslo\nRome\n")
-    assert (done.stdout, "set()" in done.stderr) == ('{"city":"Oslo"}\n{"city":"Rome"}\n', True)
+    assert done.stdout == '{"city":"Oslo"}\n{"city":"Rome"}\n'
+    assert "set()" in done.stderr
     imported = subprocess.check_output([sys.executable, "-c", "import evomesh, sys; print('nats' in sys.modules)"])
     assert imported.strip() == b"False"

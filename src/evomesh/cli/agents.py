@@ -1,120 +1,154 @@
-"""`watch`, `champions` and `decisions`: the agents that the controller looks after."""
+"""`watch`, `champions` and `decisions`: the agents that the controller monitors."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
-from evomesh.cli.client import Client
-from evomesh.cli.output import moment, print_json, print_result, print_table, say, score
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.output import format_score, format_time, print_json, print_result, print_table, say
+from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig, read_by_rl
 from evomesh.core.settings import Settings, command_name
 
+# The settings that a user may choose for the runs that the controller starts.
 TRAINING_FLAGS = tuple(name for name in RunConfig.model_fields if name not in DECIDED and read_by_rl(name))
+_AGENT_FLAGS = ("environment", "base_model")
 
 
 def register(commands: Commands) -> None:
-    parser = _for_an_agent(add_command(commands, "watch", watch), "without one, the agents are listed")
+    parser = add_command(commands, "watch", watch)
+    _add_agent_flags(parser, environment_help="without one, the agents are listed")
     parser.add_argument("--every", type=float, metavar="SECONDS", help="between two tests; default: 3600")
-    parser.add_argument("--target", type=float, metavar="N", help="leave it alone while it is flat at this fitness")
-    parser.add_argument("--stop", action="store_true", help="test it no more; reports still count")
+    parser.add_argument("--target", type=float, metavar="N", help="don't retrain on a plateau at this fitness or more")
+    parser.add_argument("--stop", action="store_true", help="stop testing the agent; fitness reports still count")
     parser.add_argument("--remove", action="store_true", help="forget the agent, with its fitness and its champions")
     add_fields(parser.add_argument_group("settings for its runs"), RunConfig, TRAINING_FLAGS)
 
-    parser = _for_an_agent(add_command(commands, "champions", champions), "default: all")
-    parser.add_argument("--rollback", action="store_true", help="go back to the champion before")
-    parser.add_argument("--to-base", action="store_true", help="with --rollback: even if there is none")
+    parser = add_command(commands, "champions", champions)
+    _add_agent_flags(parser, environment_help="default: all")
+    parser.add_argument("--rollback", action="store_true", help="go back to the previous champion")
+    parser.add_argument("--to-base", action="store_true", help="with --rollback: to the base model if there is none")
 
-    _for_an_agent(add_command(commands, "decisions", decisions), "default: all")
+    parser = add_command(commands, "decisions", decisions)
+    _add_agent_flags(parser, environment_help="default: all")
+
+
+def _add_agent_flags(parser: ArgumentParser, environment_help: str) -> None:
+    parser.add_argument("environment", nargs="?", help=environment_help)
+    parser.add_argument("--base-model", metavar="NAME", help="an agent is an environment and a base model")
+    parser.add_argument("--limit", type=count, metavar="N", help="the most rows in a list; default: 50")
 
 
 def watch(arguments: Namespace, settings: Settings) -> None:
     """have an agent's champion tested at intervals, and retrained when it stalls"""
-    client, training = Client(settings), given(arguments, TRAINING_FLAGS)
-    own = given(arguments, ("every", "target")) | ({"training": training} if training else {})
+    client = Client(settings)
+    options = given(arguments, ("every", "target"))
+    training = given(arguments, TRAINING_FLAGS)
+    if training:
+        options["training"] = training
     if arguments.environment is None:
-        if own or arguments.stop or arguments.remove:
+        if options or arguments.stop or arguments.remove:
             raise Invalid("Name the environment to watch.")
-        return _list(arguments, client.get("/agentgym/agents", **given(arguments, ("base_model", "limit"))))
-    if own and (arguments.stop or arguments.remove):
+        _list_agents(client, arguments)
+        return
+    if options and (arguments.stop or arguments.remove):
         raise Invalid("--stop and --remove take no settings.")
-    agent = given(arguments, ("environment", "base_model"))
+
+    agent = given(arguments, _AGENT_FLAGS)
     if arguments.remove:
-        removed = client.post("/agentgym/agents/remove", agent)
-        return print_result(arguments.json, removed, f"{removed['environment']} is removed.")
-    found = (
-        client.post("/agentgym/agents/unwatch", agent)
-        if arguments.stop
-        else client.post("/agentgym/agents/watch", agent | own)
-    )
+        document = client.post("/agentgym/agents/remove", agent)
+        outcome = "is removed."
+    elif arguments.stop:
+        document = client.post("/agentgym/agents/unwatch", agent)
+        outcome = "is watched no more."
+    else:
+        document = client.post("/agentgym/agents/watch", agent | options)
+        every = parse_reply(AgentInfo, document).every
+        outcome = f"is tested every {every:g} s. See `{command_name()} decisions`."
+    print_result(arguments.json, document, f"{parse_reply(AgentInfo, document).environment} {outcome}")
+
+
+def _list_agents(client: Client, arguments: Namespace) -> None:
+    document = client.get("/agentgym/agents", base_model=arguments.base_model, limit=arguments.limit)
     if arguments.json:
-        return print_json(found)
-    if arguments.stop:
-        return print(f"{found['environment']} is watched no more.")
-    return print(f"{found['environment']} is tested every {found['every']:g} s. See `{command_name()} decisions`.")
+        print_json(document)
+        return
+    agents = parse_reply(AgentList, document).agents
+    if not agents:
+        say(f"There is no agent yet. Try `{command_name()} watch fetch`.")
+        return
+    header = ("ENVIRONMENT", "BASE MODEL", "EVERY (S)", "FITNESS", "CHAMPION", "IN FLIGHT")
+    print_table([header, *map(_agent_row, agents)])
+
+
+def _agent_row(agent: AgentInfo) -> list[object]:
+    return [
+        agent.environment,
+        agent.base_model,
+        None if agent.every is None else f"{agent.every:.4g}",
+        None if agent.fitness is None else f"{agent.fitness:.4g}",
+        agent.champion,
+        agent.in_flight,
+    ]
 
 
 def champions(arguments: Namespace, settings: Settings) -> None:
     """list the champions, the newest first, or roll one back"""
-    client, agent = Client(settings), given(arguments, ("environment", "base_model"))
+    client = Client(settings)
+    agent = given(arguments, _AGENT_FLAGS)
     if arguments.to_base and not arguments.rollback:
         raise Invalid("--to-base goes with --rollback.")
     if arguments.rollback:
-        found = client.post("/agentgym/champions/rollback", agent | {"to_base": arguments.to_base})
-        return print_result(arguments.json, found, f"The champion is now {found['champion'] or 'the base model'}.")
-    listing = client.get("/agentgym/champions", limit=arguments.limit, **agent)
+        document = client.post("/agentgym/champions/rollback", agent | {"to_base": arguments.to_base})
+        champion = parse_reply(AgentInfo, document).champion
+        print_result(arguments.json, document, f"The champion is now {champion or 'the base model'}.")
+        return
+
+    document = client.get("/agentgym/champions", limit=arguments.limit, **agent)
     if arguments.json:
-        return print_json(listing)
-    for one in client.get("/agentgym/agents", limit=500, **agent)["agents"]:
-        if not one["repository_is_current"]:
-            say(f"The repository of {one['environment']} has not moved yet. {one['repository_problem'] or ''}")
-    if not listing["champions"]:
-        return say(f"There is no champion yet. Try `{command_name()} watch fetch` or `{command_name()} evolve fetch`.")
-    header = "ENVIRONMENT", "BASE MODEL", "RUN", "STATUS", "METRIC", "RIVAL", "SCORE", "PROMOTED (UTC)", "REPOSITORY"
-    return print_table([header, *map(_champion_cells, listing["champions"])])
+        print_json(document)
+        return
+    for info in parse_reply(AgentList, client.get("/agentgym/agents", limit=500, **agent)).agents:
+        if not info.repository_is_current:
+            say(f"The repository of {info.environment} has not moved yet. {info.repository_problem or ''}")
+    listed = parse_reply(ChampionList, document).champions
+    if not listed:
+        say(f"There is no champion yet. Try `{command_name()} watch fetch` or `{command_name()} evolve fetch`.")
+        return
+    header = ("ENVIRONMENT", "BASE MODEL", "RUN", "STATUS", "METRIC", "RIVAL", "SCORE", "PROMOTED (UTC)", "REPOSITORY")
+    print_table([header, *map(_champion_row, listed)])
+
+
+def _champion_row(champion: ChampionInfo) -> list[object]:
+    repository = champion.repository.model_url if champion.repository else champion.repository_problem
+    if not repository and champion.status == "champion":
+        repository = "being written"
+    gate = champion.gate
+    return [
+        champion.environment,
+        champion.base_model,
+        champion.run_id,
+        champion.status,
+        gate.metric,
+        format_score(gate.metric, gate.baseline),
+        format_score(gate.metric, gate.trained),
+        format_time(champion.promoted_at),
+        repository,
+    ]
 
 
 def decisions(arguments: Namespace, settings: Settings) -> None:
     """list what the controller has decided and why, the newest first"""
-    listing = Client(settings).get("/agentgym/decisions", **given(arguments, ("environment", "base_model", "limit")))
+    document = Client(settings).get("/agentgym/decisions", limit=arguments.limit, **given(arguments, _AGENT_FLAGS))
     if arguments.json:
-        return print_json(listing)
-    if not listing["decisions"]:
-        return say(f"Nothing has been decided yet. Report fitness, or try `{command_name()} watch fetch`.")
-    names = "environment", "action", "reason", "run_id", "explanation"
-    rows = ([moment(one["decided_at"]), *(one[name] for name in names)] for one in listing["decisions"])
-    return print_table([("TIME (UTC)", "ENVIRONMENT", "ACTION", "REASON", "RUN", "WHY"), *rows])
-
-
-def _for_an_agent(parser: ArgumentParser, without: str) -> ArgumentParser:
-    parser.add_argument("environment", nargs="?", help=without)
-    parser.add_argument("--base-model", metavar="NAME", help="an agent is an environment and a base model")
-    parser.add_argument("--limit", type=count, metavar="N", help="of a list; default: 50")
-    return parser
-
-
-def _list(arguments: Namespace, listing: dict[str, Any]) -> None:
-    if arguments.json:
-        return print_json(listing)
-    if not listing["agents"]:
-        return say(f"There is no agent yet. Try `{command_name()} watch fetch`.")
-    names = "environment", "base_model", "every", "fitness", "champion", "in_flight"
-    header = "ENVIRONMENT", "BASE MODEL", "EVERY (S)", "FITNESS", "CHAMPION", "IN FLIGHT"
-    rows = (
-        [f"{one[name]:.4g}" if isinstance(one[name], float) else one[name] for name in names]
-        for one in listing["agents"]
-    )
-    return print_table([header, *rows])
-
-
-def _champion_cells(one: dict[str, Any]) -> list[object]:
-    metric = one["gate"]["metric"]
-    where = (one["repository"] or {}).get("model_url") or one["repository_problem"]
-    return [
-        *(one[name] for name in ("environment", "base_model", "run_id", "status")),
-        metric,
-        *(score(metric, one["gate"][name]) for name in ("baseline", "trained")),
-        moment(one["promoted_at"]),
-        where or ("being written" if one["status"] == "champion" else None),
+        print_json(document)
+        return
+    rows = [
+        (format_time(entry.decided_at), entry.environment, entry.action, entry.reason, entry.run_id, entry.explanation)
+        for entry in parse_reply(DecisionList, document).decisions
     ]
+    if not rows:
+        say(f"Nothing has been decided yet. Report fitness, or try `{command_name()} watch fetch`.")
+        return
+    print_table([("TIME (UTC)", "ENVIRONMENT", "ACTION", "REASON", "RUN", "WHY"), *rows])

@@ -1,7 +1,7 @@
-"""Declaring a command."""
+"""Declaring a command and its flags."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import BaseModel
@@ -10,6 +10,7 @@ from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings
 from evomesh.core.validation import parse_json
 
+# A command returns its exit status, or None for success.
 Command = Callable[[argparse.Namespace, Settings], int | None]
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -18,7 +19,7 @@ else:
 
 
 def add_command(commands: Commands, name: str, command: Command, *, json: bool = True) -> argparse.ArgumentParser:
-    """The function's docstring is its help. Flags can't be shortened, or a new one could break a script."""
+    """The function's docstring is the help text. Flags can't be abbreviated, or a new flag could break a script."""
     parser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
     parser.set_defaults(command=command)
     if json:
@@ -26,30 +27,47 @@ def add_command(commands: Commands, name: str, command: Command, *, json: bool =
     return parser
 
 
-def add_fields(parser: argparse._ActionsContainer, model: type[BaseModel], names: Sequence[str]) -> None:
-    """A flag for each field. One that is not given stays None, and the receiver's default applies."""
-    kinds: dict[str, tuple[Callable[[str], Any], str]] = {
-        "integer": (int, "N"),
-        "number": (float, "N"),
-        "string": (str, "NAME"),
-    }
-    schemas = model.model_json_schema()["properties"]
+def add_fields(
+    parser: argparse._ActionsContainer,
+    model: type[BaseModel],
+    names: Iterable[str],
+    metavars: Mapping[str, str] | None = None,
+) -> None:
+    """Add a flag for each of these fields. A flag that is not given stays None, so the receiver's default applies."""
+    properties = model.model_json_schema()["properties"]
     for name in names:
-        schema = schemas[name].get("anyOf", [{}])[0] | schemas[name]
-        flag, description = f"--{name.replace('_', '-')}", schema["description"].replace("%", "%%")
-        if schema["type"] == "boolean":
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
-            continue
-        read, metavar = kinds.get(schema["type"], (json_value, "JSON"))
-        metavar = "TEXT" if metavar == "NAME" and "pattern" not in schema else metavar
-        default = "" if schema.get("default") in (None, {}) else f" Default: {schema['default']}."
-        parser.add_argument(
-            flag,
-            type=read,
-            choices=schema.get("enum"),
-            metavar=None if "enum" in schema else metavar,
-            help=description + default,
-        )
+        schema = properties[name]
+        if "anyOf" in schema:  # an optional field: its own type comes first
+            schema = schema["anyOf"][0] | schema
+        options = _flag_options(schema)
+        if metavars and name in metavars:
+            options["metavar"] = metavars[name]
+        parser.add_argument(flag_name(name), **options)
+
+
+def _flag_options(schema: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `add_argument` for a field with this JSON schema."""
+    description = schema["description"].replace("%", "%%")
+    if schema["type"] != "boolean" and schema.get("default") not in (None, {}):
+        description += f" Default: {schema['default']}."
+    match schema:
+        case {"type": "boolean"}:
+            return {"help": description, "action": argparse.BooleanOptionalAction}
+        case {"type": "integer"}:
+            return {"help": description, "type": int, "metavar": "N"}
+        case {"type": "number"}:
+            return {"help": description, "type": float, "metavar": "N"}
+        case {"type": "string", "enum": choices}:
+            return {"help": description, "choices": choices}
+        case {"type": "string"}:
+            return {"help": description, "metavar": "NAME" if "pattern" in schema else "TEXT"}
+        case {"type": "array", "items": {"type": "string"}}:
+            return {"help": description, "action": "append", "metavar": "NAME"}
+    return {"help": description, "type": json_value, "metavar": "JSON"}
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
 
 
 def json_value(text: str) -> Any:
@@ -65,5 +83,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The values of those of these flags that the user gave."""
+    values = {name: getattr(arguments, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}

@@ -3,12 +3,11 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client
 from evomesh.cli.output import print_json, print_text, say
-from evomesh.core.messages import text_message
+from evomesh.core.messages import Message, text_message
 from evomesh.core.settings import Settings
 
 
@@ -23,24 +22,39 @@ def register(commands: Commands) -> None:
 
 def chat(arguments: Namespace, settings: Settings) -> None:
     """talk to a run's model, or to a champion"""
-    client, messages = (
-        Client(settings),
-        [text_message("system", arguments.system_prompt)] if arguments.system_prompt else [],
-    )
-    options = {"model": arguments.run, "temperature": arguments.temperature, "max_tokens": arguments.max_new_tokens}
-    for line in [arguments.message] if arguments.message is not None else _lines():
-        messages.append(text_message("user", line))
-        response = client.post("/v1/chat/completions", options | {"messages": messages}, patient=True)
-        messages.append(reply := response["choices"][0]["message"])
-        print_json(response) if arguments.json else print_text(reply["content"])
-        if response["choices"][0]["finish_reason"] == "length":
+    client = Client(settings)
+    messages: list[Message] = []
+    if arguments.system_prompt:
+        messages.append(text_message("system", arguments.system_prompt))
+    prompts = _read_prompts() if arguments.message is None else [arguments.message]
+
+    for prompt in prompts:
+        messages.append(text_message("user", prompt))
+        request = {
+            "model": arguments.run,
+            "messages": messages,
+            "temperature": arguments.temperature,
+            "max_tokens": arguments.max_new_tokens,
+        }
+        completion = client.post("/v1/chat/completions", request, slow=True)  # in OpenAI's format
+        choice = completion["choices"][0]
+        messages.append(choice["message"])
+        if arguments.json:
+            print_json(completion)
+        else:
+            print_text(choice["message"]["content"])
+        if choice["finish_reason"] == "length":
             say("(The reply was cut off. See --max-new-tokens.)")
 
 
-def _lines() -> Iterator[str]:
-    if talking := sys.stdin.isatty():
+def _read_prompts() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
         say("Type a message. Ctrl-D ends the chat. The first reply waits for the model to load.")
-    with suppress(EOFError):
-        while True:
-            if line := input("> " if talking else "").strip().encode(errors="replace").decode():
-                yield line
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        if line:
+            yield line.encode(errors="replace").decode()  # the input may hold bytes that are not UTF-8

@@ -1,80 +1,109 @@
-"""The coordinator's routes, as the commands use them."""
+"""The HTTP client through which the commands reach the coordinator.
 
-from collections.abc import Iterator, Sequence
+Its methods return a reply's JSON as it came, which `--json` prints. `parse_reply` turns that JSON into a model.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
 from evomesh.core.hosts import is_local_url, without_secrets
 from evomesh.core.settings import Settings, command_name
 
-_NO_HURRY = httpx2.Timeout(None, connect=15)  # for files of any size
+Json = dict[str, Any]
+M = TypeVar("M", bound=BaseModel)
+
+_TIMEOUT = httpx2.Timeout(15)
+_NO_READ_TIMEOUT = httpx2.Timeout(None, connect=15)  # for files of any size, and for slow work
+_CHUNK_BYTES = 2**20
+_ERRORS: dict[int, Callable[[str], EvomeshError]] = {404: NotFound, 503: Unavailable}
+
+
+def parse_reply(model: type[M], document: Json) -> M:
+    """Unknown fields are ignored, since the mesh may be newer than this client."""
+    try:
+        return model.model_validate(document, strict=False, extra="ignore")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise EvomeshError(
+            f"The coordinator's reply can't be read ({field}: {problem['msg']}). "
+            "Install the same version of evomesh as the mesh has."
+        ) from error
+
+
+def path_segment(name: str) -> str:
+    return quote(name, safe="")
 
 
 class Client:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.url = settings, settings.url if "://" in settings.url else f"http://{settings.url}"
-        headers = {"Authorization": f"Bearer {settings.api_token.get_secret_value()}"} if settings.api_token else {}
+        self.settings = settings
+        self.url = settings.url if "://" in settings.url else f"http://{settings.url}"
+        headers = {}
+        if settings.api_token:
+            headers["Authorization"] = f"Bearer {settings.api_token.get_secret_value()}"
         try:
             self._http = httpx2.Client(
-                base_url=self.url, headers=headers, timeout=15, trust_env=not is_local_url(self.url)
+                base_url=self.url, headers=headers, timeout=_TIMEOUT, trust_env=not is_local_url(self.url)
             )
         except (ValueError, httpx2.InvalidURL) as error:
             raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
 
-    def page(self, *parts: str) -> str:
-        """Of the dashboard."""
+    def dashboard_url(self, *parts: str) -> str:
         return f"{without_secrets(self.url).rstrip('/')}/#/{'/'.join(parts)}"
 
-    def start(self, request: dict[str, Any]) -> Any:
+    def start(self, request: Json) -> Json:
         return self.post("/agentgym/train/start", request)
 
-    def status(self, run_id: str) -> Any:
-        return self.get(f"/agentgym/train/status/{quote(run_id, safe='')}")
+    def status(self, run_id: str) -> Json:
+        return self.get(f"/agentgym/train/status/{path_segment(run_id)}")
 
-    def cancel(self, run_id: str) -> Any:
-        return self.post(f"/agentgym/train/cancel/{quote(run_id, safe='')}", {})
+    def cancel(self, run_id: str) -> Json:
+        return self.post(f"/agentgym/train/cancel/{path_segment(run_id)}", {})
 
-    def get(self, path: str, **query: Any) -> Any:
+    def get(self, path: str, **query: Any) -> Json:
         return self._request("GET", path, query)
 
-    def post(self, path: str, body: dict[str, Any], *, patient: bool = False) -> Any:
-        options = {
-            "headers": {"Content-Type": "application/json"},
-            "timeout": _NO_HURRY if patient else self._http.timeout,
-        }
-        return self._request("POST", path, {}, content=to_json(body), **options)
+    def post(self, path: str, body: Json, *, slow: bool = False) -> Json:
+        """A `slow` request waits for its reply without a limit."""
+        headers = {"Content-Type": "application/json"}
+        timeout = _NO_READ_TIMEOUT if slow else _TIMEOUT
+        return self._request("POST", path, {}, content=to_json(body), headers=headers, timeout=timeout)
 
-    def upload(self, path: str, file: IO[bytes], method: str = "POST", **query: Any) -> Any:
-        return self._request(method, path, query, content=iter(partial(file.read, 2**20), b""), timeout=_NO_HURRY)
+    def upload(self, path: str, file: IO[bytes], method: str = "POST", **query: Any) -> Json:
+        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+        return self._request(method, path, query, content=chunks, timeout=_NO_READ_TIMEOUT)
 
-    def put_files(self, path: str, parts: Sequence[tuple[str, tuple[str, bytes]]], **query: Any) -> Any:
-        """As a multipart form. Each part has its name, and then its file's name and content."""
-        return self._request("PUT", path, query, files=parts, timeout=_NO_HURRY)
+    def put_files(self, path: str, parts: Sequence[tuple[str, tuple[str, bytes]]], **query: Any) -> Json:
+        """Send a multipart form. Each part is `(field, (file name, content))`."""
+        return self._request("PUT", path, query, files=parts, timeout=_NO_READ_TIMEOUT)
 
     def download(self, path: str, **query: Any) -> Iterator[bytes]:
-        with self._exchange("GET", path, query, timeout=_NO_HURRY) as response:
+        with self._stream("GET", path, query, timeout=_NO_READ_TIMEOUT) as response:
             try:
                 yield from response.iter_bytes()
             except httpx2.HTTPError as error:
                 raise Unavailable("The download broke off. See the coordinator's log.") from error
 
-    def _request(self, method: str, path: str, query: dict[str, Any], **options: Any) -> Any:
-        with self._exchange(method, path, query, **options) as response:
-            return self._document(response)
+    def _request(self, method: str, path: str, query: Json, **options: Any) -> Json:
+        with self._stream(method, path, query, **options) as response:
+            return self._read_json(response)
 
     @contextmanager
-    def _exchange(self, method: str, path: str, query: dict[str, Any], **options: Any) -> Iterator[httpx2.Response]:
-        given = {key: value for key, value in query.items() if value is not None}
+    def _stream(self, method: str, path: str, query: Json, **options: Any) -> Iterator[httpx2.Response]:
+        params = {name: value for name, value in query.items() if value is not None}
         try:
-            with self._http.stream(method, path, params=given, **options) as response:
+            with self._http.stream(method, path, params=params, **options) as response:
                 if not response.is_success:
-                    raise self._refusal(response)
+                    raise self._error_in(response)
                 yield response
         except httpx2.HTTPError as error:
             raise Unavailable(
@@ -82,18 +111,20 @@ class Client:
                 f"Start one with `{command_name()} up`, or set EVOMESH_URL."
             ) from error
 
-    def _document(self, response: httpx2.Response) -> Any:
+    def _read_json(self, response: httpx2.Response) -> Json:
         try:
             response.read()
-            return response.json()
+            document: Json = response.json()
         except ValueError as error:
-            raise self._stranger(response) from error
+            raise self._not_a_coordinator(response) from error
+        return document
 
-    def _refusal(self, response: httpx2.Response) -> EvomeshError:
-        match self._document(response):
-            case {"detail": str(words)} | {"error": {"message": str(words)}}:
-                return {503: Unavailable, 404: NotFound}.get(response.status_code, EvomeshError)(words)
-        return self._stranger(response)
+    def _error_in(self, response: httpx2.Response) -> EvomeshError:
+        match self._read_json(response):
+            case {"detail": str(message)} | {"error": {"message": str(message)}}:
+                error_type = _ERRORS.get(response.status_code, EvomeshError)
+                return error_type(message)
+        return self._not_a_coordinator(response)
 
-    def _stranger(self, response: httpx2.Response) -> Unavailable:
+    def _not_a_coordinator(self, response: httpx2.Response) -> Unavailable:
         return Unavailable(f"{self.url} answered with HTTP {response.status_code}, and not as a coordinator.")

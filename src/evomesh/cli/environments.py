@@ -1,16 +1,15 @@
-"""`envs` and `envs check`: which environments there are, and whether one keeps its contract."""
+"""`envs` and `envs check`: which environments there are, and whether an environment keeps its contract."""
 
 import json
+import sys
 from argparse import SUPPRESS, Namespace
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import partial
-from sys import stderr
-from typing import Any
-from urllib.parse import quote
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client
-from evomesh.cli.output import print_json, print_table, say
+from evomesh.cli.client import Client, Json, parse_reply, path_segment
+from evomesh.cli.output import print_fields, print_json, print_table, say
+from evomesh.contracts.environments import EnvironmentList
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.messages import Message
 from evomesh.core.settings import Settings
@@ -19,64 +18,84 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import Report, check
 
+_MAX_COUNTED_TASKS = 10_000  # where the check stops counting a split
+
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "envs", list_environments)
-    parser = add_command(parser.add_subparsers(metavar="COMMAND"), "check", check_environment, json=False)
-    parser.add_argument(
-        "--json", action="store_true", default=SUPPRESS, help="print the result as JSON"
-    )  # or before it
+    group = add_command(commands, "envs", list_environments)
+    parser = add_command(group.add_subparsers(metavar="COMMAND"), "check", check_environment, json=False)
+    # It has no default, which would overwrite a --json that stands before `check`.
+    parser.add_argument("--json", action="store_true", default=SUPPRESS, help="print the result as JSON")
     parser.add_argument("name", help="an environment of this machine's settings, or uploaded tasks")
     parser.add_argument("--env-timeout", type=count, default=30, metavar="SECONDS", help="default: 30")
 
 
 def list_environments(arguments: Namespace, settings: Settings) -> None:
     """list the environments and scorers that a run can name"""
-    listing: dict[str, Any] = {"environments": [], "worker_answered": False}
-    with suppress(Unavailable):
-        listing = Client(settings).get("/agentgym/environments")
-    if not listing["worker_answered"]:
+    document: Json
+    try:
+        document = Client(settings).get("/agentgym/environments")
+    except Unavailable:
+        document = {"environments": [], "worker_answered": False, "scorers": []}
+    if not parse_reply(EnvironmentList, document).worker_answered:
         say("No worker answers, so this is what one would have with the settings here.")
         local = Catalog(settings).offer().model_dump()
-        listing |= {"environments": local["environments"] + listing["environments"], "scorers": local["scorers"]}
+        document["environments"] = local["environments"] + document["environments"]
+        document["scorers"] = local["scorers"]
+
     if arguments.json:
-        return print_json(listing)
-    print_table([("NAME", "KIND", "WHAT"), *(entry.values() for entry in listing["environments"])])
-    return say(f"Scorers: {', '.join(listing['scorers'])}.")
+        print_json(document)
+        return
+    listing = parse_reply(EnvironmentList, document)
+    rows = [(entry.name, entry.kind, entry.description) for entry in listing.environments]
+    print_table([("NAME", "KIND", "WHAT"), *rows])
+    say(f"Scorers: {', '.join(listing.scorers)}.")
 
 
 def check_environment(arguments: Namespace, settings: Settings) -> int:
     """play an environment here, without a model, and report where it breaks its contract"""
     if not 1 <= arguments.env_timeout <= 86_400:
         raise Invalid("--env-timeout: must be 1 to 86400 seconds")
-    catalog, uploaded = Catalog(settings), None
-    if arguments.name not in (entry.name for entry in catalog.offer().environments):
-        with suppress(NotFound, Unavailable):  # then the check says that there is none
-            stored = Client(settings).download(f"/internal/tasks/{quote(arguments.name, safe='')}")
-            uploaded = TaskSet.unpack(b"".join(stored))
-    with redirect_stdout(stderr):  # a plug-in may print
-        report = check(arguments.name, partial(catalog.load, arguments.name, uploaded), arguments.env_timeout)
-    print_json(report.model_dump()) if arguments.json else _print_report(arguments.name, report)
-    return int(bool(report.problems))
+    name = arguments.name
+    catalog = Catalog(settings)
+    is_local = any(entry.name == name for entry in catalog.offer().environments)
+    uploaded = None if is_local else _download_tasks(settings, name)
+    with redirect_stdout(sys.stderr):  # a plug-in may print
+        report = check(name, partial(catalog.load, name, uploaded), arguments.env_timeout)
+    if arguments.json:
+        print_json(report.model_dump())
+    else:
+        _print_report(name, report)
+    return 1 if report.problems else 0
+
+
+def _download_tasks(settings: Settings, name: str) -> TaskSet | None:
+    try:
+        chunks = Client(settings).download(f"/internal/tasks/{path_segment(name)}")
+        return TaskSet.unpack(b"".join(chunks))
+    except (NotFound, Unavailable):  # the check then reports that there is no such environment
+        return None
 
 
 def _print_report(name: str, report: Report) -> None:
-    rows = [
-        ("Tasks", ", ".join(f"{size:,}{'+' * (size == 10_000)} {split}" for split, size in report.tasks.items())),
-        ("Rewards", ", ".join(f"{part} {weight:g}" for part, weight in report.reward_weights.items())),
-        ("Tools", ", ".join(tool["function"]["name"] for tool in report.tools)),
-        *((f"  {message['role']}", _shown(message)) for message in report.example),
-        *(("Warning", warning) for warning in report.warnings),
-        *(("Problem", problem) for problem in report.problems),
-        (
-            "Result",
-            f"{name} is not fit to train in." if report.problems else f"{name} passed, in {report.episodes} episodes.",
-        ),
-    ]
-    print_table(row for row in rows if row[1])
+    sizes = [f"{size:,}{'+' if size == _MAX_COUNTED_TASKS else ''} {split}" for split, size in report.tasks.items()]
+    result = f"{name} is not fit to train in." if report.problems else f"{name} passed, in {report.episodes} episodes."
+    print_fields(
+        [
+            ("Tasks", ", ".join(sizes)),
+            ("Rewards", ", ".join(f"{part} {weight:g}" for part, weight in report.reward_weights.items())),
+            ("Tools", ", ".join(tool["function"]["name"] for tool in report.tools)),
+            *((f"  {message['role']}", _format_message(message)) for message in report.example),
+            *(("Warning", warning) for warning in report.warnings),
+            *(("Problem", problem) for problem in report.problems),
+            ("Result", result),
+        ]
+    )
 
 
-def _shown(message: Message) -> str:
-    calls = (call["function"] for call in message.get("tool_calls", ()))
-    written = (f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls)
-    return shorten(" ".join([message["content"], *written]).strip(), 200)
+def _format_message(message: Message) -> str:
+    parts = [message["content"]]
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        parts.append(f"{function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
+    return shorten(" ".join(parts).strip(), 200)

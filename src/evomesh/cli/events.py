@@ -1,22 +1,24 @@
-"""`evomesh events`: watching, sending, and mending what was rejected."""
+"""`events`: watching and sending events, and replaying rejected messages (dead letters)."""
 
 import asyncio
 import json
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote
 
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
+from pydantic import BaseModel
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client
-from evomesh.cli.output import moment, print_json, print_table, say
+from evomesh.cli.client import Client, Json, parse_reply, path_segment
+from evomesh.cli.output import format_time, print_json, print_result, print_table, say
 from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
+from evomesh.contracts.service import Rejection, SentEvent
 from evomesh.core.clock import now
 from evomesh.core.concurrency import Job, race
 from evomesh.core.errors import Invalid
@@ -28,8 +30,14 @@ from evomesh.infra.messaging.bus import Bus, connect, disconnect
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 
 
+class RejectionList(BaseModel):
+    rejected: list[Rejection]
+    unavailable: list[str]  # the services that did not answer
+
+
 def register(commands: Commands) -> None:
-    group = commands.add_parser("events", help="watch and send events; list and replay rejected ones")
+    description = "watch and send events; list and replay rejected ones"
+    group = commands.add_parser("events", help=description, description=description)
     actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     parser = add_command(actions, "tail", tail)
@@ -38,25 +46,27 @@ def register(commands: Commands) -> None:
     parser = add_command(actions, "send", send)
     parser.add_argument("subject", help="such as agentgym.train.requested.v1")
     parser.add_argument("payload", help=_PAYLOAD_HELP)
-    parser.add_argument("--id", metavar="UUID", help="choose one, and sending twice is harmless")
+    parser.add_argument("--id", metavar="UUID", help="the event's id, which makes sending idempotent")
 
-    add_command(actions, "rejected", rejected).add_argument("--limit", type=count, metavar="N", help="default: 50")
+    parser = add_command(actions, "rejected", rejected)
+    parser.add_argument("--limit", type=count, metavar="N", help="default: 50")
 
     parser = add_command(actions, "replay", replay)
     parser.add_argument("id", help="as `events rejected` lists it")
-    parser.add_argument("--payload", help=f"a mended payload: {_PAYLOAD_HELP}")
-    parser.add_argument("--subject", help="a mended subject")
+    parser.add_argument("--payload", help=f"a corrected payload: {_PAYLOAD_HELP}")
+    parser.add_argument("--subject", help="a corrected subject")
 
 
 def tail(arguments: Namespace, settings: Settings) -> None:
     """print events as they pass, until Ctrl-C"""
-    subjects = {find_topic(subject).model.subject for subject in arguments.subjects} or TOPICS.keys()
+    chosen = {find_topic(subject).model.subject for subject in arguments.subjects}
     with suppress(KeyboardInterrupt):
-        asyncio.run(_tail(settings, list(subjects), as_json=arguments.json))
+        asyncio.run(_tail(settings, list(chosen or TOPICS), as_json=arguments.json))
 
 
 async def _tail(settings: Settings, subjects: list[str], *, as_json: bool) -> None:
-    await disconnect(await connect(settings, "evomesh"))  # a wrong address is an error now; a later outage is sat out
+    # A wrong address is an error now. A later outage is waited out.
+    await disconnect(await connect(settings, "evomesh"))
     messages: asyncio.Queue[Msg] = asyncio.Queue()
 
     async def subscribe(client: NatsClient) -> list[Job]:
@@ -66,21 +76,23 @@ async def _tail(settings: Settings, subjects: list[str], *, as_json: bool) -> No
         say("Listening.")
         return []
 
-    async def show() -> NoReturn:
+    async def print_messages() -> NoReturn:
         while True:
             _print_message(await messages.get(), as_json=as_json)
 
-    await race(show, lambda: Bus(settings, "evomesh").run(subscribe))
+    bus = Bus(settings, "evomesh")
+    await race(print_messages, partial(bus.run, subscribe))
 
 
 def _print_message(message: Msg, *, as_json: bool) -> None:
     try:
         envelope, payload = unwrap(message.subject, message.data)
     except Invalid:
-        envelope, payload = None, message.data.decode(errors="replace")
+        envelope = None
+        payload = message.data.decode(errors="replace")
     if as_json:
-        head = envelope and envelope.model_dump(mode="json", exclude={"payload"}, exclude_unset=True)
-        print_json({"subject": message.subject, "payload": payload, "envelope": head})
+        metadata = envelope.model_dump(mode="json", exclude={"payload"}, exclude_unset=True) if envelope else None
+        print_json({"subject": message.subject, "payload": payload, "envelope": metadata})
     else:
         text = shorten(json.dumps(payload, ensure_ascii=False), 400)
         print(printable(f"{now():%H:%M:%S}  {message.subject}  {text}"), flush=True)
@@ -88,7 +100,7 @@ def _print_message(message: Msg, *, as_json: bool) -> None:
 
 def send(arguments: Namespace, settings: Settings) -> None:
     """check an event and send it"""
-    envelope, payload = unwrap(arguments.subject, _read(arguments.payload))
+    envelope, payload = unwrap(arguments.subject, _read_payload(arguments.payload))
     body = envelope.model_dump(mode="json") if envelope else {"topic": arguments.subject, "payload": payload}
     if arguments.id is not None:
         body["id"] = arguments.id
@@ -97,37 +109,42 @@ def send(arguments: Namespace, settings: Settings) -> None:
 
 def rejected(arguments: Namespace, settings: Settings) -> None:
     """list rejected messages, the newest first"""
-    listing = Client(settings).get("/events/rejected", limit=arguments.limit)
-    for service in listing["unavailable"]:
+    document = Client(settings).get("/events/rejected", limit=arguments.limit)
+    listing = parse_reply(RejectionList, document)
+    for service in listing.unavailable:
         say(f"The {service} does not answer, so what it rejected is missing.")
     if arguments.json:
-        return print_json(listing)
-    if not listing["rejected"]:
-        return say("No rejected messages.")
-    rows = (
-        (row["id"], moment(row["rejected_at"]), row["subject"], "yes" if row["replayed_as"] else "no", row["reason"])
-        for row in listing["rejected"]
-    )
-    return print_table([("ID", "TIME (UTC)", "SUBJECT", "REPLAYED", "REASON"), *rows])
+        print_json(document)
+        return
+    rows = [
+        (entry.id, format_time(entry.rejected_at), entry.subject, "yes" if entry.replayed_as else "no", entry.reason)
+        for entry in listing.rejected
+    ]
+    if not rows:
+        say("No rejected messages.")
+        return
+    print_table([("ID", "TIME (UTC)", "SUBJECT", "REPLAYED", "REASON"), *rows])
 
 
 def replay(arguments: Namespace, settings: Settings) -> None:
-    """send a rejected message again, as it was or mended"""
-    payload = None if arguments.payload is None else parse_json(_read(arguments.payload))
-    body = {"topic": arguments.subject, "payload": payload}
-    _print_sent(arguments, Client(settings).post(f"/events/rejected/{quote(arguments.id, safe='')}/replay", body))
+    """send a rejected message again, as it was or corrected"""
+    payload = None if arguments.payload is None else parse_json(_read_payload(arguments.payload))
+    path = f"/events/rejected/{path_segment(arguments.id)}/replay"
+    _print_sent(arguments, Client(settings).post(path, {"topic": arguments.subject, "payload": payload}))
 
 
-def _read(argument: str) -> bytes:
+def _read_payload(argument: str) -> bytes:
     if argument == "-":
         return sys.stdin.buffer.read()
     if not argument.startswith("@"):
         return argument.encode()
+    path = argument.removeprefix("@")
     try:
-        return expand(Path(argument[1:])).read_bytes()
+        return expand(Path(path)).read_bytes()
     except ValueError as error:
-        raise Invalid(f"Can't read {argument[1:]}: {error}") from error
+        raise Invalid(f"Can't read {path}: {error}") from error
 
 
-def _print_sent(arguments: Namespace, answer: dict[str, str]) -> None:
-    print_json(answer) if arguments.json else print(f"Sent {answer['published']} as event {answer['id']}.")
+def _print_sent(arguments: Namespace, document: Json) -> None:
+    sent = parse_reply(SentEvent, document)
+    print_result(arguments.json, document, f"Sent {sent.published} as event {sent.id}.")

@@ -23,7 +23,8 @@ from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.settings import command_name, load_settings
 from evomesh.core.text import shorten
 
-_MODULES = processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, gc
+# Each adds its commands in `register`. `--help` lists them in this order.
+_MODULES = (processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, gc)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,21 +39,23 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _checked(words: list[str]) -> list[str]:
+def _require_utf8(words: list[str]) -> None:
     for word in words:
         try:
             word.encode()
         except UnicodeError as error:
             shown = os.fsencode(word).decode(errors="backslashreplace")
             raise Invalid(f"An argument is not UTF-8: {shorten(shown, 100)}") from error
-    return words
 
 
 def main() -> None:
     try:
-        arguments = parser().parse_args(_checked(sys.argv[1:]) or ["--help"])
+        words = sys.argv[1:] or ["--help"]
+        _require_utf8(words)
+        arguments = parser().parse_args(words)
         sys.exit(arguments.command(arguments, load_settings()))
     except BrokenPipeError:  # as in `evomesh runs | head`
+        # Python flushes standard output at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (EvomeshError, OSError) as error:

@@ -1,51 +1,65 @@
-"""Printing. Text from events and models is never taken for markup or for terminal commands."""
+"""Printing. Text from events and models is escaped, so that it never acts as markup or as terminal commands."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
-from evomesh.core import number_format
+from pydantic_core import to_json
+
 from evomesh.core.run_metrics import Metric, score_text
 from evomesh.core.text import printable
 
 
 def say(text: str) -> None:
+    """Print progress or an error, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def print_text(text: str) -> None:
-    print("\n".join(map(printable, text.expandtabs().split("\n"))), flush=True)
+    for line in text.expandtabs().split("\n"):
+        print(printable(line), flush=True)
 
 
 def print_json(document: object) -> None:
     print(json.dumps(document), flush=True)
 
 
+def print_json_lines(documents: Iterable[object]) -> None:
+    sys.stdout.buffer.writelines(to_json(document) + b"\n" for document in documents)
+    sys.stdout.flush()
+
+
 def print_result(as_json: bool, document: object, line: str) -> None:
-    print_json(document) if as_json else print(line)
+    if as_json:
+        print_json(document)
+    else:
+        print(line)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Aligned, and never wrapped or cut, so that an id or a URL can be copied."""
+    """Columns are aligned, and never wrapped or cut, so that an id or a URL can be copied."""
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(padded).rstrip(), flush=True)
 
 
-def percent(share: float | None, tasks: float | None = None) -> str:
-    return "-" if share is None else number_format.percent(share, tasks)
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Print each label beside its value. Fields without a value are left out."""
+    print_table((label, value) for label, value in fields if value)
 
 
-def score(metric: Metric, value: float | None, tasks: float | None = None) -> str:
+def format_score(metric: Metric, value: float | None, tasks: float | None = None) -> str:
     return "-" if value is None else score_text(metric, value, tasks)
 
 
-def change(metric: Metric, before: float | None, after: float, tasks: float | None = None) -> str:
+def format_change(metric: Metric, before: float | None, after: float | None, tasks: float | None = None) -> str:
     if before is None:
-        return score(metric, after, tasks)
-    return f"{score(metric, before, tasks)} before, {score(metric, after, tasks)} after"
+        return format_score(metric, after, tasks)
+    return f"{format_score(metric, before, tasks)} before, {format_score(metric, after, tasks)} after"
 
 
-def moment(time: str) -> str:
-    return time[:19].replace("T", " ")
+def format_time(time: datetime | None) -> str:
+    return "-" if time is None else f"{time:%Y-%m-%d %H:%M:%S}"

@@ -1,22 +1,29 @@
-"""From a function or a command, and flags, to an agent that the mesh knows."""
+"""The user's own agent: loading it from a function or a command, reading its tasks, and registering it."""
 
+import asyncio
 import io
+import logging
+import os
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
-from evomesh.cli.arguments import json_value
-from evomesh.cli.client import Client
-from evomesh.cli.output import say
-from evomesh.cli.task_files import TaskFile, in_words, refuse_stray_flags
+from evomesh.cli.arguments import given, json_value
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.output import print_json_lines, say
+from evomesh.cli.task_files import TaskFile, format_sizes, refuse_stray_flags
+from evomesh.contracts.environments import StoredTasks
 from evomesh.contracts.rollouts import AgentSpec
 from evomesh.core.errors import Invalid, located
 from evomesh.core.names import Name
+from evomesh.core.tasks import Split
 from evomesh.core.text import storable
 from evomesh.core.validation import StrictModel, validate
 from evomesh.data.task_files.for_agents import as_given
@@ -24,12 +31,13 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.python_env import as_plain, each_task
 from evomesh.envs.user_errors import blame
 from evomesh.scorers import NO_SCORER
-from evomesh.sdk.commands import Command
-from evomesh.sdk.functions import Function
+from evomesh.sdk.commands import CommandAgent
+from evomesh.sdk.functions import FunctionAgent
+from evomesh.sdk.runner import Runner
 
-CONCURRENCY = 32
+DEFAULT_CONCURRENCY = 32
 _FLAGS = ("resources", "reward_weights", "attempts")
-_DECLARED = (*_FLAGS, "description", "max_new_tokens", "retry_on")
+_SETTINGS = ("name", "scorer", "tasks", *AgentSpec.model_fields)  # all that @agent takes
 
 
 class _Names(StrictModel):
@@ -45,58 +53,93 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 class OwnAgent:
-    """It is loaded, and its tasks are read, at once."""
+    """The agent is loaded and its tasks are read at once, so that a mistake shows before anything starts."""
 
-    def __init__(self, arguments: Namespace, words: Sequence[str], name: str | None, *, is_command: bool) -> None:
+    def __init__(self, arguments: Namespace, target: Sequence[str], name: str | None, *, is_command: bool) -> None:
+        """`target` is a command with its arguments, or holds only FILE.py:FUNCTION."""
         if is_command and not name:
             raise Invalid("Give the command's agent a name, with --name.")
-        with redirect_stdout(sys.stderr):  # its file may print
-            self.play = Command(words) if is_command else Function(words[0])
-            declared = dict(self.play.declared) if isinstance(self.play, Function) else {}
-            declared |= {key: value for key in _FLAGS if (value := getattr(arguments, key, None)) is not None}
-            own_name, own_scorer, tasks = (declared.pop(key, None) for key in ("name", "scorer", "tasks"))
-            for key in declared.keys() - _DECLARED:
-                near = get_close_matches(key, ["name", "scorer", "tasks", *_DECLARED], n=1, cutoff=0)
-                raise Invalid(f"@agent has no setting `{key}`. The nearest is `{near[0]}`.")
+        with redirect_stdout(sys.stderr):  # the agent's file may print
+            self.play = CommandAgent(target) if is_command else FunctionAgent(target[0])
+            declared = self.play.declared if isinstance(self.play, FunctionAgent) else {}
+            declared = declared | given(arguments, _FLAGS)
+            _refuse_unknown_settings(declared)
             with located("The agent's settings"):
-                names = validate(_Names, {"name": name or own_name, "scorer": arguments.scorer or own_scorer})
-                spec = validate(AgentSpec, storable(as_plain(declared, "A setting")))
+                name = name or declared.get("name")
+                names = validate(_Names, {"name": name, "scorer": arguments.scorer or declared.get("scorer")})
+                fields = {key: value for key, value in declared.items() if key in AgentSpec.model_fields}
+                spec = validate(AgentSpec, storable(as_plain(fields, "A setting")))
             self.name = names.name
-            self.tasks, self._notes = self._read(arguments, tasks, names.scorer)
+            self.tasks, self._notes = _read_tasks(arguments, declared.get("tasks"), names.scorer)
         self.tasks.agent = spec
 
     def print_tasks(self) -> None:
         verbatim = self.tasks.verbatim
-        tasks = (row.more["task"] if verbatim else row.task().data for row in self.tasks.rows)
-        sys.stdout.buffer.writelines(to_json(task) + b"\n" for task in tasks)
-        sys.stdout.flush()
-        self._tell(self.tasks.pool().sizes() if self.tasks.rows else {})
+        print_json_lines(row.more["task"] if verbatim else row.task().data for row in self.tasks.rows)
+        self._report(self.tasks.pool().sizes() if self.tasks.rows else {})
 
     def register(self, client: Client) -> None:
-        self._tell(
-            client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")["sizes"]
-        )
+        document = client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")
+        self._report(parse_reply(StoredTasks, document).sizes)
 
-    def _tell(self, sizes: dict[Any, int]) -> None:
-        none = f"{self.name} has no tasks yet. Give it some with --tasks FILE, here or to `train`."
-        for note in (*self._notes, in_words(sizes) if any(sizes.values()) else none):
-            say(note)
+    def runner(self, client: Client, concurrency: int = DEFAULT_CONCURRENCY, *, direct: bool = False) -> Runner:
+        register_again = partial(asyncio.to_thread, self.register, client)
+        return Runner(self.name, self.play, client.url, client.settings, concurrency, register_again, direct=direct)
 
-    def _read(self, arguments: Namespace, tasks: Any, scorer: str | None) -> tuple[TaskSet, list[str]]:
-        if arguments.tasks:
-            file = TaskFile(Namespace(**vars(arguments) | {"scorer": scorer}), for_agent=True)
-            return file.tasks, file.notes
-        refuse_stray_flags(arguments, but=["scorer"] if tasks is not None else [])
-        if tasks is None:
-            return TaskSet(scorer=NO_SCORER, rows=[]), []
-        if isinstance(tasks, str) or hasattr(tasks, "__fspath__"):
-            raise Invalid("@agent: `tasks` takes the tasks themselves. For a file, give --tasks FILE.")
+    @contextmanager
+    def running_in_background(self, client: Client) -> Iterator[None]:
+        """For `train --agent`: a runner that lasts as long as the command follows its run."""
+        loop = asyncio.new_event_loop()
+        stopping = asyncio.Event()
+        serving = self.runner(client).serve(stopping, drain=0)
+        thread = threading.Thread(target=loop.run_until_complete, args=(serving,), daemon=True)
+
+        messaging_log = logging.getLogger("evomesh.infra.messaging")
+        previous_level = messaging_log.level
+        messaging_log.setLevel(logging.ERROR)  # the command itself reports an outage of the mesh
+        thread.start()
         try:
-            listed = [
-                (storable(as_plain(task)), split) for task, split in each_task(tasks() if callable(tasks) else tasks)
-            ]
-        except Exception as error:
-            raise Invalid(f"The agent's tasks can't be had. {blame(error)}") from error
-        if not listed:
-            raise Invalid("@agent: `tasks` is empty.")
-        return as_given(listed, scorer or NO_SCORER).task_set()
+            with redirect_stdout(sys.stderr):  # what the agent prints is no part of the command's result
+                yield
+        finally:
+            loop.call_soon_threadsafe(stopping.set)
+            thread.join()
+            loop.close()
+            messaging_log.setLevel(previous_level)
+
+    def _report(self, sizes: Mapping[Split, int]) -> None:
+        for note in self._notes:
+            say(note)
+        if any(sizes.values()):
+            say(format_sizes(sizes))
+        else:
+            say(f"{self.name} has no tasks yet. Give it some with --tasks FILE, here or to `train`.")
+
+
+def _refuse_unknown_settings(declared: Mapping[str, object]) -> None:
+    for key in declared:
+        if key not in _SETTINGS:
+            nearest = get_close_matches(key, _SETTINGS, n=1, cutoff=0)[0]
+            raise Invalid(f"@agent has no setting `{key}`. The nearest is `{nearest}`.")
+
+
+def _read_tasks(arguments: Namespace, declared_tasks: Any, scorer: str | None) -> tuple[TaskSet, list[str]]:
+    """The tasks, and notes on how they were read. `--tasks` replaces the tasks that @agent declares."""
+    if arguments.tasks:
+        file = TaskFile(Namespace(**vars(arguments) | {"scorer": scorer}), for_agent=True)
+        return file.tasks, file.notes
+    if declared_tasks is None:
+        refuse_stray_flags(arguments)
+        return TaskSet(scorer=NO_SCORER, rows=[]), []
+
+    refuse_stray_flags(arguments, allowed=["scorer"])
+    if isinstance(declared_tasks, str | os.PathLike):
+        raise Invalid("@agent: `tasks` takes the tasks themselves. For a file, give --tasks FILE.")
+    try:
+        source = declared_tasks() if callable(declared_tasks) else declared_tasks
+        tasks = [(storable(as_plain(task)), split) for task, split in each_task(source)]
+    except Exception as error:
+        raise Invalid(f"The agent's tasks can't be read. {blame(error)}") from error
+    if not tasks:
+        raise Invalid("@agent: `tasks` is empty.")
+    return as_given(tasks, scorer or NO_SCORER).task_set()

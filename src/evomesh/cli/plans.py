@@ -1,13 +1,11 @@
-"""Printing a run's plan, and making one for a dry run."""
+"""Printing a run's plan, and making a plan for a dry run."""
 
-from collections.abc import Mapping
-from importlib.util import find_spec
-from typing import Any
-
-from evomesh.cli.client import Client
+from evomesh.cli.client import Client, Json, parse_reply
 from evomesh.cli.output import say
 from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.plan import Plan
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
+from evomesh.core.extras import require_extra
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
@@ -17,45 +15,48 @@ from evomesh.model.profile import ModelProfile
 from evomesh.train.planning.preview import preview
 
 
-def print_plan(plan: Mapping[str, Any]) -> None:
-    width = max(len(line["topic"]) for line in plan["lines"])
+def print_plan(plan: Plan) -> None:
+    width = max(len(line.topic) for line in plan.lines)
     say("The plan:")
-    for line in plan["lines"]:
-        say(f"  {line['topic']:<{width}}  {line['choice']}. {line['reason']}")
+    for line in plan.lines:
+        say(f"  {line.topic:<{width}}  {line.choice}. {line.reason}")
 
 
-def print_dry_plan(fields: dict[str, Any], tasks: TaskSet | None, settings: Settings) -> None:
-    """`tasks` have been read here and are not uploaded. Any others are known best to the mesh, if it runs."""
+def print_dry_run_plan(fields: Json, tasks: TaskSet | None, settings: Settings) -> None:
+    """`tasks` were read here and are not uploaded, so they are planned here. Otherwise a running mesh knows best."""
     request = validate(TrainRequested, fields)
     if tasks is None:
         try:
-            return print_plan(Client(settings).post("/agentgym/train/plan", fields, patient=True))
+            document = Client(settings).post("/agentgym/train/plan", fields, slow=True)
         except Unavailable:
             say("No worker answers, so the plan is made here.")
+        else:
+            print_plan(parse_reply(Plan, document))
+            return
+
     if request.from_run or request.resume_run:
         say("The run also inherits its parent's model and prompt settings, which this plan leaves out.")
-    recipe = RunConfig(**request.model_dump(include=set(RunConfig.model_fields)))
+    config = RunConfig(**request.model_dump(include=set(RunConfig.model_fields)))
     uploaded = {request.environment: tasks} if tasks else {}
     try:
-        model = _describe_model(request.base_model or settings.base_model, recipe, settings)
-        plan = preview(Catalog(settings), request.environment, recipe, list(fields), uploaded, model)
+        model = _profile_model(request.base_model or settings.base_model, config, settings)
+        plan = preview(Catalog(settings), request.environment, config, list(fields), uploaded, model)
     except NotFound as error:
         if tasks is None:
             raise
-        return say(f"The plan can't be made here, though a worker may have what it needs. {error}")
-    return print_plan(plan.model_dump())
+        say(f"The plan can't be made here, though a worker may have what it needs. {error}")
+    else:
+        print_plan(plan)
 
 
-def _describe_model(name: str | None, recipe: RunConfig, settings: Settings) -> ModelProfile | None:
-    if not (find_spec("torch") and find_spec("transformers")):
-        say("The plan leaves out what depends on the model, which needs the `train` extra.")
-        return None
-    # These take seconds to import, which no other command should pay.
-    from evomesh.model.base_models import default_model
-    from evomesh.model.loading import describe_model
-
+def _profile_model(name: str | None, config: RunConfig, settings: Settings) -> ModelProfile | None:
     try:
-        return describe_model(settings, name or default_model(), None, recipe)
+        require_extra("torch", "transformers", "peft", "psutil", extra="train", purpose="That part")
+        # These take seconds to import, which no other command should pay.
+        from evomesh.model.base_models import default_model
+        from evomesh.model.loading import describe_model
+
+        return describe_model(settings, name or default_model(), None, config)
     except EvomeshError as error:
         say(f"The plan leaves out what depends on the model. {error}")
         return None

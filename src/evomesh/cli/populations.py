@@ -1,137 +1,178 @@
-"""`evolve`, and following a population to its end."""
+"""`evolve`, and showing or following a population."""
 
 import time
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any
-from urllib.parse import quote
 
 from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
-from evomesh.cli.client import Client
-from evomesh.cli.follow import follow, publication_rows, succeeded
-from evomesh.cli.output import change, moment, print_json, print_result, print_table, say, score
-from evomesh.contracts.events.evolution import EvolutionRequested
-from evomesh.contracts.runs import FINAL_STATES
+from evomesh.cli.client import Client, Json, parse_reply, path_segment
+from evomesh.cli.follow import follow, succeeded
+from evomesh.cli.output import (
+    format_change,
+    format_score,
+    format_time,
+    print_fields,
+    print_json,
+    print_result,
+    print_table,
+    say,
+)
+from evomesh.cli.summary import published_fields
+from evomesh.contracts.controller import PopulationDetail, PopulationInfo, PopulationList
+from evomesh.contracts.events.evolution import EvolutionCompleted, EvolutionRequested
+from evomesh.contracts.runs import FINAL_STATES, RunStatus
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.settings import Settings, command_name
 
-_OWN = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
-_SHARED = tuple(name for name in TRAINING_FLAGS if name not in (*_OWN, "steps", "epochs", "early_stopping"))
+_POPULATION_FLAGS = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
+_RUN_LENGTH = ("steps", "epochs", "early_stopping")  # a member always trains for one --interval
+_MEMBER_FLAGS = tuple(name for name in TRAINING_FLAGS if name not in _POPULATION_FLAGS + _RUN_LENGTH)
+_POLL_SECONDS = 0.5
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "evolve", evolve)
     parser.add_argument("environment", nargs="?", help="one that `envs` lists; without one, the populations are listed")
-    parser.add_argument("--limit", type=count, metavar="N", help="of that list; default: 50")
+    parser.add_argument("--limit", type=count, metavar="N", help="the most rows in that list; default: 50")
     parser.add_argument("--detach", action="store_true", help="print the population's id, and don't wait")
-    add_fields(parser, EvolutionRequested, _OWN)
-    add_fields(
-        parser.add_argument_group("settings for all members; one that is given does not evolve"), RunConfig, _SHARED
-    )
+    add_fields(parser, EvolutionRequested, _POPULATION_FLAGS)
+    members = parser.add_argument_group("settings for all members; one that is given does not evolve")
+    add_fields(members, RunConfig, _MEMBER_FLAGS)
 
 
 def evolve(arguments: Namespace, settings: Settings) -> int:
     """train a population whose settings evolve, then test and publish its winner"""
     client = Client(settings)
-    request = given(arguments, ("environment", *_OWN)) | {"training": given(arguments, _SHARED)}
+    options = given(arguments, _POPULATION_FLAGS)
+    training = given(arguments, _MEMBER_FLAGS)
     if arguments.environment is None:
-        if given(arguments, (*_OWN, *_SHARED)) or arguments.detach:
+        if options or training or arguments.detach:
             raise Invalid("Name the environment to evolve in.")
-        _list(client.get("/agentgym/populations", limit=arguments.limit), as_json=arguments.json)
+        _list_populations(client, arguments)
         return 0
-    accepted = client.post("/agentgym/populations", request)
-    name = accepted["population_id"]
+
+    request = {"environment": arguments.environment, **options, "training": training}
+    document = client.post("/agentgym/populations", request)
+    population_id = parse_reply(PopulationInfo, document).population_id
     if arguments.detach:
-        print_result(arguments.json, accepted, name)
+        print_result(arguments.json, document, population_id)
         return 0
-    say(f"Population {name} is accepted. Watch it at {client.page('populations', name)}")
-    return show(client, name, wait=True, as_json=arguments.json)
+    say(f"Population {population_id} is accepted. Watch it at {client.dashboard_url('populations', population_id)}")
+    return show(client, population_id, wait=True, as_json=arguments.json)
 
 
-def _list(listing: dict[str, Any], *, as_json: bool) -> None:
-    if as_json:
-        return print_json(listing)
-    if not listing["populations"]:
-        return say(f"There is no population yet. Try `{command_name()} evolve fetch`.")
-    names = "population_id", "status", "environment", "generation"
-    rows = (
-        [*(one[name] for name in names), _fitness(one, one["best_fitness"]), moment(one["created_at"])]
-        for one in listing["populations"]
-    )
-    return print_table([("POPULATION", "STATUS", "ENVIRONMENT", "GENERATION", "BEST", "CREATED (UTC)"), *rows])
+def _list_populations(client: Client, arguments: Namespace) -> None:
+    document = client.get("/agentgym/populations", limit=arguments.limit)
+    if arguments.json:
+        print_json(document)
+        return
+    populations = parse_reply(PopulationList, document).populations
+    if not populations:
+        say(f"There is no population yet. Try `{command_name()} evolve fetch`.")
+        return
+    header = ("POPULATION", "STATUS", "ENVIRONMENT", "GENERATION", "BEST", "CREATED (UTC)")
+    print_table([header, *map(_population_row, populations)])
 
 
-def path_of(population_id: str) -> str:
-    return f"/agentgym/populations/{quote(population_id, safe='')}"
+def _population_row(population: PopulationInfo) -> list[object]:
+    return [
+        population.population_id,
+        population.status,
+        population.environment,
+        population.generation,
+        _format_fitness(population, population.best_fitness),
+        format_time(population.created_at),
+    ]
+
+
+def population_path(population_id: str) -> str:
+    return f"/agentgym/populations/{path_segment(population_id)}"
 
 
 def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> int:
-    population, shown, winner = client.get(path_of(population_id)), "", None
+    """With `wait`, the exit status says whether the population ended in a published winner."""
+    winner = None
     try:
-        while wait and population["status"] not in FINAL_STATES:
-            if (line := _activity(population)) != shown:
-                say(shown := line)
-            time.sleep(0.5)
-            with suppress(Unavailable):
-                population = client.get(path_of(population_id))
-        if population["status"] == "completed":
-            winner = follow(client, population["final_run"]) if wait else client.status(population["final_run"])
+        document = _follow_population(client, population_id) if wait else client.get(population_path(population_id))
+        population = parse_reply(PopulationDetail, document)
+        if population.status == "completed" and population.final_run:
+            status = follow(client, population.final_run) if wait else client.status(population.final_run)
+            winner = parse_reply(RunStatus, status)
     except KeyboardInterrupt:
-        name = command_name()
-        say(f"It goes on. See `{name} show {population_id} --follow` or `{name} cancel {population_id}`.")
+        evomesh = command_name()
+        say(f"It goes on. See `{evomesh} show {population_id} --follow` or `{evomesh} cancel {population_id}`.")
         raise
-    published = ((winner or {}).get("publication") or {}).get("event")
-    print_json(population | {"published": published}) if as_json else _print(population, published)
-    return int(wait and not (winner and succeeded(winner)))
+
+    published = winner.publication.event if winner and winner.publication else None
+    if as_json:
+        print_json(document | {"published": published})
+    else:
+        _print_population(population, published)
+    if not wait:
+        return 0
+    return 0 if winner and succeeded(winner) else 1
 
 
-def _fitness(population: dict[str, Any], fitness: float | None) -> str:
-    return score("success_rate" if population["metric"] == "success_rate" else "mean_reward", fitness)
+def _follow_population(client: Client, population_id: str) -> Json:
+    path = population_path(population_id)
+    document = client.get(path)
+    last_line = ""
+    while True:
+        population = parse_reply(PopulationDetail, document)
+        if population.status in FINAL_STATES:
+            return document
+        line = _activity(population)
+        if line != last_line:
+            say(line)
+            last_line = line
+        time.sleep(_POLL_SECONDS)
+        with suppress(Unavailable):
+            document = client.get(path)
 
 
-def _activity(population: dict[str, Any]) -> str:
-    if population["status"] == "pending":
+def _activity(population: PopulationDetail) -> str:
+    if population.status == "pending":
         return "waiting for the agent's run in flight"
-    if population["final_run"]:
-        return f"testing the winner, {population['best_run']}"
-    done = sum(member["status"] != "running" for member in population["members"])
-    place = f"generation {population['generation']} of at most {population['config']['generations']}"
-    best = _fitness(population, population["best_fitness"])
-    return f"{place}: {done} of {len(population['members'])} members done, best so far {best}"
+    if population.final_run:
+        return f"testing the winner, {population.best_run}"
+    generation = f"generation {population.generation} of at most {population.config.generations}"
+    done = sum(member.status != "running" for member in population.members)
+    best = _format_fitness(population, population.best_fitness)
+    return f"{generation}: {done} of {len(population.members)} members done, best so far {best}"
 
 
-def _print(population: dict[str, Any], published: dict[str, Any] | None) -> None:
-    result = population["result"] or {}
-    tested = result.get("training_run_id")
-    rows = [
-        ("Population", population["population_id"]),
-        ("Status", f"{population['status']}. {population['reason'] or ''}"),
-        ("Environment", population["environment"]),
-        ("Generation", population["generation"]),
-        (
-            "Best",
-            population["best_run"]
-            and f"{population['best_run']}, {_fitness(population, population['best_fitness'])} on validation",
-        ),
-        ("Metric", METRICS[population["metric"]].title.lower()),
-        ("Test", tested and change(population["metric"], result["baseline_score"], result["score"])),
-        ("Champion", tested and (tested if result["promoted"] else "unchanged")),
-        *(publication_rows(published) if published else ()),
+def _print_population(population: PopulationDetail, published: Json | None) -> None:
+    fields: list[tuple[str, object]] = [
+        ("Population", population.population_id),
+        ("Status", f"{population.status}. {population.reason or ''}"),
+        ("Environment", population.environment),
+        ("Generation", population.generation),
     ]
-    print_table(row for row in rows if row[1])
-    if members := population["members"]:
-        names = list(members[0]["genes"])
-        cells = (
-            [
-                one["run_id"],
-                one["status"],
-                _fitness(population, one["fitness"]),
-                *(f"{one['genes'][name]:.3g}" for name in names),
-            ]
-            for one in members
-        )
+    if population.best_run:
+        best_fitness = _format_fitness(population, population.best_fitness)
+        fields.append(("Best", f"{population.best_run}, {best_fitness} on validation"))
+    fields.append(("Metric", METRICS[population.metric].title.lower()))
+    result = parse_reply(EvolutionCompleted, population.result) if population.result else None
+    if result and result.training_run_id:
+        fields.append(("Test", format_change(population.metric, result.baseline_score, result.score)))
+        fields.append(("Champion", result.training_run_id if result.promoted else "unchanged"))
+    if published:
+        fields.extend(published_fields(published))
+    print_fields(fields)
+
+    if population.members:
+        genes = list(population.members[0].genes)
+        rows = [["MEMBER", "STATUS", "FITNESS", *genes]]
+        for member in population.members:
+            values = [f"{member.genes[gene]:.3g}" for gene in genes]
+            rows.append([member.run_id, member.status, _format_fitness(population, member.fitness), *values])
         print()
-        print_table([["MEMBER", "STATUS", "FITNESS", *names], *cells])
+        print_table(rows)
+
+
+def _format_fitness(population: PopulationInfo, fitness: float | None) -> str:
+    """Any fitness but a success rate is printed as a plain number."""
+    return format_score("success_rate" if population.metric == "success_rate" else "mean_reward", fitness)

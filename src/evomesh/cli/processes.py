@@ -9,14 +9,17 @@ from contextlib import suppress
 from typing import NoReturn
 from uuid import uuid4
 
+from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client
-from evomesh.cli.follow import follow, print_summary, succeeded
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.local.mesh import LocalMesh, command_for
 from evomesh.cli.output import print_json, say
-from evomesh.cli.requests import TRAIN_FLAGS, Request, add_request
+from evomesh.cli.run_request import TRAIN_FLAGS, RunRequest, add_request_flags
+from evomesh.cli.summary import print_summary
 from evomesh.contracts.events.payloads import TrainRequested
-from evomesh.contracts.runs import OPEN_STATES
+from evomesh.contracts.runs import OPEN_STATES, RunList, RunStatus, RunSummary
 from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import PORTS, Settings, command_name
@@ -27,7 +30,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def register(commands: Commands) -> None:
     demo_parser = add_command(commands, "demo", demo)
-    add_request(demo_parser, [flag for flag in TRAIN_FLAGS if flag != "publish"])
+    add_request_flags(demo_parser, [flag for flag in TRAIN_FLAGS if flag != "publish"])
     demo_parser.add_argument(
         "--health-timeout",
         type=count,
@@ -42,9 +45,8 @@ def register(commands: Commands) -> None:
 
     parser = add_command(commands, "serve", serve, json=False)
     parser.add_argument("role", choices=PORTS)
-    parser.add_argument(
-        "--port", type=count, metavar="N", help=f"default: {', '.join(map(str, PORTS.values()))} by role"
-    )
+    default_ports = ", ".join(map(str, PORTS.values()))
+    parser.add_argument("--port", type=count, metavar="N", help=f"default: {default_ports} by role")
 
 
 def up(arguments: Namespace, settings: Settings) -> None:
@@ -53,7 +55,8 @@ def up(arguments: Namespace, settings: Settings) -> None:
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), mesh.running(log_to_files=False):
         say(f"evomesh is up, with its state in {settings.home}. Ctrl-C stops it.")
-        for name, url in {"NATS": without_secrets(mesh.nats_url), **mesh.urls}.items():
+        urls = {"NATS": without_secrets(mesh.nats_url), **mesh.urls}
+        for name, url in urls.items():
             say(f"  {name:<12} {url}")
         say(f"The dashboard is at {mesh.urls['coordinator']}/")
         say(f"In another terminal, try: {mesh.command('train fetch')}")
@@ -62,85 +65,94 @@ def up(arguments: Namespace, settings: Settings) -> None:
             time.sleep(0.2)
 
 
+def serve(arguments: Namespace, _: Settings) -> NoReturn:
+    """run one process of the mesh, for Compose and clusters"""
+    environment = dict(os.environ)
+    if arguments.port is not None:
+        environment["EVOMESH_PORT"] = str(arguments.port)
+    os.execve(sys.executable, command_for(arguments.role), environment)
+
+
 def demo(arguments: Namespace, settings: Settings) -> int:
     """start a mesh, and take one real run (by default in fetch) from an event to a published model"""
     run_id = f"demo-{uuid4().hex[:8]}"
-    wanted = Request(arguments, None, environment="fetch", training_run_id=run_id)
+    request = RunRequest(arguments, None, environment="fetch", training_run_id=run_id)
     if arguments.dry_run:
-        wanted.print_dry_run(settings)
+        request.print_dry_run(settings)
         return 0
-    request = validate(TrainRequested, wanted.fields)
-    mesh = LocalMesh(
-        settings.model_copy(update={"publish_to": "local", "worker_wait": 0}), 1, arguments.port_offset, say
-    )
+    event = validate(TrainRequested, request.fields)
+
+    demo_settings = settings.model_copy(update={"publish_to": "local", "worker_wait": 0})
+    mesh = LocalMesh(demo_settings, workers=1, port_offset=arguments.port_offset, say=say)
     client = Client(mesh.settings)
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
-    with (
-        mesh.running(log_to_files=True, patience=arguments.health_timeout),
-        wanted.provided_for(client),
-    ):
-        say(f"Sending {request.subject} for run {run_id}. Watch it at {client.page('runs', run_id)}")
-        client.post("/events/publish", {"topic": request.subject, "payload": request.as_sent(), "source": "demo"})
+    with mesh.running(log_to_files=True, patience=arguments.health_timeout), request.prepared(client):
+        say(f"Sending {event.subject} for run {run_id}. Watch it at {client.dashboard_url('runs', run_id)}")
+        client.post("/events/publish", {"topic": event.subject, "payload": event.as_sent(), "source": "demo"})
         try:
-            _await_acceptance(client, mesh, run_id, arguments.health_timeout)
-            _name_runs_ahead(client, mesh, run_id)
-            status = follow(client, run_id, mesh.watch)
+            _wait_until_accepted(client, mesh, run_id, arguments.health_timeout)
+            _warn_of_earlier_runs(client, mesh, run_id)
+            document = follow(client, run_id, on_poll=mesh.watch)
         except (KeyboardInterrupt, EvomeshError):
-            with suppress(EvomeshError):  # or the next mesh to use this state would take it up again
-                client.cancel(run_id)
+            with suppress(EvomeshError):
+                client.cancel(run_id)  # or the next mesh with this state folder would resume the run
             raise
+
+    run = parse_reply(RunStatus, document)
     if not arguments.json:
-        print_summary(status)
+        print_summary(run)
         say(f"The mesh has stopped. To see the run's episodes, start `{command_name()} up` and open its dashboard.")
-    elif succeeded(status):
-        print_json({"completed": status["result"], "published": status["publication"]["event"]})
+    elif succeeded(run):
+        print_json({"completed": document["result"], "published": document["publication"]["event"]})
     else:
-        say(f"evomesh: {status['error_message'] or (status['publication'] or {}).get('reason') or 'cancelled'}")
-    return 0 if succeeded(status) else 1
+        publication_failure = run.publication.reason if run.publication else None
+        say(f"evomesh: {run.error_message or publication_failure or 'cancelled'}")
+    return 0 if succeeded(run) else 1
 
 
-def serve(arguments: Namespace, _: Settings) -> NoReturn:
-    """run one process of the mesh, for Compose and clusters"""
-    port = {} if arguments.port is None else {"EVOMESH_PORT": str(arguments.port)}
-    os.execve(sys.executable, command_for(arguments.role), {**os.environ, **port})
+def _wait_until_accepted(client: Client, mesh: LocalMesh, run_id: str, timeout: float) -> None:
+    retrying = Retrying(
+        retry=retry_if_exception_type(EvomeshError),
+        wait=wait_fixed(0.1),
+        stop=stop_after_delay(timeout),
+        before_sleep=lambda _: mesh.watch(),
+    )
+    try:
+        retrying(client.status, run_id)
+    except RetryError as error:
+        raise Unavailable(
+            f"The coordinator did not take run {run_id} within {timeout:g} s. See the logs in {mesh.logs}."
+        ) from error
 
 
-def _await_acceptance(client: Client, mesh: LocalMesh, run_id: str, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        with suppress(EvomeshError):
-            client.status(run_id)
+def _warn_of_earlier_runs(client: Client, mesh: LocalMesh, run_id: str) -> None:
+    """An earlier mesh may have left runs in this state folder, and the only worker takes the oldest first."""
+    earlier: dict[str, RunSummary] = {}  # by id, since a run may change its state between two requests
+    for state in OPEN_STATES:
+        try:
+            document = client.get("/agentgym/train/jobs", status=state, limit=1000)
+        except Unavailable:
             return
-        mesh.watch()
-        time.sleep(0.1)
-    raise Unavailable(f"The coordinator did not take run {run_id} within {patience:g} s. See the logs in {mesh.logs}.")
-
-
-def _name_runs_ahead(client: Client, mesh: LocalMesh, run_id: str) -> None:
-    """An earlier mesh may have left runs in this home, and the one worker takes the oldest first."""
-    with suppress(Unavailable):
-        listings = (client.get("/agentgym/train/jobs", status=state, limit=1000) for state in OPEN_STATES)
-        unfinished = {run["run_id"]: run for listing in listings for run in listing["jobs"]}
-        unfinished.pop(run_id, None)
-        if unfinished:
-            first = min(unfinished.values(), key=lambda run: run["created_at"])
-            more = f", and so are {len(unfinished) - 1} more" if len(unfinished) > 1 else ""
-            step = (
-                f"step {first['current_epoch']} of {first['total_epochs']}"
-                if first["total_epochs"]
-                else first["status"]
-            )
-            say(f"The earlier run {first['run_id']} ({step}) is ahead of the demo's{more}.")
-            say(f"Wait, start the demo with another EVOMESH_HOME, or run: {mesh.command('cancel ' + first['run_id'])}")
+        earlier |= {run.run_id: run for run in parse_reply(RunList, document).jobs if run.run_id != run_id}
+    if not earlier:
+        return
+    oldest = min(earlier.values(), key=lambda run: run.created_at)
+    progress = f"step {oldest.current_epoch} of {oldest.total_epochs}" if oldest.total_epochs else oldest.status
+    others = f", and so are {len(earlier) - 1} more" if len(earlier) > 1 else ""
+    say(f"The earlier run {oldest.run_id} ({progress}) is ahead of the demo's{others}.")
+    say(f"Wait, start the demo with another EVOMESH_HOME, or run: {mesh.command('cancel ' + oldest.run_id)}")
 
 
 def _interrupt_on_signals() -> None:
+    """Make each stop signal act like Ctrl-C."""
+
     def interrupt(*_: object) -> NoReturn:
         for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, lambda *_: None)
         raise KeyboardInterrupt
 
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, interrupt)
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        signal.signal(signal.SIGHUP, interrupt)

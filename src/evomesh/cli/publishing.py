@@ -5,18 +5,20 @@ import shutil
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, get_args
+from typing import IO, get_args
 from uuid import uuid4
 
-from evomesh.cli.arguments import Commands, add_command
-from evomesh.cli.client import Client
-from evomesh.cli.follow import publication_rows
-from evomesh.cli.output import print_json, print_result, print_table, say
+from evomesh.cli.arguments import Commands, add_command, given
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.output import print_fields, print_json, print_result, say
+from evomesh.cli.summary import published_fields
 from evomesh.contracts.events.payloads import PublishRequested
+from evomesh.contracts.publications import JobState
+from evomesh.contracts.trajectories import ImportCounts
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.core.tasks import Split
@@ -24,7 +26,8 @@ from evomesh.core.validation import validate
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.data.trajectories.importing import Labels, read_trajectories
 
-_FILTERS = "form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged"
+_EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
+_POLL_SECONDS = 0.25
 
 
 def register(commands: Commands) -> None:
@@ -48,79 +51,93 @@ def register(commands: Commands) -> None:
     parser.add_argument("--min-reward", type=float, metavar="N")
     parser.add_argument("--max-reward", type=float, metavar="N")
     parser.add_argument("--raw", action="store_true", help="leave secrets in")
-    parser.add_argument("--skip-damaged", action="store_true", help="leave out what lies in damaged files")
+    parser.add_argument("--skip-damaged", action="store_true", help="leave out the trajectories in damaged files")
 
 
 def publish(arguments: Namespace, settings: Settings) -> None:
     """publish what the destination lacks of a run: after a failure, or on the Hub at last"""
-    client, job = Client(settings), str(uuid4())
+    client = Client(settings)
+    job_id = str(uuid4())
     request = validate(PublishRequested, {"training_run_id": arguments.run, "override_gate": arguments.override_gate})
-    client.post("/events/publish", {"id": job, "topic": request.subject, "payload": request.as_sent()})
-    state: dict[str, Any] = {"status": "pending"}
-    told = None
-    while state["status"] == "pending":
-        time.sleep(0.25)
-        try:
-            state = client.get(f"/agentgym/publications/{job}")
-        except Unavailable as error:
-            state = {"status": "pending", "reason": str(error)}
-        if state["status"] == "pending" and state["reason"] not in (None, told):
-            say(f"{(told := state['reason'])} Waiting; the request stands after Ctrl-C too.")
-    if state["status"] == "failed":
-        raise EvomeshError(state["reason"])
+    client.post("/events/publish", {"id": job_id, "topic": request.subject, "payload": request.as_sent()})
+    job = _wait_for_job(client, job_id)
+    if job.status == "failed":
+        raise EvomeshError(job.reason)
     if arguments.json:
-        return print_json(state["event"])
-    return print_table(row for row in publication_rows(state["event"]) if row[1])
+        print_json(job.event)
+    elif job.event:
+        print_fields(published_fields(job.event))
+
+
+def _wait_for_job(client: Client, job_id: str) -> JobState:
+    last_reason = None
+    while True:
+        time.sleep(_POLL_SECONDS)
+        try:
+            job = parse_reply(JobState, client.get(f"/agentgym/publications/{job_id}"))
+        except Unavailable as error:
+            job = JobState(status="pending", reason=str(error))
+        if job.status != "pending":
+            return job
+        if job.reason and job.reason != last_reason:
+            say(f"{job.reason} Waiting; the request stands after Ctrl-C too.")
+            last_reason = job.reason
 
 
 def import_file(arguments: Namespace, settings: Settings) -> None:
     """bring in trajectories: evomesh's own rows, Youtu-agent's, or OpenAI `messages`"""
     labels = validate(Labels, {name: getattr(arguments, name) for name in Labels.model_fields})
-    with _opened(arguments.file) as file:
+    with _open_seekable(arguments.file) as file:
         if arguments.dry_run:
-            sys.stdout.buffer.writelines(encode(rows_in("rows", read_trajectories(file, labels)), "rows", "jsonl"))
-            return None
-        counts = Client(settings).upload("/agentgym/trajectories/import", file, **labels.model_dump())
-    line = "Of {rows:,} rows, {added:,} are new and {known:,} were there already.".format(**counts)
-    return print_result(arguments.json, counts, line)
+            rows = rows_in("rows", read_trajectories(file, labels))
+            sys.stdout.buffer.writelines(encode(rows, "rows", "jsonl"))
+            return
+        document = Client(settings).upload("/agentgym/trajectories/import", file, **labels.model_dump())
+    counts = parse_reply(ImportCounts, document)
+    line = f"Of {counts.rows:,} rows, {counts.added:,} are new and {counts.known:,} were there already."
+    print_result(arguments.json, document, line)
 
 
 def export(arguments: Namespace, settings: Settings) -> None:
     """write trajectories as JSON lines or Parquet: whole, or for TRL's SFT or DPO trainer"""
     target = Path(arguments.output)
-    format = arguments.format or ("parquet" if target.suffix.lower() == ".parquet" else "jsonl")
-    query = {name: getattr(arguments, name) for name in _FILTERS}
-    chunks = Client(settings).download("/agentgym/trajectories/export", format=format, **query)
-    if arguments.output == "-" and format == "parquet" and sys.stdout.isatty():
+    file_format = arguments.format or ("parquet" if target.suffix.lower() == ".parquet" else "jsonl")
+    query = given(arguments, _EXPORT_FLAGS)
+    chunks = Client(settings).download("/agentgym/trajectories/export", format=file_format, **query)
+    if arguments.output != "-":
+        _write_atomically(target, chunks)
+    elif file_format == "parquet" and sys.stdout.isatty():
         raise Invalid("Parquet is no text. Give a file with --output.")
-    with nullcontext(sys.stdout.buffer) if arguments.output == "-" else _created(target) as file:
-        file.writelines(chunks)
+    else:
+        sys.stdout.buffer.writelines(chunks)
 
 
-@contextmanager
-def _created(target: Path) -> Iterator[Any]:
+def _write_atomically(target: Path, chunks: Iterable[bytes]) -> None:
     """The file appears whole, so an export that breaks off replaces nothing."""
     if target.exists() and not target.is_file():  # a pipe or a device
         with target.open("wb") as device:
-            yield device
+            device.writelines(chunks)
         return
     if not target.parent.is_dir():
         raise Invalid(f"There is no folder {target.parent}.")
-    partial = target.resolve().with_name(f".{uuid4().hex[:8]}.partial")
+    temporary = target.resolve().with_name(f".{uuid4().hex[:8]}.partial")
     try:
-        with gzip.open(partial, "wb") if target.suffix == ".gz" else partial.open("wb") as file:
-            yield file
-        partial.replace(target.resolve())
+        with gzip.open(temporary, "wb") if target.suffix == ".gz" else temporary.open("wb") as file:
+            file.writelines(chunks)
+        temporary.replace(target.resolve())
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     say(f"Wrote {target}.")
 
 
 @contextmanager
-def _opened(name: str) -> Iterator[IO[bytes]]:
-    """Readers go back to a file's start, which a pipe can't."""
-    with sys.stdin.buffer if name == "-" else Path(name).open("rb") as source, TemporaryFile() as copy:
-        if not source.seekable():
+def _open_seekable(path: str) -> Iterator[IO[bytes]]:
+    """Readers go back to a file's start, so a pipe is copied to a temporary file."""
+    with sys.stdin.buffer if path == "-" else Path(path).open("rb") as source:
+        if source.seekable():
+            yield source
+            return
+        with TemporaryFile() as copy:
             shutil.copyfileobj(source, copy)
             copy.seek(0)
-        yield source if source.seekable() else copy
+            yield copy

@@ -1,1 +1,1 @@
-"""Running someone's own agent on the mesh's rollouts. It needs no torch."""
+"""Running a user's own agent on the mesh's rollouts. It needs only the base install."""

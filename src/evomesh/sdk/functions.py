@@ -1,10 +1,10 @@
-"""An agent that is a Python function: finding it, and calling it where it can't hold up the runner."""
+"""An agent that is a Python function: loading it, and calling it where it can't block the runner."""
 
 import asyncio
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -17,71 +17,91 @@ from evomesh.core.errors import Invalid
 from evomesh.envs.user_errors import blame
 from evomesh.sdk.interface import AGENT_MARK, Context
 
+# If an agent's code raised one of these unchecked, it would end more than its own attempt.
+_EXITS = (SystemExit, KeyboardInterrupt, asyncio.CancelledError)
 
-class Function:
+
+class FunctionAgent:
     def __init__(self, target: str) -> None:
         """`target` is FILE.py:FUNCTION or MODULE:FUNCTION. A file with one agent needs no function's name."""
-        place, _, name = target.rpartition(":") if ":" in target and not target.endswith(".py") else (target, "", "")
-        self._function = function = _function_in(_load(place), name, place)
+        location, name = _split_target(target)
+        function = _find_function(_load_module(location), name, location)
         try:
             inspect.signature(function).bind("task", "context")
         except TypeError as error:
             raise Invalid(f"{target} must take two arguments: a task and a context.") from error
-        own = {
-            "name": name or function.__name__,
-            "description": (inspect.getdoc(function) or "").partition("\n")[0][:200],
-        }
-        self.declared: dict[str, Any] = own | getattr(function, AGENT_MARK, {})
-        # One loop for all attempts, so that they can share a client. If one blocks it, heartbeats still go out.
+        self._function = function
+
+        summary = (inspect.getdoc(function) or "").partition("\n")[0]
+        defaults = {"name": name or function.__name__, "description": summary[:200]}
+        self.declared: dict[str, Any] = defaults | getattr(function, AGENT_MARK, {})
+
+        # All attempts use one event loop, so that they can share a client. It is not the runner's own,
+        # so that heartbeats still go out if an attempt blocks it.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="agents", daemon=True).start()
 
     async def __call__(self, task: Any, context: Context) -> Any:
         call = partial(self._function, task, context)
-        returned = call() if inspect.iscoroutinefunction(self._function) else await in_thread(partial(_guarded, call))
+        if inspect.iscoroutinefunction(self._function):
+            returned = call()
+        else:
+            returned = await in_thread(partial(_call_guarded, call))
         if not inspect.isawaitable(returned):
             return returned
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_awaited(returned), self._loop))
+        future = asyncio.run_coroutine_threadsafe(_await_guarded(returned), self._loop)
+        return await asyncio.wrap_future(future)
 
 
-def _guarded(call: Callable[[], Any]) -> Any:
+def _call_guarded(call: Callable[[], object]) -> object:
     try:
         return call()
-    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError, StopIteration) as error:  # these would end more
+    except (*_EXITS, StopIteration) as error:  # a future can't carry StopIteration
         raise Invalid(blame(error)) from error
 
 
-async def _awaited(work: Any) -> Any:
+async def _await_guarded(work: Awaitable[object]) -> object:
     try:
         return await work
-    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+    except _EXITS as error:
         raise Invalid(blame(error)) from error
 
 
-def _load(place: str) -> ModuleType:
-    file = Path(place)
-    if place.endswith(".py") and not file.is_file():
-        raise Invalid(f"There is no file {place}.")
+def _split_target(target: str) -> tuple[str, str]:
+    """The file or module, and the function's name, which may be empty."""
+    if ":" not in target or target.endswith(".py"):
+        return target, ""
+    location, _, name = target.rpartition(":")
+    return location, name
+
+
+def _load_module(location: str) -> ModuleType:
+    file = Path(location)
+    if location.endswith(".py") and not file.is_file():
+        raise Invalid(f"There is no file {location}.")
     try:
-        sys.path.insert(0, str(file.resolve().parent if file.is_file() else Path.cwd()))  # as `python` would
+        folder = file.resolve().parent if file.is_file() else Path.cwd()
+        sys.path.insert(0, str(folder))  # as `python` would
         if not file.is_file():
-            return import_module(place)
+            return import_module(location)
         spec = spec_from_file_location("evomesh_agent", file)
         if spec is None or spec.loader is None:
             raise Invalid("It is no Python file. To run a command, write it after `--`.")
-        sys.modules[spec.name] = module = module_from_spec(spec)
+        module = module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise Invalid(f"{place} can't be loaded. {blame(error)}") from error
+        raise Invalid(f"{location} can't be loaded. {blame(error)}") from error
     return module
 
 
-def _function_in(module: ModuleType, name: str, place: str) -> Callable[..., Any]:
-    functions = {key: value for key, value in vars(module).items() if inspect.isfunction(value)}
-    marked = [key for key, value in functions.items() if hasattr(value, AGENT_MARK)]
-    found = getattr(module, name, None) if name else functions[marked[0]] if len(marked) == 1 else None
-    if not callable(found):
-        lack = f"{place} has no function {name!r}." if name else f"Name the function, as in {place}:FUNCTION."
-        raise Invalid(f"{lack} Marked with @agent: {', '.join(marked) or 'none'}.")
-    function: Callable[..., Any] = found
-    return function
+def _find_function(module: ModuleType, name: str, location: str) -> Callable[..., Any]:
+    """The function with this name. Without a name, the only one that is marked with @agent."""
+    marked = [key for key, value in vars(module).items() if inspect.isfunction(value) and hasattr(value, AGENT_MARK)]
+    if not name and len(marked) == 1:
+        name = marked[0]
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if callable(function):
+        return function
+    problem = f"{location} has no function {name!r}." if name else f"Name the function, as in {location}:FUNCTION."
+    raise Invalid(f"{problem} Marked with @agent: {', '.join(marked) or 'none'}.")

@@ -1,4 +1,4 @@
-"""What users write an agent with. It is public, and stays as it is."""
+"""`@agent` and `Context`, which users write an agent with. They are public, and must stay compatible."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +37,9 @@ def agent(function: Any = None, /, **declared: Any) -> Any:
         setattr(function, AGENT_MARK, declared)
         return function
 
-    return mark if function is None else mark(function)
+    if function is None:
+        return mark
+    return mark(function)
 
 
 class _Recorder(Protocol):
@@ -46,7 +48,7 @@ class _Recorder(Protocol):
 
 
 class Context:
-    """One attempt at one task. Only the runner makes one. Its methods may be called from any thread."""
+    """One attempt at one task. Only the runner creates a context. Its methods may be called from any thread."""
 
     def __init__(
         self,
@@ -60,9 +62,13 @@ class Context:
         attempt: int,
     ) -> None:
         self._recorder = recorder
-        self.base_url, self.api_key = base_url, api_key  # for an OpenAI client, while the attempt lasts
+        # For an OpenAI client. They are valid while the attempt lasts.
+        self.base_url = base_url
+        self.api_key = api_key
         self.resources = resources
-        self.run_id, self.rollout_id, self.attempt = run_id, rollout_id, attempt
+        self.run_id = run_id
+        self.rollout_id = rollout_id
+        self.attempt = attempt
 
     def reward(self, reward: float | Mapping[str, float], /, *, turn: int | None = None) -> None:
         """Add to the reward for one answer of the model: the latest, or the one with this number, counted from 0."""
@@ -70,8 +76,8 @@ class Context:
 
     def emit(self, name: str, /, **attributes: Any) -> None:
         """Record that something has happened."""
-        moment = time.time()
-        self._recorder.add_span({"name": name, "attributes": attributes, "start_time": moment, "end_time": moment})
+        now = time.time()
+        self._recorder.add_span({"name": name, "attributes": attributes, "start_time": now, "end_time": now})
 
     @contextmanager
     def span(self, name: str, /, **attributes: Any) -> Iterator[dict[str, Any]]:

@@ -1,38 +1,57 @@
-"""What a worker on this machine would train on."""
+"""Checks the device that a worker on this machine would train on."""
 
-import json
 import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
+from pydantic import BaseModel
+
 from evomesh.cli.checks.finding import Finding, sentence
 from evomesh.core.settings import Settings
 
-_LEAST_GB = 3
+_MIN_FREE_GB = 3
+
+
+class _Probe(BaseModel):
+    """What `evomesh.model.probe` prints."""
+
+    device: str
+    name: str
+    free_gb: float
+    torch: str
+    model: str
 
 
 def device(settings: Settings) -> Finding:
-    if not find_spec("torch"):
-        return Finding("skipped", "There is no torch, so no worker runs here.", "For one, install the `train` extra.")
-    done = subprocess.run([sys.executable, "-P", "-m", "evomesh.model.probe"], capture_output=True, text=True)
-    if done.returncode:
-        cause = sentence(done.stderr.strip().rpartition("\n")[2] or f"It ended with status {done.returncode}")
-        cure = "Install the `train` extra again, with a torch that suits the driver. CUDA_VISIBLE_DEVICES= hides a GPU."
-        return Finding("failed", f"torch does not work: {cause}", cure)
-    found = json.loads(done.stdout.strip().rpartition("\n")[2])
+    if not find_spec("torch") or not find_spec("transformers"):
+        detail = "Without torch and transformers, no worker runs here."
+        return Finding("skipped", detail, "For a worker, install the `train` extra.")
+    process = subprocess.run([sys.executable, "-P", "-m", "evomesh.model.probe"], capture_output=True, text=True)
+    if process.returncode:
+        cause = sentence(_last_line(process.stderr) or f"It ended with status {process.returncode}")
+        fix = "Install the `train` extra again, with a torch that suits the driver. CUDA_VISIBLE_DEVICES= hides a GPU."
+        return Finding("failed", f"torch does not work: {cause}", fix)
+
+    probe = _Probe.model_validate_json(_last_line(process.stdout))
     detail = (
-        f"{found['device']} ({found['name']}), {found['free_gb']:.1f} GB free, torch {found['torch']}. "
-        f"The default model is {settings.base_model or found['model']}."
+        f"{probe.device} ({probe.name}), {probe.free_gb:.1f} GB free, torch {probe.torch}. "
+        f"The default model is {settings.base_model or probe.model}."
     )
-    if found["device"] == "cpu" and _has_gpu():
-        cure = "Install torch's CUDA build and a driver that suits it, and check CUDA_VISIBLE_DEVICES."
-        return Finding("warning", f"There is an NVIDIA GPU, which torch does not see. {detail}", cure)
-    if found["free_gb"] < _LEAST_GB:
-        return Finding("warning", detail, f"The demo takes {_LEAST_GB} GB. Free some, or lower memory_budget_gb.")
+    if probe.device == "cpu" and _has_gpu():
+        fix = "Install torch's CUDA build and a driver that suits it, and check CUDA_VISIBLE_DEVICES."
+        return Finding("warning", f"There is an NVIDIA GPU, which torch does not see. {detail}", fix)
+    if probe.free_gb < _MIN_FREE_GB:
+        return Finding("warning", detail, f"The demo takes {_MIN_FREE_GB} GB. Free some, or lower memory_budget_gb.")
     return Finding("ok", detail)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def _has_gpu() -> bool:
     program = shutil.which("nvidia-smi")
-    return bool(program and b"GPU " in subprocess.run([program, "-L"], capture_output=True).stdout)
+    if program is None:
+        return False
+    return b"GPU " in subprocess.run([program, "-L"], capture_output=True).stdout

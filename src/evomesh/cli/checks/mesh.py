@@ -1,11 +1,13 @@
-"""The broker, and the mesh that may be running on it."""
+"""Checks the broker, the API token, and the mesh that may be running."""
 
 import asyncio
-from typing import Any
+
+from pydantic import BaseModel
 
 from evomesh.cli.checks.finding import Finding, sentence
-from evomesh.cli.client import Client
-from evomesh.cli.local.nats_server import installed_nats_server
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.local.nats_server import MIN_NATS_VERSION, installed_nats_server
+from evomesh.contracts.service import Health
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import Settings, command_name
@@ -14,45 +16,66 @@ from evomesh.infra.messaging.streams import list_streams, refuse_captors
 from evomesh.infra.service.access import refuse_open_door
 
 
+class _Worker(BaseModel):
+    device: str | None
+
+
+class _MeshOverview(BaseModel):
+    """The part of the dashboard's overview that the check reads."""
+
+    services: list[Health]
+    workers: list[_Worker] = []  # absent while the database is down
+
+
 def broker(settings: Settings) -> Finding:
-    return asyncio.run(_broker(settings))
+    return asyncio.run(_check_broker(settings))
 
 
-async def _broker(settings: Settings) -> Finding:
+async def _check_broker(settings: Settings) -> Finding:
     try:
         client = await connect(settings, "evomesh-doctor")
     except EvomeshError as error:
-        cure = "Start it, mend NATS_URL, or unset that to have evomesh start its own."
-        if "authoriz" in str(error).lower():
-            cure = "Set NATS_TOKEN, NATS_USER and NATS_PASSWORD, or NATS_CREDS to what it asks for."
-        elif any(word in str(error).lower() for word in ("ssl", "tls", "certificate")):
-            cure = "Set NATS_CA to its authority, and NATS_CERT and NATS_KEY if it asks for a certificate."
-        elif not settings.nats_url:
-            how = "starts one" if installed_nats_server() else "fetches nats-server and starts it"
-            return Finding("skipped", f"None runs at {settings.broker_url}. `{command_name()} up` {how}.")
-        return Finding("failed", sentence(error), cure)
+        return _connection_failure(settings, error)
     try:
         version = client.connected_server_version
-        if (version.major, version.minor) < (2, 9):
+        if (version.major, version.minor) < MIN_NATS_VERSION:
             return Finding("failed", f"It is NATS {version.major}.{version.minor}.", "Upgrade it to 2.9 or later.")
         refuse_captors(await list_streams(client.jetstream(timeout=5)))
-        where = without_secrets(settings.broker_url)
-        return Finding("ok", f"NATS {version.major}.{version.minor} at {where} has JetStream.")
+        url = without_secrets(settings.broker_url)
+        return Finding("ok", f"NATS {version.major}.{version.minor} at {url} has JetStream.")
     except Unavailable as error:
-        cause, _, cure = sentence(error).partition(". ")
-        return Finding("failed", sentence(cause), cure)
+        return _failure_with_fix(error)
     except NATS_ERRORS as error:
         return Finding("failed", f"JetStream does not answer ({error!r}).", "Let this user publish to $JS.API.>.")
     finally:
         await disconnect(client)
 
 
+def _connection_failure(settings: Settings, error: EvomeshError) -> Finding:
+    message = str(error).lower()
+    if "authoriz" in message:
+        fix = "Set NATS_TOKEN, NATS_USER and NATS_PASSWORD, or NATS_CREDS to what it asks for."
+    elif any(word in message for word in ("ssl", "tls", "certificate")):
+        fix = "Set NATS_CA to its authority, and NATS_CERT and NATS_KEY if it asks for a certificate."
+    elif settings.nats_url:
+        fix = "Start it, fix NATS_URL, or unset that to have evomesh start its own."
+    else:
+        action = "starts one" if installed_nats_server() else "fetches nats-server and starts it"
+        return Finding("skipped", f"None runs at {settings.broker_url}. `{command_name()} up` {action}.")
+    return Finding("failed", sentence(error), fix)
+
+
+def _failure_with_fix(error: EvomeshError) -> Finding:
+    """For an error whose first sentence is the cause, and whose others say what to do."""
+    cause, _, fix = sentence(error).partition(". ")
+    return Finding("failed", sentence(cause), fix)
+
+
 def api_token(settings: Settings) -> Finding:
     try:
         refuse_open_door(settings)
     except Invalid as error:
-        cause, _, cure = str(error).partition(". ")
-        return Finding("failed", sentence(cause), cure)
+        return _failure_with_fix(error)
     try:
         Client(settings).get("/agentgym/train/jobs", limit=1)
     except Unavailable:
@@ -66,15 +89,20 @@ def api_token(settings: Settings) -> Finding:
 def processes(settings: Settings) -> Finding:
     client = Client(settings)
     try:
-        mesh: dict[str, Any] = client.get("/internal/dashboard/mesh")
+        document = client.get("/internal/dashboard/mesh")
     except Unavailable:
-        cure = f"Start a mesh with `{command_name()} up`, or point EVOMESH_URL at yours."
-        return Finding("warning", f"No coordinator answers at {without_secrets(client.url)}.", cure)
+        fix = f"Start a mesh with `{command_name()} up`, or point EVOMESH_URL at yours."
+        return Finding("warning", f"No coordinator answers at {without_secrets(client.url)}.", fix)
     except EvomeshError:
         return Finding("skipped", "The coordinator does not let us in.")
-    if unwell := [one for one in mesh["services"] if one["status"] != "ok"]:
-        reasons = " ".join(f"The {one['service']} is {one['status']}: {sentence(one['reason'])}" for one in unwell)
-        cure = f"Wait if it is starting. Else read its logs; `{command_name()} serve` starts a missing process."
-        return Finding("warning" if all(one["status"] == "degraded" for one in unwell) else "failed", reasons, cure)
-    devices = ", ".join(worker["device"] or "busy" for worker in mesh["workers"])
-    return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {client.page()}")
+
+    mesh = parse_reply(_MeshOverview, document)
+    problems = [health for health in mesh.services if health.status != "ok"]
+    if problems:
+        reasons = [f"The {health.service} is {health.status}: {sentence(health.reason)}" for health in problems]
+        only_degraded = all(health.status == "degraded" for health in problems)
+        fix = f"Wait if it is starting. Else read its logs; `{command_name()} serve` starts a missing process."
+        return Finding("warning" if only_degraded else "failed", " ".join(reasons), fix)
+    devices = ", ".join(worker.device or "busy" for worker in mesh.workers)
+    dashboard = client.dashboard_url()
+    return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {dashboard}")

@@ -1,4 +1,4 @@
-"""Child processes that are started again when they die, and never outlive us."""
+"""Child processes that are restarted when they die, and never outlive this process."""
 
 import ctypes
 import os
@@ -12,21 +12,25 @@ from functools import partial
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-_LONGEST_PAUSE = 10.0
+_MAX_BACKOFF_SECONDS = 10.0
+_STABLE_SECONDS = 30  # a process that has run this long is restarted at once
 
 
 class Child:
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path | None) -> None:
-        """Without a log, it writes to our standard error."""
-        self.name, self.log = name, log
-        self._command, self._environment = command, {**os.environ, **environment}
-        self._pause = 0.0
-        self._due: float | None = None
+        """Without a log file, the process writes to our standard error."""
+        self.name = name
+        self.log = log
+        self._command = command
+        self._environment = {**os.environ, **environment}
+        self._backoff = 0.0
+        self._restart_at: float | None = None
         self._start()
 
     def _start(self) -> None:
-        # On Linux the kernel ends the child even if we are killed outright.
-        tie = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
+        die_with_parent = None
+        if sys.platform == "linux":  # the kernel then ends the child even if this process is killed outright
+            die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
         with self.log.open("ab") if self.log else nullcontext(sys.stderr) as output:
             self.process = subprocess.Popen(
                 self._command,
@@ -34,30 +38,35 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
-                preexec_fn=tie,
+                start_new_session=True,  # Ctrl-C reaches only the parent, which stops its children in order
+                preexec_fn=die_with_parent,
             )
-        self._started = time.monotonic()
+        self._started_at = time.monotonic()
 
     def revive(self, say: Callable[[str], None]) -> None:
-        """Call this often. One that keeps dying waits longer each time."""
-        if (code := self.process.poll()) is None:
+        """Restart the process if it has ended, with exponential backoff. It never blocks, so call it often."""
+        exit_code = self.process.poll()
+        if exit_code is None:
             return
-        if self._due is None:
-            self._pause = 0.0 if time.monotonic() - self._started > 30 else min(2 * self._pause + 0.25, _LONGEST_PAUSE)
-            self._due = time.monotonic() + self._pause
-            how = f"signal {-code}" if code < 0 else f"status {code}"
+        if self._restart_at is None:
+            if time.monotonic() - self._started_at > _STABLE_SECONDS:
+                self._backoff = 0.0
+            else:
+                self._backoff = min(2 * self._backoff + 0.25, _MAX_BACKOFF_SECONDS)
+            self._restart_at = time.monotonic() + self._backoff
+            ending = f"signal {-exit_code}" if exit_code < 0 else f"status {exit_code}"
             with suppress(OSError):  # our own log may be on a full disk
-                say(f"The {self.name} ended with {how}. Starting it again.")
-        if time.monotonic() >= self._due:
-            self._due = None
+                say(f"The {self.name} ended with {ending}. Starting it again.")
+        if time.monotonic() >= self._restart_at:
+            self._restart_at = None
             self._start()
 
 
-def stop(children: Sequence[Child], patience: float = 5) -> None:
+def stop(children: Sequence[Child], timeout: float = 5) -> None:
+    """Terminate the processes, and kill those that still run after `timeout` seconds."""
     for child in children:
         child.process.terminate()
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     for child in children:
         with suppress(subprocess.TimeoutExpired):
             child.process.wait(max(0, deadline - time.monotonic()))

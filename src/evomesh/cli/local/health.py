@@ -1,4 +1,4 @@
-"""Asking the mesh's processes how they are, and telling the user why one keeps them waiting."""
+"""Polling the health of the mesh's processes, and telling the user which one they are waiting for."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,39 +10,47 @@ from evomesh.core.errors import Unavailable
 _QUIET_SECONDS = 10  # an ordinary start or restart needs no comment
 
 
-class HealthWatch:
-    def __init__(self, urls: Mapping[str, str], say: Callable[[str], None], patience: float | None) -> None:
-        """With `patience`, a process that is unwell for that many seconds on end is an error."""
-        self._urls, self._say, self._patience = urls, say, patience
-        self._http = httpx2.Client(trust_env=False, timeout=5)  # a stuck database takes /healthz 3 seconds
-        self._since: dict[str, float] = {}
-        self._said: dict[str, str] = {}
+class HealthMonitor:
+    def __init__(self, urls: Mapping[str, str], say: Callable[[str], None], timeout: float | None) -> None:
+        """With a `timeout`, a process that stays unhealthy for that many seconds is an error."""
+        self._urls = urls
+        self._say = say
+        self._timeout = timeout
+        self._http = httpx2.Client(trust_env=False, timeout=5)  # with a stuck database, /healthz takes 3 seconds
+        self._unhealthy_since: dict[str, float] = {}
+        self._reported: dict[str, str] = {}
 
     def close(self) -> None:
         self._http.close()
 
-    def check(self, *, degraded_will_do: bool) -> bool:
-        """Whether all are well."""
-        reasons = {name: reason for name in self._urls if (reason := self._reason(name, degraded_will_do))}
-        moment = time.monotonic()
-        self._since = {name: self._since.get(name, moment) for name in reasons}
-        self._said = {name: said for name, said in self._said.items() if name in reasons}
-        for name, reason in reasons.items():
-            waited = moment - self._since[name]
-            if self._patience is not None and waited > self._patience:
-                causes = " ".join(f"The {name}: {reason}." for name, reason in reasons.items())
-                raise Unavailable(f"The mesh is not healthy after {self._patience:g} s. {causes}")
-            if waited > _QUIET_SECONDS and self._said.get(name) != reason:
-                self._said[name] = reason
-                self._say(f"Waiting for the {name}: {reason}.")
-        return not reasons
+    def check(self, *, allow_degraded: bool) -> bool:
+        """Whether all processes are healthy."""
+        problems: dict[str, str] = {}
+        for name in self._urls:
+            problem = self._problem(name, allow_degraded)
+            if problem:
+                problems[name] = problem
+            else:
+                self._unhealthy_since.pop(name, None)
+                self._reported.pop(name, None)
 
-    def _reason(self, name: str, degraded_will_do: bool) -> str | None:
+        now = time.monotonic()
+        for name, problem in problems.items():
+            waited = now - self._unhealthy_since.setdefault(name, now)
+            if self._timeout is not None and waited > self._timeout:
+                causes = " ".join(f"The {process}: {cause}." for process, cause in problems.items())
+                raise Unavailable(f"The mesh is not healthy after {self._timeout:g} s. {causes}")
+            if waited > _QUIET_SECONDS and self._reported.get(name) != problem:
+                self._reported[name] = problem
+                self._say(f"Waiting for the {name}: {problem}.")
+        return not problems
+
+    def _problem(self, name: str, allow_degraded: bool) -> str | None:
         url = f"{self._urls[name]}/healthz"
         try:
             health = self._http.get(url).json()
         except (httpx2.HTTPError, ValueError):
             return f"{url} does not answer"
-        if health["status"] == "ok" or (health["status"] == "degraded" and degraded_will_do):
+        if health["status"] == "ok" or (health["status"] == "degraded" and allow_degraded):
             return None
         return str(health["reason"]).rstrip(".")

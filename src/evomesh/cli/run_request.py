@@ -1,0 +1,103 @@
+"""Turning the flags of `train`, `eval` and `demo` into a request for a run."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from evomesh.cli import task_files
+from evomesh.cli.arguments import add_fields, given
+from evomesh.cli.client import Client, parse_reply
+from evomesh.cli.own_agent import OwnAgent
+from evomesh.cli.plans import print_dry_run_plan
+from evomesh.cli.task_files import TaskFile
+from evomesh.contracts.environments import EnvironmentList
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.core.errors import EvomeshError, Invalid
+from evomesh.core.run_config import RunConfig, read_by_eval
+from evomesh.core.settings import Settings
+from evomesh.core.validation import validate
+
+TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
+EVAL_FLAGS = ("base_model", *filter(read_by_eval, RunConfig.model_fields))
+
+
+def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
+    parser.add_argument(
+        "environment",
+        nargs="?",
+        help="one that `envs` lists; with --tasks, the name to store them under (by default the file's)",
+    )
+    parser.add_argument(
+        "--agent",
+        metavar="FILE.py:FUNCTION",
+        help="run this agent of yours for as long as the run lasts, as `runner` would",
+    )
+    add_fields(parser, TrainRequested, fields)
+    task_files.add_flags(parser)
+    parser.set_defaults(request_flags=fields)
+
+
+class RunRequest:
+    """A request for a run, with what the mesh needs before it is sent: tasks from a file, or an agent."""
+
+    def __init__(self, arguments: Namespace, settings: Settings | None, **defaults: str | None) -> None:
+        """`settings` lead to the mesh, if it is running already."""
+        self._source = _load_source(arguments, settings)
+        self.fields = {name: value for name, value in defaults.items() if value is not None}
+        self.fields |= given(arguments, (*arguments.request_flags, "environment"))
+        if self._source:
+            self.fields["environment"] = self._source.name
+        if "environment" not in self.fields:
+            raise Invalid("Name an environment, such as fetch, or give --tasks FILE or --agent FILE.py:FUNCTION.")
+
+        # Check now, so that an upload replaces no stored tasks for a run that would be refused.
+        if self._source and not arguments.dry_run:
+            validate(TrainRequested, self.fields)
+            if isinstance(self._source, TaskFile):
+                self._source.check_size()
+
+    def print_dry_run(self, settings: Settings) -> None:
+        """Print the tasks on standard output, and the plan on standard error."""
+        if self._source is None:
+            print_dry_run_plan(self.fields, None, settings)
+            return
+        self._source.print_tasks()
+        try:
+            self._source.tasks.pool()
+        except Invalid:  # too few tasks for a plan, which has just been said
+            return
+        print_dry_run_plan(self.fields, self._source.tasks, settings)
+
+    @contextmanager
+    def prepared(self, client: Client) -> Iterator[None]:
+        """Upload the tasks, or register the agent and run it while the block lasts."""
+        if isinstance(self._source, OwnAgent):
+            self._source.register(client)
+            with self._source.running_in_background(client):
+                yield
+            return
+        if self._source:
+            self._source.upload(client)
+        yield
+
+
+def _load_source(arguments: Namespace, settings: Settings | None) -> OwnAgent | TaskFile | None:
+    if arguments.agent:
+        # Here these two flags are settings of the run, and not of the agent.
+        agent_arguments = Namespace(**vars(arguments) | {"resources": None, "reward_weights": None})
+        return OwnAgent(agent_arguments, [arguments.agent], arguments.environment, is_command=False)
+    if arguments.tasks:
+        for_agent = not arguments.dry_run and _is_registered_agent(settings, arguments.environment)
+        return TaskFile(arguments, for_agent=for_agent)
+    task_files.refuse_stray_flags(arguments)
+    return None
+
+
+def _is_registered_agent(settings: Settings | None, name: str | None) -> bool:
+    if settings is None or not name:
+        return False
+    try:
+        listing = parse_reply(EnvironmentList, Client(settings).get("/agentgym/environments"))
+    except EvomeshError:  # so that a mistake in the file is reported first
+        return False
+    return any(entry.name == name and entry.kind == "agent" for entry in listing.environments)
