@@ -8,7 +8,7 @@ x-container: &container
       max-size: 10m
       max-file: "3"
 
-x-often: &often
+x-healthcheck: &healthcheck
   interval: 10s
   timeout: 5s
   retries: 3
@@ -55,7 +55,7 @@ x-process: &process
   depends_on:
     - nats
   healthcheck:
-    <<: *often
+    <<: *healthcheck
     test:
       - CMD
       - python
@@ -75,7 +75,7 @@ services:
       - nats:/data
       - ./deploy/nats/start.sh:/start.sh:ro
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       # A full disk turns JetStream off for good, so the server is stopped, and Docker starts it again.
       test:
         - CMD-SHELL
@@ -175,7 +175,7 @@ services:
         target: /plugins
         read_only: true
 
-  # It goes first, and `worker` takes what is left. It needs NVIDIA's container toolkit.
+  # Runs go to this worker first, and `worker` takes what is left. It needs NVIDIA's container toolkit.
   gpu-worker:
     <<: *worker
     profiles: [gpu]
@@ -198,7 +198,7 @@ services:
     volumes:
       - postgres:/var/lib/postgresql/data
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: ["CMD", "pg_isready", "-h", "127.0.0.1", "-U", "postgres"]
 
   prometheus:
@@ -211,10 +211,10 @@ services:
       - ./deploy/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: ["CMD", "wget", "-q", "-Y", "off", "-O", "/dev/null", "http://127.0.0.1:9090/-/ready"]
 
-  # Whoever reaches it may look, and nobody can sign in. It keeps nothing of its own.
+  # Anonymous and read-only, with no sign-in. It keeps no state.
   grafana:
     <<: *container
     profiles: [grafana]

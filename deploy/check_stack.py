@@ -30,9 +30,11 @@ def check_prometheus(url: str) -> None:
     while True:
         samples = get(f"{url}/api/v1/query?query=up")["data"]["result"]
         down = {sample["metric"]["job"] for sample in samples if sample["value"][1] != "1"}
-        missing = JOBS - ({sample["metric"]["job"] for sample in samples} - down)
+        up = {sample["metric"]["job"] for sample in samples} - down
+        missing = JOBS - up
         if not missing:
-            return print(f"Prometheus shows as up: {', '.join(sorted(JOBS))}")
+            print(f"Prometheus shows as up: {', '.join(sorted(JOBS))}")
+            return
         if time.monotonic() > deadline:
             sys.exit(f"Prometheus does not show as up: {', '.join(sorted(missing))}")
         time.sleep(2)
@@ -40,20 +42,23 @@ def check_prometheus(url: str) -> None:
 
 def request_and_listen(url: str, timeout: float) -> Iterator[tuple[str, dict[str, Any]]]:
     """Send the event in NATS's text protocol, and yield each subject and payload that follows."""
-    address, deadline = urlsplit(url), time.monotonic() + timeout
+    address = urlsplit(url)
+    deadline = time.monotonic() + timeout
+    if address.password:
+        login = {"user": address.username, "pass": address.password}
+    else:
+        login = {"auth_token": address.username}
     with (
         socket.create_connection((address.hostname, address.port or 4222), 10) as broker,
         broker.makefile("rb") as lines,
     ):
-        login = (
-            {"user": address.username, "pass": address.password}
-            if address.password
-            else {"auth_token": address.username}
-        )
         broker.sendall(b"CONNECT %b\r\nSUB agentgym.> 1\r\n" % json.dumps({"verbose": False, **login}).encode())
         broker.sendall(b"PUB agentgym.train.requested.v1 %d\r\n%b\r\n" % (len(REQUEST), REQUEST))
-        while (left := deadline - time.monotonic()) > 0:
-            broker.settimeout(left)
+        while True:
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
+                raise TimeoutError
+            broker.settimeout(seconds_left)
             line = lines.readline()
             if not line or line.startswith(b"-ERR"):
                 sys.exit(f"NATS closed the connection: {line.decode().strip()}")
@@ -66,7 +71,6 @@ def request_and_listen(url: str, timeout: float) -> Iterator[tuple[str, dict[str
                     yield subject.decode(), dict(event.get("payload", event))
                 except (ValueError, TypeError, AttributeError):
                     continue  # someone else's broken message
-        raise TimeoutError
 
 
 def check_run(nats: str, timeout: float) -> None:
@@ -79,7 +83,8 @@ def check_run(nats: str, timeout: float) -> None:
         if subject == "agentgym.model.published.v1":
             if not payload.get("model_url"):
                 sys.exit(f"No weights were published: {payload['gate']['reason']}")
-            return print(f"Weights are published at {payload['model_url']}. {payload['gate']['reason']}")
+            print(f"Weights are published at {payload['model_url']}. {payload['gate']['reason']}")
+            return
 
 
 def main() -> None:
@@ -90,7 +95,8 @@ def main() -> None:
     parser.add_argument("--timeout", type=float, default=1200, help="seconds for the run")
     arguments = parser.parse_args()
     try:
-        print(f"The coordinator is {get(f'{arguments.coordinator}/healthz')['status']}")
+        health = get(f"{arguments.coordinator}/healthz")
+        print(f"The coordinator is {health['status']}")
         if arguments.prometheus:
             check_prometheus(arguments.prometheus)
         check_run(arguments.nats, arguments.timeout)
