@@ -1,5 +1,6 @@
 """Each check of the doctor, when all is well and when something is broken."""
 
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
@@ -57,6 +58,12 @@ def test_the_broker_and_the_mesh(nats_server, tmp_path):
     assert (
         status_of(checks.api_token, "Set EVOMESH_API_TOKEN", EVOMESH_URL=nobody, EVOMESH_HOST="192.0.2.1") == "failed"
     )
+
+
+async def test_a_service_that_is_down_is_named(mesh):
+    await mesh.start("coordinator")
+    status = await asyncio.to_thread(status_of, checks.processes, "publisher is down", EVOMESH_URL=mesh.coordinator.url)
+    assert status == "failed"
 
 
 def test_folders_and_sqlite(tmp_path):

@@ -11,14 +11,13 @@ from typing import NoReturn
 
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
-from pydantic import BaseModel
 
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client, Json, parse_reply, path_segment
 from evomesh.cli.output import format_time, print_json, print_result, print_table, say
 from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
-from evomesh.contracts.service import Rejection, SentEvent
+from evomesh.contracts.service import RejectionList, SentEvent
 from evomesh.core.clock import now
 from evomesh.core.concurrency import Job, race
 from evomesh.core.errors import Invalid
@@ -28,11 +27,6 @@ from evomesh.core.validation import parse_json
 from evomesh.infra.messaging.bus import Bus, connect, disconnect
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
-
-
-class RejectionList(BaseModel):
-    rejected: list[Rejection]
-    unavailable: list[str]  # the services that did not answer
 
 
 def register(commands: Commands) -> None:

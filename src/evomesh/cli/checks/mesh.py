@@ -2,29 +2,16 @@
 
 import asyncio
 
-from pydantic import BaseModel
-
 from evomesh.cli.checks.finding import Finding, sentence
 from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.local.nats_server import MIN_NATS_VERSION, installed_nats_server
-from evomesh.contracts.service import Health
+from evomesh.contracts.dashboard import MeshOverview
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import Settings, command_name
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.streams import list_streams, refuse_captors
 from evomesh.infra.service.access import refuse_open_door
-
-
-class _Worker(BaseModel):
-    device: str | None
-
-
-class _MeshOverview(BaseModel):
-    """The part of the dashboard's overview that the check reads."""
-
-    services: list[Health]
-    workers: list[_Worker] = []  # absent while the database is down
 
 
 def broker(settings: Settings) -> Finding:
@@ -96,13 +83,14 @@ def processes(settings: Settings) -> Finding:
     except EvomeshError:
         return Finding("skipped", "The coordinator does not let us in.")
 
-    mesh = parse_reply(_MeshOverview, document)
+    mesh = parse_reply(MeshOverview, document)
     problems = [health for health in mesh.services if health.status != "ok"]
     if problems:
         reasons = [f"The {health.service} is {health.status}: {sentence(health.reason)}" for health in problems]
         only_degraded = all(health.status == "degraded" for health in problems)
         fix = f"Wait if it is starting. Else read its logs; `{command_name()} serve` starts a missing process."
         return Finding("warning" if only_degraded else "failed", " ".join(reasons), fix)
-    devices = ", ".join(worker.device or "busy" for worker in mesh.workers)
+    workers = mesh.workers or []
+    devices = ", ".join(worker.device or "busy" for worker in workers)
     dashboard = client.dashboard_url()
     return Finding("ok", f"The three services are well. Workers: {devices}. The dashboard is at {dashboard}")
