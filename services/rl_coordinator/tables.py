@@ -1,211 +1,276 @@
+"""The coordinator's tables. Each class declares a table, and is the type of its rows."""
+
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
+from pydantic import JsonValue, TypeAdapter
+from sqlalchemy import JSON, Dialect, Float, ForeignKey, Index, Text, TypeDecorator
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, registry
 
+from evomesh.contracts.breakdown import Breakdown
+from evomesh.contracts.events.fields import Metrics
+from evomesh.contracts.plan import Plan
+from evomesh.contracts.rollouts import AgentSpec, AttemptState, RolloutState
+from evomesh.contracts.runs import Ancestor, BatchKind, FilesLeft, RunResult, RunSetup, RunState
+from evomesh.core.tasks import Split
 from evomesh.infra.storage.columns import Int64, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
+from evomesh.infra.storage.rows import table_of
 
-Run = Row[*tuple[Any, ...]]
+JsonObject = dict[str, Any]
 
-metadata = MetaData()
 
-runs = Table(
-    "coordinator_runs",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("id", Str, nullable=False, unique=True),
-    Column("run_id", Str, nullable=False, unique=True),
-    Column("status", Str, nullable=False),
-    Column("request", JSON, nullable=False),  # as sent, to tell a repeat from a conflict
-    Column("config", JSON, nullable=False),  # with the defaults filled in, and the plan's settings once it has one
-    Column("given", JSON(none_as_null=True)),  # the settings that it set or inherited; null once they are all settled
-    Column("plan", JSON(none_as_null=True)),
-    Column("warnings", JSON, nullable=False),
-    Column("correlation_id", Str),
-    Column("last_event_id", Str),
-    Column("task_sets", JSON),  # the files of the uploaded tasks that it names
-    Column("agents", JSON(none_as_null=True)),  # those of its environments that need a runner
-    Column("awaited", Str),  # those that have none
-    Column("awaited_since", UtcTime),
-    Column("unfit", Text),  # why it fits none of the workers
-    Column("unfit_since", UtcTime),
-    Column("due", Float, index=True),  # its deadline on `clock`, until it ends
-    Column("files_left", Str),  # after a clean-up: `model` or `none`
-    # What it takes from other runs.
-    Column("start_checkpoint", Str, index=True),
-    Column("demonstrations", Str),
-    Column("revision", Str),
-    Column("ancestry", JSON),  # the runs that it goes on from. Until its first step, `checkpoint` is its parent's
-    # The current attempt. It holds the run while `worker` is set.
-    Column("attempt", Int64, nullable=False),
-    Column("claim_id", Str),
-    Column("worker", Str),
-    Column("device", Str),
-    Column("phase", Str),
-    Column("heard_at", UtcTime),
-    Column("setbacks", Int64, nullable=False),  # attempts lost since the last progress
-    Column("not_before", UtcTime, nullable=False),
-    # What has been recorded.
-    Column("setup", JSON),
-    Column("step", Int64, nullable=False),
-    Column("checkpoint", Str, index=True),
-    Column("earlier_checkpoint", Str, index=True),  # weights that have diverged show it only a step later
-    Column("metrics", JSON),
-    Column("baseline", JSON),
-    Column("result", JSON),
-    Column("breakdown", JSON(none_as_null=True)),  # of its final test
-    Column("error_message", Text),
-    Column("untidy", Boolean, nullable=False, index=True),  # it may have files that nothing needs
-    Column("unrecorded", Boolean, index=True),  # Supabase lacks its latest change; null if it refused that
-    Column("created_at", UtcTime, nullable=False),
-    Column("updated_at", UtcTime, nullable=False),
-    Column("started_at", UtcTime),
-    Column("completed_at", UtcTime),
-    Index("ix_coordinator_runs_status", "status", "number"),
-)
+class ModelJson(TypeDecorator[object]):
+    """A JSON column that is written and read as a pydantic type."""
 
-# One row: for how long the mesh has been up with runs to do.
-clock = Table(
-    "coordinator_clock", metadata, Column("id", Int64, primary_key=True), Column("seconds", Float, nullable=False)
-)
+    impl = JSON
+    cache_ok = True
 
-batches = Table(
-    "coordinator_batches",
-    metadata,
-    Column("run", Int64, ForeignKey(runs.c.number), primary_key=True),
-    Column("step", Int64, primary_key=True),
-    Column("kind", Str, primary_key=True),
-    Column("key", Str, nullable=False),
-    Column("episodes", Int64, nullable=False),
-    Column("metrics", JSON, nullable=False),
-    Column("catalogued", Boolean, nullable=False, index=True),
-)
+    def __init__(self, model: Any, *, none_as_null: bool = False) -> None:
+        super().__init__(none_as_null=none_as_null)
+        self._adapter: TypeAdapter[object] = TypeAdapter(model)
 
-task_sets = Table(
-    "coordinator_task_sets",
-    metadata,
-    Column("name", Str, primary_key=True),
-    Column("key", Str, nullable=False),
-    Column("scorer", Str, nullable=False),
-    Column("sizes", JSON, nullable=False),
-    Column("documents", Int64, nullable=False),
-    Column("agent", JSON(none_as_null=True)),  # what the runner of their agent has declared
-    Column("updated_at", UtcTime, nullable=False),
-)
+    def process_bind_param(self, value: object, dialect: Dialect) -> object:
+        return None if value is None else self._adapter.dump_python(value)
 
-resources = Table(
-    "coordinator_resources",
-    metadata,
-    Column("version", Str, primary_key=True),  # a digest of the content
-    Column("content", JSON, nullable=False),
-)
+    def process_result_value(self, value: object, dialect: Dialect) -> object:
+        return None if value is None else self._adapter.validate_python(value)
 
-rollouts = Table(
-    "coordinator_rollouts",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("id", Str, nullable=False, unique=True),
-    Column("run_id", Str, nullable=False),
-    Column("run_attempt", Int64, nullable=False),
-    Column("address", Str, nullable=False),  # of the worker that answers its calls
-    Column("agent", Str, nullable=False),
-    Column("task_id", Str, nullable=False),
-    Column("task", JSON, nullable=False),
-    Column("terms", JSON, nullable=False),
-    Column("resources", Str, nullable=False),
-    Column("status", Str, nullable=False, index=True),
-    Column("attempt", Int64, nullable=False),  # the newest
-    Column("setbacks", Int64, nullable=False),
-    Column("not_before", UtcTime, nullable=False),
-    Column("offered", Boolean, nullable=False),
-    Column("uncollected", Boolean, nullable=False, index=True),  # it has ended, and the worker has yet to hear so
-    Column("created_at", UtcTime, nullable=False),
-    Column("ended_at", UtcTime),
-    Index("ix_coordinator_rollouts_run", "run_id", "number"),
-)
 
-rollout_attempts = Table(
-    "coordinator_rollout_attempts",
-    metadata,
-    Column("rollout", Int64, ForeignKey(rollouts.c.number), primary_key=True),
-    Column("number", Int64, primary_key=True),
-    Column("status", Str, nullable=False),
-    Column("runner", Str, nullable=False),
-    Column("key", Str, nullable=False),  # only its digest
-    Column("resources", Str, nullable=False),
-    Column("delivered", JSON, nullable=False),  # the numbers of the answers that have reached the agent
-    Column("spans", Int64, nullable=False),
-    Column("refusal", JSON),  # of its last call
-    Column("result", JSON),
-    Column("error", Text),
-    Column("started_at", UtcTime, nullable=False),
-    Column("ended_at", UtcTime),
-)
+class Base(DeclarativeBase):
+    registry = registry(type_annotation_map={str: Str, int: Int64, float: Float, datetime: UtcTime})
 
-spans = Table(
-    "coordinator_spans",
-    metadata,
-    Column("rollout", Int64, ForeignKey(rollouts.c.number), primary_key=True),
-    Column("attempt", Int64, primary_key=True),
-    Column("id", Str, primary_key=True),
-    Column("position", Int64, nullable=False),
-    Column("body", Text, nullable=False),
-)
 
-# What the publisher has reported.
-publications = Table(
-    "coordinator_publications",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("id", Str, nullable=False, unique=True),
-    Column("dataset_id", Str),
-    Column("repo_url", Str, index=True),
-    Column("facts", JSON, nullable=False),
-    Column("borrowed", JSON, nullable=False),  # the ids of its trajectories that only Supabase holds
-    Column("unrecorded", Boolean, index=True),
-    Column("created_at", UtcTime, nullable=False),
-)
+class Run(Base):
+    __tablename__ = "coordinator_runs"
+    __table_args__ = (Index("ix_coordinator_runs_status", "status", "number"),)
 
-# The catalogue. An episode lies in a shard, and a session in `session_events`.
-trajectories = Table(
-    "coordinator_trajectories",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("id", Str, nullable=False, unique=True),
-    Column("session_id", Str, nullable=False, index=True),  # an episode's is its id
-    Column("run_id", Str, index=True),
-    Column("environment", Str),
-    Column("task_type", Str),
-    Column("split", Str, nullable=False),
-    Column("reward", Float),
-    Column("success", Boolean),
-    Column("usable", Boolean, nullable=False),  # for training: it has a reply, and met no fault
-    Column("prompt", Str, nullable=False),  # a digest
-    Column("siblings", Str, nullable=False),  # a digest of the run, the step and the prompt
-    Column("shard", Str, index=True),
-    Column("position", Int64),
-    Column("size", Int64, nullable=False),
-    Column("event_count", Int64, nullable=False),
-    Column("publication", Int64, ForeignKey(publications.c.number)),  # the latest
-    Column("unrecorded", Boolean, index=True),
-    Column("created_at", UtcTime, nullable=False),
-    Column("updated_at", UtcTime, nullable=False),
-    Index("ix_coordinator_trajectories_prompt", "prompt", "split"),
-    Index("ix_coordinator_trajectories_siblings", "siblings", "reward"),
-    Index("ix_coordinator_trajectories_publication", "publication", "number", "event_count"),
-)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    run_id: Mapped[str] = mapped_column(unique=True)
+    status: Mapped[RunState] = mapped_column(Str)
+    request: Mapped[dict[str, JsonValue]] = mapped_column(JSON)  # as sent, to tell a repeat from a conflict
+    # The request with its defaults and its plan's settings, as the accepting version stored it. See runs/configs.py.
+    config: Mapped[JsonObject] = mapped_column(JSON)
+    # The settings that the request set or inherited. Null once the plan has decided the others.
+    given: Mapped[list[str] | None] = mapped_column(JSON(none_as_null=True))
+    plan: Mapped[Plan | None] = mapped_column(ModelJson(Plan, none_as_null=True))
+    warnings: Mapped[list[str]] = mapped_column(JSON)
+    correlation_id: Mapped[str | None]
+    last_event_id: Mapped[str | None]
+    task_sets: Mapped[dict[str, str] | None] = mapped_column(JSON)  # the files of its uploaded tasks, by name
+    agents: Mapped[list[str] | None] = mapped_column(JSON(none_as_null=True))  # its environments that need a runner
+    awaited: Mapped[str | None]  # the agents that have no runner
+    awaited_since: Mapped[datetime | None]
+    unfit: Mapped[str | None] = mapped_column(Text)  # why no worker can train the run
+    unfit_since: Mapped[datetime | None]
+    due: Mapped[float | None] = mapped_column(index=True)  # the deadline on `clock`; null once the run has ended
+    files_left: Mapped[FilesLeft | None] = mapped_column(Str)
 
-session_events = Table(
-    "coordinator_session_events",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("trajectory", Int64, ForeignKey(trajectories.c.number), nullable=False, index=True),
-    Column("key", Str, nullable=False),
-    Column("event", JSON, nullable=False),
-)
+    # What the run takes from other runs.
+    start_checkpoint: Mapped[str | None] = mapped_column(index=True)
+    demonstrations: Mapped[str | None]
+    revision: Mapped[str | None]
+    ancestry: Mapped[list[Ancestor] | None] = mapped_column(ModelJson(list[Ancestor]))  # the runs that it resumes
 
-# Shards of imports that are accepted, and not yet in the catalogue.
-imported_shards = Table("coordinator_imported_shards", metadata, Column("key", Str, primary_key=True))
+    # The current attempt. It holds the lease while `worker` is set.
+    attempt: Mapped[int]
+    claim_id: Mapped[str | None]
+    worker: Mapped[str | None]
+    device: Mapped[str | None]
+    phase: Mapped[str | None]
+    heard_at: Mapped[datetime | None]
+    setbacks: Mapped[int]  # the retry count: attempts lost since the last progress
+    not_before: Mapped[datetime]
+
+    # What workers have reported.
+    setup: Mapped[RunSetup | None] = mapped_column(ModelJson(RunSetup))
+    step: Mapped[int]
+    checkpoint: Mapped[str | None] = mapped_column(index=True)  # the parent's, until a resumed run takes a step
+    earlier_checkpoint: Mapped[str | None] = mapped_column(index=True)  # divergence shows only a step later
+    metrics: Mapped[Metrics | None] = mapped_column(JSON)
+    baseline: Mapped[Metrics | None] = mapped_column(JSON)
+    result: Mapped[RunResult | None] = mapped_column(ModelJson(RunResult))
+    breakdown: Mapped[Breakdown | None] = mapped_column(ModelJson(Breakdown, none_as_null=True))  # of the final test
+    error_message: Mapped[str | None] = mapped_column(Text)
+
+    untidy: Mapped[bool] = mapped_column(index=True)  # the run may have files for the garbage collector
+    unrecorded: Mapped[bool | None] = mapped_column(index=True)  # Supabase lacks the latest change; null if refused
+    created_at: Mapped[datetime]
+    updated_at: Mapped[datetime]
+    started_at: Mapped[datetime | None]
+    completed_at: Mapped[datetime | None]
+
+
+class ClockRow(Base):
+    """One row: for how long the mesh has been up with open runs."""
+
+    __tablename__ = "coordinator_clock"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    seconds: Mapped[float]
+
+
+class BatchRow(Base):
+    __tablename__ = "coordinator_batches"
+
+    run: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_runs.number"), primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[BatchKind] = mapped_column(Str, primary_key=True)
+    key: Mapped[str]
+    episodes: Mapped[int]
+    metrics: Mapped[Metrics] = mapped_column(JSON)
+    catalogued: Mapped[bool] = mapped_column(index=True)
+
+
+class TaskSetRow(Base):
+    __tablename__ = "coordinator_task_sets"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str]
+    scorer: Mapped[str]
+    sizes: Mapped[dict[Split, int]] = mapped_column(JSON)
+    documents: Mapped[int]
+    agent: Mapped[AgentSpec | None] = mapped_column(ModelJson(AgentSpec, none_as_null=True))
+    updated_at: Mapped[datetime]
+
+
+class ResourcesRow(Base):
+    __tablename__ = "coordinator_resources"
+
+    version: Mapped[str] = mapped_column(primary_key=True)  # a digest of the content
+    content: Mapped[JsonObject] = mapped_column(JSON)
+
+
+class RolloutRow(Base):
+    __tablename__ = "coordinator_rollouts"
+    __table_args__ = (Index("ix_coordinator_rollouts_run", "run_id", "number"),)
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    run_id: Mapped[str]
+    run_attempt: Mapped[int]
+    address: Mapped[str]  # of the worker that answers the rollout's chat requests
+    agent: Mapped[str]
+    task_id: Mapped[str]
+    task: Mapped[JsonValue] = mapped_column(JSON, nullable=False)
+    terms: Mapped[JsonObject] = mapped_column(JSON)
+    resources: Mapped[str]
+    status: Mapped[RolloutState] = mapped_column(Str, index=True)
+    attempt: Mapped[int]  # the newest
+    setbacks: Mapped[int]  # the retry count
+    not_before: Mapped[datetime]
+    offered: Mapped[bool]
+    uncollected: Mapped[bool] = mapped_column(index=True)  # it has ended, and the worker has not acknowledged that
+    created_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]
+
+
+class RolloutAttemptRow(Base):
+    __tablename__ = "coordinator_rollout_attempts"
+
+    rollout: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_rollouts.number"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    status: Mapped[AttemptState] = mapped_column(Str)
+    runner: Mapped[str]
+    key: Mapped[str]  # the digest of the attempt's API key
+    resources: Mapped[str]
+    delivered: Mapped[list[int]] = mapped_column(JSON)  # the numbers of the completions that reached the agent
+    spans: Mapped[int]
+    refusal: Mapped[JsonObject | None] = mapped_column(JSON)  # the error of the last chat request
+    result: Mapped[JsonObject | None] = mapped_column(JSON)
+    error: Mapped[str | None] = mapped_column(Text)
+    started_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]
+
+
+class SpanRow(Base):
+    __tablename__ = "coordinator_spans"
+
+    rollout: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_rollouts.number"), primary_key=True)
+    attempt: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    position: Mapped[int]
+    body: Mapped[str] = mapped_column(Text)
+
+
+class PublicationRow(Base):
+    """A publication that the publisher has reported."""
+
+    __tablename__ = "coordinator_publications"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    dataset_id: Mapped[str | None]
+    repo_url: Mapped[str | None] = mapped_column(index=True)
+    facts: Mapped[JsonObject] = mapped_column(JSON)
+    borrowed: Mapped[list[str]] = mapped_column(JSON)  # the ids of its trajectories that only Supabase holds
+    unrecorded: Mapped[bool | None] = mapped_column(index=True)
+    created_at: Mapped[datetime]
+
+
+class TrajectoryRow(Base):
+    """An entry of the catalog. An episode is stored in a shard, and a session in `session_events`."""
+
+    __tablename__ = "coordinator_trajectories"
+    __table_args__ = (
+        Index("ix_coordinator_trajectories_prompt", "prompt", "split"),
+        Index("ix_coordinator_trajectories_siblings", "siblings", "reward"),
+        Index("ix_coordinator_trajectories_publication", "publication", "number", "event_count"),
+    )
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    session_id: Mapped[str] = mapped_column(index=True)  # for an episode, its id
+    run_id: Mapped[str | None] = mapped_column(index=True)
+    environment: Mapped[str | None]
+    task_type: Mapped[str | None]
+    split: Mapped[Split] = mapped_column(Str)
+    reward: Mapped[float | None]
+    success: Mapped[bool | None]
+    usable: Mapped[bool]  # for training: it has a reply, and met no fault
+    prompt: Mapped[str]  # a digest
+    siblings: Mapped[str]  # a digest of the run, the step and the prompt
+    shard: Mapped[str | None] = mapped_column(index=True)
+    position: Mapped[int | None]
+    size: Mapped[int]
+    event_count: Mapped[int]
+    publication: Mapped[int | None] = mapped_column(Int64, ForeignKey("coordinator_publications.number"))  # the latest
+    unrecorded: Mapped[bool | None] = mapped_column(index=True)
+    created_at: Mapped[datetime]
+    updated_at: Mapped[datetime]
+
+
+class SessionEventRow(Base):
+    __tablename__ = "coordinator_session_events"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    trajectory: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_trajectories.number"), index=True)
+    key: Mapped[str]
+    event: Mapped[JsonObject] = mapped_column(JSON)
+
+
+class ImportedShardRow(Base):
+    """A shard of an import that is accepted, and not yet in the catalog."""
+
+    __tablename__ = "coordinator_imported_shards"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+
+
+metadata = Base.metadata
+runs = table_of(Run)
+clock = table_of(ClockRow)
+batches = table_of(BatchRow)
+task_sets = table_of(TaskSetRow)
+resources = table_of(ResourcesRow)
+rollouts = table_of(RolloutRow)
+rollout_attempts = table_of(RolloutAttemptRow)
+spans = table_of(SpanRow)
+publications = table_of(PublicationRow)
+trajectories = table_of(TrajectoryRow)
+session_events = table_of(SessionEventRow)
+imported_shards = table_of(ImportedShardRow)
 
 TIMERS = Timers(
     due=(runs.c.not_before, rollouts.c.not_before),

@@ -20,26 +20,26 @@ def claim(outsider, name):
     return outsider.ask("claim", {"id": name, "worker": name, "device": "cpu", "default_model": f"org/{name}"})
 
 
-def attempt(grant):
-    return {"run_id": grant["run_id"], "attempt": grant["attempt"]}
+def attempt(lease):
+    return {"run_id": lease["run_id"], "attempt": lease["attempt"]}
 
 
-def write_step(mesh, grant, step):
-    folder = attempt_folder(grant["run_uuid"], grant["attempt"])
+def write_step(mesh, lease, step):
+    folder = attempt_folder(lease["run_uuid"], lease["attempt"])
     batch = {"kind": "step", "step": step, "key": f"{folder}/step-{step}.jsonl.gz", "episodes": 1, "metrics": {}}
     for key in (batch["key"], f"{folder}/checkpoint-{step}/weights"):
         Artifacts(mesh.home).write(key, b"")
     setup = {"revision": None, "max_new_tokens": 8, "versions": {}}
-    return attempt(grant) | {"batch": batch, "setup": setup, "weights": f"{folder}/checkpoint-{step}"}
+    return attempt(lease) | {"batch": batch, "setup": setup, "weights": f"{folder}/checkpoint-{step}"}
 
 
 def files(mesh):
     return {"/".join(path.parts[-2:]) for path in (mesh.home / "artifacts").glob("runs/*/*/*")}
 
 
-async def test_a_run_goes_to_one_worker_and_a_lost_answer_costs_nothing(outsider):
-    grant = await claim(outsider, "a")
-    assert await claim(outsider, "a") == grant
+async def test_a_run_goes_to_one_worker_and_a_lost_reply_costs_nothing(outsider):
+    lease = await claim(outsider, "a")
+    assert await claim(outsider, "a") == lease
     assert await claim(outsider, "b") is None
     assert (await outsider.wait("train.started"))["base_model"] == "org/a"
 
@@ -51,7 +51,9 @@ async def test_only_the_current_attempts_recorded_checkpoint_counts(mesh, outsid
     late = write_step(mesh, first, 3)
 
     second = await until(lambda: claim(outsider, "b"))
-    assert (second["attempt"], second["step"], second["base_model"]) == (2, 2, "org/a")
+    assert second["attempt"] == 2
+    assert second["step"] == 2
+    assert second["base_model"] == "org/a"
     assert second["checkpoint"].endswith("attempt-1/checkpoint-2")
     stop = attempt(first) | {"reason": "late", "worker": "a", "phase": "training"}
     for method, report in (
@@ -70,22 +72,23 @@ async def test_only_the_current_attempts_recorded_checkpoint_counts(mesh, outsid
     assert len(outsider.events("train.started")) == 1
 
 
-async def test_the_janitor_spares_what_a_live_attempt_is_writing(mesh, outsider):
-    grant = await claim(outsider, "a")
-    reports = [write_step(mesh, grant, step) for step in (1, 2, 3, 4)]
+async def test_garbage_collection_spares_what_a_live_attempt_is_writing(mesh, outsider):
+    lease = await claim(outsider, "a")
+    reports = [write_step(mesh, lease, step) for step in (1, 2, 3, 4)]
     for report in reports[:3]:
         await outsider.ask("progress", report)
 
-    async def swept():
-        await outsider.ask("heartbeat", attempt(grant) | {"worker": "a", "phase": "training"})
+    async def is_collected():
+        await outsider.ask("heartbeat", attempt(lease) | {"worker": "a", "phase": "training"})
         return "attempt-1/checkpoint-1" not in files(mesh)
 
-    await until(swept)
+    await until(is_collected)
     assert {*(f"attempt-1/checkpoint-{step}" for step in (2, 3, 4)), "attempt-1/step-4.jsonl.gz"} < files(mesh)
 
 
 async def test_unfinished_runs_are_offered_again_from_the_database(mesh, broker, outsider):
-    await outsider.ask("progress", write_step(mesh, await claim(outsider, "a"), 1))
+    lease = await claim(outsider, "a")
+    await outsider.ask("progress", write_step(mesh, lease, 1))
     await mesh.stop()
     broker.kill(lose_store=True)
     broker.start()
@@ -97,11 +100,11 @@ async def test_unfinished_runs_are_offered_again_from_the_database(mesh, broker,
 async def test_the_coordinators_own_absence_does_not_count_against_a_worker(mesh, outsider):
     await mesh.stop()
     await mesh.start("coordinator", EVOMESH_LEASE_SECONDS=3)
-    grant = await claim(outsider, "a")
+    lease = await claim(outsider, "a")
     await mesh.stop()
     await asyncio.sleep(3.1)
     await mesh.start("coordinator", EVOMESH_LEASE_SECONDS=3)
-    assert await outsider.ask("heartbeat", attempt(grant) | {"worker": "a", "phase": "training"}) is None
+    assert await outsider.ask("heartbeat", attempt(lease) | {"worker": "a", "phase": "training"}) is None
 
 
 async def test_a_run_that_kills_every_worker_fails(mesh, outsider):
@@ -111,22 +114,23 @@ async def test_a_run_that_kills_every_worker_fails(mesh, outsider):
     assert (await mesh.coordinator.http.post("/agentgym/train/cancel/run")).status_code == 409
 
 
-async def test_handing_back_is_no_setback(outsider):
+async def test_a_released_lease_is_no_lost_attempt(outsider):
     for number in range(MOST_SETBACKS + 1):
-        grant = await claim(outsider, f"w{number}")
-        await outsider.ask("hand_back", attempt(grant))
-    assert grant["attempt"] == MOST_SETBACKS + 1
+        lease = await claim(outsider, f"w{number}")
+        await outsider.ask("hand_back", attempt(lease))
+    assert lease["attempt"] == MOST_SETBACKS + 1
 
 
-async def test_the_janitor_spares_a_checkpoint_that_another_run_starts_from_and_stray_files(mesh, outsider):
-    grant = await claim(outsider, "a")
-    await outsider.ask("progress", write_step(mesh, grant, 1))
+async def test_garbage_collection_spares_a_checkpoint_that_another_run_starts_from_and_stray_files(mesh, outsider):
+    lease = await claim(outsider, "a")
+    await outsider.ask("progress", write_step(mesh, lease, 1))
     await mesh.train("child", base_model=None, from_run="run")
-    (mesh.home / "artifacts" / attempt_folder(grant["run_uuid"], 1) / "my notes.txt").touch()
+    (mesh.home / "artifacts" / attempt_folder(lease["run_uuid"], 1) / "my notes.txt").touch()
     for step in (2, 3):
-        await outsider.ask("progress", write_step(mesh, grant, step))
+        await outsider.ask("progress", write_step(mesh, lease, step))
     await mesh.coordinator.http.post("/agentgym/train/cancel/run")
     await until(lambda: "attempt-1/checkpoint-2" not in files(mesh))
     assert {"attempt-1/checkpoint-1", "attempt-1/my notes.txt"} < files(mesh)
     child = await claim(outsider, "b")
-    assert (child["base_model"], child["start"].rpartition("/")[2]) == ("org/a", "checkpoint-1")
+    assert child["base_model"] == "org/a"
+    assert child["start"].endswith("/checkpoint-1")

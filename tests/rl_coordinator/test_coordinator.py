@@ -1,7 +1,9 @@
 """Asking for runs: by event, by NATS request and over HTTP. No worker takes part."""
 
 import pytest
+from sqlalchemy import select, update
 
+from rl_coordinator.tables import runs
 from tests.support.broker import envelope, subject, until
 
 FETCH = {"environment": "fetch"}
@@ -19,9 +21,8 @@ async def test_a_known_run_id_is_that_run_unless_the_settings_differ(http, mesh,
     for body in (request, envelope("train.requested", request), FETCH | {"training_run_id": "one", "num_epochs": 3}):
         await outsider.send("train.requested", body)
     await outsider.send("train.requested", request | {"steps": 4})
-    assert (
-        "training_run_id: one exists with other settings (steps)" in (await outsider.wait("event.rejected"))["reason"]
-    )
+    rejected = await outsider.wait("event.rejected")
+    assert "training_run_id: one exists with other settings (steps)" in rejected["reason"]
     [job] = await mesh.jobs()
     assert (await http.post(START, json=request)).json()["run_uuid"] == job["id"]
     assert (await http.post(START, json=request | {"seed": 1})).status_code == 409
@@ -36,6 +37,22 @@ async def test_settings_are_compared_as_sent_not_with_todays_defaults(mesh):
         await mesh.stop()
 
 
+async def test_a_config_that_an_earlier_version_stored_without_later_settings_still_loads(http, mesh, outsider):
+    def drop_later_settings(sql):
+        config = sql.scalar(select(runs.c.config))
+        for name in ("early_stopping", "epochs", "metric"):
+            del config[name]
+        sql.execute(update(runs).values(config=config))
+
+    await mesh.train("old")
+    await mesh.coordinator.process.database.run(drop_later_settings)
+    status = await mesh.status("old")
+    assert status["metric"] == "success_rate"
+    assert "early_stopping" not in status["config"]
+    record = await outsider.ask("record", {"run_id": "old"})
+    assert record["recipe"]["early_stopping"] == 0
+
+
 async def test_a_request_with_no_id_of_any_kind_is_a_new_run(http, mesh, outsider):
     wrapped = envelope("train.requested", FETCH)
     for body in (FETCH, FETCH, wrapped, wrapped):
@@ -44,14 +61,14 @@ async def test_a_request_with_no_id_of_any_kind_is_a_new_run(http, mesh, outside
     assert len(await mesh.jobs()) == 3
 
 
-@pytest.mark.parametrize(("setting", "runs"), [(True, {"ours": 5, "theirs": 7}), (False, {"ours": 5})])
-async def test_an_outside_started_is_a_request_only_for_an_unknown_run(mesh, outsider, setting, runs):
+@pytest.mark.parametrize(("setting", "steps_by_run"), [(True, {"ours": 5, "theirs": 7}), (False, {"ours": 5})])
+async def test_an_outside_started_is_a_request_only_for_an_unknown_run(mesh, outsider, setting, steps_by_run):
     await mesh.start("coordinator", EVOMESH_STARTED_IS_REQUEST=setting)
     await mesh.train("ours")
     for run_id in ("ours", "theirs"):
         await outsider.send("train.started", FETCH | {"training_run_id": run_id, "num_epochs": 7, "their_key": 1})
     await outsider.drained("rl-coordinator", "train.started")
-    assert {job["run_id"]: job["total_epochs"] for job in await mesh.jobs()} == runs
+    assert {job["run_id"]: job["total_epochs"] for job in await mesh.jobs()} == steps_by_run
     assert {job["status"] for job in await mesh.jobs()} == {"pending"}
     assert await mesh.rejected() == []
 
@@ -70,11 +87,16 @@ async def test_start_with_a_body_in_sections(http):
         },
         "geometry_config": {"task_success_weight": 0.7, "parameter_pack_id": None, "namespace": "ours"},
     }
-    answer = (await http.post(START, json=body)).json()
-    assert answer["training_run_id"] == answer["run_id"]
-    assert (answer["status"], answer["environment"], answer["population_id"]) == ("pending", "fetch", "pop-9")
-    assert (answer["config"]["steps"], answer["config"]["horizon"], answer["config"]["kl_coef"]) == (11, 6, 0.01)
-    assert ["hardly learns" in warning for warning in answer["warnings"]] == [True]
+    reply = (await http.post(START, json=body)).json()
+    assert reply["training_run_id"] == reply["run_id"]
+    assert reply["status"] == "pending"
+    assert reply["environment"] == "fetch"
+    assert reply["population_id"] == "pop-9"
+    assert reply["config"]["steps"] == 11
+    assert reply["config"]["horizon"] == 6
+    assert reply["config"]["kl_coef"] == 0.01
+    [warning] = reply["warnings"]
+    assert "hardly learns" in warning
 
 
 async def test_start_with_a_run_id_in_the_query(http, mesh):
@@ -82,7 +104,9 @@ async def test_start_with_a_run_id_in_the_query(http, mesh):
     body = {"trainer": {"total_epochs": 13, "nnodes": 2}, "critic": {"strategy": "fsdp"}}
     await http.post(START, params={"run_id": "full"}, json=body)
     status = await mesh.status("full")
-    assert (status["total_epochs"], status["current_epoch"], status["phase"]) == (13, 0, "waiting for a worker")
+    assert status["total_epochs"] == 13
+    assert status["current_epoch"] == 0
+    assert status["phase"] == "waiting for a worker"
     assert "critic, trainer.nnodes" in status["warnings"][0]
 
 
@@ -104,7 +128,8 @@ async def test_start_with_a_run_id_in_the_query(http, mesh):
 )
 async def test_a_bad_request_gets_a_reason_and_starts_nothing(http, mesh, path, body, detail):
     response = await http.post(path, content=body)
-    assert (response.status_code, detail in response.json()["detail"]) == (422, True)
+    assert response.status_code == 422
+    assert detail in response.json()["detail"]
     assert await mesh.jobs() == []
 
 
@@ -115,15 +140,18 @@ async def test_jobs_status_and_cancel_over_http(http, mesh, outsider):
         assert (await http.post("/agentgym/train/cancel/b")).json() == {"run_id": "b", "status": "cancelled"}
 
     async def listed(**query):
-        answer = (await http.get("/agentgym/train/jobs", params=query)).json()
-        return "".join(job["run_id"] for job in answer["jobs"]), answer["count"]
+        reply = (await http.get("/agentgym/train/jobs", params=query)).json()
+        return "".join(job["run_id"] for job in reply["jobs"]), reply["count"]
 
-    assert [await listed(), await listed(limit=1), await listed(status="pending")] == [("cba", 3), ("c", 1), ("ca", 2)]
+    assert await listed() == ("cba", 3)
+    assert await listed(limit=1) == ("c", 1)
+    assert await listed(status="pending") == ("ca", 2)
     await outsider.wait("train.cancelled", "b")
     assert await mesh.coordinator.metric("evomesh_events_sent_total", subject=subject("train.cancelled")) == 1
     assert await mesh.coordinator.metric("evomesh_runs", status="pending") == 2
-    for query in ("status=done", "limit=0", "limit=many"):
-        assert query.partition("=")[0] in (await http.get(f"/agentgym/train/jobs?{query}")).json()["detail"]
+    for name, value in (("status", "done"), ("limit", 0), ("limit", "many")):
+        response = await http.get("/agentgym/train/jobs", params={name: value})
+        assert name in response.json()["detail"]
     for run_id in ("nothing", "no%00such"):
         assert (await http.get(f"/agentgym/train/status/{run_id}")).status_code == 404
         assert (await http.post(f"/agentgym/train/cancel/{run_id}")).status_code == 404
@@ -143,20 +171,21 @@ async def test_any_valid_event_can_be_sent_as_curl_sends_it(http, outsider):
     body = '{"topic": "agentgym.fitness.reported.v1", "source": "me", "correlation_id": "c", "payload": %s}'
     payload = '{"environment": "fetch", "fitness": 0.5, "mine": [1]}'
     form = {"Content-Type": "application/x-www-form-urlencoded"}
-    answer = (await http.post("/events/publish", content=body % payload, headers=form)).json()
+    reply = (await http.post("/events/publish", content=body % payload, headers=form)).json()
     assert await outsider.wait("fitness.reported") == FETCH | {"fitness": 0.5, "mine": [1]}
     [sent] = outsider.documents("fitness.reported")
-    assert (answer, sent["source"], sent["correlation_id"]) == (
-        {"published": sent["topic"], "id": sent["id"]},
-        "me",
-        "c",
-    )
+    assert reply == {"published": sent["topic"], "id": sent["id"]}
+    assert sent["source"] == "me"
+    assert sent["correlation_id"] == "c"
 
 
 async def test_health_is_degraded_until_a_worker_comes(http, mesh):
     code, health = await mesh.coordinator.health()
-    assert (code, health["status"], health["nats"]) == (200, "degraded", "connected")
+    assert code == 200
+    assert health["status"] == "degraded"
+    assert health["nats"] == "connected"
     await mesh.start("worker")
     await until(lambda: mesh.coordinator.metric("evomesh_workers"))
-    assert (await mesh.coordinator.health())[1]["status"] == "ok"
+    _, health = await mesh.coordinator.health()
+    assert health["status"] == "ok"
     assert START in (await http.get("/openapi.json")).json()["paths"]

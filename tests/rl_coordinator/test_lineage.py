@@ -1,6 +1,7 @@
 """Runs that build on other runs, and runs that only test, through the mesh."""
 
 import asyncio
+import itertools
 
 import pytest
 from huggingface_hub import ModelCard
@@ -19,6 +20,7 @@ async def mesh(mesh, novice):
 
 
 async def scores(outsider, run_id):
+    """The success rates before and after training."""
     fitness = (await outsider.wait("train.completed", run_id))["fitness_metrics"]
     return fitness.get("baseline_success_rate"), fitness["task_success_rate"]
 
@@ -38,18 +40,23 @@ async def test_eval_scores_a_base_model_or_a_checkpoint_and_publishes_nothing(me
         done = await asyncio.to_thread(evomesh, *arguments, EVOMESH_URL=mesh.coordinator.url)
         low, high = wilson(rate, 16)
         assert f"{rate:.0%} (95% interval {low:.0%} to {high:.0%}), on 16 held-out tasks" in done.stdout, done.stderr
-        assert (done.returncode, await scores(outsider, run_id)) == (0, (None, rate))
+        assert done.returncode == 0
+        assert await scores(outsider, run_id) == (None, rate)
         assert (await mesh.status(run_id))["publication"] is None
     assert len(outsider.events("model.published")) == 1
 
 
 async def test_a_child_starts_where_its_parent_ended_and_all_weights_publish_as_a_whole_model(mesh, outsider):
     await mesh.train("parent", tune="all", learning_rate=5e-4)
-    _, reached = await scores(outsider, "parent")
+    _, parent_end = await scores(outsider, "parent")
     request = {"environment": "fetch", "training_run_id": "child", "from_run": "parent", "steps": 1, "eval_tasks": 16}
     config = (await outsider.ask("start", request))["config"]
-    assert (config["base_model"], config["tune"], config["learning_rate"]) == ("tiny", "all", 1e-5)
-    assert (await scores(outsider, "child"))[0] == reached > 0.8
+    assert config["base_model"] == "tiny"
+    assert config["tune"] == "all"
+    assert config["learning_rate"] == 1e-5
+    child_start, _ = await scores(outsider, "child")
+    assert child_start == parent_end
+    assert parent_end > 0.8
 
     await outsider.wait("model.published", "parent")
     folder = mesh.home / "published/models/local/agentgym-parent"
@@ -60,13 +67,13 @@ async def test_a_child_starts_where_its_parent_ended_and_all_weights_publish_as_
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):
     await mesh.train("teacher", steps=2)
     await outsider.wait("train.completed", "teacher")
-    await mesh.train("pupil", algorithm="sft", trajectories_from="teacher", steps=6)
-    before, after = await scores(outsider, "pupil")
-    assert before < 0.2 < 0.8 < after
-    assert "model_url" in await outsider.wait("model.published", "pupil")
-    assert [file.name for file in (mesh.home / "published/datasets/local/agentgym-pupil/data").iterdir()] == [
-        "test-00000.parquet"
-    ]
+    await mesh.train("student", algorithm="sft", trajectories_from="teacher", steps=6)
+    before, after = await scores(outsider, "student")
+    assert before < 0.2
+    assert after > 0.8
+    assert "model_url" in await outsider.wait("model.published", "student")
+    data = mesh.home / "published/datasets/local/agentgym-student/data"
+    assert [file.name for file in data.iterdir()] == ["test-00000.parquet"]
 
 
 async def test_a_request_that_names_an_unusable_run_is_refused_when_it_arrives(mesh, outsider):
@@ -85,17 +92,19 @@ async def test_a_request_that_names_an_unusable_run_is_refused_when_it_arrives(m
 
 
 async def test_a_run_that_diverges_fails_and_its_last_checkpoint_can_be_used(mesh, outsider, monkeypatch):
-    update, calls = Learner.update, iter(range(100))
+    update = Learner.update
+    calls = itertools.count(1)
 
     def diverge_in_the_third(learner, examples, tokens, rate):
-        return update(learner, examples, tokens, 1e30 if next(calls) == 2 else rate)
+        return update(learner, examples, tokens, 1e30 if next(calls) == 3 else rate)
 
     monkeypatch.setattr(Learner, "update", diverge_in_the_third)
     await mesh.train("run")
     assert "not finite" in (await outsider.wait("train.failed"))["reason"]
     assert (await mesh.status("run"))["checkpoint_path"].endswith("checkpoint-2")
     await mesh.train("again", from_run="run")
-    assert (await scores(outsider, "again"))[1] > 0.8
+    _, after = await scores(outsider, "again")
+    assert after > 0.8
 
 
 async def test_a_run_that_has_nothing_more_to_learn_ends_early_and_says_so(mesh, outsider):

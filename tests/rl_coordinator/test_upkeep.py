@@ -1,4 +1,4 @@
-"""A mesh that is left alone: runs find a worker that fits or end, outages are sat out, and old files go."""
+"""A mesh that is left alone: runs find a worker that fits or end, they survive outages, and old files are deleted."""
 
 import asyncio
 import json
@@ -20,32 +20,34 @@ async def mesh(mesh, novice):
     return mesh
 
 
-def phase(mesh, run_id, words):
-    async def says():
-        return words in ((status := await mesh.status(run_id))["phase"] or "") and status
+async def wait_for_phase(mesh, run_id, words):
+    async def status_if_in_phase():
+        status = await mesh.status(run_id)
+        return status if words in (status["phase"] or "") else None
 
-    return until(says)
+    return await until(status_if_in_phase)
 
 
 async def test_a_gpu_goes_first_and_the_others_get_what_it_declines_or_has_no_time_for(mesh, outsider):
     async def claim(device, **more):
         request = {"id": device, "worker": device, "device": device, "default_model": f"for-{device}", "fits": []}
-        given = await outsider.ask("claim", request | more)
-        return given and (given["run_id"], given["base_model"], "attempt" in given)
+        reply = await outsider.ask("claim", request | more)
+        if reply is None:
+            return None
+        kind = "lease" if "attempt" in reply else "proposal"
+        return reply["run_id"], reply["base_model"], kind
 
     await mesh.start("coordinator")
     assert await claim("cuda") is None
     for run_id in ("a", "b"):
         await mesh.train(run_id, base_model=None)
-    assert (await claim("cpu"), await claim("cuda")) == (None, ("a", "for-cuda", False))
-    assert await claim("cuda", unfit={"run_id": "a", "reason": "It lacks it.", "unknown": True}) == (
-        "b",
-        "for-cuda",
-        False,
-    )
-    assert await claim("cpu") == ("a", "for-cpu", False)
-    assert await claim("cuda", fits=["b"]) == ("b", "for-cuda", True)
-    assert await claim("cpu", fits=["a"]) == ("a", "for-cpu", True)
+    assert await claim("cpu") is None
+    assert await claim("cuda") == ("a", "for-cuda", "proposal")
+    unfit = {"run_id": "a", "reason": "It lacks it.", "unknown": True}
+    assert await claim("cuda", unfit=unfit) == ("b", "for-cuda", "proposal")
+    assert await claim("cpu") == ("a", "for-cpu", "proposal")
+    assert await claim("cuda", fits=["b"]) == ("b", "for-cuda", "lease")
+    assert await claim("cpu", fits=["a"]) == ("a", "for-cpu", "lease")
     assert [(run["run_id"], run["device"]) for run in await mesh.jobs()] == [("b", "cuda"), ("a", "cpu")]
 
 
@@ -55,42 +57,41 @@ async def test_a_run_waits_a_bounded_time_for_a_worker_that_fits_and_holds_up_no
     await mesh.train("large", memory_budget_gb=10, steps=1)
     await mesh.train("gpu", device="cuda" if hardware.device().type == "cpu" else "cpu")
     await mesh.train("small", steps=1)
-    status = await phase(mesh, "large", "waiting for a worker that fits")
-    assert (status["status"], "needs about 10.0 GB" in status["phase"]) == ("pending", True)
+    status = await wait_for_phase(mesh, "large", "waiting for a worker that fits")
+    assert status["status"] == "pending"
+    assert "needs about 10.0 GB" in status["phase"]
 
     monkeypatch.setattr(hardware, "free_memory", lambda: 50 * 10**9)
     mesh.running["first"] = mesh.running.pop("worker")
     await mesh.start("worker")
-    assert [(await ended(mesh, run))["status"] for run in ("small", "large", "gpu")] == [
-        "completed",
-        "completed",
-        "failed",
-    ]
-    assert (await outsider.wait("train.failed"))["reason"].startswith(
-        "No worker that fits came within 4 s. It asks for"
-    )
+    assert (await ended(mesh, "small"))["status"] == "completed"
+    assert (await ended(mesh, "large"))["status"] == "completed"
+    assert (await ended(mesh, "gpu"))["status"] == "failed"
+    failed = await outsider.wait("train.failed")
+    assert failed["reason"].startswith("No worker that fits came within 4 s. It asks for")
     assert outsider.events("train.started", "gpu") == []
 
 
 async def test_an_older_run_outwaits_the_restart_of_the_only_worker_that_knows_its_model(mesh, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW", timedelta())
+    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW_RUN_AGE", timedelta())
     await mesh.start("coordinator")
     await mesh.train("run", steps=1)
     await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": "nowhere"})
-    await phase(mesh, "run", "names no folder on this worker")
+    await wait_for_phase(mesh, "run", "names no folder on this worker")
     await mesh.stop("worker")
     await mesh.start("worker")
     assert (await ended(mesh, "run"))["status"] == "completed"
 
 
-async def test_a_slip_behind_another_run_fails_when_its_turn_comes(mesh, outsider, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW", timedelta())
+async def test_a_run_with_a_typo_behind_another_run_fails_when_its_turn_comes(mesh, outsider, monkeypatch):
+    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW_RUN_AGE", timedelta())
     await mesh.start("coordinator", "worker")
     await mesh.train("first", steps=1)
     await outsider.wait("train.started")
-    await mesh.train("slip", environment="fecth")
+    await mesh.train("typo", environment="fecth")
     failed = await outsider.wait("train.failed")
-    assert (failed["training_run_id"], "fecth" in failed["reason"]) == ("slip", True)
+    assert failed["training_run_id"] == "typo"
+    assert "fecth" in failed["reason"]
 
 
 async def test_gc_spares_a_run_whose_later_publication_has_failed(mesh, outsider, hub):
@@ -102,7 +103,8 @@ async def test_gc_spares_a_run_whose_later_publication_has_failed(mesh, outsider
     await outsider.send("publish.requested", {"training_run_id": "run"})
     await outsider.wait("publish.failed")
     report = (await mesh.coordinator.http.post("/agentgym/gc", json={"older_than_days": 0})).json()
-    assert (report["runs"], report["spared"]) == ([], {"unpublished": 1})
+    assert report["runs"] == []
+    assert report["spared"] == {"unpublished": 1}
 
 
 async def test_a_deadline_ends_a_run_and_does_not_count_a_shutdown(mesh, outsider):
@@ -117,11 +119,13 @@ async def test_a_deadline_ends_a_run_and_does_not_count_a_shutdown(mesh, outside
 
 
 async def test_l7_a_step_may_block_past_the_lease_and_sigterm_keeps_it(mesh, outsider, monkeypatch):
-    updates, update = [], Learner.update
+    updates = []
+    update = Learner.update
 
     def slow(self, *arguments):
         updates.append(len(updates))
-        time.sleep(3 * (len(updates) == 1))
+        if len(updates) == 1:
+            time.sleep(3)
         return update(self, *arguments)
 
     monkeypatch.setattr(Learner, "update", slow)
@@ -132,14 +136,15 @@ async def test_l7_a_step_may_block_past_the_lease_and_sigterm_keeps_it(mesh, out
     await mesh.start("worker")
     await mesh.stop("first")
     assert (await mesh.status("run"))["current_epoch"] >= 1
-    assert ((await ended(mesh, "run"))["attempt"], updates) == (2, [0, 1])
+    assert (await ended(mesh, "run"))["attempt"] == 2
+    assert updates == [0, 1]
 
 
-async def test_an_outage_of_the_store_is_sat_out_however_often_the_run_stumbles(mesh, outsider, monkeypatch):
+async def test_attempts_that_fail_in_an_outage_of_the_store_do_not_count_as_lost(mesh, outsider, monkeypatch):
     monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 1)
     mesh.home.mkdir()
-    for name in ("store", "file"):
-        (mesh.home / name).mkdir() if name == "store" else (mesh.home / name).touch()
+    (mesh.home / "store").mkdir()
+    (mesh.home / "file").touch()
 
     def point_to(name):
         (mesh.home / "link").symlink_to(name)
@@ -150,10 +155,12 @@ async def test_an_outage_of_the_store_is_sat_out_however_often_the_run_stumbles(
     await mesh.train("run", steps=8)
     await outsider.wait("train.progress")
     point_to("file")
-    await phase(mesh, "run", "waiting")
-    assert "The artifact store is unavailable" in (await mesh.coordinator.health())[1]["reason"]
+    await wait_for_phase(mesh, "run", "waiting")
+    _, health = await mesh.coordinator.health()
+    assert "The artifact store is unavailable" in health["reason"]
     point_to("store")
-    assert ((await ended(mesh, "run"))["status"], len(await exported(mesh, "run"))) == ("completed", 16 + 8 * 32 + 16)
+    assert (await ended(mesh, "run"))["status"] == "completed"
+    assert len(await exported(mesh, "run")) == 16 + 8 * 32 + 16
 
 
 async def test_a_run_is_published_even_if_the_broker_loses_the_event_after_acknowledging_it(
@@ -178,7 +185,8 @@ async def test_l10_a_5_mb_trajectory_and_a_body_just_under_the_brokers_limit_arr
     assert (await outsider.wait("model.published"))["trajectory_count"] == 1
     assert (await exported(mesh, "large"))[0]["messages"][0]["content"] == text
 
-    filler = text[: outsider.client.max_payload - 10 - len(json.dumps({"session_id": "s", "text": ""}))]
+    overhead = len(json.dumps({"session_id": "s", "text": ""}))
+    filler = text[: outsider.client.max_payload - 10 - overhead]
     await outsider.send("geometry.event.v1", {"session_id": "s", "text": filler})
     await outsider.drained("rl-coordinator", "geometry.event.v1")
     assert filler in (await mesh.coordinator.http.get("/agentgym/trajectories?session_id=s")).text
@@ -190,6 +198,9 @@ async def test_old_runs_files_go_and_never_a_champions_or_a_publications(mesh, o
 
     def published():
         return {path: path.read_bytes() for path in (mesh.home / "published").rglob("*") if path.is_file()}
+
+    def files_by_run():
+        return {run_id: files(run_id) for run_id in ids}
 
     async def gc(*flags):
         return json.loads((await mesh.command("gc", "--json", *flags)).stdout)
@@ -207,13 +218,15 @@ async def test_old_runs_files_go_and_never_a_champions_or_a_publications(mesh, o
     (await mesh.coordinator.http.post("/agentgym/dataset/publish?dataset_name=mine&run_id=named")).raise_for_status()
     await mesh.stop("worker")
     await mesh.train("child", from_run="parent", steps=1, publish="none")
-    ids, before = {run["run_id"]: run["id"] for run in await mesh.jobs()}, published()
+    ids = {run["run_id"]: run["id"] for run in await mesh.jobs()}
+    published_before = published()
     await until(lambda: "checkpoint-4" not in files("champion"))
-    whole = {run_id: files(run_id) for run_id in ids}
+    files_before = files_by_run()
 
     assert (await gc())["runs"] == []
     planned = await gc("--older-than-days", 0, "--dry-run")
-    assert (planned["runs"], {run_id: files(run_id) for run_id in ids}) == (["shown", "plain", "parent"], whole)
+    assert planned["runs"] == ["shown", "plain", "parent"]
+    assert files_by_run() == files_before
     total = planned["bytes_freed"] + planned["bytes_left"]
     assert (await gc("--budget-gb", (total - 1) / 1e9))["runs"] == ["shown"]
     await mesh.stop("coordinator")
@@ -223,13 +236,10 @@ async def test_old_runs_files_go_and_never_a_champions_or_a_publications(mesh, o
         return "all that is left is needed" in (await mesh.coordinator.health())[1].get("reason", "")
 
     await until(over_budget)
-    assert {run_id: files(run_id) for run_id in ids} == whole | {
-        "shown": ["model"],
-        "plain": [],
-        "parent": ["checkpoint-1"],
-    }
+    assert files_by_run() == files_before | {"shown": ["model"], "plain": [], "parent": ["checkpoint-1"]}
     assert sum(size for _, size, _ in mesh.coordinator.process.artifacts.files()) == planned["bytes_left"]
-    assert (published(), (await mesh.status("plain"))["files_left"]) == (before, "none")
+    assert published() == published_before
+    assert (await mesh.status("plain"))["files_left"] == "none"
     listed = (await mesh.coordinator.http.get("/agentgym/trajectories?limit=1000")).json()["trajectories"]
     assert len(listed) == len(await exported(mesh, "champion")) + len(await exported(mesh, "named"))
     assert "were deleted" in (await mesh.command("eval", "fetch", "--from-run", "plain")).stderr
@@ -238,12 +248,15 @@ async def test_old_runs_files_go_and_never_a_champions_or_a_publications(mesh, o
 
 
 async def test_lists_are_paged(mesh, outsider):
-    async def pages(path, key, mark):
-        seen, query = [], {"limit": 2}
-        while page := (await mesh.coordinator.http.get(path, params=query)).json()[key]:
-            seen.append(len(page))
-            query["before"] = page[-1][mark]
-        return seen
+    async def page_sizes(path, key, cursor):
+        sizes = []
+        query = {"limit": 2}
+        while True:
+            page = (await mesh.coordinator.http.get(path, params=query)).json()[key]
+            if not page:
+                return sizes
+            sizes.append(len(page))
+            query["before"] = page[-1][cursor]
 
     await mesh.start("coordinator", "publisher")
     for number in range(3):
@@ -252,8 +265,10 @@ async def test_lists_are_paged(mesh, outsider):
         await mesh.coordinator.http.post("/agentgym/trajectories/import", json={"query": str(number)})
         await mesh.coordinator.http.post(f"/agentgym/dataset/publish?dataset_name=set-{number}")
     await outsider.wait("event.rejected", count=3)
-    for path in ("/agentgym/train/jobs", "/agentgym/trajectories", "/agentgym/datasets", "/events/rejected"):
-        assert await pages(path, path.rpartition("/")[2], "rejected_at" if "rejected" in path else "number") == [2, 1]
+    assert await page_sizes("/agentgym/train/jobs", "jobs", cursor="number") == [2, 1]
+    assert await page_sizes("/agentgym/trajectories", "trajectories", cursor="number") == [2, 1]
+    assert await page_sizes("/agentgym/datasets", "datasets", cursor="number") == [2, 1]
+    assert await page_sizes("/events/rejected", "rejected", cursor="rejected_at") == [2, 1]
 
 
 async def test_gc_clears_a_run_that_has_nothing_to_publish(mesh, outsider):

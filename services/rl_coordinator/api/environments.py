@@ -2,13 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from evomesh.contracts.events.topics import WORKERS
+from evomesh.contracts.environments import (
+    GET_CATALOG,
+    CatalogListing,
+    EnvironmentList,
+    StoredTasks,
+    UploadedCorpus,
+    UploadedTasks,
+)
 from evomesh.core.errors import Conflict, Invalid, Unavailable
 from evomesh.core.names import Name
 from evomesh.core.text import shorten, storable
@@ -17,9 +22,9 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
 from evomesh.data.task_files.tables import LARGEST_FILE, LARGEST_TOTAL, TOO_LARGE
 from evomesh.data.task_files.task_set import TaskSet
-from evomesh.envs.catalog import BUILT_IN, CatalogListing
+from evomesh.envs.catalog import BUILT_IN
 from evomesh.infra.messaging.bus import Bus
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import chunks, whole
 from evomesh.scorers import NO_SCORER
 from rl_coordinator.runs.task_sets import TaskSets
@@ -30,56 +35,46 @@ class _Named(StrictModel):
 
 
 def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> APIRouter:
-    routes, one_at_a_time = APIRouter(), asyncio.Lock()  # a file is read in memory
-
-    async def offered() -> CatalogListing | None:
-        with suppress(Unavailable):
-            return CatalogListing.model_validate(await call(bus, WORKERS, "offer", StrictModel(), timeout=3))
-        return None
-
-    async def check(name: str, scorer: str | None) -> None:
-        validate(_Named, {"name": name})
-        offer = await offered()
-        if name in BUILT_IN or (offer and name in (entry.name for entry in offer.environments)):
-            raise Conflict(f"The workers have an environment named {name!r}. Choose another name.")
-        if offer and scorer not in (None, NO_SCORER, *offer.scorers):
-            raise Invalid(f"The workers have no scorer named {scorer!r}. They have: {', '.join(offer.scorers)}.")
+    routes = APIRouter()
+    reading_upload = asyncio.Lock()  # one upload at a time, since each is read in memory
 
     @routes.get("/agentgym/environments")
-    async def environments() -> Any:
+    async def environments() -> EnvironmentList:
         """What a worker has, and the uploaded tasks."""
-        offer, uploaded = await offered(), await asyncio.to_thread(task_sets.entries)
-        for entry in (entry for entry in uploaded if entry.kind == "agent"):
-            entry.description += f"; runners: {runners_of(entry.name)}"
-        listed = [*(offer.environments if offer else ()), *uploaded]
-        return {"environments": listed, "scorers": offer.scorers if offer else [], "worker_answered": bool(offer)}
+        catalog = await _worker_catalog(bus)
+        uploaded = await asyncio.to_thread(task_sets.entries)
+        for entry in uploaded:
+            if entry.kind == "agent":
+                entry.description += f"; runners: {runners_of(entry.name)}"
+        if catalog is None:
+            return EnvironmentList(environments=uploaded, scorers=[], worker_answered=False)
+        return EnvironmentList(
+            environments=catalog.environments + uploaded, scorers=catalog.scorers, worker_answered=True
+        )
 
     @routes.put("/agentgym/tasks/{name}")
-    async def put_tasks(name: str, request: Request) -> Any:
+    async def put_tasks(name: str, request: Request) -> UploadedTasks:
         """The body is the file, or a multipart form with the files `tasks`, `validation_file` and `test_file`.
 
         The query has the options of `train --tasks`.
         """
-        given: dict[str, Any] = dict(request.query_params)
-        corpus = given.pop("corpus", None)
-        for repeatable in ("prompt_column", "choices_column"):
-            given[repeatable] = request.query_params.getlist(repeatable) or None
-        options = validate(TaskFileOptions, given)
+        options = _task_file_options(request)
+        corpus = request.query_params.get("corpus")
         files = await _task_files(request)
-        await check(name, options.scorer)
-        async with one_at_a_time:
-            return await asyncio.to_thread(task_sets.put, name, files, options, corpus)
+        await _check_name_and_scorer(bus, name, options.scorer)
+        async with reading_upload:
+            return await asyncio.to_thread(task_sets.upload, name, files, options, corpus)
 
     @routes.put("/internal/agents/{name}", tags=["internal"])
-    async def put_agent(name: str, request: Request) -> Any:
-        """What a runner declares of its agent."""
+    async def put_agent(name: str, request: Request) -> StoredTasks:
+        """A runner registers its agent, and the agent's tasks."""
         body = await whole(request, 4 * LARGEST_FILE, TOO_LARGE)
-        declared = await asyncio.to_thread(lambda: validate(TaskSet, parse_json(body)))
-        if declared.agent is None:
+        tasks = await asyncio.to_thread(lambda: validate(TaskSet, parse_json(body)))
+        if tasks.agent is None:
             raise Invalid("agent: required")
-        await check(name, declared.scorer)
-        async with one_at_a_time:
-            return await asyncio.to_thread(task_sets.register, name, declared)
+        await _check_name_and_scorer(bus, name, tasks.scorer)
+        async with reading_upload:
+            return await asyncio.to_thread(task_sets.register_agent, name, tasks)
 
     @routes.get("/internal/tasks/{name}", tags=["internal"])
     def get_tasks(name: str) -> Response:
@@ -87,19 +82,49 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         return Response(task_sets.file(name), media_type="application/gzip")
 
     @routes.post("/agentgym/corpora")
-    async def post_corpus(request: Request, encoding: str | None = None) -> Any:
-        """The body is a file of documents. The answer's `corpus` goes into an upload of tasks."""
-        data = await _file(request)
-        async with one_at_a_time:
+    async def post_corpus(request: Request, encoding: str | None = None) -> UploadedCorpus:
+        """The body is a file of documents. The reply's `corpus` goes into an upload of tasks."""
+        data = await whole(request, LARGEST_FILE, TOO_LARGE)
+        async with reading_upload:
             return await asyncio.to_thread(task_sets.add_corpus, data, encoding)
 
     return routes
 
 
+async def _worker_catalog(bus: Bus) -> CatalogListing | None:
+    """None if no worker answers."""
+    try:
+        return await call_method(bus, GET_CATALOG, StrictModel(), timeout=3)
+    except Unavailable:
+        return None
+
+
+async def _check_name_and_scorer(bus: Bus, name: str, scorer: str | None) -> None:
+    validate(_Named, {"name": name})
+    catalog = await _worker_catalog(bus)
+    taken_names = set(BUILT_IN)
+    if catalog:
+        taken_names.update(entry.name for entry in catalog.environments)
+    if name in taken_names:
+        raise Conflict(f"The workers have an environment named {name!r}. Choose another name.")
+    if catalog and scorer not in (None, NO_SCORER, *catalog.scorers):
+        raise Invalid(f"The workers have no scorer named {scorer!r}. They have: {', '.join(catalog.scorers)}.")
+
+
+def _task_file_options(request: Request) -> TaskFileOptions:
+    options: dict[str, str | list[str] | None] = dict(request.query_params)
+    options.pop("corpus", None)
+    for repeatable in ("prompt_column", "choices_column"):
+        options[repeatable] = request.query_params.getlist(repeatable) or None
+    return validate(TaskFileOptions, options)
+
+
 async def _task_files(request: Request) -> list[Source]:
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return [Source(await _file(request))]
-    body = (chunk async for chunk in chunks(request, LARGEST_TOTAL, TOTAL_TOO_LARGE))
+    content_type = request.headers.get("content-type", "").lower()
+    if not content_type.startswith("multipart/form-data"):
+        return [Source(await whole(request, LARGEST_FILE, TOO_LARGE))]
+
+    body = (chunk async for chunk in chunks(request, LARGEST_TOTAL, TOTAL_TOO_LARGE))  # the parser wants a generator
     try:
         form = await MultiPartParser(request.headers, body).parse()
     except (MultiPartException, ValueError) as error:
@@ -112,13 +137,10 @@ async def _task_files(request: Request) -> list[Source]:
                     f"The part {shorten(part, 40)!r} must be a file named one of {', '.join(SPLIT_OF_FILE)}. "
                     "Options go in the query."
                 )
-            files.append(Source(await upload.read(), storable(upload.filename or part), SPLIT_OF_FILE[part]))
+            data = await upload.read()
+            files.append(Source(data, storable(upload.filename or part), SPLIT_OF_FILE[part]))
         if "tasks" not in form:
             raise Invalid("tasks: the multipart body needs a file of that name")
         return sorted(files, key=lambda file: file.split is not None)  # the training files first
     finally:
         await form.close()
-
-
-async def _file(request: Request) -> bytes:
-    return await whole(request, LARGEST_FILE, TOO_LARGE)

@@ -20,7 +20,7 @@ from evomesh.infra.messaging.rpc import call
 from evomesh.infra.service.bodies import described
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import OpenAiRoute, complete, model_list, no_such_route, relay
-from rl_coordinator.runs import lifecycle, lineage
+from rl_coordinator.runs import configs, lifecycle, lineage
 from rl_coordinator.tables import Run
 from rl_coordinator.tables import runs as table
 
@@ -54,13 +54,13 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
             raise Conflict(f"Run {run.run_id} is {run.status}, and has not loaded its model.")
         if run.files_left or (run.step and not run.checkpoint):
             raise Conflict(f"Run {run.run_id} has no checkpoint any more.")
-        recipe, name = lifecycle.settled_recipe(run), uuid4().hex
+        recipe, name = configs.config_with_best_prompt(run), uuid4().hex
         loading = recipe.model_dump(include={"tune", "lora_rank", "memory_budget_gb", "thinking"})
         model = Served(
             base_model=run.config["base_model"],
             revision=run.revision,
             weights=lineage.weights_of(run),
-            recipe=RunConfig(**loading, max_new_tokens=(run.setup or {}).get("max_new_tokens")),
+            recipe=RunConfig(**loading, max_new_tokens=run.setup.max_new_tokens if run.setup else None),
         )
         seed = name if request.seed is None else f"{request.seed}/{question.choice}"
         question = question.dressed(recipe.system_prompt)

@@ -2,72 +2,115 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from datetime import datetime
+from typing import Annotated
 from uuid import UUID, uuid4
 
-from fastapi import APIRouter, Depends
-from fastapi import Query as InQuery
+from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel, Field
 from sqlalchemy import exists, select
 
-from evomesh.contracts.events.topics import PUBLISHER
-from evomesh.contracts.publications import JobRef, JobState, PublishDataset, TrajectoryQuery
+from evomesh.contracts.publications import (
+    GET_JOB,
+    PUBLISH_DATASET,
+    JobRef,
+    JobState,
+    PublishDataset,
+    PublishedDataset,
+    TrajectoryQuery,
+)
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.validation import validate
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.bus import Bus
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import json_value
-from rl_coordinator.tables import publications
+from evomesh.infra.storage.database import Database
+from evomesh.infra.storage.rows import all_rows
+from rl_coordinator.tables import PublicationRow, publications
 
-if TYPE_CHECKING:
-    from rl_coordinator.service import Coordinator
-
-_WAIT_SECONDS = 600
+_MAX_WAIT_SECONDS = 600
 
 
-def router(coordinator: "Coordinator") -> APIRouter:
+class DatasetSummary(BaseModel):
+    dataset_id: str | None
+    repo_url: str | None
+    trajectory_count: int | None
+    number: int = Field(description="Pass it as `before` to list older datasets.")
+    created_at: datetime
+
+
+class DatasetList(BaseModel):
+    datasets: list[DatasetSummary]
+    count: int
+
+
+def router(bus: Bus, database: Database) -> APIRouter:
     routes = APIRouter(prefix="/agentgym")
 
     @routes.get("/publications/{job}")
     async def publication(job: UUID) -> JobState:
         """What became of the `publish.requested` with this id."""
-        return JobState.model_validate(await call(coordinator.bus, PUBLISHER, "job", JobRef(job=job)))
+        return await call_method(bus, GET_JOB, JobRef(job=job))
 
-    @routes.post("/dataset/publish")
+    @routes.post("/dataset/publish", response_model_exclude_unset=True)
     async def publish_dataset(
-        ids: Annotated[Any, Depends(json_value)],
+        ids: Annotated[object, Depends(json_value)],
         dataset_name: str,
         session_id: str = "",
         run_id: str = "",
         private: bool | None = None,
-    ) -> Any:
+    ) -> PublishedDataset:
         """The body is an array of trajectory ids. With no ids, session or run, it takes all that are unpublished."""
-        named = session_id or run_id
-        query = {"ids": (ids or None) if named else ids, "session_id": session_id or None, "run_id": run_id or None}
-        order = PublishDataset(job=uuid4(), name=dataset_name, private=private, query=validate(TrajectoryQuery, query))
-        await call(coordinator.bus, PUBLISHER, "dataset", order)
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while (state := await publication(order.job)).status == "pending":
-            if state.reason or time.monotonic() > deadline:
-                where = f"/agentgym/publications/{order.job}"
-                raise Unavailable(f"{state.reason or 'It takes long.'} The publisher goes on with it: see {where}.")
-            await asyncio.sleep(0.2)
+        if not ids and (session_id or run_id):
+            ids = None
+        query = validate(TrajectoryQuery, {"ids": ids, "session_id": session_id or None, "run_id": run_id or None})
+        job = uuid4()
+        request = PublishDataset(job=job, name=dataset_name, private=private, query=query)
+        await call_method(bus, PUBLISH_DATASET, request)
+        state = await _wait_for_job(bus, job)
         if state.event is None:
             raise Invalid(state.reason)
-        return state.event
+        return PublishedDataset.model_validate(state.event)
 
     @routes.get("/datasets")
     async def datasets(
-        limit: Annotated[int, InQuery(ge=1, le=1000)] = 100, before: Annotated[int, InQuery(ge=0, lt=2**63)] = 2**63 - 1
-    ) -> Any:
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100, before: Annotated[int, Query(ge=0, lt=2**63)] = 2**63 - 1
+    ) -> DatasetList:
         """The newest first, each as it was last published."""
-        one, later = publications.c, publications.alias().c
-        replaced = exists().where(later.repo_url == one.repo_url, later.number > one.number)
-        query = select(one.number, one.facts, one.created_at).order_by(one.number.desc()).limit(limit)
-        query = query.where(one.number < before, one.repo_url.is_not(None), ~replaced)
-        rows = [
-            {key: facts[key] for key in ("dataset_id", "repo_url", "trajectory_count")}
-            | {"number": number, "created_at": created_at}
-            for number, facts, created_at in await coordinator.database.run(lambda sql: sql.execute(query).all())
+        later = publications.alias()
+        is_replaced = exists().where(
+            later.c.repo_url == publications.c.repo_url, later.c.number > publications.c.number
+        )
+        query = (
+            select(publications.c.number, publications.c.facts, publications.c.created_at)
+            .where(publications.c.number < before, publications.c.repo_url.is_not(None), ~is_replaced)
+            .order_by(publications.c.number.desc())
+            .limit(limit)
+        )
+        rows = await database.run(lambda sql: all_rows(sql, PublicationRow, query))
+        summaries = [
+            DatasetSummary(
+                dataset_id=row.facts["dataset_id"],
+                repo_url=row.facts["repo_url"],
+                trajectory_count=row.facts["trajectory_count"],
+                number=row.number,
+                created_at=row.created_at,
+            )
+            for row in rows
         ]
-        return {"datasets": rows, "count": len(rows)}
+        return DatasetList(datasets=summaries, count=len(summaries))
 
     return routes
+
+
+async def _wait_for_job(bus: Bus, job: UUID) -> JobState:
+    """Poll until the job has ended. If it meets an outage or takes too long, it goes on without the caller."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    while True:
+        state = await call_method(bus, GET_JOB, JobRef(job=job))
+        if state.status != "pending":
+            return state
+        if state.reason or time.monotonic() > deadline:
+            reason = state.reason or "It takes long."
+            raise Unavailable(f"{reason} The publisher goes on with it: see /agentgym/publications/{job}.")
+        await asyncio.sleep(0.2)

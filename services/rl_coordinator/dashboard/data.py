@@ -21,10 +21,11 @@ from evomesh.core.text import shorten
 from evomesh.core.validation import StrictModel
 from evomesh.infra.messaging.rpc import call
 from evomesh.infra.service.service import Service
+from evomesh.infra.storage.rows import all_rows
 from rl_coordinator.dashboard import episodes
 from rl_coordinator.runs import lifecycle, views
 from rl_coordinator.scheduling.placement import Placement
-from rl_coordinator.tables import batches, trajectories
+from rl_coordinator.tables import Run, batches, trajectories
 from rl_coordinator.tables import runs as table
 from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
 
@@ -114,12 +115,12 @@ def _json(document: object) -> Response:
 
 def _work(devices: dict[str, str], redactor: Redactor, sql: Connection) -> dict[str, Any]:
     oldest = select(table).order_by(table.c.number)
-    running = sql.execute(oldest.filter_by(status="running")).all()
-    pending = sql.execute(oldest.filter_by(status="pending").limit(_QUEUE_SHOWN)).all()
+    running = all_rows(sql, Run, oldest.filter_by(status="running"))
+    pending = all_rows(sql, Run, oldest.filter_by(status="pending").limit(_QUEUE_SHOWN))
     held = {run.worker: {"device": run.device, "run_id": run.run_id} for run in running}
     return {
         "counts": lifecycle.counts(sql),
-        "queue": [views.redacted(views.row(run), redactor) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
+        "queue": [views.redacted_summary(run, redactor) for run in (*running, *pending)[: len(held) + _QUEUE_SHOWN]],
         "workers": [{"name": name, "device": devices[name]} | held.get(name, {}) for name in sorted(devices)],
     }
 
@@ -129,7 +130,7 @@ def _curves(run_id: str, sql: Connection) -> dict[str, Any]:
     run, one = lifecycle.get(sql, run_id), batches.c
     every = run.config.get("validate_every") or 1
     strides = (unit * max(ceil(run.step / unit / _MOST_POINTS), 1) for unit in (1, every))
-    best_step = views.row(run)["best_step"] or 0
+    best_step = views.summary(run).best_step or 0
     wanted = or_(one.step.in_([run.step, best_step]), *(one.step % stride == 0 for stride in strides))
     shown = select(batches).where(one.run == run.number, wanted)
     return {

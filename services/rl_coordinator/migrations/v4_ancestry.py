@@ -1,4 +1,4 @@
-"""Runs that go on from another's checkpoint."""
+"""Runs that resume another run's checkpoint."""
 
 from alembic import op
 from sqlalchemy import JSON, Column

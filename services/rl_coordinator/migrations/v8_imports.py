@@ -1,4 +1,4 @@
-"""The shards of an import, which count all together."""
+"""The shards of an import, so that an import is accepted whole or not at all."""
 
 from alembic import op
 from sqlalchemy import Column

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from uuid import NAMESPACE_URL, uuid5
 
 from nats.aio.client import Client
@@ -24,7 +24,7 @@ from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consume
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, Supabase
 from rl_coordinator.pmoves import sessions, supabase_rows
-from rl_coordinator.tables import publications, runs, trajectories
+from rl_coordinator.tables import Run, publications, runs, trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,10 @@ class Recorder:
         entries = self._catalogue.entries
         changed = entries(select(runs).where(runs.c.unrecorded).limit(_BATCH))
         self._mark(
-            runs, changed, "run_id", self._write(RUNS, "run_id", [supabase_rows.run_row(run) for run in changed])
+            runs,
+            changed,
+            "run_id",
+            self._write(RUNS, "run_id", [supabase_rows.run_row(cast(Run, run)) for run in changed]),
         )
 
         for one in entries(select(publications).where(publications.c.unrecorded).order_by("number").limit(_BATCH)):

@@ -19,7 +19,7 @@ _RUN_COLUMNS = (
 
 def run_row(run: Run) -> dict[str, Any]:
     """Without its `id`: a row that is there under its run id keeps its own."""
-    row = views.row(run)
+    row = views.summary(run).model_dump()
     return {column: row[column] for column in _RUN_COLUMNS}
 
 

@@ -1,36 +1,36 @@
-"""A run's life: how it is accepted, which changes of state are legal, and how it ends."""
+"""A run's lifecycle: how it is accepted, which changes of state are legal, and how it ends."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import islice
-from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, func, insert, select, update
+from pydantic import JsonValue
+from sqlalchemy import Connection, func, insert, null, select, update
 
 from evomesh.contracts.events.fields import Payload
 from evomesh.contracts.events.payloads import TrainCancelled, TrainFailed, TrainRequested
 from evomesh.contracts.events.wire import Origin
-from evomesh.contracts.publications import CompletedRunsQuery
 from evomesh.contracts.runs import FINAL_STATES, Batch, RunState
-from evomesh.contracts.workers import PlanQuery
+from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Full, Invalid, NotFound
 from evomesh.core.logs import about
-from evomesh.core.run_config import DERIVED, LEARNING_RATES, WITHOUT_GRADIENTS, RunConfig
+from evomesh.core.run_config import LEARNING_RATES, WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
 from evomesh.gate.paired import fewest_tasks
 from evomesh.infra.messaging.mailbox import Transaction
+from evomesh.infra.storage.rows import all_rows, first_row, one_row
 from rl_coordinator.runs import lineage, task_sets
+from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.tables import Run, batches, clock, runs
 
 log = logging.getLogger(__name__)
 
-_LEGAL: Mapping[RunState, set[RunState]] = {
+_TRANSITIONS: Mapping[RunState, set[RunState]] = {
     "pending": {"running", "failed", "cancelled"},
     "running": {"completed", "failed", "cancelled"},
     "completed": set(),
@@ -40,173 +40,95 @@ _LEGAL: Mapping[RunState, set[RunState]] = {
 _NOT_SETTINGS = {"training_run_id", "timestamp", "num_epochs"}
 
 
-def find(sql: Connection, run_id: str) -> Run | None:
-    return sql.execute(select(runs).where(runs.c.run_id == run_id)).first()
+@dataclass(frozen=True)
+class ResolvedRequest:
+    """A request with its defaults, and with what it takes from other runs."""
 
-
-def get(sql: Connection, run_id: str) -> Run:
-    if (run := find(sql, run_id)) is None:
-        raise NotFound(f"There is no run {run_id!r}.")
-    return run
-
-
-def counts(sql: Connection) -> dict[str, int]:
-    found = sql.execute(select(runs.c.status, func.count()).group_by(runs.c.status)).all()
-    return dict.fromkeys(_LEGAL, 0) | dict(found)
-
-
-def batches_of(sql: Connection, run: Run) -> list[Batch]:
-    query = select(batches).where(batches.c.run == run.number).order_by(batches.c.step, batches.c.kind == "final")
-    return [Batch.model_validate(row, from_attributes=True) for row in sql.execute(query)]
-
-
-def to_publish(sql: Connection, asked: CompletedRunsQuery) -> list[tuple[str, datetime]]:
-    within = runs.c.status == "completed", runs.c.completed_at > asked.after, runs.c.completed_at <= asked.until
-    query = select(runs.c.run_id, runs.c.completed_at, runs.c.config).where(*within).order_by(runs.c.completed_at)
-    with sql.execute(query) as rows:  # not by SQL, which in PostgreSQL can't look into JSON that holds a NUL
-        return list(islice(((row.run_id, row.completed_at) for row in rows if row.config["publish"] != "none"), 1000))
-
-
-def recipe_of(run: Run) -> RunConfig:
-    settings = {key: value for key, value in run.config.items() if key in RunConfig.model_fields}
-    return RunConfig.model_validate({"early_stopping": 0} | settings)  # a run stored without it takes all its steps
-
-
-def settled_recipe(run: Run) -> RunConfig:
-    """With the best prompt that a search has found."""
-    return recipe_of(run).model_copy(update=lineage.prompting_of(run))
-
-
-def awaits_plan(run: Run) -> bool:
-    """Whether its plan may still change its settings. Those of an environment are known from the start."""
-    is_file = run.config["environment"] in (run.task_sets or ()) and not run.agents and not run.config["mix"]
-    return run.given is not None and bool(is_file or run.config["epochs"])
-
-
-def shown_config(run: Run) -> dict[str, Any]:
-    """A setting that is still to be derived is None."""
-    undecided = [name for name in DERIVED if name not in run.given] if awaits_plan(run) else []
-    return dict(run.config) | dict.fromkeys(undecided)
-
-
-def total_steps(run: Run) -> int | None:
-    return None if awaits_plan(run) else recipe_of(run).total_steps
+    config: TrainRequested
+    given: list[str]  # the settings that the request set or inherited, which its plan must keep
+    task_sets: dict[str, str]
+    inherited: lineage.Inherited
 
 
 def accept(
     tx: Transaction, request: TrainRequested, origin: Origin, settings: Settings, notes: Sequence[str] = ()
 ) -> Run:
-    """Store a request. One with a known run id is that run."""
+    """Store a request as a pending run. It is idempotent: a repeated request gets the existing run."""
     sent = _as_sent(request)
     run_id = request.training_run_id or f"run-{uuid4().hex[:12]}"
+    existing = find(tx.sql, run_id)
+    if existing is not None:
+        _require_same_request(existing, sent)
+        return existing
 
-    if known := find(tx.sql, run_id):
-        keys = (sent.keys() | known.request.keys()) - {"trigger_reason"}
-        if differing := sorted(key for key in keys if sent.get(key) != known.request.get(key)):
-            raise Conflict(f"training_run_id: {run_id} exists with other settings ({', '.join(differing)})")
-        return known
-
-    settled, columns = _settle(tx.sql, request, settings)
+    resolved = resolve(tx.sql, request, settings)
     _require_room(tx.sql, settings)
-    row = columns | {
-        "id": str(uuid4()),
-        "run_id": run_id,
-        "status": "pending",
-        "request": sent,
-        "config": settled.model_dump(exclude=_NOT_SETTINGS),
-        "due": tx.sql.execute(select(clock.c.seconds)).scalar_one() + settled.deadline,
-        "warnings": [*notes, *_warnings(settled)],
-        "correlation_id": origin.correlation_id or str(uuid4()),
-        "last_event_id": origin.parent_id,
-        "untidy": False,
-        "unrecorded": True,
-        **dict.fromkeys(("attempt", "setbacks", "step"), 0),
-        **dict.fromkeys(("not_before", "created_at", "updated_at"), now()),
-    }
-    run = tx.sql.execute(insert(runs).values(row).returning(runs)).one()
+    clock_seconds = tx.sql.execute(select(clock.c.seconds)).scalar_one()
+    accepted_at = now()
+    new_run = insert(runs).values(
+        id=str(uuid4()),
+        run_id=run_id,
+        status="pending",
+        request=sent,
+        config=resolved.config.model_dump(exclude=_NOT_SETTINGS),
+        given=resolved.given,
+        task_sets=resolved.task_sets,
+        agents=task_sets.agents_among(tx.sql, resolved.task_sets) or None,
+        due=clock_seconds + resolved.config.deadline,
+        warnings=[*notes, *_warnings(resolved.config)],
+        correlation_id=origin.correlation_id or str(uuid4()),
+        last_event_id=origin.parent_id,
+        checkpoint=resolved.inherited.checkpoint,
+        start_checkpoint=resolved.inherited.start_checkpoint,
+        demonstrations=resolved.inherited.demonstrations,
+        revision=resolved.inherited.revision,
+        ancestry=resolved.inherited.ancestry or null(),
+        attempt=0,
+        setbacks=0,
+        step=0,
+        untidy=False,
+        unrecorded=True,
+        not_before=accepted_at,
+        created_at=accepted_at,
+        updated_at=accepted_at,
+    )
+    run = one_row(tx.sql, Run, new_run.returning(runs))
     tx.after_commit(partial(_log, run, logging.INFO, "is accepted"))
     return run
 
 
-def plan_query(sql: Connection, request: TrainRequested, settings: Settings) -> PlanQuery:
-    settled, columns = _settle(sql, request, settings)
-    return PlanQuery(
-        environment=settled.environment,
-        base_model=settled.base_model,
-        revision=columns.get("revision"),
-        recipe=RunConfig(**settled.model_dump(include=set(RunConfig.model_fields))),
-        given=columns["given"],
-        task_sets=columns["task_sets"],
-    )
+def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> ResolvedRequest:
+    _require_allowed_model("base_model", request.base_model, settings)
+    _require_allowed_model("critic_model", request.critic_model, settings)
+    inherited = lineage.inherit(sql, request)
+    given = _as_sent(request) | inherited.settings
+
+    fields = {"base_model": settings.base_model} | given
+    if request.algorithm == "baseline" or request.eval_split != "test":
+        fields["publish"] = "none"
+    config = validate(TrainRequested, fields)
+
+    latest_files = task_sets.latest_files(sql, [config.environment, *(config.mix or {})])
+    files = {name: inherited.task_sets.get(name, key) for name, key in latest_files.items()}
+    return ResolvedRequest(config, sorted(given), files, inherited)
 
 
-def _as_sent(request: TrainRequested) -> dict[str, Any]:
-    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
-    if request.num_epochs:
-        sent["steps"] = request.num_epochs
-    return sent
-
-
-def _settle(sql: Connection, request: TrainRequested, settings: Settings) -> tuple[TrainRequested, dict[str, Any]]:
-    """The request with what it inherits, and the run's columns that say what it uses."""
-    _require_allowed_models(request, settings)
-    inherited, columns = lineage.inherit(sql, request)
-    given = _as_sent(request) | inherited
-    untrained = {"publish": "none"} if request.algorithm == "baseline" or request.eval_split != "test" else {}
-    settled = validate(TrainRequested, {"base_model": settings.base_model} | given | untrained)
-    pinned = task_sets.pinned(sql, [settled.environment, *(settled.mix or ())])
-    parents_tasks = columns.get("task_sets") or {}
-    return settled, columns | {
-        "given": sorted(given),
-        "task_sets": {name: parents_tasks.get(name, key) for name, key in pinned.items()},
-        "agents": task_sets.agents_among(sql, pinned) or None,
-    }
-
-
-def _log(run: Run, level: int, words: str) -> None:
-    with about(run.run_id, run.correlation_id):
-        log.log(level, "Run %s %s", run.run_id, words)
-
-
-def _require_allowed_models(request: TrainRequested, settings: Settings) -> None:
-    for field in ("base_model", "critic_model"):
-        name, allowed = getattr(request, field), settings.allowed_models
-        if (
-            allowed
-            and name not in (None, settings.base_model)
-            and not any(fnmatchcase(name.lower(), one.lower()) for one in allowed)
-        ):
-            raise Invalid(f"{field}: {name} is not among the operator's EVOMESH_ALLOWED_MODELS ({', '.join(allowed)})")
-
-
-def _require_room(sql: Connection, settings: Settings) -> None:
-    if sql.scalar(select(runs.c.number).filter_by(status="pending").offset(settings.max_queue - 1).limit(1)):
-        raise Full(
-            f"The queue is full: {settings.max_queue:,} runs wait (EVOMESH_MAX_QUEUE). Cancel some, or try later."
-        )
-
-
-def change(tx: Transaction, run: Run, status: RunState | None = None, **values: Any) -> Run:
-    """Every change of state passes through here."""
+def change(tx: Transaction, run: Run, status: RunState | None = None, **columns: object) -> Run:
+    """Update a run, and return its new row. Every change of state passes through here."""
     if status is not None:
-        if status not in _LEGAL[run.status]:
+        if status not in _TRANSITIONS[run.status]:
             raise Conflict(f"Run {run.run_id} is {run.status}, and can't become {status}.")
-        values["status"] = status
+        columns["status"] = status
     if status in FINAL_STATES:
-        values |= {
-            "completed_at": now(),
-            "worker": None,
-            "phase": None,
-            "earlier_checkpoint": None,
-            "due": None,
-            "untidy": True,
-        }
-    changed = update(runs).where(runs.c.number == run.number).values(updated_at=now(), unrecorded=True, **values)
-    return tx.sql.execute(changed.returning(runs)).one()
+        columns.update(completed_at=now(), worker=None, phase=None, earlier_checkpoint=None, due=None, untidy=True)
+    changed = update(runs).filter_by(number=run.number).values(updated_at=now(), unrecorded=True, **columns)
+    return one_row(tx.sql, Run, changed.returning(runs))
 
 
-def announce(tx: Transaction, run: Run, payload: Payload) -> Run:
-    return change(tx, run, last_event_id=str(tx.send(payload, Origin(run.correlation_id, run.last_event_id))))
+def announce(tx: Transaction, run: Run, event: Payload) -> Run:
+    """Send the run's next event, which names the previous event as its parent."""
+    event_id = tx.send(event, Origin(run.correlation_id, run.last_event_id))
+    return change(tx, run, last_event_id=str(event_id))
 
 
 def cancel(tx: Transaction, run_id: str) -> Run:
@@ -215,45 +137,99 @@ def cancel(tx: Transaction, run_id: str) -> Run:
         return run
     if run.status in FINAL_STATES:
         raise Conflict(f"Run {run_id} has ended already: it is {run.status}.")
-    event = TrainCancelled(training_run_id=run_id, reason="Cancelled on request.", timestamp=now())
-    return announce(tx, change(tx, run, "cancelled"), event)
-
-
-def release(tx: Transaction, run_ids: Sequence[str]) -> None:
-    """Only a population's members give up their checkpoints. The janitor spares one that another run has taken."""
-    for run in tx.sql.execute(select(runs).where(runs.c.run_id.in_(run_ids), runs.c.status.in_(FINAL_STATES))).all():
-        if run.checkpoint and run.config["population_id"] and run.config["eval_split"] == "validation":
-            owner = runs.c.id == run.checkpoint.split("/")[1]  # its parent, if it took no step
-            tx.sql.execute(update(runs).where(owner).values(untidy=True, updated_at=now()))
-            change(tx, run, checkpoint=None, untidy=True)
+    run = change(tx, run, "cancelled")
+    return announce(tx, run, TrainCancelled(training_run_id=run_id, reason="Cancelled on request.", timestamp=now()))
 
 
 def fail(tx: Transaction, run: Run, reason: str) -> None:
-    event = TrainFailed(training_run_id=run.run_id, reason=reason, timestamp=now())
     tx.after_commit(partial(_log, run, logging.WARNING, f"has failed: {reason}"))
-    announce(tx, change(tx, run, "failed", error_message=reason), event)
+    run = change(tx, run, "failed", error_message=reason)
+    announce(tx, run, TrainFailed(training_run_id=run.run_id, reason=reason, timestamp=now()))
 
 
-def _warnings(request: TrainRequested) -> list[str]:
-    fewest = fewest_tasks(request.gate_level)
-    checks = (
-        (
-            request.tune == "lora"
-            and request.learning_rate < 2e-5
-            and request.algorithm not in WITHOUT_GRADIENTS
-            and request.total_steps
-            and request.trigger_reason != "evolution",
-            f"A LoRA adapter hardly learns at the rate {request.learning_rate:g}. "
-            f"The default is {LEARNING_RATES['lora']:g}.",
-        ),
-        (
-            request.tune == "all" and request.learning_rate > 2e-4,
-            f"The rate {request.learning_rate:g} can wreck a model when all weights are tuned. "
-            f"The default is {LEARNING_RATES['all']:g}.",
-        ),
-        (
-            request.eval_tasks < fewest and request.publish in ("both", "model"),
-            f"With fewer than {fewest} eval_tasks no model can pass the gate, so no weights will be published.",
-        ),
-    )
-    return [warning for applies, warning in checks if applies]
+def release_checkpoints(tx: Transaction, run_ids: Sequence[str]) -> None:
+    """Only a population's members give up their checkpoints. Garbage collection spares those that other runs use."""
+    ended = select(runs).where(runs.c.run_id.in_(run_ids), runs.c.status.in_(FINAL_STATES))
+    for run in all_rows(tx.sql, Run, ended):
+        config = stored_config(run)
+        if run.checkpoint and config.population_id and config.eval_split == "validation":
+            owner = run_uuid_of(run.checkpoint)  # the parent run, if this run took no step
+            tx.sql.execute(update(runs).filter_by(id=owner).values(untidy=True, updated_at=now()))
+            change(tx, run, checkpoint=None, untidy=True)
+
+
+def find(sql: Connection, run_id: str) -> Run | None:
+    return first_row(sql, Run, select(runs).filter_by(run_id=run_id))
+
+
+def get(sql: Connection, run_id: str) -> Run:
+    run = find(sql, run_id)
+    if run is None:
+        raise NotFound(f"There is no run {run_id!r}.")
+    return run
+
+
+def counts(sql: Connection) -> dict[str, int]:
+    """How many runs are in each state."""
+    found = sql.execute(select(runs.c.status, func.count()).group_by(runs.c.status)).all()
+    return dict.fromkeys(_TRANSITIONS, 0) | dict(found)
+
+
+def batches_of(sql: Connection, run: Run) -> list[Batch]:
+    query = select(batches).filter_by(run=run.number).order_by(batches.c.step, batches.c.kind == "final")
+    return [Batch.model_validate(row, from_attributes=True) for row in sql.execute(query)]
+
+
+def _as_sent(request: TrainRequested) -> dict[str, JsonValue]:
+    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude=_NOT_SETTINGS)
+    if request.num_epochs:
+        sent["steps"] = request.num_epochs
+    return sent
+
+
+def _require_same_request(run: Run, sent: Mapping[str, JsonValue]) -> None:
+    names = (sent.keys() | run.request.keys()) - {"trigger_reason"}
+    differing = sorted(name for name in names if sent.get(name) != run.request.get(name))
+    if differing:
+        raise Conflict(f"training_run_id: {run.run_id} exists with other settings ({', '.join(differing)})")
+
+
+def _require_allowed_model(field: str, model: str | None, settings: Settings) -> None:
+    patterns = settings.allowed_models
+    if not patterns or model is None or model == settings.base_model:
+        return
+    if not any(fnmatchcase(model.lower(), pattern.lower()) for pattern in patterns):
+        raise Invalid(f"{field}: {model} is not among the operator's EVOMESH_ALLOWED_MODELS ({', '.join(patterns)})")
+
+
+def _require_room(sql: Connection, settings: Settings) -> None:
+    last_place = select(runs.c.number).filter_by(status="pending").offset(settings.max_queue - 1).limit(1)
+    if sql.scalar(last_place) is not None:
+        raise Full(
+            f"The queue is full: {settings.max_queue:,} runs wait (EVOMESH_MAX_QUEUE). Cancel some, or try later."
+        )
+
+
+def _warnings(config: TrainRequested) -> list[str]:
+    warnings = []
+    rate = config.learning_rate
+    updates_weights = config.algorithm not in WITHOUT_GRADIENTS and config.total_steps > 0
+    if config.tune == "lora" and rate < 2e-5 and updates_weights and config.trigger_reason != "evolution":
+        warnings.append(
+            f"A LoRA adapter hardly learns at the rate {rate:g}. The default is {LEARNING_RATES['lora']:g}."
+        )
+    if config.tune == "all" and rate > 2e-4:
+        warnings.append(
+            f"The rate {rate:g} can wreck a model when all weights are tuned. The default is {LEARNING_RATES['all']:g}."
+        )
+    min_tasks = fewest_tasks(config.gate_level)
+    if config.eval_tasks < min_tasks and config.publish in ("both", "model"):
+        warnings.append(
+            f"With fewer than {min_tasks} eval_tasks no model can pass the gate, so no weights will be published."
+        )
+    return warnings
+
+
+def _log(run: Run, level: int, message: str) -> None:
+    with about(run.run_id, run.correlation_id):
+        log.log(level, "Run %s %s", run.run_id, message)

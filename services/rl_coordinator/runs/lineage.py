@@ -1,117 +1,164 @@
-"""What a request takes from other runs: a checkpoint to start from or to go on from, or episodes to imitate."""
+"""What a request takes from other runs: a checkpoint to start from or to resume, or episodes to imitate."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
 
+from pydantic import JsonValue
 from sqlalchemy import Connection, select
 
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, PROMPTING, RunConfig
+from evomesh.core.run_config import ASKS_FOR_RL, PROMPTING
+from evomesh.core.run_metrics import METRICS
+from evomesh.infra.storage.rows import first_row, one_row
 from rl_coordinator.runs import scores
+from rl_coordinator.runs.configs import best_prompt, stored_config, training_config
 from rl_coordinator.tables import Run, runs
 
-_INHERITED = ("base_model", "tune", "lora_rank")
-_PARENTS = ("resume_run", "from_run", "trajectories_from")
-_OF_A_STAGE = {"algorithm", "batch_size", "group_size", "learning_rate", "kl_coef", "entropy_coef", "temperature"}
+# A run that starts from another run's checkpoint must have the same values for these.
+_FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank")
+_FIXED_ON_RESUMING = (*_FIXED_BY_CHECKPOINT, "environment", "from_run")
+_SHOWN_FOR_ANCESTORS = {
+    "algorithm",
+    "batch_size",
+    "group_size",
+    "learning_rate",
+    "kl_coef",
+    "entropy_coef",
+    "temperature",
+}
 
 
-def inherit(sql: Connection, request: TrainRequested) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that the parent decides, and the columns that name its files."""
-    settings: dict[str, Any] = {}
-    columns: dict[str, Any] = {}
+@dataclass
+class Inherited:
+    settings: dict[str, JsonValue] = field(default_factory=dict)
+    checkpoint: str | None = None  # to resume
+    start_checkpoint: str | None = None  # the starting model's weights
+    revision: str | None = None
+    ancestry: list[Ancestor] = field(default_factory=list)
+    demonstrations: str | None = None
+    task_sets: dict[str, str] = field(default_factory=dict)
+
+
+def inherit(sql: Connection, request: TrainRequested) -> Inherited:
     if request.resume_run:
-        parent = _with_checkpoint(sql, "resume_run", request.resume_run)
-        if parent.config["algorithm"] == "apo":
-            raise Invalid(f"resume_run: {parent.run_id} trained no weights. Use from_run")
-        if parent.status != "completed":
-            raise Invalid(f"resume_run: {parent.run_id} is {parent.status}, not completed")
-        settings = _settings(request, parent, (*_INHERITED, "environment", "from_run"))
-        if request.steps == 0 and not request.model_fields_set & {"algorithm", *ASKS_FOR_RL}:
-            settings["algorithm"] = parent.config["algorithm"]  # it only tests, and its card must say how that trained
-        columns = {name: getattr(parent, name) for name in ("checkpoint", "start_checkpoint", "revision", "task_sets")}
-        columns["ancestry"] = [*(parent.ancestry or ()), _as_ancestor(parent).model_dump()]
+        inherited = _resume(request, _run_with_checkpoint(sql, "resume_run", request.resume_run))
     elif request.from_run:
-        parent = _with_checkpoint(sql, "from_run", request.from_run)
-        settings = _settings(request, parent, _INHERITED)
-        columns = {"start_checkpoint": weights_of(parent), "revision": parent.revision}
+        parent = _run_with_checkpoint(sql, "from_run", request.from_run)
+        inherited = Inherited(
+            settings=_inherited_settings(request, parent, _FIXED_BY_CHECKPOINT),
+            start_checkpoint=weights_of(parent),
+            revision=parent.revision,
+        )
+    else:
+        inherited = Inherited()
+
     if request.trajectories_from:
-        teacher = _named(sql, "trajectories_from", request.trajectories_from)
-        if teacher.status != "completed":
+        teacher = _run_with_files(sql, "trajectories_from", request.trajectories_from)
+        if teacher.status != "completed" or teacher.result is None:
             raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
-        columns["demonstrations"] = teacher.result["trajectories_key"]
+        inherited.demonstrations = teacher.result.trajectories_key
     if request.tasks_from:
-        columns["task_sets"] = _named(sql, "tasks_from", request.tasks_from).task_sets
-    return settings, columns
+        inherited.task_sets = _run_with_files(sql, "tasks_from", request.tasks_from).task_sets or {}
+    return inherited
 
 
 def weights_of(run: Run) -> str | None:
-    """The checkpoint with its best weights, or None for the base model's. A prompt search's holds none."""
-    weights: str | None = (run.checkpoint if run.config["algorithm"] != "apo" else None) or run.start_checkpoint
-    return weights
+    """The checkpoint with the run's best weights, or None for the base model's."""
+    if stored_config(run).algorithm == "apo":  # a prompt search's checkpoint holds no weights
+        return run.start_checkpoint
+    return run.checkpoint or run.start_checkpoint
 
 
-def ancestors_of(sql: Connection, config: Mapping[str, Any]) -> dict[str, Run]:
-    """By run id: every run whose weights or episodes go into a run with these settings."""
-    found: dict[str, Run] = {}
-    waiting = [config]
-    while waiting:
-        child = waiting.pop()
-        for run_id in (child.get(field) for field in _PARENTS):
-            if run_id and run_id not in found:
-                found[run_id] = sql.execute(select(runs.c.config, runs.c.task_sets).filter_by(run_id=run_id)).one()
-                waiting.append(found[run_id].config)
-    return found
+def ancestors_of(sql: Connection, run: Run) -> dict[str, Run]:
+    """By run id, every run whose weights or episodes went into `run`. The rows have `config` and `task_sets`."""
+    ancestors: dict[str, Run] = {}
+    unvisited = [run]
+    while unvisited:
+        config = stored_config(unvisited.pop())
+        for run_id in (config.resume_run, config.from_run, config.trajectories_from):
+            if run_id and run_id not in ancestors:
+                parent = one_row(sql, Run, select(runs.c.config, runs.c.task_sets).filter_by(run_id=run_id))
+                ancestors[run_id] = parent
+                unvisited.append(parent)
+    return ancestors
 
 
-def task_sets_trained_on(sql: Connection, run: Run) -> list[str]:
-    """The files of tasks that the run's ancestors had, apart from its own."""
-    keys = {key for ancestor in ancestors_of(sql, run.config).values() for key in (ancestor.task_sets or {}).values()}
+def ancestors_task_sets(sql: Connection, run: Run) -> list[str]:
+    """The task files that the run's ancestors had, apart from its own. A run without uploaded tasks needs none."""
+    if not run.task_sets:
+        return []
+    keys: set[str] = set()
+    for ancestor in ancestors_of(sql, run).values():
+        keys.update((ancestor.task_sets or {}).values())
     return sorted(keys - set(run.task_sets.values()))
 
 
-def prompting_of(run: Run) -> dict[str, Any]:
-    return dict((run.setup or {}).get("prompting", {}))
+def _resume(request: TrainRequested, parent: Run) -> Inherited:
+    algorithm = stored_config(parent).algorithm
+    if algorithm == "apo":
+        raise Invalid(f"resume_run: {parent.run_id} trained no weights. Use from_run")
+    if parent.status != "completed":
+        raise Invalid(f"resume_run: {parent.run_id} is {parent.status}, not completed")
+    settings = _inherited_settings(request, parent, _FIXED_ON_RESUMING)
+    chooses_algorithm = request.model_fields_set & {"algorithm", *ASKS_FOR_RL}
+    if request.steps == 0 and not chooses_algorithm:
+        settings["algorithm"] = algorithm  # the run only tests, and its card must say how the parent was trained
+    return Inherited(
+        settings=settings,
+        checkpoint=parent.checkpoint,
+        start_checkpoint=parent.start_checkpoint,
+        revision=parent.revision,
+        ancestry=[*(parent.ancestry or []), _as_ancestor(parent)],
+        task_sets=parent.task_sets or {},
+    )
 
 
-def _settings(request: TrainRequested, parent: Run, binding: tuple[str, ...]) -> dict[str, Any]:
+def _inherited_settings(request: TrainRequested, parent: Run, fixed: tuple[str, ...]) -> dict[str, JsonValue]:
+    """The parent's values for the `fixed` settings. In the same environment, its prompt is a default too."""
     given = request.model_dump(exclude_unset=True, exclude_none=True)
-    settings = {name: parent.config[name] for name in binding}
-    for name in given.keys() & settings.keys():
-        if given[name] != settings[name]:
-            raise Invalid(f"{name}: {parent.run_id} has {settings[name]}, and a run that starts from it must too")
-    if request.environment == parent.config["environment"]:
-        settled = parent.config | prompting_of(parent)
-        settings |= {name: settled[name] for name in PROMPTING if name in settled and name not in given}
+    settings = {name: parent.config[name] for name in fixed}
+    for name, value in settings.items():
+        if name in given and given[name] != value:
+            raise Invalid(f"{name}: {parent.run_id} has {value}, and a run that starts from it must too")
+    if request.environment == stored_config(parent).environment:
+        parent_settings = parent.config | best_prompt(parent)
+        for name in PROMPTING:
+            if name in parent_settings and name not in given:
+                settings[name] = parent_settings[name]
     return settings
 
 
 def _as_ancestor(run: Run) -> Ancestor:
-    recipe = RunConfig(**{key: value for key, value in run.config.items() if key in RunConfig.model_fields})
-    settings = recipe.model_dump(include=_OF_A_STAGE) | {"horizon": recipe.horizon_at(10**9)}
-    settings |= {f"reward_weights.{part}": weight for part, weight in (recipe.reward_weights or {}).items()}
-    shown = scores.shown(run)
+    config = training_config(run)
+    settings = config.model_dump(include=_SHOWN_FOR_ANCESTORS)
+    settings["horizon"] = config.horizon_at(10**9)  # at the end of its schedule
+    for part, weight in (config.reward_weights or {}).items():
+        settings[f"reward_weights.{part}"] = weight
+    metric = scores.metric_of(run)
+    fitness = scores.final_metrics(run)
     return Ancestor(
         run_id=run.run_id,
         steps=run.step,
         settings=settings,
-        split=recipe.eval_split,
-        metric=shown["metric"],
-        score=shown["score"],
-        tasks=run.result["fitness_metrics"]["eval_tasks"],
+        split=config.eval_split,
+        metric=metric,
+        score=fitness[METRICS[metric].after],
+        tasks=fitness["eval_tasks"],
     )
 
 
-def _with_checkpoint(sql: Connection, field: str, run_id: str) -> Run:
-    if (run := _named(sql, field, run_id)).checkpoint is None:
-        raise Invalid(f"{field}: {run.run_id} is {run.status}, and has no checkpoint")
+def _run_with_checkpoint(sql: Connection, setting: str, run_id: str) -> Run:
+    run = _run_with_files(sql, setting, run_id)
+    if run.checkpoint is None:
+        raise Invalid(f"{setting}: {run_id} is {run.status}, and has no checkpoint")
     return run
 
 
-def _named(sql: Connection, field: str, run_id: str) -> Run:
-    if (run := sql.execute(select(runs).where(runs.c.run_id == run_id)).first()) is None:
-        raise Invalid(f"{field}: there is no run {run_id!r}")
+def _run_with_files(sql: Connection, setting: str, run_id: str) -> Run:
+    run = first_row(sql, Run, select(runs).filter_by(run_id=run_id))
+    if run is None:
+        raise Invalid(f"{setting}: there is no run {run_id!r}")
     if run.files_left:
-        raise Invalid(f"{field}: the files of {run_id} were deleted, to make room")
+        raise Invalid(f"{setting}: the files of {run_id} were deleted, to make room")
     return run

@@ -1,202 +1,279 @@
-"""Making room: the files of old runs go, the oldest first, unless something still needs them."""
+"""Making room on disk: the files of old runs are deleted, the oldest first, unless something still needs them."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from sqlalchemy import Connection, delete, exists, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, select, update
 
-from evomesh.contracts.events.topics import CONTROLLER, PUBLISHER, SERVICES
-from evomesh.contracts.publications import NOTHING_TO_PUBLISH, JobState
-from evomesh.contracts.runs import GcRequest, RunIds, RunRef
-from evomesh.contracts.workers import PROBE, run_folder
+from evomesh.contracts.controller import GET_NEEDED_RUNS
+from evomesh.contracts.events.topics import SERVICES
+from evomesh.contracts.publications import GET_LATEST_PUBLICATION, NOTHING_TO_PUBLISH, VERIFY_PUBLICATION
+from evomesh.contracts.runs import FilesLeft, GcReport, GcRequest, RunIds, RunRef, SparedBecause
+from evomesh.contracts.service import GET_HEALTH
+from evomesh.contracts.workers import PROBE, run_folder, run_uuid_of
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
 from evomesh.core.errors import Unavailable
 from evomesh.core.validation import StrictModel
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.disk import Reserve
-from rl_coordinator.runs import garbage_collector, lineage
+from evomesh.infra.storage.rows import all_rows
+from rl_coordinator.runs import garbage_collector, lifecycle, lineage
+from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.tables import Run, batches, imported_shards, publications, runs, task_sets, trajectories
 
 log = logging.getLogger(__name__)
 
-_FOLDERS = ("tasks", "corpora", "imports", "selections", PROBE)
-_BUDGET_SECONDS = 120
+_UPLOAD_FOLDERS = ("tasks", "corpora", "imports")
+_CHECK_INTERVAL_SECONDS = 120
 _RECOVERY_SECONDS = 30
-_VERIFY_SECONDS = 600
+_VERIFY_TIMEOUT_SECONDS = 600
 _UPLOAD_GRACE_SECONDS = 86_400  # a file is written before a row names it
+
+
+@dataclass
+class _DiskUsage:
+    """Sizes in bytes, by key."""
+
+    total: int = 0
+    folders: Counter[str] = field(default_factory=Counter)  # each run, and each checkpoint or model in it
+    old_uploads: dict[str, int] = field(default_factory=dict)
+
+
+class _Spared(Exception):
+    """A run keeps its files."""
+
+    def __init__(self, reason: SparedBecause) -> None:
+        self.reason = reason
 
 
 class Retention:
     def __init__(self, service: Service, artifacts: Artifacts) -> None:
-        self._service, self._database, self._artifacts = service, service.database, artifacts
-        self._one_at_a_time, self._due = asyncio.Lock(), 0.0
+        self._settings = service.settings
+        self._bus = service.bus
+        self._database = service.database
+        self._artifacts = artifacts
         self._reserve = Reserve(service.settings.home)
+        self._clearing = asyncio.Lock()
+        self._next_budget_check = 0.0
         self.problem: str | None = None
 
-    async def keep_reserve(self) -> NoReturn:
-        try:
-            while True:
-                await asyncio.to_thread(self._reserve.fill)
-                await asyncio.sleep(_BUDGET_SECONDS)
-        finally:
-            self._reserve.release()
+        service.jobs.append(self._keep_reserve)
+        if service.settings.disk_budget_gb:
+            service.periodic(self._keep_budget, every=1)
 
     async def make_room_to_work(self) -> None:
-        """On a full disk, give up the reserve and wait until the other services are back."""
+        """On a full disk, give up the reserve and wait until the services have recovered."""
         if not self._reserve.release_if_full():
             return
         for _ in range(_RECOVERY_SECONDS):
             await asyncio.sleep(1)
-            with suppress(Unavailable):
-                for service in SERVICES:
-                    health = await call(self._service.bus, service, "health", StrictModel())
-                    if health["status"] == "unhealthy":
-                        break
-                else:
-                    return
+            if await self._services_are_up():
+                return
 
-    async def keep_budget(self) -> None:
-        if time.monotonic() < self._due:
+    async def clear(self, request: GcRequest) -> GcReport:
+        """With both limits, a run is cleared only if it is old and the store is over the budget."""
+        async with self._clearing:
+            run_uuids = await self._database.run(lambda sql: list(sql.scalars(select(runs.c.id))))
+            usage = await asyncio.to_thread(_measure, self._artifacts, run_uuids)
+            bytes_left = usage.total - await self._clear_uploads(usage, request)
+
+            budget = (request.budget_gb or 0) * 1e9
+            cleared: list[str] = []
+            spared: Counter[SparedBecause] = Counter()
+            old_runs = await self._database.run(partial(_old_runs, days=request.older_than_days))
+            for page in batched(old_runs, 50):
+                if bytes_left <= budget:
+                    break
+                needed_by_controller = await call_method(self._bus, GET_NEEDED_RUNS, RunIds(run_ids=page))
+                for run_id in page:
+                    if bytes_left <= budget:
+                        break
+                    if run_id in needed_by_controller:
+                        spared["controller"] += 1
+                        continue
+                    try:
+                        bytes_left -= await self._clear_run(run_id, usage, request)
+                    except _Spared as error:
+                        spared[error.reason] += 1
+                    else:
+                        cleared.append(run_id)
+
+            if cleared and not request.dry_run:
+                await garbage_collector.collect(self._database, self._artifacts)
+                log.info("The files of %d old runs are deleted", len(cleared))
+            return GcReport(runs=cleared, spared=spared, bytes_freed=usage.total - bytes_left, bytes_left=bytes_left)
+
+    async def _clear_uploads(self, usage: _DiskUsage, request: GcRequest) -> int:
+        """Returns the bytes freed."""
+        unused = await self._database.run(partial(_unused_uploads, keys=list(usage.old_uploads)))
+        if not request.dry_run:
+            for key in unused:
+                await asyncio.to_thread(self._artifacts.delete, key)
+        return sum(usage.old_uploads[key] for key in unused)
+
+    async def _clear_run(self, run_id: str, usage: _DiskUsage, request: GcRequest) -> int:
+        """Returns the bytes freed, or raises `_Spared`. A published model is kept."""
+        run = await self._database.run(lambda sql: lifecycle.get(sql, run_id))
+        published_model = None
+        if run.result and stored_config(run).publish != "none":
+            has_published_weights = await self._require_publication(run_id, verify=not request.unverified)
+            if has_published_weights:
+                published_model = run.result.model_key
+
+        def forget_files(sql: Connection) -> int:
+            _require_unneeded(sql, run, has_supabase=bool(self._settings.supabase_url))
+            kept = garbage_collector.checkpoints_in_use(sql, run, by_others=True)
+            if published_model:
+                kept.add(published_model)
+            if not request.dry_run:
+                _forget_files(sql, run, "model" if published_model else "none")
+            return usage.folders[run_folder(run.id)] - sum(usage.folders[key] for key in kept)
+
+        return await self._database.run(forget_files)
+
+    async def _require_publication(self, run_id: str, *, verify: bool) -> bool:
+        """Spare a run whose publication is missing or damaged. Returns whether the publication has weights."""
+        ref = RunRef(run_id=run_id)
+        state = await call_method(self._bus, GET_LATEST_PUBLICATION, ref)
+        has_nothing_to_publish = (state.reason or "").startswith(NOTHING_TO_PUBLISH)
+        if state.status != "published" and not has_nothing_to_publish:
+            raise _Spared("unpublished")
+        if state.status == "published" and verify:
+            problem = await call_method(self._bus, VERIFY_PUBLICATION, ref, timeout=_VERIFY_TIMEOUT_SECONDS)
+            if problem:
+                log.warning("Run %s is not cleared: %s", run_id, problem)
+                raise _Spared("unverified")
+        return "model_url" in (state.event or {})
+
+    async def _keep_reserve(self) -> NoReturn:
+        try:
+            while True:
+                await asyncio.to_thread(self._reserve.fill)
+                await asyncio.sleep(_CHECK_INTERVAL_SECONDS)
+        finally:
+            self._reserve.release()
+
+    async def _keep_budget(self) -> None:
+        if time.monotonic() < self._next_budget_check:
             return
         await self.make_room_to_work()
-        if self._service.bus.problem:
+        if self._bus.problem:
             return
-        budget, self._due = self._service.settings.disk_budget_gb, time.monotonic() + _BUDGET_SECONDS
+        self._next_budget_check = time.monotonic() + _CHECK_INTERVAL_SECONDS
+        budget_gb = self._settings.disk_budget_gb
         try:
-            left = (await self.clear(GcRequest(budget_gb=budget)))["bytes_left"] / 1e9
+            report = await self.clear(GcRequest(budget_gb=budget_gb))
         except Unavailable as error:
             self.problem = f"The disk budget can't be kept. {error}"
             return
-        words = f"The artifacts take {left:.3g} GB, over EVOMESH_DISK_BUDGET_GB, and all that is left is needed."
-        self.problem = words if budget and left > budget else None
-
-    async def clear(self, request: GcRequest) -> dict[str, Any]:
-        """With both limits, a run goes only if it is old and the store is over the budget."""
-        async with self._one_at_a_time:
-            ids = await self._database.run(lambda sql: sql.scalars(select(runs.c.id)).all())
-            sizes, uploads = await asyncio.to_thread(self._measure, {*map(run_folder, ids), *_FOLDERS})
-            left = before = sum(size for key, size in sizes.items() if key.count("/") < 2)
-            for key in await self._database.run(partial(_unused, list(uploads))):
-                left -= uploads[key]
-                if not request.dry_run:
-                    await asyncio.to_thread(self._artifacts.delete, key)
-            cleared, spared, budget = list[str](), Counter[str](), (request.budget_gb or 0) * 1e9
-            ended = select(runs.c.run_id).where(
-                runs.c.completed_at <= now() - timedelta(days=request.older_than_days), runs.c.files_left.is_(None)
+        left_gb = report.bytes_left / 1e9
+        if budget_gb and left_gb > budget_gb:
+            self.problem = (
+                f"The artifacts take {left_gb:.3g} GB, over EVOMESH_DISK_BUDGET_GB, and all that is left is needed."
             )
-            candidates = await self._database.run(lambda sql: sql.scalars(ended.order_by(runs.c.completed_at)).all())
-            for page in batched(candidates, 50):
-                if left <= budget:
-                    break
-                needed = await call(self._service.bus, CONTROLLER, "needed", RunIds(run_ids=page))
-                for run_id in (run_id for run_id in page if left > budget):
-                    why, freed = ("controller", 0) if run_id in needed else await self._clear(run_id, sizes, request)
-                    spared.update(filter(None, [why]))
-                    cleared += [] if why else [run_id]
-                    left -= freed
-            if cleared and not request.dry_run:
-                await garbage_collector.tidy(self._database, self._artifacts)
-                log.info("The files of %d old runs are deleted", len(cleared))
-            return {"runs": cleared, "spared": spared, "bytes_freed": before - left, "bytes_left": left}
+        else:
+            self.problem = None
 
-    async def _clear(self, run_id: str, sizes: Counter[str], request: GcRequest) -> tuple[str | None, int]:
-        """Why the run is spared, or else how many bytes it frees."""
-        run, model = (
-            await self._database.run(lambda sql: sql.execute(select(runs).filter_by(run_id=run_id)).one()),
-            None,
-        )
-        if run.status == "completed" and run.config["publish"] != "none":
-            state = JobState.model_validate(
-                await call(self._service.bus, PUBLISHER, "last_word", RunRef(run_id=run_id))
-            )
-            if state.status != "published" and not (state.reason or "").startswith(NOTHING_TO_PUBLISH):
-                return "unpublished", 0
-            if state.status == "published" and not request.unverified:
-                ref = RunRef(run_id=run_id)
-                problem = await call(self._service.bus, PUBLISHER, "verify", ref, timeout=_VERIFY_SECONDS)
-                if problem:
-                    log.warning("Run %s is not cleared: %s", run_id, problem)
-                    return "unverified", 0
-            model = run.result.get("model_key") if "model_url" in (state.event or {}) else None
-
-        def give_up(sql: Connection) -> tuple[str | None, int]:
-            if why := _why_needed(sql, run, recorded=bool(self._service.settings.supabase_url)):
-                return why, 0
-            kept = {model, *garbage_collector.held_in(sql, run, by_others=True)}
-            if not request.dry_run:
-                _forget_files(sql, run, "model" if model else "none")
-            return None, sizes[run_folder(run.id)] - sum(sizes[key] for key in kept if key)
-
-        return await self._database.run(give_up)
-
-    def _measure(self, ours: set[str]) -> tuple[Counter[str], dict[str, int]]:
-        """Bytes by run, and by folder of weights; and the uploads that are old enough to go."""
-        sizes, uploads = Counter[str](), {}
-        for key, size, written in self._artifacts.files():
-            parts = key.split("/")
-            if (folder := "/".join(parts[: 2 if parts[0] == "runs" else 1])) not in ours:
-                continue
-            sizes[folder] += size
-            if parts[0] == "runs" and len(parts) > 4:
-                sizes["/".join(parts[:4])] += size
-            if (
-                parts[0] in ("tasks", "corpora", "imports")
-                and written < time.time() - _UPLOAD_GRACE_SECONDS
-                and key.endswith((".json.gz", ".jsonl.gz"))
-            ):
-                uploads[key] = size
-        return sizes, uploads
+    async def _services_are_up(self) -> bool:
+        for service in SERVICES:
+            try:
+                health = await call_method(self._bus, GET_HEALTH, StrictModel(), service=service)
+            except Unavailable:
+                return False
+            if health.status == "unhealthy":
+                return False
+        return True
 
 
-def _unused(keys: list[str], sql: Connection) -> list[str]:
-    """Corpora, which are copied into their tasks, what a killed import left, and tasks that only cleared runs had."""
-    used = set(sql.scalars(select(task_sets.c.key)))
-    named = set[str]()
-    for run in sql.execute(select(runs.c.config, runs.c.task_sets, runs.c.files_left)).all() if keys else ():
+def _measure(artifacts: Artifacts, run_uuids: list[str]) -> _DiskUsage:
+    """Only this mesh's files count, since the store may hold others."""
+    own_folders = {*map(run_folder, run_uuids), *_UPLOAD_FOLDERS, "selections", PROBE}
+    usage = _DiskUsage()
+    for key, size, written_at in artifacts.files():
+        parts = key.split("/")
+        is_of_run = parts[0] == "runs"
+        folder = "/".join(parts[:2]) if is_of_run else parts[0]
+        if folder not in own_folders:
+            continue
+        usage.total += size
+        usage.folders[folder] += size
+        if is_of_run and len(parts) > 4:  # runs/UUID/attempt-1/checkpoint-3/FILE
+            usage.folders["/".join(parts[:4])] += size
+        is_upload = folder in _UPLOAD_FOLDERS and key.endswith((".json.gz", ".jsonl.gz"))
+        if is_upload and written_at < time.time() - _UPLOAD_GRACE_SECONDS:
+            usage.old_uploads[key] = size
+    return usage
+
+
+def _old_runs(sql: Connection, days: float) -> list[str]:
+    """The runs that still have their files, the oldest first."""
+    is_old = runs.c.completed_at <= now() - timedelta(days=days)
+    query = select(runs.c.run_id).where(is_old, runs.c.files_left.is_(None)).order_by(runs.c.completed_at)
+    return list(sql.scalars(query))
+
+
+def _unused_uploads(sql: Connection, keys: list[str]) -> list[str]:
+    if not keys:
+        return []
+    in_use = set(sql.scalars(select(task_sets.c.key)))
+    of_cleared_runs: set[str] = set()
+    for run in all_rows(sql, Run, select(runs.c.config, runs.c.task_sets, runs.c.files_left)):
+        own_files = (run.task_sets or {}).values()
         if run.files_left:
-            named.update((run.task_sets or {}).values())
-        elif run.task_sets:  # a descendant's test leaves out what its ancestors trained on
-            used.update(run.task_sets.values(), lineage.task_sets_trained_on(sql, run))
+            of_cleared_runs.update(own_files)
+        else:  # a run's test leaves out what its ancestors trained on, so it needs their files too
+            in_use.update(own_files, lineage.ancestors_task_sets(sql, run))
 
     def is_unused(key: str) -> bool:
-        if key.startswith("imports/"):
-            listed = exists().where(trajectories.c.shard == key) | exists().where(imported_shards.c.key == key)
-            return not sql.scalar(select(listed))
-        return key.startswith("corpora/") or (key in named and key not in used)
+        if key.startswith("corpora/"):  # a corpus is copied into its tasks
+            return True
+        if key.startswith("imports/"):  # a killed import leaves shards that no row names
+            is_listed = exists().where(trajectories.c.shard == key) | exists().where(imported_shards.c.key == key)
+            return not sql.scalar(select(is_listed))
+        return key in of_cleared_runs and key not in in_use
 
-    return list(filter(is_unused, keys))
-
-
-def _why_needed(sql: Connection, run: Run, *, recorded: bool) -> str | None:
-    own = trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))
-    holding = select(publications.c.facts).where(
-        publications.c.number.in_(select(trajectories.c.publication).where(own))
-    )
-    if any(facts.get("training_run_id") != run.run_id for facts in sql.scalars(holding).all()):
-        return "named_dataset"
-    imitated = exists().where(
-        runs.c.completed_at.is_(None), runs.c.demonstrations == ((run.result or {}).get("trajectories_key") or "")
-    )
-    checks = {
-        "imitated": imitated,
-        "unlisted": exists().where(batches.c.run == run.number, ~batches.c.catalogued),
-    } | ({"unrecorded": exists().where(own, trajectories.c.unrecorded)} if recorded else {})
-    return next((why for why, holds in checks.items() if sql.scalar(select(holds))), None)
+    return [key for key in keys if is_unused(key)]
 
 
-def _forget_files(sql: Connection, run: Run, left: str) -> None:
-    """The janitor deletes what no row names, so a crash here loses nothing that is still listed."""
-    sql.execute(delete(trajectories).where(trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))))
-    owners = [run.id, *(key.split("/")[1] for key in (run.start_checkpoint, run.checkpoint) if key)]
-    sql.execute(update(runs).where(runs.c.id.in_(owners)).values(untidy=True, updated_at=now()))
-    gone = {"checkpoint": None, "start_checkpoint": None, "unrecorded": True}
-    sql.execute(update(runs).filter_by(number=run.number).values(files_left=left, **gone))
+def _require_unneeded(sql: Connection, run: Run, *, has_supabase: bool) -> None:
+    """Spare a run whose episodes are still needed."""
+    publication_numbers = select(trajectories.c.publication).where(_is_episode_of(run))
+    publication_facts = select(publications.c.facts).where(publications.c.number.in_(publication_numbers))
+    if any(facts.get("training_run_id") != run.run_id for facts in sql.scalars(publication_facts).all()):
+        raise _Spared("named_dataset")
+
+    manifest = run.result.trajectories_key if run.result else None
+    open_imitators = exists().where(runs.c.completed_at.is_(None), runs.c.demonstrations == manifest)
+    if manifest and sql.scalar(select(open_imitators)):
+        raise _Spared("imitated")
+
+    uncatalogued_batches = exists().where(batches.c.run == run.number, ~batches.c.catalogued)
+    if sql.scalar(select(uncatalogued_batches)):
+        raise _Spared("unlisted")
+
+    unrecorded_episodes = exists().where(_is_episode_of(run), trajectories.c.unrecorded)
+    if has_supabase and sql.scalar(select(unrecorded_episodes)):
+        raise _Spared("unrecorded")
+
+
+def _forget_files(sql: Connection, run: Run, files_left: FilesLeft) -> None:
+    """Only rows change. Garbage collection then deletes what no row names, so a crash leaves no dangling key."""
+    sql.execute(delete(trajectories).where(_is_episode_of(run)))
+    checkpoint_owners = [run_uuid_of(key) for key in (run.start_checkpoint, run.checkpoint) if key]
+    affected = update(runs).where(runs.c.id.in_([run.id, *checkpoint_owners]))
+    sql.execute(affected.values(untidy=True, updated_at=now()))
+    cleared = update(runs).filter_by(number=run.number)
+    sql.execute(cleared.values(files_left=files_left, checkpoint=None, start_checkpoint=None, unrecorded=True))
+
+
+def _is_episode_of(run: Run) -> ColumnElement[bool]:
+    return trajectories.c.shard.in_(select(batches.c.key).filter_by(run=run.number))

@@ -1,16 +1,25 @@
-"""Granting runs to workers, and taking their reports. Only a run's current attempt is heard."""
+"""A worker's attempt at a run, from the claim to `train.completed`. Only the run's current attempt may report."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TypeVar
 from uuid import UUID
 
 from sqlalchemy import Connection, insert, select
 
 from evomesh.contracts.events.payloads import TrainCompleted, TrainProgress, TrainStarted, geometry_weights
-from evomesh.contracts.runs import OPEN_STATES, Batch
+from evomesh.contracts.runs import OPEN_STATES, Batch, Manifest
 from evomesh.contracts.workers import (
+    CLAIM_RUN,
+    COMPLETE_RUN,
+    OFFERS,
+    RENEW_LEASE,
+    REPORT_PLAN,
+    REPORT_PROGRESS,
     ClaimRun,
     Heartbeat,
     Planned,
@@ -18,120 +27,227 @@ from evomesh.contracts.workers import (
     RunAttempt,
     RunLease,
     RunProposal,
-    Stop,
+    attempt_folder,
     trajectory_id,
 )
 from evomesh.core.clock import now
-from evomesh.core.errors import Conflict
+from evomesh.core.errors import Conflict, Invalid
 from evomesh.core.logs import about
+from evomesh.core.run_metrics import RewardScale
+from evomesh.infra.messaging.bus import NATS_ERRORS
 from evomesh.infra.messaging.mailbox import Transaction
-from rl_coordinator.runs import lifecycle, lineage, scores
-from rl_coordinator.tables import Run, batches, task_sets
-from rl_coordinator.tables import runs as table
+from evomesh.infra.service.service import Service
+from evomesh.infra.storage.artifacts import Artifacts
+from evomesh.infra.storage.rows import first_row
+from rl_coordinator.runs import configs, garbage_collector, lifecycle, lineage, scores
+from rl_coordinator.scheduling.placement import Placement
+from rl_coordinator.scheduling.store_health import StoreHealth
+from rl_coordinator.tables import Run, batches, runs, task_sets
 
 log = logging.getLogger(__name__)
 
-MayTake = Callable[[str, list[str]], bool]  # by a run's id and its agents
+Report = TypeVar("Report", bound=RunAttempt)
+RunFilter = Callable[[str, list[str]], bool]  # takes a run's id and its agents
 
-MOST_SETBACKS = 5
-_MOST_LISTED_IDS = 1000
-_STORE_PAUSE = timedelta(seconds=3)
+MOST_SETBACKS = 5  # a run fails after so many lost attempts in a row
+_MAX_LISTED_TRAJECTORIES = 1000
 
 
-def claim(tx: Transaction, request: ClaimRun, lease_seconds: float, may_take: MayTake) -> RunLease | RunProposal | None:
-    held = select(table).where(table.c.status == "running", table.c.claim_id == request.id, table.c.worker.is_not(None))
-    if (run := tx.sql.execute(held).first()) is None:
-        if (run := next_free(tx.sql, may_take)) is None:
+class Dispatcher:
+    """Answers the requests of an attempt that goes well. `recovery.py` answers the others."""
+
+    def __init__(
+        self,
+        service: Service,
+        artifacts: Artifacts,
+        agents_with_runners: Callable[[], Collection[str]],
+        on_unfit: Callable[[], None],
+    ) -> None:
+        self._bus = service.bus
+        self._transact = service.mailbox.transact
+        self._lease_seconds = service.settings.lease_seconds
+        self._artifacts = artifacts
+        self._agents_with_runners = agents_with_runners
+        self._on_unfit = on_unfit
+        self.placement = Placement()
+        self.store = StoreHealth(artifacts)
+
+        self.offers = service.periodic(self._wake_idle_workers, every=60)
+        collect_garbage = partial(garbage_collector.collect, service.database, artifacts)
+        self.garbage_collection = service.periodic(collect_garbage, every=30)
+        service.periodic(self.store.check_if_due, every=1)
+
+        service.rpc.handle(CLAIM_RUN, self._on_claim)
+        service.rpc.handle(RENEW_LEASE, self._on_heartbeat)
+        service.rpc.handle(REPORT_PLAN, partial(self.apply, _adopt_plan))
+        service.rpc.handle(REPORT_PROGRESS, self._on_progress)
+        service.rpc.handle(COMPLETE_RUN, self._on_complete)
+
+    async def apply(self, handler: Callable[[Transaction, Report], object], report: Report) -> None:
+        """Apply a worker's report in one transaction, and then collect the files that are no longer needed."""
+        try:
+            await self._transact(lambda tx: handler(tx, report))
+        except Conflict:  # the attempt was fenced off, and may have written files before it learnt so
+            await self._transact(lambda tx: lifecycle.change(tx, lifecycle.get(tx.sql, report.run_id), untidy=True))
+            raise
+        finally:
+            self.garbage_collection.wake()
+
+    async def _wake_idle_workers(self) -> None:
+        with suppress(*NATS_ERRORS):  # idle workers also poll
+            await self._bus.client.publish(OFFERS)
+
+    async def _on_claim(self, claim: ClaimRun) -> RunLease | RunProposal | None:
+        self.placement.note_claim(claim)
+        if not self.store.is_healthy:
             return None
-        if request.fits is not None and run.run_id not in request.fits:
-            return _proposal(tx.sql, run, request)
-        run = _grant(tx, run, request)
+        agents_with_runners = set(self._agents_with_runners())
+        worker_may_take = self.placement.run_filter(claim)
+
+        def may_take(run_id: str, agents: list[str]) -> bool:
+            return agents_with_runners.issuperset(agents) and worker_may_take(run_id)
+
+        reply = await self._transact(lambda tx: _claim(tx, claim, may_take, self._lease_seconds))
+        if reply is not None:
+            self.placement.note_reply(claim.worker, reply)
+        if claim.unfit:
+            self._on_unfit()
+        if claim.device == "cuda" and (claim.unfit or isinstance(reply, RunLease)):
+            self.offers.wake()  # the other workers were waiting for this GPU's choice
+        return reply
+
+    async def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.placement.note_heartbeat(heartbeat.worker)
+        await self._transact(lambda tx: _renew_lease(tx, heartbeat))
+
+    async def _on_progress(self, report: Progress) -> None:
+        await self._require_files(report)
+        await self.apply(_record_batch, report)
+
+    async def _on_complete(self, report: Progress) -> None:
+        await self._require_files(report)
+        manifest_key, manifest = await self._transact(lambda tx: _manifest(tx.sql, report))
+        await asyncio.to_thread(self._artifacts.write, manifest_key, manifest.model_dump_json().encode())
+        await self.apply(partial(_complete, manifest_key=manifest_key), report)
+
+    async def _require_files(self, report: Progress) -> None:
+        if not await asyncio.to_thread(self._artifacts.exists, report.batch.key):
+            await self.apply(current, report)  # raises for an old attempt, whose files are deleted on purpose
+            raise Invalid(
+                "The coordinator can't see the worker's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
+            )
+
+
+# Taking a run.
+
+
+def _claim(
+    tx: Transaction, claim: ClaimRun, may_take: RunFilter, lease_seconds: float
+) -> RunLease | RunProposal | None:
+    """The oldest free run is first proposed to the worker, and leased once the worker says that it fits."""
+    same_claim = select(runs).filter_by(status="running", claim_id=claim.id).where(runs.c.worker.is_not(None))
+    run = first_row(tx.sql, Run, same_claim)
+    if run is None:
+        run = next_free(tx.sql, may_take)
+        if run is None:
+            return None
+        if claim.fits is not None and run.run_id not in claim.fits:
+            return _proposal(tx.sql, run, claim)
+        run = _start_attempt(tx, run, claim)
+    return _lease(tx.sql, run, lease_seconds)
+
+
+def next_free(sql: Connection, may_take: RunFilter) -> Run | None:
+    free_runs = (
+        select(runs.c.run_id, runs.c.agents)
+        .where(runs.c.status.in_(OPEN_STATES), runs.c.worker.is_(None), runs.c.not_before <= now())
+        .order_by(runs.c.number)
+    )
+    with sql.execute(free_runs) as rows:
+        run_id = next((row.run_id for row in rows if may_take(row.run_id, row.agents or [])), None)
+    return lifecycle.get(sql, run_id) if run_id else None
+
+
+def _proposal(sql: Connection, run: Run, claim: ClaimRun) -> RunProposal:
+    config = configs.stored_config(run)
+    environments = [config.environment, *(config.mix or {})]
+    uploaded = list(run.task_sets or {})
+    return RunProposal(
+        run_id=run.run_id,
+        environments=[name for name in environments if name not in uploaded],
+        scorers=list(sql.scalars(select(task_sets.c.scorer).where(task_sets.c.name.in_(uploaded)))),
+        base_model=config.base_model or claim.default_model,
+        revision=run.revision,
+        recipe=configs.training_config(run),
+    )
+
+
+def _start_attempt(tx: Transaction, run: Run, claim: ClaimRun) -> Run:
+    run = lifecycle.change(
+        tx,
+        run,
+        attempt=run.attempt + 1,
+        claim_id=claim.id,
+        worker=claim.worker,
+        device=claim.device,
+        phase="starting",
+        heard_at=now(),
+        unfit=None,
+        unfit_since=None,
+    )
+    with about(run.run_id, run.correlation_id):
+        log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, claim.worker)
+    if run.status == "running":  # an earlier attempt has started the run
+        return run
+    base_model = configs.stored_config(run).base_model or claim.default_model
+    run = lifecycle.change(tx, run, "running", config=run.config | {"base_model": base_model}, started_at=now())
+    if configs.awaits_plan(run):
+        return run
+    return _announce_start(tx, run)
+
+
+def _lease(sql: Connection, run: Run, lease_seconds: float) -> RunLease:
+    config = configs.stored_config(run)
+    assert config.base_model  # the first attempt has chosen it
+    assert run.correlation_id
+    decided = run.setup or run.plan
     return RunLease(
         run_id=run.run_id,
         attempt=run.attempt,
-        run_uuid=run.id,
+        run_uuid=UUID(run.id),
         correlation_id=run.correlation_id,
-        environment=run.config["environment"],
-        base_model=run.config["base_model"],
-        recipe=lifecycle.recipe_of(run),
+        environment=config.environment,
+        base_model=config.base_model,
+        recipe=configs.training_config(run),
         given=run.given,
-        max_new_tokens=(run.setup or run.plan or {}).get("max_new_tokens"),
+        max_new_tokens=decided.max_new_tokens if decided else None,
         task_sets=run.task_sets or {},
-        ancestors_task_sets=lineage.task_sets_trained_on(tx.sql, run) if run.task_sets else [],
-        geometry=geometry_weights(run.config["geometry_config"]),
+        ancestors_task_sets=lineage.ancestors_task_sets(sql, run),
+        geometry=geometry_weights(config.geometry_config),
         revision=run.revision,
         start=run.start_checkpoint,
         demonstrations=run.demonstrations,
         has_baseline=run.baseline is not None,
-        reward_scale=(run.setup or {}).get("reward_scale", {}),
-        steps_before=sum(ancestor["steps"] for ancestor in run.ancestry or ()),
+        reward_scale=run.setup.reward_scale if run.setup else RewardScale(),
+        steps_before=sum(ancestor.steps for ancestor in run.ancestry or []),
         step=run.step,
         checkpoint=run.checkpoint,
         lease_seconds=lease_seconds,
     )
 
 
-def next_free(sql: Connection, may_take: MayTake) -> Run | None:
-    free = table.c.status.in_(OPEN_STATES), table.c.worker.is_(None), table.c.not_before <= now()
-    with sql.execute(select(table.c.run_id, table.c.agents).where(*free).order_by(table.c.number)) as rows:
-        first = next((row.run_id for row in rows if may_take(row.run_id, row.agents or [])), None)
-    return lifecycle.get(sql, first) if first else None
-
-
-def _proposal(sql: Connection, run: Run, request: ClaimRun) -> RunProposal:
-    names, uploaded = [run.config["environment"], *(run.config["mix"] or ())], list(run.task_sets or ())
-    return RunProposal(
-        run_id=run.run_id,
-        environments=[name for name in names if name not in uploaded],
-        scorers=list(sql.scalars(select(task_sets.c.scorer).where(task_sets.c.name.in_(uploaded)))),
-        base_model=run.config["base_model"] or request.default_model,
-        revision=run.revision,
-        recipe=lifecycle.recipe_of(run),
-    )
-
-
-def _grant(tx: Transaction, run: Run, request: ClaimRun) -> Run:
-    holder = {
-        "unfit": None,
-        "unfit_since": None,
-        "claim_id": request.id,
-        "worker": request.worker,
-        "device": request.device,
-    }
-    run = lifecycle.change(tx, run, None, attempt=run.attempt + 1, phase="starting", heard_at=now(), **holder)
-    with about(run.run_id, run.correlation_id):
-        log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, request.worker)
-    if run.status == "running":
-        return run
-    config = run.config | {"base_model": run.config["base_model"] or request.default_model}
-    run = lifecycle.change(tx, run, "running", config=config, started_at=now())
-    return run if lifecycle.awaits_plan(run) else _announce_start(tx, run)
-
-
 def _announce_start(tx: Transaction, run: Run) -> Run:
-    """Only once the run's settings are known, since the event carries them."""
-    started = TrainStarted(
-        training_run_id=run.run_id,
-        num_epochs=run.config["steps"] if lifecycle.total_steps(run) else None,
-        timestamp=now(),
-        **run.config,
-    )
-    return lifecycle.announce(tx, run, started)
+    """Call it only once the run's settings are known, since the event carries them."""
+    steps = configs.stored_config(run).steps if configs.total_steps(run) else None
+    event = TrainStarted(training_run_id=run.run_id, num_epochs=steps, timestamp=now(), **run.config)
+    return lifecycle.announce(tx, run, event)
 
 
-def adopt_plan(tx: Transaction, report: Planned) -> None:
-    """Every later attempt follows it. Adopting it twice is harmless."""
-    run = current(tx, report)
-    if run.given is None:
-        return
-    announced = not lifecycle.awaits_plan(run)
-    run = lifecycle.change(tx, run, config=run.config | report.plan.settings, plan=report.plan.model_dump(), given=None)
-    if not announced:
-        _announce_start(tx, run)
+# The worker's reports. Each is idempotent, since a worker repeats a report whose reply was lost.
 
 
 def current(tx: Transaction, attempt: RunAttempt) -> Run:
-    """The fence: a worker that was frozen, replaced or cancelled gets no further."""
+    """The attempt's run. This is the fence: a worker that was frozen, replaced or cancelled gets no further."""
     run = lifecycle.get(tx.sql, attempt.run_id)
     if run.status != "running":
         raise Conflict(f"Run {run.run_id} is {run.status}.")
@@ -140,158 +256,135 @@ def current(tx: Transaction, attempt: RunAttempt) -> Run:
     return run
 
 
-def heartbeat(tx: Transaction, report: Heartbeat) -> None:
-    lifecycle.change(tx, current(tx, report), heard_at=now(), phase=report.phase)
+def _renew_lease(tx: Transaction, heartbeat: Heartbeat) -> None:
+    lifecycle.change(tx, current(tx, heartbeat), heard_at=now(), phase=heartbeat.phase)
 
 
-def record(tx: Transaction, report: Progress) -> Run:
-    """From here on the batch, and its checkpoint, count. Recording it twice is harmless."""
-    run, batch = current(tx, report), report.batch
-    same = batches.c.run == run.number, batches.c.step == batch.step, batches.c.kind == batch.kind
-    if tx.sql.execute(select(batches).where(*same)).first():
-        if batch.kind != "step" or batch.step <= run.step:
-            return run
-        # The step was taken again, since its checkpoint was lost. Its episodes and its event stand.
-        return lifecycle.change(tx, run, untidy=True, setbacks=0, **_advanced(run, report))
+def _adopt_plan(tx: Transaction, report: Planned) -> None:
+    """The first plan is stored, and every later attempt follows it."""
+    run = current(tx, report)
+    if run.given is None:
+        return
+    is_unannounced = configs.awaits_plan(run)
+    run = lifecycle.change(tx, run, config=run.config | report.plan.settings, plan=report.plan, given=None)
+    if is_unannounced:
+        _announce_start(tx, run)
+
+
+def _record_batch(tx: Transaction, report: Progress) -> Run:
+    """A batch and its checkpoint count only once this has committed."""
+    run = current(tx, report)
+    batch = report.batch
+    same_batch = select(batches.c.key).filter_by(run=run.number, step=batch.step, kind=batch.kind)
+    if tx.sql.scalar(same_batch) is not None:
+        if batch.kind == "step" and batch.step > run.step:
+            # The step was taken again, since its checkpoint was lost. Its first episodes and its event stand.
+            return _advance(tx, run, report)
+        return run
+
     tx.sql.execute(insert(batches).values(run=run.number, catalogued=False, **batch.model_dump()))
-    facts = {"setup": report.setup.model_dump(), "revision": report.setup.revision}
-    warnings = list(dict.fromkeys([*run.warnings, *report.warnings]))
-    run = lifecycle.change(tx, run, None, warnings=warnings, setbacks=0, heard_at=now(), untidy=True, **facts)
+    run = lifecycle.change(
+        tx,
+        run,
+        setup=report.setup,
+        revision=report.setup.revision,
+        warnings=list(dict.fromkeys([*run.warnings, *report.warnings])),
+        setbacks=0,
+        heard_at=now(),
+        untidy=True,
+    )
     if batch.kind == "baseline":
         return lifecycle.change(tx, run, baseline=batch.metrics)
     if batch.kind == "final":
         return run
-    run = lifecycle.change(tx, run, **_advanced(run, report))
+    run = _advance(tx, run, report)
     event = TrainProgress(
         training_run_id=run.run_id,
         step=batch.step,
-        total_steps=lifecycle.total_steps(run),
+        total_steps=configs.total_steps(run),
         metrics=batch.metrics,
         timestamp=now(),
     )
     return lifecycle.announce(tx, run, event)
 
 
-def _advanced(run: Run, report: Progress) -> dict[str, Any]:
-    return {
-        "step": report.batch.step,
-        "checkpoint": report.weights,
-        "earlier_checkpoint": run.checkpoint,
-        "metrics": report.batch.metrics,
-        "setup": report.setup.model_dump(),
-    }
+def _advance(tx: Transaction, run: Run, report: Progress) -> Run:
+    return lifecycle.change(
+        tx,
+        run,
+        step=report.batch.step,
+        checkpoint=report.weights,
+        earlier_checkpoint=run.checkpoint,
+        metrics=report.batch.metrics,
+        setup=report.setup,
+        setbacks=0,
+        untidy=True,
+    )
 
 
-def complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
-    run, final = record(tx, report), report.batch.metrics
-    recorded = lifecycle.batches_of(tx.sql, run)
-    count = sum(batch.episodes for batch in recorded)
-    breakdown = report.breakdown
-    trivial = {"trivial_success_rate": breakdown.trivial_success_rate} if breakdown else {}
+def _manifest(sql: Connection, report: Progress) -> tuple[str, Manifest]:
+    """The list of all the run's batches, which ends with the reported final test, and the key to store it under."""
+    run = lifecycle.get(sql, report.run_id)
+    earlier_batches = [batch for batch in lifecycle.batches_of(sql, run) if batch.kind != "final"]
+    key = f"{attempt_folder(run.id, report.attempt)}/trajectories.json"
+    return key, Manifest(batches=[*earlier_batches, report.batch])
+
+
+def _complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
+    run = _record_batch(tx, report)
+    config = configs.stored_config(run)
+    fitness = scores.fitness_metrics(run.baseline, report.batch.metrics)
+    if report.breakdown:
+        fitness["trivial_success_rate"] = report.breakdown.trivial_success_rate
+    all_batches = lifecycle.batches_of(tx.sql, run)
+    episodes = sum(batch.episodes for batch in all_batches)
     event = TrainCompleted(
         training_run_id=run.run_id,
         run_id=run.run_id,
-        environment=run.config["environment"],
-        model_id=run.config["base_model"],
-        population_id=run.config["population_id"],
+        environment=config.environment,
+        model_id=config.base_model,
+        population_id=config.population_id,
         metric=report.setup.metric,
-        fitness_metrics=scores.fitness_metrics(run.baseline, final) | trivial,
-        mean_reward=final["mean_reward"],
-        trajectory_ids=_trajectory_ids(run, recorded) if count <= _MOST_LISTED_IDS else [],
-        trajectory_count=count,
+        fitness_metrics=fitness,
+        mean_reward=report.batch.metrics["mean_reward"],
+        trajectory_ids=_trajectory_ids(run, all_batches) if episodes <= _MAX_LISTED_TRAJECTORIES else [],
+        trajectory_count=episodes,
         trajectories_key=manifest_key,
         model_key=report.weights,
         epoch=run.step,
         timestamp=now(),
     )
-    run = lifecycle.change(tx, run, "completed", result=event.as_sent(), breakdown=breakdown and breakdown.model_dump())
+    run = lifecycle.change(tx, run, "completed", result=event, breakdown=report.breakdown)
     lifecycle.announce(tx, run, event)
 
 
-def fail(tx: Transaction, report: Stop) -> None:
-    lifecycle.fail(tx, current(tx, report), report.reason)
+def _trajectory_ids(run: Run, all_batches: list[Batch]) -> list[str]:
+    return [
+        str(trajectory_id(UUID(run.id), batch.kind, batch.step, index))
+        for batch in all_batches
+        for index in range(batch.episodes)
+    ]
 
 
-def diverge(tx: Transaction, report: Stop) -> None:
-    """Fail, and fall back on the last checkpoint that has been seen to work."""
-    run = current(tx, report)
-    lifecycle.fail(tx, _step_back(tx, run), report.reason)
+# Ending a lease before the run has ended.
 
 
-def fall_back(tx: Transaction, report: Stop) -> None:
-    """The latest checkpoint is damaged or missing. Go on from the one before, or else from the start."""
-    run = current(tx, report)
-    if not run.step:
-        lifecycle.fail(tx, run, f"The checkpoint that the run resumes from is lost. {report.reason}")
-        return
-    lost = run.step
-    run = _step_back(tx, run)
-    if run.checkpoint is None and run.config["resume_run"]:
-        run = lifecycle.change(tx, run, checkpoint=lifecycle.get(tx.sql, run.config["resume_run"]).checkpoint)
-        if run.checkpoint is None:
-            lifecycle.fail(tx, run, f"The run has no good checkpoint left. {report.reason}")
-            return
-    warning = f"The checkpoint of step {lost} was damaged or missing, so the run went on from step {run.step}."
-    with about(run.run_id, run.correlation_id):
-        log.warning("Run %s: %s %s", run.run_id, warning, report.reason)
-    _free(tx, lifecycle.change(tx, run, warnings=list(dict.fromkeys([*run.warnings, warning]))))
-
-
-def _step_back(tx: Transaction, run: Run) -> Run:
-    step = max(run.step - 1, 0) if run.earlier_checkpoint else 0
-    metrics = tx.sql.scalar(select(batches.c.metrics).filter_by(run=run.number, kind="step", step=step))
-    setup = run.setup
-    if setup and (setup.get("best_step") or 0) > step:
-        setup = setup | {"best_step": None}
-    return lifecycle.change(
-        tx, run, step=step, checkpoint=run.earlier_checkpoint, earlier_checkpoint=None, metrics=metrics, setup=setup
-    )
-
-
-def wait_for_store(tx: Transaction, report: Stop) -> None:
-    """The store may have room for a small file and none for a checkpoint. That is no fault of the run."""
-    run = current(tx, report)
-    with about(run.run_id, run.correlation_id):
-        log.warning("Run %s waits: %s", run.run_id, report.reason)
-    _free(tx, lifecycle.change(tx, run, not_before=now() + _STORE_PAUSE))
-
-
-def hand_back(tx: Transaction, report: RunAttempt) -> None:
-    """The worker is shutting down, or the store is out, which is no fault of the run."""
-    _free(tx, current(tx, report))
-
-
-def stumble(tx: Transaction, report: Stop) -> None:
-    """The attempt met an error that may pass."""
-    run = current(tx, report)
-    _set_back(tx, run, report.reason, wait=timedelta(seconds=2**run.setbacks))
-
-
-def expire(tx: Transaction, lease_seconds: float) -> int:
-    """Free the runs whose workers have fallen silent, and say how many there were."""
-    silent = table.c.worker.is_not(None), table.c.heard_at < now() - timedelta(seconds=lease_seconds)
-    lost = tx.sql.execute(select(table).where(table.c.status == "running", *silent)).all()
-    for run in lost:
-        _set_back(tx, run, "The worker died or fell silent; it may have run out of memory.", wait=timedelta())
-    return len(lost)
-
-
-def _set_back(tx: Transaction, run: Run, reason: str, wait: timedelta) -> None:
-    with about(run.run_id, run.correlation_id):
-        log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
-    if run.setbacks + 1 >= MOST_SETBACKS:
-        lifecycle.fail(tx, run, f"{MOST_SETBACKS} attempts in a row made no progress. The last one: {reason}")
-    else:
-        _free(tx, lifecycle.change(tx, run, setbacks=run.setbacks + 1, not_before=now() + wait))
-
-
-def _free(tx: Transaction, run: Run) -> None:
+def end_lease(tx: Transaction, run: Run) -> None:
+    """Any worker may now claim the run."""
     lifecycle.change(tx, run, worker=None, phase=None, untidy=True)
 
 
-def _trajectory_ids(run: Run, recorded: list[Batch]) -> list[str]:
-    return [
-        str(trajectory_id(UUID(run.id), batch.kind, batch.step, index))
-        for batch in recorded
-        for index in range(batch.episodes)
-    ]
+def hand_back(tx: Transaction, attempt: RunAttempt) -> None:
+    """End an attempt without counting it as lost: the worker is shutting down, or the store has an outage."""
+    end_lease(tx, current(tx, attempt))
+
+
+def retry_or_fail(tx: Transaction, run: Run, reason: str, delay: timedelta) -> None:
+    with about(run.run_id, run.correlation_id):
+        log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
+    lost_attempts = run.setbacks + 1
+    if lost_attempts >= MOST_SETBACKS:
+        lifecycle.fail(tx, run, f"{MOST_SETBACKS} attempts in a row made no progress. The last one: {reason}")
+    else:
+        run = lifecycle.change(tx, run, setbacks=lost_attempts, not_before=now() + delay)
+        end_lease(tx, run)

@@ -1,117 +1,153 @@
-"""Which worker gets which run: one that it fits, and a GPU first. Workers say all this again after a restart."""
+"""Which worker gets which run: a worker that fits the run, and a GPU first.
+
+This is kept only in memory, since workers repeat all of it after the coordinator has restarted.
+"""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from evomesh.contracts.workers import ClaimRun, Unfit
+from evomesh.contracts.workers import ClaimRun, RunLease, RunProposal, Unfit
 from evomesh.core.clock import now
 from evomesh.infra.messaging.mailbox import Transaction
 from rl_coordinator.runs import lifecycle
 
-_ABSENT_SECONDS, _IDLE_SECONDS, _CHECKING_SECONDS = 10, 3, 30
-_NEW = timedelta(seconds=30)
+_ABSENT_AFTER_SECONDS = 10
+_IDLE_AFTER_CLAIM_SECONDS = 3
+_IDLE_AFTER_PROPOSAL_SECONDS = 30  # the worker is silent while it checks the run
+_NEW_RUN_AGE = timedelta(seconds=30)
 
-Verdicts = dict[str, list[Unfit]]  # by run
+UnfitReasons = dict[str, list[Unfit]]  # by run id
 
 
 @dataclass
 class _Worker:
-    heard: float = 0
+    heard_at: float = 0
     idle_until: float = 0
-    device: str = ""
+    device: str = ""  # unknown for a worker that has been busy since before the coordinator started
     address: str = ""
+
+    @property
+    def is_idle(self) -> bool:
+        return time.monotonic() < self.idle_until
+
+    @property
+    def is_absent(self) -> bool:
+        return not self.is_idle and time.monotonic() - self.heard_at >= _ABSENT_AFTER_SECONDS
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    unfit: Unfit
+    expires_at: float  # when the worker may be asked again
 
 
 class Placement:
     def __init__(self) -> None:
         self._workers: dict[str, _Worker] = {}
-        self._declined: dict[str, dict[str, tuple[Unfit, float]]] = {}  # by run and worker
-        self.steady_since = now()  # when a worker last came or left
+        self._refusals: dict[str, dict[str, _Refusal]] = {}  # by run id, then by worker
+        self.stable_since = now()  # when a worker last came or left
 
     def count(self) -> int:
-        moment = time.monotonic()
-        for name, one in list(self._workers.items()):
-            if moment - one.heard >= _ABSENT_SECONDS and one.idle_until <= moment:
-                del self._workers[name]
-                self.steady_since = now()
+        self._drop_absent_workers()
         return len(self._workers)
 
     def devices(self) -> dict[str, str]:
-        """By worker. That of one which has been busy since before our start is not known here."""
-        self.count()
-        return {name: one.device for name, one in self._workers.items()}
-
-    def hear(self, name: str) -> None:
-        self._worker(name).heard = time.monotonic()
-
-    def hear_claim(self, claim: ClaimRun) -> None:
-        moment, worker = time.monotonic(), self._worker(claim.worker)
-        worker.heard, worker.idle_until = moment, moment + _IDLE_SECONDS
-        worker.device, worker.address = claim.device, claim.address
-        if claim.unfit:
-            self._declined.setdefault(claim.unfit.run_id, {})[claim.worker] = claim.unfit, moment
-        for run_id in claim.fits or ():
-            self._declined.get(run_id, {}).pop(claim.worker, None)
-
-    def engage(self, name: str, *, checking: bool) -> None:
-        """It has been given a run: to check, or to train."""
-        self._worker(name).idle_until = time.monotonic() + _CHECKING_SECONDS * checking
+        """Each worker's device."""
+        self._drop_absent_workers()
+        return {name: worker.device for name, worker in self._workers.items()}
 
     def idle_addresses(self) -> list[str]:
-        """In a steady order, since the first may have a model loaded."""
-        return [one.address for one in self._workers.values() if one.idle_until > time.monotonic()]
+        """In a stable order, since the first worker may have a model loaded."""
+        return [worker.address for worker in self._workers.values() if worker.is_idle]
 
-    def barred(self, claim: ClaimRun) -> tuple[set[str], set[str] | None]:
-        """The runs that this worker has lately declined; and, while a GPU is idle, the only ones that it may take."""
+    def note_heartbeat(self, name: str) -> None:
+        self._worker(name).heard_at = time.monotonic()
+
+    def note_claim(self, claim: ClaimRun) -> None:
         moment = time.monotonic()
-        own = {
-            run
-            for run, by in self._declined.items()
-            if claim.worker in by and moment - by[claim.worker][1] < by[claim.worker][0].holds_for
-        }
-        ahead = {
-            name
-            for name, one in self._workers.items()
-            if one.device == "cuda" != claim.device and one.idle_until > moment
-        }
-        return own, {run for run, by in self._declined.items() if ahead <= by.keys()} if ahead else None
+        worker = self._worker(claim.worker)
+        worker.heard_at = moment
+        worker.idle_until = moment + _IDLE_AFTER_CLAIM_SECONDS
+        worker.device = claim.device
+        worker.address = claim.address
+        if claim.unfit:
+            refusals = self._refusals.setdefault(claim.unfit.run_id, {})
+            refusals[claim.worker] = _Refusal(claim.unfit, expires_at=moment + claim.unfit.holds_for)
+        for run_id in claim.fits or []:
+            self._refusals.get(run_id, {}).pop(claim.worker, None)
 
-    def verdicts(self) -> Verdicts:
-        """For each run that has been declined: why, or nothing while a worker that is there has yet to be asked."""
-        self.count()
-        return {
-            run: [unfit for name, (unfit, _) in by.items() if name in self._workers]
-            if self._workers.keys() <= by.keys()
-            else []
-            for run, by in self._declined.items()
+    def note_reply(self, name: str, reply: RunLease | RunProposal) -> None:
+        idle_seconds = _IDLE_AFTER_PROPOSAL_SECONDS if isinstance(reply, RunProposal) else 0
+        self._worker(name).idle_until = time.monotonic() + idle_seconds
+
+    def run_filter(self, claim: ClaimRun) -> Callable[[str], bool]:
+        """Says by a run's id whether this worker may take the run. It is a snapshot, which any thread may call."""
+        moment = time.monotonic()
+        refused_lately = {
+            run_id
+            for run_id, refusals in self._refusals.items()
+            if claim.worker in refusals and moment < refusals[claim.worker].expires_at
         }
+        idle_gpus = {name for name, worker in self._workers.items() if worker.device == "cuda" and worker.is_idle}
+        if claim.device == "cuda" or not idle_gpus:
+            return lambda run_id: run_id not in refused_lately
+        refused_by_gpus = {run_id for run_id, refusals in self._refusals.items() if idle_gpus <= refusals.keys()}
+        return lambda run_id: run_id in refused_by_gpus and run_id not in refused_lately
+
+    def unfit_reasons(self) -> UnfitReasons:
+        """Why workers have refused each run. A run's list is empty while any worker has yet to be asked."""
+        self._drop_absent_workers()
+        reasons: UnfitReasons = {}
+        for run_id, refusals in self._refusals.items():
+            if self._workers.keys() <= refusals.keys():
+                reasons[run_id] = [refusal.unfit for name, refusal in refusals.items() if name in self._workers]
+            else:
+                reasons[run_id] = []
+        return reasons
 
     def forget(self, run_ids: list[str]) -> None:
         for run_id in run_ids:
-            self._declined.pop(run_id, None)
+            self._refusals.pop(run_id, None)
 
     def _worker(self, name: str) -> _Worker:
         if name not in self._workers:
-            self._workers[name], self.steady_since = _Worker(), now()
+            self._workers[name] = _Worker()
+            self.stable_since = now()
         return self._workers[name]
 
+    def _drop_absent_workers(self) -> None:
+        for name, worker in list(self._workers.items()):
+            if worker.is_absent:
+                del self._workers[name]
+                self.stable_since = now()
 
-def review(tx: Transaction, verdicts: Verdicts, steady_since: datetime, wait: float) -> list[str]:
-    """Fail the runs that no worker fits in time. Returns those that wait no longer."""
-    settled = []
-    for run_id, reasons in verdicts.items():
+
+def review_unfit_runs(tx: Transaction, reasons: UnfitReasons, stable_since: datetime, wait: float) -> list[str]:
+    """Store why runs wait, and fail those that no worker fits in time. Returns the runs that no longer wait."""
+    no_longer_waiting = []
+    for run_id, unfits in reasons.items():
         run = lifecycle.find(tx.sql, run_id)
         if run is None or run.worker or run.completed_at:
-            settled.append(run_id)
+            no_longer_waiting.append(run_id)
             continue
-        reason = min(reasons, key=lambda unfit: unfit.unknown).reason if reasons else None
+        if not unfits:
+            if run.unfit is not None:
+                lifecycle.change(tx, run, unfit=None, unfit_since=None)
+            continue
+
+        # A worker that knows the run's names gives the more useful reason.
+        reason = min(unfits, key=lambda unfit: unfit.unknown).reason
+        unfit_since = run.unfit_since or now()
         if reason != run.unfit:
-            run = lifecycle.change(tx, run, unfit=reason, unfit_since=(run.unfit_since or now()) if reason else None)
-        # A name that no worker knows is a slip. But if workers have come or left since, the one that knows it may too.
-        same_workers = run.created_at > min(steady_since, now() - _NEW)
-        if reason and run.status == "pending" and same_workers and all(unfit.unknown for unfit in reasons):
+            run = lifecycle.change(tx, run, unfit=reason, unfit_since=unfit_since)
+
+        # A name that no worker knows is a typo. But if workers come and go, a worker that knows it may still come.
+        has_seen_all_workers = run.created_at > stable_since or run.created_at > now() - _NEW_RUN_AGE
+        is_typo = run.status == "pending" and has_seen_all_workers and all(unfit.unknown for unfit in unfits)
+        if is_typo:
             lifecycle.fail(tx, run, reason)
-        elif reason and now() - run.unfit_since >= timedelta(seconds=wait):
+        elif now() - unfit_since >= timedelta(seconds=wait):
             lifecycle.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)
-    return settled
+    return no_longer_waiting

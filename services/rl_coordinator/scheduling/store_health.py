@@ -1,4 +1,4 @@
-"""Whether the artifact store works. While it does not, no run is granted, and none is blamed for a setback."""
+"""Whether the artifact store works. During an outage no run is leased, and no failed attempt counts as lost."""
 
 import asyncio
 import time
@@ -6,27 +6,28 @@ import time
 from evomesh.contracts.workers import PROBE
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 
-_WHILE_WELL_SECONDS = 30
+_CHECK_INTERVAL_SECONDS = 30  # while the store is healthy
 
 
 class StoreHealth:
     def __init__(self, artifacts: Artifacts) -> None:
-        self._artifacts, self._due = artifacts, 0.0
+        self._artifacts = artifacts
+        self._next_check = 0.0
+        self.is_healthy = False  # until the first check
         self.problem: str | None = None
 
-    @property
-    def is_well(self) -> bool:
-        return bool(self._due) and self.problem is None
+    async def check_if_due(self) -> None:
+        if not self.is_healthy or time.monotonic() >= self._next_check:
+            await self.check()
 
-    async def tick(self) -> None:
-        if self.problem or time.monotonic() >= self._due:
-            await self.works()
-
-    async def works(self) -> bool:
+    async def check(self) -> bool:
+        """Write a small file, and return whether that worked."""
         try:
             await asyncio.to_thread(self._artifacts.write, PROBE, b"The coordinator writes this to try the store.\n")
         except (StoreDown, FileNotFoundError) as error:
             self.problem = f"{str(error).rstrip('.')}."
         else:
-            self.problem, self._due = None, time.monotonic() + _WHILE_WELL_SECONDS
-        return self.problem is None
+            self.problem = None
+            self._next_check = time.monotonic() + _CHECK_INTERVAL_SECONDS
+        self.is_healthy = self.problem is None
+        return self.is_healthy

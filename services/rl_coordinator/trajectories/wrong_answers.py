@@ -6,14 +6,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 
-from evomesh.contracts.breakdown import Breakdown
 from evomesh.core.errors import Conflict, Invalid, NotFound
 from evomesh.core.names import RunId
 from evomesh.core.text import shorten
 from evomesh.gate.wrong_answers import labels_of, wrong_answers
 from evomesh.scorers import plain
 from evomesh.scorers.labels import Labels
-from rl_coordinator.runs import lifecycle
+from rl_coordinator.runs import lifecycle, scores
 from rl_coordinator.tables import batches, trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
 
@@ -33,11 +32,11 @@ def find_wrong(catalogue: TrajectoryCatalog, query: WrongQuery) -> dict[str, Any
     run = catalogue.database.wait(lambda sql: lifecycle.get(sql, query.run_id))
     if run.status != "completed":
         raise Conflict(f"Run {run.run_id} is {run.status}. Only a completed run has a final test.")
-    if "task_success_rate" not in run.result["fitness_metrics"]:
+    if "task_success_rate" not in scores.final_metrics(run):
         raise Conflict(f"The replies of run {run.run_id} are neither right nor wrong. See its episodes instead.")
     if run.files_left:
         raise NotFound("The run's episodes were deleted, to make room.")
-    breakdown = Breakdown.model_validate(run.breakdown) if run.breakdown else None
+    breakdown = run.breakdown
     labels = labels_of(breakdown)
     if labels is None and (query.predicted is not None or query.no_label):
         raise Invalid(f"Run {run.run_id} has no closed set of labels, so its replies can't be chosen by label.")
@@ -60,7 +59,7 @@ def find_wrong(catalogue: TrajectoryCatalog, query: WrongQuery) -> dict[str, Any
         found = [answer for answer in found if answer.predicted is None]
     return {
         "run_id": run.run_id,
-        "tasks": int(run.result["fitness_metrics"]["eval_tasks"]),
+        "tasks": int(scores.final_metrics(run)["eval_tasks"]),
         "wrong": len(entries),
         "matching": len(found),
         "has_labels": labels is not None,

@@ -200,6 +200,11 @@ def run_folder(run_uuid: UUID | str) -> str:
     return f"runs/{run_uuid}"  # not the run id: some file systems don't tell `Run` from `run`
 
 
+def run_uuid_of(key: str) -> str:
+    """The run in whose folder a file lies."""
+    return key.split("/")[1]
+
+
 def attempt_folder(run_uuid: UUID | str, attempt: int) -> str:
     return f"{run_folder(run_uuid)}/attempt-{attempt}"
 

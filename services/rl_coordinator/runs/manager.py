@@ -1,0 +1,166 @@
+"""Answering requests about runs, which come over NATS or from the HTTP routes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from itertools import islice
+
+from sqlalchemy import Connection, select
+
+from evomesh.contracts.events.payloads import Gate, TrainRequested
+from evomesh.contracts.events.topics import PUBLISHER
+from evomesh.contracts.events.wire import Origin
+from evomesh.contracts.plan import Plan
+from evomesh.contracts.publications import GET_PUBLICATION, LIST_COMPLETED_RUNS, CompletedRunsQuery
+from evomesh.contracts.runs import (
+    CANCEL_RUN,
+    GET_RUN,
+    GET_RUN_STATUS,
+    GET_VERDICT,
+    LIST_RUNS,
+    RELEASE_CHECKPOINTS,
+    START_RUN,
+    AcceptedRun,
+    CancelledRun,
+    GateRequest,
+    JobsQuery,
+    PublicationStatus,
+    RunIds,
+    RunList,
+    RunRecord,
+    RunRef,
+    RunStatus,
+)
+from evomesh.contracts.workers import PREVIEW_PLAN, PlanQuery
+from evomesh.core.errors import Conflict, Unavailable
+from evomesh.core.run_config import RunConfig
+from evomesh.infra.messaging.rpc import call_method
+from evomesh.infra.service.service import Service
+from evomesh.infra.storage.artifacts import Artifacts
+from evomesh.infra.storage.rows import all_rows
+from evomesh.infra.verdicts import verdict
+from rl_coordinator.runs import lifecycle, views
+from rl_coordinator.runs.configs import stored_config
+from rl_coordinator.tables import Run, runs
+
+_PLAN_TIMEOUT_SECONDS = 60  # a worker may have to download a tokenizer
+_MAX_COMPLETED_RUNS = 1000  # in one reply
+
+
+class RunManager:
+    def __init__(
+        self,
+        service: Service,
+        artifacts: Artifacts,
+        wake_workers: Callable[[], None],
+        collect_garbage: Callable[[], None],
+    ) -> None:
+        self._service = service
+        self._database = service.database
+        self._artifacts = artifacts
+        self._wake_workers = wake_workers
+        self._collect_garbage = collect_garbage
+
+        service.rpc.handle(START_RUN, self.start)
+        service.rpc.handle(GET_RUN_STATUS, self.status)
+        service.rpc.handle(LIST_RUNS, self.list_runs)
+        service.rpc.handle(CANCEL_RUN, self.cancel)
+        service.rpc.handle(GET_RUN, self._record)
+        service.rpc.handle(GET_VERDICT, self._verdict)
+        service.rpc.handle(RELEASE_CHECKPOINTS, self._release_checkpoints)
+        service.rpc.handle(LIST_COMPLETED_RUNS, self._completed_runs)
+
+    async def start(self, request: TrainRequested, notes: Sequence[str] = ()) -> AcceptedRun:
+        settings = self._service.settings
+        run = await self._service.mailbox.transact(lambda tx: lifecycle.accept(tx, request, Origin(), settings, notes))
+        self._wake_workers()
+        return views.accepted(run)
+
+    async def plan(self, request: TrainRequested) -> Plan:
+        resolved = await self._database.run(lambda sql: lifecycle.resolve(sql, request, self._service.settings))
+        config = resolved.config
+        query = PlanQuery(
+            environment=config.environment,
+            base_model=config.base_model,
+            revision=resolved.inherited.revision,
+            recipe=RunConfig(**config.model_dump(include=set(RunConfig.model_fields))),
+            given=resolved.given,
+            task_sets=resolved.task_sets,
+        )
+        return await call_method(self._service.bus, PREVIEW_PLAN, query, timeout=_PLAN_TIMEOUT_SECONDS)
+
+    async def status(self, ref: RunRef) -> RunStatus:
+        run = await self._get(ref.run_id)
+        redactor = self._service.redactor
+        return RunStatus(
+            **dict(views.redacted_summary(run, redactor)),
+            plan=run.plan,
+            result=run.result,
+            breakdown=redactor.clean(run.breakdown.model_dump()) if run.breakdown else None,
+            publication=await self._publication(run),
+        )
+
+    async def list_runs(self, query: JobsQuery) -> RunList:
+        newest = select(runs).order_by(runs.c.number.desc()).limit(query.limit)
+        if query.status:
+            newest = newest.filter_by(status=query.status)
+        if query.before is not None:
+            newest = newest.where(runs.c.number < query.before)
+
+        def read(sql: Connection) -> RunList:
+            summaries = [views.redacted_summary(run, self._service.redactor) for run in all_rows(sql, Run, newest)]
+            return RunList(jobs=summaries, count=len(summaries))
+
+        return await self._database.run(read)
+
+    async def cancel(self, ref: RunRef) -> CancelledRun:
+        run = await self._service.mailbox.transact(lambda tx: lifecycle.cancel(tx, ref.run_id))
+        self._collect_garbage()
+        return CancelledRun(run_id=run.run_id, status=run.status)
+
+    async def _get(self, run_id: str) -> Run:
+        return await self._database.run(lambda sql: lifecycle.get(sql, run_id))
+
+    async def _publication(self, run: Run) -> PublicationStatus | None:
+        if run.status != "completed" or stored_config(run).publish == "none":
+            return None
+        try:
+            state = await call_method(self._service.bus, GET_PUBLICATION, RunRef(run_id=run.run_id), timeout=2)
+        except Unavailable:
+            return PublicationStatus(status="unknown", reason=f"The {PUBLISHER} does not answer.", event=None)
+        return PublicationStatus(status=state.status, reason=state.reason, event=state.event)
+
+    async def _record(self, ref: RunRef) -> RunRecord:
+        return await self._database.run(lambda sql: views.record(sql, lifecycle.get(sql, ref.run_id)))
+
+    async def _verdict(self, request: GateRequest) -> Gate:
+        run = await self._record(RunRef(run_id=request.run_id))
+        rival = await self._record(RunRef(run_id=request.rival)) if request.rival else None
+        if run.status != "completed" or (rival and rival.status != "completed"):
+            raise Conflict("Only completed runs can be judged.")
+        for weights in ((run.result or {}).get("model_key"), run.checkpoint):
+            if weights:
+                await asyncio.to_thread(self._artifacts.verify, weights)
+        return await asyncio.to_thread(
+            verdict, self._artifacts, run, request.level, rival, request.metric, request.rival_name
+        )
+
+    async def _release_checkpoints(self, request: RunIds) -> None:
+        await self._service.mailbox.transact(lambda tx: lifecycle.release_checkpoints(tx, request.run_ids))
+        self._collect_garbage()
+
+    async def _completed_runs(self, query: CompletedRunsQuery) -> list[tuple[str, datetime]]:
+        """Only the runs that are to be published."""
+        completed = (
+            select(runs.c.run_id, runs.c.completed_at, runs.c.config)
+            .where(runs.c.status == "completed", runs.c.completed_at > query.after, runs.c.completed_at <= query.until)
+            .order_by(runs.c.completed_at)
+        )
+
+        def read(sql: Connection) -> list[tuple[str, datetime]]:
+            # Not filtered in SQL, because PostgreSQL can't look into JSON that holds a NUL.
+            with sql.execute(completed) as rows:
+                to_publish = ((row.run_id, row.completed_at) for row in rows if row.config["publish"] != "none")
+                return list(islice(to_publish, _MAX_COMPLETED_RUNS))
+
+        return await self._database.run(read)
