@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evomesh.core.errors import Invalid
-from evomesh.data.trajectories import files
+from evomesh.data.formats import json_rows
 from evomesh.data.trajectories.export_forms import encode, rows_in
 from tests.support.episodes import YOUTU, calling, chat, jsonl, read, tool
 
 ROWS = [*YOUTU, chat("a\u2028b", "c\\n", reward=0.1 + 0.2)]
 TEXT = jsonl(ROWS).decode()
+GOOD = jsonl([chat("q", "a")])
 SAVED = {
     "bom": codecs.BOM_UTF8 + TEXT.encode(),
     **{name: TEXT.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
@@ -29,7 +30,7 @@ SAVED = {
     "wrapped": json.dumps({"version": 1, "data": ROWS}).encode(),
     "nulls for what is missing": jsonl([dict.fromkeys(("error", "tools", "reward", "messages")) | row for row in ROWS]),
     "lists as strings": jsonl(
-        [{k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in ROWS]
+        [{key: json.dumps(item) if isinstance(item, list) else item for key, item in row.items()} for row in ROWS]
     ),
     "pasted": f"// three rows\n```json\n{TEXT}# the end\n```".encode(),
     "numbers as pandas leaves them": TEXT.replace('"task_id": 7', '"task_id": 7.0').replace("30.0", '"30"').encode(),
@@ -46,21 +47,27 @@ def test_a_file_reads_the_same_however_it_was_saved(name):
 def test_a_row_may_be_cut_anywhere_by_the_end_of_a_chunk(chunk):
     whole = read(TEXT.encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK", chunk)
-        assert read(SAVED["indented array"]) == read(SAVED["array"]) == read(SAVED["pasted"]) == whole
+        patch.setattr(json_rows, "_CHUNK_SIZE", chunk)
+        for name in ("indented array", "array", "pasted"):
+            assert read(SAVED[name]) == whole
 
 
 def test_youtu_rows_and_plain_messages_get_one_shape():
     solved, failed, plain = read(TEXT.encode(), run_id="theirs", split="test")
-    assert (solved.task_id, solved.task, solved.metadata) == ("7", {"query": "Höhe des Säntis?"}, {"trace_id": "t-1"})
-    assert (solved.system_prompt, solved.prompt_length, solved.reply_indices()) == ("Use the atlas.", 2, [2, 4])
+    assert solved.task_id == "7"
+    assert solved.task == {"query": "Höhe des Säntis?"}
+    assert solved.metadata == {"trace_id": "t-1"}
+    assert solved.system_prompt == "Use the atlas."
+    assert solved.prompt_length == 2
+    assert solved.reply_indices() == [2, 4]
     assert solved.messages[2] == calling("atlas", {"peak": "Säntis"}, reasoning_content="The atlas knows.")
-    assert (failed.messages, failed.error, failed.ending) == (
-        [{"role": "user", "content": "富士山は?"}],
-        "Timed out.",
-        "error",
-    )
-    assert (plain.final_output, plain.reward, plain.run_id, plain.split) == ("c\\n", 0.1 + 0.2, "theirs", "test")
+    assert failed.messages == [{"role": "user", "content": "富士山は?"}]
+    assert failed.error == "Timed out."
+    assert failed.ending == "error"
+    assert plain.final_output == "c\\n"
+    assert plain.reward == 0.1 + 0.2
+    assert plain.run_id == "theirs"
+    assert plain.split == "test"
 
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
@@ -69,16 +76,18 @@ def test_our_own_rows_come_back_as_they_went(format):
     assert read(b"".join(encode(rows_in("rows", ours), "rows", format)), split="test") == ours
 
 
-def test_an_id_depends_on_the_row_alone_and_stays_as_it_was_released():
-    assert [str(one.id) for one in (*read(GOOD), *read(GOOD, run_id="x", split="train"))] == [
-        "a40de858-5bce-5af9-8475-41a9b057eb86"
-    ] * 2
+@pytest.mark.parametrize("labels", [{}, {"run_id": "x", "split": "train"}])
+def test_an_id_depends_on_the_row_alone_and_stays_as_it_was_released(labels):
+    [trajectory] = read(GOOD, **labels)
+    assert str(trajectory.id) == "a40de858-5bce-5af9-8475-41a9b057eb86"
 
 
 def test_what_another_program_means_by_our_names_is_kept_apart():
     same = "1d6f0c1e-52b7-4c1a-9a53-0f4b7c2e8d90"
     first, second = read(jsonl([chat("q", answer, id=same, step="final", task="sums", split="Dev") for answer in "ab"]))
-    assert (first.id != second.id, first.task_id == second.task_id, first.split) == (True, True, "validation")
+    assert first.id != second.id
+    assert first.task_id == second.task_id
+    assert first.split == "validation"
     assert first.metadata == {"source_id": same, "step": "final", "task": "sums"}
 
 
@@ -89,27 +98,26 @@ def test_a_split_is_found_wherever_it_is_said():
         {"split": "dev", "data": [row]},
         row | {"metadata": {"split": "test"}},
     )
-    assert [one.split for one in read(jsonl(wrappers))] == ["test", "train", "validation", "test"]
+    assert [trajectory.split for trajectory in read(jsonl(wrappers))] == ["test", "train", "validation", "test"]
 
 
 def test_other_layouts_give_the_same_conversation():
     user, reply = chat("q", "a")["messages"]
     rows = [user, reply], {"query": "q", "final_output": "a"}, {"query": "q", "messages": [reply]}
-    assert [one.messages for one in read(jsonl(rows))] == [[user, reply]] * 3
+    assert [trajectory.messages for trajectory in read(jsonl(rows))] == [[user, reply]] * 3
     older = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
     [greeted] = read(jsonl([{"messages": [reply, user, older], "functions": [tool("f")["function"]]}]))
-    assert (greeted.prompt_length, greeted.tools) == (2, [tool("f")])
+    assert greeted.prompt_length == 2
+    assert greeted.tools == [tool("f")]
     assert greeted.messages[2]["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {}}}]
 
 
 def test_a_malformed_call_is_kept_as_the_model_wrote_it_and_flat_tools_are_wrapped():
     flat = {"type": "function", **tool("f", x="string")["function"]}
     messages = [{"role": "user", "content": "q"}, calling("f", '{"x": '), calling("f", "")]
-    [one] = read(jsonl([{"messages": messages, "tools": [flat]}]))
-    assert (one.messages[1:], one.tools) == ([calling("f", '{"x": '), calling("f", {})], [tool("f", x="string")])
-
-
-GOOD = jsonl([chat("q", "a")])
+    [trajectory] = read(jsonl([{"messages": messages, "tools": [flat]}]))
+    assert trajectory.messages[1:] == [calling("f", '{"x": '), calling("f", {})]
+    assert trajectory.tools == [tool("f", x="string")]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def sources(train=TRAIN, **held_out):
     return [Source(train.encode(), "train.csv"), *others]
 
 
-def played(tasks, split):
+def answers_in(tasks, split):
     rows = [tasks.rows[number] for number in tasks.pool().draw(split, 10**6, Random(0))]
     return {row.prompt: row.answer for row in rows}
 
@@ -36,9 +36,9 @@ def task_set(*train, **held_out):
 def test_a_test_file_is_the_whole_test_and_validation_is_drawn_as_without_it():
     alone, _ = task_set()
     tasks, _ = task_set(test=TEST)
-    assert played(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
-    assert played(tasks, "validation") == played(alone, "validation")
-    assert played(tasks, "train") == played(alone, "train") | played(alone, "test")
+    assert answers_in(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
+    assert answers_in(tasks, "validation") == answers_in(alone, "validation")
+    assert answers_in(tasks, "train") == answers_in(alone, "train") | answers_in(alone, "test")
 
 
 def test_with_both_files_every_training_row_is_trained_on():
@@ -48,17 +48,17 @@ def test_with_both_files_every_training_row_is_trained_on():
 
 def test_a_validation_file_alone_leaves_the_test_as_it_was():
     tasks, _ = task_set(validation=VALIDATION)
-    assert played(tasks, "validation") == {"Send it back": "refund"}
-    assert played(tasks, "test") == played(task_set()[0], "test")
+    assert answers_in(tasks, "validation") == {"Send it back": "refund"}
+    assert answers_in(tasks, "test") == answers_in(task_set()[0], "test")
 
 
 @pytest.mark.parametrize("copy", ["It broke", "it  BROKE!"])
 def test_a_copy_of_a_held_out_task_is_taken_out_with_its_answer(copy):
     train = f"{TRAIN}{copy},delay\nSend it back,delay\n"
     tasks, notes = task_set(train, validation=f"{VALIDATION}{copy},refund\n", test=TEST)
-    assert played(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
-    assert played(tasks, "validation") == {"Send it back": "refund"}
-    assert len(played(tasks, "train")) == 200
+    assert answers_in(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
+    assert answers_in(tasks, "validation") == {"Send it back": "refund"}
+    assert len(answers_in(tasks, "train")) == 200
     assert notes[-3:] == [
         "Training rows that are also test tasks are taken out of training: 1.",
         "Training rows that are also validation tasks are taken out of training: 1.",
@@ -68,20 +68,20 @@ def test_a_copy_of_a_held_out_task_is_taken_out_with_its_answer(copy):
 
 def test_a_split_column_keeps_training_answers_out_of_the_test_too():
     tasks, _ = task_set("q,a,split\nx,up,train\ny,in,train\nx,down,test")
-    assert played(tasks, "test") == {"x": "down"}
+    assert answers_in(tasks, "test") == {"x": "down"}
 
 
 def test_repeats_in_a_test_file_count_once_and_add_no_answer():
     tasks, notes = task_set(test=f"{TEST}It broke,delay\nwhere is it,delay\n")
-    assert played(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
+    assert answers_in(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
     assert "of which the first counts: 1, such as 'It broke'" in notes[-2]
     assert notes[-1].endswith("count once: 1.")
 
 
 def test_files_of_different_formats_share_a_scorer():
-    reading = read_tasks(sources("q,a\nx,1\ny,2", test='{"Q": "z", "A": "none"}'), TaskFileOptions())
-    assert reading.scorer == "exact"
-    assert [(row.prompt, row.split) for row in reading.rows] == [("x", None), ("y", None), ("z", "test")]
+    parsed = read_tasks(sources("q,a\nx,1\ny,2", test='{"Q": "z", "A": "none"}'), TaskFileOptions())
+    assert parsed.scorer == "exact"
+    assert [(row.prompt, row.split) for row in parsed.rows] == [("x", None), ("y", None), ("z", "test")]
 
 
 def test_two_files_of_one_name_are_both_read():
@@ -106,7 +106,7 @@ def test_an_error_names_its_file(test, complaint):
 def test_an_agents_rows_take_official_splits():
     files = sources("city,size\nOslo,1\nRome,2\nBern,3", test="city,size\nRome,2")
     tasks, notes = read_agent_tasks(files, TaskFileOptions()).task_set()
-    assert [json.loads(prompt)["city"] for prompt in played(tasks, "test")] == ["Rome"]
+    assert [json.loads(prompt)["city"] for prompt in answers_in(tasks, "test")] == ["Rome"]
     assert notes[-1].endswith("taken out of training: 1.")
 
 
@@ -153,4 +153,4 @@ async def test_train_uploads_the_test_file_under_the_first_files_name(mesh, novi
     Path("held.csv").write_text(TEST)
     await mesh.command("train", "--test-file", "held.csv", "--tasks", "parcels.csv", "--base-model", "tiny", "--detach")
     stored = await mesh.coordinator.http.get("/internal/tasks/parcels")
-    assert played(TaskSet.unpack(stored.content), "test") == {"Where is it?": "tracking", "It broke": "damage"}
+    assert answers_in(TaskSet.unpack(stored.content), "test") == {"Where is it?": "tracking", "It broke": "damage"}

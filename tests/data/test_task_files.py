@@ -23,12 +23,12 @@ ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in TASKS]
 JSONL = "\n".join(map(json.dumps, ROWS))
 
 
-def reading(data, **options):
+def parse(data, **options):
     return read_tasks(data if isinstance(data, bytes) else data.encode(), TaskFileOptions(**options))
 
 
 def read(data, **options):
-    return [(row.prompt, row.answer) for row in reading(data, **options).rows]
+    return [(row.prompt, row.answer) for row in parse(data, **options).rows]
 
 
 SAVED = {
@@ -52,7 +52,7 @@ SAVED = {
     "powershell": json.dumps(ROWS, indent=4).replace("\n", "\r\n").encode("utf-16"),
     "wrapped": json.dumps({"version": 1, "data": ROWS}),
     "by id": json.dumps(dict(zip("abc", ROWS, strict=True))),
-    "columns": json.dumps({"input": [p for p, _ in TASKS], "target": [a for _, a in TASKS]}),
+    "columns": json.dumps({"input": [row["prompt"] for row in ROWS], "target": [row["answer"] for row in ROWS]}),
     "pandas": json.dumps({name: {str(n): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
     "nested": json.dumps([{"problem": p, "solution": "…", "reward_model": {"ground_truth": a}} for p, a in TASKS]),
 }
@@ -77,7 +77,8 @@ SAID = {"role": "assistant", "content": "So."}
         {"system": "Be brief.", "question": "Why?", "answers": {"text": ["So."], "answer_start": [0]}},
         {
             "conversations": [
-                {"from": f, "value": v} for f, v in (("system", "Be brief."), ("human", "Why?"), ("gpt", "So."))
+                {"from": speaker, "value": text}
+                for speaker, text in (("system", "Be brief."), ("human", "Why?"), ("gpt", "So."))
             ]
         },
         [*ASKED, SAID],
@@ -142,20 +143,22 @@ def test_layouts(text, options, task):
 )
 def test_numbers_as_spreadsheets_write_them(separator, written, options):
     text = "\n".join(f"{prompt}{separator}{answer}" for prompt, answer in zip("qxyz", ["a", *written], strict=True))
-    found = reading(text, **options)
-    assert ([row.answer for row in found.rows], found.scorer) == (["1250.5", "-3", "12000"], "number")
+    parsed = parse(text, **options)
+    assert [row.answer for row in parsed.rows] == ["1250.5", "-3", "12000"]
+    assert parsed.scorer == "number"
 
 
 def test_the_notes_say_what_was_assumed():
-    assert reading('q,a\nx,"Two and two.\n#### 4"').scorer == "number"
-    assert reading("id,q,a\n1,x,3.10").notes == [
+    assert parse('q,a\nx,"Two and two.\n#### 4"').scorer == "number"
+    assert parse("id,q,a\n1,x,3.10").notes == [
         "Answers are read as numbers, '3.10' as 3.1. If they are none, give --scorer exact.",
         "The prompt is 'q', the answer is 'a', and the scorer is number. Not used: 'id'.",
     ]
 
 
 def test_codes_and_an_exact_scorer_keep_their_digits():
-    assert (read("q,a\nx,007\ny,1.10"), reading("q,a\nx,007").scorer) == ([("x", "007"), ("y", "1.10")], "exact")
+    assert read("q,a\nx,007\ny,1.10") == [("x", "007"), ("y", "1.10")]
+    assert parse("q,a\nx,007").scorer == "exact"
     assert read('q,a\nx,"1,20"', scorer="exact") == [("x", "1,20")]
 
 
@@ -215,17 +218,19 @@ def test_any_file_is_read_or_refused_in_words(start, pieces):
 
 
 def splits(lines):
-    tasks = reading("\n".join(["prompt,answer,split", *lines])).task_set()[0]
-    pool = tasks.pool()
+    tasks = parse("\n".join(["prompt,answer,split", *lines])).task_set()[0]
+    task_splits = tasks.pool()
     return {
-        split: {tasks.rows[number].prompt for number in pool.draw(split, 10**6, Random(0))}
+        split: {tasks.rows[number].prompt for number in task_splits.draw(split, 10**6, Random(0))}
         for split in ("train", "validation", "test")
     }
 
 
 def test_copies_never_leak_and_a_task_keeps_its_split_when_the_file_grows():
     lines = [f"Is {number} odd?,{number % 2}" for number in range(300)]
-    few, many = splits(lines[:100]), splits(lines[::-1] + lines + [line.upper().replace("?", " ") for line in lines])
+    near_copies = [line.upper().replace("?", " ") for line in lines]
+    few = splits(lines[:100])
+    many = splits(lines[::-1] + lines + near_copies)
     numbers = {split: {prompt.split()[1] for prompt in prompts} for split, prompts in many.items()}
     assert sum(map(len, numbers.values())) == 300
     assert all({prompt.split()[1] for prompt in few[split]} <= numbers[split] for split in few)
@@ -233,32 +238,46 @@ def test_copies_never_leak_and_a_task_keeps_its_split_when_the_file_grows():
 
 
 def test_one_prompt_with_two_answers_is_one_task():
-    tasks, notes = reading("q,a\nx,up\ny,in\nx,down\nx,up").task_set()
+    tasks, notes = parse("q,a\nx,up\ny,in\nx,down\nx,up").task_set()
     assert [(row.prompt, row.answer) for row in tasks.rows] == [("x", ["up", "down"]), ("y", "in")]
     assert "count once: 2" in notes[-2]
 
 
 def test_a_files_own_test_split_is_kept_and_wins_over_a_copy():
-    found = splits([*(f"q{n},a,train" for n in range(50)), "q0,a,Test", "Q1,a,test", "other,a,held-out"])
-    assert len(found["test"]) == 3
-    assert found["train"] | found["validation"] == {f"q{n}" for n in range(2, 50)}
+    parsed = splits([*(f"q{n},a,train" for n in range(50)), "q0,a,Test", "Q1,a,test", "other,a,held-out"])
+    assert len(parsed["test"]) == 3
+    assert parsed["train"] | parsed["validation"] == {f"q{n}" for n in range(2, 50)}
 
 
 @given(st.sets(st.text(max_size=3), min_size=2, max_size=6))
 def test_even_two_tasks_can_be_split(texts):
     sizes = TaskSplits((text, text, None) for text in texts).sizes()
-    assert (sum(sizes.values()), min(sizes["train"], sizes["test"]) > 0) == (len(texts), True)
+    assert sum(sizes.values()) == len(texts)
+    assert min(sizes["train"], sizes["test"]) > 0
 
 
 def test_a_dry_run_prints_the_tasks_and_needs_no_mesh(tmp_path):
-    (file := tmp_path / "my tasks.CSV").write_bytes(SAVED["excel, ansi"])
+    file = tmp_path / "my tasks.CSV"
+    file.write_bytes(SAVED["excel, ansi"])
     done = evomesh("train", "--tasks", file, "--dry-run", EVOMESH_URL="http://127.0.0.1:1", LC_ALL="C")
-    assert (done.returncode, list(map(json.loads, done.stdout.splitlines()))) == (0, ROWS)
+    assert done.returncode == 0
+    assert list(map(json.loads, done.stdout.splitlines())) == ROWS
     assert "read as Windows-1252" in done.stderr
     failed = evomesh("train", "--tasks", "-", "--dry-run", input="prompt,answer\na,\n")
-    assert (failed.returncode, failed.stdout, failed.stderr.startswith("evomesh: -: line 2: ")) == (1, "", True)
+    assert failed.returncode == 1
+    assert failed.stdout == ""
+    assert failed.stderr.startswith("evomesh: -: line 2: ")
 
 
-def test_a_split_goes_by_a_whole_word():
-    names = "Train", "val", "dev-2", "test_hard", "testset", "held-out", "eval", "device", "value"
-    assert list(map(split_named, names)) == ["train", *["validation"] * 2, *["test"] * 4, None, None]
+@pytest.mark.parametrize(
+    ("split", "names"),
+    [
+        ("train", ["Train"]),
+        ("validation", ["val", "dev-2"]),
+        ("test", ["test_hard", "testset", "held-out", "eval"]),
+        (None, ["device", "value"]),
+    ],
+)
+def test_a_split_goes_by_a_whole_word(split, names):
+    for name in names:
+        assert split_named(name) == split

@@ -76,7 +76,8 @@ def test_a_blank_choice_does_not_shift_the_letters():
 def test_the_tenth_choice_is_kept_and_comes_last():
     row = {"q": "Which?", "answer": 10} | {f"option{number}": f"no. {number}" for number in range(1, 11)}
     [(prompt, answer)] = read([row])
-    assert (prompt.splitlines()[-1], answer) == ("J. no. 10", "J")
+    assert prompt.splitlines()[-1] == "J. no. 10"
+    assert answer == "J"
 
 
 def test_choices_join_the_last_message_of_a_conversation():
@@ -120,6 +121,12 @@ def test_a_story_stands_once_before_its_question(row):
 
 def test_a_short_input_that_happens_to_be_in_its_instruction_is_kept():
     assert read("instruction,input,output\nMultiply by 5.,5,25\nAdd 1.,7,8")[0] == ("Multiply by 5.\n\n5", "25")
+
+
+def test_a_column_without_a_name_is_no_system_message():
+    rows = [{"": 7, "question": "Who?", "answer": "Ada", "level": 2}]
+    assert read(rows) == [("Who?", "Ada")]
+    assert "Not used: '', 'level'." in notes(rows)
 
 
 def test_a_system_column_joins_a_conversations_own():
@@ -222,8 +229,9 @@ def test_answers_that_can_be_copied_from_their_prompts_are_a_warning(file, warne
 
 
 def test_an_assertion_gives_its_value_and_its_scorer():
-    reading = read_tasks(b"q,__expected\nx,icontains:Oslo\ny,contains: Rome", TaskFileOptions())
-    assert ([row.answer for row in reading.rows], reading.scorer) == (["Oslo", "Rome"], "contains")
+    parsed = read_tasks(b"q,__expected\nx,icontains:Oslo\ny,contains: Rome", TaskFileOptions())
+    assert [row.answer for row in parsed.rows] == ["Oslo", "Rome"]
+    assert parsed.scorer == "contains"
     assert read("q,answer\nLabel?,contains: nuts") == [("Label?", "contains: nuts")]
 
 

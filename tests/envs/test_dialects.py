@@ -1,6 +1,7 @@
 """What the client sends in each of AgentGym's dialects, and what it makes of the answers."""
 
 import json
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support.courses import heard, play, served
 from tests.support.web import website
 
 SEVENTH = Task("t", {"index": 7})
-RECIPE = "Crafting commands:\ncraft 1 hay block using 9 wheat\n\nGoal: craft hay block."
+CRAFTING_PROMPT = "Crafting commands:\ncraft 1 hay block using 9 wheat\n\nGoal: craft hay block."
 
 
 def step(observation, reward, done=False, **more):
@@ -22,7 +23,7 @@ def step(observation, reward, done=False, **more):
 
 
 # The replies, the exchanges that they must lead to, the prompt, each turn's reward, and whether that is a success.
-GAMES = {
+EPISODES = {
     "textcraft": (
         [
             "Action: jump",
@@ -31,13 +32,13 @@ GAMES = {
         ],
         [
             ("/create", {}, {"id": 4, **step("Another goal", 0)}),
-            ("/reset", {"id": 4, "data_idx": 7}, {"id": 4, **step(RECIPE, 0)}),
+            ("/reset", {"id": 4, "data_idx": 7}, {"id": 4, **step(CRAFTING_PROMPT, 0)}),
             ("/step", {"id": 4, "action": "jump"}, step("Could not execute jump", 0)),
             ("/step", {"id": 4, "action": "get 9 wheat"}, step("Got 9 wheat", 0)),
             ("/step", {"id": 4, "action": "craft 1 hay block using 9 wheat"}, step("Crafted", 1, True)),
             ("/close", {"id": 4}, True),
         ],
-        (RECIPE, [0, 0, 1], True),
+        (CRAFTING_PROMPT, [0, 0, 1], True),
     ),
     "babyai": (
         ["Action: turn left", "Action: go to red ball 1", "Action: check available actions"],
@@ -109,39 +110,40 @@ GAMES = {
 @contextmanager
 def replaying(exchanges):
     """A server that gives these answers in turn. The requests must be these too."""
-    asked = []
+    requests = []
 
     def answer(request):
-        asked.append((f"{request.path}?{request.query}".rstrip("?"), json.loads(request.body or "null")))
-        reply = exchanges[len(asked) - 1][2]
+        requests.append((f"{request.path}?{request.query}".rstrip("?"), json.loads(request.body or "null")))
+        reply = exchanges[len(requests) - 1][2]
         return None if reply is None else (200, {"Content-Type": "application/json"}, json.dumps(reply).encode())
 
     with website(answer) as url:
         yield url
-    assert asked == [exchange[:2] for exchange in exchanges]
+    assert requests == [exchange[:2] for exchange in exchanges]
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_an_episode(dialect):
-    replies, exchanges, expected = GAMES[dialect]
-    with replaying(exchanges) as url, served(dialect, url) as course:
-        played = play(course, *replies, task=SEVENTH)
+    replies, exchanges, expected = EPISODES[dialect]
+    with replaying(exchanges) as url, served(dialect, url) as mixture:
+        played = play(mixture, *replies, task=SEVENTH)
     assert played.messages[0] == {"role": "system", "content": DIALECTS[dialect].instructions}
     assert (played.messages[1]["content"], played.turn_rewards, played.success) == expected
 
 
 def test_only_the_first_answer_of_a_search_counts():
-    create, reset, *_, close = GAMES["searchqa"][1]
+    create, reset, *_, close = EPISODES["searchqa"][1]
     wrong = "/step", {"env_idx": 31, "action": "<answer>Bo</answer>"}, step("Try again", 0)
-    with replaying([create, reset, wrong, close]) as url, served("searchqa", url) as course:
-        played = play(course, "<answer>Bo</answer>", "<answer>Ada</answer>", task=SEVENTH)
-    assert (played.turn_rewards, played.success) == ([0], False)
+    with replaying([create, reset, wrong, close]) as url, served("searchqa", url) as mixture:
+        played = play(mixture, "<answer>Bo</answer>", "<answer>Ada</answer>", task=SEVENTH)
+    assert played.turn_rewards == [0]
+    assert played.success is False
 
 
 def test_a_reply_without_exactly_one_action_is_not_sent():
-    opening = GAMES["textcraft"][1]
-    with replaying([*opening[:2], opening[-1]]) as url, served("textcraft", url) as course:
-        played = play(course, "I wonder.", "Action: get 1 a\nAction: get 1 b", task=SEVENTH)
+    opening = EPISODES["textcraft"][1]
+    with replaying([*opening[:2], opening[-1]]) as url, served("textcraft", url) as mixture:
+        played = play(mixture, "I wonder.", "Action: get 1 a\nAction: get 1 b", task=SEVENTH)
     assert heard(played) == ["Give exactly one action, on a line that starts with `Action:`."] * 2
 
 
@@ -154,45 +156,46 @@ def test_a_reply_without_exactly_one_action_is_not_sent():
     ],
 )
 def test_an_error_inside_a_200_is_a_fault(answer, error):
-    opening = GAMES["textcraft"][1]
+    opening = EPISODES["textcraft"][1]
     exchanges = [*opening[:2], (*opening[2][:2], answer), ("/close", {"id": 4}, False)]
-    with replaying(exchanges) as url, served("textcraft", url) as course:
-        played = play(course, "Action: jump", task=SEVENTH)
-    assert (played.reward, error in played.error) == (None, True)
+    with replaying(exchanges) as url, served("textcraft", url) as mixture:
+        played = play(mixture, "Action: jump", task=SEVENTH)
+    assert played.reward is None
+    assert error in played.error
 
 
 def test_a_close_that_gets_no_answer_is_sent_again():
-    create, reset, *_, close = GAMES["textcraft"][1]
-    with replaying([create, reset, (*close[:2], None), close]) as url, served("textcraft", url) as course:
-        play(course, task=SEVENTH)
-    assert course.referees["textcraft"].trouble_closing is None
+    create, reset, *_, close = EPISODES["textcraft"][1]
+    with replaying([create, reset, (*close[:2], None), close]) as url, served("textcraft", url) as mixture:
+        play(mixture, task=SEVENTH)
+    assert mixture.referees["textcraft"].trouble_closing is None
 
 
 def test_an_instance_that_cannot_be_closed_is_used_again_until_the_server_forgets_it():
-    create, reset = GAMES["maze"][1][:2]
+    create, reset = EPISODES["maze"][1][:2]
     forgotten = (*reset[:2], {"error": "The id 1 is not valid."})
-    with replaying([create, reset, reset, forgotten, create, reset]) as url, served("maze", f"{url}/maze/") as course:
-        assert [play(course, task=SEVENTH).error for _ in range(3)] == [None] * 3
+    with replaying([create, reset, reset, forgotten, create, reset]) as url, served("maze", f"{url}/maze/") as mixture:
+        assert [play(mixture, task=SEVENTH).error for _ in range(3)] == [None] * 3
 
 
 def test_geometry_weighs_the_parts_that_a_server_reports_and_warns_of_the_rest():
-    create, reset, first, *_, close = GAMES["textcraft"][1]
+    create, reset, first, *_, close = EPISODES["textcraft"][1]
     exchanges = [create, reset, (*first[:2], step("Yes", 1, True, info={"retrieval_quality": 0.5})), close]
     geometry = {"task_success": 0.4, "retrieval_quality": 0.25, "cgp_fitness": 0.2}
     with replaying(exchanges) as url:
         server = {"url": url, "reward_weights": {"retrieval_quality": 0}}
-        with served("pmoves-hirag", server, geometry, reward_weights={"task_success": 2}) as course:
-            assert play(course, "Action: jump", task=SEVENTH).reward == 2 * 1 + 0.25 * 0.5
-    assert course.warnings == [
+        with served("pmoves-hirag", server, geometry, reward_weights={"task_success": 2}) as mixture:
+            assert play(mixture, "Action: jump", task=SEVENTH).reward == 2 * 1 + 0.25 * 0.5
+    assert mixture.warnings == [
         "geometry_config: cgp_fitness_weight has no effect, since pmoves-hirag has no reward part 'cgp_fitness'. "
         "The parts are: task_success, retrieval_quality."
     ]
 
 
 def indices(name, **server):
-    with served(name, {"url": "http://127.0.0.1:1", **server}) as course:
-        splits = "train", "validation", "test"
-        return [{task.data["index"] for _, task in course.draw(split, 10**6, "")} for split in splits]
+    with served(name, {"url": "http://127.0.0.1:1", **server}) as mixture:
+        splits = ("train", "validation", "test")
+        return [{task.data["index"] for _, task in mixture.draw(split, 10**6, "")} for split in splits]
 
 
 def test_held_out_tasks():
@@ -200,18 +203,21 @@ def test_held_out_tasks():
     assert not {index % 544 for index in train} & {index % 544 for index in validation | test}
     assert 80 < len(test) < 140
     train, validation, test = indices("searchqa", tasks={"train": [50, 149], "test": [0, 59]})
-    assert (test, train | validation, train & validation) == (set(range(60)), set(range(60, 150)), set())
+    assert test == set(range(60))
+    assert train | validation == set(range(60, 150))
+    assert train & validation == set()
     train, validation, test = indices("maze")
-    assert (sorted([*train, *validation, *test]), len(test)) == (list(range(25)), 9)
+    assert sorted([*train, *validation, *test]) == list(range(25))
+    assert len(test) == 9
 
 
-def offered(**settings):
+def descriptions(**settings):
     return {entry.name: entry.description for entry in Catalog(Settings(**settings)).offer().environments}
 
 
 def test_names_and_addresses_settle_the_dialect_and_no_password_is_shown():
     servers = {"BabyAI-large": "http://me:secret@a:1", "any": "wss://b", "mine": {"url": "http://c", "dialect": "maze"}}
-    found = offered(EVOMESH_ENV_SERVERS=servers, AGENTGYM_ENV_URL="http://d:36000/")
+    found = descriptions(EVOMESH_ENV_SERVERS=servers, AGENTGYM_ENV_URL="http://d:36000/")
     assert [found[name] for name in (*servers, "pmoves-hirag")] == [
         "babyai, at a:1",
         "openenv, at b",
@@ -219,9 +225,16 @@ def test_names_and_addresses_settle_the_dialect_and_no_password_is_shown():
         "textcraft, at d:36000",
     ]
     otherwise = {"pmoves-hirag": {"dialect": "searchqa"}}
-    assert offered(EVOMESH_ENV_SERVERS=otherwise, AGENTGYM_ENV_URL="http://d")["pmoves-hirag"] == "searchqa, at d"
+    assert descriptions(EVOMESH_ENV_SERVERS=otherwise, AGENTGYM_ENV_URL="http://d")["pmoves-hirag"] == "searchqa, at d"
     with pytest.raises(NotFound, match="Set AGENTGYM_ENV_URL"):
         Catalog(Settings()).load("pmoves-hirag")
+
+
+def test_without_websockets_an_openenv_server_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "websockets", None)
+    catalog = Catalog(Settings(EVOMESH_ENV_SERVERS={"mine": "ws://127.0.0.1:1"}))
+    with pytest.raises(Invalid, match="The OpenEnv protocol needs the `server` extra"):
+        catalog.load("mine")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ async def test_the_splits_share_no_word_with_each_other_or_with_the_examples():
     ]
     opening = " ".join(message["content"] for message in (await Fetch().episode(TASK).reset())[:-1])
     words.append({word.strip(".,:") for word in opening.split()})
-    assert all(not one & other for one, other in combinations(words, 2))
+    assert all(first.isdisjoint(second) for first, second in combinations(words, 2))
 
 
 def test_tasks_are_distinct_and_more_of_them_begin_with_the_same_ones():
@@ -45,5 +45,7 @@ async def test_the_rules(commands, reward, understood):
     await episode.reset()
     *earlier, last = [await episode.step(command) for command in commands]
     assert not any(feedback.done or feedback.reward["task_success"] for feedback in earlier)
-    assert (last.done, last.success, last.understood) == (True, bool(reward), understood)
+    assert last.done is True
+    assert last.success == bool(reward)
+    assert last.understood == understood
     assert last.reward == {"task_success": reward, "valid_action": understood}

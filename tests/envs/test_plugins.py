@@ -47,12 +47,12 @@ def catalog(tmp_path):
     return Catalog(Settings(EVOMESH_PLUGINS=tmp_path))
 
 
-def write(methods=""):
+def write_plugin(methods=""):
     Path("echo.py").write_text(ECHO + textwrap.indent(textwrap.dedent(methods), "    "))
 
 
-def course(catalog, name="echo", **recipe):
-    return closing(EnvironmentMixture({name: catalog.load(name)}, RunConfig(**recipe)))
+def open_mixture(catalog, name="echo", **config):
+    return closing(EnvironmentMixture({name: catalog.load(name)}, RunConfig(**config)))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def course(catalog, name="echo", **recipe):
     ids=range(25),
 )
 def test_the_check_reports_a_broken_contract(catalog, methods, problem):
-    write(methods)
+    write_plugin(methods)
     assert re.search(problem, "\n".join(check("echo", partial(catalog.load, "echo"), 0.5).problems))
 
 
@@ -114,24 +114,27 @@ def test_the_check_reports_a_broken_contract(catalog, methods, problem):
     ids=range(4),
 )
 def test_the_check_warns(catalog, methods, warning):
-    write(methods)
+    write_plugin(methods)
     report = check("echo", partial(catalog.load, "echo"), 5)
-    assert (report.problems, [warning in one for one in report.warnings]) == ([], [True])
+    assert report.problems == []
+    assert [warning in text for text in report.warnings] == [True]
 
 
 @pytest.mark.parametrize("name", ["fetch", "search", "vault"])
 def test_what_is_shipped_passes_the_check(name):
     report = check(name, partial(Catalog(Settings(EVOMESH_PLUGINS=ROOT / "examples")).load, name), 5)
-    assert (report.problems, report.warnings, report.tasks["test"] > 500) == ([], [], True)
+    assert report.problems == []
+    assert report.warnings == []
+    assert report.tasks["test"] > 500
 
 
 def test_a_tool_may_not_take_the_name_of_a_method_that_is_called_anyway(catalog):
-    write("@tool\ndef close(self, ticket: int): ...")
+    write_plugin("@tool\ndef close(self, ticket: int): ...")
     assert "can't be named `close`" in check("echo", partial(catalog.load, "echo"), 5).problems[0]
 
 
 def test_tools_are_described_checked_and_called(catalog):
-    write('''
+    write_plugin('''
     @tool
     async def look(self, title: str, copy: int = 1):
         """Look it up."""
@@ -141,7 +144,7 @@ def test_tools_are_described_checked_and_called(catalog):
     def finish(self):
         return Feedback("Bye.", reward=1, done=True)
     ''')
-    with course(catalog) as echo:
+    with open_mixture(catalog) as echo:
         played = play(echo, ("look", {"title": 7, "copy": "2"}), ("look", {"titel": "a"}), ("lok", {}), ("finish", {}))
     assert played.tools[0]["function"] == {
         "name": "look",
@@ -158,13 +161,15 @@ def test_tools_are_described_checked_and_called(catalog):
         "There is no tool lok. The tools are: look, finish.",
         "Bye.",
     ]
-    calls, results = played.messages[1::2], played.messages[2::2]
-    assert len({one["tool_calls"][0]["id"] for one in calls} & {one["tool_call_id"] for one in results}) == 4
-    assert (played.turn_rewards, played.success) == ([0, 0, 0, 1], True)
+    call_ids = {message["tool_calls"][0]["id"] for message in played.messages[1::2]}
+    result_ids = {message["tool_call_id"] for message in played.messages[2::2]}
+    assert len(call_ids & result_ids) == 4
+    assert played.turn_rewards == [0, 0, 0, 1]
+    assert played.success is True
 
 
 def test_python_as_people_write_it(catalog):
-    write("""
+    write_plugin("""
     import numpy, pandas, pydantic
 
     def tasks(self):
@@ -175,9 +180,10 @@ def test_python_as_people_write_it(catalog):
     def twice(number: int = pydantic.Field(description="Any.")):
         return Echo.numpy.int64(2 * number)
     """)
-    with course(catalog) as echo:
+    with open_mixture(catalog) as echo:
         played = play(echo, ("twice", {"number": 4}))
-    assert (played.messages[0]["content"][:17], heard(played)) == ("Say {'goal': (0, ", ["8"])
+    assert played.messages[0]["content"][:17] == "Say {'goal': (0, "
+    assert heard(played) == ["8"]
     assert played.tools[0]["function"]["parameters"] == {
         "type": "object",
         "properties": {"number": {"description": "Any.", "type": "integer"}},
@@ -187,34 +193,38 @@ def test_python_as_people_write_it(catalog):
 
 def test_a_scorer_gets_every_column_and_needs_no_answer(tmp_path):
     Path("judge.py").write_text("class Verdict(dict): pass\ndef score(reply, task): return task['Must say'] in reply")
-    gym = uploaded("prompt,Must say\nx,sun\ny,sun", plugins=tmp_path, scorer="judge")
-    with closing(EnvironmentMixture({"mine": gym}, RunConfig())) as mine:
+    environment = uploaded("prompt,Must say\nx,sun\ny,sun", plugins=tmp_path, scorer="judge")
+    with closing(EnvironmentMixture({"mine": environment}, RunConfig())) as mine:
         assert [play(mine, text).success for text in ("sunny", "rain")] == [True, False]
     assert len(Catalog(Settings(EVOMESH_PLUGINS=tmp_path)).offer().environments) == 2
 
 
 def test_a_system_prompt_and_worked_examples_open_every_prompt_and_are_not_trained_on(catalog):
-    write("def tasks(self): return {'train': [1, 2, 3], 'validation': [4], 'test': [5]}")
-    with course(catalog, system_prompt="Obey.", worked_examples=2, warm_start=1) as echo:
+    write_plugin("def tasks(self): return {'train': [1, 2, 3], 'validation': [4], 'test': [5]}")
+    with open_mixture(catalog, system_prompt="Obey.", worked_examples=2, warm_start=1) as echo:
         (shown,) = echo.demonstrations(10, "seed")
-    roles, texts = ([message[key] for message in shown.messages] for key in ("role", "content"))
-    assert (roles[:7], texts[0], shown.reply_indices()) == (["system", *["user", "assistant"] * 3], "Obey.", [6])
+    roles = [message["role"] for message in shown.messages]
+    texts = [message["content"] for message in shown.messages]
+    assert roles[:7] == ["system", *["user", "assistant"] * 3]
+    assert texts[0] == "Obey."
+    assert shown.reply_indices() == [6]
     assert sorted(zip(texts[1:7:2], texts[2:7:2], strict=True)) == [(f"Say {n}.", str(n)) for n in (1, 2, 3)]
 
 
 def test_a_warm_start_without_solutions_is_refused(catalog):
-    write("solution = Environment.solution")
+    write_plugin("solution = Environment.solution")
     with pytest.raises(Invalid, match="need solutions, and echo has none"):
-        course(catalog, warm_start=1)
+        open_mixture(catalog, warm_start=1)
 
 
 def test_listing_runs_no_code_and_an_edit_needs_no_restart(catalog):
-    write("max_new_tokens = 5")
+    write_plugin("max_new_tokens = 5")
     Path("_shared.py").write_text("class Helper(dict): pass")
     Path("boom.py").write_text('"""Loud."""\nraise SystemExit("boom")\nclass Boom(dict): pass')
-    offered = {entry.name: entry.description for entry in catalog.offer().environments if entry.kind == "plug-in"}
-    assert (offered, catalog.load("echo").max_new_tokens) == ({"boom": "Loud.", "echo": "Say it back."}, 5)
-    write("max_new_tokens = 6")
+    descriptions = {entry.name: entry.description for entry in catalog.offer().environments if entry.kind == "plug-in"}
+    assert descriptions == {"boom": "Loud.", "echo": "Say it back."}
+    assert catalog.load("echo").max_new_tokens == 5
+    write_plugin("max_new_tokens = 6")
     assert catalog.load("echo").max_new_tokens == 6
     with pytest.raises(NotFound, match="Did you mean echo"):
         catalog.load("ecko")
@@ -225,16 +235,18 @@ def test_listing_runs_no_code_and_an_edit_needs_no_restart(catalog):
 
 def test_a_package_registers_by_entry_points(tmp_path, monkeypatch):
     Path("sounds.py").write_text(f"{ECHO}\nasync def near(reply, task): return 0.5")
-    (info := Path("sounds-1.0.dist-info")).mkdir()
+    info = Path("sounds-1.0.dist-info")
+    info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sounds\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[evomesh.environments]\nloud = sounds:Echo\n[evomesh.scorers]\nnear = sounds:near"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    with course(Catalog(Settings()), "loud") as loud:
+    with open_mixture(Catalog(Settings()), "loud") as loud:
         assert heard(play(loud, "hello")) == ["Heard."]
     with closing(EnvironmentMixture({"mine": uploaded("q,a\nx,1\ny,2", scorer="near")}, RunConfig())) as mine:
-        assert (play(mine, "3").reward, play(mine, "3").success) == (0.5, False)
+        assert play(mine, "3").reward == 0.5
+        assert play(mine, "3").success is False
 
 
 @pytest.mark.parametrize(
@@ -247,16 +259,17 @@ def test_a_package_registers_by_entry_points(tmp_path, monkeypatch):
 )
 def test_a_scorer_in_the_plug_in_folder(tmp_path, body, reward, error):
     Path("mirror.py").write_text(f"def score(reply, task): {body}")
-    with closing(
-        EnvironmentMixture({"mine": uploaded("q,a\nx,ab\ny,ab", plugins=tmp_path, scorer="mirror")}, RunConfig())
-    ) as mine:
+    environment = uploaded("q,a\nx,ab\ny,ab", plugins=tmp_path, scorer="mirror")
+    with closing(EnvironmentMixture({"mine": environment}, RunConfig())) as mine:
         played = play(mine, "ba")
-    assert (played.reward, played.error) == (reward, error)
+    assert played.reward == reward
+    assert played.error == error
 
 
 def test_the_commands_without_a_mesh():
-    write("def step(self, reply): print('noise')")
+    write_plugin("def step(self, reply): print('noise')")
     alone = {"EVOMESH_PLUGINS": ".", "EVOMESH_URL": "http://127.0.0.1:1"}
     assert re.search(r"^echo +plug-in +Say it back\.$", evomesh("envs", **alone).stdout, re.MULTILINE)
     checked = evomesh("envs", "--json", "check", "echo", **alone)
-    assert (checked.returncode, "must return a Feedback" in json.loads(checked.stdout)["problems"][0]) == (1, True)
+    assert checked.returncode == 1
+    assert "must return a Feedback" in json.loads(checked.stdout)["problems"][0]

@@ -25,9 +25,9 @@ CORPUS = [
 
 
 @pytest.fixture(scope="module")
-def course():
-    with closing(EnvironmentMixture({"search": Search.generated()}, RunConfig())) as course:
-        yield course
+def mixture():
+    with closing(EnvironmentMixture({"search": Search.generated()}, RunConfig())) as mixture:
+        yield mixture
 
 
 def search(query):
@@ -43,32 +43,37 @@ def test_the_splits_share_no_name():
     assert sum(map(len, names)) == len(set().union(*names))
 
 
-def test_every_question_takes_two_searches_and_its_solution_earns_all_there_is(course):
-    played = course.solve(course.draw("test", 600, ""))
-    assert {one.success for one in played} == {True}
-    assert {tuple(one.reward_parts.items()) for one in played} == {
+def test_every_question_takes_two_searches_and_its_solution_earns_all_there_is(mixture):
+    played = mixture.solve(mixture.draw("test", 600, ""))
+    assert {episode.success for episode in played} == {True}
+    assert {tuple(episode.reward_parts.items()) for episode in played} == {
         (("retrieval_quality", 1), ("efficiency", 0), ("task_success", 1))
     }
-    early = [one for one in played if re.search(rf"\b{one.task.data['answer']}\b", heard(one)[0])]
+    early = [episode for episode in played if re.search(rf"\b{episode.task.data['answer']}\b", heard(episode)[0])]
     assert len(early) < 0.03 * len(played)  # only where a neighbour happens to name it
 
 
-def test_a_search_that_finds_nothing_new_earns_nothing_and_a_wasted_one_costs(course):
-    first = course.draw("train", 1, "seed")[0][1].data["sources"][0]
-    played = play(course, search(first), search(first), search("zzz"), "Nowhere")
+def test_a_search_that_finds_nothing_new_earns_nothing_and_a_wasted_one_costs(mixture):
+    first = mixture.draw("train", 1, "seed")[0][1].data["sources"][0]
+    played = play(mixture, search(first), search(first), search("zzz"), "Nowhere")
     assert played.turn_rewards == pytest.approx([0.3 * 0.5, 0, -0.1, 0])
-    assert (heard(played)[-1], played.success, played.ending) == ("Nothing was found.", False, "done")
+    assert heard(played)[-1] == "Nothing was found."
+    assert played.success is False
+    assert played.ending == "done"
 
 
 @pytest.mark.parametrize(("sources", "quality"), [("kettles | Brenner", [0.5, 0.5]), ("", [0, 1])])
 def test_a_users_corpus(sources, quality):
     rows = (f"Where is the K2 {verb}?,Graz,{sources}" for verb in ("made", "built"))
-    gym = uploaded("\n".join(["question,answer,sources", *rows]), CORPUS)
-    with closing(EnvironmentMixture({"mine": gym}, RunConfig(reward_weights={"retrieval_quality": 1}))) as course:
-        played = play(course, search("K2 kettles"), search("firm"), "Graz.")
-        assert course.solve(course.draw("train", 1, ""))[0].success
-    assert (played.turn_rewards, heard(played)[0]) == ([*quality, 1], "Kettles: The K2 kettle is made by Brenner.")
-    assert gym.tasks("test", 9, Random(0)) != gym.tasks("train", 9, Random(0))
+    environment = uploaded("\n".join(["question,answer,sources", *rows]), CORPUS)
+    with closing(
+        EnvironmentMixture({"mine": environment}, RunConfig(reward_weights={"retrieval_quality": 1}))
+    ) as mixture:
+        played = play(mixture, search("K2 kettles"), search("firm"), "Graz.")
+        assert mixture.solve(mixture.draw("train", 1, ""))[0].success
+    assert played.turn_rewards == [*quality, 1]
+    assert heard(played)[0] == "Kettles: The K2 kettle is made by Brenner."
+    assert environment.tasks("test", 9, Random(0)) != environment.tasks("train", 9, Random(0))
 
 
 @pytest.mark.parametrize("query", ['"', "title: NEAR(a b) AND *", "'; DROP TABLE words; --", "\0", "-^"])
@@ -79,7 +84,9 @@ def test_a_query_is_only_words(query):
 def test_long_documents_are_found_by_the_passage_and_text_without_spaces_by_its_characters():
     long = Document(title="Diary", text="It rained all day. " * 200 + "A heron came.")
     (found,) = Index([long, *CORPUS]).search("herons", 3)
-    assert (found.title, found.text.endswith("day. A heron came."), len(found.text) <= 600) == ("Diary", True, True)
+    assert found.title == "Diary"
+    assert found.text.endswith("day. A heron came.")
+    assert len(found.text) <= 600
     assert Index([Document(title="", text="日本の首都は東京です。"), *CORPUS]).search("東京", 1)[0].title == ""
 
 

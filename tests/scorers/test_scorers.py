@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evomesh.core.errors import Fault
+from evomesh.core.errors import Fault, Outage
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.scorers import SCORERS, as_reply, is_worked_out, math_process
@@ -195,11 +195,11 @@ def test_the_pronoun_is_no_choice():
     ],
 )
 def test_the_default_scorer(scorer, prompt, answers):
-    reading = read(answers, prompt)
-    assert reading.scorer == scorer
-    for row in reading.rows:
+    parsed = read(answers, prompt)
+    assert parsed.scorer == scorer
+    for row in parsed.rows:
         assert SCORERS[scorer](as_reply(row.answer), row.task().data)
-    assert not SCORERS[scorer](answers[0], reading.rows[1].task().data)
+    assert not SCORERS[scorer](answers[0], parsed.rows[1].task().data)
 
 
 def test_dates_are_compared_exactly():
@@ -250,6 +250,12 @@ def test_a_missing_library_is_a_fault_and_no_wrong_answer(process, tmp_path, mon
         process.compare("8", "2^3")
 
 
+def test_without_math_verify_the_error_names_the_extra(process, monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(Outage, match="needs the `train` extra"):
+        process.compare("8", "2^3")
+
+
 def test_the_child_evaluates_no_text_but_numerals():
     code = """
 import sympy
@@ -270,10 +276,10 @@ import sys, psutil
 from evomesh.data.task_files.layout import TaskFileOptions as Options
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.scorers import SCORERS
-reading = read_tasks(b"prompt,answer\na,\\sqrt{2}\nb,12", Options())
-root, twelve = (row.task().data for row in reading.rows)
-score = SCORERS[reading.scorer]
-print(reading.scorer, score(r"\boxed{\sqrt{2}}", root), score(r"\boxed{13}", twelve))
+parsed = read_tasks(b"prompt,answer\na,\\sqrt{2}\nb,12", Options())
+root, twelve = (row.task().data for row in parsed.rows)
+score = SCORERS[parsed.scorer]
+print(parsed.scorer, score(r"\boxed{\sqrt{2}}", root), score(r"\boxed{13}", twelve))
 print("sympy" in sys.modules, psutil.Process().children())
 """
     assert python(code).split() == ["math", "True", "False", "False", "[]"]

@@ -1,1 +1,1 @@
-"""Task files, splits and trajectories."""
+"""Task files, splits, trajectories, and the file formats that hold them."""

@@ -12,83 +12,118 @@ from evomesh.core.text import shorten
 
 T = TypeVar("T", bound=Hashable)
 
-_NAMES: Mapping[Split, str] = {
+_SPLIT_NAMES: Mapping[Split, str] = {
     "train": "train(ing)?",
     "validation": "val(id(at(e|ion))?)?|dev(elopment)?",
     "test": "test(ing)?|eval(uation)?|h[oe]ld(out)?",
 }
-_TEST_BELOW, _VALIDATION_BELOW = 0.2, 0.3
-_MOST_GUARDED_FIRST: tuple[Split, ...] = ("test", "validation", "train")
+# A task's content is hashed to a position between 0 and 1, which decides its split.
+_TEST_BELOW = 0.2
+_VALIDATION_BELOW = 0.3
+# Copies of a task that are marked differently all go to the split that comes first here.
+_PRECEDENCE: tuple[Split, ...] = ("test", "validation", "train")
+# Where an empty split gets a task from.
+_DONORS: Mapping[Split, tuple[Split, ...]] = {
+    "train": ("validation", "test"),
+    "test": ("validation", "train"),
+    "validation": ("train",),
+}
 
 
 class TaskSplits(Generic[T]):
     def __init__(self, tasks: Iterable[tuple[T, str, Split | None]]) -> None:
-        """Each task comes with its content, and the split that its owner has put it in, if any.
+        """Each task comes with its content, and the split that the user has marked it for, if any.
 
-        Tasks with one content stay together, and are held out if any of them is.
+        Tasks with the same content stay together, and are held out if any of them is.
         """
-        kin: dict[float, dict[T, None]] = {}
+        copies: dict[float, dict[T, None]] = {}  # by position; the inner dicts are ordered sets
         marks: dict[float, Split] = {}
         for task, content, mark in tasks:
-            kin.setdefault(place := _place(content), {})[task] = None
+            position = _hash_position(content)
+            copies.setdefault(position, {})[task] = None
             if mark:
-                marks[place] = min(mark, marks.get(place, mark), key=_MOST_GUARDED_FIRST.index)
-        if len(kin) < 2:
-            raise Invalid(f"It takes two different tasks to train on one and hold one out, and there are {len(kin)}.")
+                marks[position] = more_held_out(mark, marks.get(position, mark))
+        if len(copies) < 2:
+            raise Invalid(
+                f"It takes two different tasks to train on one and hold one out, and there are {len(copies)}."
+            )
 
-        places: dict[Split, list[float]] = {split: [] for split in get_args(Split)}
-        owned = set(marks.values())
-        for place in sorted(kin):
-            drawn: Split = "test" if place < _TEST_BELOW else "validation" if place < _VALIDATION_BELOW else "train"
-            mark = marks.get(place, "train")
-            places[mark if mark != "train" or drawn in owned else drawn].append(place)
-        _fill(places, owned)
-        self._tasks = {split: [task for place in found for task in kin[place]] for split, found in places.items()}
-        # Near-copies would count twice in a test.
-        self._distinct = {split: [next(iter(kin[place])) for place in found] for split, found in places.items()}
+        positions: dict[Split, list[float]] = {split: [] for split in get_args(Split)}
+        marked_splits = set(marks.values())
+        for position in sorted(copies):
+            split = marks.get(position, "train")
+            split_by_hash = _split_at(position)
+            # A held-out split that the user has not given is taken from the training tasks.
+            if split == "train" and split_by_hash not in marked_splits:
+                split = split_by_hash
+            positions[split].append(position)
+        _fill_empty_splits(positions, marked_splits)
+
+        self._tasks: dict[Split, list[T]] = {split: [] for split in positions}
+        for split in positions:
+            for position in positions[split]:
+                same_content = list(copies[position])
+                # Near-copies would count twice in a test.
+                self._tasks[split] += same_content if split == "train" else same_content[:1]
 
     def sizes(self) -> dict[Split, int]:
-        return {
-            split: len(self._distinct[split] if split != "train" else tasks) for split, tasks in self._tasks.items()
-        }
+        return {split: len(tasks) for split, tasks in self._tasks.items()}
 
     def draw(self, split: Split, count: int, rng: Random) -> list[T]:
-        """Held-out tasks always come in one order."""
+        """Training tasks are sampled. Held-out tasks always come in the same order."""
+        tasks = self._tasks[split]
         if split != "train":
-            return self._distinct[split][:count]
-        return rng.sample(self._tasks[split], min(count, len(self._tasks[split])))
+            return tasks[:count]
+        return rng.sample(tasks, min(count, len(tasks)))
+
+
+def more_held_out(first: Split, second: Split) -> Split:
+    return min(first, second, key=_PRECEDENCE.index)
 
 
 def split_named(name: str) -> Split | None:
-    """By its first word, as in `test_hard`."""
+    """The split that a name stands for, by its first word, as in `test_hard`."""
     word = re.split("[^a-z]", name.strip().lower())[0]
-    return next((split for split, names in _NAMES.items() if re.fullmatch(f"({names})(set)?", word)), None)
+    for split, pattern in _SPLIT_NAMES.items():
+        if re.fullmatch(f"({pattern})(set)?", word):
+            return split
+    return None
 
 
 def marked_split(mark: str | None) -> Split | None:
-    """A slip must not put a held-out task into training."""
-    if mark and not split_named(mark):
+    """The split in a row's `split` column. A typo must not put a held-out task into training."""
+    if not mark:
+        return None
+    split = split_named(mark)
+    if split is None:
         raise Invalid(
-            f"the split {shorten(mark, 40)!r} is not train, validation or test. Mend it, or rename the column."
+            f"the split {shorten(mark, 40)!r} is not train, validation or test. Correct it, or rename the column."
         )
-    return split_named(mark or "")
+    return split
 
 
-def _fill(places: dict[Split, list[float]], owned: set[Split]) -> None:
-    """Among few tasks, chance may leave a split empty."""
-    donors: dict[Split, tuple[Split, ...]] = {
-        "train": ("validation", "test"),
-        "test": ("validation", "train"),
-        "validation": ("train",),
-    }
-    for split, others in donors.items():
-        for other in others:
-            spare = len(places[other]) > (other != "validation") and (other == "train" or other not in owned)
-            if spare and not places[split]:
-                places[split].append(places[other].pop(-1 if split == "train" else 0))
-    if not (places["train"] and places["test"]):
-        raise Invalid(f"No task is left for the split `{'test' if places['train'] else 'train'}`.")
+def _hash_position(content: str) -> float:
+    hashed = hashlib.sha256(content.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(hashed[:8]) / 2**64
 
 
-def _place(content: str) -> float:
-    return int.from_bytes(hashlib.sha256(content.encode(errors="surrogatepass")).digest()[:8]) / 2**64
+def _split_at(position: float) -> Split:
+    if position < _TEST_BELOW:
+        return "test"
+    if position < _VALIDATION_BELOW:
+        return "validation"
+    return "train"
+
+
+def _fill_empty_splits(positions: dict[Split, list[float]], marked_splits: set[Split]) -> None:
+    """Among few tasks, chance may leave a split empty. A held-out split that the user gave is never reduced."""
+    for split, donors in _DONORS.items():
+        for donor in donors:
+            must_keep = 0 if donor == "validation" else 1
+            may_give = donor == "train" or donor not in marked_splits
+            if not positions[split] and may_give and len(positions[donor]) > must_keep:
+                index = -1 if split == "train" else 0
+                positions[split].append(positions[donor].pop(index))
+    for required in ("train", "test"):
+        if not positions[required]:
+            raise Invalid(f"No task is left for the split `{required}`.")

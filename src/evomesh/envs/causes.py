@@ -16,8 +16,8 @@ _MAY_BE_AN_OUTAGE = re.compile(
 
 
 def cause_of(error: BaseException) -> Cause:
-    """For an error after a reply. The errors that it was raised from count too, since frameworks wrap them."""
-    causes = set()
+    """What caused an error after a reply. The errors that it was raised from count too, since frameworks wrap them."""
+    causes: set[Cause] = set()
     seen: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in seen:
@@ -39,11 +39,13 @@ def _own_cause(error: BaseException) -> Cause:
     status = _http_status(error)
     if status is not None:
         return "outage" if status in OUTAGE_STATUSES else "unclear"
-    return "unclear" if any(_MAY_BE_AN_OUTAGE.search(kind.__name__) for kind in type(error).__mro__) else "reply"
+    if any(_MAY_BE_AN_OUTAGE.search(error_class.__name__) for error_class in type(error).__mro__):
+        return "unclear"
+    return "reply"
 
 
 def _http_status(error: BaseException) -> int | None:
-    """As httpx, requests, openai, aiohttp and urllib give it."""
+    """The HTTP status in an error of httpx, requests, openai, aiohttp or urllib."""
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status"):
             status = getattr(holder, name, None)

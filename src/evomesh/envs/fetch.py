@@ -10,7 +10,7 @@ from evomesh.core.tasks import SUCCESS, Split, Task
 from evomesh.envs.base import Episode, Feedback, TaskSource
 
 # With fewer worked examples a small model hardly ever succeeds, and settles for guessing a room.
-_OPENING = (
+_WORKED_EXAMPLES = (
     ("system", "Reply with one command. First find the thing, then go to its room, then take the thing."),
     ("user", "Bring the key. Rooms: porch, cellar, hall, shed."),
     ("assistant", "find key"),
@@ -42,7 +42,7 @@ _ROOMS: Mapping[Split, str] = {
     "validation": "arena bakery bunker chamber clinic dock foyer mill",
     "test": "classroom garage greenhouse lab laundry library loft museum parlor theater workshop yard",
 }
-_COMMANDS = 3
+_MAX_COMMANDS = 3
 
 
 class Fetch(TaskSource):
@@ -54,44 +54,48 @@ class Fetch(TaskSource):
         while len(drawn) < count:
             things = rng.sample(_THINGS[split].split(), 3)
             rooms = rng.sample(_ROOMS[split].split(), 4)
-            thing, room = rng.choice(things), rng.choice(rooms)
+            thing = rng.choice(things)
+            room = rng.choice(rooms)
             name = f"{thing}@{room}/{'-'.join(rooms)}/{'-'.join(things)}"
             drawn[name] = Task(name, {"thing": thing, "room": room, "rooms": rooms, "things": things})
         return list(drawn.values())
 
-    def episode(self, task: Task) -> "_Errand":
-        return _Errand(**task.data)
+    def episode(self, task: Task) -> "_FetchEpisode":
+        return _FetchEpisode(**task.data)
 
     def solution(self, task: Task) -> list[str]:
         return [command.format(**task.data) for command in ("find {thing}", "go {room}", "take {thing}")]
 
 
-class _Errand(Episode):
+class _FetchEpisode(Episode):
     def __init__(self, thing: str, room: str, rooms: list[str], things: list[str]) -> None:
-        self._thing, self._room, self._rooms, self._things = thing, room, rooms, things
+        self._thing = thing
+        self._room = room
+        self._rooms = rooms
+        self._things = things
         self._inside = False
-        self._commands = 0
+        self._command_count = 0
 
     async def reset(self) -> list[Message]:
         return [
-            *(text_message(role, content) for role, content in _OPENING),
+            *(text_message(role, content) for role, content in _WORKED_EXAMPLES),
             text_message("user", f"Bring the {self._thing}. Rooms: {', '.join(self._rooms)}."),
         ]
 
     async def step(self, reply: str) -> Feedback:
-        feedback = self._obey(reply)
+        feedback = self._execute(reply)
         success = bool(feedback.success)
         return replace(feedback, success=success, reward={SUCCESS: success, "valid_action": feedback.understood})
 
-    def _obey(self, reply: str) -> Feedback:
-        self._commands += 1
-        last = self._commands == _COMMANDS
+    def _execute(self, reply: str) -> Feedback:
+        self._command_count += 1
+        is_last = self._command_count == _MAX_COMMANDS
         match reply.strip().removesuffix(".").lower().split():
             case ["find", self._thing]:
-                return Feedback(f"It is in the {self._room}.", done=last)
+                return Feedback(f"It is in the {self._room}.", done=is_last)
             case ["go", self._room] if not self._inside:
                 self._inside = True
-                return Feedback(f"You see: {', '.join(self._things)}.", done=last)
+                return Feedback(f"You see: {', '.join(self._things)}.", done=is_last)
             case ["go", room] if room in self._rooms and not self._inside:
                 return Feedback("It is not here, and you may enter only one room.", done=True)
             case ["take", self._thing] if self._inside:

@@ -1,4 +1,4 @@
-"""What users write an environment with. It is public, and stays as it is."""
+"""The public API for writing an environment. Changes here must be backward compatible."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
@@ -23,7 +23,8 @@ def tool(method: Any = None, /) -> Any:
     """
     if method is None:
         return tool
-    setattr(getattr(method, "__func__", method), TOOL_MARK, True)
+    function = getattr(method, "__func__", method)  # inside a staticmethod or a classmethod
+    setattr(function, TOOL_MARK, True)
     return method
 
 

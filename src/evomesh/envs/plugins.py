@@ -3,12 +3,11 @@
 import ast
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from evomesh.core.errors import Invalid
 from evomesh.core.names import is_name
@@ -19,35 +18,41 @@ from evomesh.envs.user_errors import blame
 Kind = Literal["environments", "scorers"]
 
 
+class _Contents(NamedTuple):
+    kinds: set[Kind]
+    description: str
+
+
 class Plugins:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def described(self, kind: Kind) -> dict[str, str]:
-        """Names, each with a line on what it is."""
-        points = entry_points(group=f"evomesh.{kind}")
-        found = {point.name: f"From the package {point.dist.name}." if point.dist else "" for point in points}
+    def descriptions(self, kind: Kind) -> dict[str, str]:
+        """Each plug-in's name, with a line on what it is. None of their code is run."""
+        descriptions = {}
+        for point in entry_points(group=f"evomesh.{kind}"):
+            descriptions[point.name] = f"From the package {point.dist.name}." if point.dist else ""
         for name, file in self._files().items():
-            kinds, description = _skim(file)
-            if kind in kinds:
-                found[name] = description
-        return found
+            contents = _scan(file)
+            if kind in contents.kinds:
+                descriptions[name] = contents.description
+        return descriptions
 
     def environment(self, name: str) -> PythonEnvironment:
         try:
-            found = self._load("environments", name)
-            if isinstance(found, ModuleType):
-                found = _environment_in(found)
-            if not (isinstance(found, type) and issubclass(found, Environment)):
+            plugin = self._load("environments", name)
+            if isinstance(plugin, ModuleType):
+                plugin = _environment_in(plugin)
+            if not (isinstance(plugin, type) and issubclass(plugin, Environment)):
                 raise Invalid("It is no subclass of evomesh.Environment.")
-            return PythonEnvironment(found)
+            return PythonEnvironment(plugin)
         except (Exception, SystemExit) as error:
             raise Invalid(f"The environment {name} can't be loaded. {blame(error)}") from error
 
     def scorer(self, name: str) -> Callable[..., Any]:
         try:
-            found = self._load("scorers", name)
-            score: Callable[..., Any] = found.score if isinstance(found, ModuleType) else found
+            plugin = self._load("scorers", name)
+            score: Callable[..., Any] = plugin.score if isinstance(plugin, ModuleType) else plugin
         except (Exception, SystemExit) as error:
             raise Invalid(f"The scorer {name} can't be loaded. {blame(error)}") from error
         return score
@@ -63,43 +68,55 @@ class Plugins:
 
     def _load(self, kind: Kind, name: str) -> Any:
         file = self._files().get(name)
-        if file is None or kind not in _skim(file)[0]:
+        if file is None or kind not in _scan(file).kinds:
             return entry_points(group=f"evomesh.{kind}")[name].load()
         if str(self._folder) not in sys.path:
             sys.path.append(str(self._folder))  # last, so that its files shadow no library
         # Read anew for each run, so an edit needs no restart.
         module_name = f"evomesh_plugin_{name.replace('.', '_')}"
-        for loaded in [key for key in sys.modules if key.partition(".")[0] == module_name]:
-            del sys.modules[loaded]
+        for imported in [key for key in sys.modules if key.partition(".")[0] == module_name]:
+            del sys.modules[imported]
         spec = spec_from_file_location(module_name, file)
         assert spec
-        sys.modules[module_name] = module = module_from_spec(spec)
+        module = module_from_spec(spec)
+        sys.modules[module_name] = module
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
         return module
 
 
 def _environment_in(module: ModuleType) -> type[Environment]:
+    """The most derived environment class that the module defines, or imports if it defines none."""
     classes = {value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Environment)}
-    own = {kind for kind in classes if kind.__module__.startswith(module.__name__)} or classes - {Environment}
-    leaves = [kind for kind in own if not any(other is not kind and issubclass(other, kind) for other in own)]
+    defined_here = {cls for cls in classes if cls.__module__.startswith(module.__name__)}
+    candidates = defined_here or classes - {Environment}
+    bases = {base for cls in candidates for base in cls.__mro__[1:]}
+    leaves = candidates - bases
     if len(leaves) != 1:
-        names = ", ".join(sorted(kind.__name__ for kind in leaves)) or "none"
+        names = ", ".join(sorted(cls.__name__ for cls in leaves)) or "none"
         raise Invalid(f"Its file must hold one subclass of evomesh.Environment, and has {names}.")
-    return leaves[0]
+    return leaves.pop()
 
 
-def _skim(file: Path) -> tuple[set[Kind], str]:
-    """What a file seems to hold, without running it. One that can't be read says why once it is loaded."""
-    with suppress(SyntaxError, ValueError, OSError):
+def _scan(file: Path) -> _Contents:
+    """What a file seems to hold, without running it."""
+    try:
         tree = ast.parse(file.read_bytes())
-        classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.bases]
-        functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-        kinds: set[Kind] = {"scorers"} if "score" in functions else set()
-        if (
-            any(not kinds or "Environment" in ast.dump(base) for node in classes for base in node.bases)
-            or file.name == "__init__.py"
-        ):
-            kinds.add("environments")
-        texts = filter(None, (ast.get_docstring(tree), *map(ast.get_docstring, classes)))
-        return kinds, next(texts, "").partition("\n")[0]
-    return {"environments", "scorers"}, "It can't be read as Python."
+    except (SyntaxError, ValueError, OSError):
+        # It is listed all the same, so that loading it gives the error.
+        return _Contents({"environments", "scorers"}, "It can't be read as Python.")
+    subclasses = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.bases]
+    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+
+    kinds: set[Kind] = set()
+    if "score" in functions:
+        kinds.add("scorers")
+        # A scorer's file may have classes of its own.
+        has_environment = any("Environment" in ast.dump(base) for node in subclasses for base in node.bases)
+    else:
+        has_environment = bool(subclasses)
+    if has_environment or file.name == "__init__.py":
+        kinds.add("environments")
+
+    docstrings = [ast.get_docstring(tree), *map(ast.get_docstring, subclasses)]
+    docstring = next((text for text in docstrings if text), "")
+    return _Contents(kinds, docstring.partition("\n")[0])

@@ -1,4 +1,4 @@
-"""Playing a user's `Environment`."""
+"""A user's `Environment` class, as a task source and its episodes."""
 
 import inspect
 import json
@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from evomesh.core.concurrency import maybe_await
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
-from evomesh.core.messages import Message, function_tool, text_message
+from evomesh.core.messages import Message, Tool, function_tool, text_message
 from evomesh.core.names import Name
 from evomesh.core.tasks import MAX_TASKS, Action, Split, Task
 from evomesh.core.text import shorten
@@ -21,10 +21,10 @@ from evomesh.core.validation import validate
 from evomesh.data.splits import TaskSplits
 from evomesh.envs.base import Episode, Feedback, TaskSource
 from evomesh.envs.interface import TOOL_MARK, Environment
-from evomesh.envs.schemas import lean
+from evomesh.envs.schemas import compact_schema
 
 
-class _Declared(BaseModel):
+class _Attributes(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     max_new_tokens: int = Field(ge=1, le=32_768)
@@ -33,77 +33,96 @@ class _Declared(BaseModel):
 
 
 class PythonEnvironment(TaskSource):
-    def __init__(self, kind: type[Environment]) -> None:
-        self._kind, self._sample = kind, kind()
-        declared = validate(_Declared, {name: getattr(self._sample, name) for name in _Declared.model_fields})
-        self.max_new_tokens, self.concurrency = declared.max_new_tokens, declared.concurrency
-        self.reward_weights, self._toolbox = declared.reward_weights, Toolbox(kind)
-        if kind.step is Environment.step and not self._toolbox.tools:
+    def __init__(self, environment_class: type[Environment]) -> None:
+        self._class = environment_class
+        self._instance = environment_class()  # for the tasks and solutions; each episode gets its own
+        attributes = validate(_Attributes, {name: getattr(self._instance, name) for name in _Attributes.model_fields})
+        self.max_new_tokens = attributes.max_new_tokens
+        self.concurrency = attributes.concurrency
+        self.reward_weights = attributes.reward_weights
+        self._toolbox = Toolbox(environment_class)
+        if environment_class.step is Environment.step and not self._toolbox.tools:
             raise Invalid("It has neither a `step` method nor one marked with @tool.")
-        self._tasks: dict[str, Any] = {}  # as they were given, tuples and all
-        self._pool = TaskSplits(self._listed(self._sample.tasks()))
+
+        self._tasks: dict[str, Any] = {}  # by id, as the user gave them, with tuples and NumPy values
+        to_split = []
+        for task, split in each_task(self._instance.tasks()):
+            content = json.dumps(as_plain(task), sort_keys=True)
+            task_id = digest(content)
+            self._tasks.setdefault(task_id, deepcopy(task))
+            to_split.append((task_id, content, split))
+        self._splits = TaskSplits(to_split)
 
     def sizes(self) -> dict[Split, int]:
-        return self._pool.sizes()
+        return self._splits.sizes()
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        return [Task(name, {"task": as_plain(self._tasks[name])}) for name in self._pool.draw(split, count, rng)]
+        task_ids = self._splits.draw(split, count, rng)
+        return [Task(task_id, {"task": as_plain(self._tasks[task_id])}) for task_id in task_ids]
 
     def episode(self, task: Task) -> Episode:
-        return PythonEpisode(self._kind(), self._toolbox, self._as_given(task))
+        return PythonEpisode(self._class(), self._toolbox, self._as_given(task))
 
     def solution(self, task: Task) -> Sequence[Action] | None:
-        actions: Sequence[Action] | None = _not_async("solution", self._sample.solution(self._as_given(task)))
+        actions = self._instance.solution(self._as_given(task))
+        _refuse_coroutine("solution", actions)
         return actions
 
     def _as_given(self, task: Task) -> Any:
-        """By its content, since a mix gives its tasks other ids."""
-        return deepcopy(self._tasks[digest(json.dumps(task.data["task"], sort_keys=True))])
-
-    def _listed(self, given: Any) -> Iterator[tuple[str, str, Split | None]]:
-        for task, split in each_task(given):
-            content = json.dumps(as_plain(task), sort_keys=True)
-            self._tasks.setdefault(name := digest(content), deepcopy(task))
-            yield name, content, split
+        """Looked up by content, since a mixture gives its tasks other ids."""
+        content = json.dumps(task.data["task"], sort_keys=True)
+        return deepcopy(self._tasks[digest(content)])
 
 
 def each_task(given: Any) -> Iterator[tuple[Any, Split | None]]:
-    """Of what a user's `tasks` gave."""
-    if isinstance(_not_async("tasks", given), str) or not hasattr(given, "__iter__"):
+    """Each task that a user's `tasks` returned, with its split if the user set one."""
+    _refuse_coroutine("tasks", given)
+    if isinstance(given, str) or not hasattr(given, "__iter__"):
         raise Invalid(f"`tasks` must return or yield the tasks, not {type(given).__name__}.")
-    if isinstance(given, Mapping) and (strange := [key for key in given if key not in get_args(Split)]):
-        raise Invalid(f"`tasks` returned a mapping with the key {strange[0]!r}. Use train, test and validation.")
-    for split, tasks in (given if isinstance(given, Mapping) else {None: given}).items():
-        # Going through a DataFrame would give the names of its columns.
-        for number, task in enumerate(tasks.to_dict("records") if hasattr(tasks, "iterrows") else tasks):
-            if number == MAX_TASKS:
+    if isinstance(given, Mapping):
+        for key in given:
+            if key not in get_args(Split):
+                raise Invalid(f"`tasks` returned a mapping with the key {key!r}. Use train, test and validation.")
+    else:
+        given = {None: given}
+    for split, tasks in given.items():
+        if hasattr(tasks, "iterrows"):  # iterating over a DataFrame would give the names of its columns
+            tasks = tasks.to_dict("records")
+        for index, task in enumerate(tasks):
+            if index == MAX_TASKS:
                 raise Invalid(f"`tasks` gives over {MAX_TASKS:,} tasks. Stop it sooner.")
             yield task, split
 
 
 class Toolbox:
-    """The methods of a class that are marked with @tool."""
+    """The methods of a class that are marked with @tool, in the order of their definition."""
 
-    def __init__(self, kind: type[Environment]) -> None:
-        names = dict.fromkeys(name for parent in reversed(kind.__mro__) for name in vars(parent))
-        methods = {name: getattr(kind, name) for name in names if getattr(getattr(kind, name, 0), TOOL_MARK, False)}
-        for name in methods.keys() & vars(Environment).keys():
-            raise Invalid(f"A tool can't be named `{name}`, which evomesh calls itself. Rename it.")
-        bound = {name for name in methods if inspect.isfunction(inspect.getattr_static(kind, name))}  # they take self
-        self.arguments = {name: _arguments(method, name in bound) for name, method in methods.items()}
-        self.tools = [
-            function_tool(name, inspect.getdoc(method) or "", lean(self.arguments[name].model_json_schema()))
-            for name, method in methods.items()
-        ]
+    def __init__(self, environment_class: type[Environment]) -> None:
+        self.tools: list[Tool] = []
+        self.arguments: dict[str, type[BaseModel]] = {}  # for each tool, the model that checks its arguments
+        names = dict.fromkeys(name for cls in reversed(environment_class.__mro__) for name in vars(cls))
+        for name in names:
+            method: Any = getattr(environment_class, name, None)
+            if not getattr(method, TOOL_MARK, False):
+                continue
+            if name in vars(Environment):
+                raise Invalid(f"A tool can't be named `{name}`, which evomesh calls itself. Rename it.")
+            takes_self = inspect.isfunction(inspect.getattr_static(environment_class, name))
+            self.arguments[name] = _arguments_model(method, takes_self)
+            schema = compact_schema(self.arguments[name].model_json_schema())
+            self.tools.append(function_tool(name, inspect.getdoc(method) or "", schema))
 
 
 class PythonEpisode(Episode):
     def __init__(self, environment: Environment, toolbox: Toolbox, task: Any) -> None:
-        self._environment, self._toolbox, self._task, self.tools = environment, toolbox, task, toolbox.tools
+        self._environment = environment
+        self._toolbox = toolbox
+        self._task = task
+        self.tools = toolbox.tools
 
     async def reset(self) -> list[Message]:
-        opening = await maybe_await(self._environment.reset(self._task))
-        return [text_message("user", opening)] if isinstance(opening, str) else opening
+        prompt = await maybe_await(self._environment.reset(self._task))
+        return [text_message("user", prompt)] if isinstance(prompt, str) else prompt
 
     async def step(self, reply: str) -> Feedback:
         feedback: Feedback = await maybe_await(self._environment.step(reply))
@@ -114,36 +133,45 @@ class PythonEpisode(Episode):
             checked = validate(self._toolbox.arguments[name], arguments)
         except Invalid as error:  # the model's mistake
             return Feedback(f"Wrong arguments for {name}. {error}", understood=False)
-        given = {field.alias: getattr(checked, key) for key, field in type(checked).model_fields.items() if field.alias}
-        result = await maybe_await(getattr(self._environment, name)(**given))
+        fields = type(checked).model_fields
+        keywords = {field.alias: getattr(checked, key) for key, field in fields.items() if field.alias}
+        method = getattr(self._environment, name)
+        result = await maybe_await(method(**keywords))
         if isinstance(result, Feedback):
             return result
-        return Feedback(result if isinstance(result, str) else to_json(result, fallback=_from_numpy).decode())
+        if isinstance(result, str):
+            return Feedback(result)
+        return Feedback(to_json(result, fallback=_from_numpy).decode())
 
     async def close(self) -> None:
         await maybe_await(self._environment.close())
 
 
-def _arguments(method: Callable[..., Any], bound: bool) -> type[BaseModel]:
-    hints, fields = get_type_hints(method, include_extras=True), dict[str, Any]()
-    for number, (name, parameter) in enumerate(list(inspect.signature(method).parameters.items())[bound:]):
+def _arguments_model(method: Callable[..., Any], takes_self: bool) -> type[BaseModel]:
+    hints = get_type_hints(method, include_extras=True)
+    parameters = list(inspect.signature(method).parameters.values())
+    if takes_self:
+        parameters = parameters[1:]
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(parameters):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise Invalid(f"The tool {method.__name__} takes `{parameter}`. Give each argument a name of its own.")
         default = ... if parameter.default is parameter.empty else parameter.default
         # Under an alias, since pydantic keeps names such as `schema` and `copy` for itself.
-        fields[f"argument_{number}"] = Annotated[hints.get(name, Any), Field(alias=name)], default
+        annotation = Annotated[hints.get(parameter.name, Any), Field(alias=parameter.name)]  # type: ignore[valid-type]
+        fields[f"argument_{index}"] = (annotation, default)
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
     return create_model(method.__name__, __config__=config, **fields)
 
 
-def _not_async(method: str, result: Any) -> Any:
+def _refuse_coroutine(method: str, result: object) -> None:
     if inspect.iscoroutine(result):
         result.close()
         raise Invalid(f"`{method}` must be a plain method, and not async.")
-    return result
 
 
 def as_plain(task: Any, what: str = "A task") -> Any:
+    """The value as it would come back from JSON."""
     try:
         return json.loads(json.dumps(task, allow_nan=False, default=_from_numpy))
     except (TypeError, ValueError) as error:

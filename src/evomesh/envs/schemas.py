@@ -2,20 +2,24 @@
 
 from typing import Any
 
-_BY_NAME = ("properties", "$defs")
-_LITERAL = ("default", "const", "enum", "examples")
+_KEYWORDS_WITH_NAMES = ("properties", "$defs")  # under these, `title` is a name and no keyword
+_KEYWORDS_WITH_VALUES = ("default", "const", "enum", "examples")  # these hold data and no schema
 
 
-def lean(schema: Any) -> Any:
-    """Without what costs tokens and tells the model nothing."""
+def compact_schema(schema: Any) -> Any:
+    """Drop the keywords that cost tokens and tell the model nothing."""
     if isinstance(schema, list):
-        return [lean(part) for part in schema]
+        return [compact_schema(part) for part in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {}
     for key, value in schema.items():
-        if key in _BY_NAME:
-            kept[key] = {name: lean(part) for name, part in value.items()}
-        elif key != "title" and (key, value) != ("additionalProperties", False):
-            kept[key] = value if key in _LITERAL else lean(value)
+        if key == "title" or (key == "additionalProperties" and value is False):
+            continue
+        if key in _KEYWORDS_WITH_NAMES:
+            kept[key] = {name: compact_schema(part) for name, part in value.items()}
+        elif key in _KEYWORDS_WITH_VALUES:
+            kept[key] = value
+        else:
+            kept[key] = compact_schema(value)
     return kept

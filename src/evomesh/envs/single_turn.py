@@ -1,4 +1,4 @@
-"""Playing uploaded tasks: one prompt, one reply, one score."""
+"""The environment of uploaded tasks: one prompt, one reply, one score."""
 
 from random import Random
 from typing import Any
@@ -7,46 +7,54 @@ from evomesh.core.messages import Message
 from evomesh.core.tasks import Action, Split, Task
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 from evomesh.envs.base import Episode, Feedback, TaskSource
-from evomesh.scorers import Scorer, as_reply, scored
+from evomesh.scorers import SCORERS, Scorer, as_reply, scored
 
-_ROOM_TO_TALK = 64
-_MOST_TOKENS = 2048
-_INSTANT_SCORERS = ("exact", "contains", "regex", "choice")  # the others may ask another process
+_MAX_REPLY_TOKENS = 2048
+_MIN_FREE_REPLY_TOKENS = 64  # for a scorer that allows more in a reply than the answer
 
 
 class SingleTurnEnvironment(TaskSource):
     has_scorer = True
 
     def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
-        self._uploaded, self._pool, self._scorer = uploaded, uploaded.pool(), scorer
-        self.is_instant = uploaded.scorer in _INSTANT_SCORERS
-        # A token is at least a byte.
-        longest = min(max(len(as_reply(row.answer).encode()) for row in uploaded.rows) + 8, _MOST_TOKENS)
-        self.max_new_tokens = longest if uploaded.scorer == "exact" else max(longest, _ROOM_TO_TALK)
+        self._uploaded = uploaded
+        self._splits = uploaded.pool()
+        self._scorer = scorer
+        built_in = SCORERS.get(uploaded.scorer)
+        self.is_instant = built_in is not None and built_in.is_instant
+        self._answer_is_reply = built_in is None or built_in.answer_is_reply
+
+        longest_answer = max(len(as_reply(row.answer).encode()) for row in uploaded.rows)  # a token is at least a byte
+        self.max_new_tokens = min(longest_answer + 8, _MAX_REPLY_TOKENS)
+        if uploaded.scorer != "exact":
+            self.max_new_tokens = max(self.max_new_tokens, _MIN_FREE_REPLY_TOKENS)
 
     def sizes(self) -> dict[Split, int]:
-        return self._pool.sizes()
+        return self._splits.sizes()
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        return [self._uploaded.rows[number].task() for number in self._pool.draw(split, count, rng)]
+        return [self._uploaded.rows[index].task() for index in self._splits.draw(split, count, rng)]
 
     def episode(self, task: Task) -> Episode:
-        return _Question(self, task.data)
+        return _SingleTurnEpisode(self, task.data)
 
     def solution(self, task: Task) -> list[Action] | None:
         answer = task.data["answer"]
-        return None if answer is None or self._uploaded.scorer == "regex" else [as_reply(answer)]
+        if answer is None or not self._answer_is_reply:
+            return None
+        return [as_reply(answer)]
 
     async def score(self, reply: str, task: dict[str, Any]) -> float:
         return await scored(self._scorer, self._uploaded.scorer, reply, task)
 
 
-class _Question(Episode):
-    def __init__(self, quiz: SingleTurnEnvironment, task: dict[str, Any]) -> None:
-        self._quiz, self._task = quiz, task
+class _SingleTurnEpisode(Episode):
+    def __init__(self, environment: SingleTurnEnvironment, task: dict[str, Any]) -> None:
+        self._environment = environment
+        self._task = task
 
     async def reset(self) -> list[Message]:
         return TaskRow.messages_of(self._task)
 
     async def step(self, reply: str) -> Feedback:
-        return Feedback(reward=await self._quiz.score(reply, self._task), done=True)
+        return Feedback(reward=await self._environment.score(reply, self._task), done=True)

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from evomesh.core.errors import EvomeshError
 
-_NOT_THEIRS = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
+# Files that are not the user's: evomesh, the standard library, installed packages, and the likes of "<frozen os>".
+_LIBRARY_PATHS = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
 def blame(error: BaseException) -> str:
-    """Only the file's name is given, since the words may be published."""
+    """The error, and the last line of the user's code that it passed. No path is given, since this may be published."""
     if isinstance(error, EvomeshError):
         return str(error)
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THEIRS)
-    ]
-    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}".removesuffix(": ") + where
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(_LIBRARY_PATHS):
+            return f"{message} ({Path(frame.filename).name}, line {frame.lineno})"
+    return message

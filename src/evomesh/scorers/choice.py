@@ -4,7 +4,7 @@ import re
 from string import ascii_uppercase
 
 from evomesh.scorers.marks import after_statement, marked_result
-from evomesh.scorers.text import ALIKE, plain
+from evomesh.scorers.text import TO_ASCII, plain
 
 Choices = dict[str, str]  # the text of each, by its capital letter
 
@@ -29,10 +29,10 @@ _LISTING = re.compile(r"(?:[\s,;/&()\[\]]|\b(?:and|or|also|maybe|perhaps|possibl
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|(?:could|might|may)(?: also)? be)(?: option)? \(?$", re.I)
 _PICK_BEFORE = re.compile(r"(?:\s\(|\b(?:option|choice|choose|pick|select|say|with) )$", re.IGNORECASE)
 _PICK_AFTER = re.compile(r"[.!)\]]*\s*$|[.,:]\s| is (?:the )?(?:correct|right|best|answer)| because")
-_NEARBY = 40  # characters
+_CONTEXT_CHARACTERS = 40
 
 
-def offered(prompt: str) -> Choices:
+def offered_choices(prompt: str) -> Choices:
     """The last list that runs A, B and so on, be it written `A.`, `A)`, `A:` or `(A)`. Earlier ones may be examples."""
     labels = list(_LABEL.finditer(prompt))
     own_line = [label for label in labels if label.start() == 0 or prompt[label.start() - 1] == "\n"]
@@ -51,48 +51,49 @@ def right_letter(answer: str, choices: Choices) -> str | None:
     if letter:
         return letter if letter in choices or not choices else None
     if _LABEL.match(answer) or marked_result(answer) or after_statement(answer):
-        return chosen(answer, choices)
+        return picked_letter(answer, choices)
     return None
 
 
 def same_choice(reply: str, answer: str, prompt: str) -> bool:
     if plain(reply) == plain(answer):
         return True
-    choices = offered(prompt)
-    right = _only_letter(answer) or right_letter(answer, choices) or _by_text(answer, choices)
-    return right is not None and chosen(reply, choices) == right
+    choices = offered_choices(prompt)
+    right = _only_letter(answer) or right_letter(answer, choices) or _letter_by_text(answer, choices)
+    return right is not None and picked_letter(reply, choices) == right
 
 
-def chosen(reply: str, choices: Choices) -> str | None:
+def picked_letter(reply: str, choices: Choices) -> str | None:
     """The one choice that a reply picks. None if it picks none, or several."""
     marked = marked_result(reply)
     text = _undecorated(reply if marked is None else marked)
-    whole = _only_letter(text) or _by_text(text, choices)
-    if whole:
-        return whole
-    if "\n" not in text and _is_list(_without_choice_texts(text, choices)):
+    only_pick = _only_letter(text) or _letter_by_text(text, choices)
+    if only_pick:
+        return only_pick
+    if "\n" not in text and _lists_letters(_without_choice_texts(text, choices)):
         return None
 
     stated = after_statement(_OTHER_STATEMENT.sub(" answer: ", text))
     if stated:
         first_line = stated.partition("\n")[0]
-        whole = _only_letter(first_line) or _by_text(first_line, choices)
-        if whole and not stated.removeprefix(first_line).strip():
-            return whole
+        only_pick = _only_letter(first_line) or _letter_by_text(first_line, choices)
+        if only_pick and not stated.removeprefix(first_line).strip():
+            return only_pick
     text = _without_choice_texts(stated or text, choices)
-    letters = _letters(text, choices)
+    letters = _mentioned_letters(text, choices)
     if not letters:
         return None
     first = letters[0]
-    opens = _LEAD_IN.fullmatch(text, 0, first.start())
+    opens_reply = _LEAD_IN.fullmatch(text, 0, first.start())
     if all(letter[0].upper() == first[0].upper() for letter in letters):
-        picked = bool(opens) or any(_is_pick(text, letter) for letter in letters)
+        picked = bool(opens_reply) or any(_is_pick(text, letter) for letter in letters)
     else:
-        picked = bool(opens) and _stands_firm(text, letters, bool(stated))
+        picked = bool(opens_reply) and _others_only_explain(text, letters, bool(stated))
     return first[0].upper() if picked else None
 
 
 def _last_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The last series of at least two labels that goes A, B and so on."""
     last: list[re.Match[str]] = []
     run: list[re.Match[str]] = []
     for label in labels:
@@ -106,7 +107,7 @@ def _last_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
 
 
 def _undecorated(text: str) -> str:
-    return _DECORATION.sub("", text.translate(ALIKE)).strip()
+    return _DECORATION.sub("", text.translate(TO_ASCII)).strip()
 
 
 def _only_letter(text: str) -> str | None:
@@ -114,7 +115,7 @@ def _only_letter(text: str) -> str | None:
     return found[1].upper() if found else None
 
 
-def _by_text(text: str, choices: Choices) -> str | None:
+def _letter_by_text(text: str, choices: Choices) -> str | None:
     """A reply may give a choice's text in place of its letter."""
     wanted = plain(_undecorated(text))
     found = [letter for letter, choice in choices.items() if wanted and plain(_undecorated(choice)) == wanted]
@@ -131,17 +132,18 @@ def _without_choice_texts(text: str, choices: Choices) -> str:
     return text
 
 
-def _letters(text: str, choices: Choices) -> list[re.Match[str]]:
+def _mentioned_letters(text: str, choices: Choices) -> list[re.Match[str]]:
     """Where the text names a choice, and does not rule it out."""
     found = []
     for letter in _LETTER.finditer(text):
-        before = text[max(letter.start() - _NEARBY, 0) : letter.start()]
+        before = text[max(letter.start() - _CONTEXT_CHARACTERS, 0) : letter.start()]
         if choices and letter[0].upper() not in choices:
             continue
         if letter[0].islower() and not re.search(r"(?:^|\s)\(?$", before):  # such as f(a)
             continue
         opens_sentence = re.search(r"(?:^|[.!?:\n])[\s(]*$", before)
-        if (letter[0] == "I" or (letter[0] == "A" and opens_sentence)) and _WORD_AFTER.match(text, letter.end()):
+        may_be_a_word = letter[0] == "I" or (letter[0] == "A" and opens_sentence)
+        if may_be_a_word and _WORD_AFTER.match(text, letter.end()):
             continue
         if _RULED_OUT_BEFORE.search(before) or _RULED_OUT_AFTER.match(text, letter.end()):
             continue
@@ -149,7 +151,7 @@ def _letters(text: str, choices: Choices) -> list[re.Match[str]]:
     return found
 
 
-def _is_list(text: str) -> bool:
+def _lists_letters(text: str) -> bool:
     """Such as "The answer is A. The answer is B.", where no word takes the first one back."""
     words = set(re.findall(r"[^\W\d_]+", text.lower())) - {"the", "answer", "is"}
     return len(words) > 1 and all(len(word) == 1 for word in words) and not re.search(r"\d", text)
@@ -157,20 +159,21 @@ def _is_list(text: str) -> bool:
 
 def _is_pick(text: str, letter: re.Match[str]) -> bool:
     """In the middle of a text, a letter may as well be a variable, a unit or a part of the question."""
-    before = text[max(letter.start() - _NEARBY, 0) : letter.start()]
+    before = text[max(letter.start() - _CONTEXT_CHARACTERS, 0) : letter.start()]
     if letter[0].islower() or re.search(r"[\d=/] ?$", before):
         return False
     return bool(_PICK_BEFORE.search(before) or _PICK_AFTER.match(text, letter.end()))
 
 
-def _stands_firm(text: str, letters: list[re.Match[str]], stated: bool) -> bool:
+def _others_only_explain(text: str, letters: list[re.Match[str]], stated: bool) -> bool:
     """Whether the other letters belong to an explanation of the first, and are no further picks."""
     first = letters[0]
     other = next(letter for letter in letters if letter[0].upper() != first[0].upper())
     between = text[first.end() : other.start()]
-    if _LISTING.fullmatch(between.removeprefix(".")) and not re.match(r"\)? (?:is|would|does)\b", text[other.end() :]):
+    other_opens_a_clause = re.match(r"\)? (?:is|would|does)\b", text[other.end() :])
+    if _LISTING.fullmatch(between.removeprefix(".")) and not other_opens_a_clause:
         return False
-    if "\n\n" not in between and _ALTERNATIVE.search(between[-_NEARBY:]):
+    if "\n\n" not in between and _ALTERNATIVE.search(between[-_CONTEXT_CHARACTERS:]):
         return False
     next_line_is_choice = between.count("\n") == 1 and between.endswith(("\n", "\n("))
     next_paragraph_is_choice = not stated and between.count("\n") == 2 and between.endswith(("\n\n", "\n\n("))

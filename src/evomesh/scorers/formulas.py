@@ -5,7 +5,7 @@ import re
 from evomesh.scorers.marks import marked_result, stated_result, worked_result
 from evomesh.scorers.math_process import equivalent
 from evomesh.scorers.numerals import as_number, final_number, is_close
-from evomesh.scorers.text import ALIKE, plain
+from evomesh.scorers.text import TO_ASCII, plain
 
 _MATH_SPAN = re.compile(
     r"\$\$([^$]{1,500})\$\$|(?<!\\)\$(?!\s)((?:\\\$|[^$\n]){1,500}+)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]",
@@ -42,20 +42,23 @@ def same_number(reply: str, answer: str) -> bool:
 
 
 def same_math(reply: str, answer: str, prompt: str) -> bool:
-    if reply.strip() == answer.strip() or (is_prose(answer) and plain(reply) == plain(answer)):
+    if reply.strip() == answer.strip():
         return True
-    right = _bare(worked_result(answer) or answer)
-    given = _bare(_result(reply))
+    if is_prose(answer) and plain(reply) == plain(answer):
+        return True
+    right = _without_delimiters(worked_result(answer) or answer)
+    given = _without_delimiters(_reply_result(reply))
     if not given:
         return False
     if _compact(given) == _compact(right):
         return True
-    if _is_copied(given, right, prompt):
+    if _is_copied_from_prompt(given, right, prompt):
         return False
 
     right_number = None if re.search("[=:]", right) else as_number(right)
-    if _NO_FORMULA.fullmatch(_without_text_commands(right)) or (right_number is None and is_prose(right)):
-        return plain(_without_text_commands(given)) == plain(_without_text_commands(right))
+    right_text = _without_text_commands(right)
+    if _NO_FORMULA.fullmatch(right_text) or (right_number is None and is_prose(right)):
+        return plain(_without_text_commands(given)) == plain(right_text)
     if right_number is None:
         return equivalent(right, given)
     given_number = as_number(given)
@@ -64,8 +67,8 @@ def same_math(reply: str, answer: str, prompt: str) -> bool:
     return equivalent(right, given)
 
 
-def _is_copied(given: str, right: str, prompt: str) -> bool:
-    """The formula to simplify equals its answer, and is none. A prompt that also has the answer offers a choice."""
+def _is_copied_from_prompt(given: str, right: str, prompt: str) -> bool:
+    """Repeating the formula to simplify is no answer, unless the prompt also has the answer and so offers a choice."""
     if re.fullmatch(r"-?[\d.,]+", given):
         return False
     asked = _compact(prompt)
@@ -74,11 +77,12 @@ def _is_copied(given: str, right: str, prompt: str) -> bool:
 
 
 def is_prose(text: str) -> bool:
-    """Whether it has words outside LaTeX's commands."""
-    return bool(_WORD.search(_COMMAND.sub(" ", _TEXT_COMMAND.sub(" ", text))))
+    """Whether the text has words outside LaTeX's commands."""
+    without_commands = _COMMAND.sub(" ", _TEXT_COMMAND.sub(" ", text))
+    return bool(_WORD.search(without_commands))
 
 
-def _result(reply: str) -> str:
+def _reply_result(reply: str) -> str:
     """The marked result. Without one, the last formula or number of the sentence that states it, or of the reply."""
     marked = marked_result(reply)
     if marked is not None:
@@ -110,14 +114,15 @@ def _last_formulas(text: str, spans: list[re.Match[str]]) -> str:
     return ", ".join(reversed(formulas))
 
 
-def _bare(result: str) -> str:
+def _without_delimiters(result: str) -> str:
     """Without the signs that open and close a formula, emphasis, and a final full stop. Python's forms become LaTeX."""
-    result = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", result.translate(ALIKE))
+    result = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", result.translate(TO_ASCII))
     result = result.strip().removesuffix(".").strip("* \n")
     return re.sub(r"(?<![a-zA-Z\\])pi\b", r"\\pi", result).replace("**", "^")
 
 
 def _compact(formula: str) -> str:
+    """Without the spacing and sizing that don't change a formula."""
     formula = re.sub(r"\\[dt](?=frac|binom)", r"\\", formula)
     return re.sub(r"\\left|\\right|\\[,!]|(?<!\d) | (?!\d)", "", " ".join(formula.split()))
 

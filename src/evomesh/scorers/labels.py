@@ -9,9 +9,9 @@ from evomesh.scorers import SCORERS, plain
 
 MOST_LABELS = 500
 LONGEST_LABEL = 100
-_FEWEST_TASKS_A_LABEL = 3  # on average
+_MIN_TASKS_PER_LABEL = 3  # on average
 # The share of answers that occur once estimates how often a new task has a new answer (Good-Turing).
-_MOST_SINGLETONS = 0.05
+_MAX_SINGLETON_SHARE = 0.05
 
 
 def accepts(scorer: str, reply: str, task: Mapping[str, Any]) -> bool:
@@ -39,23 +39,26 @@ class Labels:
         if not all(isinstance(answer, str) and len(answer) <= LONGEST_LABEL for answer in answers):
             return None
         names: dict[str, str] = {}
-        counts = Counter[str]()
+        counts: Counter[str] = Counter()
         for spelling, count in Counter(answers).most_common():
-            name = names.setdefault(spelling if match_case else plain(spelling), spelling)
+            normalized = spelling if match_case else plain(spelling)
+            name = names.setdefault(normalized, spelling)
             counts[name] += count
 
-        if not 2 <= len(counts) <= min(MOST_LABELS, len(answers) / _FEWEST_TASKS_A_LABEL):
+        max_labels = min(MOST_LABELS, len(answers) / _MIN_TASKS_PER_LABEL)
+        if not 2 <= len(counts) <= max_labels:
             return None
         singletons = sum(count == 1 for count in counts.values())
-        if singletons > _MOST_SINGLETONS * len(answers):
+        if singletons > _MAX_SINGLETON_SHARE * len(answers):
             return None
         return cls(counts, scorer)
 
     def named(self, text: str) -> str | None:
-        alike = self._by_spelling.get(plain(text), [])
-        if len(alike) > 1:  # they differ only by case
-            alike = [name for name in alike if name.rstrip(".") == text.strip().rstrip(".")]
-        return alike[0] if alike else None
+        """The label that this text spells, if any."""
+        matches = self._by_spelling.get(plain(text), [])
+        if len(matches) > 1:  # they differ only by case
+            matches = [name for name in matches if name.rstrip(".") == text.strip().rstrip(".")]
+        return matches[0] if matches else None
 
     def predicted(self, reply: str, task: Mapping[str, Any]) -> str | None:
         """The one label for which the scorer would have accepted the reply."""

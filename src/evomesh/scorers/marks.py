@@ -15,8 +15,8 @@ _STATEMENT = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"\.\s|\.$|\n")
-_REQUEST = re.compile(r"\\boxed\b|(?<!#)####(?![ \t]*(?:[A-Z#]|\d+\. ))")  # but no Markdown heading
-_LONGEST_STATED_RESULT = 60
+_ASKS_FOR_MARK = re.compile(r"\\boxed\b|(?<!#)####(?![ \t]*(?:[A-Z#]|\d+\. ))")  # but no Markdown heading
+_MAX_STATED_RESULT_LENGTH = 60
 
 
 def marked_result(text: str) -> str | None:
@@ -48,7 +48,7 @@ def worked_result(answer: str) -> str | None:
     if marked is not None:
         return marked or None
     rest = (after_statement(answer) or "").strip().removesuffix(".")
-    if rest and len(rest) <= _LONGEST_STATED_RESULT and not _SENTENCE_END.search(rest):
+    if rest and len(rest) <= _MAX_STATED_RESULT_LENGTH and not _SENTENCE_END.search(rest):
         return rest
     return None
 
@@ -59,20 +59,21 @@ def is_worked_out(answer: str) -> bool:
 
 
 def asks_for_mark(prompt: str) -> bool:
-    return bool(_REQUEST.search(prompt))
+    return bool(_ASKS_FOR_MARK.search(prompt))
 
 
 def _last_box(text: str) -> tuple[int, str] | None:
-    """Its position and its content. Boxes side by side give a list."""
+    """The last box's position and content. Boxes side by side give a list."""
     contents: list[str] = []
-    start = end = 0
+    start = 0
+    end = 0
     for box in _BOX.finditer(text):
         if box.start() < end:  # a box in a box
             continue
         if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
             contents = []
         start = box.start()
-        content, end = _argument(text, box.end())
+        content, end = _latex_argument(text, box.end())
         contents.append(content.strip())
     if not contents:
         return None
@@ -81,7 +82,7 @@ def _last_box(text: str) -> tuple[int, str] | None:
     return start, ", ".join(dict.fromkeys(contents))
 
 
-def _argument(text: str, start: int) -> tuple[str, int]:
+def _latex_argument(text: str, start: int) -> tuple[str, int]:
     """A LaTeX command's argument, and where it ends."""
     if not text.startswith("{", start):
         word = _UNBRACED.match(text, start)
@@ -89,13 +90,17 @@ def _argument(text: str, start: int) -> tuple[str, int]:
         return word[0], word.end()
     depth = 0
     for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return text[start + 1 : brace.start()], brace.end()
     return "", len(text)
 
 
 def _last_hashes(text: str) -> tuple[int, str] | None:
+    """The position of the last `####` that is no Markdown heading, and the rest of its line."""
     text = text.rstrip()
     for line in reversed(list(_HASHES.finditer(text))):
         is_heading = line.end() < len(text) and _HEADING.match(line[1])

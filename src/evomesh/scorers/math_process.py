@@ -14,19 +14,20 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from evomesh.core.errors import Outage
+from evomesh.core.errors import Invalid, Outage
+from evomesh.core.extras import require_extra
 from evomesh.core.text import shorten
 
 log = logging.getLogger(__name__)
 
-CPU_SECONDS = 5.0  # of one comparison. It is no wall time, so a busy machine gives the same scores.
+CPU_SECONDS = 5.0  # for one comparison. It is not wall time, so a busy machine gives the same scores.
 MEMORY_BYTES = 512 * 2**20
-_LONGEST_FORMULA = 2000
+_MAX_FORMULA_LENGTH = 2000
 _SERVER = Path(__file__).with_name("math_server.py")
 
 
 class MathProcess:
-    """Starts with the first comparison, and again after one that has ended it."""
+    """The child starts at the first comparison, and again after a comparison has killed it."""
 
     def __init__(self, cpu_seconds: float = CPU_SECONDS) -> None:
         self._cpu_seconds = cpu_seconds
@@ -65,6 +66,10 @@ class MathProcess:
         return self._read_line()
 
     def _start(self) -> None:
+        try:
+            require_extra("math_verify", extra="train", purpose="Comparing formulas")
+        except Invalid as error:
+            raise Outage(str(error)) from error  # any other error would count against the reply
         self._child = subprocess.Popen(
             [sys.executable, "-P", str(_SERVER), str(self._cpu_seconds), str(MEMORY_BYTES)],
             stdin=subprocess.PIPE,
@@ -89,8 +94,8 @@ atexit.register(_PROCESS.close)
 
 
 def equivalent(right: str, given: str, evaluated: bool = False) -> bool:
-    """Whether two formulas in LaTeX are equal. If `evaluated`, the given one must be a number, and no sum to do."""
-    if max(len(right), len(given)) > _LONGEST_FORMULA:
+    """Whether two formulas in LaTeX are equal. If `evaluated`, the given one must be a number, not a calculation."""
+    if max(len(right), len(given)) > _MAX_FORMULA_LENGTH:
         return False
     return _compare(right, given, evaluated)
 

@@ -33,16 +33,16 @@ def evaluate_only_numerals() -> None:
     sympy_parser.parse_expr = parse_numeral
 
 
-def read(formula: str) -> list[Any]:
+def parse_formula(formula: str) -> list[Any]:
     """Its expression if it has one, and its normalised text. Only as LaTeX: plain expressions would go to `eval`."""
     boxed = "\\boxed{" + " ".join(formula.split()) + "}"
-    found: list[Any] = parse(
+    parsed: list[Any] = parse(
         f"$${boxed}$$",
         [LatexExtractionConfig(boxed_match_priority=0)],
         extraction_mode="first_match",  # or a formula that can't be read would be searched for a part that can
         parsing_timeout=None,
     )
-    return found
+    return parsed
 
 
 def is_evaluated(expression: Any) -> bool:
@@ -57,7 +57,7 @@ def is_evaluated(expression: Any) -> bool:
     return scales and len(others) <= 1 and all(map(is_evaluated, others))
 
 
-def decimals(right: Any) -> int:
+def rounding_decimals(right: Any) -> int:
     """Decimals are rounded before they are compared, which must not make all small numbers equal."""
     with suppress(TypeError, ValueError, OverflowError):
         return max(_DECIMALS, _DECIMALS - 2 - math.floor(math.log10(abs(float(right)))))
@@ -65,13 +65,13 @@ def decimals(right: Any) -> int:
 
 
 def compare(right: str, given: str, evaluated: bool) -> bool:
-    gold = read(right)
-    target = read(given)
+    gold = parse_formula(right)
+    target = parse_formula(given)
     if not gold or not target:
         return False
     if evaluated and not is_evaluated(target[0]):
         return False
-    return bool(verify(gold, target, float_rounding=decimals(gold[0]), timeout_seconds=None))
+    return bool(verify(gold, target, float_rounding=rounding_decimals(gold[0]), timeout_seconds=None))
 
 
 def main(cpu_seconds: float, memory_bytes: int) -> None:

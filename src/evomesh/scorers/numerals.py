@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from evomesh.scorers.marks import marked_result, stated_result
-from evomesh.scorers.text import ALIKE
+from evomesh.scorers.text import TO_ASCII
 
 _NUMBER = re.compile(
     r"""
@@ -17,16 +17,16 @@ _NUMBER = re.compile(
             | (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?
             | (?<!\w)\.\d+
         )
-        (?P<power>[eE][-+]?\d{1,3}(?!\d))?
-        (?:/(?P<below>[1-9]\d*))?
+        (?P<exponent>[eE][-+]?\d{1,3}(?!\d))?
+        (?:/(?P<denominator>[1-9]\d*))?
     )
     """,
     re.ASCII | re.VERBOSE,
 )
-_LONGEST_NUMBER = 1000
-_LENGTH = r"(?:[mcdk]?m|in|ft|yd|mi|units?|inch(?:es)?|feet|(?:centi|kilo)?met(?:er|re)s?|m/s)"
-_TEXT = r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox)\s*"
-_PLAINER = [
+_MAX_NUMBER_LENGTH = 1000
+_LENGTH_UNIT = r"(?:[mcdk]?m|in|ft|yd|mi|units?|inch(?:es)?|feet|(?:centi|kilo)?met(?:er|re)s?|m/s)"
+_TEXT_COMMAND = r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox)\s*"
+_LATEX_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,(?=\d{3}(?!\d)))", ","),
@@ -35,20 +35,20 @@ _PLAINER = [
         (r"\\([$%])", r"\1"),
         (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2"),
         (r"(?<![\w)])- (?=\d+/)", "-"),
-        (rf"{_TEXT}\{{([^{{}}]*)\}}", r" \1"),
-        (rf"(?<![a-zA-Z])({_LENGTH})(?:[²³]|\^[23]|\^\{{[23]\}})", r"\1"),
+        (rf"{_TEXT_COMMAND}\{{([^{{}}]*)\}}", r" \1"),
+        (rf"(?<![a-zA-Z])({_LENGTH_UNIT})(?:[²³]|\^[23]|\^\{{[23]\}})", r"\1"),
     )
 ]
 # Letters that stand after a number are its unit, unless they may be a factor or a function.
 _NO_UNIT = r"(?:sqrt|sin|cos|tan|log|exp|factorial|squared|cubed)\b"
-_UNIT = rf"(?:(?!{_NO_UNIT})[^\W\d_]{{3,}}+|(?:{_LENGTH}|[km]?g|m[lL]|[LCFsh]|sq|lb|oz|hr|of|[^\x00-\u2e7f]+)\b)"
+_UNIT = rf"(?:(?!{_NO_UNIT})[^\W\d_]{{3,}}+|(?:{_LENGTH_UNIT}|[km]?g|m[lL]|[LCFsh]|sq|lb|oz|hr|of|[^\x00-\u2e7f]+)\b)"
 _AFTER_NUMBER = re.compile(rf"[$€£%°*]*+(?:[ /]++{_UNIT}\.?|[^\x00-\u2e7f]++)*+[ .$€£%*]*+")
 _BEFORE_NUMBER = re.compile(r"(?:(?:(?!\bor\b|\band\b)[^,;<>!])*(?:=|:|\bis\b))?[ $€£¥*+]*+")
 _INSIDE_FORMULA = re.compile(r"(?:\\sqrt|\\[dt]?frac|\^)[\s{}\d-]*$")
 _OR = re.compile(r"[$*]*,? or [$*]*")
 _CLAUSE_END = re.compile(r", | \(| (?:because|since|as)\b")
 _ANOTHER_NUMBER = re.compile(r", (?:(?:or|and) )?(?:maybe )?\$?-?\d| \(or \$?-?[\d.]+\)")
-_LONGEST_RESULT = 1200
+_MAX_RESULT_LENGTH = 1200
 
 
 def final_number(text: str) -> Fraction | None:
@@ -67,29 +67,31 @@ def final_number(text: str) -> Fraction | None:
 
 def as_number(result: str) -> Fraction | None:
     """The value of a result such as `$1,200`, `x = 5` or `36 kg`. None for a formula or a list."""
-    if len(result) > _LONGEST_RESULT:
+    if len(result) > _MAX_RESULT_LENGTH:
         return None
-    text = _plainer(result).strip()
-    found = list(_NUMBER.finditer(text))
-    if not found:
+    text = _without_latex(result).strip()
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
         return None
-    number = found[-1]
+    number = numbers[-1]
     if _BEFORE_NUMBER.fullmatch(text, 0, number.start()) and _AFTER_NUMBER.fullmatch(text, number.end()):
         return _value(number)
     return None
 
 
 def last_number(text: str) -> Fraction | None:
-    """None if it is a part of a formula, or one of two guesses."""
-    text = _plainer(text)
-    found = list(_NUMBER.finditer(text))
-    if not found:
+    """None if the last number is a part of a formula, or one of two guesses."""
+    text = _without_latex(text)
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
         return None
-    last = found[-1]
+    last = numbers[-1]
     if _INSIDE_FORMULA.search(text, max(last.start() - 100, 0), last.start()):
         return None
-    if len(found) > 1 and _OR.fullmatch(text, found[-2].end(), last.start()) and _value(found[-2]) != _value(last):
-        return None
+    if len(numbers) > 1:
+        previous = numbers[-2]
+        if _OR.fullmatch(text, previous.end(), last.start()) and _value(previous) != _value(last):
+            return None
     return _value(last)
 
 
@@ -100,20 +102,20 @@ def is_close(given: Fraction, right: Fraction) -> bool:
     return abs(given - right) <= abs(right) / 10**6
 
 
-def _plainer(text: str) -> str:
-    text = text.translate(ALIKE)
-    for pattern, replacement in _PLAINER:
+def _without_latex(text: str) -> str:
+    text = text.translate(TO_ASCII)
+    for pattern, replacement in _LATEX_REWRITES:
         text = pattern.sub(replacement, text)
     return text
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _LONGEST_NUMBER:
+    if len(number[0]) > _MAX_NUMBER_LENGTH:
         return None
     if number["whole"]:
         value = int(number["whole"]) + Fraction(number["part"])
     else:
         digits = re.sub(r",(?=\d{3}(?!\d))", "", number["digits"])
         digits = digits.replace(",", ".")  # any other comma is a decimal one
-        value = Fraction(digits + (number["power"] or "")) / int(number["below"] or 1)
+        value = Fraction(digits + (number["exponent"] or "")) / int(number["denominator"] or 1)
     return -value if number["sign"] else value

@@ -7,20 +7,17 @@ from typing import Any
 
 import regex
 
-# Full-width forms, dashes and apostrophes. Not NFKC, which would make 102 of 10².
-ALIKE = (
-    {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-    | dict.fromkeys((0x2212, 0x2013), ord("-"))
-    | {0x2019: ord("'")}
-)
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Hangul}"
+FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+# Also the minus sign, the en dash and the curly apostrophe. Not NFKC, which would make 102 of 10².
+TO_ASCII = FULL_WIDTH_TO_ASCII | {0x2212: ord("-"), 0x2013: ord("-"), 0x2019: ord("'")}
+_SCRIPTS_WITHOUT_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Hangul}"
 _OPENING = "\"'`*“"
 _CLOSING = "\"'`*”"
 
 
 def plain(text: str, match_case: bool = False) -> str:
-    """Without case, extra spaces, a final full stop, and quotes or emphasis around it all."""
-    text = unicodedata.normalize("NFC", text).translate(ALIKE)
+    """The text without case, extra spaces, a final full stop, and quotes or emphasis around it all."""
+    text = unicodedata.normalize("NFC", text).translate(TO_ASCII)
     text = " ".join(text.split())
     if not match_case:
         text = text.casefold()
@@ -44,12 +41,16 @@ def same_text(reply: str, answer: Any, match_case: bool = False) -> bool:
 
 
 def mentions(text: str, words: str) -> bool:
-    """As whole words, so that 4 is not found in 42, -4 or 4.5. Some scripts have no spaces to go by."""
-    letter = rf"[\w--[{_UNSPACED}]]"
+    """Whether the text has these as whole words, so that 4 is not found in 42, -4 or 4.5."""
+    letter = rf"[\w--[{_SCRIPTS_WITHOUT_SPACES}]]"
     needle = plain(words)
-    before = rf"(?<!{letter}|(?:\d[.,/]|(?<!\w)-)(?=\d))" if regex.match(letter, needle, regex.V1) else ""
-    after = rf"(?!{letter}|(?<=\d)[.,/]\d)" if regex.match(letter, needle[-1:], regex.V1) else ""
-    return bool(regex.search(before + regex.escape(needle) + after, plain(text), regex.V1))
+    pattern = regex.escape(needle)
+    # Symbols, and scripts without spaces, have no word boundary to go by.
+    if regex.match(letter, needle, regex.V1):
+        pattern = rf"(?<!{letter}|(?:\d[.,/]|(?<!\w)-)(?=\d)){pattern}"
+    if regex.match(letter, needle[-1:], regex.V1):
+        pattern = rf"{pattern}(?!{letter}|(?<=\d)[.,/]\d)"
+    return bool(regex.search(pattern, plain(text), regex.V1))
 
 
 def prompt_text(prompt: Any) -> str:

@@ -1,1 +1,1 @@
-"""Reading a file of tasks as people save it."""
+"""Reading a file of tasks as people save it. Start at `reading.read_tasks`."""

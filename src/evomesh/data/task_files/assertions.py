@@ -19,15 +19,15 @@ _ASSERTION = re.compile(
 def unwrap_assertions(rows: dict[str, TaskRow], column: str | None, scorer: str | None) -> tuple[str | None, list[str]]:
     """Leave only the value of each assertion as the answer. Return the scorer to use, and notes."""
     matches = {place: _ASSERTION.fullmatch(row.answer) for place, row in rows.items() if isinstance(row.answer, str)}
-    found = {place: match for place, match in matches.items() if match}
+    assertions = {place: match for place, match in matches.items() if match}
     # In any column but promptfoo's own, `contains: nuts` may well be the answer.
-    is_promptfoos = (column or "").startswith("__expected")
-    unmistakable = any(match["kind"] in ("icontains", "llm-rubric") and match["value"] for match in found.values())
-    if not (found and (is_promptfoos or unmistakable)):
+    is_promptfoo_column = (column or "").startswith("__expected")
+    unmistakable = any(match["kind"] in ("icontains", "llm-rubric") and match["value"] for match in assertions.values())
+    if not (assertions and (is_promptfoo_column or unmistakable)):
         return scorer, []
 
-    needed = {"exact"} if len(found) < len(rows) else set()  # a plain value is an `equals`
-    for place, match in found.items():
+    needed = {"exact"} if len(assertions) < len(rows) else set()  # a plain value is an `equals`
+    for place, match in assertions.items():
         if match["kind"] not in _SCORER_OF or not match["value"]:
             raise Invalid(
                 f"{place}: {shorten(match[0], 60)!r} is an assertion that no built-in scorer checks. "
@@ -40,6 +40,6 @@ def unwrap_assertions(rows: dict[str, TaskRow], column: str | None, scorer: str 
             f"The answers are assertions that take different scorers ({', '.join(sorted(needed))}), "
             "and a file has one. Choose it with --scorer."
         )
-    example = next(iter(found.values()))
+    example = next(iter(assertions.values()))
     note = f"Answers are read as assertions, {shorten(example[0], 40)!r} as {shorten(example['value'], 40)!r}."
     return scorer or needed.pop(), [note]

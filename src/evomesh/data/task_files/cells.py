@@ -16,19 +16,22 @@ from evomesh.core.text import shorten, storable
 
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _TOOL_KEYS = ("tool_calls", "tool_call_id", "name")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
-# It leaves out the commas, so Python would read ['a' 'b'] as one text.
-_NUMPY = re.compile(r"""\A\[(?:'[^']*'|"[^"]*"|\{[^{}]*\})\s+['"{]|\A[\[{].*\barray\(\[""", re.DOTALL)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# NumPy prints no commas, so Python would read ['a' 'b'] as one text.
+_NUMPY_ARRAY = re.compile(r"""\A\[(?:'[^']*'|"[^"]*"|\{[^{}]*\})\s+['"{]|\A[\[{].*\barray\(\[""", re.DOTALL)
 
 
 def clean(text: str) -> str:
-    """What editors and systems vary unseen is made alike. The indentation of a block of lines is kept."""
-    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text))
-    text = re.sub("[\xa0\u202f]", " ", text).replace("\ufeff", "").strip("\0\u200b").rstrip()
-    return text.lstrip("\n") if "\n" in text.lstrip() else text.lstrip()
+    """Normalize what editors and systems vary invisibly. A block of lines keeps its indentation."""
+    text = unicodedata.normalize("NFC", text)
+    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub("[\xa0\u202f]", " ", text)  # no-break spaces
+    text = text.replace("\ufeff", "").strip("\0\u200b").rstrip()
+    is_block = "\n" in text.lstrip()
+    return text.lstrip("\n") if is_block else text.lstrip()
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
     if value is None or isinstance(value, str):
@@ -36,53 +39,76 @@ def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def unfolded(value: Any) -> Any:
+def parse_literal(value: Any) -> Any:
     """A list or an object that was written into a cell, as JSON or as Python prints it. Else the value itself."""
-    if not (isinstance(value, str) and (text := value.strip()).startswith(("[", "{")) and text.endswith(("]", "}"))):
+    if not isinstance(value, str):
         return value
-    if _NUMPY.match(text):
+    text = value.strip()
+    if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))):
+        return value
+    if _NUMPY_ARRAY.match(text):
         raise Invalid("a cell holds a NumPy array as it is printed, which can't be read back. Save as JSON lines.")
-    for read in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if isinstance(inner := read(text), list | dict):
-                return storable(json.loads(json.dumps(inner)))
+            parsed = parse(text)
+            if isinstance(parsed, list | dict):
+                return storable(json.loads(json.dumps(parsed)))
     return value
 
 
-def has_roles(value: Any) -> bool:
-    """Whether it is meant as chat messages, even if they have a mistake."""
-    items = unfolded(value) if isinstance(value, str) and re.match(r"\s*\[\s*\{", value) else value
+def _parse_list_of_objects(value: Any) -> Any:
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        return parse_literal(value)
+    return value
+
+
+def has_roles(value: object) -> bool:
+    """Whether the value is meant as chat messages, even if they have a mistake."""
+    items = _parse_list_of_objects(value)
     if not (isinstance(items, list) and items and isinstance(items[0], dict)):
         return False
-    return "role" in items[0] or {"from", "value"} <= items[0].keys()
+    return "role" in items[0] or _is_sharegpt(items[0])
 
 
-def as_conversation(given: Any) -> list[Message] | None:
-    items = unfolded(given) if isinstance(given, str) and re.match(r"\s*\[\s*\{", given) else given
+def _is_sharegpt(item: Message) -> bool:
+    return "from" in item and "value" in item
+
+
+def as_conversation(value: object) -> list[Message] | None:
+    """The value as chat messages, or None if it is something else."""
+    items = _parse_list_of_objects(value)
     if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
         return None
-    if all({"from", "value"} <= item.keys() for item in items):
-        items = [{"role": _SPEAKERS.get(str(item["from"]), item["from"]), "content": item["value"]} for item in items]
-    elif isinstance(given, str) and not any("role" in item for item in items):
+    if all(_is_sharegpt(item) for item in items):
+        items = [text_message(_SHAREGPT_ROLES.get(str(item["from"]), item["from"]), item["value"]) for item in items]
+    elif isinstance(value, str) and not any("role" in item for item in items):
         return None
+
     messages = [for_template(message) for message in read_messages(items)]
     if not all(isinstance(message["content"], str) for message in messages):
         raise Invalid("a message holds more than text, such as an image")
-    if strange := [message["role"] for message in messages if message["role"] not in _ROLES]:
-        raise Invalid(f"a message has the role {shorten(strange[0], 40)!r}. Use system, user, assistant or tool.")
-    return [
-        text_message(message["role"], clean(message["content"]))
-        | {key: message[key] for key in _TOOL_KEYS if key in message}
-        for message in messages
-    ]
+    conversation = []
+    for message in messages:
+        role = message["role"]
+        if role not in _ROLES:
+            raise Invalid(f"a message has the role {shorten(role, 40)!r}. Use system, user, assistant or tool.")
+        tool_fields = {key: message[key] for key in _TOOL_KEYS if key in message}
+        conversation.append(text_message(role, clean(message["content"])) | tool_fields)
+    return conversation
 
 
-def as_choices(value: Any) -> list[tuple[str | None, str]] | None:
-    """Each with its own label, if it has one."""
-    match unfolded(value):
+def last_message(value: object) -> Message:
+    """Of the conversation that the value holds. Empty if it holds none."""
+    conversation = as_conversation(value)
+    return conversation[-1] if conversation else {}
+
+
+def as_choices(value: object) -> list[tuple[str | None, str]] | None:
+    """Each choice's label, if the file gives one, and its text. None if the value is no list of choices."""
+    match parse_literal(value):
         case {"text": list(texts), "label": list(labels)}:  # ARC's form
-            return list(zip(map(as_text, labels), map(as_text, texts), strict=False))
+            return [(as_text(label), as_text(text)) for label, text in zip(labels, texts, strict=False)]
         case {"text": list(texts)} | {"choices": list(texts)}:
             return as_choices(texts)
         case dict(labelled):
@@ -92,31 +118,36 @@ def as_choices(value: Any) -> list[tuple[str | None, str]] | None:
     return None
 
 
-def _as_choice(item: Any) -> tuple[str | None, str]:
+def _as_choice(item: object) -> tuple[str | None, str]:
     if not isinstance(item, dict):
         return None, as_text(item)
     label = next((item[name] for name in ("label", "key", "letter", "id") if name in item), None)
     text = next((item[name] for name in ("text", "value", "content", "option", "choice") if name in item), None)
     if text is None:
         raise Invalid(f"the choice {shorten(as_text(item), 60)} has no `text`")
-    # A label that is true or false tells the answer, and must not be shown.
-    return label if isinstance(label, str) else None, as_text(text)
+    if not isinstance(label, str):  # a label that is true or false gives the answer away
+        label = None
+    return label, as_text(text)
 
 
 def as_answer(value: Any) -> Any:
-    """A text, several of which any is right, or an object. Like a reply, it loses its reasoning."""
+    """A text, a list of texts of which any is right, an object, or None. Like a reply, it loses its reasoning."""
     match value:
-        case {"text": list(texts)}:  # SQuAD's form
+        case {"text": list(texts)}:  # SQuAD on the Hub
             return as_answer(texts)
-        case {"value": str(text), "aliases": list(others)}:  # TriviaQA's
-            return as_answer([text, *others])
+        case {"value": str(text), "aliases": list(aliases)}:  # TriviaQA
+            return as_answer([text, *aliases])
         case dict():
             return value
-        case [{"text": _, "answer_start": _}, *_] if all(isinstance(item, dict) for item in value):  # SQuAD's own
+        case [{"text": _, "answer_start": _}, *_] if all(isinstance(item, dict) for item in value):  # SQuAD's own file
             return as_answer([as_text(item.get("text")) for item in value])
         case [{"role": _} | {"from": _, "value": _}, *_]:
-            return as_answer((as_conversation(value) or [{}])[-1].get("content"))
+            return as_answer(last_message(value).get("content"))
         case list() if all(isinstance(item, str) for item in value):
-            found = list(dict.fromkeys(filter(None, map(as_answer, value))))
-            return found[0] if len(found) == 1 else found or None
-    return split_reasoning(as_text(value))[1] or None  # any other list is itself the answer
+            texts = [as_answer(item) for item in value]
+            distinct = [text for text in dict.fromkeys(texts) if text]
+            if len(distinct) == 1:
+                return distinct[0]
+            return distinct or None
+    _, answer = split_reasoning(as_text(value))  # any other list is itself the answer, as JSON
+    return answer or None

@@ -1,4 +1,4 @@
-"""Signs that tasks are not what their owner meant, though every row could be read."""
+"""Signs that tasks are not what the user meant, though every row could be read."""
 
 import re
 import shlex
@@ -9,24 +9,25 @@ from itertools import islice
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
 from evomesh.data.task_files.cells import as_text
-from evomesh.data.task_files.columns import Values, cell, listed
+from evomesh.data.task_files.columns import Values, cell, quoted
 from evomesh.data.task_files.layout import Layout
-from evomesh.data.task_files.tables import key
+from evomesh.data.task_files.tables import name_key
 from evomesh.data.task_files.task_set import TaskRow
+from evomesh.scorers import answers
 
-_SAMPLE = 500
-_MOST_WARNINGS = 3
-_WORDS_IN_A_SENTENCE = 5
+_SAMPLE_ROWS = 500
+_MAX_WARNINGS = 3
+_MIN_SENTENCE_WORDS = 5
 _NO_PART_OF_A_QUESTION = re.compile(
     "answer|solution|rationale|expla|reason|thought|cot$|output|response|completion|predict|reject|chosen|"
     "target|reference|equation|formula|distractor|note|comment|source|canary|id$|idx$|index$"
 )
 
 _START_OF_TEXT = r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)?\s*"
-# For each family of chat templates, how its first turn opens, and how it hands over to the model.
+# For each family of chat templates, how its first turn opening, and the marker before the model's turn.
 _TEMPLATES = [
-    re.compile(rf"{_START_OF_TEXT}({opens}).*?({hands_over})", re.DOTALL)
-    for opens, hands_over in (
+    re.compile(rf"{_START_OF_TEXT}({opening}).*?({closing})", re.DOTALL)
+    for opening, closing in (
         (r"<\|im_start\|>(?=(?:system|user)(?:\n|<\|im_sep))", r"<\|im_end\|>(?=\s*(?:<\|im_start\|>|\Z))"),
         (r"<\|start_header_id\|>(?=(?:system|user)<)", r"<\|eot_id\|>(?=\s*(?:<\|start_header_id\|>|\Z))"),
         (r"<start_of_turn>(?=user\n)", r"<end_of_turn>(?=\s*(?:<start_of_turn>|\Z))"),
@@ -39,57 +40,63 @@ _TEMPLATES = [
 
 
 def refuse_templated(row: TaskRow) -> None:
-    """Only a text that is laid out as turns. One that mentions a marker is a question like any other."""
+    """Refuse a text that is laid out as a chat template's turns. One that only mentions a marker is fine."""
     for message in row.messages:
         for template in _TEMPLATES:
-            found = template.match(message["content"])
-            if found:
+            markers = template.match(message["content"])
+            if markers:
                 raise Invalid(
-                    f"the prompt is in a chat template already ({found[1]} … {found[2]}), and the model's own "
+                    f"the prompt is in a chat template already ({markers[1]} … {markers[2]}), and the model's own "
                     "would be put around it. Give the plain question, or chat messages, without these markers."
                 )
 
 
-def check_unused_columns(rows: dict[str, TaskRow], found: dict[str, Values], layout: Layout) -> list[str]:
-    """Refuse if a column that is left out seems to be what tells tasks apart, and warn if it only might be."""
+def check_unused_columns(rows: dict[str, TaskRow], records: dict[str, Values], layout: Layout) -> list[str]:
+    """Refuse if an unused column seems to be what tells tasks apart. Return warnings if it only might be."""
     if not layout.unused:
         return []
-    places_of: dict[str, list[str]] = defaultdict(list)
+    places_by_prompt: dict[str, list[str]] = defaultdict(list)
     for place, row in rows.items():
-        places_of[digest(row.prompt)].append(place)
-    answers_of = {prompt: {repr(rows[place].answer) for place in places} for prompt, places in places_of.items()}
-    disputed = [places_of[prompt] for prompt, answers in answers_of.items() if len(answers) > 1]
+        places_by_prompt[digest(row.prompt)].append(place)
 
-    candidates = [name for name in layout.unused if not _NO_PART_OF_A_QUESTION.search(key(name))]
-    prose = [name for name in candidates if _is_prose(name, layout, rows, found)]
-    telling: dict[str, str] = {}  # columns that differ where one prompt has different answers, with an example
-    for first, *others in disputed:
-        other = next(place for place in others if repr(rows[place].answer) != repr(rows[first].answer))
+    candidates = [name for name in layout.unused if not _NO_PART_OF_A_QUESTION.search(name_key(name))]
+    differing: dict[str, str] = {}  # the columns that differ where one prompt has different answers, with an example
+    for first, *others in places_by_prompt.values():
+        conflicting = [place for place in others if repr(rows[place].answer) != repr(rows[first].answer)]
+        if not conflicting:
+            continue
+        other = conflicting[0]
         for name in candidates:
-            if cell(found[first], name) != cell(found[other], name):
-                telling.setdefault(name, f"{first} and {other} have one prompt and different answers")
+            if cell(records[first], name) != cell(records[other], name):
+                differing.setdefault(name, f"{first} and {other} have one prompt and different answers")
 
+    prose = [name for name in candidates if _is_prose(name, layout, rows, records)]
     for name in prose:
-        if name in telling:
+        if name in differing:
             advice = _how_to_add(name, layout)
-            raise Invalid(f"{telling[name]}, and differ in {name!r}. {advice} If not, name only the others.")
-    if 2 * len(places_of) <= sum(map(len, answers_of.values())):
+            raise Invalid(f"{differing[name]}, and differ in {name!r}. {advice} If not, name only the others.")
+    answer_counts = [len({repr(rows[place].answer) for place in places}) for places in places_by_prompt.values()]
+    if sum(answer_counts) >= 2 * len(answer_counts):
         raise Invalid(
-            f"Most prompts have several answers, so a part of them may be in {listed(layout.unused)}. Name each "
+            f"Most prompts have several answers, so a part of them may be in {quoted(layout.unused)}. Name each "
             "column of the prompt with --prompt-column."
         )
-    doubts = {name: f"{name!r} holds text that the model won't see" for name in prose}
-    doubts |= {name: f"{example}, and differ in {name!r}" for name, example in telling.items()}
-    return [f"Warning: {doubt}. {_how_to_add(name, layout)}" for name, doubt in islice(doubts.items(), _MOST_WARNINGS)]
+
+    reasons = {name: f"{name!r} holds text that the model won't see" for name in prose}
+    reasons |= {name: f"{example}, and differ in {name!r}" for name, example in differing.items()}
+    warnings = [f"Warning: {reason}. {_how_to_add(name, layout)}" for name, reason in reasons.items()]
+    return warnings[:_MAX_WARNINGS]
 
 
 def check_answers_in_prompts(rows: Sequence[TaskRow]) -> list[str]:
-    if len(rows) < 2 or not all(_stands_in(row.answer, row) for row in rows):
+    if len(rows) < 2 or not all(_is_in_prompt(row.answer, row) for row in rows):
         return []
     # Labels that every prompt lists give nothing away.
-    commonest = [answer for answer, _ in Counter(str(row.answer) for row in rows).most_common(2)]
-    are_letters = all(re.fullmatch(r"\(?[A-Z]\)?", answer) for answer in commonest)
-    if are_letters or (len(commonest) == 2 and all(_stands_in(one, row) for row in rows for one in commonest)):
+    counts = Counter(str(row.answer) for row in rows)
+    commonest = [answer for answer, _ in counts.most_common(2)]
+    if all(re.fullmatch(r"\(?[A-Z]\)?", answer) for answer in commonest):
+        return []
+    if len(commonest) == 2 and all(_is_in_prompt(answer, row) for row in rows for answer in commonest):
         return []
     return [
         "Warning: every answer stands in its prompt, so a model can score by copying it. Unless finding it is the "
@@ -97,22 +104,22 @@ def check_answers_in_prompts(rows: Sequence[TaskRow]) -> list[str]:
     ]
 
 
-def _is_prose(name: str, layout: Layout, rows: dict[str, TaskRow], found: dict[str, Values]) -> bool:
+def _is_prose(name: str, layout: Layout, rows: dict[str, TaskRow], records: dict[str, Values]) -> bool:
     """Whether the column mostly holds sentences that are not in the prompt, and are not the whole row again."""
     filled = 0
     sentences = 0
-    for place, row in islice(rows.items(), _SAMPLE):
-        value = cell(found[place], name)
+    for place, row in islice(rows.items(), _SAMPLE_ROWS):
+        value = cell(records[place], name)
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = " ".join(value)
         if not (isinstance(value, str) and value.strip()):
             continue
         filled += 1
         text = as_text(value)
-        repeats_row = as_text(cell(found[place], layout.question)) in text and str(row.answer) in text
+        repeats_row = as_text(cell(records[place], layout.question)) in text and str(row.answer) in text
         # Chinese and Japanese have no spaces, so each of their characters counts as a word.
         words = len(re.findall(r"[\u3040-\u9fff]|(?<!\S)[^\W\d_]+", text))
-        if words >= _WORDS_IN_A_SENTENCE and text not in _whole_prompt(row) and not repeats_row:
+        if words >= _MIN_SENTENCE_WORDS and text not in _whole_prompt(row) and not repeats_row:
             sentences += 1
     return 2 * sentences > filled
 
@@ -128,11 +135,11 @@ def _whole_prompt(row: TaskRow) -> str:
     return "\n".join(message["content"] for message in row.messages)
 
 
-def _stands_in(answer: object, row: TaskRow) -> bool:
+def _is_in_prompt(answer: object, row: TaskRow) -> bool:
     """As a whole word, so that 4 is not found in 42."""
     prompt = _whole_prompt(row).casefold()
-    for one in answer if isinstance(answer, list) else [answer]:
-        text = str(one).casefold()
+    for alternative in answers(answer):
+        text = str(alternative).casefold()
         start = prompt.find(text)
         while start >= 0:
             end = start + len(text)

@@ -6,13 +6,13 @@ from typing import Any
 
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
-from evomesh.data.task_files.tables import key
+from evomesh.data.task_files.tables import name_key
 
-# Likelier names come first. Two of one rank are a question for the user.
+# Each rank is a list of names with spaces between them, and likelier ranks come first.
 Ranks = tuple[str, ...]
-Values = dict[str, Any]  # a row, by the keys of its columns
+Values = dict[str, Any]  # a record's values, by the `name_key` of their columns
 
-_DEEPEST_COLUMN = 4
+_MAX_DEPTH = 4
 
 PROMPT: Ranks = (
     "messages conversation conversations",
@@ -39,21 +39,21 @@ TITLE: Ranks = ("title name", "id")
 
 
 def cell(values: Values, name: str | None) -> Any:
-    return None if name is None else values.get(key(name))
+    return None if name is None else values.get(name_key(name))
 
 
 def candidates(names: Iterable[str], ranks: Ranks) -> list[str]:
-    """The names of the first rank that has any."""
+    """The names that match the best rank."""
     names = list(names)
     for rank in ranks:
-        found = [name for name in names if key(name) in rank.split()]
+        found = [name for name in names if name_key(name) in rank.split()]
         if found:
             return found
     return []
 
 
 def find(names: Sequence[str], ranks: Ranks, flag: str | None = None) -> str | None:
-    """Where several fit, `flag` is how the user chooses. Without one the first is taken."""
+    """The column that fits best. If several do, ask the user to choose with `flag`, or take the first without it."""
     found = candidates(names, ranks)
     if len(found) > 1 and flag:
         raise Invalid(f"The columns {found[0]!r} and {found[1]!r} could both be meant. Choose one with {flag}.")
@@ -61,22 +61,24 @@ def find(names: Sequence[str], ranks: Ranks, flag: str | None = None) -> str | N
 
 
 def named(names: Sequence[str], wanted: str, flag: str) -> str:
+    """The column that the user has named with a flag."""
     for name in names:
-        if key(name) == key(wanted):
+        if name_key(name) == name_key(wanted):
             return name
-    near = "".join(f" Did you mean {name!r}?" for name in get_close_matches(wanted, names, n=1))
-    raise Invalid(f"{flag}: there is no column {wanted!r}.{near} {listing(names)}")
+    nearest = get_close_matches(wanted, names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise Invalid(f"{flag}: there is no column {wanted!r}.{hint} {describe(names)}")
 
 
-def listing(names: Sequence[str]) -> str:
+def describe(names: Sequence[str]) -> str:
     return f"The columns are: {shorten(', '.join(map(repr, names)), 300) or 'none'}."
 
 
-def listed(names: Sequence[str]) -> str:
+def quoted(names: Sequence[str]) -> str:
     return shorten(", ".join(map(repr, names)), 200)
 
 
-def flattened(values: dict[str, Any], depth: int = _DEEPEST_COLUMN) -> dict[str, Any]:
+def flattened(values: dict[str, Any], depth: int = _MAX_DEPTH) -> dict[str, Any]:
     """An object's values are columns too, as `outer.inner`."""
     flat = {str(name): value for name, value in values.items()}
     for name, value in values.items():

@@ -13,25 +13,25 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.notation import is_number, plain_numbers
 from evomesh.data.task_files.tables import Table
 from evomesh.data.task_files.task_set import TaskRow
-from evomesh.scorers import MATCH_CASE, answers, as_reply, is_worked_out, misfit, plain
-from evomesh.scorers.choice import offered, right_letter
+from evomesh.scorers import MATCH_CASE, answer_problem, answers, as_reply, is_worked_out, plain
+from evomesh.scorers.choice import offered_choices, right_letter
 from evomesh.scorers.formulas import is_prose
 from evomesh.scorers.marks import asks_for_mark, worked_result
 from evomesh.scorers.numerals import as_number
 from evomesh.scorers.text import prompt_text
 
-_LONG_ANSWER = 200
-_WORDS_OF_A_SENTENCE = 5
+_LONG_ANSWER_LENGTH = 200
+_MIN_SENTENCE_WORDS = 5
 # Scripts without spaces have about two letters a word.
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,2}|\p{L}[^\s\p{Han}\p{Hiragana}\p{Katakana}]+")
-_MOST = 0.9  # public files have a few rows that are unlike the others
+_MAJORITY_SHARE = 0.9  # public files have a few rows that are unlike the others
 _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|circ|cdot|times|binom|left|le|ge|leq|geq|begin)(?![a-zA-Z])|\^\{")
 _FRACTION = re.compile(r"-?(?:[1-9]\d* )?[1-9]\d*/[1-9]\d*")
 _POWER = re.compile(r"[a-z\d)]\^\d")
 
 
-def settle_answers(rows: dict[str, TaskRow], table: Table, options: TaskFileOptions) -> str:
-    """Choose the scorer, and write numbers plainly for it."""
+def choose_scorer(rows: dict[str, TaskRow], table: Table, options: TaskFileOptions) -> str:
+    """Choose the scorer, and check the answers against it. Numbers are rewritten in plain notation."""
     tasks = list(rows.values())
     if options.scorer is None and _are_versions(tasks):
         scorer = "exact"
@@ -40,15 +40,14 @@ def settle_answers(rows: dict[str, TaskRow], table: Table, options: TaskFileOpti
             _write_numbers_plainly(rows, table, options)
         scorer = options.scorer or default_scorer(tasks)
     for place, row in rows.items():
-        reason = misfit(scorer, row.answer)
-        if reason:
+        problem = answer_problem(scorer, row.answer)
+        if problem:
             answer = shorten(repr(row.answer), 60)
-            raise Invalid(f"{place}: the answer {answer} {reason}, so `{scorer}` can't score it.")
+            raise Invalid(f"{place}: the answer {answer} {problem}, so `{scorer}` can't score it.")
     if scorer == "exact":
         _keep_symbols_apart(tasks, table.notes)
-        if median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER and (
-            options.scorer or not is_free_text(tasks)
-        ):
+        are_long = median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER_LENGTH
+        if are_long and (options.scorer or not is_free_text(tasks)):
             table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
     return scorer
 
@@ -61,18 +60,20 @@ def is_free_text(rows: Sequence[TaskRow]) -> bool:
         return False
     are_labels = 3 * len(set(texts)) <= len(texts)
     are_json = 2 * sum(text.lstrip().startswith(("{", "[")) for text in texts) > len(texts)
-    return not (are_labels or are_json) and median(len(_WORD.findall(text)) for text in texts) >= _WORDS_OF_A_SENTENCE
+    if are_labels or are_json:
+        return False
+    return median(len(_WORD.findall(text)) for text in texts) >= _MIN_SENTENCE_WORDS
 
 
 def default_scorer(rows: Sequence[TaskRow]) -> str:
-    every = [one for row in rows for one in answers(row.answer)]
-    if not all(isinstance(one, str) for one in every):
+    all_answers = [answer for row in rows for answer in answers(row.answer)]
+    if not all(isinstance(answer, str) for answer in all_answers):
         return "exact"
-    if all(is_number(one) or _ends_in_number(one) for one in every):
+    if all(is_number(answer) or _ends_in_number(answer) for answer in all_answers):
         return "number"
-    if _most(rows, _is_multiple_choice):
+    if _holds_for_most(rows, _is_multiple_choice):
         return "choice"
-    if _most(rows, _marks_result) or _are_formulas(every):
+    if _holds_for_most(rows, _marks_result) or _are_formulas(all_answers):
         return "math"
     return "exact"
 
@@ -92,13 +93,13 @@ def _write_numbers_plainly(rows: dict[str, TaskRow], table: Table, options: Task
         row.answer = number
 
 
-def _most(rows: Sequence[TaskRow], fits: Callable[[TaskRow], bool]) -> bool:
+def _holds_for_most(rows: Sequence[TaskRow], fits: Callable[[TaskRow], bool]) -> bool:
     """Stops early, since a file may have a million rows."""
-    allowed = len(rows) - round(_MOST * len(rows))
+    exceptions_left = len(rows) - round(_MAJORITY_SHARE * len(rows))
     for row in rows:
         if not fits(row):
-            allowed -= 1
-        if allowed < 0:
+            exceptions_left -= 1
+        if exceptions_left < 0:
             return False
     return True
 
@@ -107,30 +108,32 @@ def _are_versions(rows: Sequence[TaskRow]) -> bool:
     """As a number, 3.10 would be 3.1."""
     if not all(isinstance(row.answer, str) and re.fullmatch(r"\d+\.\d+", row.answer) for row in rows):
         return False
-    asked = sum(bool(re.search(r"(?i)\b(?:version|release)s?\b", prompt_text(row.prompt))) for row in rows)
-    return 2 * asked >= len(rows)
+    about_versions = sum(bool(re.search(r"(?i)\b(?:version|release)s?\b", prompt_text(row.prompt))) for row in rows)
+    return 2 * about_versions >= len(rows)
 
 
 def _ends_in_number(answer: str) -> bool:
     result = worked_result(answer)
-    return result is not None and as_number(result) is not None and misfit("number", answer) is None
+    return result is not None and as_number(result) is not None and answer_problem("number", answer) is None
 
 
 def _is_multiple_choice(row: TaskRow) -> bool:
-    choices = offered(prompt_text(row.prompt))
-    return bool(choices) and all(right_letter(one, choices) for one in answers(row.answer))
+    choices = offered_choices(prompt_text(row.prompt))
+    return bool(choices) and all(right_letter(answer, choices) for answer in answers(row.answer))
 
 
 def _marks_result(row: TaskRow) -> bool:
     return asks_for_mark(prompt_text(row.prompt)) or all(map(is_worked_out, answers(row.answer)))
 
 
-def _are_formulas(every: Sequence[str]) -> bool:
+def _are_formulas(all_answers: Sequence[str]) -> bool:
     """Fractions alone could be dates, so they count only among numbers."""
-    if any(_LATEX.search(one) or _POWER.search(one) for one in every):
-        formulas = [one for one in every if re.search(r"[\d\\]", one) and not is_prose(one)]
-        return 2 * len(formulas) > len(every)
-    return any(map(is_number, every)) and all(is_number(one) or _FRACTION.fullmatch(one) for one in every)
+    if any(_LATEX.search(answer) or _POWER.search(answer) for answer in all_answers):
+        formulas = [answer for answer in all_answers if re.search(r"[\d\\]", answer) and not is_prose(answer)]
+        return 2 * len(formulas) > len(all_answers)
+    return any(map(is_number, all_answers)) and all(
+        is_number(answer) or _FRACTION.fullmatch(answer) for answer in all_answers
+    )
 
 
 def _keep_symbols_apart(rows: Sequence[TaskRow], notes: list[str]) -> None:
@@ -139,7 +142,7 @@ def _keep_symbols_apart(rows: Sequence[TaskRow], notes: list[str]) -> None:
     for row in rows:
         if isinstance(row.answer, str):
             spellings[plain(row.answer)].add(plain(row.answer, match_case=True))
-    symbols = {name for name, found in spellings.items() if len(found) > 1 and len(name) <= 2} - {"no", "ok"}
+    symbols = {name for name, variants in spellings.items() if len(variants) > 1 and len(name) <= 2} - {"no", "ok"}
     if not symbols:
         return
     for row in rows:

@@ -6,33 +6,32 @@ from collections.abc import Sequence
 from evomesh.core.hashing import digest
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
+from evomesh.data.splits import more_held_out
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import answers
 
-_MOST_GUARDED_FIRST: tuple[Split, ...] = ("test", "validation", "train")
-
 
 def drop_leaks(rows: Sequence[TaskRow]) -> tuple[list[TaskRow], list[str]]:
-    """Leave out each row that repeats a task of a more guarded split, so that its answer has no say in that task."""
+    """Drop each row that repeats a task held out in another split, so that its answer can't affect that task."""
     if not any(row.split for row in rows):
         return list(rows), []
     contents = [row.content() for row in rows]
-    homes: dict[str, Split] = {}
+    final_splits: dict[str, Split] = {}
     for row, content in zip(rows, contents, strict=True):
-        homes[content] = min(homes.get(content, "train"), row.split or "train", key=_MOST_GUARDED_FIRST.index)
+        final_splits[content] = more_held_out(final_splits.get(content, "train"), row.split or "train")
 
     kept = []
     leaks: Counter[tuple[Split, Split]] = Counter()
     for row, content in zip(rows, contents, strict=True):
         split = row.split or "train"
-        if split == homes[content]:
+        if split == final_splits[content]:
             kept.append(row)
         else:
-            leaks[split, homes[content]] += 1
+            leaks[split, final_splits[content]] += 1
     notes = []
-    for (split, home), count in sorted(leaks.items()):
+    for (split, final_split), count in sorted(leaks.items()):
         name = "training" if split == "train" else split
-        notes.append(f"{name.capitalize()} rows that are also {home} tasks are taken out of {name}: {count:,}.")
+        notes.append(f"{name.capitalize()} rows that are also {final_split} tasks are taken out of {name}: {count:,}.")
     return kept, notes
 
 
@@ -42,25 +41,27 @@ def merge_repeats(rows: Sequence[TaskRow], *, official_test: bool) -> tuple[list
     A task of an official test keeps its first answer. To accept more would raise the score above published ones.
     """
     merged: dict[str, TaskRow] = {}
-    widened: dict[str, TaskRow] = {}
-    overruled: dict[str, TaskRow] = {}
+    any_answer: dict[str, TaskRow] = {}
+    first_answer_only: dict[str, TaskRow] = {}
     for row in rows:
         task_id = digest(row.prompt)
         first = merged.setdefault(task_id, row)
-        others = [answer for answer in answers(row.answer) if answer not in answers(first.answer)]
-        if others and official_test and row.split == "test":
-            overruled[task_id] = first
-        elif others:
-            widened[task_id] = first
-            merged[task_id] = first.model_copy(update={"answer": [*answers(first.answer), *others]})
+        new_answers = [answer for answer in answers(row.answer) if answer not in answers(first.answer)]
+        if new_answers and official_test and row.split == "test":
+            first_answer_only[task_id] = first
+        elif new_answers:
+            any_answer[task_id] = first
+            merged[task_id] = first.model_copy(update={"answer": [*answers(first.answer), *new_answers]})
 
     notes = []
     if len(merged) < len(rows):
         notes.append(f"Rows that repeat an earlier prompt count once: {len(rows) - len(merged):,}.")
-    if widened:
-        notes.append(f"Prompts with several answers, of which any is right: {_counted(widened)}.")
-    if overruled:
-        notes.append(f"Test prompts with several answers, of which the first counts: {_counted(overruled)}.")
+    if any_answer:
+        notes.append(f"Prompts with several answers, of which any is right: {_count_and_example(any_answer)}.")
+    if first_answer_only:
+        notes.append(
+            f"Test prompts with several answers, of which the first counts: {_count_and_example(first_answer_only)}."
+        )
     tests = [row.content() for row in merged.values() if row.split == "test"]
     near_copies = len(tests) - len(set(tests))
     if near_copies:
@@ -71,6 +72,6 @@ def merge_repeats(rows: Sequence[TaskRow], *, official_test: bool) -> tuple[list
     return list(merged.values()), notes
 
 
-def _counted(rows: dict[str, TaskRow]) -> str:
+def _count_and_example(rows: dict[str, TaskRow]) -> str:
     example = next(iter(rows.values())).messages[-1]["content"]
     return f"{len(rows):,}, such as {shorten(example, 60)!r}"

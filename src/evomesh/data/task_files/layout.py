@@ -14,7 +14,7 @@ from evomesh.data.task_files import choices, columns
 from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
 from evomesh.data.task_files.columns import Values, cell
 from evomesh.data.task_files.notation import Mark
-from evomesh.data.task_files.tables import Shape, key
+from evomesh.data.task_files.tables import Shape, name_key
 from evomesh.scorers import SCORERS
 
 _CONVERSATION = columns.PROMPT[:1]
@@ -24,8 +24,8 @@ _NO_CHOICES = ["none"]
 class TaskFileOptions(StrictModel):
     scorer: Name | None = Field(
         default=None,
-        description="exact, number, math, choice, contains, regex, a plug-in, or none for an agent that gives its own "
-        "rewards. By default the one that suits the answers.",
+        description=f"{', '.join(SCORERS)}, a plug-in, or none for an agent that gives its own rewards. "
+        "By default the one that suits the answers.",
     )
     prompt_column: list[str] | None = Field(default=None, description="Give it again to join several columns.")
     answer_column: str | None = Field(default=None, description="In JSON, `a.b` names a value inside an object.")
@@ -46,8 +46,8 @@ class TaskFileOptions(StrictModel):
     decimal_mark: Mark | None = Field(default=None, description="For answers such as 1,234 that can be read both ways.")
 
     @property
-    def plugged_in(self) -> bool:
-        """Such a scorer gets every column, and may need no answer."""
+    def has_plugin_scorer(self) -> bool:
+        """Whether the scorer is a plug-in, which gets every column, and may need no answer."""
         return self.scorer is not None and self.scorer not in SCORERS
 
     @property
@@ -58,8 +58,10 @@ class TaskFileOptions(StrictModel):
 
 @dataclass(frozen=True)
 class Layout:
+    """The names of the columns, by what they hold."""
+
     prompt: list[str]
-    question: str  # the one of `prompt` that every file must have
+    question: str  # the column of `prompt` that every file must have
     is_conversation: bool
     choices: list[str]  # one column with all of them, or one for each
     answer: str | None  # None: a conversation's last reply
@@ -70,10 +72,10 @@ class Layout:
 
 
 def is_header(names: list[str], options: TaskFileOptions) -> bool:
-    has_prompt = _has_prompt(names, options)
-    return has_prompt and (
-        _has_answer(names, options) or options.plugged_in or bool(columns.find(names, _CONVERSATION))
-    )
+    if not _has_prompt(names, options):
+        return False
+    is_conversation = bool(columns.find(names, _CONVERSATION))
+    return _has_answer(names, options) or options.has_plugin_scorer or is_conversation
 
 
 def resembles_header(names: list[str], options: TaskFileOptions) -> bool:
@@ -82,11 +84,11 @@ def resembles_header(names: list[str], options: TaskFileOptions) -> bool:
     return len(names) > 1 and (_has_prompt(words, options) or _has_answer(words, options))
 
 
-def lay_out(names: list[str], rows: Sequence[Values], options: TaskFileOptions, searched: bool) -> Layout:
+def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptions, searched: bool) -> Layout:
     """Tasks that are `searched` for in a corpus may name their sources, and are not given their context."""
-    full = {known for row in rows for known, value in row.items() if value not in (None, "", [])}
-    filled = [name for name in names if key(name) in full]
-    answer = _answer(names, filled, options)
+    filled_keys = {key for row in rows for key, value in row.items() if value not in (None, "", [])}
+    filled = [name for name in names if name_key(name) in filled_keys]
+    answer = _find_answer(names, filled, options)
     filled = [name for name in filled if not _is_within(name, answer)]
 
     if options.prompt_column:
@@ -94,47 +96,49 @@ def lay_out(names: list[str], rows: Sequence[Values], options: TaskFileOptions, 
         prompt = [_question_within(name, filled, ("messages stem",)) or name for name in prompt]
         question = prompt[0]
     else:
-        question = _question(names, filled, rows, answer)
+        question = _find_question(names, filled, rows, answer)
         prompt = [question]
     is_conversation = has_roles(_first_value(rows, question))
-    nearby = _nearby(prompt, filled)
+    nearby = _by_short_name(prompt, filled)
     if not (options.prompt_column or is_conversation):
         prompt = _with_material(question, nearby, rows, searched)
-    if key(answer) == "label" and not options.answer_column and _ends_in_reply(_first_value(rows, question)):
-        answer = None  # it rates that reply
+    if name_key(answer) == "label" and not options.answer_column and _ends_in_reply(_first_value(rows, question)):
+        answer = None  # the label rates that reply
         filled += columns.candidates(names, ("label",))
-    if answer is None and not (options.plugged_in or is_conversation or columns.find(prompt, _CONVERSATION)):
-        raise no_answer(names)
+    if answer is None and not (options.has_plugin_scorer or is_conversation or columns.find(prompt, _CONVERSATION)):
+        raise no_answer_error(names)
 
-    offered = _choices(names, nearby, rows, answer, options)
-    if set(prompt) <= set(offered):  # such as the columns `a` and `b`, named as the prompt
-        offered = []
-    prompt = [name for name in prompt if name not in offered]
-    question = question if question in prompt else prompt[0]
+    choice_columns = _find_choices(names, nearby, rows, answer, options)
+    if set(prompt) <= set(choice_columns):  # such as the columns `a` and `b`, named as the prompt
+        choice_columns = []
+    prompt = [name for name in prompt if name not in choice_columns]
+    if question not in prompt:
+        question = prompt[0]
 
     others = {short: name for short, name in nearby.items() if name not in prompt}
-    system = others.get(columns.find(list(others), columns.SYSTEM) or "")
+    system_name = columns.find(list(others), columns.SYSTEM)
+    system = others[system_name] if system_name else None
     split = columns.find(filled, ("split",))
     sources = columns.find(filled, columns.SOURCES) if searched else None
-    used = [*prompt, *offered, *filter(None, (answer, system, split, sources))]
-    unused = [name for name in filled if not any(_is_within(name, one) for one in used)]
-    return Layout(prompt, question, is_conversation, offered, answer, system, sources, split, unused)
+    used = [*prompt, *choice_columns, answer, system, split, sources]
+    unused = [name for name in filled if not any(_is_within(name, outer) for outer in used)]
+    return Layout(prompt, question, is_conversation, choice_columns, answer, system, sources, split, unused)
 
 
-def no_answer(names: Sequence[str]) -> Invalid:
+def no_answer_error(names: Sequence[str]) -> Invalid:
     hint = "Call one `answer`, or name it with --answer-column."
-    return Invalid(f"No column holds the answer. {hint} {columns.listing(names)}")
+    return Invalid(f"No column holds the answer. {hint} {columns.describe(names)}")
 
 
 def _has_prompt(names: list[str], options: TaskFileOptions) -> bool:
     if options.prompt_column:
-        return set(map(key, options.prompt_column)) <= set(map(key, names))
+        return set(map(name_key, options.prompt_column)) <= set(map(name_key, names))
     return bool(columns.find(names, columns.PROMPT))
 
 
 def _has_answer(names: list[str], options: TaskFileOptions) -> bool:
     if options.answer_column:
-        return key(options.answer_column) in map(key, names)
+        return name_key(options.answer_column) in map(name_key, names)
     return bool(columns.find(names, columns.ANSWER))
 
 
@@ -146,32 +150,33 @@ def _first_value(rows: Sequence[Values], name: str) -> object:
     return next((cell(row, name) for row in rows if cell(row, name)), None)
 
 
-def _answer(names: list[str], filled: list[str], options: TaskFileOptions) -> str | None:
+def _find_answer(names: list[str], filled: list[str], options: TaskFileOptions) -> str | None:
     if options.answer_column:
         return columns.named(names, options.answer_column, "--answer-column")
-    taken = [key(name) for name in (*(options.prompt_column or ()), *(options.choices_column or ()))]
-    free = [name for name in names if key(name) not in taken]
+    taken = [name_key(name) for name in (*(options.prompt_column or ()), *(options.choices_column or ()))]
+    free = [name for name in names if name_key(name) not in taken]
     free_and_filled = [name for name in free if name in filled]
     answer = columns.find(free_and_filled, columns.ANSWER, "--answer-column") or columns.find(free, columns.ANSWER)
-    if key(answer) == "reference":  # which may be the right answer, or where it was found
+    if name_key(answer) == "reference":
+        # It may be the right answer, or a citation. Beside a column such as `response`, this asks the user to choose.
         columns.find(free_and_filled, (f"reference {columns.ANSWER[2]}",), "--answer-column")
-    if key(answer) == "a" and columns.find(names, ("b",)):  # the first of several choices
+    if name_key(answer) == "a" and columns.find(names, ("b",)):  # the first of several choices
         return None
     return answer
 
 
-def _question(names: list[str], filled: list[str], rows: Sequence[Values], answer: str | None) -> str:
+def _find_question(names: list[str], filled: list[str], rows: Sequence[Values], answer: str | None) -> str:
     question = columns.find(filled, columns.PROMPT, "--prompt-column")
     question = question or columns.find([name for name in names if name != answer], columns.PROMPT)
     if not question:
         hint = "Call one `prompt`, or name it with --prompt-column."
-        raise Invalid(f"No column holds the prompt. {hint} {columns.listing(names)}")
+        raise Invalid(f"No column holds the prompt. {hint} {columns.describe(names)}")
     while isinstance(_first_value(rows, question), dict):
         inner = _question_within(question, filled, columns.PROMPT)
         if not inner:
             parts = [name for name in filled if name.startswith(f"{question}.")]
             raise Invalid(
-                f"{question!r} is an object, and none of its values is named as a prompt: {columns.listed(parts)}. "
+                f"{question!r} is an object, and none of its values is named as a prompt: {columns.quoted(parts)}. "
                 f"Name them with --prompt-column, or give --prompt-column {shlex.quote(question)} for its JSON."
             )
         question = inner
@@ -184,10 +189,10 @@ def _question_within(outer: str, filled: list[str], ranks: columns.Ranks) -> str
     return f"{outer}.{found}" if found else None
 
 
-def _nearby(prompt: list[str], filled: list[str]) -> dict[str, str]:
+def _by_short_name(prompt: list[str], filled: list[str]) -> dict[str, str]:
     """The columns by their short names. Beside `question.stem`, `question.choices` is `choices`."""
     outers = {name.rpartition(".")[0] for name in prompt} - {""}
-    nearby = {name: name for name in filled if not any(one.startswith(f"{name}.") for one in prompt)}
+    nearby = {name: name for name in filled if not any(part.startswith(f"{name}.") for part in prompt)}
     for name in filled:
         outer, _, inner = name.rpartition(".")
         if outer in outers:
@@ -205,7 +210,7 @@ def _ends_in_reply(value: object) -> bool:
 
 
 def _with_material(question: str, nearby: dict[str, str], rows: Sequence[Values], searched: bool) -> list[str]:
-    """Without these the question would be another one."""
+    """The prompt's columns in order: the question, and the context or input that it is about."""
 
     def columns_named(ranks: columns.Ranks) -> list[str]:
         found = [nearby[short] for rank in ranks for short in columns.candidates(nearby, (rank,))]
@@ -213,7 +218,7 @@ def _with_material(question: str, nearby: dict[str, str], rows: Sequence[Values]
 
     context = [] if searched else columns_named(columns.CONTEXT)
     material = [name for name in columns_named(columns.MATERIAL) if not _repeats_row(name, question, rows)]
-    if key(question).rpartition(".")[2].startswith(("q", "stem")):
+    if name_key(question).rpartition(".")[2].startswith(("q", "stem")):
         return [*context, *material, question]
     return [*context, question, *material]
 
@@ -224,12 +229,17 @@ def _is_in_question(name: str, question: str, rows: Sequence[Values]) -> bool:
 
 def _repeats_row(name: str, question: str, rows: Sequence[Values]) -> bool:
     """Alpaca's `text` has the question again, and then its answer."""
-    pairs = [(as_text(cell(row, name)), as_text(cell(row, question))) for row in rows if cell(row, name)]
-    continued = sum(1 for text, asked in pairs if asked and asked in text and not text.endswith(asked))
-    return 2 * continued > len(pairs)
+    filled = [row for row in rows if cell(row, name)]
+    repeats = 0
+    for row in filled:
+        text = as_text(cell(row, name))
+        question_text = as_text(cell(row, question))
+        if question_text and question_text in text and not text.endswith(question_text):
+            repeats += 1
+    return 2 * repeats > len(filled)
 
 
-def _choices(
+def _find_choices(
     names: list[str], nearby: dict[str, str], rows: Sequence[Values], answer: str | None, options: TaskFileOptions
 ) -> list[str]:
     if options.choices_column == _NO_CHOICES:

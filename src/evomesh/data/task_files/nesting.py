@@ -6,7 +6,7 @@ from typing import Any
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
 
-_DEEPEST_SEARCH = 6
+_MAX_SEARCH_DEPTH = 6
 
 
 def rows_at(value: Any, path: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -19,20 +19,22 @@ def rows_at(value: Any, path: Sequence[str]) -> Iterator[tuple[str, dict[str, An
     name = path[0]
     if name not in value:
         raise Invalid(f"--rows: there is no {name!r} among {shorten(', '.join(map(repr, value)), 200)}.")
-    around = {other: item for other, item in value.items() if other != name}
+    outer_values = {other: item for other, item in value.items() if other != name}
     if isinstance(value[name], list):
         children = [(f"{name}[{index}]", child) for index, child in enumerate(value[name])]
     else:
         children = [(name, value[name])]
     for step, child in children:
         for place, row in rows_at(child, path[1:]):
-            yield f"{step}.{place}" if place else step, _inheriting(row, around)
+            full_place = f"{step}.{place}" if place else step
+            yield full_place, _inheriting(row, outer_values)
 
 
 def find_rows(value: Any, is_header: Callable[[list[str]], bool]) -> str | None:
     """A path for --rows under which there are tasks, going by the first item of each list."""
+    # Breadth first. Each entry is a path, the names that it inherits, and the item there.
     level: list[tuple[list[str], list[str], Any]] = [([], [], value)]
-    for _ in range(_DEEPEST_SEARCH):
+    for _ in range(_MAX_SEARCH_DEPTH):
         below = []
         for path, inherited, item in level:
             if not isinstance(item, dict):
@@ -43,15 +45,16 @@ def find_rows(value: Any, is_header: Callable[[list[str]], bool]) -> str | None:
             for name, child in item.items():
                 first = child[0] if isinstance(child, list) and child else child
                 if isinstance(first, dict):
-                    below.append(([*path, name], [other for other in names if other != name], first))
+                    other_names = [other for other in names if other != name]
+                    below.append(([*path, name], other_names, first))
         level = below
     return None
 
 
-def _inheriting(row: dict[str, Any], around: dict[str, Any]) -> dict[str, Any]:
+def _inheriting(row: dict[str, Any], outer_values: dict[str, Any]) -> dict[str, Any]:
     """Where both have a name, the outer value is kept as `outer.name`."""
     merged = dict(row)
-    for name, value in around.items():
+    for name, value in outer_values.items():
         free = name
         while free in merged:
             free = f"outer.{free}"

@@ -1,4 +1,4 @@
-"""A column of numbers as a spreadsheet wrote it, in whichever language, turned into plain notation."""
+"""A column of numbers as a spreadsheet wrote it, in whichever locale, turned into plain notation."""
 
 import re
 from collections.abc import Sequence
@@ -6,35 +6,51 @@ from decimal import Decimal
 from typing import Literal
 
 from evomesh.core.errors import Invalid
+from evomesh.scorers.text import FULL_WIDTH_TO_ASCII
 
-Mark = Literal[".", ","]
+Mark = Literal[".", ","]  # the decimal mark
 
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-_AROUND = re.compile(r"(\(?)([-+\u2212]?)([$€£¥]?) ?([-\u2212]?)(.*?\d)( ?[$€£¥%]?)(-?)(\)?)")
+# Accountants write a negative number in brackets, or with the minus last.
+_SIGNED_NUMBER = re.compile(
+    r"(?P<open>\(?)(?P<sign>[-+\u2212]?)[$€£¥]? ?(?P<inner_minus>[-\u2212]?)"
+    r"(?P<digits>.*?\d)"
+    r"(?P<unit> ?[$€£¥%]?)(?P<last_minus>-?)(?P<close>\)?)"
+)
 
 
 def plain_numbers(cells: Sequence[tuple[str, str]], separator: str, given: Mark | None) -> list[str] | None:
-    """Each cell comes after its place. None unless all are numbers."""
-    readings = {mark: [_read(text, mark) for _, text in cells] for mark in ([given] if given else ".,")}
-    if all(text.startswith("(") or (separator == "," and re.search(r"\d \d", text)) for _, text in cells):
+    """The cells' numbers, or None unless all are numbers. Each cell is its place and its text."""
+    texts = [text for _, text in cells]
+    if all(text.startswith("(") or (separator == "," and re.search(r"\d \d", text)) for text in texts):
         return None  # labels such as (1), or lists
-    if any(not any(column[n] for column in readings.values()) for n in range(len(cells))):
+    if given:
+        return _complete([_parse(text, given) for text in texts])
+
+    with_point = [_parse(text, ".") for text in texts]
+    with_comma = [_parse(text, ",") for text in texts]
+    readings = list(zip(with_point, with_comma, strict=True))
+    if (None, None) in readings:
         return None
-    whole = {mark: [str(one) for one in column] for mark, column in readings.items() if all(column)}
-    if not whole:
-        (place, one), (other_place, other) = (cells[column.index(None)] for column in readings.values())
+    point_numbers = _complete(with_point)
+    comma_numbers = _complete(with_comma)
+    if point_numbers is None and comma_numbers is None:
+        place, text = cells[with_point.index(None)]
+        other_place, other_text = cells[with_comma.index(None)]
         raise Invalid(
-            f"{place} has the answer {one!r} and {other_place} has {other!r}, which don't share a decimal mark. Write "
-            "them alike, or give --scorer exact if they are no numbers."
+            f"{place} has the answer {text!r} and {other_place} has {other_text!r}, which don't share a decimal mark. "
+            "Write them alike, or give --scorer exact if they are no numbers."
         )
-    if given or (len(whole) == 2 and whole["."] == whole[","]):
-        return next(iter(whole.values()))
+    if comma_numbers is None or point_numbers == comma_numbers:
+        return point_numbers
+
     # A spreadsheet separates with semicolons where the comma is its decimal mark.
-    if "." in whole and (len(whole) == 1 or separator == "," or (separator != ";" and not _has_comma(cells))):
-        return whole["."]
-    if len(whole) == 1 and separator != ",":
-        return whole[","]
-    place, text = next(cell for cell, one, other in zip(cells, *readings.values(), strict=True) if one != other)
+    has_comma = any("," in text for text in texts)
+    suggests_point = separator == "," or (separator != ";" and not has_comma)
+    if point_numbers is not None and suggests_point:
+        return point_numbers
+    if point_numbers is None and separator != ",":
+        return comma_numbers
+    place, text = next(cell for cell, (point, comma) in zip(cells, readings, strict=True) if point != comma)
     raise Invalid(
         f"{place}: the answer {text!r} can be read in more than one way. Give --decimal-mark ',' or '.' if the answers "
         "are numbers, and --scorer exact if they are not."
@@ -42,22 +58,38 @@ def plain_numbers(cells: Sequence[tuple[str, str]], separator: str, given: Mark 
 
 
 def is_number(text: str) -> bool:
-    return _read(text, ".") is not None
+    return _parse(text, ".") is not None
 
 
-def _has_comma(cells: Sequence[tuple[str, str]]) -> bool:
-    return any("," in text for _, text in cells)
+def _complete(numbers: list[str | None]) -> list[str] | None:
+    present = [number for number in numbers if number is not None]
+    return present if len(present) == len(numbers) else None
 
 
-def _read(text: str, mark: str) -> str | None:
-    if not (around := _AROUND.fullmatch(text.translate(_FULL_WIDTH))) or bool(around[1]) != bool(around[8]):
+def _parse(text: str, mark: Mark) -> str | None:
+    """The number in plain notation, if the text is one with this decimal mark."""
+    parts = _SIGNED_NUMBER.fullmatch(text.translate(FULL_WIDTH_TO_ASCII))
+    if not parts or bool(parts["open"]) != bool(parts["close"]):
         return None
-    group = rf"[{',' if mark == '.' else '.'} '\u2019]"
-    grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"  # the second is India's
-    digits = re.fullmatch(rf"(0|[1-9]\d*|{grouped}|)(?:[{mark}](\d+))?([eE][-+]?\d{{1,3}})?", around[5], re.ASCII)
-    if not digits or not (digits[1] or digits[2]):
+    group_mark = "[, '\u2019]" if mark == "." else "[. '\u2019]"
+    thousands = rf"[1-9]\d{{0,2}}(?:{group_mark}\d{{3}})+"
+    lakhs = rf"[1-9]\d?(?:{group_mark}\d\d)+{group_mark}\d{{3}}"  # as in India
+    pattern = rf"(0|[1-9]\d*|{thousands}|{lakhs}|)(?:[{mark}](\d+))?([eE][-+]?\d{{1,3}})?"
+    digits = re.fullmatch(pattern, parts["digits"], re.ASCII)
+    if not digits:
         return None
-    value = Decimal(f"{re.sub(group, '', digits[1]) or 0}.{digits[2] or 0}{digits[3] or ''}")
-    negative = value and (around[1] or around[2].strip("+") or around[4] or around[7])
-    number = f"{value:f}".rstrip("0").rstrip(".") if "." in f"{value:f}" else f"{value:f}"
-    return f"{'-' if negative else ''}{number}{'%' if '%' in around[6] else ''}"
+    whole, fraction, exponent = digits.groups(default="")
+    if not (whole or fraction):
+        return None
+
+    whole = re.sub(group_mark, "", whole)
+    value = Decimal(f"{whole or 0}.{fraction or 0}{exponent}")
+    number = f"{value:f}"
+    if "." in number:
+        number = number.rstrip("0").rstrip(".")
+    is_negative = parts["open"] or parts["sign"].strip("+") or parts["inner_minus"] or parts["last_minus"]
+    if is_negative and value != 0:
+        number = f"-{number}"
+    if "%" in parts["unit"]:
+        number += "%"
+    return number

@@ -5,45 +5,56 @@ from contextlib import suppress
 from evomesh.data.task_files.cells import as_text
 from evomesh.data.task_files.columns import Values, cell
 from evomesh.data.task_files.layout import Layout
-from evomesh.data.task_files.tables import key
+from evomesh.data.task_files.tables import name_key
 
-_RATINGS = ("label", "rating", "ktotag", "desirable", "thumbsup", "correct", "iscorrect", "success", "reward", "score")
-_REPLIES = ("output", "outputs", "completion", "response", "assistant", "reply")
+_RATING_COLUMNS = (
+    "label",
+    "rating",
+    "ktotag",
+    "desirable",
+    "thumbsup",
+    "correct",
+    "iscorrect",
+    "success",
+    "reward",
+    "score",
+)
+_REPLY_COLUMNS = ("output", "outputs", "completion", "response", "assistant", "reply")
 _GOOD = {"true", "1", "yes", "good", "up", "desirable", "correct"}
 _BAD = {"false", "0", "-1", "no", "bad", "down", "undesirable", "incorrect"}
 
 
-def find_rating(found: dict[str, Values], layout: Layout) -> str | None:
+def find_rating(records: dict[str, Values], layout: Layout) -> str | None:
     """The column that says of each reply whether it is good."""
     for name in layout.unused:
-        if key(name) not in _RATINGS:
+        if name_key(name) not in _RATING_COLUMNS:
             continue
-        given = {_verdict(values, name) for values in found.values()} - {""}
+        given = {_rating_of(values, name) for values in records.values()} - {""}
         # Beside a gold `answer`, a column such as `correct` rates some model's attempt, and not that answer.
-        rates_answer = key(layout.answer) == "answer" and key(name) == "label" and given <= {"true", "false"}
-        rates_reply = layout.answer is None or key(layout.answer) in _REPLIES
-        if (rates_reply or rates_answer) and given <= _GOOD | _BAD and not _is_class(found, layout.answer, name):
+        rates_answer = name_key(layout.answer) == "answer" and name_key(name) == "label" and given <= {"true", "false"}
+        rates_reply = layout.answer is None or name_key(layout.answer) in _REPLY_COLUMNS
+        if (rates_reply or rates_answer) and given <= _GOOD | _BAD and not _is_class(records, layout.answer, name):
             return name
     return None
 
 
 def is_bad(values: Values, rating: str) -> bool:
-    return _verdict(values, rating) in _BAD
+    return _rating_of(values, rating) in _BAD
 
 
-def _verdict(values: Values, rating: str) -> str:
+def _rating_of(values: Values, rating: str) -> str:
     text = as_text(cell(values, rating)).casefold()
-    if key(rating) == "reward":  # on any scale, nothing or less is a failure
+    if name_key(rating) == "reward":  # on any scale, zero or less is a failure
         with suppress(ValueError):
             return "good" if float(text) > 0 else "bad"
     return text.removesuffix(".0")
 
 
-def _is_class(found: dict[str, Values], answer: str | None, rating: str) -> bool:
-    """Whether it only numbers two classes, as `label` 0 and 1 do beside `negative` and `positive`."""
+def _is_class(records: dict[str, Values], answer: str | None, rating: str) -> bool:
+    """Whether the column only numbers two classes, as `label` 0 and 1 do beside `negative` and `positive`."""
     if answer is None:
         return False
-    pairs = {(as_text(cell(values, answer)), _verdict(values, rating)) for values in found.values()}
+    pairs = {(as_text(cell(values, answer)), _rating_of(values, rating)) for values in records.values()}
     texts = {text for text, _ in pairs}
-    verdicts = {verdict for _, verdict in pairs}
-    return len(pairs) == len(texts) == len(verdicts) == 2 and len(found) > 2
+    ratings = {value for _, value in pairs}
+    return len(pairs) == len(texts) == len(ratings) == 2 and len(records) > 2

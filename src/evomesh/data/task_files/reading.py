@@ -1,4 +1,4 @@
-"""From a file's records to tasks. With one bad row none is read, and the error names it."""
+"""From a file's records to tasks. One bad row refuses the whole file, and the error names that row."""
 
 import re
 from collections.abc import Sequence
@@ -9,18 +9,20 @@ from evomesh.core.errors import Invalid, located
 from evomesh.core.text import storable
 from evomesh.data.task_files import checks, columns, ratings
 from evomesh.data.task_files.assertions import unwrap_assertions
-from evomesh.data.task_files.cells import as_text, unfolded
+from evomesh.data.task_files.cells import as_text, parse_literal
 from evomesh.data.task_files.choices import add_choices
 from evomesh.data.task_files.columns import Values, cell
-from evomesh.data.task_files.default_scorer import is_free_text, settle_answers
+from evomesh.data.task_files.default_scorer import choose_scorer, is_free_text
 from evomesh.data.task_files.duplicates import drop_leaks, merge_repeats
-from evomesh.data.task_files.layout import Layout, TaskFileOptions, is_header, lay_out, resembles_header
+from evomesh.data.task_files.layout import Layout, TaskFileOptions, find_layout, is_header, resembles_header
 from evomesh.data.task_files.rows import add_system_message, read_row
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
-from evomesh.data.task_files.tables import Record, Table, key, read_table
+from evomesh.data.task_files.tables import Record, Table, name_key, read_table
 from evomesh.data.task_files.task_set import Document, TaskRow, TaskSet
 
-TOTAL = re.compile("(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计")
+TOTAL_LABEL = re.compile(
+    "(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计"
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,12 @@ class ParsedTasks:
     rows: list[TaskRow]  # as they stand in the file
     scorer: str
     notes: list[str]
-    verbatim: bool = False
+    verbatim: bool = False  # see TaskSet
     official_test: bool = False  # the test tasks came in a file of their own
     free_text: bool = False
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
+        """The tasks to store, without duplicates, and all notes for the user."""
         rows, leaks = drop_leaks(self.rows)
         rows, repeats = merge_repeats(rows, official_test=self.official_test)
         tasks = TaskSet(
@@ -44,66 +47,85 @@ class ParsedTasks:
 def read_tasks(
     files: bytes | Sequence[Source], options: TaskFileOptions, *, searched: bool = False, every_column: bool = False
 ) -> ParsedTasks:
-    """All files are read with one layout and one scorer."""
+    """Read all files with one layout and one scorer.
+
+    `searched` tasks come with a corpus. With `every_column`, a task also keeps the columns that it does not use.
+    """
+    every_column = every_column or options.has_plugin_scorer
     sources = as_sources(files)
     tables = read_each(sources, partial(_read_file, options=options, searched=searched))
-    every_column |= options.plugged_in
-    whole = joined(tables)
-    found = _by_key(whole.records)
-    with sources[0].naming_errors():
-        layout = lay_out(_names(whole.records), list(found.values()), options, searched)
-    rating = None if options.plugged_in else ratings.find_rating(found, layout)
+    combined = joined(tables)
 
+    # Decide what each column holds.
+    records = _by_key(combined.records)
+    with sources[0].naming_errors():
+        layout = find_layout(_column_names(combined.records), list(records.values()), options, searched)
+    rating = None if options.has_plugin_scorer else ratings.find_rating(records, layout)
+
+    # Make a task of each record. Both are kept by their place, such as "train.csv: line 7".
     rows: dict[str, TaskRow] = {}
+    has_several_files = len(tables) > 1
     for source, table in zip(sources, tables, strict=True):
-        own = {place: found[place] for place, _ in table.records}
+        file_records = {place: records[place] for place, _ in table.records}
         with source.naming_errors():
-            notes = _check_columns(table, layout) if len(tables) > 1 else []
+            file_notes = _check_columns(table, layout) if has_several_files else []
             if rating:
-                notes += _drop_rated_bad(own, rating)
-        whole.notes += map(source.place, notes) if len(tables) > 1 else notes
+                file_notes += _drop_rated_bad(file_records, rating)
+        if has_several_files:
+            file_notes = [source.place(note) for note in file_notes]
+        combined.notes += file_notes
         if table.separator:
-            _drop_total(own, layout, whole.notes)
-            _unfold(own, layout.answer)
-        for place, values in own.items():
+            combined.notes += _drop_total_row(file_records, layout)
+            _parse_structured_answers(file_records, layout.answer)
+        for place, values in file_records.items():
             with located(place):
                 row = read_row(values, layout, options, every_column)
                 checks.refuse_templated(row)
             row.split = source.split or row.split
             rows[place] = row
 
-    warnings = add_choices(rows, found, layout.choices, options.first_choice) if layout.choices else []
+    # Complete the prompts, and look for signs of a wrong layout.
+    warnings = []
+    if layout.choices:
+        warnings += add_choices(rows, records, layout.choices, options.first_choice)
     for place, row in rows.items():
-        system = as_text(cell(found[place], layout.system))
+        system = as_text(cell(records[place], layout.system))
         if system:
             add_system_message(row, system)
     if not options.prompt_column:
-        unseen = checks.check_unused_columns(rows, found, layout)
-        warnings += [] if every_column else unseen
-    if not options.plugged_in:
-        asserted, notes = unwrap_assertions(rows, layout.answer, options.scorer)
-        options = options.model_copy(update={"scorer": asserted})
-        whole.notes += notes
-        warnings += [] if layout.choices else checks.check_answers_in_prompts(list(rows.values()))
+        unused_warnings = checks.check_unused_columns(rows, records, layout)
+        if not every_column:
+            warnings += unused_warnings
 
-    scorer = settle_answers(rows, whole, options)
-    free_text = options.scorer is None and scorer == "exact" and not searched and is_free_text(list(rows.values()))
-    notes = [*whole.notes, _summary(layout, options, scorer, every_column, rating), *warnings]
+    # Choose the scorer.
+    tasks = list(rows.values())
+    if not options.has_plugin_scorer:
+        asserted_scorer, assertion_notes = unwrap_assertions(rows, layout.answer, options.scorer)
+        options = options.model_copy(update={"scorer": asserted_scorer})
+        combined.notes += assertion_notes
+        if not layout.choices:
+            warnings += checks.check_answers_in_prompts(tasks)
+    scorer = choose_scorer(rows, combined, options)
+    free_text = options.scorer is None and scorer == "exact" and not searched and is_free_text(tasks)
+
+    notes = [*combined.notes, _summary(layout, options, scorer, every_column, rating), *warnings]
     if free_text:
         notes.append("The answers are free text, so a model is judged by its held-out loss. See --scorer and --metric.")
-    official_test = any(one.split == "test" for one in sources)
-    return ParsedTasks(list(rows.values()), scorer, notes, official_test=official_test, free_text=free_text)
+    official_test = any(source.split == "test" for source in sources)
+    return ParsedTasks(tasks, scorer, notes, official_test=official_test, free_text=free_text)
 
 
 def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     """A file that has no tasks of its own is refused here, where the message can name it."""
-    fits = partial(is_header, options=options)
-    table = read_table(data, options.encoding, fits, options.shape, partial(resembles_header, options=options))
-    table.records = [(place, columns.flattened(storable(values))) for place, values in table.records]
-    names = _names(table.records)
-    if table.records and not fits(names):
+    is_task_header = partial(is_header, options=options)
+    table = read_table(
+        data, options.encoding, is_task_header, options.shape, partial(resembles_header, options=options)
+    )
+    table.records = [Record(place, columns.flattened(storable(values))) for place, values in table.records]
+    names = _column_names(table.records)
+    if table.records and not is_task_header(names):
         try:
-            lay_out(names, list(_by_key(table.records).values()), options, searched)
+            find_layout(names, list(_by_key(table.records).values()), options, searched)
         except Invalid as error:
             if table.nested_rows:
                 raise Invalid(f"The tasks are in nested lists. Read them with --rows {table.nested_rows}") from error
@@ -116,76 +138,79 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     return table
 
 
-def _names(records: Sequence[Record]) -> list[str]:
-    """Each as it is first spelt."""
+def _column_names(records: Sequence[Record]) -> list[str]:
+    """Each name as it is first spelt."""
     names: dict[str, str] = {}
     for _, values in records:
         for name in values:
-            names.setdefault(key(name), name)
+            names.setdefault(name_key(name), name)
     return list(names.values())
 
 
 def _by_key(records: Sequence[Record]) -> dict[str, Values]:
-    return {place: {key(name): value for name, value in values.items()} for place, values in records}
+    return {place: {name_key(name): value for name, value in values.items()} for place, values in records}
 
 
 def _check_columns(table: Table, layout: Layout) -> list[str]:
     """One of several files may lack a column that the others have."""
-    names = _names(table.records)
-    known = set(map(key, names))
+    names = _column_names(table.records)
+    known = set(map(name_key, names))
     for name in (layout.question, layout.answer):
-        if name and key(name) not in known:
+        if name and name_key(name) not in known:
             raise Invalid(
                 f"There is no column {name!r}, which another file has. Name the columns alike in all files. "
-                f"{columns.listing(names)}"
+                f"{columns.describe(names)}"
             )
-    missing = [name for name in (*layout.prompt, *layout.choices[:1]) if key(name) not in known]
-    return [f"Warning: the prompts lack {columns.listed(missing)}, which another file has."] if missing else []
+    missing = [name for name in (*layout.prompt, *layout.choices[:1]) if name_key(name) not in known]
+    return [f"Warning: the prompts lack {columns.quoted(missing)}, which another file has."] if missing else []
 
 
-def _drop_rated_bad(found: dict[str, Values], rating: str) -> list[str]:
-    bad = [place for place, values in found.items() if ratings.is_bad(values, rating)]
-    if len(bad) == len(found):
+def _drop_rated_bad(records: dict[str, Values], rating: str) -> list[str]:
+    bad = [place for place, values in records.items() if ratings.is_bad(values, rating)]
+    if len(bad) == len(records):
         raise Invalid(
             f"{rating!r} rates every reply as bad, so there is no answer to learn. If it is the answer itself, "
             "name it with --answer-column."
         )
     for place in bad:
-        del found[place]
+        del records[place]
     return [f"Rows whose reply {rating!r} rates as bad are left out: {len(bad):,}."] if bad else []
 
 
-def _drop_total(found: dict[str, Values], layout: Layout, notes: list[str]) -> None:
-    place, last = next(reversed(found.items()))
-    asked = as_text(last.get(key(layout.prompt[0])))
-    if len(found) > 1 and TOTAL.fullmatch(key(asked)) and re.search(r"\d", as_text(last.get(key(layout.answer)))):
-        notes.append(f"The last row ({place}, {asked!r}) is a spreadsheet's total, and is left out.")
-        del found[place]
+def _drop_total_row(records: dict[str, Values], layout: Layout) -> list[str]:
+    place = next(reversed(records))
+    label = as_text(records[place].get(name_key(layout.prompt[0])))
+    answer = as_text(records[place].get(name_key(layout.answer)))
+    if len(records) > 1 and TOTAL_LABEL.fullmatch(name_key(label)) and re.search(r"\d", answer):
+        del records[place]
+        return [f"The last row ({place}, {label!r}) is a spreadsheet's total, and is left out."]
+    return []
 
 
-def _unfold(found: dict[str, Values], name: str | None) -> None:
-    """Only if the whole column is lists or objects. Among texts, one in brackets is a text too."""
-    inner = {}
-    for place, values in found.items():
+def _parse_structured_answers(records: dict[str, Values], name: str | None) -> None:
+    """Parse the column only if all of it is lists or objects. Among texts, one in brackets is a text too."""
+    parsed = {}
+    for place, values in records.items():
         with located(place):
-            inner[place] = unfolded(values.get(key(name)))
-    if all(isinstance(value, list | dict) for value in inner.values()):
-        for place, value in inner.items():
-            found[place][key(name)] = value
+            parsed[place] = parse_literal(values.get(name_key(name)))
+    if all(isinstance(value, list | dict) for value in parsed.values()):
+        for place, value in parsed.items():
+            records[place][name_key(name)] = value
 
 
 def _summary(layout: Layout, options: TaskFileOptions, scorer: str, every_column: bool, rating: str | None) -> str:
     if layout.answer:
         answer = repr(layout.answer)
     else:
-        answer = "its last reply, if any" if options.plugged_in else "its last reply"
+        answer = "its last reply, if any" if options.has_plugin_scorer else "its last reply"
     used = [*layout.prompt, *layout.choices]
-    words = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
+    summary = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
     # An object is named by its values, of which some may be used.
-    unused = [
-        name for name in layout.unused if not any(one.startswith(f"{name}.") for one in (*used, layout.answer or ""))
-    ]
-    unused = [name for name in unused if name != rating and name.rpartition(".")[0] not in unused]
+    read = [*used, layout.answer or ""]
+    unused = [name for name in layout.unused if not any(column.startswith(f"{name}.") for column in read)]
+    # An unused object is named without its values.
+    unused_objects = tuple(f"{name}." for name in unused)
+    unused = [name for name in unused if name != rating and not name.startswith(unused_objects)]
     if unused and not every_column:
-        words += f" Not used: {columns.listed(unused)}."
-    return words
+        summary += f" Not used: {columns.quoted(unused)}."
+    return summary

@@ -7,38 +7,38 @@ from typing import Any
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
 from evomesh.data.splits import marked_split
-from evomesh.data.task_files.cells import as_answer, as_conversation, as_text, has_roles, unfolded
-from evomesh.data.task_files.columns import Values, cell, listing
-from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer
+from evomesh.data.task_files.cells import as_answer, as_conversation, as_text, has_roles, last_message, parse_literal
+from evomesh.data.task_files.columns import Values, cell, describe
+from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer_error
 from evomesh.data.task_files.task_set import TaskRow
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
-_NO_COINCIDENCE = 30  # a text of this length is in another only if it was copied there
+_MIN_COPIED_LENGTH = 30  # a text of this length is in another only if it was copied there
 
 
 def read_row(values: Values, layout: Layout, options: TaskFileOptions, every_column: bool) -> TaskRow:
     reply = None
     prompt: str | list[Message]
-    messages = _conversation(values, layout)
+    messages = _read_conversation(values, layout)
     if messages:
         if messages[-1]["role"] == "assistant":
             reply = messages.pop()
         if not messages or messages[-1]["role"] in (*SYSTEM_ROLES, "assistant"):
             raise Invalid("the conversation has no question before its answer")
         prompt = messages
-    elif layout.answer is None and not options.plugged_in:
-        raise no_answer([*layout.prompt, *layout.unused])
+    elif layout.answer is None and not options.has_plugin_scorer:
+        raise no_answer_error([*layout.prompt, *layout.unused])
     else:
-        prompt = _joined(values, layout, options)
+        prompt = _joined_prompt(values, layout, options)
 
-    sources = unfolded(_checked(values, layout.sources)) or []
+    sources = parse_literal(_checked_cell(values, layout.sources)) or []
     titles = sources if isinstance(sources, list) else as_text(sources).split("|")
-    others = [*layout.prompt, *layout.choices, *layout.unused] if every_column else []
-    more = {name: cell(values, name) for name in others if name != layout.question and "." not in name}
+    kept = [*layout.prompt, *layout.choices, *layout.unused] if every_column else []
+    more = {name: cell(values, name) for name in kept if name != layout.question and "." not in name}
     return TaskRow(
         prompt=prompt,
-        answer=_answer(values, reply, layout, options),
-        split=marked_split(as_text(_checked(values, layout.split))),
+        answer=_read_answer(values, reply, layout, options),
+        split=marked_split(as_text(_checked_cell(values, layout.split))),
         sources=[title for title in map(as_text, titles) if title],
         more=json.loads(json.dumps(more, default=str)),
     )
@@ -52,16 +52,16 @@ def add_system_message(row: TaskRow, system: str) -> None:
         row.prompt = [first | {"content": f"{system}\n\n{first['content']}"}, *rest]
 
 
-def _checked(values: Values, name: str | None) -> Any:
+def _checked_cell(values: Values, name: str | None) -> Any:
     value = cell(values, name)
     if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()):
-        raise Invalid(f"{name!r} holds the spreadsheet error {value.strip()}. Mend that cell.")
+        raise Invalid(f"{name!r} holds the spreadsheet error {value.strip()}. Correct that cell.")
     return value
 
 
-def _conversation(values: Values, layout: Layout) -> list[Message] | None:
+def _read_conversation(values: Values, layout: Layout) -> list[Message] | None:
     if len(layout.prompt) == 1:
-        return as_conversation(_checked(values, layout.prompt[0]))
+        return as_conversation(_checked_cell(values, layout.prompt[0]))
     for name in layout.prompt:
         if has_roles(cell(values, name)):
             raise Invalid(
@@ -71,17 +71,17 @@ def _conversation(values: Values, layout: Layout) -> list[Message] | None:
     return None
 
 
-def _joined(values: Values, layout: Layout, options: TaskFileOptions) -> str:
+def _joined_prompt(values: Values, layout: Layout, options: TaskFileOptions) -> str:
     parts = {}
     for name in layout.prompt:
-        value = _checked(values, name)
+        value = _checked_cell(values, name)
         parts[name] = "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
-    if not options.prompt_column:
+    if not options.prompt_column:  # leave out a part that another one repeats
         for name, text in list(parts.items()):
             others = [other for other_name, other in parts.items() if other_name != name]
-            copied = len(text) >= _NO_COINCIDENCE and any(text in other for other in others)
-            closes_another = name == layout.question and any(other.endswith(f" {text}") for other in others)
-            if (copied and name != layout.question) or closes_another:
+            copied = len(text) >= _MIN_COPIED_LENGTH and any(text in other for other in others)
+            ends_another = name == layout.question and any(other.endswith(f" {text}") for other in others)
+            if (copied and name != layout.question) or ends_another:
                 del parts[name]
     prompt = "\n\n".join(text for text in parts.values() if text)
     if not prompt:
@@ -89,18 +89,18 @@ def _joined(values: Values, layout: Layout, options: TaskFileOptions) -> str:
     return prompt
 
 
-def _answer(values: Values, reply: Message | None, layout: Layout, options: TaskFileOptions) -> Any:
-    given = _checked(values, layout.answer)
+def _read_answer(values: Values, reply: Message | None, layout: Layout, options: TaskFileOptions) -> Any:
+    given = _checked_cell(values, layout.answer)
     if given in (None, "", []) and reply:
         given = [reply]
     if isinstance(given, dict) and given.get("role") == "assistant":
         given = [given]
     answer = as_answer(given)
-    if options.plugged_in and layout.answer is None:
+    if options.has_plugin_scorer and layout.answer is None:
         return answer
 
-    said_last = (as_conversation(given) or [{}])[-1] if has_roles(given) else {}
-    if said_last.get("tool_calls"):
+    last_reply = last_message(given) if has_roles(given) else {}
+    if last_reply.get("tool_calls"):
         raise Invalid(
             "the reply is a tool call, and a task's answer is a text. To imitate calls, store the file with "
             "`import` and train with --trajectories-from. If a column holds the answer, give --answer-column."
@@ -112,10 +112,10 @@ def _answer(values: Values, reply: Message | None, layout: Layout, options: Task
     if given is None and layout.answer is None:
         raise Invalid(
             "the conversation ends without a reply, and no column holds the answer. Name one with --answer-column. "
-            f"{listing(layout.unused)}"
+            f"{describe(layout.unused)}"
         )
     what = f"the answer ({layout.answer!r})" if layout.answer else "the answer"
-    text = said_last.get("content", given)
+    text = last_reply.get("content", given)
     if isinstance(text, str) and as_text(text):
         raise Invalid(f"{what} is only reasoning. Add what follows it, or delete the row.")
     raise Invalid(f"{what} is empty. Fill it in, delete the row, or give such rows one with --empty-answer TEXT.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS, Split
-from evomesh.data.task_files.tables import LARGEST_TOTAL, TOO_MANY_ROWS, Table
+from evomesh.data.task_files.tables import LARGEST_TOTAL, TOO_MANY_ROWS, Record, Table
 
-# By the name of their flag, and of their part in an upload.
+# The split of a file's rows, by the name of the file's flag or of its part in an upload.
 SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
 
 TOTAL_TOO_LARGE = f"The files together are over the limit of {LARGEST_TOTAL // 10**6} MB. Take a part of them."
@@ -29,7 +29,7 @@ class Source:
 
 
 def as_sources(given: bytes | Sequence[Source]) -> list[Source]:
-    """No two get one name, because rows are told apart by their file's name and their line."""
+    """Make the names distinct, because rows are told apart by their file's name and their line."""
     if isinstance(given, bytes):
         return [Source(given)]
     seen: Counter[str] = Counter()
@@ -50,11 +50,11 @@ def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list
             if not table.records:
                 raise Invalid("The file has no tasks.")
             tables.append(table)
-            if sum(len(one.records) for one in tables) > MAX_TASKS:
+            if sum(len(table.records) for table in tables) > MAX_TASKS:
                 raise TooLarge(TOO_MANY_ROWS)
-        if len(tables) > 1 and sum(one.size for one in tables) > LARGEST_TOTAL:
+        if len(tables) > 1 and sum(table.size for table in tables) > LARGEST_TOTAL:
             raise TooLarge(TOTAL_TOO_LARGE)
-        table.records = [(source.place(place), values) for place, values in table.records]
+        table.records = [Record(source.place(place), values) for place, values in table.records]
         if len(sources) > 1:
             table.notes = [source.place(note) for note in table.notes]
     return tables

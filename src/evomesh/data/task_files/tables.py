@@ -1,4 +1,4 @@
-"""Records from a file as people save it: CSV and its kin here, JSON and Parquet through `read_rows`."""
+"""Records from a file as people save it: delimited text such as CSV, JSON in any layout, or one of `FORMATS`."""
 
 import codecs
 import csv
@@ -6,35 +6,48 @@ import gzip
 import io
 import json
 import re
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
-from typing import Any
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS
 from evomesh.core.text import shorten
+from evomesh.data.formats import GZIP_ERRORS, GZIP_MAGIC, ZIP_MAGIC, find_format, read_rows
 from evomesh.data.task_files.nesting import find_rows, rows_at
-from evomesh.data.trajectories.files import read_rows
 
 LARGEST_FILE = 100 * 10**6
 LARGEST_TOTAL = 3 * LARGEST_FILE  # of all the files of one set of tasks
 TOO_LARGE = f"The file is over the limit of {LARGEST_FILE // 10**6} MB, unpacked. Take a part of it."
 TOO_MANY_ROWS = f"There are over {MAX_TASKS:,} rows. Take a part of them."
 
+NO_HEADER = "?"  # see read_table
+
+_OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
 _SEPARATORS = ",\t;|"
-_ROWS_ABOVE_HEADER = 30
+_MAX_HEADER_LINE = 30
 _FENCED = re.compile(r"\A\s*```\w*\n(.*)\n```\s*\Z", re.DOTALL)
-_JSON = re.compile(r"(?:[\s\x1e]|(?:#|//|```).*\n)*+(?:\{\s*[\"'}]|\[\s*[\[\]{\"]|[\[{]\s*(?://|\Z))")
+_JSON_START = re.compile(r"(?:[\s\x1e]|(?:#|//|```).*\n)*+(?:\{\s*[\"'}]|\[\s*[\[\]{\"]|[\[{]\s*(?://|\Z))")
 _SPACE_AFTER_QUOTE = re.compile(r'(?<=[^",;|\t\n])" +(?=[,;|\t\n]|\Z)')
 
-Record = tuple[str, dict[str, Any]]  # its place in words, and its values by column
 HeaderTest = Callable[[list[str]], bool]
-_Head = tuple[int, str, list[str]]  # a row that may be the header: its line's index, a separator, and its cells
+
+
+class Record(NamedTuple):
+    place: str  # for messages, such as "line 7"
+    values: dict[str, Any]  # by column
+
+
+class _Candidate(NamedTuple):
+    """One of the first rows as one separator splits it, which may be the header."""
+
+    line_index: int
+    separator: str
+    cells: list[str]
 
 
 @dataclass
@@ -42,7 +55,7 @@ class Table:
     records: list[Record]
     separator: str | None = None  # None unless it was delimited text
     notes: list[str] = field(default_factory=list)
-    size: int = 0  # about how many bytes it has, unpacked
+    size: int = 0  # roughly, in bytes and unpacked
     nested_rows: str | None = None  # a value for --rows, if the tasks seem to lie deeper than the records
 
 
@@ -55,8 +68,8 @@ class Shape:
 
 
 @lru_cache(maxsize=4096)
-def key(name: str | None) -> str:
-    """A column's name, whatever its case and punctuation."""
+def name_key(name: str | None) -> str:
+    """What identifies a column's name or a title, whatever its case and punctuation."""
     return re.sub(r"[\s_-]+", "", str(name).casefold().strip("\ufeff#*: \n"))
 
 
@@ -67,31 +80,38 @@ def read_table(
     shape: Shape | None = None,
     resembles_header: HeaderTest | None = None,
 ) -> Table:
-    """If no row `is_header`, the only record has the likeliest row's cells as its names, for the caller's complaint."""
+    """Read a file's records.
+
+    If no row of delimited text passes `is_header`, there is one record, so that the caller can say what is missing.
+    Its names are the cells of the likeliest header, and its values are NO_HEADER.
+    """
     shape = shape or Shape()
-    if data.startswith(b"\x1f\x8b"):
+    if data.startswith(GZIP_MAGIC):
         try:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_FILE + 1)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        except GZIP_ERRORS as error:
             raise Invalid(f"The gzip file is cut short or damaged: {error}") from error
     if len(data) > LARGEST_FILE:
         raise TooLarge(TOO_LARGE)
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
-    if data.startswith(b"PAR1"):
-        table = _objects(data, is_header, shape)
-        table.size = sum(len(str(values)) for _, values in table.records)
+    if find_format(data):
+        table = _read_objects(data, is_header, shape)
+        table.size = sum(len(str(record.values)) for record in table.records)
         return table
+    if data.startswith((ZIP_MAGIC, _OLD_EXCEL_MAGIC)):
+        raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
+
     text, notes = decode(data, encoding)
     if not text.strip():
         raise Invalid("The file is empty.")
-    if _JSON.match(text):
-        table = _objects(text.encode(errors="replace"), is_header, shape)
-    elif shape.header:
-        table = _headerless(_FENCED.sub(r"\n\1", text), shape.header)
+    if _JSON_START.match(text):
+        table = _read_objects(text.encode(errors="replace"), is_header, shape)
     else:
-        table = _delimited(_FENCED.sub(r"\n\1", text), is_header, resembles_header or is_header)
-    table.notes[:0] = notes
+        lines = _FENCED.sub(r"\n\1", text).split("\n")  # a code fence leaves an empty line, so line numbers hold
+        if shape.header:
+            table = _read_headerless(lines, shape.header)
+        else:
+            table = _read_delimited(lines, is_header, resembles_header or is_header)
+    table.notes = [*notes, *table.notes]
     table.size = max(table.size, len(data))
     return table
 
@@ -119,213 +139,251 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
-def _objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
+def _read_objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
+    """A file whose rows are values and not lines of cells: JSON, Parquet and the like."""
     rows = list(islice(read_rows(io.BytesIO(data), LARGEST_FILE), MAX_TASKS + 1))
     if len(rows) > MAX_TASKS:
         raise TooLarge(TOO_MANY_ROWS)
+    if not rows:
+        return Table([])
     if len({place for place, _ in rows}) < len(rows):  # an array on one line
-        rows = [(f"item {number}", row) for number, (_, row) in enumerate(rows, 1)]
+        rows = _as_items(row for _, row in rows)
     if shape.rows:
-        return _nested(rows, shape.rows)
-    table = Table([], nested_rows=find_rows(rows[0][1], is_header) if rows else None)
-    inner = _unwrapped(rows[0][1], is_header) if len(rows) == 1 else None
-    if inner is not None:
-        table.notes += _unread_texts(rows[0][1], table.nested_rows)
-        rows = [(f"item {number}", row) for number, row in enumerate(inner, 1)]
+        return _read_nested(rows, shape.rows)
+
+    _, first = rows[0]
+    table = Table([], nested_rows=find_rows(first, is_header))
+    wrapped = _unwrap(first, is_header) if len(rows) == 1 else None
+    if wrapped is not None:
+        table.notes += _note_unread_texts(first, table.nested_rows)
+        rows = _as_items(wrapped)
     for place, row in rows:
-        if isinstance(row, dict):
-            table.records.append((place, row))
-        elif not isinstance(row, list):
-            raise Invalid(f"{place}: expected an object with named values, not {shorten(repr(row), 60)}")
-        elif shape.header:
-            if len(row) != len(shape.header):
-                raise Invalid(f"{place}: there are {len(row)} values, and --header names {len(shape.header)}.")
-            table.records.append((place, {name: value for name, value in zip(shape.header, row, strict=True) if name}))
-        elif any(isinstance(item, dict) for item in row):
-            table.records.append((place, {"messages": row}))
-        else:
-            raise Invalid(f"{place}: the values have no names. Give them with --header, such as prompt,answer.")
+        with located(place):
+            table.records.append(Record(place, _named_values(row, shape.header)))
     return table
 
 
-def _nested(documents: list[tuple[str, Any]], path: list[str]) -> Table:
+def _as_items(rows: Iterable[object]) -> list[tuple[str, Any]]:
+    return [(f"item {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _named_values(row: object, header: list[str] | None) -> dict[str, Any]:
+    if isinstance(row, dict):
+        return row
+    if not isinstance(row, list):
+        raise Invalid(f"expected an object with named values, not {shorten(repr(row), 60)}")
+    if header:
+        if len(row) != len(header):
+            raise Invalid(f"there are {len(row)} values, and --header names {len(header)}.")
+        return {name: value for name, value in zip(header, row, strict=True) if name}
+    if any(isinstance(item, dict) for item in row):
+        return {"messages": row}
+    raise Invalid("the values have no names. Give them with --header, such as prompt,answer.")
+
+
+def _read_nested(documents: list[tuple[str, Any]], path: list[str]) -> Table:
     table = Table([])
-    for outer, document in documents:
-        with located(outer):
-            for inner, row in rows_at(document, path):
-                table.records.append((inner if len(documents) == 1 else f"{outer}, {inner}", row))
+    for outer_place, document in documents:
+        with located(outer_place):
+            for inner_place, row in rows_at(document, path):
+                place = inner_place if len(documents) == 1 else f"{outer_place}, {inner_place}"
+                table.records.append(Record(place, row))
                 table.size += len(str(row))  # each row repeats what is around it
                 if table.size > LARGEST_TOTAL:
                     raise TooLarge(f"--rows: the rows come to over {LARGEST_TOTAL // 10**6} MB. Take a part of them.")
     return table
 
 
-def _unread_texts(document: dict[str, Any], path: str | None) -> list[str]:
+def _note_unread_texts(document: dict[str, Any], path: str | None) -> list[str]:
     """A passage or an instruction for all rows may stand beside their list."""
     names = [name for name, value in document.items() if isinstance(value, str) and len(value.split()) > 2]
     if not (names and path):
         return []
-    return [
-        f"Not read: {shorten(', '.join(map(repr, names)), 100)} beside the rows. --rows {path} gives each row these."
-    ]
+    shown = shorten(", ".join(map(repr, names)), 100)
+    return [f"Not read: {shown} beside the rows. --rows {path} gives each row these."]
 
 
-def _unwrapped(document: Any, is_header: HeaderTest) -> list[Any] | None:
-    """The rows of a file that is one object: under a key such as `data`, or column by column as pandas writes them."""
+def _unwrap(document: object, is_header: HeaderTest) -> list[Any] | None:
+    """The rows of a file that is one object. None if that object is itself the only row."""
     if not isinstance(document, dict) or not document:
         return None
+    names = list(document)
+    values = list(document.values())
+
+    # pandas' orient="split": {"columns": [...], "data": [[...], ...]}
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"]]
-    values = list(document.values())
+
     if all(isinstance(value, dict) for value in values):
-        if not (is_header(list(document)) or all(name.isdecimal() for name in values[0])):
-            return values
-        return [{name: column.get(index) for name, column in document.items()} for index in values[0]]
+        # pandas' orient="columns": {"prompt": {"0": ..., "1": ...}, ...}
+        if is_header(names) or all(index.isdecimal() for index in values[0]):
+            return [{name: column.get(index) for name, column in document.items()} for index in values[0]]
+        return values  # rows by their ids
+
     lists = [value for value in values if isinstance(value, list) and value]
-    tables = [
-        rows for rows in lists if all(isinstance(row, dict) and not {"role", "from"} & row.keys() for row in rows)
-    ]
-    is_task = any(isinstance(value, str) for value in values) and is_header(list(document))
+    tables = [rows for rows in lists if all(_is_object_but_no_message(row) for row in rows)]
+    is_task = any(isinstance(value, str) for value in values) and is_header(names)
     if is_task and not any(is_header(list(rows[0])) for rows in tables):  # its lists are choices or answers
         return None
-    if len(tables) > 1:  # such as train and test
+
+    # {"train": [...], "test": [...]}
+    if len(tables) > 1:
         return [{"split": name} | row for name, rows in document.items() if rows in tables for row in rows]
-    if (
-        len(lists) == len(values) > 1
-        and len(set(map(len, lists))) == 1
-        and not any(isinstance(one[0], dict) for one in lists)
-    ):
-        return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
+
+    # {"prompt": [...], "answer": [...]}
+    are_columns = len(lists) == len(values) > 1 and len({len(column) for column in lists}) == 1
+    if are_columns and not any(isinstance(column[0], dict) for column in lists):
+        return [dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True)]
+
+    # {"version": 1, "data": [...]}
     return tables[0] if tables else None
 
 
-def _delimited(text: str, is_header: HeaderTest, resembles_header: HeaderTest) -> Table:
-    """The header shows the separator, and where the table begins."""
-    lines = text.split("\n")
-    heads = _heads(lines)
-    fitting = [head for head in heads if is_header(head[2])]
-    if not fitting:
-        start, separator, names = _likeliest_header(heads, resembles_header)
-        return Table([(f"line {start + 1}", dict.fromkeys(filter(None, names), "?"))], separator)
+def _is_object_but_no_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" not in value and "from" not in value
 
-    start, separator, names = _widest_of_first(fitting)
+
+def _read_delimited(lines: list[str], is_header: HeaderTest, resembles_header: HeaderTest) -> Table:
+    """CSV and the like. The header shows the separator, and where the table begins."""
+    candidates = _header_candidates(lines)
+    headers = [candidate for candidate in candidates if is_header(candidate.cells)]
+    if not headers:
+        resembling = [candidate for candidate in candidates if resembles_header(candidate.cells)]
+        likeliest = _widest_on_first_line(resembling) if resembling else _first_of_usual_width(candidates)
+        values = {name: NO_HEADER for name in likeliest.cells if name}
+        return Table([Record(f"line {likeliest.line_index + 1}", values)], likeliest.separator)
+
+    header_index, separator, names = _widest_on_first_line(headers)
+    keys = [name_key(name) for name in names]
     for index, name in enumerate(names):
-        is_repeat = name and key(name) in map(key, names[:index])
-        if is_repeat and not is_header([other for other in names if key(other) != key(name)]):  # so it counts
-            raise Invalid(f"line {start + 1}: two columns are named {name!r}. Rename one.")
-    end = start + 1 + sum(name.count("\n") for name in names)
-    table = Table(_records(lines, end, separator, [name.strip() for name in names]), separator)
-    if any(
-        number < start and mark == separator and len(cells) == len(names) and all(cells)
-        for number, mark, cells in heads
-    ):
+        if name and keys[index] in keys[:index]:
+            # A repeated name matters only if the tasks need that column.
+            other_names = [other for other in names if name_key(other) != keys[index]]
+            if not is_header(other_names):
+                raise Invalid(f"line {header_index + 1}: two columns are named {name!r}. Rename one.")
+
+    header_height = 1 + sum(name.count("\n") for name in names)
+    records = _read_records(lines, header_index + header_height, separator, [name.strip() for name in names])
+    table = Table(records, separator)
+    rows_above = [row.cells for row in candidates if row.line_index < header_index and row.separator == separator]
+    if any(len(cells) == len(names) and all(cells) for cells in rows_above):
         table.notes.append(
-            f"Line {start + 1} is taken as the header, and the rows above it are left out. "
+            f"Line {header_index + 1} is taken as the header, and the rows above it are left out. "
             "If the file has no header, give --header."
         )
     return table
 
 
-def _headerless(text: str, names: list[str]) -> Table:
-    given = [key(name) for name in names if name]
-    if not given or len(set(given)) < len(given):
+def _read_headerless(lines: list[str], names: list[str]) -> Table:
+    keys = [name_key(name) for name in names if name]
+    if not keys or len(set(keys)) < len(keys):
         raise Invalid("--header: give each column a name of its own, with commas between them.")
-    lines = text.split("\n")
-    heads = _heads(lines)
+    candidates = _header_candidates(lines)
     width = len(names)
-    fitting = Counter(separator for _, separator, cells in heads if len(cells) >= width and not any(cells[width:]))
-    if not fitting:
-        _, _, cells = _likeliest_header(heads, lambda _: False)
-        raise Invalid(f"--header names {len(names)} columns, and the rows have {len(cells)}.")
+    fitting_rows = Counter(
+        row.separator for row in candidates if len(row.cells) >= width and not any(row.cells[width:])
+    )
+    if not fitting_rows:
+        usual_width = len(_first_of_usual_width(candidates).cells)
+        raise Invalid(f"--header names {width} columns, and the rows have {usual_width}.")
     # Texts hold commas more often than tabs, so a tie goes to the tab.
-    separator = max("\t|;,", key=fitting.__getitem__)
+    separator = max("\t|;,", key=lambda separator: fitting_rows[separator])
     start = 1 if re.fullmatch("sep=.", lines[0]) else 0  # Excel's hint
-    return Table(_records(lines, start, separator, names), separator)
+    return Table(_read_records(lines, start, separator, names), separator)
 
 
-def _heads(lines: list[str]) -> list[_Head]:
-    """The first rows, as each separator would split them."""
+def _header_candidates(lines: list[str]) -> list[_Candidate]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
-    heads = []
-    for number in range(min(len(lines), _ROWS_ABOVE_HEADER)):
+    candidates = []
+    for index in range(min(len(lines), _MAX_HEADER_LINE)):
         for separator in _SEPARATORS:
-            cells = _first_row(lines[number : number + 5], separator)
+            cells = _first_row(lines[index : index + 5], separator)
             if any(cells):
-                heads.append((number, separator, cells))
-    if not heads:
+                candidates.append(_Candidate(index, separator, cells))
+    if not candidates:
         raise Invalid("The file has no rows.")
-    return heads
-
-
-def _widest_of_first(heads: list[_Head]) -> _Head:
-    return max((head for head in heads if head[0] == heads[0][0]), key=lambda head: len(head[2]))
-
-
-def _likeliest_header(heads: list[_Head], resembles_header: HeaderTest) -> _Head:
-    """A row with a known name, or else the first that is as wide as most are."""
-    resembling = [head for head in heads if resembles_header(head[2])]
-    if resembling:
-        return _widest_of_first(resembling)
-    widths = Counter((separator, len(cells)) for _, separator, cells in heads if len(cells) > 1)
-    return max(heads, key=lambda head: (widths[head[1], len(head[2])], len(head[2])))
-
-
-def _records(lines: list[str], start: int, separator: str, names: list[str]) -> list[Record]:
-    """`start` is the index of the first line with data."""
-    if len(lines) - start > MAX_TASKS:  # counting the rows is much faster than reading them
-        with suppress(csv.Error):
-            if sum(map(any, csv.reader(lines[start:], delimiter=separator))) > MAX_TASKS:
-                raise TooLarge(TOO_MANY_ROWS)
-    records = []
-    for line, cells in _cells("\n".join(lines[start:]), separator, start + 1):
-        values = [_unguarded(cell) for cell in cells]
-        filled = [value.strip() for value in values if value.strip()]
-        if all(re.fullmatch(":?-{3,}:?", value) for value in filled) or [*map(key, filled)] == [
-            key(name) for name in names if name
-        ]:
-            continue  # an empty row, a Markdown table's rule, or the header again where files were joined
-        last = max(index for index, name in enumerate(names) if name)
-        if len(values) != len(names) and any(value.strip() for value in values[last + 1 :]):
-            raise Invalid(
-                f"line {line}: there are more values than the {last + 1} columns of the header. Put double quotes "
-                f"around a text that holds {separator!r}."
-            )
-        values += [""] * (len(names) - len(values))
-        records.append((f"line {line}", {name: value for name, value in zip(names, values, strict=False) if name}))
-    return records
+    return candidates
 
 
 def _first_row(lines: list[str], separator: str) -> list[str]:
-    """A quoted name may hold a line break."""
+    """A quoted name may hold a line break, so the row may take several of the lines."""
     with suppress(csv.Error):
-        return next(
-            csv.reader([f"{line}\n" for line in lines], delimiter=separator, skipinitialspace=True, strict=True)
-        )
+        with_line_ends = [f"{line}\n" for line in lines]
+        return next(csv.reader(with_line_ends, delimiter=separator, skipinitialspace=True, strict=True))
     return next(csv.reader(lines[:1], delimiter=separator, skipinitialspace=True))
 
 
-def _cells(body: str, separator: str, first_line: int) -> list[tuple[int, list[str]]]:
-    def rows(text: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
-        line = first_line
-        try:
-            for cells in reader:
-                yield line, cells
-                line = first_line + reader.line_num
-        except csv.Error as error:
-            cure = 'Write a quote inside a quoted text as "", and close every quote.'
-            raise Invalid(f"line {line}: the double quotes don't pair up. {cure}") from error
+def _widest_on_first_line(candidates: list[_Candidate]) -> _Candidate:
+    on_first_line = [row for row in candidates if row.line_index == candidates[0].line_index]
+    return max(on_first_line, key=lambda row: len(row.cells))
 
+
+def _first_of_usual_width(candidates: list[_Candidate]) -> _Candidate:
+    widths = Counter((row.separator, len(row.cells)) for row in candidates if len(row.cells) > 1)
+    return max(candidates, key=lambda row: (widths[row.separator, len(row.cells)], len(row.cells)))
+
+
+def _read_records(lines: list[str], start: int, separator: str, names: list[str]) -> list[Record]:
+    """`start` is the index of the first line with data."""
+    if len(lines) - start > MAX_TASKS:  # counting the rows is much faster than reading them
+        with suppress(csv.Error):
+            row_count = sum(any(cells) for cells in csv.reader(lines[start:], delimiter=separator))
+            if row_count > MAX_TASKS:
+                raise TooLarge(TOO_MANY_ROWS)
+
+    header_keys = [name_key(name) for name in names if name]
+    width = max((number for number, name in enumerate(names, 1) if name), default=0)
+    records = []
+    for line, cells in _split_rows("\n".join(lines[start:]), separator, start + 1):
+        values = [_without_formula_quotes(cell) for cell in cells]
+        filled = [value.strip() for value in values if value.strip()]
+        if all(re.fullmatch(":?-{3,}:?", value) for value in filled):
+            continue  # an empty row, or a Markdown table's rule
+        if [name_key(value) for value in filled] == header_keys:
+            continue  # the header again, where files were joined
+        if len(values) != len(names) and any(value.strip() for value in values[width:]):
+            raise Invalid(
+                f"line {line}: there are more values than the {width} columns of the header. Put double quotes "
+                f"around a text that holds {separator!r}."
+            )
+        by_name = {name: value for name, value in zip_longest(names, values, fillvalue="") if name}
+        records.append(Record(f"line {line}", by_name))
+    return records
+
+
+def _split_rows(text: str, separator: str, first_line: int) -> list[tuple[int, list[str]]]:
+    """Each row's line and cells. Two common mistakes with quotes are forgiven."""
     try:
-        return list(rows(body, csv.QUOTE_MINIMAL))
+        return _parse_csv(text, separator, first_line)
     except Invalid:
         with suppress(Invalid):
-            return list(rows(_SPACE_AFTER_QUOTE.sub('"', body), csv.QUOTE_MINIMAL))
+            return _parse_csv(_SPACE_AFTER_QUOTE.sub('"', text), separator, first_line)
         if separator in "\t|":  # programs write these without any quoting
-            return list(rows(body, csv.QUOTE_NONE))
+            return _parse_csv(text, separator, first_line, quoted=False)
         raise
 
 
-def _unguarded(cell: str) -> str:
+def _parse_csv(text: str, separator: str, first_line: int, *, quoted: bool = True) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    rows = []
+    line = first_line
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        advice = 'Write a quote inside a quoted text as "", and close every quote.'
+        raise Invalid(f"line {line}: the double quotes don't pair up. {advice}") from error
+    return rows
+
+
+def _without_formula_quotes(cell: str) -> str:
     """Exports write ="007" so that a spreadsheet keeps the zeros."""
-    return guarded[1] if (guarded := re.fullmatch(r'="([^"]*)"', cell)) else cell
+    formula = re.fullmatch(r'="([^"]*)"', cell)
+    return formula[1] if formula else cell

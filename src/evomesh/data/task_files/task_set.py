@@ -1,4 +1,4 @@
-"""Uploaded tasks, as they lie in the artifact store. A file is named by its content, and never changes."""
+"""Uploaded tasks, as the artifact store holds them. A file is named by its content, and never changes."""
 
 import gzip
 import hashlib
@@ -17,7 +17,7 @@ from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
 from evomesh.core.tasks import Split, Task
 from evomesh.data.splits import TaskSplits
 
-_FORMAT = 1
+_FORMAT_VERSION = 1
 
 
 class TaskRow(BaseModel):
@@ -36,17 +36,16 @@ class TaskRow(BaseModel):
         return TaskRow(prompt=task["prompt"], answer=None).messages
 
     def task(self) -> Task:
-        data = (
-            self.more
-            | {"prompt": self.prompt, "answer": self.answer}
-            | ({"sources": self.sources} if self.sources else {})
-        )
+        data = self.more | {"prompt": self.prompt, "answer": self.answer}
+        if self.sources:
+            data["sources"] = self.sources
         return Task(digest(self.prompt), data)
 
     def content(self) -> str:
         """What copies of a question share, whatever their case, spacing, closing mark and system message."""
-        asked = [str(message["content"]) for message in self.messages if message["role"] not in SYSTEM_ROLES]
-        return re.sub(r"\s+", "", unicodedata.normalize("NFKC", "\0".join(asked)).casefold()).rstrip(".?!:。")
+        texts = [str(message["content"]) for message in self.messages if message["role"] not in SYSTEM_ROLES]
+        text = unicodedata.normalize("NFKC", "\0".join(texts)).casefold()
+        return re.sub(r"\s+", "", text).rstrip(".?!:。")
 
 
 class Document(BaseModel):
@@ -58,7 +57,7 @@ class _Stored(BaseModel):
     format: Literal[1] = 1
 
     def pack(self) -> tuple[str, bytes]:
-        """Its digest, and its bytes."""
+        """The content's digest, and the bytes to store."""
         data = self.model_dump_json().encode()
         return hashlib.sha256(data).hexdigest()[:32], gzip.compress(data, compresslevel=4, mtime=0)
 
@@ -68,7 +67,7 @@ class _Stored(BaseModel):
             document = json.loads(gzip.decompress(data))
         except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
             raise Damaged("The stored file of the uploaded tasks is damaged. Upload them again.") from error
-        if document["format"] > _FORMAT:
+        if document["format"] > _FORMAT_VERSION:
             raise Invalid(f"These tasks have format {document['format']}, from a newer evomesh. Upgrade to read them.")
         return cls.model_validate(document)
 
@@ -81,9 +80,9 @@ class TaskSet(_Stored):
     scorer: str
     rows: list[TaskRow]  # no two with one prompt
     corpus: list[Document] = []
-    agent: AgentSpec | None = None  # whose runners play them
+    agent: AgentSpec | None = None  # the agent whose runners play these tasks
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
     free_text: bool = False  # no scorer was named, and none suits the answers
 
     def pool(self) -> TaskSplits[int]:
-        return TaskSplits((number, row.content(), row.split) for number, row in enumerate(self.rows))
+        return TaskSplits((index, row.content(), row.split) for index, row in enumerate(self.rows))

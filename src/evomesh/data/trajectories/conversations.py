@@ -1,36 +1,41 @@
 """An agent's calls to the model, as conversations. A call that rewrites or branches its history opens a new one."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from evomesh.core.messages import Message, Tool, text_of
 from evomesh.data.trajectories.trajectory import Branch
 
 
 def threads(calls: Iterable[tuple[list[Message], list[Tool], Message]]) -> list[Branch]:
-    """Each call is its messages, its tools and its reply, and ends up in exactly one."""
-    found: list[Branch] = []
+    """Each call is its messages, its tools and its reply, and ends up in exactly one branch."""
+    branches: list[Branch] = []
     for turn, (messages, tools, reply) in enumerate(calls):
-        thread = next((one for one in reversed(found) if one.tools == tools and _goes_on(one.messages, messages)), None)
-        if thread is None:
-            found.append(thread := Branch(tools=tools, messages=[], prompt_length=len(messages), turns=[]))
-        # The replies stay as the model gave them: agents send them back without their reasoning.
-        thread.messages += [*messages[len(thread.messages) :], reply]
-        thread.turns.append(turn)
-    return found
+        continued = (branch for branch in reversed(branches) if _continues(branch, messages, tools))
+        branch = next(continued, None)
+        if branch is None:
+            branch = Branch(tools=tools, messages=[], prompt_length=len(messages), turns=[])
+            branches.append(branch)
+        # Earlier replies stay as the model gave them: agents send them back without their reasoning.
+        new_messages = messages[len(branch.messages) :]
+        branch.messages += [*new_messages, reply]
+        branch.turns.append(turn)
+    return branches
 
 
-def _goes_on(before: list[Message], messages: list[Message]) -> bool:
-    added = messages[len(before) :]
-    return (
-        bool(added)
-        and all(message["role"] != "assistant" for message in added)
-        and all(_gist(one) == _gist(other) for one, other in zip(before, messages, strict=False))
-    )
+def _continues(branch: Branch, messages: list[Message], tools: list[Tool]) -> bool:
+    new_messages = messages[len(branch.messages) :]
+    if branch.tools != tools or not new_messages:
+        return False
+    if any(message["role"] == "assistant" for message in new_messages):
+        return False
+    history = zip(branch.messages, messages, strict=False)
+    return all(_comparable(stored) == _comparable(sent) for stored, sent in history)
 
 
-def _gist(message: Message) -> Any:
+def _comparable(message: Message) -> tuple[object, object]:
+    """The parts of a message that stay the same when an agent sends it back."""
     if message["role"] != "assistant":
         return message["role"], message.get("content")
-    functions = (call["function"] for call in message.get("tool_calls") or ())
-    return text_of(message.get("content")).strip(), [(one["name"], one.get("arguments")) for one in functions]
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [(function["name"], function.get("arguments")) for function in functions]
+    return text_of(message.get("content")).strip(), calls

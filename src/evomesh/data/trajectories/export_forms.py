@@ -2,58 +2,66 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
-from typing import Any, Literal
-
-from pydantic_core import to_json
+from typing import TYPE_CHECKING, Literal
 
 from evomesh.chat.messages import for_template
 from evomesh.core.batching import batched
 from evomesh.core.messages import Message
+from evomesh.data.formats import FORMATS, Row
 from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
 
 Form = Literal["rows", "sft", "dpo"]
-Format = Literal["jsonl", "parquet"]
-Row = dict[str, Any]
+
+# The names of the formats that can be written. Pydantic and the CLI read the choices from this type.
+if TYPE_CHECKING:
+    Format = str
+else:
+    Format = Literal[tuple(name for name, file_format in FORMATS.items() if file_format.write)]
 
 
 def rows_in(form: Form, trajectories: Iterable[Trajectory]) -> Iterator[Row]:
-    """For `dpo` they come in twos, the better one first."""
+    """For `dpo` the trajectories come in pairs, with the better one first."""
     if form == "dpo":
-        return filter(None, (_preference(*pair) for pair in batched(trajectories, 2)))
-    if form == "sft":
-        return (
-            {"messages": _to_last_reply(thread), "tools": _tools(thread)}
-            for one in trajectories
-            for thread in conversations_of(one)
-        )
-    return (one.model_dump() for one in trajectories)
+        for better, worse in batched(trajectories, 2):
+            row = _preference_row(better, worse)
+            if row:
+                yield row
+    elif form == "sft":
+        for trajectory in trajectories:
+            for conversation in conversations_of(trajectory):
+                yield {"messages": _up_to_last_reply(conversation), "tools": _tools_as_json(conversation)}
+    else:
+        for trajectory in trajectories:
+            yield trajectory.model_dump()
 
 
 def encode(rows: Iterable[Row], form: Form, format: Format) -> Iterator[bytes]:
-    if format == "parquet":
-        from evomesh.data.trajectories import parquet  # pyarrow takes memory that most processes can do without
-
-        return parquet.write(rows, form)
-    return map(b"".join, batched((to_json(row) + b"\n" for row in rows), 1000, len, 2**20))
+    write = FORMATS[format].write
+    assert write
+    return write(rows, form)
 
 
-def _preference(better: Trajectory, worse: Trajectory) -> Row | None:
-    """All that the two share is the prompt, up to a place where both go on with a reply."""
-    chosen, rejected = _to_last_reply(better), _to_last_reply(worse)
-    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))))
-    forks = set(better.reply_indices()) & set(worse.reply_indices())
-    fork = max((index for index in forks if index <= shared), default=0)
-    if not fork or chosen == rejected:
+def _preference_row(better: Trajectory, worse: Trajectory) -> Row | None:
+    """The prompt is all that the two share, up to a place where both go on with a reply."""
+    chosen = _up_to_last_reply(better)
+    rejected = _up_to_last_reply(worse)
+    both_reply_at = set(better.reply_indices()) & set(worse.reply_indices())
+    fork = max((index for index in both_reply_at if chosen[:index] == rejected[:index]), default=0)
+    if fork == 0 or chosen == rejected:
         return None
-    return {"prompt": chosen[:fork], "chosen": chosen[fork:], "rejected": rejected[fork:], "tools": _tools(better)}
+    return {
+        "prompt": chosen[:fork],
+        "chosen": chosen[fork:],
+        "rejected": rejected[fork:],
+        "tools": _tools_as_json(better),
+    }
 
 
-def _to_last_reply(thread: Conversation) -> list[Message]:
-    last = max(replies_in(thread.messages, thread.prompt_length), default=-1)
-    return [for_template(message) for message in thread.messages[: last + 1]]
+def _up_to_last_reply(conversation: Conversation) -> list[Message]:
+    last_reply = max(replies_in(conversation.messages, conversation.prompt_length), default=-1)
+    return [for_template(message) for message in conversation.messages[: last_reply + 1]]
 
 
-def _tools(thread: Conversation) -> str:
-    """TRL takes them as one string too, which no reader's guess at a schema can change."""
-    return json.dumps(thread.tools, ensure_ascii=False)
+def _tools_as_json(conversation: Conversation) -> str:
+    """TRL also takes tools as one string, which a reader's schema inference can't change."""
+    return json.dumps(conversation.tools, ensure_ascii=False)

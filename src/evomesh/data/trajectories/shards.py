@@ -1,4 +1,4 @@
-"""The files that hold trajectories: gzipped JSON lines, under a line that gives the format."""
+"""Shards, the stored files of trajectories: gzipped JSON lines, after a line with the format's version."""
 
 import gzip
 import json
@@ -8,7 +8,7 @@ from typing import IO
 from evomesh.core.errors import Invalid
 from evomesh.data.trajectories.trajectory import Trajectory
 
-_FORMAT = 1
+_FORMAT_VERSION = 1
 
 
 def as_line(trajectory: Trajectory) -> bytes:
@@ -16,14 +16,15 @@ def as_line(trajectory: Trajectory) -> bytes:
 
 
 def pack(lines: Iterable[bytes]) -> bytes:
-    return gzip.compress(b"".join([b'{"format": %d}\n' % _FORMAT, *lines]), compresslevel=4, mtime=0)
+    header = b'{"format": %d}\n' % _FORMAT_VERSION
+    return gzip.compress(header + b"".join(lines), compresslevel=4, mtime=0)
 
 
 def lines_of(shard: IO[bytes]) -> Iterator[bytes]:
     with gzip.open(shard) as lines:
-        found = json.loads(lines.readline())["format"]
-        if found > _FORMAT:
-            raise Invalid(f"These trajectories have format {found}, from a newer evomesh. Upgrade to read them.")
+        version = json.loads(lines.readline())["format"]
+        if version > _FORMAT_VERSION:
+            raise Invalid(f"These trajectories have format {version}, from a newer evomesh. Upgrade to read them.")
         yield from lines
 
 

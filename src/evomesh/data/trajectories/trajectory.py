@@ -1,4 +1,4 @@
-"""The record of one episode, whoever played it."""
+"""A trajectory: the stored record of one episode, whether an environment or an agent played it."""
 
 from typing import Annotated, Any, Protocol
 from uuid import UUID
@@ -14,7 +14,7 @@ _Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Branch(BaseModel):
-    """A further conversation of one episode, which does not go on from an earlier one."""
+    """A further conversation of one episode, which does not continue an earlier one."""
 
     tools: list[Tool] = []
     messages: list[Message]
@@ -23,7 +23,7 @@ class Branch(BaseModel):
 
 
 def replies_in(messages: list[Message], prompt_length: int) -> list[int]:
-    """Which messages the model wrote."""
+    """The indices of the messages that the model wrote."""
     return [index for index in range(prompt_length, len(messages)) if messages[index]["role"] == "assistant"]
 
 
@@ -34,7 +34,7 @@ class Trajectory(BaseModel):
     run_id: str | None = None
     environment: str | None = None
     split: Split = "train"
-    step: _Count | None = None  # that it was played for; a test before training has 0, and one after it the last
+    step: _Count | None = None  # of training; 0 for a test before training, and the last for a test after it
     task_id: str
     task: dict[str, Any] = {}
     sample: _Count | None = None
@@ -49,7 +49,7 @@ class Trajectory(BaseModel):
     success: bool | None = None
     ending: Ending | None = None
     error: str | None = None
-    sampled_ids: list[list[_Count]] = []  # one list a turn
+    sampled_ids: list[list[_Count]] = []  # one list for each turn
     logprobs: list[list[float]] = []
     started_at: Time | None = None
     elapsed: float | None = None
@@ -58,14 +58,14 @@ class Trajectory(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def system_prompt(self) -> str | None:
-        opening = self.messages[0] if self.messages else {}
-        return text_of(opening.get("content")) if opening.get("role") in SYSTEM_ROLES else None
+        first = self.messages[0] if self.messages else {}
+        return text_of(first.get("content")) if first.get("role") in SYSTEM_ROLES else None
 
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)
 
     def prompt_digest(self) -> str:
-        """The same for episodes that began alike."""
+        """Equal for episodes with the same tools and prompt."""
         return digest(self.tools, self.messages[: self.prompt_length] or self.task_id)
 
 
@@ -75,9 +75,9 @@ class Conversation(Protocol):
     prompt_length: int
 
 
-class _Episode(Conversation, Protocol):
+class _Branched(Conversation, Protocol):
     branches: list[Branch]
 
 
-def conversations_of(episode: _Episode) -> list[Conversation]:
+def conversations_of(episode: _Branched) -> list[Conversation]:
     return [episode, *episode.branches]

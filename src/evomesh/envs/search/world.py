@@ -3,8 +3,7 @@
 Every name is invented, so no model knows an answer by heart. The splits share no name.
 """
 
-from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
 from random import Random
 
 from evomesh.core.tasks import Split
@@ -22,37 +21,38 @@ def generate() -> TaskSet:
     rng = Random("search")
     names = ["".join(parts) for parts in product(_STARTS.split(), _MIDDLES.split(), _ENDS.split())]
     rng.shuffle(names)
-    rows, documents, unused = list[TaskRow](), list[Document](), iter(names)
+    unused_names = iter(names)
+    rows: list[TaskRow] = []
+    documents: list[Document] = []
     for split, size in _SIZES.items():
-        people, firms, towns, rivers = ([next(unused) for _ in range(size)] for _ in range(4))
-        for facts, questions in _region(rng, people, firms, towns, rivers):
-            documents += [Document(title=title, text=text) for title, text in facts.items()]
-            rows += [
-                TaskRow(prompt=prompt, answer=answer, sources=[*sources], split=split)
-                for prompt, answer, *sources in questions
+        people = list(islice(unused_names, size))
+        firms = list(islice(unused_names, size))
+        towns = list(islice(unused_names, size))
+        rivers = list(islice(unused_names, size))
+        employer = _pair_up(people, firms, rng)
+        home = _pair_up(people, towns, rng)
+        owner = _pair_up(firms, people, rng)
+        location = _pair_up(firms, towns, rng)
+        river = _pair_up(towns, rivers, rng)
+
+        for person, firm, town in zip(people, firms, towns, strict=True):
+            documents += [
+                Document(title=person, text=f"Works for {employer[person]} and lives in {home[person]}."),
+                Document(title=firm, text=f"A firm in {location[firm]}, owned by {owner[firm]}."),
+                Document(title=town, text=f"A town on the river {river[town]}."),
             ]
+            # A question, the name that it starts from, and the two hops to its answer.
+            questions = [
+                (f"In which town is the employer of {person}?", person, employer, location),
+                (f"Which river flows by the home of {person}?", person, home, river),
+                (f"In which town does the owner of {firm} live?", firm, owner, home),
+                (f"Which river flows by the seat of {firm}?", firm, location, river),
+            ]
+            for prompt, start, first_hop, second_hop in questions:
+                middle = first_hop[start]
+                rows.append(TaskRow(prompt=prompt, answer=second_hop[middle], sources=[start, middle], split=split))
     return TaskSet(scorer="exact", rows=rows, corpus=documents)
 
 
-def _region(
-    rng: Random, people: list[str], firms: list[str], towns: list[str], rivers: list[str]
-) -> Iterator[tuple[dict[str, str], list[tuple[str, ...]]]]:
-    def linked(sources: list[str], targets: list[str]) -> dict[str, str]:
-        return dict(zip(sources, rng.sample(targets, len(targets)), strict=True))
-
-    employer, home = linked(people, firms), linked(people, towns)
-    owner, seat, river = linked(firms, people), linked(firms, towns), linked(towns, rivers)
-    for person, firm, town in zip(people, firms, towns, strict=True):
-        facts = {
-            person: f"Works for {employer[person]} and lives in {home[person]}.",
-            firm: f"A firm in {seat[firm]}, owned by {owner[firm]}.",
-            town: f"A town on the river {river[town]}.",
-        }
-        # A question, its answer, and the two documents that lead there.
-        questions: list[tuple[str, ...]] = [
-            (f"In which town is the employer of {person}?", seat[employer[person]], person, employer[person]),
-            (f"Which river flows by the home of {person}?", river[home[person]], person, home[person]),
-            (f"In which town does the owner of {firm} live?", home[owner[firm]], firm, owner[firm]),
-            (f"Which river flows by the seat of {firm}?", river[seat[firm]], firm, seat[firm]),
-        ]
-        yield facts, questions
+def _pair_up(keys: list[str], values: list[str], rng: Random) -> dict[str, str]:
+    return dict(zip(keys, rng.sample(values, len(values)), strict=True))

@@ -1,1 +1,1 @@
-"""Clients of environment servers."""
+"""Clients of environment servers. `core/env_protocols.py` lists them."""

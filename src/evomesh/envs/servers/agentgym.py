@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
+from types import UnionType
 from typing import Any
 
 from evomesh.core.env_dialects import DIALECTS
@@ -13,124 +14,152 @@ from evomesh.core.tasks import SUCCESS, Task
 from evomesh.core.text import shorten
 from evomesh.data.splits import TaskSplits
 from evomesh.envs.base import Episode, Feedback
-from evomesh.envs.servers.remote import RemoteEnvironment, ServerError, numbered
+from evomesh.envs.servers.remote import RemoteEnvironment, ServerError, numbered_tasks
 
-_CONCURRENCY = 16
+_DEFAULT_CONCURRENCY = 16
 _EMPHASIS = re.compile(r"\**Action\**:\**")
 _NO_ACTION = Feedback("Give exactly one action, on a line that starts with `Action:`.", understood=False)
 
 
+Handle = int | str  # a server's id for one instance of its environment
+
+
 class AgentGym(RemoteEnvironment):
     def __init__(self, server: EnvServer) -> None:
-        self.dialect = dialect = DIALECTS[server.dialect]
+        dialect = DIALECTS[server.dialect]
         super().__init__(server, server.url.removesuffix(dialect.prefix) + dialect.prefix)
-        self.pool = TaskSplits(numbered(server.ranges or dialect.tasks, dialect.period))
+        self.dialect = dialect
+        self.splits = TaskSplits(numbered_tasks(server.ranges or dialect.tasks, dialect.period))
         self.max_new_tokens = server.max_new_tokens or dialect.max_new_tokens
-        self.concurrency = server.concurrency or _CONCURRENCY
-        self.holders: dict[int | str, _Instance] = {}
-        self.idle: list[int | str] = []  # instances that can't be closed are used again
+        self.concurrency = server.concurrency or _DEFAULT_CONCURRENCY
+        self.holders: dict[Handle, _AgentGymEpisode] = {}
+        self.idle: list[Handle] = []  # instances that can't be closed are used again
 
     def episode(self, task: Task) -> Episode:
-        return _Instance(self, task.data["index"])
+        return _AgentGymEpisode(self, task.data["index"])
 
 
-class _Instance(Episode):
-    def __init__(self, gym: AgentGym, index: int) -> None:
-        self._gym, self._dialect, self._index = gym, gym.dialect, index
-        self._handle: int | str | None = None
+class _AgentGymEpisode(Episode):
+    def __init__(self, client: AgentGym, index: int) -> None:
+        self._client = client
+        self._dialect = client.dialect
+        self._index = index
+        self._handle: Handle | None = None
         self._creating: asyncio.Task[None] | None = None
-        self._in_doubt = False  # a request may still be at work on it
+        self._request_pending = False  # the server may still be working on a request to this instance
         self._score = 0.0
 
     async def reset(self) -> list[Message]:
-        gym, dialect, reply = self._gym, self._dialect, None
-        if gym.idle:
-            self._hold(gym.idle.pop())
-            try:
-                reply = await self._post("/reset", **{dialect.task_key: self._index})
-            except ServerError:  # the server has restarted since
-                self._release()
-        if reply is None:
-            # Shielded: once the request is out, only its answer tells us what to close.
-            self._creating = asyncio.create_task(self._create())
-            await asyncio.shield(self._creating)
-            reply = await self._post("/reset", **{dialect.task_key: self._index})
-        reply = reply[0] if isinstance(reply, list) and reply else reply
-        parts = [reply] if isinstance(reply, str) else [self._field(reply, key, str) for key in dialect.opening]
+        dialect = self._dialect
+        response = await self._reset_instance()
+        if isinstance(response, list) and response:
+            response = response[0]
+        if isinstance(response, str):
+            parts = [response]
+        else:
+            parts = [self._field(response, key, str) for key in dialect.opening]
         if dialect.listing:
-            parts.insert(0, " ".join(await gym.request("GET", dialect.listing, id=self._handle)))
-        if dialect.running_sum and isinstance(reply, dict):
-            self._score = reply.get(dialect.reward) or 0.0
+            words = await self._client.request("GET", dialect.listing, id=self._handle)
+            parts.insert(0, " ".join(words))
+        if dialect.running_sum and isinstance(response, dict):
+            self._score = response.get(dialect.reward) or 0.0
         return [
-            text_message("system", gym.server.instructions or dialect.instructions),
+            text_message("system", self._client.server.instructions or dialect.instructions),
             text_message("user", "\n".join(parts)),
         ]
 
     async def step(self, reply: str) -> Feedback:
-        gym, dialect = self._gym, self._dialect
-        if not (action := dialect.action(_EMPHASIS.sub("Action:", reply))):
+        dialect = self._dialect
+        action = dialect.action(_EMPHASIS.sub("Action:", reply))
+        if not action:
             return _NO_ACTION
-        answer = await self._post("/step", action=action)
-        score, done = self._field(answer, dialect.reward, int | float), bool(self._field(answer, "done", int))
-        gain, self._score = score - self._score * dialect.running_sum, score
-        done = done or (dialect.ends_on_reward and gain > 0) or dialect.is_last(action)
-        enough = dialect.success_at if gym.server.success_at is None else gym.server.success_at
+        response = await self._post("/step", action=action)
+        score = self._field(response, dialect.reward, int | float)
+        gain = score - self._score if dialect.running_sum else float(score)
+        self._score = score
+
+        done = bool(self._field(response, "done", int))
+        if (dialect.ends_on_reward and gain > 0) or dialect.is_last(action):
+            done = True
+        success_at = self._client.server.success_at
+        if success_at is None:
+            success_at = dialect.success_at
         return Feedback(
-            self._field(answer, dialect.observation, str),
-            reward={SUCCESS: gain * dialect.scale} | gym.further_parts(answer, answer.get("info")),
+            self._field(response, dialect.observation, str),
+            reward={SUCCESS: gain * dialect.scale} | self._client.extra_reward_parts(response, response.get("info")),
             done=done,
-            success=done and score >= enough,
+            success=done and score >= success_at,
         )
 
     async def close(self) -> None:
         if self._creating:
             with suppress(Fault):  # then there is nothing to close
                 await self._creating
-        if (handle := self._release()) is None:
+        handle = self._release()
+        if handle is None:
             return
         if self._dialect.closes:
+            body = {self._dialect.handle: handle}
             try:
-                await self._gym.request("POST", "/close", {self._dialect.handle: handle})
+                await self._client.request("POST", "/close", body)
             except Fault:  # closing twice is harmless
-                await self._gym.request("POST", "/close", {self._dialect.handle: handle})
-        elif not self._in_doubt:
-            self._gym.idle.append(handle)
+                await self._client.request("POST", "/close", body)
+        elif not self._request_pending:
+            self._client.idle.append(handle)
+
+    async def _reset_instance(self) -> Any:
+        """Reset an idle instance to the task, or else a new one."""
+        body = {self._dialect.task_key: self._index}
+        if self._client.idle:
+            self._hold(self._client.idle.pop())
+            try:
+                return await self._post("/reset", **body)
+            except ServerError:  # the server has restarted since
+                self._release()
+        # Shielded: once the request is out, only its response tells us what to close.
+        self._creating = asyncio.create_task(self._create())
+        await asyncio.shield(self._creating)
+        return await self._post("/reset", **body)
 
     async def _create(self) -> None:
-        body = {"nothing": None, "object": {}, "task": {"id": self._index}}[self._dialect.create]
-        reply = await self._gym.request("POST", "/create", body)
-        handle = reply if isinstance(reply, int) else self._field(reply, self._dialect.handle, int | str)
-        if handle in self._gym.holders or handle in self._gym.idle:
-            # Handles start again with the server, so its earlier holder must let go.
-            self._gym.holders.pop(handle, None)
-            self._gym.idle.clear()
+        bodies = {"nothing": None, "object": {}, "task": {"id": self._index}}
+        response = await self._client.request("POST", "/create", bodies[self._dialect.create])
+        handle = response if isinstance(response, int) else self._field(response, self._dialect.handle, Handle)
+        if handle in self._client.holders or handle in self._client.idle:
+            # A restarted server gives out the same handles again, so the earlier holder loses this one.
+            self._client.holders.pop(handle, None)
+            self._client.idle.clear()
         self._hold(handle)
 
-    def _hold(self, handle: int | str) -> None:
-        self._handle, self._gym.holders[handle] = handle, self
+    def _hold(self, handle: Handle) -> None:
+        self._handle = handle
+        self._client.holders[handle] = self
 
-    def _release(self) -> int | str | None:
-        """Returns the handle, if it was still ours."""
-        handle, self._handle = self._handle, None
-        if handle is None or self._gym.holders.get(handle) is not self:
+    def _release(self) -> Handle | None:
+        """Return the handle, if this episode still held it."""
+        handle = self._handle
+        self._handle = None
+        if handle is None or self._client.holders.get(handle) is not self:
             return None
-        del self._gym.holders[handle]
+        del self._client.holders[handle]
         return handle
 
-    async def _post(self, path: str, **body: Any) -> Any:
-        if self._handle is None or self._gym.holders.get(self._handle) is not self:
+    async def _post(self, path: str, **body: object) -> Any:
+        if self._handle is None or self._client.holders.get(self._handle) is not self:
             raise Outage("the server gave this episode's handle to another, so it has restarted")
-        self._in_doubt = True
+        self._request_pending = True
         try:
-            reply = await self._gym.request("POST", path, {self._dialect.handle: self._handle, **body})
-        except ServerError:
-            self._in_doubt = False
+            response = await self._client.request("POST", path, {self._dialect.handle: self._handle, **body})
+        except ServerError:  # after any other error, or a cancellation, the request is still pending
+            self._request_pending = False
             raise
-        self._in_doubt = False
-        return reply
+        self._request_pending = False
+        return response
 
-    def _field(self, reply: Any, key: str, kind: Any) -> Any:
-        if not (isinstance(reply, dict) and isinstance(reply.get(key), kind)):
-            shown, dialect = shorten(repr(reply), 200), self._gym.server.dialect
-            raise Fault(f"the server's reply has no usable `{key}`. Does it speak {dialect}? It said {shown}")
-        return reply[key]
+    def _field(self, response: object, key: str, expected: type | UnionType) -> Any:
+        if isinstance(response, dict) and isinstance(response.get(key), expected):
+            return response[key]
+        raise Fault(
+            f"the server's reply has no usable `{key}`. Does it speak {self._client.server.dialect}? "
+            f"It said {shorten(repr(response), 200)}"
+        )

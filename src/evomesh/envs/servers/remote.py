@@ -1,8 +1,8 @@
-"""What the clients of all servers share: numbered tasks, pooled connections and further reward parts."""
+"""What the clients of all servers share: numbered tasks, pooled connections and extra reward parts."""
 
 from collections.abc import Iterator
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 
@@ -20,44 +20,57 @@ from evomesh.envs.causes import OUTAGE_STATUSES
 _IDLE_SECONDS = 2
 
 
+class TaskNumber(NamedTuple):
+    server_split: str | None  # the name of the server's own list of tasks, if it has lists
+    number: int
+
+
 class ServerError(Fault):
     """The server answered, with an error."""
 
 
 class RemoteEnvironment(TaskSource):
-    pool: TaskSplits[tuple[str | None, int]]  # each task is a number, in one of the server's own lists if it has them
+    """A subclass sets `splits` and `max_new_tokens`, at the latest in `open`, and implements `episode`."""
+
+    splits: TaskSplits[TaskNumber]
 
     def __init__(self, server: EnvServer, base_url: str) -> None:
-        self.server, self._base_url = server, base_url
+        self.server = server
+        self._base_url = base_url
         self.reward_weights = {**ONLY_SUCCESS, **server.reward_weights}
-        self.local = is_local_url(server.url)
+        self.is_local = is_local_url(server.url)
 
     async def open(self) -> None:
-        # No timeout of its own: the referee bounds each wait.
+        # No timeout of its own: the episode runner bounds each wait.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS)
-        self._http = httpx2.AsyncClient(base_url=self._base_url, limits=limits, timeout=None, trust_env=not self.local)
+        self._http = httpx2.AsyncClient(
+            base_url=self._base_url, limits=limits, timeout=None, trust_env=not self.is_local
+        )
 
     async def close(self) -> None:
         await self._http.aclose()
 
     def sizes(self) -> dict[Split, int]:
-        return self.pool.sizes()
+        return self.splits.sizes()
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        return [
-            Task(f"{listed or self.server.dialect}_{index}", {"index": index} | ({"split": listed} if listed else {}))
-            for listed, index in self.pool.draw(split, count, rng)
-        ]
+        tasks = []
+        for server_split, number in self.splits.draw(split, count, rng):
+            if server_split:
+                tasks.append(Task(f"{server_split}_{number}", {"index": number, "split": server_split}))
+            else:
+                tasks.append(Task(f"{self.server.dialect}_{number}", {"index": number}))
+        return tasks
 
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        """Sent once. A step has no idempotency key, so a second one could be applied too."""
+        """Never retried: a step has no idempotency key, so the server could apply it twice."""
         try:
             response = await self._http.request(method, path, json=body, params=query)
         except httpx2.HTTPError as error:
             raise Outage(f"{path} got no answer from the server ({str(error) or type(error).__name__})") from error
         if not response.is_success:
-            kind = Outage if response.status_code in OUTAGE_STATUSES else ServerError
-            raise kind(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
+            error_class = Outage if response.status_code in OUTAGE_STATUSES else ServerError
+            raise error_class(f"{path} gave HTTP {response.status_code}: {shorten(response.text, 200)}")
         try:
             reply = response.json()
         except ValueError as error:
@@ -66,12 +79,19 @@ class RemoteEnvironment(TaskSource):
             raise ServerError(f"{path} gave the error: {shorten(str(reply['error']), 200)}")
         return reply
 
-    def further_parts(self, *places: Any) -> dict[str, Any]:
-        found = {key: value for place in places if isinstance(place, dict) for key, value in place.items()}
-        return {part: found[part] for part in self.server.reward_weights if found.get(part) is not None}
+    def extra_reward_parts(self, *replies: object) -> dict[str, float]:
+        """The parts that the operator has given weights, from these pieces of a step's reply."""
+        fields: dict[str, Any] = {}
+        for reply in replies:
+            if isinstance(reply, dict):
+                fields |= reply
+        return {part: fields[part] for part in self.server.reward_weights if fields.get(part) is not None}
 
 
-def numbered(ranges: Ranges, period: int | None = None) -> Iterator[tuple[tuple[None, int], str, Split | None]]:
+def numbered_tasks(ranges: Ranges, period: int | None = None) -> Iterator[tuple[TaskNumber, str, Split | None]]:
+    """The input of TaskSplits. Numbers that differ by `period` are the same task."""
     for split, numbers in ranges.items():
+        mark = None if split == "all" else split
         for number in numbers:
-            yield (None, number), str(number % period if period else number), None if split == "all" else split
+            content = str(number % period if period else number)
+            yield TaskNumber(None, number), content, mark

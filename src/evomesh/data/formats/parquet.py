@@ -12,19 +12,22 @@ from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
 from evomesh.core.validation import refuse_beyond
 
-_OBJECTS = pa.list_(pa.json_())
+_MAX_GROUP_ROWS = 2000
+_MAX_GROUP_BYTES = 8 * 2**20
+
+_JSON_LIST = pa.list_(pa.json_())
 _SCHEMAS = {
-    "sft": pa.schema({"messages": _OBJECTS, "tools": pa.string()}),
-    "dpo": pa.schema({**dict.fromkeys(("prompt", "chosen", "rejected"), _OBJECTS), "tools": pa.string()}),
+    "sft": pa.schema({"messages": _JSON_LIST, "tools": pa.string()}),
+    "dpo": pa.schema({**dict.fromkeys(("prompt", "chosen", "rejected"), _JSON_LIST), "tools": pa.string()}),
     "rows": pa.schema(
         {
             **dict.fromkeys(("id", "run_id", "environment", "split", "task_id"), pa.string()),
             **dict.fromkeys(("step", "sample"), pa.int32()),
             "task": pa.json_(),
             "system_prompt": pa.string(),
-            **dict.fromkeys(("tools", "messages"), _OBJECTS),
+            **dict.fromkeys(("tools", "messages"), _JSON_LIST),
             "prompt_length": pa.int32(),
-            "branches": _OBJECTS,
+            "branches": _JSON_LIST,
             "final_output": pa.string(),
             "reward": pa.float64(),
             "turn_rewards": pa.list_(pa.float64()),
@@ -55,38 +58,52 @@ class _Sink(io.RawIOBase):
         return len(data)
 
     def take(self) -> bytes:
-        taken, self.pieces = self.pieces, []
-        return b"".join(taken)
+        data = b"".join(self.pieces)
+        self.pieces = []
+        return data
 
 
 def write(rows: Iterable[Mapping[str, Any]], form: str) -> Iterator[bytes]:
-    schema, sink = _SCHEMAS[form], _Sink()
-    kinds = {field.name: "one" if field.type == pa.json_() else field.type == _OBJECTS and "many" for field in schema}
-    plain = {"one": pa.string(), "many": pa.list_(pa.string())}
-    storage = pa.schema({field.name: plain.get(kinds[field.name], field.type) for field in schema})
+    schema = _SCHEMAS[form]
+    json_columns = [field.name for field in schema if field.type == pa.json_()]
+    json_list_columns = [field.name for field in schema if field.type == _JSON_LIST]
+    # JSON columns are built as strings, and then cast.
+    storage_schema = pa.schema(
+        {field.name: field.type for field in schema}
+        | dict.fromkeys(json_columns, pa.string())
+        | dict.fromkeys(json_list_columns, pa.list_(pa.string()))
+    )
 
-    def cells(row: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-        found = {**row, "id": str(row.get("id"))}
-        for name, kind in kinds.items():
-            if kind:
-                found[name] = to_json(row[name]) if kind == "one" else [to_json(item) for item in row[name]]
-        return found, len(to_json(row))
+    def to_cells(row: Mapping[str, Any]) -> dict[str, Any]:
+        cells = {**row, "id": str(row.get("id"))}
+        for name in json_columns:
+            cells[name] = to_json(row[name])
+        for name in json_list_columns:
+            cells[name] = [to_json(item) for item in row[name]]
+        return cells
 
+    sink = _Sink()
     with parquet.ParquetWriter(sink, schema, compression="zstd") as writer:
-        for group in batched(map(cells, rows), 2000, lambda weighed: weighed[1], 8 * 2**20):
-            writer.write_table(pa.Table.from_pylist([row for row, _ in group], storage).cast(schema))
+        for group in batched(rows, _MAX_GROUP_ROWS, lambda row: len(to_json(row)), _MAX_GROUP_BYTES):
+            table = pa.Table.from_pylist([to_cells(row) for row in group], storage_schema)
+            writer.write_table(table.cast(schema))
             yield sink.take()
     yield sink.take()
 
 
-def read(file: IO[bytes], largest: float) -> Iterator[dict[str, Any]]:
+def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows as JSON would give them. JSON columns stay strings."""
     try:
-        table, size = parquet.ParquetFile(file, pre_buffer=False), 0
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        refuse_beyond(largest, sum(group.total_byte_size for group in groups))
+        table = parquet.ParquetFile(file, pre_buffer=False)
+        groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+        refuse_beyond(max_bytes, sum(group.total_byte_size for group in groups))
+        size = 0
+        number = 0
         for batch in table.iter_batches(200, use_threads=False):
-            refuse_beyond(largest, size := size + batch.nbytes)  # a dictionary hides repeats from the first check
-            yield from from_json(to_json(batch.to_pylist(), bytes_mode="base64"))
+            size += batch.nbytes
+            refuse_beyond(max_bytes, size)  # dictionary encoding hides repeats from the first check
+            for row in from_json(to_json(batch.to_pylist(), bytes_mode="base64")):
+                number += 1
+                yield f"row {number}", row
     except (pa.ArrowException, OSError) as error:
         raise Invalid(f"The Parquet file is cut short or damaged: {error}") from error
