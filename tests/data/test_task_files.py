@@ -6,13 +6,14 @@ import unicodedata
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from evomesh.core.errors import Invalid
 from evomesh.data.splits import TaskSplits, split_named
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
+from evomesh.data.task_files.tables import decode
 from tests.support.commands import evomesh
 
 TASKS = [("Café, please?", "yes"), ('Say "hi"\nnow', "007"), ("Two; three", "None")]
@@ -61,6 +62,25 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_however_it_was_saved_the_tasks_are_the_same(how):
     assert read(SAVED[how]) == TASKS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("answer", ["café", "Zoë", "£5 each", "it\u2019s", "20 °C", "½", "São Paulo"])
+def test_one_accent_in_a_file_from_excel_is_read_rightly(encoding, answer):
+    text = f"prompt,answer\r\nWhat does the sign say?,{answer}\r\n"
+    assert read(text.encode(encoding)) == [("What does the sign say?", answer)]
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=20))
+@example('<meta charset="windows-1252"> é')
+@example("\x1b[0m")
+def test_valid_utf8_is_read_as_utf8(answer):
+    text = f"q,a\n{answer},1"
+    assert decode(text.encode(), None) == (text, [])
+
+
+def test_a_byte_order_mark_overrides_the_encoding_flag():
+    assert read(SAVED["excel, utf-8"], encoding="cp1251") == TASKS
 
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]

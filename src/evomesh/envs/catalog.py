@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from evomesh.contracts.environments import CatalogEntry as CatalogEntry
+from evomesh.contracts.environments import CatalogEntry
 from evomesh.contracts.environments import CatalogListing as CatalogListing
 from evomesh.core.env_protocols import PROTOCOL_OF_DIALECT
 from evomesh.core.env_servers import PMOVES, EnvServer, with_pmoves

@@ -4,7 +4,6 @@ import codecs
 import csv
 import gzip
 import io
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -13,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
+
+import chardet
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS
@@ -28,6 +29,12 @@ TOO_MANY_ROWS = f"There are over {MAX_TASKS:,} rows. Take a part of them."
 NO_HEADER = "?"  # see read_table
 
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_READ_WITHOUT_FLAG = (*_UNICODE, "cp1252")  # Excel's plain CSV is cp1252 in Western locales
+# These others are detected only so that such a file is refused, and not misread as cp1252.
+_DETECTABLE = (*_READ_WITHOUT_FLAG, "cp1251", "cp932", "cp949", "gb18030")
+
 _SEPARATORS = ",\t;|"
 _MAX_HEADER_LINE = 30
 _FENCED = re.compile(r"\A\s*```\w*\n(.*)\n```\s*\Z", re.DOTALL)
@@ -117,25 +124,27 @@ def read_table(
 
 
 def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
-    """The text with plain line ends, and a note if its encoding was a guess."""
-    notes, found = [], json.detect_encoding(data)
-    marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """The text with plain line ends, and a note if its encoding was a guess. `encoding` is the value of --encoding."""
+    detected = None
+    if not encoding or data.startswith(_BYTE_ORDER_MARKS):  # one flag covers all files, so a file's mark overrides it
+        detection = chardet.detect(data, max_bytes=LARGEST_FILE, include_encodings=_DETECTABLE, compat_names=False)
+        detected = detection["encoding"]
+        encoding = detected if detected and detected in _READ_WITHOUT_FLAG else "utf-8"
     try:
-        if encoding and "\0" in encoding:  # for which Python raises another error
-            raise LookupError(encoding)
-        text = data.decode(found if marked else encoding or found)
-    except LookupError as error:
-        raise Invalid(f"--encoding: there is no text encoding named {encoding!r}. Try cp1252 or cp932.") from error
+        text = data.decode(encoding)
     except UnicodeError as error:
-        # Excel's plain CSV is in the Windows code page. Western text has its accents one or two at a time.
-        western = not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d\0]|[\xc2\xc3][\x80-\xbf]", data)
-        if encoding or found != "utf-8" or not western:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            cure = "Save it as UTF-8, or name its encoding with --encoding, such as cp1251 or cp932."
-            raise Invalid(f"line {line}: the text is not {encoding or found}. {cure}") from error
-        text = data.decode("cp1252")
-        word = next(re.finditer(r"\w{0,20}[^\0-\x7f]\w{0,20}", text))[0]
-        notes = [f"The file is not UTF-8, so it was read as Windows-1252. If {word!r} is wrong, give --encoding."]
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        advice = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252, cp1251 or cp932."
+        raise Invalid(f"line {line}: the text is not {encoding}. {advice}") from error
+    except (LookupError, ValueError) as error:  # ValueError is for a name with a NUL in it
+        raise Invalid(f"--encoding: there is no text encoding named {encoding!r}. Try cp1252 or cp932.") from error
+
+    notes = []
+    if detected == "cp1252":
+        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
+        if word:
+            advice = f"If {word[0]!r} is wrong, give --encoding."
+            notes.append(f"The file is not UTF-8, so it was read as Windows-1252. {advice}")
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
