@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import pairwise
 from uuid import uuid4
 
 import httpx2
@@ -18,7 +19,7 @@ from tests.support.commands import EVOMESH, Up, wait_for_line
 from tests.support.episodes import folder
 from tests.support.mesh import QUICK
 
-QUICK_FLAGS = "fetch", "--steps", 5, "--learning-rate", 2e-3, "--eval-tasks", 16
+QUICK_FLAGS = ("fetch", "--steps", 5, "--learning-rate", 2e-3, "--eval-tasks", 16)
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +40,17 @@ def test_every_process_serves_health_and_metrics_on_loopback_alone(up):
     for port in (8113, 8114, 8115, 8116):
         with httpx2.Client(base_url=f"http://127.0.0.1:{port + up.offset}", trust_env=False) as http:
             assert http.get("/healthz").json()["nats"] == "connected"
-            metrics = {f.name: f.samples for f in text_string_to_metric_families(http.get("/metrics").text)}
+            families = text_string_to_metric_families(http.get("/metrics").text)
+        metrics = {family.name: family.samples for family in families}
         assert metrics["evomesh_nats_connected"][0].value == 1
-    listening = [c.laddr for child in up.children() for c in child.net_connections() if c.status == "LISTEN"]
+    connections = [connection for child in up.children() for connection in child.net_connections()]
+    listening = [connection.laddr for connection in connections if connection.status == "LISTEN"]
     assert sorted(listening) == [("127.0.0.1", port + up.offset) for port in (4222, 8113, 8114, 8115, 8116)]
 
 
 @pytest.mark.parametrize("name", ["train.requested", "train.started"])
 @pytest.mark.parametrize("enveloped", [False, True])
-async def test_a_plain_client_sees_the_chain_through(outsider, name, enveloped):
+async def test_a_plain_client_sees_every_event_of_a_run_in_order(outsider, name, enveloped):
     run_id = uuid4().hex
     payload = QUICK | {"training_run_id": run_id}
     await outsider.send(name, envelope(name, payload, correlation_id="chain") if enveloped else payload)
@@ -55,66 +58,84 @@ async def test_a_plain_client_sees_the_chain_through(outsider, name, enveloped):
 
     chain = ["train.started", *["train.progress"] * 5, "train.completed", "model.published", BENCHMARK]
     assert [heard_on for heard_on, _ in outsider.heard] == [subject(link) for link in chain]
-    assert all(outsider.events(link, run_id) for link in chain)
-    assert (folder(outsider.events("model.published")[0]["model_url"]) / "adapter_model.safetensors").is_file()
+    for link in chain:
+        assert outsider.events(link, run_id), link
+    published = outsider.events("model.published")[0]
+    assert (folder(published["model_url"]) / "adapter_model.safetensors").is_file()
+
     envelopes = [json.loads(body) for _, body in outsider.heard]
-    assert [one["parent_id"] for one in envelopes[1:]] == [one["id"] for one in envelopes[:-1]]
-    [correlation] = {one["correlation_id"] for one in envelopes}
-    assert (correlation == "chain") == enveloped
+    for parent, child in pairwise(envelopes):
+        assert child["parent_id"] == parent["id"]
+    [correlation_id] = {event["correlation_id"] for event in envelopes}
+    assert (correlation_id == "chain") == enveloped
 
 
 @pytest.mark.parametrize("victims", [["worker"], ["nats-server", "rl_coordinator", "hf_publisher"]], ids=str)
 async def test_kill_9_in_mid_run_ends_in_one_published_model_equal_to_an_unbroken_runs(up, outsider, victims):
-    calm, rough = uuid4().hex, uuid4().hex
-    for run_id in (calm, rough):
-        await outsider.send(
-            "train.requested", QUICK | {"training_run_id": run_id, "steps": 30, "patience": 30, "learning_rate": 4e-4}
-        )
-    await outsider.wait("train.progress", rough, count=3)
+    unbroken_id = uuid4().hex
+    killed_id = uuid4().hex
+    request = QUICK | {"steps": 30, "patience": 30, "learning_rate": 4e-4}
+    for run_id in (unbroken_id, killed_id):
+        await outsider.send("train.requested", request | {"training_run_id": run_id})
+    await outsider.wait("train.progress", killed_id, count=3)
     up.kill(*victims)
-    statuses = [json.loads(await_end(up, run_id)) for run_id in (calm, rough)]
 
-    adapters = [
-        folder(status["publication"]["event"]["model_url"]) / "adapter_model.safetensors" for status in statuses
-    ]
-    assert adapters[0].read_bytes() == adapters[1].read_bytes()
-    assert statuses[1]["attempt"] == (2 if "worker" in victims else 1)
-    fresh = await Outsider().connect(up.nats_url)
+    unbroken = final_status(up, unbroken_id)
+    killed = final_status(up, killed_id)
+    assert published_weights(killed) == published_weights(unbroken)
+    assert killed["attempt"] == (2 if "worker" in victims else 1)
+
+    reconnected = await Outsider().connect(up.nats_url)
     for name, count in (("train.started", 1), ("train.progress", 30), ("train.completed", 1), ("model.published", 1)):
-        sent = {one["id"] for one in await fresh.stored(name) if one.get("payload", {}).get("training_run_id") == rough}
-        assert len(sent) == count, name
-    await fresh.client.close()
+        events = await reconnected.stored(name)
+        ids = {event["id"] for event in events if event.get("payload", {}).get("training_run_id") == killed_id}
+        assert len(ids) == count, name
+    await reconnected.client.close()
 
 
-def await_end(up, run_id):
-    while (done := up("show", run_id, "--follow", "--json")).returncode:
-        assert "No coordinator answers" in done.stderr
-    return done.stdout
+def final_status(up, run_id):
+    """Follow a run to its end, also while the coordinator is restarting."""
+    while True:
+        shown = up("show", run_id, "--follow", "--json")
+        if shown.returncode == 0:
+            return json.loads(shown.stdout)
+        assert "No coordinator answers" in shown.stderr
+
+
+def published_weights(status):
+    model = folder(status["publication"]["event"]["model_url"])
+    return (model / "adapter_model.safetensors").read_bytes()
 
 
 def test_train_runs_and_show(up):
     trained = up("train", *QUICK_FLAGS, "--run-id", "by-command")
     assert trained.returncode == 0, trained.stderr
-    assert all(
-        part in trained.stdout for part in ("completed", "0% before", "Model         file://", "192 episodes")
-    ), trained.stdout
+    for part in ("completed", "0% before", "Model         file://", "192 episodes"):
+        assert part in trained.stdout
+
     summary, _, plan = up("show", "by-command").stdout.partition("\nThe plan\n")
-    assert (summary, plan in trained.stderr, "5 steps of 4 tasks" in plan) == (trained.stdout, True, True)
-    assert up("runs").stdout.splitlines()[1].split()[:4] == ["by-command", "completed", "fetch", "5/5"]
-    assert json.loads(up("runs", "--json", "--limit", 1).stdout)["jobs"][0]["config"]["learning_rate"] == 2e-3
+    assert summary == trained.stdout
+    assert plan in trained.stderr
+    assert "5 steps of 4 tasks" in plan
+
+    first_row = up("runs").stdout.splitlines()[1]
+    assert first_row.split()[:4] == ["by-command", "completed", "fetch", "5/5"]
+    listing = json.loads(up("runs", "--json", "--limit", 1).stdout)
+    assert listing["jobs"][0]["config"]["learning_rate"] == 2e-3
 
 
 def test_a_terminal_gets_a_progress_bar(up):
-    ours, theirs = pty.openpty()
+    screen, terminal = pty.openpty()
     command = [*EVOMESH, "train", "fetch", "--steps", "20"]
     settings = os.environ | {"EVOMESH_URL": up.url, "TERM": "xterm", "COLUMNS": "120"}
     shown = b""
-    with subprocess.Popen(command, env=settings, stdout=theirs, stderr=theirs), suppress(OSError):
-        os.close(theirs)
-        while chunk := os.read(ours, 4096):
+    with subprocess.Popen(command, env=settings, stdout=terminal, stderr=terminal), suppress(OSError):
+        os.close(terminal)
+        while chunk := os.read(screen, 4096):
             shown += chunk
-    os.close(ours)
-    assert all(part in shown.decode() for part in ("━", "/20", "success in the last step", "20 of 20"))
+    os.close(screen)
+    for part in ("━", "/20", "success in the last step", "20 of 20"):
+        assert part in shown.decode()
 
 
 def test_detach_and_cancel(up):
@@ -138,46 +159,52 @@ def test_detach_and_cancel(up):
 )
 def test_a_mistake_gets_a_message_and_no_traceback(up, arguments, message):
     done = up(*arguments)
-    assert (done.returncode, message in done.stdout + done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1
+    assert message in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
 
 
 async def test_events_tail_send_rejected_and_replay(up, outsider, tmp_path):
-    name, out, err = subject("fitness.reported"), tmp_path / "out", tmp_path / "err"
-    with out.open("w") as stdout, err.open("w") as stderr:
+    name = subject("fitness.reported")
+    tail_output = tmp_path / "out"
+    tail_log = tmp_path / "err"
+    with tail_output.open("w") as stdout, tail_log.open("w") as stderr:
         command = [*EVOMESH, "events", "tail", name, "--json"]
         tail = subprocess.Popen(command, env=os.environ | {"NATS_URL": up.nats_url}, stdout=stdout, stderr=stderr)
     try:
-        wait_for_line(err, "Listening", tail)
+        wait_for_line(tail_log, "Listening", tail)
         (tmp_path / "saved.json").write_text('{"environment": "fetch", "fitness": 0.2}', encoding="utf-16")
-        assert up("events", "send", name, "@saved.json").returncode == 0
-        assert up("events", "send", name, "-", input='{"environment": "fetch", "fitness": 0.4}').returncode == 0
+        from_file = up("events", "send", name, "@saved.json")
+        assert from_file.returncode == 0
+        from_stdin = up("events", "send", name, "-", input='{"environment": "fetch", "fitness": 0.4}')
+        assert from_stdin.returncode == 0
+
         await outsider.send(name, {"environment": "fetch", "fitness": "\x1b[2J[red]"})
         await outsider.send("train.requested", {"environment": "fetch", "\x1b[2J[red]": 1})
         await outsider.wait("event.rejected", count=2)
-        listed = up("events", "rejected").stdout
-        assert (listed.count("[red]"), "\x1b" in listed) == (2, False)
-        rejection = next(line.split()[0] for line in listed.splitlines() if name in line)
-        assert "still invalid" in up("events", "replay", rejection).stderr
-        assert (
-            up("events", "replay", rejection, "--payload", '{"environment": "fetch", "fitness": 0.6}').returncode == 0
-        )
-        wait_for_line(out, '"fitness": 0.6', tail)
+        listing = up("events", "rejected").stdout
+        assert listing.count("[red]") == 2
+        assert "\x1b" not in listing
+
+        rejection_id = next(line.split()[0] for line in listing.splitlines() if name in line)
+        assert "still invalid" in up("events", "replay", rejection_id).stderr
+        corrected = up("events", "replay", rejection_id, "--payload", '{"environment": "fetch", "fitness": 0.6}')
+        assert corrected.returncode == 0
+        wait_for_line(tail_output, '"fitness": 0.6', tail)
     finally:
         tail.send_signal(signal.SIGTERM)
         tail.wait()
-    assert [json.loads(line)["payload"]["fitness"] for line in out.read_text().splitlines()] == [
-        0.2,
-        0.4,
-        "\x1b[2J[red]",
-        0.6,
-    ]
+    tailed = [json.loads(line)["payload"]["fitness"] for line in tail_output.read_text().splitlines()]
+    assert tailed == [0.2, 0.4, "\x1b[2J[red]", 0.6]
 
 
 def test_the_stack_check_passes_here_and_fails_without_prometheus(up):
     check = [sys.executable, ROOT / "deploy" / "check_stack.py", "--nats", up.nats_url, "--coordinator", up.url]
     passed = subprocess.run([*check, "--prometheus", ""], capture_output=True, text=True)
-    assert (passed.returncode, "Weights are published at file://" in passed.stdout) == (0, True)
-    assert subprocess.run([*check, "--prometheus", up.url], capture_output=True).returncode == 1
+    assert passed.returncode == 0
+    assert "Weights are published at file://" in passed.stdout
+    failed = subprocess.run([*check, "--prometheus", up.url], capture_output=True)
+    assert failed.returncode == 1
 
 
 async def test_the_logs_are_json_and_follow_a_report_from_its_trigger_to_the_publication(up, outsider):
@@ -185,12 +212,16 @@ async def test_the_logs_are_json_and_follow_a_report_from_its_trigger_to_the_pub
         for run in json.loads(up("runs", "--json").stdout)["jobs"]:
             if run["run_id"].startswith("check-"):
                 wait_for_line(up.log, f"(promote|keep) {run['run_id']}", up.process)
+
     report = {"environment": "fetch", "fitness": 0.1, "constellation_id": "new"}
     await outsider.send("fitness.reported", envelope("fitness.reported", report, correlation_id="the-chain"))
-    run_id = (await outsider.wait("train.requested"))["training_run_id"]
+    requested = await outsider.wait("train.requested")
+    run_id = requested["training_run_id"]
     wait_for_line(up.log, f"Announcing agentgym.model.published.v1 for {run_id}", up.process)
-    lines = [line for line in up.log.read_text().splitlines() if run_id in line]
-    ours = [line for line in map(json.loads, lines) if line.get("run_id") == run_id]
-    assert ({line["correlation_id"] for line in ours}, len(ours)) == ({"the-chain"}, len(lines))
-    assert list(dict.fromkeys(line["service"] for line in ours))[::3] == ["controller", "publisher"]
-    assert sum(f"Run {run_id}: step" in line["message"] for line in ours) == 15
+
+    records = [json.loads(line) for line in up.log.read_text().splitlines() if run_id in line]
+    assert {record.get("run_id") for record in records} == {run_id}
+    assert {record["correlation_id"] for record in records} == {"the-chain"}
+    services = list(dict.fromkeys(record["service"] for record in records))  # in order of first appearance
+    assert services[::3] == ["controller", "publisher"]  # with the coordinator and the worker in between
+    assert sum(f"Run {run_id}: step" in record["message"] for record in records) == 15

@@ -19,7 +19,8 @@ from tests.support.postgres import listening
 from tests.support.web import website
 
 DEPLOY = ROOT / "deploy"
-JOBS = {
+SELECTOR = re.compile(r"(?:evomesh_\w+|^up)(?:{.*?})?")  # of a series, in a PromQL expression
+ROLE_OF_JOB = {
     "evo-controller": "controller",
     "rl-coordinator": "coordinator",
     "hf-publisher": "publisher",
@@ -28,7 +29,10 @@ JOBS = {
 
 
 def program(name):
-    return shutil.which(name) or pytest.skip(f"Prometheus's `{name}` is not installed.")
+    path = shutil.which(name)
+    if not path:
+        pytest.skip(f"Prometheus's `{name}` is not installed.")
+    return path
 
 
 def promtool(*arguments, **options):
@@ -45,22 +49,26 @@ def prometheus(mesh):
     """With Compose's configuration, pointed at this mesh."""
     config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
     config["global"]["scrape_interval"] = "500ms"
-    config["scrape_configs"] = [
-        {"job_name": name, "static_configs": [{"targets": [mesh.running[JOBS[name]].url.removeprefix("http://")]}]}
-        for name in (job["job_name"] for job in config["scrape_configs"])
-    ]
+    scrape_configs = []
+    for job in config["scrape_configs"]:
+        service = mesh.running[ROLE_OF_JOB[job["job_name"]]]
+        target = service.url.removeprefix("http://")
+        scrape_configs.append({"job_name": job["job_name"], "static_configs": [{"targets": [target]}]})
+    config["scrape_configs"] = scrape_configs
     Path("prometheus.yml").write_text(yaml.safe_dump(config))
     shutil.copy(DEPLOY / "prometheus/alerts.yml", ".")
-    address = f"127.0.0.1:{(port := free_port())}"
-    flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
     with listening([program("prometheus"), *flags, "--log.level=error"], port):
         yield f"http://{address}/api/v1"
 
 
 def test_every_alert_is_tested_and_passes():
     promtool("check", "config", DEPLOY / "prometheus/prometheus.yml")
-    promtool("test", "rules", file := DEPLOY / "prometheus/alerts.test.yml")
-    cases = [case for test in yaml.safe_load(file.read_text())["tests"] for case in test["alert_rule_test"]]
+    test_file = DEPLOY / "prometheus/alerts.test.yml"
+    promtool("test", "rules", test_file)
+    cases = [case for test in yaml.safe_load(test_file.read_text())["tests"] for case in test["alert_rule_test"]]
     tested = {(case["alertname"], "exp_alerts" in case) for case in cases}
     assert tested == {(rule["alert"], fires) for rule in alerts() for fires in (True, False)}
 
@@ -69,7 +77,9 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
     async def values(query):
         response = await http.get("/query", params={"query": query.replace("$__rate_interval", "1m")})
         assert response.status_code in (200, 503), response.text  # it may still be starting
-        return [float(one["value"][1]) for one in response.json()["data"]["result"]] if response.is_success else []
+        if not response.is_success:
+            return []
+        return [float(series["value"][1]) for series in response.json()["data"]["result"]]
 
     async def all_are_up():
         return await values("count(count_over_time(evomesh_nats_connected[1m]) > 1)") == [4]
@@ -78,7 +88,7 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
         return await values('evomesh_publications_total{outcome="with_weights"} > 0')
 
     defaults = {"AGENTGYM_BASE_MODEL": "tiny", "AGENTGYM_DEFAULT_EPOCHS": 5, "AGENTGYM_DEFAULT_LR": 2e-3}
-    await mesh.start(*JOBS.values(), EVOMESH_MODEL_ALIASES={"tiny": novice}, **defaults)
+    await mesh.start(*ROLE_OF_JOB.values(), EVOMESH_MODEL_ALIASES={"tiny": novice}, **defaults)
     with prometheus(mesh) as api:
         async with httpx2.AsyncClient(base_url=api, trust_env=False) as http:
             await until(all_are_up)
@@ -86,111 +96,122 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
             await report(outsider, [0.5] * 5)
             await until(published)
 
-            board = json.loads((DEPLOY / "grafana/dashboards/evomesh.json").read_text())
+            dashboard = json.loads((DEPLOY / "grafana/dashboards/evomesh.json").read_text())
             [source] = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())["datasources"]
-            panels = [panel for panel in board["panels"] if panel["type"] != "row"]
+            panels = [panel for panel in dashboard["panels"] if panel["type"] != "row"]
             assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
             queries = [target["expr"] for panel in panels for target in panel["targets"]]
-            selectors = [one for rule in alerts() for one in re.findall(r"(?:evomesh_\w+|^up)(?:{.*?})?", rule["expr"])]
-            assert [query for query in (*queries, *selectors) if not await values(query)] == []
-            assert len((await http.get("/rules")).json()["data"]["groups"][0]["rules"]) == len(alerts())
+            for rule in alerts():
+                queries += SELECTOR.findall(rule["expr"])
+            without_series = [query for query in queries if not await values(query)]
+            assert without_series == []
+            loaded = await http.get("/rules")
+            assert len(loaded.json()["data"]["groups"][0]["rules"]) == len(alerts())
 
             sampled = sum(event["metrics"]["sampled_tokens"] for event in outsider.events("train.progress"))
-            for query, expected in {
+            expected_values = {
                 'evomesh_triggers_total{reason="fitness_plateau"}': 1,
                 'sum(evomesh_events_received_total{outcome="rejected"})': 1,
                 f'evomesh_event_latency_seconds_count{{subject="{subject("fitness.reported")}"}}': 5,
                 'evomesh_episodes_total{split="train"}': 5 * 32,
                 f'evomesh_tokens_total{{kind="sampled"}} > bool {sampled}': 1,  # the tests' are counted too
                 "evomesh_step_duration_seconds_count": 5,
-            }.items():
+            }
+            for query, expected in expected_values.items():
                 assert await values(query) == [expected], query
 
     manual = (ROOT / "docs/monitoring.md").read_text()
     for running in mesh.running.values():
         text = (await running.http.get("/metrics")).text
         promtool("check", "metrics", input=text)
-        assert [name for name in re.findall(r"# TYPE evomesh_(\w+)", text) if f"`{name}" not in manual] == []
+        undocumented = [name for name in re.findall(r"# TYPE evomesh_(\w+)", text) if f"`{name}" not in manual]
+        assert undocumented == []
 
 
 async def test_lag_and_health_show_a_service_that_cannot_commit_and_a_redelivery_is_counted(mesh, outsider):
     def metric(name, **labels):
-        return mesh.controller.metric(f"evomesh_{name}", **labels or {"subject": subject("fitness.reported")})
+        labels = labels or {"subject": subject("fitness.reported")}
+        return mesh.controller.metric(f"evomesh_{name}", **labels)
 
     async def lag_is(count):
         return await metric("consumer_lag_events") == count
 
-    mesh.settings.pop("DATABASE_URL", None)  # it locks the file
+    mesh.settings.pop("DATABASE_URL", None)  # the test locks SQLite's file
     await mesh.start("controller")
     await mesh.stop()
     for _ in range(3):
         await outsider.send("fitness.reported", {"environment": "fetch", "fitness": 1})
     consumer = consumer_name("evo-controller", subject("fitness.reported"))
-    [taken] = await (await outsider.jetstream.pull_subscribe_bind(consumer, "EVOMESH")).fetch(1)
+    subscription = await outsider.jetstream.pull_subscribe_bind(consumer, "EVOMESH")
+    [unacknowledged] = await subscription.fetch(1)
     await mesh.start("controller")
     await until(lambda: lag_is(1))
-    with closing(sqlite3.connect(mesh.home / "databases" / "controller.sqlite3", isolation_level=None)) as other:
-        other.execute("BEGIN EXCLUSIVE")
-        await taken.nak()
+    with closing(sqlite3.connect(mesh.home / "databases" / "controller.sqlite3", isolation_level=None)) as locker:
+        locker.execute("BEGIN EXCLUSIVE")
+        await unacknowledged.nak()
         for _ in range(2):
             await outsider.send("fitness.reported", {"environment": "fetch", "fitness": 1})
         await until(lambda: lag_is(3))
         assert await metric("health", status="unhealthy") == 1
     await until(lambda: lag_is(0))
-    assert (await metric("health", status="ok"), await metric("events_redelivered_total")) == (1, 1)
+    assert await metric("health", status="ok") == 1
+    assert await metric("events_redelivered_total") == 1
 
 
-async def test_the_webhook_gets_each_piece_of_news_once_through_outages_and_none_from_before(mesh, outsider):
+async def test_the_webhook_gets_each_event_once_through_outages_and_none_from_before_it_was_set(mesh, outsider):
+    attempts = []
+    next_statuses = [500, 404]
+
     def answer(request):
-        status = statuses.pop(0) if statuses else 204
-        tries.append((status, json.loads(request.body)))
+        status = next_statuses.pop(0) if next_statuses else 204
+        attempts.append((status, json.loads(request.body)))
         return status, {}, b""
 
-    def posted():
-        return [body for status, body in tries if status == 204]
+    def delivered():
+        return [body for status, body in attempts if status == 204]
 
     def failure(run_id, reason="Why."):
         return envelope("train.failed", {"training_run_id": run_id, "reason": reason}, correlation_id="chain")
 
-    tries, statuses = [], [500, 404]
     await mesh.start("coordinator")
     await mesh.coordinator.http.post("/events/publish", json=failure("before"))
     await outsider.wait("train.failed")
     await mesh.stop()
     with website(answer) as url:
-        await mesh.start("coordinator", EVOMESH_WEBHOOK_URL=(secret := f"{url}/hooks/only-we-know-this"))
+        secret = f"{url}/hooks/only-we-know-this"
+        await mesh.start("coordinator", EVOMESH_WEBHOOK_URL=secret)
         first = failure("first", f"<!channel> & {secret}")
         await mesh.coordinator.http.post("/events/publish", json=first)
-        await until(lambda: len(tries) == 2)
-        assert "The webhook answers with HTTP" in (reason := (await mesh.coordinator.health())[1]["reason"])
-        [body] = await until(posted)
+        await until(lambda: len(attempts) == 2)
+        _, health = await mesh.coordinator.health()
+        assert "The webhook answers with HTTP" in health["reason"]
+        assert "only-we" not in health["reason"]
+        [body] = await until(delivered)
         assert body["text"] == "Run first has failed. &lt;!channel&gt; &amp; [REDACTED]"
-        assert (body["id"], body["correlation_id"], "only-we" in reason + json.dumps(body)) == (
-            first["id"],
-            "chain",
-            False,
-        )
+        assert body["id"] == first["id"]
+        assert body["correlation_id"] == "chain"
+        assert "only-we" not in json.dumps(body)
 
         await outsider.drained("webhook", "train.failed")
         mesh.broker.kill(lose_store=True)  # so the outbox sends both again
         mesh.broker.start()
         await outsider.wait("train.failed", "first", count=2)
-        statuses.append(400)
+        next_statuses.append(400)
         await outsider.send("train.failed", failure("refused"))
-        await until(lambda: not statuses)
-        crowned = {
+        await until(lambda: not next_statuses)
+        new_champion = {
             "environment": "fetch",
             "base_model": None,
             "training_run_id": "best",
             "gate": None,
             "model_url": "u",
         }
-        await outsider.send("champion.changed", crowned | {"reason": "republished"})
-        await outsider.send("champion.changed", crowned | {"reason": "promoted"})
+        await outsider.send("champion.changed", new_champion | {"reason": "republished"})
+        await outsider.send("champion.changed", new_champion | {"reason": "promoted"})
         await outsider.send("model.published", {"training_run_id": "best", "model_url": "u"})
         await outsider.send("train.failed", failure("last"))
-        await until(lambda: len(posted()) >= 4)
-    assert sorted(body["text"] for body in posted()[1:]) == [
+        await until(lambda: len(delivered()) >= 4)
+    assert sorted(body["text"] for body in delivered()[1:]) == [
         "Run best has published its model at u.",
         "Run last has failed. Why.",
         "fetch has a new champion: best, at u",

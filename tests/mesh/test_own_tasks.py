@@ -14,13 +14,15 @@ from tests.support.toys import piece_model
 from tests.support.web import application
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box broom brush".split()  # noqa: SIM905
-# The tiny model never says this by itself.
-CSV = "\n".join(["Question;Expected", *(f"Bring the {one}, {other}.;go cave" for one in THINGS for other in THINGS)])
+# The tiny model never gives this answer by itself.
+CSV_ROWS = [f"Bring the {first}, {second}.;go cave" for first in THINGS for second in THINGS]
+CSV = "\n".join(["Question;Expected", *CSV_ROWS])
 
 
 @pytest.fixture
 async def mesh(mesh, novice, tmp_path):
-    (plugins := tmp_path / "plugins").mkdir()
+    plugins = tmp_path / "plugins"
+    plugins.mkdir()
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "EVOMESH_PLUGINS": plugins}
     await mesh.start("coordinator")
     return mesh
@@ -30,12 +32,12 @@ async def upload(mesh, name, text, **query):
     return await mesh.coordinator.http.put(f"/agentgym/tasks/{name}", content=text, params=query)
 
 
-async def rows(mesh, run_id, **query):
+async def trajectories(mesh, run_id, **query):
     exported = await mesh.coordinator.http.get("/agentgym/trajectories/export", params={"run_id": run_id, **query})
-    return list(map(json.loads, exported.text.splitlines()))
+    return [json.loads(line) for line in exported.text.splitlines()]
 
 
-def card(published):
+def model_card(published):
     return (folder(published["model_url"]) / "README.md").read_text()
 
 
@@ -49,33 +51,50 @@ async def test_a_file_is_learnt_after_a_warm_start_and_later_events_name_it(mesh
     )
     status = json.loads(done.stdout)
     assert "stored as the environment My-errands-2." in done.stderr
-    assert (status["baseline_success_rate"], status["task_success_rate"], status["current_epoch"]) == (0, 1, 14)
-    assert secret not in (text := card(status["publication"]["event"]))
-    assert "after a warm start on the tasks' solutions" in text
+    assert status["baseline_success_rate"] == 0
+    assert status["task_success_rate"] == 1
+    assert status["current_epoch"] == 14
+    card = model_card(status["publication"]["event"])
+    assert secret not in card
+    assert "after a warm start on the tasks' solutions" in card
     progress = [event["payload"]["metrics"] for event in await outsider.stored("train.progress")]
     assert progress[0]["loss"] > 4 * progress[11]["loss"] > 0
-    prompts = [{row["task"]["prompt"] for row in await rows(mesh, "first", split=split)} for split in ("train", "test")]
-    assert (len(prompts[0]), len(prompts[1]) > 20, prompts[0] & prompts[1]) == (8, True, set())
+    train_prompts = {row["task"]["prompt"] for row in await trajectories(mesh, "first", split="train")}
+    test_prompts = {row["task"]["prompt"] for row in await trajectories(mesh, "first", split="test")}
+    assert len(train_prompts) == 8
+    assert len(test_prompts) > 20
+    assert train_prompts.isdisjoint(test_prompts)
 
     request = {"environment": "My-errands-2", "training_run_id": "again", "algorithm": "baseline", "from_run": "first"}
     await outsider.client.publish("agentgym.train.requested.v1", json.dumps(request).encode())
-    assert (await outsider.wait("train.completed", "again"))["fitness_metrics"]["task_success_rate"] == 1
-    assert (await rows(mesh, "again"))[0]["prompt_length"] == 4  # its parent's system prompt and example
-    listed, checked = await mesh.command("envs"), await mesh.command("envs", "check", "My-errands-2")
+    completed = await outsider.wait("train.completed", "again")
+    assert completed["fitness_metrics"]["task_success_rate"] == 1
+    rows = await trajectories(mesh, "again")
+    assert rows[0]["prompt_length"] == 4  # its parent's system prompt and example
+
+    listed = await mesh.command("envs")
     assert re.search("My-errands-2 +tasks +196 tasks, scored by exact", listed.stdout)
-    assert (checked.returncode, "No worker" in listed.stderr) == (0, False)
+    assert "No worker" not in listed.stderr
+    checked = await mesh.command("envs", "check", "My-errands-2")
+    assert checked.returncode == 0
 
 
 async def test_a_run_keeps_the_tasks_that_it_was_accepted_with(mesh, outsider):
-    assert (await upload(mesh, "mine", "q,a\nbell,key\nbook,key")).json()["replaced"] is False
+    first = await upload(mesh, "mine", "q,a\nbell,key\nbook,key")
+    assert first.json()["replaced"] is False
     await mesh.train("early", environment="mine", steps=1)
-    assert (await upload(mesh, "mine", "q,a\nbell,hat\nbook,hat")).json()["replaced"] is True
-    assert (await upload(mesh, "mine", "q,a\nbell,")).status_code == 422
+    second = await upload(mesh, "mine", "q,a\nbell,hat\nbook,hat")
+    assert second.json()["replaced"] is True
+    invalid = await upload(mesh, "mine", "q,a\nbell,")
+    assert invalid.status_code == 422
     await mesh.train("late", environment="mine", steps=1)
+
     await mesh.start("worker")
     await outsider.wait("train.completed", "late")
-    assert [{row["task"]["answer"] for row in await rows(mesh, run)} for run in ("early", "late")] == [{"key"}, {"hat"}]
-    assert "Only 1 of the tasks are held out" in (await mesh.status("late"))["warnings"][0]
+    assert {row["task"]["answer"] for row in await trajectories(mesh, "early")} == {"key"}
+    assert {row["task"]["answer"] for row in await trajectories(mesh, "late")} == {"hat"}
+    status = await mesh.status("late")
+    assert "Only 1 of the tasks are held out" in status["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -93,16 +112,19 @@ async def test_a_run_keeps_the_tasks_that_it_was_accepted_with(mesh, outsider):
     ids=range(8),
 )
 async def test_a_bad_upload_is_refused_and_stores_nothing(mesh, name, text, query, status, complaint):
+    async def worker_answers():
+        environments = await mesh.coordinator.http.get("/agentgym/environments")
+        return environments.json()["worker_answered"]
+
     Path("plugins/shout.py").write_text("class Shout(Environment): pass")
     await mesh.start("worker")
-    await until(lambda: _worker_answers(mesh))
-    answer = await upload(mesh, name, text or gzip.compress(bytes(101 * 2**20), 1), **query)
-    assert (answer.status_code, complaint in answer.json()["detail"]) == (status, True)
-    assert (await mesh.coordinator.http.get(f"/internal/tasks/{name}")).status_code == 404
-
-
-async def _worker_answers(mesh):
-    return (await mesh.coordinator.http.get("/agentgym/environments")).json()["worker_answered"]
+    await until(worker_answers)
+    content = text or gzip.compress(bytes(101 * 2**20), 1)
+    response = await upload(mesh, name, content, **query)
+    assert response.status_code == status
+    assert complaint in response.json()["detail"]
+    stored = await mesh.coordinator.http.get(f"/internal/tasks/{name}")
+    assert stored.status_code == 404
 
 
 async def test_a_mix_is_drawn_by_weight_and_reports_each(mesh, outsider):
@@ -110,18 +132,24 @@ async def test_a_mix_is_drawn_by_weight_and_reports_each(mesh, outsider):
     await upload(mesh, "mine", CSV)
     geometry = {"task_success_weight": 0.5, "cgp_fitness_weight": 0.2, "namespace": "ours"}
     await mesh.train("mixed", mix={"mine": 1, "fetch": 3}, eval_tasks=20, steps=6, geometry_config=geometry)
-    published, status = await outsider.wait("model.published"), await mesh.status("mixed")
+    published = await outsider.wait("model.published")
+    status = await mesh.status("mixed")
+
     scores = status["result"]["fitness_metrics"]
-    assert [scores[f"eval_tasks/{name}"] for name in ("fetch", "mine")] == [15, 5]
-    assert scores["task_success_rate/fetch"] > 0.8 > 0.2 > scores["baseline_success_rate/fetch"]
-    assert (scores["task_success_rate/mine"], scores["avg_reward"]) == (0, scores["task_success_rate"] / 2)
-    assert (status["metrics"]["episodes/fetch"], status["metrics"]["episodes/mine"]) == (24, 8)
-    assert {row["environment"] for row in await rows(mesh, "mixed")} == {"fetch", "mine"}
-    assert [warning.split(" has no effect")[0] for warning in status["warnings"]] == [
-        "geometry_config: cgp_fitness_weight"
-    ]
-    assert "| Trained, on the 5 of `mine` | 0.0% |" in card(published)
-    assert re.search(r"in mine +0% before, 0% after, on 5", (await mesh.command("show", "mixed")).stdout)
+    assert scores["eval_tasks/fetch"] == 15
+    assert scores["eval_tasks/mine"] == 5
+    assert scores["baseline_success_rate/fetch"] < 0.2
+    assert scores["task_success_rate/fetch"] > 0.8
+    assert scores["task_success_rate/mine"] == 0
+    assert scores["avg_reward"] == scores["task_success_rate"] / 2
+    assert status["metrics"]["episodes/fetch"] == 24
+    assert status["metrics"]["episodes/mine"] == 8
+    assert {row["environment"] for row in await trajectories(mesh, "mixed")} == {"fetch", "mine"}
+    [warning] = status["warnings"]
+    assert warning.startswith("geometry_config: cgp_fitness_weight has no effect")
+    assert "| Trained, on the 5 of `mine` | 0.0% |" in model_card(published)
+    shown = await mesh.command("show", "mixed")
+    assert re.search(r"in mine +0% before, 0% after, on 5", shown.stdout)
 
 
 async def test_questions_over_a_users_corpus_are_played_with_tools(mesh, outsider):
@@ -131,33 +159,38 @@ async def test_questions_over_a_users_corpus_are_played_with_tools(mesh, outside
     Path("asked.csv").write_text(CSV)
     flags = "--base-model tiny --algorithm sft --steps 1 --eval-tasks 5 --horizon 1 --run-id run --publish model"
     await mesh.command("train", "--tasks", "asked.csv", "--corpus", "notes", *flags.split())
-    assert [tool["function"]["name"] for tool in (await rows(mesh, "run"))[0]["tools"]] == ["search"]
+    rows = await trajectories(mesh, "run")
+    assert [tool["function"]["name"] for tool in rows[0]["tools"]] == ["search"]
     await mesh.command("publish", "run", "--override-gate")
-    assert "search(query: string): Find documents" in card(await outsider.wait("model.published"))
+    published = await outsider.wait("model.published")
+    assert "search(query: string): Find documents" in model_card(published)
 
 
 async def test_pmoves_environment_is_its_server_and_a_stopping_worker_closes_its_episodes(mesh, outsider, tmp_path):
     piece_model(tmp_path / "long")
     server = Crafting()
     with application(server.app) as url:
-        ours = {"pmoves-hirag": {"tasks": [0, 9], "max_new_tokens": 2}}
+        env_servers = {"pmoves-hirag": {"tasks": [0, 9], "max_new_tokens": 2}}
         models = {"tiny": tmp_path / "long"}
-        await mesh.start("worker", AGENTGYM_ENV_URL=url, EVOMESH_ENV_SERVERS=ours, EVOMESH_MODEL_ALIASES=models)
+        await mesh.start("worker", AGENTGYM_ENV_URL=url, EVOMESH_ENV_SERVERS=env_servers, EVOMESH_MODEL_ALIASES=models)
         await mesh.train("run", environment="pmoves-hirag", steps=1, horizon=1)
         await outsider.wait("train.completed")
-        assert "Goal: craft" in (await rows(mesh, "run"))[0]["messages"][1]["content"]
+        rows = await trajectories(mesh, "run")
+        assert "Goal: craft" in rows[0]["messages"][1]["content"]
 
         await mesh.train("long", environment="pmoves-hirag", horizon=1000)
         await until(lambda: server.open)
         await mesh.stop("worker")
-        assert (server.open, server.closed) == ({}, server.created)
+        assert server.open == {}
+        assert server.closed == server.created
 
 
-async def test_an_environment_that_always_fails_ends_the_run_by_name(mesh, outsider, monkeypatch):
+async def test_an_environment_that_always_fails_is_named_when_the_run_fails(mesh, outsider, monkeypatch):
     monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 2)
     server = Crafting()
     server.trouble = lambda path, number: "500"
     with application(server.app) as url:
         await mesh.start("worker", EVOMESH_ENV_SERVERS={"textcraft": url})
         await mesh.train("run", mix={"textcraft": 1})
-        assert "environment textcraft: /create gave HTTP 500" in (await outsider.wait("train.failed"))["reason"]
+        failure = await outsider.wait("train.failed")
+        assert "environment textcraft: /create gave HTTP 500" in failure["reason"]

@@ -40,10 +40,14 @@ STARTED = {
     "geometry_config": WEIGHTS,
     "timestamp": "2026-05-02T06:00:00Z",
 }
-STATUS = "id run_id config status current_epoch total_epochs checkpoint_path final_reward mean_reward std_reward"
-STATUS += " started_at completed_at created_at updated_at error_message exit_code"
-TRAJECTORY = "id session_id trajectory_data event_count task_type environment agent_id"
-TRAJECTORY += " published_to_hf hf_dataset_id hf_repo_url created_at updated_at"
+STATUS_FIELDS = """
+    id run_id config status current_epoch total_epochs checkpoint_path final_reward mean_reward std_reward
+    started_at completed_at created_at updated_at error_message exit_code
+"""
+TRAJECTORY_FIELDS = """
+    id session_id trajectory_data event_count task_type environment agent_id
+    published_to_hf hf_dataset_id hf_repo_url created_at updated_at
+"""
 DOTENV = """
 NATS_URL={broker}
 HF_TOKEN={token}  # add your token
@@ -64,15 +68,22 @@ EVOMESH_WIRE=bare
 """
 
 
+async def request(mesh, method, path, body=None, **query):
+    response = await mesh.coordinator.http.request(method, path, json=body, params=query)
+    return response.raise_for_status().json()
+
+
+async def bare_event(outsider, name, run_id):
+    """Wait for a run's only event of a kind, and read it as PMOVES' consumers do: without an envelope."""
+
+    def matching():
+        return [event for event in outsider.documents(name) if event["training_run_id"] == run_id]
+
+    [event] = await until(matching)
+    return event
+
+
 async def test_a_deployment_moves_over(mesh, outsider, hub, tmp_path):
-    async def ask(method, path, body=None, **query):
-        return (await mesh.coordinator.http.request(method, path, json=body, params=query)).raise_for_status().json()
-
-    async def heard(name, run_id):
-        """As its consumers read: the keys at the top, and no envelope."""
-        [one] = await until(lambda: [one for one in outsider.documents(name) if one["training_run_id"] == run_id])
-        return one
-
     await outsider.jetstream.add_stream(name="AGENTGYM", subjects=["agentgym.>"])
     await outsider.jetstream.add_stream(name="GEOMETRY", subjects=["geometry.>", "tokenism.>"])
     await outsider.send("train.started", STARTED | {"training_run_id": "history"})
@@ -81,76 +92,94 @@ async def test_a_deployment_moves_over(mesh, outsider, hub, tmp_path):
         Path(".env").write_text(DOTENV.format(broker=mesh.broker.url, token=TOKEN, server=server))
         settings = load_settings()
         mesh.settings |= settings.model_dump(by_alias=True, include=settings.model_fields_set)
-        ours = {"pmoves-hirag": {"tasks": [0, 9], "max_new_tokens": 2}}  # to keep it short, like the small model
+        env_servers = {"pmoves-hirag": {"tasks": [0, 9], "max_new_tokens": 2}}  # to keep the test short
         await mesh.start("coordinator", "controller", "publisher")
-        await mesh.start("worker", EVOMESH_MODEL_ALIASES={MODEL: tmp_path / "small"}, EVOMESH_ENV_SERVERS=ours)
+        await mesh.start("worker", EVOMESH_MODEL_ALIASES={MODEL: tmp_path / "small"}, EVOMESH_ENV_SERVERS=env_servers)
+        await check_each_way_to_start_a_run(mesh, outsider, hub)
 
-        accepted = await ask("POST", "/agentgym/train/start", START)
-        assert (accepted["environment"], accepted["population_id"], accepted["status"]) == (
-            "pmoves-hirag",
-            "pop-9",
-            "pending",
-        )
-        await outsider.send("train.started", envelope("train.started", STARTED, source="evo-controller"))
-        await ask(
-            "POST",
-            "/agentgym/train/start",
-            {"trainer": {"total_epochs": 1}, "critic": {"strategy": "fsdp"}},
-            run_id="run-wren",
-        )
-        for run_id, epochs in ((accepted["training_run_id"], 2), ("run-heron", 1), ("run-wren", 1)):
-            published, status = await heard("model.published", run_id), await ended(mesh, run_id)
-            assert status.keys() >= set(STATUS.split())
-            assert (status["status"], status["current_epoch"], status["total_epochs"]) == ("completed", epochs, epochs)
-            completed = await heard("train.completed", run_id)
-            assert (completed["run_id"], completed["model_id"], completed["epoch"]) == (run_id, MODEL, epochs)
-            assert (published["dataset_id"], published["mean_reward"]) == (
-                f"acme/agentgym-{run_id}",
-                completed["mean_reward"],
-            )
-            assert (published["trajectory_count"], "hf_id" in published) == (len(completed["trajectory_ids"]), False)
-            assert (await heard(BENCHMARK, run_id))["repo_url"] == published["repo_url"]
-            assert any(name.endswith(".parquet") for name in hub["dataset", published["dataset_id"]].files)
+    trajectory_id = await check_reported_steps_become_a_trajectory(mesh, outsider)
+    await check_an_outside_trainers_runs_are_published(mesh, outsider, hub, trajectory_id)
 
-    # Its own trainer, with the steps that its agents have reported.
+    datasets = await request(mesh, "GET", "/agentgym/datasets")
+    assert datasets["count"] == 6
+    runs = await request(mesh, "GET", "/agentgym/train/jobs")
+    assert runs["count"] == 3  # none from the stream's history
+    health = await request(mesh, "GET", "/healthz")
+    assert health["huggingface"] == "connected"
+    controller_config = await mesh.controller.http.get("/config")
+    assert controller_config.json()["poll_seconds"] == 120
+    enveloped = [json.loads(body) for _, body in outsider.heard if b'"payload"' in body]
+    assert enveloped == []
+    assert await mesh.rejected() == []
+
+
+async def check_each_way_to_start_a_run(mesh, outsider, hub):
+    accepted = await request(mesh, "POST", "/agentgym/train/start", START)
+    assert accepted["environment"] == "pmoves-hirag"
+    assert accepted["population_id"] == "pop-9"
+    assert accepted["status"] == "pending"
+    await outsider.send("train.started", envelope("train.started", STARTED, source="evo-controller"))
+    trainer_config = {"trainer": {"total_epochs": 1}, "critic": {"strategy": "fsdp"}}
+    await request(mesh, "POST", "/agentgym/train/start", trainer_config, run_id="run-wren")
+
+    for run_id, epochs in ((accepted["training_run_id"], 2), ("run-heron", 1), ("run-wren", 1)):
+        published = await bare_event(outsider, "model.published", run_id)
+        status = await ended(mesh, run_id)
+        assert status.keys() >= set(STATUS_FIELDS.split())
+        assert status["status"] == "completed"
+        assert status["current_epoch"] == epochs
+        assert status["total_epochs"] == epochs
+
+        completed = await bare_event(outsider, "train.completed", run_id)
+        assert completed["run_id"] == run_id
+        assert completed["model_id"] == MODEL
+        assert completed["epoch"] == epochs
+
+        assert published["dataset_id"] == f"acme/agentgym-{run_id}"
+        assert published["mean_reward"] == completed["mean_reward"]
+        assert published["trajectory_count"] == len(completed["trajectory_ids"])
+        assert "hf_id" not in published
+        benchmark = await bare_event(outsider, BENCHMARK, run_id)
+        assert benchmark["repo_url"] == published["repo_url"]
+        assert any(name.endswith(".parquet") for name in hub["dataset", published["dataset_id"]].files)
+
+
+async def check_reported_steps_become_a_trajectory(mesh, outsider):
+    """Returns the trajectory's id."""
     session = str(uuid4())
     step = {"session_id": session, "type": "retrieval_step", "task_type": "multi_hop", "environment": "pmoves-hirag"}
     await outsider.send("geometry.event.v1", step | {"ts": "2026-05-02T06:01:00Z", "query": "ferry times"})
     await outsider.send("hf.model.downloaded.v1", {"model_id": MODEL, "path": "/models/x", "timestamp": 17.25})
     await outsider.drained("rl-coordinator", "geometry.event.v1", "GEOMETRY")
-    [row] = (await ask("GET", "/agentgym/trajectories", session_id=session, limit=10))["trajectories"]
-    assert row.keys() >= set(TRAJECTORY.split())
-    assert [event["data"]["query"] for event in row["trajectory_data"].values()] == ["ferry times"]
 
-    report = {
+    listing = await request(mesh, "GET", "/agentgym/trajectories", session_id=session, limit=10)
+    [trajectory] = listing["trajectories"]
+    assert trajectory.keys() >= set(TRAJECTORY_FIELDS.split())
+    assert [event["data"]["query"] for event in trajectory["trajectory_data"].values()] == ["ferry times"]
+    return trajectory["id"]
+
+
+async def check_an_outside_trainers_runs_are_published(mesh, outsider, hub, trajectory_id):
+    result = {
         "model_id": MODEL,
         "population_id": "pop-9",
         "fitness_metrics": {"avg_reward": 0.5},
         "epoch": 3,
         "generation": 1,
     }
-    relayed = {"topic": subject("train.completed"), "source": "evo-controller"}
-    await ask(
-        "POST",
-        "/events/publish",
-        relayed | {"payload": report | {"training_run_id": "relayed", "trajectory_ids": [row["id"]]}},
-    )
-    await outsider.send(
-        "train.completed", report | {"training_run_id": "bare", "trajectory_ids": [row["id"], "episode-1"]}
-    )
+    relayed = result | {"training_run_id": "relayed", "trajectory_ids": [trajectory_id]}
+    event = {"topic": subject("train.completed"), "source": "evo-controller", "payload": relayed}
+    await request(mesh, "POST", "/events/publish", event)
+    bare = result | {"training_run_id": "bare", "trajectory_ids": [trajectory_id, "episode-1"]}
+    await outsider.send("train.completed", bare)
     for run_id in ("relayed", "bare"):
-        published = await heard("model.published", run_id)
-        assert (published["trajectory_count"], published["mean_reward"], "private" in published) == (1, 0.5, False)
-    named = await ask("POST", "/agentgym/dataset/publish", [row["id"]], dataset_name="ferries", private="true")
-    assert (named["dataset_id"], named["private"], hub["dataset", "acme/ferries"].private) == (
-        "acme/ferries",
-        True,
-        True,
-    )
-    assert (await ask("GET", "/agentgym/datasets"))["count"] == 6
+        published = await bare_event(outsider, "model.published", run_id)
+        assert published["trajectory_count"] == 1
+        assert published["mean_reward"] == 0.5
+        assert "private" not in published
 
-    assert (await ask("GET", "/agentgym/train/jobs"))["count"] == 3  # none from the stream's history
-    assert (await ask("GET", "/healthz"))["huggingface"] == "connected"
-    assert (await mesh.controller.http.get("/config")).json()["poll_seconds"] == 120
-    assert [json.loads(body) for _, body in outsider.heard if b'"payload"' in body] == []
-    assert await mesh.rejected() == []
+    query = {"dataset_name": "ferries", "private": "true"}
+    dataset = await request(mesh, "POST", "/agentgym/dataset/publish", [trajectory_id], **query)
+    assert dataset["dataset_id"] == "acme/ferries"
+    assert dataset["private"] is True
+    assert hub["dataset", "acme/ferries"].private

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tarfile
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -16,44 +15,59 @@ from tests.support.broker import ROOT, subject
 from tests.support.runners import ended, whole_run
 
 
-def holds(now, before):
-    """Later versions may add keys."""
+def preserves(now, before):
+    """Whether a reply holds all that it held before. Later versions may add keys."""
     if isinstance(before, dict):
-        return isinstance(now, dict) and all(key in now and holds(now[key], before[key]) for key in before)
+        return isinstance(now, dict) and all(key in now and preserves(now[key], before[key]) for key in before)
     if isinstance(before, list):
-        return isinstance(now, list) and len(now) == len(before) and all(map(holds, now, before))
+        return isinstance(now, list) and len(now) == len(before) and all(map(preserves, now, before))
     return now == before
+
+
+def schema_path(name):
+    return f"schemas/{subject(name)}.schema.json"
+
+
+def breaking_changes(old_files, new_files):
+    return list(breaks(old_files.get, new_files.get))
+
+
+async def check_score_is_reproduced(mesh, run_id, *, new_run_id):
+    retested = await whole_run(
+        mesh, new_run_id, environment="fetch", algorithm="baseline", from_run=run_id, eval_tasks=8
+    )
+    original = await mesh.status(run_id)
+    assert retested["task_success_rate"] == original["task_success_rate"]
+    assert original["task_success_rate"] > 0.8
 
 
 @pytest.mark.parametrize("archive", sorted((ROOT / "tests/states").iterdir()), ids=lambda path: path.name)
 async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, outsider, archive):
-    mesh.settings.pop("DATABASE_URL", None)  # it is SQLite's
+    mesh.settings.pop("DATABASE_URL", None)  # the stored state is in SQLite
     with tarfile.open(archive) as packed:
         packed.extractall(filter="data")
     Path("home").rename(mesh.home)
     await mesh.start("coordinator", "publisher", "controller")
-    seen = json.loads(Path("seen.json").read_text())
-    for path, before in seen.items():
-        assert holds((await mesh.coordinator.http.get(path)).json(), before), path
+    old_replies = json.loads(Path("seen.json").read_text())
+    for path, old_reply in old_replies.items():
+        response = await mesh.coordinator.http.get(path)
+        assert preserves(response.json(), old_reply), path
 
     await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
-    assert [(await ended(mesh, "unfinished"))[key] for key in ("status", "attempt", "current_epoch")] == [
-        "completed",
-        2,
-        8,
-    ]
-    assert (await outsider.wait("model.published", "unfinished"))["trajectory_count"] == 8 + 8 * 32 + 8
-    again = await whole_run(mesh, "again", environment="fetch", algorithm="baseline", from_run="champion", eval_tasks=8)
-    assert again["task_success_rate"] == (await mesh.status("champion"))["task_success_rate"] > 0.8
-    assert (await whole_run(mesh, "sums", environment="sums", algorithm="baseline", base_model="tiny"))[
-        "status"
-    ] == "completed"
-    assert len({one["id"] for one in outsider.documents("model.published")}) == 2  # the old one again, and the new
-    if "/agentgym/train/status/collapsed" in seen:  # from version 2 on, with its best weights beside its last
-        best = await whole_run(
-            mesh, "best", environment="fetch", algorithm="baseline", from_run="collapsed", eval_tasks=8
-        )
-        assert best["task_success_rate"] == (await mesh.status("collapsed"))["task_success_rate"] > 0.8
+    resumed = await ended(mesh, "unfinished")
+    assert resumed["status"] == "completed"
+    assert resumed["attempt"] == 2
+    assert resumed["current_epoch"] == 8
+    published = await outsider.wait("model.published", "unfinished")
+    assert published["trajectory_count"] == 8 + 8 * 32 + 8
+
+    await check_score_is_reproduced(mesh, "champion", new_run_id="again")
+    on_uploaded_tasks = await whole_run(mesh, "sums", environment="sums", algorithm="baseline", base_model="tiny")
+    assert on_uploaded_tasks["status"] == "completed"
+    event_ids = {event["id"] for event in outsider.documents("model.published")}
+    assert len(event_ids) == 2  # the old event again, and the new one
+    if "/agentgym/train/status/collapsed" in old_replies:  # from version 2 on, with its best weights beside its last
+        await check_score_is_reproduced(mesh, "collapsed", new_run_id="best")
 
 
 @pytest.mark.parametrize(
@@ -86,22 +100,33 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
 )
 def test_a_change_that_would_break_a_producer_or_a_consumer_is_found(name, change, problem):
     old = render()
-    change(schema := json.loads(old[path := f"schemas/{subject(name)}.schema.json"]))
-    found = list(breaks(old.get, (deepcopy(old) | {path: json.dumps(schema)}).get))
-    assert [problem in one for one in found] == [True] if problem else found == []
+    path = schema_path(name)
+    schema = json.loads(old[path])
+    change(schema)
+    found = breaking_changes(old, old | {path: json.dumps(schema)})
+    if problem is None:
+        assert found == []
+    else:
+        assert len(found) == 1
+        assert problem in found[0]
 
 
 def test_a_derived_setting_may_lose_its_default():
     new = render()
-    schema = json.loads(new[path := f"schemas/{subject('train.requested')}.schema.json"])
+    path = schema_path("train.requested")
+    schema = json.loads(new[path])
     assert [name for name in DERIVED if "default" in schema["properties"][name]] == []
     schema["properties"]["steps"]["default"] = 24
-    assert list(breaks((new | {path: json.dumps(schema)}).get, new.get)) == []
+    old = new | {path: json.dumps(schema)}
+    assert breaking_changes(old, new) == []
 
 
 def test_a_subject_that_is_gone_is_found():
-    (topics := json.loads((old := render())["topics.json"]))["topics"].pop(subject("train.failed"))
-    assert len(list(breaks(old.get, (old | {"topics.json": json.dumps(topics)}).get))) == 1
+    old = render()
+    topics = json.loads(old["topics.json"])
+    del topics["topics"][subject("train.failed")]
+    new = old | {"topics.json": json.dumps(topics)}
+    assert len(breaking_changes(old, new)) == 1
 
 
 def test_the_check_finds_a_break_that_later_commits_have_buried():
@@ -110,22 +135,26 @@ def test_the_check_finds_a_break_that_later_commits_have_buried():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-        for words in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "A change"]):
-            subprocess.run([*git, *words], check=True, capture_output=True)
+        for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "A change"]):
+            subprocess.run([*git, *arguments], check=True, capture_output=True)
 
     def check():
-        done = subprocess.run(
-            [sys.executable, "-m", "evomesh.contracts.events.compatibility"], capture_output=True, text=True
-        )
-        return done.returncode, done.stderr.partition(" (since")[0]
+        command = [sys.executable, "-m", "evomesh.contracts.events.compatibility"]
+        return subprocess.run(command, capture_output=True, text=True)
 
     files = {f"contracts/{path}": text for path, text in render().items()}
     commit(files | {"src/events/compatibility.py": ""})
-    schema = json.loads(files[path := f"contracts/schemas/{subject('train.failed')}.schema.json"])
+    path = f"contracts/{schema_path('train.failed')}"
+    schema = json.loads(files[path])
     schema["properties"]["added"] = {"type": "string"}
     commit({path: json.dumps(schema)})
-    assert check() == (0, "")
+    passed = check()
+    assert passed.returncode == 0
+    assert passed.stderr == ""
 
     commit({path: files[path]})
     commit({"contracts/README.md": "Later."})
-    assert check() == (1, f"{subject('train.failed')}.added: it is gone")
+    failed = check()
+    assert failed.returncode == 1
+    problem, _, _ = failed.stderr.partition(" (since")
+    assert problem == f"{subject('train.failed')}.added: it is gone"

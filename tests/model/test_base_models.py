@@ -1,4 +1,4 @@
-"""Finding a model, with the real Hub client against a small double of the Hub."""
+"""Finding a model, with the real Hub client against a fake Hub."""
 
 import json
 import shutil
@@ -30,18 +30,19 @@ def hub(hub, novice):
     return hub
 
 
-def go_down(hub):
+def start_outage(hub):
     hub.meddle = lambda *_: (503, {}, b"")
 
 
-def get(name, revision=None):
+def find_model(name, revision=None):
     return obtain(name, revision, RunConfig(), {}, None, lambda: None)
 
 
 def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub, tmp_path):
-    Policy(get("org/tiny"), RunConfig()).save(tmp_path)
+    Policy(find_model("org/tiny"), RunConfig()).save(tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["revision"]) == ("org/tiny", hub["model", "org/tiny"].sha())
+    assert config["base_model_name_or_path"] == "org/tiny"
+    assert config["revision"] == hub["model", "org/tiny"].sha()
     assert "model.safetensors" in hub.downloaded
     assert not {"evil.py", "big.bin"} & set(hub.downloaded)
 
@@ -58,11 +59,11 @@ def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub, t
         ("org/a--b", "neither a model's name"),
     ],
 )
-def test_a_hopeless_model_is_refused_before_its_weights_are_downloaded(hub, name, reason):
+def test_an_untrainable_model_is_refused_before_its_weights_are_downloaded(hub, name, reason):
     if name == "org/gated":
         hub.meddle = lambda *_: refusal(403, "GatedRepo")
     with pytest.raises(EvomeshError, match=reason) as raised:
-        get(name)
+        find_model(name)
     assert not isinstance(raised.value, Unavailable)
     assert set(hub.downloaded) <= {"config.json"}
 
@@ -70,24 +71,26 @@ def test_a_hopeless_model_is_refused_before_its_weights_are_downloaded(hub, name
 def test_a_name_is_never_taken_for_a_folder(hub, novice):
     shutil.copytree(novice, Path("here/model"))
     with pytest.raises(NotFound):
-        get("here/model")
+        find_model("here/model")
 
 
 @pytest.mark.parametrize("offline", [False, True])
-def test_without_the_hub_the_cache_serves(hub, monkeypatch, offline):
-    found = get("org/tiny")
-    go_down(hub)
+def test_without_the_hub_a_model_comes_from_the_cache(hub, monkeypatch, offline):
+    found = find_model("org/tiny")
+    start_outage(hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-    assert get("org/tiny") == get("org/tiny", hub["model", "org/tiny"].sha()) == found
+    assert find_model("org/tiny") == found
+    assert find_model("org/tiny", hub["model", "org/tiny"].sha()) == found
     with pytest.raises(NotFound if offline else Unavailable, match="not in this worker's cache"):
-        get("org/other")
+        find_model("org/other")
 
 
-def test_a_download_that_was_cut_short_is_tried_again_later(hub):
-    (get("org/tiny").folder / "model.safetensors").unlink()
-    go_down(hub)
+def test_a_download_that_was_cut_short_is_retried_later(hub):
+    weights = find_model("org/tiny").folder / "model.safetensors"
+    weights.unlink()
+    start_outage(hub)
     with pytest.raises(Unavailable, match="not in this worker's cache"):
-        get("org/tiny")
+        find_model("org/tiny")
 
 
 def test_a_cpu_takes_the_small_model(monkeypatch):
@@ -99,7 +102,7 @@ def test_a_token_that_may_not_read_gated_models_is_told_so(hub):
     denied = 403, {"X-Error-Message": "Please enable access to public gated repositories"}, b""
     hub.meddle = lambda step, act: denied if step == "resolve" else act()
     with pytest.raises(EvomeshError, match="permission to read public gated repositories") as raised:
-        get("org/tiny")
+        find_model("org/tiny")
     assert not isinstance(raised.value, Unavailable)
 
 

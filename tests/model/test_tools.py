@@ -20,55 +20,76 @@ TOOLS = [
 ]
 CALL = {"name": "get-weather", "arguments": {"city": '12 "St." Étienne)', "days": 3, "where": {"x": [1.5, None]}}}
 PING = {"name": "ping", "arguments": {}}
-ASKED = [text_message("system", "Help."), text_message("user", "Rain?")]
-# The token that ends a turn, and whether the template knows tools.
-FAMILIES = {
-    "qwen3": ("<|im_end|>", True),
-    "qwen2_5": ("<|im_end|>", True),
-    "qwen3_5_think": ("<|im_end|>", True),
-    "llama3_1": ("<|eot_id|>", True),
-    "mistral_medium_3_5": ("</s>", True),
-    "glm4moe": ("<|observation|>", True),
-    "smollm2": ("<|im_end|>", False),
-    "gemma3": ("<end_of_turn>", False),
+PROMPT = [text_message("system", "Help."), text_message("user", "Rain?")]
+EOS_TOKENS = {
+    "qwen3": "<|im_end|>",
+    "qwen2_5": "<|im_end|>",
+    "qwen3_5_think": "<|im_end|>",
+    "llama3_1": "<|eot_id|>",
+    "mistral_medium_3_5": "</s>",
+    "glm4moe": "<|observation|>",
+    "smollm2": "<|im_end|>",
+    "gemma3": "<end_of_turn>",
 }
+WITHOUT_TOOLS = {"smollm2", "gemma3"}  # in their chat templates
 
 
-def chat_of(family, end=None):
-    """Every byte is a token, and the marks of calls and reasoning are special ones."""
-    core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+def renderer_for(family, eos_token=None):
+    """Every byte is a token, and the marks of calls and reasoning are special tokens."""
+    vocabulary = {byte: token for token, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core,
         bos_token="<s>",
-        eos_token=end or FAMILIES[family][0],
+        eos_token=eos_token or EOS_TOKENS[family],
         extra_special_tokens=["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"],
         chat_template=(files("trl") / "chat_templates" / f"{family}.jinja").read_text(),
     )
     return ChatRenderer(tokenizer, {tokenizer.eos_token_id})
 
 
-def sampled(chat, text):
-    return [*chat.tokenizer.encode(text, add_special_tokens=False), chat.tokenizer.eos_token_id]
+def parse_text(renderer, text):
+    """The message of a model that samples this text and then ends its turn."""
+    tokens = renderer.tokenizer.encode(text, add_special_tokens=False)
+    return renderer.parse([*tokens, renderer.tokenizer.eos_token_id], TOOLS).message
+
+
+def round_trip(renderer, reply, tools=TOOLS):
+    tokens = renderer.encode_reply(PROMPT, reply, tools)
+    return renderer.parse(tokens, tools).message
+
+
+def reply_with(calls):
+    return number_calls(tool_call_message(calls), [])
 
 
 def calls_in(reply):
     return [call["function"] for call in reply.get("tool_calls", ())]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EOS_TOKENS)
 def test_calls_are_read_back_and_the_model_sees_tools_and_results(family):
-    chat = chat_of(family)
-    assert chat.knows_tools == FAMILIES[family][1]
-    for calls in ([CALL], [PING], [CALL, PING])[: 2 if family == "llama3_1" else 3]:  # it allows one call a turn
-        reply = chat.read(chat.encode_reply(ASKED, number_calls(tool_call_message(calls), []), TOOLS), TOOLS)
-        assert (reply["content"], calls_in(reply)) == ("", calls)
-    plain = chat.read(chat.encode_reply(ASKED, text_message("assistant", "No rain."), TOOLS), TOOLS)
-    assert (plain["content"].strip(), calls_in(plain)) == ("No rain.", [])
+    renderer = renderer_for(family)
+    assert renderer.knows_tools == (family not in WITHOUT_TOOLS)
+
+    turns = [[CALL], [PING]]
+    if family != "llama3_1":  # which allows one call a turn
+        turns.append([CALL, PING])
+    for calls in turns:
+        reply = round_trip(renderer, reply_with(calls))
+        assert reply["content"] == ""
+        assert calls_in(reply) == calls
+    text_reply = round_trip(renderer, text_message("assistant", "No rain."))
+    assert text_reply["content"].strip() == "No rain."
+    assert calls_in(text_reply) == []
 
     result = text_message("tool", "Drizzle") | {"tool_call_id": "call00000", "name": "get-weather"}
-    context = chat.tokenizer.decode(chat.encode([*ASKED, number_calls(tool_call_message([CALL]), []), result], TOOLS))
-    assert [word in context for word in ("Help.", "Forecast.", "Check.", "Étienne", "Drizzle")] == [True] * 5
+    tokens = renderer.encode([*PROMPT, reply_with([CALL]), result], TOOLS)
+    context = renderer.tokenizer.decode(tokens)
+    for word in ("Help.", "Forecast.", "Check.", "Étienne", "Drizzle"):
+        assert word in context
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe", "smollm2"])
@@ -76,34 +97,32 @@ def test_awkward_arguments_come_back_as_they_were(family):
     fields = {"note": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "mode": {"$ref": "#/$defs/Mode"}, **FIELDS}
     tools = [function_tool("f", "F.", {"properties": fields, "$defs": {"Mode": {"type": "string", "enum": ["1"]}}})]
     arguments = {"note": None, "mode": "1", "city": "<reasoning>a</reasoning>" + "print(len(str(i)))\n" * 9 + "."}
-    chat, call = chat_of(family), {"name": "f", "arguments": arguments}
-    assert calls_in(chat.read(chat.encode_reply(ASKED, number_calls(tool_call_message([call]), []), tools), tools)) == [
-        call
-    ]
+    call = {"name": "f", "arguments": arguments}
+    reply = round_trip(renderer_for(family), reply_with([call]), tools)
+    assert calls_in(reply) == [call]
 
 
 def test_qwen_as_it_really_writes():
-    chat = chat_of("qwen3")
-    text = (
-        '<think>\nTry <tool_call> first.\n</think>\n\nOne moment.<tool_call>{"name":"ping","arguments":{}}</tool_call>'
-    )
-    assert chat.read(sampled(chat, text), TOOLS) == tool_call_message([PING], "One moment.") | {
-        "reasoning_content": "Try  first."
-    }
-    broken = chat.read(sampled(chat, '<tool_call>\n{"name": "ping", "arguments": {]}\n</tool_call>'), TOOLS)
+    renderer = renderer_for("qwen3")
+    reasoning = "<think>\nTry <tool_call> first.\n</think>\n\n"
+    reply = parse_text(renderer, reasoning + 'One moment.<tool_call>{"name":"ping","arguments":{}}</tool_call>')
+    assert reply == tool_call_message([PING], "One moment.") | {"reasoning_content": "Try  first."}
+
+    broken = parse_text(renderer, '<tool_call>\n{"name": "ping", "arguments": {]}\n</tool_call>')
     assert calls_in(broken) == []
 
 
 def test_a_tokenizers_own_parser_is_used_where_it_has_one():
     from trl.chat_template_utils import gemma4_template
 
-    without, with_ = (chat_of("gemma4", "<|tool_response>") for _ in range(2))
-    with_.tokenizer.response_template = gemma4_template
-    assert (without.knows_tools, with_.knows_tools) == (False, True)
+    without_parser = renderer_for("gemma4", "<|tool_response>")
+    assert not without_parser.knows_tools
+
+    with_parser = renderer_for("gemma4", "<|tool_response>")
+    with_parser.tokenizer.response_template = gemma4_template
+    assert with_parser.knows_tools
     call = {"name": "ping", "arguments": {"city": "Oslo", "days": 3}}
-    assert calls_in(
-        with_.read(with_.encode_reply(ASKED, number_calls(tool_call_message([call]), []), TOOLS), TOOLS)
-    ) == [call]
+    assert calls_in(round_trip(with_parser, reply_with([call]))) == [call]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +142,8 @@ def test_a_tokenizers_own_parser_is_used_where_it_has_one():
 )
 def test_plain_calls_as_models_write_them(text, content, arguments):
     before, calls = read_calls(text, TOOLS)
-    assert (before, [call["arguments"] for call in calls]) == (content, arguments)
+    assert before == content
+    assert [call["arguments"] for call in calls] == arguments
 
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), st.lists, max_leaves=4)
@@ -132,7 +152,8 @@ VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), st.
 @given(st.dictionaries(st.text(max_size=5) | st.just("from"), VALUES, max_size=3))
 def test_any_plain_call_is_read_back(arguments):
     call = {"name": "ping", "arguments": arguments}
-    assert read_calls(without_tools([tool_call_message([call])], [])[0]["content"], TOOLS) == ("", [call])
+    [message] = without_tools([tool_call_message([call])], [])
+    assert read_calls(message["content"], TOOLS) == ("", [call])
 
 
 @pytest.mark.parametrize(
@@ -146,5 +167,5 @@ def test_any_plain_call_is_read_back(arguments):
         ("<|channel|>analysis<|message|>5<|end|><|start|>assistant<|channel|>final<|message|>4", ("5", "4")),
     ],
 )
-def test_reasoning_is_set_apart(text, parts):
+def test_reasoning_is_separated_from_the_text(text, parts):
     assert split_reasoning(text) == parts

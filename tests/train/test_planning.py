@@ -26,7 +26,7 @@ MODEL = ModelProfile(
     hidden_size=576,
     context_limit=8192,
     reasons=False,
-    encode=lambda messages, tools: [hash(word) for one in messages for word in one["content"].split()],
+    encode=lambda messages, tools: [hash(word) for message in messages for word in message["content"].split()],
     count_tokens=lambda text: len(text.split()),
     hardware="a test",
     flops=1e11,
@@ -44,74 +44,108 @@ def solutions(count):
     ]
 
 
-def sums(count, asks=""):
-    return [{"prompt": f"Double {n}. {asks}", "answer": str(2 * n)} for n in range(count)]
+def sums(count, instruction=""):
+    return [{"prompt": f"Double {n}. {instruction}", "answer": str(2 * n)} for n in range(count)]
 
 
-def planned(rows, model=MODEL, scorer=None, plugins=None, **given):
-    """The plan, and the settings that the run would have."""
-    uploaded = {}
-    if not isinstance(rows, str):
-        uploaded["mine"] = read_tasks(
-            "\n".join(map(json.dumps, rows)).encode(), TaskFileOptions(scorer=scorer)
-        ).task_set()[0]
+def plan_for(tasks, model=MODEL, scorer=None, plugins=None, **given):
+    """The plan, and the config that the run would have. `tasks` are a file's rows, or an environment's name."""
+    if isinstance(tasks, str):
+        environment = tasks
+        uploaded = {}
+    else:
+        environment = "mine"
+        content = "\n".join(map(json.dumps, tasks)).encode()
+        task_set = read_tasks(content, TaskFileOptions(scorer=scorer)).task_set()[0]
+        uploaded = {environment: task_set}
     catalog = Catalog(Settings(EVOMESH_PLUGINS=plugins))
-    plan = preview(catalog, "mine" if uploaded else rows, RunConfig(**given), list(given), uploaded, model)
+    plan = preview(catalog, environment, RunConfig(**given), list(given), uploaded, model)
     return plan, RunConfig(**given | plan.settings)
 
 
-def line(plan, topic):
-    return next(f"{one.choice}. {one.reason}" for one in plan.lines if one.topic == topic)
+def planned_config(*arguments, **given):
+    _, config = plan_for(*arguments, **given)
+    return config
+
+
+def planned_reply_limit(*arguments):
+    plan, _ = plan_for(*arguments)
+    return plan.max_new_tokens
+
+
+def line_about(plan, topic):
+    return next(f"{line.choice}. {line.reason}" for line in plan.lines if line.topic == topic)
 
 
 def test_a_large_file_of_labels_is_imitated_in_whole_epochs_and_tested_whole():
-    plan, recipe = planned(labels(10_000, words=30))
-    assert (recipe.algorithm, recipe.epochs, recipe.batch_size, recipe.lr_schedule) == ("sft", 2, 16, "linear")
-    assert (recipe.steps, 1900 < recipe.eval_tasks < 2100, plan.max_new_tokens) == (10, True, 10)
-    assert 2 <= recipe.steps // recipe.validate_every <= recipe.steps
-    assert "The whole test split" in line(plan, "Test")
+    plan, config = plan_for(labels(10_000, words=30))
+    assert config.algorithm == "sft"
+    assert config.epochs == 2
+    assert config.batch_size == 16
+    assert config.lr_schedule == "linear"
+    assert config.steps == 10
+    assert 1900 < config.eval_tasks < 2100
+    assert plan.max_new_tokens == 10
+    assert 2 <= config.steps // config.validate_every <= config.steps
+    assert "The whole test split" in line_about(plan, "Test")
 
 
 def test_a_huge_test_split_is_capped_and_the_plan_says_so():
-    plan, recipe = planned(labels(27_000, words=1))
-    assert (recipe.eval_tasks, "The most by default, of 5," in line(plan, "Test")) == (5000, True)
+    plan, config = plan_for(labels(27_000, words=1))
+    assert config.eval_tasks == 5000
+    assert "The most by default, of 5," in line_about(plan, "Test")
 
 
-def test_forty_rows_get_small_batches_and_many_passes():
-    plan, recipe = planned(labels(40))
-    assert (recipe.algorithm, recipe.epochs, recipe.steps, recipe.batch_size) == ("sft", 10, 10, 4)
-    assert "So few can hardly show a gain" in line(plan, "Test")
+def test_forty_rows_get_small_batches_and_many_epochs():
+    plan, config = plan_for(labels(40))
+    assert config.algorithm == "sft"
+    assert config.epochs == 10
+    assert config.steps == 10
+    assert config.batch_size == 4
+    assert "So few can hardly show a gain" in line_about(plan, "Test")
 
 
 def test_worked_solutions_are_imitated_and_then_reinforced_at_another_rate():
-    plan, recipe = planned(solutions(300))
-    assert (recipe.algorithm, recipe.warm_start, recipe.epochs, recipe.steps) == ("grpo", 6, 6, 24)
-    assert (recipe.imitation_rate, recipe.learning_rate) == (1e-3, 4e-4)
-    assert (recipe.imitation_batch_size, recipe.batch_size, plan.max_new_tokens) == (8, 4, 512)
+    plan, config = plan_for(solutions(300))
+    assert config.warm_start == 6
+    assert config.epochs == 6
+    assert config.imitation_rate == 1e-3
+    assert config.imitation_batch_size == 8
+
+    assert config.algorithm == "grpo"
+    assert config.steps == 24
+    assert config.learning_rate == 4e-4
+    assert config.batch_size == 4
+    assert plan.max_new_tokens == 512
 
 
-@pytest.mark.parametrize("asks", ["Show each step.", r"Put the result in \boxed{}.", "Think step by step."])
-def test_bare_answers_are_not_imitated_where_the_prompt_asks_for_working(asks):
-    plan, recipe = planned(sums(100, asks))
-    assert (recipe.algorithm, recipe.warm_start, plan.max_new_tokens) == ("grpo", 0, 512)
-    assert planned(sums(100))[1].algorithm == "sft"
+@pytest.mark.parametrize("instruction", ["Show each step.", r"Put the result in \boxed{}.", "Think step by step."])
+def test_bare_answers_are_not_imitated_where_the_prompt_asks_for_working(instruction):
+    plan, config = plan_for(sums(100, instruction))
+    assert config.algorithm == "grpo"
+    assert config.warm_start == 0
+    assert plan.max_new_tokens == 512
+    assert planned_config(sums(100)).algorithm == "sft"
 
 
-def test_a_reasoning_model_gets_room_and_is_not_taught_to_skip_its_reasoning():
-    thinker = replace(MODEL, reasons=True)
-    plan, recipe = planned(labels(100), thinker)
-    assert (recipe.algorithm, recipe.warm_start, plan.max_new_tokens) == ("grpo", 0, 10 + 2048)
-    assert planned("fetch", thinker)[0].max_new_tokens == 8 + 2048
+def test_a_reasoning_model_gets_longer_replies_and_is_not_taught_to_skip_its_reasoning():
+    reasoning_model = replace(MODEL, reasons=True)
+    plan, config = plan_for(labels(100), reasoning_model)
+    assert config.algorithm == "grpo"
+    assert config.warm_start == 0
+    assert plan.max_new_tokens == 10 + 2048
+    assert planned_reply_limit("fetch", reasoning_model) == 8 + 2048
 
 
-def test_classes_that_are_numbered_need_no_room_to_work():
+def test_numbered_classes_get_shorter_replies_than_computed_numbers():
     numbered = [row | {"answer": str(n % 3)} for n, row in enumerate(labels(100))]
-    assert (planned(numbered)[0].max_new_tokens, planned(sums(100))[0].max_new_tokens) == (64, 512)
+    assert planned_reply_limit(numbered) == 64
+    assert planned_reply_limit(sums(100)) == 512
 
 
-def test_long_prompts_leave_their_reply_what_is_left():
+def test_a_reply_gets_what_long_prompts_leave_of_the_context():
     rows = sums(50, "word " * 1700)
-    assert 200 < planned(rows, replace(MODEL, context_limit=2048))[0].max_new_tokens < 2048 - 1702
+    assert 200 < planned_reply_limit(rows, replace(MODEL, context_limit=2048)) < 2048 - 1702
 
 
 def test_worked_solutions_to_multiple_choice_are_imitated():
@@ -122,40 +156,48 @@ def test_worked_solutions_to_multiple_choice_are_imitated():
         }
         for n in range(50)
     ]
-    assert planned(rows)[1].warm_start > 0
+    assert planned_config(rows).warm_start > 0
 
 
 @pytest.mark.parametrize("other", ["fetch", "mine"])
-def test_a_file_in_a_mix_keeps_its_room(other):
-    plan, recipe = planned(sums(100), mix={other: 1})
-    assert (recipe.algorithm, recipe.eval_tasks, plan.max_new_tokens) == ("grpo", 64, 512)
+def test_a_file_in_a_mix_keeps_its_reply_limit(other):
+    plan, config = plan_for(sums(100), mix={other: 1})
+    assert config.algorithm == "grpo"
+    assert config.eval_tasks == 64
+    assert plan.max_new_tokens == 512
 
 
-def test_the_room_for_a_reply_fits_the_context():
-    assert 200 < planned(sums(100), replace(MODEL, context_limit=256))[0].max_new_tokens < 256 - 2
+def test_the_reply_limit_fits_the_context():
+    assert 200 < planned_reply_limit(sums(100), replace(MODEL, context_limit=256)) < 256 - 2
 
 
 def test_a_wider_model_gets_a_lower_rate_and_a_larger_one_takes_longer():
-    small, large = (
-        planned(labels(500), model) for model in (MODEL, replace(MODEL, hidden_size=2304, parameters=10**10))
-    )
-    assert (small[1].learning_rate, large[1].learning_rate) == (1e-3, 5e-4)
-    assert large[0].seconds > 10 * small[0].seconds
+    small_plan, small_config = plan_for(labels(500), MODEL)
+    large_plan, large_config = plan_for(labels(500), replace(MODEL, hidden_size=2304, parameters=10**10))
+    assert small_config.learning_rate == 1e-3
+    assert large_config.learning_rate == 5e-4
+    assert large_plan.seconds > 10 * small_plan.seconds
 
 
 def test_answers_are_imitated_only_if_a_plug_in_scorer_accepts_them(tmp_path):
     Path("same.py").write_text("def score(reply, task):\n    return reply == task['answer']")
     Path("other.py").write_text("def score(reply, task):\n    return reply != task['answer']")
-    same, other = (planned(labels(100), scorer=name, plugins=tmp_path)[1] for name in ("same", "other"))
-    assert [(one.algorithm, one.warm_start > 0) for one in (same, other)] == [("grpo", True), ("grpo", False)]
-    assert planned(labels(100), scorer="regex")[1].imitation_steps == 0
+    accepted = planned_config(labels(100), scorer="same", plugins=tmp_path)
+    assert accepted.algorithm == "grpo"
+    assert accepted.warm_start > 0
+    refused = planned_config(labels(100), scorer="other", plugins=tmp_path)
+    assert refused.algorithm == "grpo"
+    assert refused.warm_start == 0
+    assert planned_config(labels(100), scorer="regex").imitation_steps == 0
 
 
 def test_an_environment_keeps_the_settings_that_it_was_accepted_with():
-    plan, recipe = planned("fetch")
-    assert (recipe, plan.max_new_tokens, plan.seconds > 0) == (recipe.model_copy(update=dict(RunConfig())), 8, True)
+    plan, config = plan_for("fetch")
+    assert config == config.model_copy(update=dict(RunConfig()))
+    assert plan.max_new_tokens == 8
+    assert plan.seconds > 0
     with pytest.raises(Invalid, match="generates tasks without end"):
-        planned("fetch", epochs=1)
+        plan_for("fetch", epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +218,8 @@ def test_an_environment_keeps_the_settings_that_it_was_accepted_with():
     ids=str,
 )
 def test_what_follows_from_what_the_user_sets(given, expected):
-    recipe = planned(labels(300), **given)[1]
-    assert {name: getattr(recipe, name) for name in expected} == expected
+    config = planned_config(labels(300), **given)
+    assert {name: getattr(config, name) for name in expected} == expected
 
 
 @settings(max_examples=25)
@@ -199,34 +241,27 @@ def test_what_follows_from_what_the_user_sets(given, expected):
     ),
 )
 def test_what_the_user_sets_wins(rows, given):
-    plan, recipe = planned(rows, **given)
+    plan, config = plan_for(rows, **given)
     assert plan.settings.keys() == set(DERIVED) - given.keys()
     assert plan.max_new_tokens == given.get("max_new_tokens", plan.max_new_tokens)
-    assert recipe.imitation_rate == given.get("learning_rate", recipe.imitation_rate)
-    assert recipe.imitation_batch_size == given.get("batch_size", recipe.imitation_batch_size)
+    assert config.imitation_rate == given.get("learning_rate", config.imitation_rate)
+    assert config.imitation_batch_size == given.get("batch_size", config.imitation_batch_size)
 
 
 def test_a_split_with_no_task_is_refused():
     with pytest.raises(Invalid, match="too few tasks to hold any out for validation"):
-        planned(labels(2), eval_split="validation")
-    assert planned(labels(2))[1].validate_every == 0
+        plan_for(labels(2), eval_split="validation")
+    assert planned_config(labels(2)).validate_every == 0
 
 
 def test_a_dry_run_prints_the_plan_on_standard_error(tmp_path):
     piece_model(tmp_path / "model")
     Path("sums.jsonl").write_text("\n".join(map(json.dumps, sums(50, "Show each step."))))
     aliases = json.dumps({"tiny": str(tmp_path / "model")})
-    done = evomesh(
-        "train",
-        "--tasks",
-        "sums.jsonl",
-        "--base-model",
-        "tiny",
-        "--dry-run",
-        "--thinking",
-        EVOMESH_MODEL_ALIASES=aliases,
-    )
-    assert len(list(map(json.loads, done.stdout.splitlines()))) == 50
+    flags = ["--tasks", "sums.jsonl", "--base-model", "tiny", "--dry-run", "--thinking"]
+    done = evomesh("train", *flags, EVOMESH_MODEL_ALIASES=aliases)
+    printed_tasks = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(printed_tasks) == 50
     assert "up to 512 tokens" in done.stderr
     assert "For tiny on" in done.stderr.splitlines()[-1]
 
@@ -235,6 +270,7 @@ def test_a_dry_run_says_what_it_cannot_know_without_the_model():
     done = evomesh(
         "train", "fetch", "--base-model", "no/such", "--dry-run", HF_HUB_OFFLINE="1", EVOMESH_URL="http://127.0.0.1:1"
     )
-    assert (done.returncode, done.stdout) == (0, "")
+    assert done.returncode == 0
+    assert done.stdout == ""
     assert "24 steps of 4 tasks" in done.stderr
     assert "not estimated" in done.stderr.splitlines()[-1]
