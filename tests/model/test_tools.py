@@ -3,7 +3,7 @@
 from importlib.resources import files
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -150,6 +150,7 @@ VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), st.
 
 
 @given(st.dictionaries(st.text(max_size=5) | st.just("from"), VALUES, max_size=3))
+@example({"\N{MICRO SIGN}m": 1})
 def test_any_plain_call_is_read_back(arguments):
     call = {"name": "ping", "arguments": arguments}
     [message] = without_tools([tool_call_message([call])], [])

@@ -4,6 +4,7 @@ import ast
 import json
 import keyword
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -119,11 +120,16 @@ def _format_call(call: Call) -> str:
         return f"{call['name']}({arguments})"
     parts = []
     for name, value in arguments.items():
-        if name.isidentifier() and not keyword.iskeyword(name):
+        if _is_keyword_argument(name):
             parts.append(f"{name}={_json(value)}")
         else:
             parts.append(f"**{_json({name: value})}")
     return f"{call['name']}({', '.join(parts)})"
+
+
+def _is_keyword_argument(name: str) -> bool:
+    """Whether Python reads `name=` back as this name. It normalizes identifiers, which changes the micro sign."""
+    return name.isidentifier() and not keyword.iskeyword(name) and unicodedata.is_normalized("NFKC", name)
 
 
 def _signature(function: JsonObject) -> str:
