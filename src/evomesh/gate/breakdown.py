@@ -21,7 +21,7 @@ _MAX_REPLIES = 10
 def break_down(tasks: TaskSet, episodes: Sequence[Transcript]) -> Breakdown | None:
     """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
     scored = [episode for episode in episodes if not episode.is_lost]
-    if tasks.scorer not in SCORERS or tasks.scorer == "regex":
+    if tasks.scorer not in SCORERS or not SCORERS[tasks.scorer].answer_is_reply:
         return None
     if len({episode.environment for episode in scored}) != 1:
         return None

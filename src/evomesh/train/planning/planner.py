@@ -17,19 +17,12 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.gate.paired import fewest_tasks
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.scorers import SCORERS
 from evomesh.train.planning.cost import Costs, duration_text, seconds_for
 from evomesh.train.planning.profiles import FileProfile, TaskProfile, profile_tasks
 from evomesh.train.planning.reply_length import reply_limit
 
 _SET_BY_USER = "As you set it."
-_SCORERS = {
-    "exact": "A reply must be the answer, apart from case and spacing.",
-    "number": "A reply's result must equal the answer's number.",
-    "math": "A reply's result must equal the answer as mathematics.",
-    "choice": "A reply must name the right choice.",
-    "contains": "A reply must hold the answer.",
-    "regex": "A reply must match the answer's pattern.",
-}
 
 _MIN_UPDATES = 150
 _MAX_EPOCHS = 10
@@ -117,8 +110,10 @@ def make_plan(
 
 def _describe_scorer(draft: _Draft) -> None:
     file = draft.tasks.file
-    if file and not file.free_text:
-        draft.add_line("Scorer", file.scorer, _SCORERS.get(file.scorer, "Your plug-in scores each reply."))
+    if not file or file.free_text:
+        return
+    built_in = SCORERS.get(file.scorer)
+    draft.add_line("Scorer", file.scorer, built_in.description if built_in else "Your plug-in scores each reply.")
 
 
 def _plan_reply_length(draft: _Draft) -> int:
@@ -163,7 +158,7 @@ def _plan_metric(draft: _Draft) -> None:
         reason = "The answers are free text, which no scorer can judge."
     elif file and file.free_text:
         reason = "This run can't measure a loss, so a reply must be the answer to the letter."
-    elif file and file.scorer in _SCORERS:
+    elif file and file.scorer in SCORERS:
         reason = "A reply is right or wrong."
     else:
         reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
@@ -240,7 +235,7 @@ def _why_rl(file: FileProfile, given: Collection[str]) -> str | None:
         return "RL then learns which searches find them."
     if file.worked_solutions:
         return "RL then rewards any working that reaches the result."
-    if file.scorer not in _SCORERS:
+    if file.scorer not in SCORERS:
         return "RL then learns what else your scorer rewards."
     return None
 

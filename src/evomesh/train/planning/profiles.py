@@ -76,21 +76,21 @@ def profile_tasks(
     main_runner = next(iter(mixture.referees.values()))
     files = {name: tasks for name, tasks in uploaded.items() if name not in mixture.agents}
     played = _play_sample(mixture, files)
-    episode = _episode_size(played, model)
+    episode_size = _episode_size(played, model)
     instructions = main_runner.preamble or ""
-    profiles = [_profile_file(tasks, played, instructions, episode, model) for tasks in files.values()]
+    profiles = [_profile_file(tasks, played, instructions, episode_size, model) for tasks in files.values()]
     if mixed:
-        return TaskProfile(None, episode, mixture.max_new_tokens, file=None, mixed_files=profiles)
+        return TaskProfile(None, episode_size, mixture.max_new_tokens, file=None, mixed_files=profiles)
     sizes = main_runner.gym.sizes()
     file = profiles[0] if profiles else None
-    return TaskProfile(sizes, episode, mixture.max_new_tokens, file=file, mixed_files=[])
+    return TaskProfile(sizes, episode_size, mixture.max_new_tokens, file=file, mixed_files=[])
 
 
 def _profile_file(
-    tasks: TaskSet, played: Sequence[Transcript], instructions: str, episode: EpisodeSize, model: ModelProfile | None
+    tasks: TaskSet, played: Sequence[Transcript], instructions: str, size: EpisodeSize, model: ModelProfile | None
 ) -> FileProfile:
     sample = tasks.rows[:: max(1, len(tasks.rows) // _INSPECTED_ROWS)]
-    solved = sum(transcript.success for transcript in played)
+    solved = sum(episode.success for episode in played)
     share_asking_for_work = fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample)
     replies = [as_reply(row.answer) for row in tasks.rows if row.answer is not None]
     prompts = [_prompt_text(row) for row in tasks.rows]
@@ -103,8 +103,8 @@ def _profile_file(
         asks_for_work=share_asking_for_work > 0.5,
         numbered_classes=_has_numbered_classes(tasks),
         longest_answer=_longest(replies, model),
-        mean_prompt=round(episode.shared + episode.prompt),
-        longest_prompt=round(episode.shared) + _longest(prompts, model),
+        mean_prompt=round(size.shared + size.prompt),
+        longest_prompt=round(size.shared) + _longest(prompts, model),
     )
 
 
@@ -158,7 +158,7 @@ def _play_sample(mixture: EnvironmentMixture, files: Collection[str]) -> list[Tr
             scripts.append((name, task, solution or []))
     if not scripts:
         return []
-    return [transcript for transcript in mixture.perform(scripts) if transcript.messages]
+    return [episode for episode in mixture.perform(scripts) if episode.messages]
 
 
 def _shared_prefix_length(sequences: Sequence[list[int]]) -> int:
