@@ -23,6 +23,7 @@ from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.core.tasks import Split
 from evomesh.core.validation import validate
+from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.data.trajectories.importing import Labels, read_trajectories
 
@@ -101,13 +102,14 @@ def import_file(arguments: Namespace, settings: Settings) -> None:
 def export(arguments: Namespace, settings: Settings) -> None:
     """write trajectories as JSON lines or Parquet: whole, or for TRL's SFT or DPO trainer"""
     target = Path(arguments.output)
-    file_format = arguments.format or ("parquet" if target.suffix.lower() == ".parquet" else "jsonl")
+    extension = target.suffix.lower().removeprefix(".")
+    file_format = arguments.format or (extension if extension in get_args(Format) else "jsonl")
     query = given(arguments, _EXPORT_FLAGS)
     chunks = Client(settings).download("/agentgym/trajectories/export", format=file_format, **query)
     if arguments.output != "-":
         _write_atomically(target, chunks)
-    elif file_format == "parquet" and sys.stdout.isatty():
-        raise Invalid("Parquet is no text. Give a file with --output.")
+    elif not FORMATS[file_format].is_text and sys.stdout.isatty():
+        raise Invalid(f"{file_format.capitalize()} is no text. Give a file with --output.")
     else:
         sys.stdout.buffer.writelines(chunks)
 
