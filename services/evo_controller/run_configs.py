@@ -1,53 +1,91 @@
-"""The settings of the runs that the controller asks for."""
+"""The settings of the runs that the controller requests.
 
-from collections.abc import Mapping
+They stay dictionaries, since a setting that is left out is derived by the run's planner.
+"""
+
 from typing import Any
 
-from evomesh.core.run_config import LEARNING_RATES, PROMPTING
+from evomesh.core.run_config import LEARNING_RATES, PROMPTING, RunConfig
 from evomesh.core.settings import Settings
 
-_DEFAULTS = ("algorithm", "horizon", "steps", "batch_size", "learning_rate", "kl_coef")
-_WEIGHTS = ("task_success_weight", "retrieval_quality_weight", "cgp_fitness_weight", "efficiency_weight")
-_OF_A_TEST = ("horizon", "eval_tasks", "env_timeout", "runner_wait", "device", "metric", "reward_weights", *PROMPTING)
-_SETTLED_BY_A_CHAMPION = ("tune", "lora_rank", "warm_start")
+RunFields = dict[str, Any]  # some of the fields of `train.requested`
+
+_FIXED_BY_CHAMPION = ("tune", "lora_rank", "warm_start")
+_USED_IN_A_CHECK = (
+    "horizon",
+    "eval_tasks",
+    "env_timeout",
+    "runner_wait",
+    "device",
+    "metric",
+    "reward_weights",
+    *PROMPTING,
+    "memory_budget_gb",
+)
+_CONSTELLATION_STEPS = 15
+_CONSTELLATION_MAX_TURNS = 10
 
 
-def operators(settings: Settings) -> dict[str, Any]:
-    """Those `AGENTGYM_DEFAULT_*` and weights that are set."""
-    found = {name: value for name in _DEFAULTS if (value := getattr(settings, f"default_{name}")) is not None}
-    weights = {name: value for name in _WEIGHTS if (value := getattr(settings, name)) is not None}
-    return found | ({"geometry_config": weights} if weights else {})
+def operator_defaults(settings: Settings) -> RunFields:
+    """Those of `AGENTGYM_DEFAULT_*` and `AGENTGYM_*_WEIGHT` that are set."""
+    weights = {
+        "task_success_weight": settings.task_success_weight,
+        "retrieval_quality_weight": settings.retrieval_quality_weight,
+        "cgp_fitness_weight": settings.cgp_fitness_weight,
+        "efficiency_weight": settings.efficiency_weight,
+    }
+    defaults = {
+        "algorithm": settings.default_algorithm,
+        "horizon": settings.default_horizon,
+        "steps": settings.default_steps,
+        "batch_size": settings.default_batch_size,
+        "learning_rate": settings.default_learning_rate,
+        "kl_coef": settings.default_kl_coef,
+        "geometry_config": without_none(weights) or None,
+    }
+    return without_none(defaults)
 
 
-def after(champion: Mapping[str, Any] | None, training: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that still apply, given the champion's recipe."""
+def from_champion(champion: RunConfig | None, training: RunFields) -> RunFields:
+    """The agent's settings for a run that starts from the champion's weights."""
     if champion is None:
         return dict(training)
-    kept = {name: value for name, value in training.items() if name not in _SETTLED_BY_A_CHAMPION}
-    metric = {"metric": "loss"} if champion.get("metric") == "loss" else {}
-    return metric | kept | {"tune": champion["tune"]}
+    fields = {name: value for name, value in training.items() if name not in _FIXED_BY_CHAMPION}
+    fields["tune"] = champion.tune
+    if champion.metric == "loss":
+        fields.setdefault("metric", "loss")
+    return fields
 
 
-def retraining(trigger: str, training: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """The operator's defaults, under what the trigger changes, under the agent's own."""
-    recipe = operators(settings)
-    if trigger == "fitness_plateau":
-        recipe["algorithm"] = "grpo"
-    if trigger == "new_constellation":
-        recipe["steps"] = 15
+def for_retraining(trigger: str | None, training: RunFields, settings: Settings) -> RunFields:
+    """The agent's own settings win over the trigger's, which win over the operator's defaults."""
     if training.get("metric") == "loss":  # free text has no reward that RL could learn from
-        return {"algorithm": "sft"} | dict(training)
-    recipe |= training
-    stages = recipe.get("horizon_schedule") or settings.horizon_schedule
-    recipe["horizon"] = longest = recipe.get("horizon") or stages[-1][1]
+        return {"algorithm": "sft"} | training
+
+    fields = operator_defaults(settings)
+    if trigger == "fitness_plateau":
+        fields["algorithm"] = "grpo"
     if trigger == "new_constellation":
-        rate = recipe.get("learning_rate") or LEARNING_RATES[recipe.get("tune", "lora")]
-        recipe["learning_rate"], longest = min(2 * rate, 1), min(longest, 10)  # the test keeps its horizon
-    return recipe | {"horizon_schedule": [[done, min(turns, longest)] for done, turns in stages]}
+        fields["steps"] = _CONSTELLATION_STEPS
+    fields |= training
+
+    schedule = fields.get("horizon_schedule") or settings.horizon_schedule
+    fields["horizon"] = fields.get("horizon") or schedule[-1][1]
+    max_turns = fields["horizon"]
+    if trigger == "new_constellation":
+        learning_rate = fields.get("learning_rate") or LEARNING_RATES[fields.get("tune", "lora")]
+        fields["learning_rate"] = min(2 * learning_rate, 1)
+        max_turns = min(max_turns, _CONSTELLATION_MAX_TURNS)  # in training only: the test keeps its horizon
+    fields["horizon_schedule"] = [[steps_done, min(turns, max_turns)] for steps_done, turns in schedule]
+    return fields
 
 
-def checking(training: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """Fitness comes from the validation tasks. The test tasks are the gate's alone."""
-    recipe = retraining("", training, settings)
-    kept = {name: recipe[name] for name in (*_OF_A_TEST, "memory_budget_gb") if name in recipe}
-    return kept | {"algorithm": "baseline", "eval_split": "validation"}
+def for_check(training: RunFields, settings: Settings) -> RunFields:
+    """A check measures fitness on the validation tasks, because only the gate may use the test tasks."""
+    retraining = for_retraining(None, training, settings)
+    fields = {name: value for name, value in retraining.items() if name in _USED_IN_A_CHECK}
+    return fields | {"algorithm": "baseline", "eval_split": "validation"}
+
+
+def without_none(fields: RunFields) -> RunFields:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,143 +1,200 @@
-"""Asking the coordinator and the publisher how things stand, and moving on from their answers.
+"""Polls the coordinator for the runs in flight, and advances contests and populations from its replies.
 
-Events only say when to ask. Anyone can send one, so none is believed.
+Events only wake the tracker. Anyone can send an event, so their content is not trusted.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Select, delete, func, select, update
 
 from evo_controller import store
-from evo_controller.champions import contests as champions
+from evo_controller.champions.contests import add_challenger, decide_contest, prepare_contest, void_contest
 from evo_controller.monitoring.monitor import FitnessMonitor
 from evo_controller.populations import evolution
-from evo_controller.tables import Record, contests, launches, populations, unverified_completions
-from evomesh.contracts.events.payloads import Gate, TrainRequested
-from evomesh.contracts.events.topics import COORDINATOR
-from evomesh.contracts.runs import FINAL_STATES, OPEN_STATES, RunIds, RunRecord, RunRef
+from evo_controller.tables import (
+    Agent,
+    AgentOwned,
+    Contest,
+    Launch,
+    Population,
+    UnverifiedCompletion,
+    contests,
+    launches,
+    populations,
+    unverified_completions,
+)
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.runs import (
+    CANCEL_RUN,
+    FINAL_STATES,
+    GET_RUN,
+    GET_VERDICT,
+    OPEN_STATES,
+    RELEASE_CHECKPOINTS,
+    START_RUN,
+    RunIds,
+    RunRecord,
+    RunRef,
+)
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, EvomeshError, Full, Invalid, NotFound, Unavailable
 from evomesh.infra.messaging.mailbox import Transaction
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
+from evomesh.infra.storage.rows import all_rows
 
 log = logging.getLogger(__name__)
 
+R = TypeVar("R", bound=AgentOwned)
+
 _ASK_DIRECTLY_AFTER = timedelta(seconds=10)
+_VERDICT_SECONDS = 120
 
 
 class RunTracker:
-    def __init__(self, service: Service, watcher: FitnessMonitor, on_end: Callable[[str, str], None]) -> None:
-        self._service, self._watcher, self._on_end = service, watcher, on_end
+    def __init__(self, service: Service, monitor: FitnessMonitor) -> None:
+        self._bus = service.bus
+        self._database = service.database
         self._transact = service.mailbox.transact
-        self._ask = partial(call, service.bus, COORDINATOR)
+        self._monitor = monitor
+        metrics = service.metrics
+        self._ended = metrics.counter("triggered_runs_ended", "Runs followed to their end.", outcome=FINAL_STATES)
+        self._in_flight = metrics.gauge("triggered_runs_in_flight", "Runs being followed.")
+        metrics.before_scrape.append(self._count_in_flight)
 
-    async def follow(self) -> None:
-        first_of_each = select(func.min(contests.c.number)).filter_by(status="pending").group_by(contests.c.agent)
-        await self._confirm_rumours()
-        await self._transact(self._watcher.start_checks)
-        await self._each(select(launches).filter_by(outcome=None), self._follow_launch)
-        await self._each(select(contests).where(contests.c.number.in_(first_of_each)), self._judge)
-        await self._each(select(populations).where(populations.c.status.in_(OPEN_STATES)), self._advance)
-        await self._release()
+    async def poll(self) -> None:
+        open_launches = select(launches).filter_by(outcome=None)
+        oldest_of_each_agent = select(func.min(contests.c.number)).filter_by(status="pending").group_by("agent")
+        next_contests = select(contests).where(contests.c.number.in_(oldest_of_each_agent))
+        open_populations = select(populations).where(populations.c.status.in_(OPEN_STATES))
 
-    async def _record(self, run_id: str) -> RunRecord:
-        return RunRecord.model_validate(await self._ask("record", RunRef(run_id=run_id)))
+        await self._verify_completions()
+        await self._transact(self._monitor.start_due_checks)
+        await self._for_each(Launch, open_launches, self._follow_launch)
+        await self._for_each(Contest, next_contests, self._judge)
+        await self._for_each(Population, open_populations, self._advance)
+        await self._release_checkpoints()
 
-    async def _confirm_rumours(self) -> None:
-        for number, run_id in await self._rows(select(unverified_completions).limit(100)):
-            run = None
-            with suppress(NotFound):
-                run = await self._record(run_id)
-            await self._service.database.run(partial(_confirm, number, run))
-
-    async def _rows(self, query: Select[*tuple[Any, ...]]) -> Sequence[Record]:
-        return await self._service.database.run(lambda sql: sql.execute(query.order_by("number")).all())
-
-    async def _each(self, query: Select[*tuple[Any, ...]], work: Callable[[Record], Awaitable[None]]) -> None:
-        for row in await self._rows(query):
+    async def _for_each(
+        self, row_type: type[R], query: Select[*tuple[Any, ...]], work: Callable[[R], Awaitable[None]]
+    ) -> None:
+        """A row that fails does not hold up the others."""
+        rows = await self._database.run(lambda sql: all_rows(sql, row_type, query.order_by("number")))
+        for row in rows:
             try:
                 await work(row)
-            except Unavailable:  # the same for all of them
+            except Unavailable:  # an outage affects every row
                 raise
             except Exception:
                 log.exception("Following %s failed, and will be tried again", getattr(row, "run_id", row.number))
 
-    async def _follow_launch(self, launch: Record) -> None:
+    async def _verify_completions(self) -> None:
+        query = select(unverified_completions).order_by("number").limit(100)
+        completions = await self._database.run(lambda sql: all_rows(sql, UnverifiedCompletion, query))
+        for completion in completions:
+            run = None
+            with suppress(NotFound):
+                run = await call_method(self._bus, GET_RUN, RunRef(run_id=completion.run_id))
+            await self._database.run(partial(_resolve_completion, completion, run))
+
+    async def _follow_launch(self, launch: Launch) -> None:
+        ref = RunRef(run_id=launch.run_id)
         try:
-            run = await self._record(launch.run_id)
-            if run.correlation_id != launch.correlation_id:  # it may be someone else's run of that name
-                await self._ask("start", TrainRequested.model_validate(launch.request))
+            run = await call_method(self._bus, GET_RUN, ref)
+            if run.correlation_id != launch.correlation_id:
+                await self._request_run(launch)  # raises if this is someone else's run with the same id
         except NotFound:
-            if now() - launch.sent_at > _ASK_DIRECTLY_AFTER or launch.unwanted:
-                await self._start(launch)
+            if launch.to_cancel or now() - launch.sent_at > _ASK_DIRECTLY_AFTER:
+                await self._request_missing_run(launch)
             return
         except (Conflict, Invalid) as error:
-            return await self._transact(partial(self._close, launch, None, str(error)))
-        if launch.unwanted and run.status not in FINAL_STATES:
-            with suppress(Conflict):
-                await self._ask("cancel", RunRef(run_id=launch.run_id))
-        elif run.status in FINAL_STATES:
+            await self._transact(partial(self._close, launch, None, str(error)))
+            return
+
+        if run.status in FINAL_STATES:
             await self._transact(partial(self._close, launch, run, run.error_message))
-        return None
+        elif launch.to_cancel:
+            with suppress(Conflict):
+                await call_method(self._bus, CANCEL_RUN, ref)
 
-    async def _start(self, launch: Record) -> None:
-        """The event was lost or refused. Asking again under the same run id is harmless, and tells which.
+    async def _request_run(self, launch: Launch) -> None:
+        await call_method(self._bus, START_RUN, TrainRequested.model_validate(launch.request))
 
-        While the queue is full, it is asked for again each time.
-        """
+    async def _request_missing_run(self, launch: Launch) -> None:
+        """The event was lost or refused. A request with the same run id is idempotent, and its reply tells which."""
         try:
-            await self._ask("start", TrainRequested.model_validate(launch.request))
-        except Full as error:
-            if launch.unwanted:
+            await self._request_run(launch)
+        except Full as error:  # while the queue is full, each poll requests the run again
+            if launch.to_cancel:
                 await self._transact(partial(self._close, launch, None, str(error)))
         except (Conflict, Invalid) as error:
             await self._transact(partial(self._close, launch, None, str(error)))
 
-    def _close(self, launch: Record, run: RunRecord | None, error: str | None, tx: Transaction) -> None:
-        launch = store.change(tx.sql, launches, launch.number, outcome=run.status if run else "failed", error=error)
-        tx.after_commit(lambda: self._on_end(launch.kind, launch.outcome))
+    def _close(self, launch: Launch, run: RunRecord | None, error: str | None, tx: Transaction) -> None:
+        """`run` is None if the coordinator refused it."""
+        outcome = run.status if run else "failed"
+        launch = store.change(tx.sql, Launch, launch.number, outcome=outcome, error=error)
         match launch.kind:
             case "retrain":
-                self._watcher.retrained(tx, launch, run)
+                tx.after_commit(self._ended.labels(outcome).inc)
+                self._monitor.retraining_ended(tx, launch, run)
             case "check":
-                self._watcher.checked(tx, launch, run)
+                self._monitor.check_ended(tx, launch, run)
             case "member":
                 evolution.member_ended(tx.sql, launch, run)
             case "final":
                 evolution.winner_tested(tx.sql, launch, run)
 
-    async def _judge(self, contest: Record) -> None:
-        if match := await self._transact(lambda tx: champions.arrange(tx, contest.number)):
-            try:
-                gate = Gate.model_validate(await self._ask("verdict", match, timeout=120))
-            except Unavailable:
-                raise
-            except EvomeshError as error:
-                await self._transact(partial(champions.annul, number=contest.number, why=str(error)))
-            else:
-                await self._transact(partial(champions.decide, number=contest.number, gate=gate))
+    async def _judge(self, contest: Contest) -> None:
+        request = await self._transact(lambda tx: prepare_contest(tx, contest.number))
+        if request is None:
+            return
+        try:
+            gate = await call_method(self._bus, GET_VERDICT, request, timeout=_VERDICT_SECONDS)
+        except Unavailable:
+            raise
+        except EvomeshError as error:
+            await self._database.run(partial(void_contest, number=contest.number, explanation=str(error)))
+        else:
+            await self._database.run(partial(decide_contest, number=contest.number, gate=gate))
 
-    async def _advance(self, population: Record) -> None:
+    async def _advance(self, population: Population) -> None:
         await self._transact(lambda tx: evolution.advance(tx, population.number))
 
-    async def _release(self) -> None:
-        if run_ids := [launch.run_id for launch in (await self._rows(select(launches).filter_by(spare=True)))[:500]]:
-            await self._ask("release", RunIds(run_ids=run_ids))
-            done = update(launches).where(launches.c.run_id.in_(run_ids)).values(spare=False)
-            await self._service.database.run(lambda sql: sql.execute(done))
+    async def _release_checkpoints(self) -> None:
+        query = select(launches.c.run_id).filter_by(to_release=True).order_by("number").limit(500)
+        run_ids = await self._database.run(lambda sql: list(sql.scalars(query)))
+        if run_ids:
+            await call_method(self._bus, RELEASE_CHECKPOINTS, RunIds(run_ids=run_ids))
+            released = update(launches).where(launches.c.run_id.in_(run_ids)).values(to_release=False)
+            await self._database.run(lambda sql: sql.execute(released))
+
+    async def _count_in_flight(self) -> None:
+        count = select(func.count()).where(launches.c.outcome.is_(None), launches.c.kind == "retrain")
+        self._in_flight.set(await self._database.run(lambda sql: sql.execute(count).scalar_one()))
 
 
-def _confirm(number: int, run: RunRecord | None, sql: Connection) -> None:
-    sql.execute(delete(unverified_completions).filter_by(number=number))
+def _resolve_completion(completion: UnverifiedCompletion, run: RunRecord | None, sql: Connection) -> None:
+    """Someone else's run challenges a champion if it is completed, publishes a model and has one environment."""
+    sql.execute(delete(unverified_completions).filter_by(number=completion.number))
     if run and run.status == "completed" and run.publish in ("both", "model") and not run.recipe.mix:
-        named, unnamed = (store.find_agent(sql, run.environment, model) for model in (run.base_model, None))
-        champion = store.champion_of(sql, unnamed) if unnamed else None
-        fits = champion.recipe["base_model"] == run.base_model if champion else not run.model_was_named
-        if agent := named or (unnamed if fits else None):
-            champions.enter(sql, agent, run)
+        agent = _agent_of(sql, run)
+        if agent:
+            add_challenger(sql, agent, run)
+
+
+def _agent_of(sql: Connection, run: RunRecord) -> Agent | None:
+    """The agent that names the run's base model, or else the agent that names none, if the run's model suits it."""
+    named = store.find_agent(sql, run.environment, run.base_model)
+    if named:
+        return named
+    unnamed = store.find_agent(sql, run.environment, None)
+    champion = store.champion_of(sql, unnamed) if unnamed else None
+    if champion:
+        return unnamed if champion.config.base_model == run.base_model else None
+    return None if run.model_was_named else unnamed

@@ -1,14 +1,18 @@
 """The rows that every part of the controller reads and writes: agents, decisions and launched runs."""
 
 import logging
-from dataclasses import asdict
-from typing import Any, Literal
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Table, delete, insert, select, true, update
+from sqlalchemy import Connection, delete, insert, select, true, update
 
-from evo_controller.monitoring.triggers import Decision
+from evo_controller.run_configs import RunFields, without_none
 from evo_controller.tables import (
-    Record,
+    Agent,
+    Base,
+    Contest,
+    Launch,
+    LaunchKind,
     agents,
     constellations,
     contests,
@@ -19,6 +23,7 @@ from evo_controller.tables import (
     populations,
     unverified_completions,
 )
+from evomesh.contracts.controller import Action
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import OPEN_STATES
@@ -28,96 +33,142 @@ from evomesh.core.logs import about
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import Transaction
+from evomesh.infra.storage.rows import first_row, one_row, table_of
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["retrain", "check", "defence", "member", "final"]
+R = TypeVar("R", bound=Base)
 
 
-def row(sql: Connection, table: Table, number: int) -> Record:
-    return sql.execute(select(table).where(table.c.number == number)).one()
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: str
+    explanation: str
+    numbers: dict[str, Any]
 
 
-def change(sql: Connection, table: Table, number: int, /, **values: Any) -> Record:
-    return sql.execute(update(table).where(table.c.number == number).values(values).returning(table)).one()
+def get(sql: Connection, row_type: type[R], number: int) -> R:
+    table = table_of(row_type)
+    return one_row(sql, row_type, select(table).where(table.c.number == number))
 
 
-def find_agent(sql: Connection, environment: str, base_model: str | None) -> Record | None:
-    return sql.execute(select(agents).filter_by(environment=environment, base_model=base_model or "")).first()
+def change(sql: Connection, row_type: type[R], number: int, /, **values: object) -> R:
+    """Returns the row as it is afterwards."""
+    table = table_of(row_type)
+    return one_row(sql, row_type, update(table).where(table.c.number == number).values(values).returning(table))
 
 
-def enrol(sql: Connection, environment: str, base_model: str | None) -> Record:
-    fresh = {"environment": environment, "base_model": base_model or "", "launched_at": now(), "reconsider_at": now()}
-    added = insert(agents).values(training={}, fruitless=0, **fresh).returning(agents)
-    return find_agent(sql, environment, base_model) or sql.execute(added).one()
+def find_agent(sql: Connection, environment: str, base_model: str | None) -> Agent | None:
+    return first_row(sql, Agent, select(agents).filter_by(environment=environment, base_model=base_model or ""))
 
 
-def remove(sql: Connection, agent: Record) -> None:
+def enrol(sql: Connection, environment: str, base_model: str | None) -> Agent:
+    """Returns the agent, and adds it first if it is new."""
+    known = find_agent(sql, environment, base_model)
+    if known:
+        return known
+    add = insert(agents).values(
+        environment=environment,
+        base_model=base_model or "",
+        training={},
+        fruitless=0,
+        launched_at=now(),
+        reconsider_at=now(),
+    )
+    return one_row(sql, Agent, add.returning(agents))
+
+
+def remove_agent(sql: Connection, agent: Agent) -> None:
     """With its fitness, decisions, champions and populations. Its runs and repositories stay."""
-    busy = in_flight(sql, agent) or sql.scalar(select(launches.c.run_id).filter_by(agent=agent.number, outcome=None))
-    if busy:
-        raise Conflict(f"{agent.environment} is busy with {busy}. Cancel that, or wait for it.")
+    open_launches = select(launches.c.run_id).filter_by(agent=agent.number, outcome=None)
+    busy_with = in_flight(sql, agent) or sql.scalar(open_launches)
+    if busy_with:
+        raise Conflict(f"{agent.environment} is busy with {busy_with}. Cancel that, or wait for it.")
     for table in (fitness, constellations, decisions, launches, contests, populations, moves):
         sql.execute(delete(table).filter_by(agent=agent.number))
     sql.execute(delete(agents).filter_by(number=agent.number))
 
 
-def champion_of(sql: Connection, agent: Record) -> Record | None:
-    return row(sql, contests, agent.champion) if agent.champion else None
+def champion_of(sql: Connection, agent: Agent) -> Contest | None:
+    return get(sql, Contest, agent.champion) if agent.champion else None
 
 
-def in_flight(sql: Connection, agent: Record, *, waiting_counts: bool = True) -> str | None:
-    """The run or population that the agent is busy with. A run counts until it has been judged."""
-    states = ("running", "pending") if waiting_counts else ("running",)
+def in_flight(sql: Connection, agent: Agent, *, count_pending_populations: bool = True) -> str | None:
+    """The id of the run or population that the agent is busy with. A run counts until its contest is decided."""
+    states = ("running", "pending") if count_pending_populations else ("running",)
     queries = (
         select(populations.c.population_id).filter_by(agent=agent.number).where(populations.c.status.in_(states)),
         select(launches.c.run_id).filter_by(agent=agent.number, outcome=None).where(launches.c.kind != "check"),
         select(contests.c.run_id).filter_by(agent=agent.number, status="pending"),
     )
-    return next(filter(None, (sql.scalar(query.order_by("number").limit(1)) for query in queries)), None)
+    for query in queries:
+        found: str | None = sql.scalar(query.order_by("number").limit(1))
+        if found:
+            return found
+    return None
 
 
-def needed(sql: Connection, run_ids: list[str]) -> list[str]:
-    """Those of the runs whose files we may yet use: champions, also earlier ones, and all that is still undecided."""
-    active = select(populations.c.number).where(populations.c.status.in_(OPEN_STATES))
-    holders = (
+def needed_runs(sql: Connection, run_ids: list[str]) -> list[str]:
+    """Those of the runs whose files may still be used: champions, also earlier ones, and all that is undecided."""
+    open_populations = select(populations.c.number).where(populations.c.status.in_(OPEN_STATES))
+    references = (
         (contests.c.run_id, contests.c.status.in_(("won", "pending"))),
         (contests.c.run_id, contests.c.number.in_(select(moves.c.contest))),
-        (contests.c.defence, contests.c.status == "pending"),
-        (launches.c.run_id, launches.c.outcome.is_(None) | launches.c.population.in_(active)),
+        (contests.c.incumbent_test, contests.c.status == "pending"),
+        (launches.c.run_id, launches.c.outcome.is_(None) | launches.c.population.in_(open_populations)),
         (unverified_completions.c.run_id, true()),
     )
-    return sorted(
-        {run for column, holds in holders for run in sql.scalars(select(column).where(holds, column.in_(run_ids)))}
-    )
+    needed: set[str] = set()
+    for column, condition in references:
+        needed.update(sql.scalars(select(column).where(condition, column.in_(run_ids))))
+    return sorted(needed)
 
 
-def rest(sql: Connection, agent_number: int, *, gained: bool) -> None:
-    """A run of the controller's is over. Earlier reports were about the agent as it was before."""
+def start_cooldown(sql: Connection, agent_number: int, *, gained: bool) -> None:
+    """After one of the controller's runs. Earlier fitness reports stop counting, since they are about the old agent."""
     fruitless = 0 if gained else agents.c.fruitless + 1
-    change(sql, agents, agent_number, rested_from=now(), judged_from=now(), fruitless=fruitless, reconsider_at=now())
+    change(sql, Agent, agent_number, cooldown_from=now(), judged_from=now(), fruitless=fruitless, reconsider_at=now())
 
 
-def note(sql: Connection, agent: Record, decision: Decision, run_id: str | None = None) -> None:
+def add_decision(sql: Connection, agent: Agent, decision: Decision, run_id: str | None = None) -> None:
     values = storable(asdict(decision)) | {"agent": agent.number, "run_id": run_id, "decided_at": now()}
     sql.execute(insert(decisions), values)
     if decision.action != "wait":
-        with about(run_id, sql.scalar(select(launches.c.correlation_id).filter_by(run_id=run_id))):
+        correlation_id = sql.scalar(select(launches.c.correlation_id).filter_by(run_id=run_id))
+        with about(run_id, correlation_id):
             log.info("%s: %s %s. %s", agent.environment, decision.action, run_id or "", decision.explanation)
 
 
-def note_waits(sql: Connection, agent: Record, waits: list[Decision]) -> None:
+def add_waits(sql: Connection, agent: Agent, waits: list[Decision]) -> None:
+    """Stores many decisions to wait in one statement."""
     if waits:
-        sql.execute(insert(decisions).values(agent=agent.number, decided_at=now()), list(map(vars, waits)))
+        sql.execute(insert(decisions).values(agent=agent.number, decided_at=now()), [vars(wait) for wait in waits])
+
+
+def find_launch(sql: Connection, run_id: str | None) -> Launch | None:
+    return first_row(sql, Launch, select(launches).filter_by(run_id=run_id))
+
+
+def get_launch(sql: Connection, run_id: str) -> Launch:
+    return one_row(sql, Launch, select(launches).filter_by(run_id=run_id))
 
 
 def launch(
-    tx: Transaction, agent: Record, kind: Kind, run_id: str, fields: dict[str, Any], origin: Origin, **columns: Any
+    tx: Transaction, agent: Agent, kind: LaunchKind, run_id: str, fields: RunFields, origin: Origin, **columns: object
 ) -> None:
-    named = {"training_run_id": run_id, "environment": agent.environment, "base_model": agent.base_model or None}
-    request = validate(TrainRequested, {key: value for key, value in (fields | named).items() if value is not None})
+    """Sends `train.requested` and stores the launch. Fields that are None are left out of the request."""
+    identity = {"training_run_id": run_id, "environment": agent.environment, "base_model": agent.base_model or None}
+    request = validate(TrainRequested, without_none(fields | identity))
     event_id = tx.send(request, origin)
-    sent = {"request": request.as_sent(), "sent_at": now(), "correlation_id": origin.correlation_id or str(event_id)}
-    tx.sql.execute(
-        insert(launches).values(agent=agent.number, run_id=run_id, kind=kind, unwanted=False, **sent, **columns)
+    add = insert(launches).values(
+        agent=agent.number,
+        run_id=run_id,
+        kind=kind,
+        request=request.as_sent(),
+        correlation_id=origin.correlation_id or str(event_id),
+        sent_at=now(),
+        to_cancel=False,
+        **columns,
     )
+    tx.sql.execute(add)

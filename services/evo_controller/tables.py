@@ -1,156 +1,228 @@
-from typing import Any
+"""The controller's tables. Each class is the type of a table's rows, and queries use the `Table`s at the end."""
 
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, MetaData, Row, Table, Text
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal
 
+from pydantic import BaseModel
+from sqlalchemy import JSON, Dialect, Float, ForeignKey, Index, Text, TypeDecorator
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from evomesh.contracts.controller import Action, FitnessSource, PopulationConfig
+from evomesh.contracts.events.evolution import PopulationState
+from evomesh.contracts.events.genes import Genes
+from evomesh.contracts.events.payloads import Gate
+from evomesh.contracts.publications import ChampionRepository
+from evomesh.contracts.runs import RunState
+from evomesh.core.run_config import RunConfig
 from evomesh.infra.storage.columns import Int64, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
+from evomesh.infra.storage.rows import table_of
 
-Record = Row[*tuple[Any, ...]]
-
-metadata = MetaData()
-
-
-def _agent() -> Column[int]:
-    return Column("agent", Int64, ForeignKey("controller_agents.number"), nullable=False, index=True)
+# A `defence` tests the champion on a challenger's tasks, and a `final` tests a population's winner.
+LaunchKind = Literal["retrain", "check", "defence", "member", "final"]
+ContestStatus = Literal["pending", "won", "lost", "void", "rolled_back"]
+MoveReason = Literal["promoted", "rolled_back", "republished"]
 
 
-agents = Table(
-    "controller_agents",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("environment", Str, nullable=False),
-    Column("base_model", Str, nullable=False),  # "" for whichever suits the worker
-    Column("training", JSON, nullable=False),  # its own settings for runs
-    Column("target", Float),
-    Column("every", Float),  # seconds between checks, while it is watched
-    Column("next_check_at", UtcTime),
-    Column("champion", Int64),  # a contest
-    Column("judged_from", UtcTime),  # earlier reports are about the agent as it was
-    Column("launched_at", UtcTime, nullable=False),  # or enrolled
-    Column("rested_from", UtcTime),
-    Column("fruitless", Int64, nullable=False),  # runs in a row that failed or gained nothing
-    Column("reconsider_at", UtcTime, index=True),  # null while only news can lead to a run
-    Column("repository", JSON),  # it lags behind `champion` while there are moves
-    Index("ix_controller_agents_name", "environment", "base_model", unique=True),
-)
+class ChallengerConfig(RunConfig):
+    """A challenger's run config, with the other facts about its run that a contest needs."""
 
-# Changes of champion that the agent's repository has yet to follow, in their order.
-moves = Table(
-    "controller_moves",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("job", Str, nullable=False),  # the publisher's
-    Column("contest", Int64),  # null for the base model
-    Column("reason", Str, nullable=False),
-    Column("not_before", UtcTime, nullable=False),
-    Column("problem", Text),
-)
+    base_model: str | None = None
+    geometry_config: dict[str, Any] | None = None
+    descends_from: list[str] = []  # noqa: RUF012
 
-fitness = Table(
-    "controller_fitness",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("fitness", Float),  # a packet may have none, which is no 0
-    Column("source", Str, nullable=False),
-    Column("key", Str, unique=True),  # a packet's digest
-    Column("reported_at", UtcTime, nullable=False),
-    Index("ix_controller_fitness_time", "agent", "reported_at"),
-)
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> "ChallengerConfig":
+        """Not validated, since the run is over. Settings that an earlier version lacked get their defaults."""
+        return cls.model_construct(**stored)
 
-constellations = Table(
-    "controller_constellations",
-    metadata,
-    Column("agent", Int64, ForeignKey(agents.c.number), primary_key=True),
-    Column("id", Str, primary_key=True),
-    Column("run_id", Str, index=True),  # the run that trains or has trained on it; null while it is new
-    Column("seen_at", UtcTime),  # first
-)
 
-decisions = Table(
-    "controller_decisions",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("action", Str, nullable=False),
-    Column("reason", Str, nullable=False),
-    Column("explanation", Text, nullable=False),
-    Column("numbers", JSON, nullable=False),
-    Column("run_id", Str),
-    Column("decided_at", UtcTime, nullable=False),
-)
+class ModelJson(TypeDecorator[BaseModel]):
+    """A JSON column that holds a pydantic model."""
 
-# Every run that the controller has asked for.
-launches = Table(
-    "controller_launches",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("run_id", Str, nullable=False, unique=True),
-    Column("kind", Str, nullable=False),
-    Column("request", JSON, nullable=False),
-    Column("correlation_id", Str),
-    Column("sent_at", UtcTime, nullable=False),
-    Column("outcome", Str, index=True),  # null while the run is in flight
-    Column("error", Text),
-    Column("unwanted", Boolean, nullable=False),  # it is to be cancelled
-    # Of a population's member.
-    Column("population", Int64, index=True),
-    Column("generation", Int64),
-    Column("slot", Int64),
-    Column("genes", JSON),
-    Column("fitness", Float),
-    Column("spare", Boolean, index=True),  # its checkpoint is to be released
-)
+    impl = JSON(none_as_null=True)
+    cache_ok = True
 
-# A completed run against the champion. Those that were won are the agent's champions.
-contests = Table(
-    "controller_contests",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("run_id", Str, nullable=False, unique=True),
-    Column("recipe", JSON, nullable=False),
-    Column("correlation_id", Str),
-    Column("status", Str, nullable=False, index=True),  # pending, won, lost, void or rolled_back
-    Column("incumbent", Int64),  # the contest of the champion that it was set against; null for the base model
-    Column("defence", Str),  # the run that tests the incumbent, unless this run's own first test did
-    Column("gate", JSON(none_as_null=True)),
-    Column("decided_at", UtcTime),
-)
+    def __init__(self, load: Callable[[dict[str, Any]], BaseModel]) -> None:
+        super().__init__()
+        self.load = load
 
-populations = Table(
-    "controller_populations",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    _agent(),
-    Column("population_id", Str, nullable=False, unique=True),
-    Column("request", JSON, nullable=False),  # as sent
-    Column("config", JSON, nullable=False),
-    Column("correlation_id", Str),
-    Column("status", Str, nullable=False, index=True),
-    Column("reason", Text),
-    Column("from_run", Str),
-    Column("generation", Int64, nullable=False),
-    Column("best_run", Str),
-    Column("best_fitness", Float),
-    Column("improved_in", Int64, nullable=False),
-    Column("final_run", Str),
-    Column("result", JSON),
-    Column("created_at", UtcTime, nullable=False),
-    Column("updated_at", UtcTime, nullable=False),
-)
+    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> dict[str, Any] | None:
+        return None if value is None else value.model_dump()
 
-# Other people's runs that are said to be completed, until the coordinator has been asked.
-unverified_completions = Table(
-    "controller_rumours",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("run_id", Str, nullable=False),
-)
+    def process_result_value(self, value: dict[str, Any] | None, dialect: Dialect) -> BaseModel | None:
+        return None if value is None else self.load(value)
 
-_OF_AGENTS = "next_check_at", "judged_from", "launched_at", "rested_from", "reconsider_at"
+
+class Base(DeclarativeBase):
+    type_annotation_map = {int: Int64, float: Float, str: Str, datetime: UtcTime, dict[str, Any]: JSON}  # noqa: RUF012
+
+
+class AgentOwned(Base):
+    """A row that belongs to an agent."""
+
+    __abstract__ = True
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    agent: Mapped[int] = mapped_column(ForeignKey("controller_agents.number"), index=True)
+
+
+class Agent(Base):
+    """An environment and a base model."""
+
+    __tablename__ = "controller_agents"
+    __table_args__ = (Index("ix_controller_agents_name", "environment", "base_model", unique=True),)
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    environment: Mapped[str]
+    base_model: Mapped[str]  # "" for whichever suits the worker
+    training: Mapped[dict[str, Any]]  # the run settings that the user gave for this agent
+    target: Mapped[float | None]
+    every: Mapped[float | None]  # seconds between checks, while the agent is watched
+    next_check_at: Mapped[datetime | None]
+    champion: Mapped[int | None]  # the contest that the champion won
+    judged_from: Mapped[datetime | None]  # earlier fitness reports are about an earlier model
+    launched_at: Mapped[datetime]  # of the latest run, or else when the agent was enrolled
+    cooldown_from: Mapped[datetime | None] = mapped_column("rested_from", key="cooldown_from")
+    fruitless: Mapped[int]  # runs in a row that failed or gained nothing
+    reconsider_at: Mapped[datetime | None] = mapped_column(index=True)  # null if only a report can trigger a run
+    # It lags behind `champion` while the agent has moves.
+    repository: Mapped[ChampionRepository | None] = mapped_column(ModelJson(ChampionRepository.model_validate))
+
+
+class Move(AgentOwned):
+    """A change of champion that the agent's repository has yet to follow."""
+
+    __tablename__ = "controller_moves"
+
+    job: Mapped[str]  # the publisher's
+    contest: Mapped[int | None]  # null for the base model
+    reason: Mapped[MoveReason] = mapped_column(Str)
+    not_before: Mapped[datetime]
+    problem: Mapped[str | None] = mapped_column(Text)
+
+
+class Fitness(AgentOwned):
+    __tablename__ = "controller_fitness"
+    __table_args__ = (Index("ix_controller_fitness_time", "agent", "reported_at"),)
+
+    fitness: Mapped[float | None]  # a packet may have none, which is not the same as 0
+    source: Mapped[FitnessSource] = mapped_column(Str)
+    key: Mapped[str | None] = mapped_column(unique=True)  # a packet's digest
+    reported_at: Mapped[datetime]
+
+
+class Constellation(Base):
+    """A cluster of content that an agent has met."""
+
+    __tablename__ = "controller_constellations"
+
+    agent: Mapped[int] = mapped_column(ForeignKey("controller_agents.number"), primary_key=True)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    run_id: Mapped[str | None] = mapped_column(index=True)  # the run that trains on it; null while it is new
+    seen_at: Mapped[datetime | None]  # for the first time
+
+
+class StoredDecision(AgentOwned):
+    __tablename__ = "controller_decisions"
+
+    action: Mapped[Action] = mapped_column(Str)
+    reason: Mapped[str]
+    explanation: Mapped[str] = mapped_column(Text)
+    numbers: Mapped[dict[str, Any]]
+    run_id: Mapped[str | None]
+    decided_at: Mapped[datetime]
+
+
+class Launch(AgentOwned):
+    """A run that the controller has requested."""
+
+    __tablename__ = "controller_launches"
+
+    run_id: Mapped[str] = mapped_column(unique=True)
+    kind: Mapped[LaunchKind] = mapped_column(Str)
+    request: Mapped[dict[str, Any]]  # the payload of `train.requested`
+    correlation_id: Mapped[str | None]
+    sent_at: Mapped[datetime]
+    outcome: Mapped[RunState | None] = mapped_column(Str, index=True)  # null while the run is in flight
+    error: Mapped[str | None] = mapped_column(Text)
+    to_cancel: Mapped[bool] = mapped_column("unwanted", key="to_cancel")
+    # The rest is for a population's runs.
+    population: Mapped[int | None] = mapped_column(index=True)
+    generation: Mapped[int | None]
+    slot: Mapped[int | None]
+    genes: Mapped[Genes | None] = mapped_column(JSON)
+    fitness: Mapped[float | None]
+    # Null while its checkpoint is needed, then true, and false once the coordinator has released the checkpoint.
+    to_release: Mapped[bool | None] = mapped_column("spare", key="to_release", index=True)
+
+
+class Contest(AgentOwned):
+    """A completed run that challenges the champion. The contests that were won are the agent's champions."""
+
+    __tablename__ = "controller_contests"
+
+    run_id: Mapped[str] = mapped_column(unique=True)
+    config: Mapped[ChallengerConfig] = mapped_column("recipe", ModelJson(ChallengerConfig.load), key="config")
+    correlation_id: Mapped[str | None]
+    status: Mapped[ContestStatus] = mapped_column(Str, index=True)
+    incumbent: Mapped[int | None]  # the contest of the champion that it challenges; null for the base model
+    # The run that tests the incumbent, unless the challenger's own baseline test did that.
+    incumbent_test: Mapped[str | None] = mapped_column("defence", key="incumbent_test")
+    gate: Mapped[Gate | None] = mapped_column(ModelJson(Gate.model_validate))
+    decided_at: Mapped[datetime | None]
+
+
+class Population(AgentOwned):
+    __tablename__ = "controller_populations"
+
+    population_id: Mapped[str] = mapped_column(unique=True)
+    request: Mapped[dict[str, Any]]  # only the fields that were sent
+    config: Mapped[PopulationConfig] = mapped_column(ModelJson(PopulationConfig.model_validate))
+    correlation_id: Mapped[str | None]
+    status: Mapped[PopulationState] = mapped_column(Str, index=True)
+    reason: Mapped[str | None] = mapped_column(Text)
+    from_run: Mapped[str | None]
+    generation: Mapped[int]
+    best_run: Mapped[str | None]
+    best_fitness: Mapped[float | None]
+    improved_in: Mapped[int]  # the last generation that raised `best_fitness`
+    final_run: Mapped[str | None]
+    result: Mapped[dict[str, Any] | None]  # the winner's test scores, and later the payload of `evolution.completed`
+    created_at: Mapped[datetime]
+    updated_at: Mapped[datetime]
+
+
+class UnverifiedCompletion(Base):
+    """Someone else's run that an event says is completed, until the coordinator has been asked."""
+
+    __tablename__ = "controller_rumours"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[str]
+
+
+metadata = Base.metadata
+agents = table_of(Agent)
+moves = table_of(Move)
+fitness = table_of(Fitness)
+constellations = table_of(Constellation)
+decisions = table_of(StoredDecision)
+launches = table_of(Launch)
+contests = table_of(Contest)
+populations = table_of(Population)
+unverified_completions = table_of(UnverifiedCompletion)
+
 TIMERS = Timers(
-    due=(*(agents.c[name] for name in _OF_AGENTS), moves.c.not_before, launches.c.sent_at, fitness.c.reported_at)
+    due=(
+        agents.c.next_check_at,
+        agents.c.judged_from,
+        agents.c.launched_at,
+        agents.c.cooldown_from,
+        agents.c.reconsider_at,
+        moves.c.not_before,
+        launches.c.sent_at,
+        fitness.c.reported_at,
+    )
 )

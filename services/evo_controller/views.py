@@ -1,133 +1,177 @@
-"""Agents, champions, decisions and populations as callers see them."""
+"""Builds the controller's replies from its rows."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from evo_controller import store
-from evo_controller.champions import contests as champions
+from evo_controller.champions.contests import next_level
 from evo_controller.populations import evolution
-from evo_controller.tables import Record, agents, contests, decisions, fitness, launches, moves, populations
-from evomesh.contracts.controller import AgentsQuery, LineagePage
-from evomesh.contracts.events.genes import ranges_for
-from evomesh.contracts.events.payloads import Gate
+from evo_controller.tables import (
+    Agent,
+    AgentOwned,
+    Contest,
+    Fitness,
+    Launch,
+    Move,
+    Population,
+    StoredDecision,
+    agents,
+    contests,
+    decisions,
+    fitness,
+    launches,
+    moves,
+)
+from evomesh.contracts.controller import (
+    AgentInfo,
+    AgentList,
+    AgentsQuery,
+    ChampionInfo,
+    ChampionList,
+    DecisionInfo,
+    DecisionList,
+    FitnessInfo,
+    FitnessList,
+    LineageMember,
+    LineagePage,
+    PopulationDetail,
+    PopulationInfo,
+    PopulationList,
+)
 from evomesh.contracts.runs import OPEN_STATES
+from evomesh.infra.storage.rows import all_rows, first_row, table_of
 
-View = dict[str, Any]
+R = TypeVar("R", bound=Agent | AgentOwned)
 
-_LINEAGE_PAGE = 200
+_LINEAGE_PAGE_SIZE = 200
 
 
-def agent(sql: Connection, row: Record) -> View:
-    champion = store.champion_of(sql, row)
-    reports = select(fitness.c.fitness).filter_by(agent=row.number).where(fitness.c.fitness.is_not(None))
-    changed_at = sql.scalar(
-        select(func.max(decisions.c.decided_at))
-        .filter_by(agent=row.number)
-        .where(decisions.c.action.in_(("promote", "roll_back")))
+def list_agents(sql: Connection, query: AgentsQuery) -> AgentList:
+    found = [agent_info(sql, agent) for agent in _page(sql, Agent, query)]
+    return AgentList(agents=found, count=len(found))
+
+
+def list_champions(sql: Connection, query: AgentsQuery) -> ChampionList:
+    won = _page(sql, Contest, query, contests.c.status.in_(("won", "rolled_back")))
+    found = [_champion_info(sql, contest) for contest in won]
+    return ChampionList(champions=found, count=len(found))
+
+
+def list_decisions(sql: Connection, query: AgentsQuery) -> DecisionList:
+    found = [DecisionInfo.model_validate(_with_agent(sql, row)) for row in _page(sql, StoredDecision, query)]
+    return DecisionList(decisions=found, count=len(found))
+
+
+def list_fitness(sql: Connection, query: AgentsQuery) -> FitnessList:
+    found = [FitnessInfo.model_validate(_with_agent(sql, row)) for row in _page(sql, Fitness, query)]
+    return FitnessList(fitness=found, count=len(found))
+
+
+def list_populations(sql: Connection, query: AgentsQuery) -> PopulationList:
+    found = [population_info(sql, population) for population in _page(sql, Population, query)]
+    return PopulationList(populations=found, count=len(found))
+
+
+def agent_info(sql: Connection, agent: Agent) -> AgentInfo:
+    champion = store.champion_of(sql, agent)
+    move = _next_move(sql, agent)
+    return AgentInfo(
+        number=agent.number,
+        environment=agent.environment,
+        base_model=agent.base_model or None,
+        target=agent.target,
+        every=agent.every,
+        next_check_at=agent.next_check_at,
+        training=agent.training,
+        fitness=_latest_fitness(sql, agent),
+        in_flight=store.in_flight(sql, agent),
+        fruitless_runs=agent.fruitless,
+        next_gate_level=next_level(sql, agent),
+        champion=champion.run_id if champion else None,
+        repository=agent.repository,
+        repository_is_current=move is None,
+        repository_problem=move.problem if move else None,
     )
-    if changed_at:  # earlier reports are about another model
-        reports = reports.where(fitness.c.reported_at > changed_at)
-    move = _first_move(sql, row)
-    return (
-        _pick(row, "number", "target", "every", "next_check_at", "training")
-        | _name(row)
-        | {
-            "fitness": sql.scalar(reports.order_by(fitness.c.reported_at.desc()).limit(1)),
-            "in_flight": store.in_flight(sql, row),
-            "fruitless_runs": row.fruitless,
-            "next_gate_level": champions.next_level(sql, row),
-            "champion": champion.run_id if champion else None,
-            "repository": row.repository,
-            "repository_is_current": move is None,
-            "repository_problem": move.problem if move else None,
-        }
+
+
+def population_info(sql: Connection, population: Population) -> PopulationInfo:
+    fields = _with_agent(sql, population)
+    fields["metric"] = evolution.metric_of(population) or "success_rate"
+    if population.status in OPEN_STATES:
+        fields["result"] = None
+    return PopulationInfo.model_validate(fields)
+
+
+def population_detail(sql: Connection, population: Population) -> PopulationDetail:
+    all_genes = {name: list(span) for name, span in evolution.gene_ranges(population.config).items()}
+    return PopulationDetail(
+        **dict(population_info(sql, population)),
+        config=population.config.model_copy(update={"genes": all_genes}),
+        members=[evolution.as_member(launch) for launch in evolution.current_members(sql, population)],
     )
 
 
-def _first_move(sql: Connection, agent: Record) -> Record | None:
-    return sql.execute(select(moves).filter_by(agent=agent.number).order_by(moves.c.number).limit(1)).first()
+def lineage(sql: Connection, page: LineagePage) -> list[LineageMember]:
+    population = evolution.get(sql, page.population_id)
+    query = select(launches).filter_by(population=population.number, kind="member").order_by(launches.c.number)
+    members = []
+    for launch in all_rows(sql, Launch, query.offset(page.skip).limit(_LINEAGE_PAGE_SIZE)):
+        assert launch.generation
+        members.append(LineageMember(**dict(evolution.as_member(launch)), generation=launch.generation))
+    return members
 
 
-def population(sql: Connection, row: Record, *, members: bool = False) -> View:
-    shown = "number", "population_id", "status", "reason", "generation", "best_run", "best_fitness", "from_run"
-    view = _pick(row, *shown, "final_run", "created_at", "updated_at") | _name(store.row(sql, agents, row.agent))
-    view["metric"] = evolution.metric_of(row) or "success_rate"
-    view["result"] = None if row.status in OPEN_STATES else row.result
-    if members:
-        view["config"] = row.config | {"genes": ranges_for(row.config["genes"], row.config["training"])}
-        view["members"] = list(map(evolution.as_member, evolution.members_of(sql, row, row.generation)))
-    return view
+def _champion_info(sql: Connection, contest: Contest) -> ChampionInfo:
+    agent = store.get(sql, Agent, contest.agent)
+    info = ChampionInfo(
+        number=contest.number,
+        environment=agent.environment,
+        base_model=agent.base_model or None,
+        run_id=contest.run_id,
+        status="replaced" if contest.status == "won" else "rolled_back",
+        gate=contest.gate,
+        promoted_at=contest.decided_at,
+        repository=None,
+        repository_problem=None,
+    )
+    if agent.champion == contest.number:
+        info.status = "champion"
+        move = _next_move(sql, agent)
+        if move:
+            info.repository_problem = move.problem
+        else:
+            info.repository = agent.repository
+    return info
 
 
-def lineage(sql: Connection, page: LineagePage) -> list[View]:
-    row = evolution.get(sql, page.population_id)
-    query = select(launches).filter_by(population=row.number, kind="member").order_by(launches.c.number)
-    found = sql.execute(query.offset(page.skip).limit(_LINEAGE_PAGE))
-    return [{"generation": one.generation} | evolution.as_member(one).model_dump() for one in found]
+def _latest_fitness(sql: Connection, agent: Agent) -> float | None:
+    changes = decisions.c.action.in_(("promote", "roll_back"))
+    champion_since = sql.scalar(select(func.max(decisions.c.decided_at)).filter_by(agent=agent.number).where(changes))
+    reports = select(fitness.c.fitness).filter_by(agent=agent.number).where(fitness.c.fitness.is_not(None))
+    if champion_since:  # earlier reports are about another model
+        reports = reports.where(fitness.c.reported_at > champion_since)
+    latest: float | None = sql.scalar(reports.order_by(fitness.c.reported_at.desc()).limit(1))
+    return latest
 
 
-def swarm(sql: Connection) -> View:
-    """PMOVES's summary, of the population that runs or else the latest."""
-    order = (populations.c.status == "running").desc(), populations.c.number.desc()
-    latest = sql.execute(select(populations).order_by(*order).limit(1)).first()
-    return {
-        "status": "evolving" if latest and latest.status in OPEN_STATES else "idle",
-        "population_id": latest and latest.population_id,
-        "current_generation": latest.generation if latest else 0,
-        "population_size": latest.config["population_size"] if latest else 0,
-        "best_fitness": latest and latest.best_fitness,
-        "last_evolution": sql.scalar(select(func.max(populations.c.updated_at))),
-    }
+def _next_move(sql: Connection, agent: Agent) -> Move | None:
+    return first_row(sql, Move, select(moves).filter_by(agent=agent.number).order_by(moves.c.number).limit(1))
 
 
-def listing(kind: str, query: AgentsQuery, sql: Connection) -> View:
-    table, show = LISTS[kind]
-    owner = table.c.number if table is agents else table.c.agent
-    wanted = query.model_dump(include={"environment", "base_model"}, exclude_none=True)
-    rows = select(table).where(owner.in_(select(agents.c.number).filter_by(**wanted)))
-    if table is contests:
-        rows = rows.where(contests.c.status.in_(("won", "rolled_back")))
+def _page(sql: Connection, row_type: type[R], query: AgentsQuery, *conditions: ColumnElement[bool]) -> list[R]:
+    """The newest rows of the agents that the query names."""
+    table = table_of(row_type)
+    agent_number = table.c.number if table is agents else table.c.agent
+    names = query.model_dump(include={"environment", "base_model"}, exclude_none=True)
+    rows = select(table).where(agent_number.in_(select(agents.c.number).filter_by(**names)), *conditions)
     if query.before is not None:
         rows = rows.where(table.c.number < query.before)
-    found = [show(sql, row) for row in sql.execute(rows.order_by(table.c.number.desc()).limit(query.limit)).all()]
-    return {kind: found, "count": len(found)}
+    return all_rows(sql, row_type, rows.order_by(table.c.number.desc()).limit(query.limit))
 
 
-def _champion(sql: Connection, row: Record) -> View:
-    owner = store.row(sql, agents, row.agent)
-    current = owner.champion == row.number
-    move = _first_move(sql, owner)
-    return (
-        _pick(row, "number", "run_id")
-        | _name(owner)
-        | {
-            "status": "champion" if current else "replaced" if row.status == "won" else row.status,
-            "gate": Gate.model_validate(row.gate).model_dump(),
-            "promoted_at": row.decided_at,
-            "repository": owner.repository if current and move is None else None,
-            "repository_problem": move.problem if current and move else None,
-        }
-    )
-
-
-def _plain(*columns: str) -> Callable[[Connection, Record], View]:
-    return lambda sql, row: _pick(row, "number", *columns) | _name(store.row(sql, agents, row.agent))
-
-
-def _pick(row: Record, *columns: str) -> View:
-    return {column: getattr(row, column) for column in columns}
-
-
-def _name(row: Record) -> View:
-    return {"environment": row.environment, "base_model": row.base_model or None}
-
-
-LISTS: dict[str, tuple[Table, Callable[[Connection, Record], View]]] = {
-    "agents": (agents, agent),
-    "champions": (contests, _champion),
-    "decisions": (decisions, _plain("action", "reason", "explanation", "numbers", "run_id", "decided_at")),
-    "fitness": (fitness, _plain("fitness", "source", "reported_at")),
-    "populations": (populations, population),
-}
+def _with_agent(sql: Connection, row: AgentOwned) -> dict[str, object]:
+    """A row's columns, and its agent's name. A reply model takes those that it has fields for."""
+    agent = store.get(sql, Agent, row.agent)
+    columns = row._asdict()  # type: ignore[attr-defined]
+    return {**columns, "environment": agent.environment, "base_model": agent.base_model or None}

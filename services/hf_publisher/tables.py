@@ -1,33 +1,55 @@
-from typing import Any
+"""The publisher's tables. Each class is the type of a table's rows, and queries use the `Table`s at the end."""
 
-from sqlalchemy import JSON, Boolean, Column, MetaData, Row, Table, Text
+from datetime import datetime
+from typing import Any, Literal
+
+from sqlalchemy import JSON, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from evomesh.infra.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.rows import table_of
 
-Job = Row[*tuple[Any, ...]]
+# A job that had nothing to do is `repeated` if its run is published already, and otherwise `refused`.
+JobStatus = Literal["pending", "published", "failed", "repeated", "refused"]
+# What a job wrote: a `PublishedDataset`, a `ChampionRepository`, or for a run the payload of `model.published`.
+# Until that event is sent, a run's result also holds the `picture_url` for the benchmark event.
+JobResult = dict[str, Any]
 
-metadata = MetaData()
 
-# One for each event, not for each run: a false `train.completed` must not stand in for the true one.
-jobs = Table(
-    "publisher_jobs",
-    metadata,
-    Column("number", Int64, primary_key=True),
-    Column("id", Str, nullable=False, unique=True),
-    Column("run_id", Str, index=True),  # none for a dataset that was asked for by name
-    Column("requested", Boolean, nullable=False),  # so its sender expects an answer
-    Column("request", JSON, nullable=False),
-    Column("correlation_id", Str),
-    Column("parent_id", Str),
-    # pending, published or failed; or, if it had nothing to do, repeated or refused
-    Column("status", Str, nullable=False, index=True),
-    Column("reason", Text),
-    Column("failures", Int64, nullable=False),
-    Column("not_before", UtcTime, nullable=False),
-    Column("own_run", Boolean, nullable=False),  # this mesh trained it
-    Column("destination", Str),
-    Column("result", JSON(none_as_null=True)),  # what it wrote: for a run, the payload of model.published
-    Column("created_at", UtcTime, nullable=False),
-)
+class Base(DeclarativeBase):
+    type_annotation_map = {int: Int64, str: Str, datetime: UtcTime}  # noqa: RUF012
 
-identity = Table("publisher_identity", metadata, Column("mesh", Str, primary_key=True))  # one row
+
+class Job(Base):
+    """There is a job for each event, not for each run, so that a forged `train.completed` can't block the real one."""
+
+    __tablename__ = "publisher_jobs"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    run_id: Mapped[str | None] = mapped_column(index=True)  # null for a champion or a named dataset
+    requested: Mapped[bool]  # someone asked for it, and expects an answer
+    request: Mapped[dict[str, Any]] = mapped_column(JSON)  # an event's payload, or a request over NATS
+    correlation_id: Mapped[str | None]
+    parent_id: Mapped[str | None]
+    status: Mapped[JobStatus] = mapped_column(Str, index=True)
+    reason: Mapped[str | None] = mapped_column(Text)
+    failures: Mapped[int]
+    not_before: Mapped[datetime]
+    own_run: Mapped[bool]  # this mesh trained the run
+    destination: Mapped[str | None]
+    result: Mapped[JobResult | None] = mapped_column(JSON(none_as_null=True))
+    created_at: Mapped[datetime]
+
+
+class Identity(Base):
+    """Its one row holds the id by which this mesh recognises its own repositories."""
+
+    __tablename__ = "publisher_identity"
+
+    mesh: Mapped[str] = mapped_column(primary_key=True)
+
+
+metadata = Base.metadata
+jobs = table_of(Job)
+identity = table_of(Identity)

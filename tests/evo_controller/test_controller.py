@@ -59,22 +59,15 @@ def mesh(mesh, novice):
     return mesh
 
 
-def launched(mesh):
+def runs_in_flight(mesh):
     return mesh.controller.metric("evomesh_triggered_runs_in_flight")
 
 
 async def teach(mesh, outsider, run_id, lessons, **more):
     Path("school.py").write_text(SCHOOL)
     Path("lessons").write_text(lessons)
-    await mesh.train(
-        run_id,
-        environment="school",
-        algorithm="sft",
-        steps=30,
-        batch_size=8,
-        learning_rate=0.01,
-        **{"eval_tasks": 40} | more,
-    )
+    fields = {"algorithm": "sft", "steps": 30, "batch_size": 8, "learning_rate": 0.01, "eval_tasks": 40}
+    await mesh.train(run_id, environment="school", **fields | more)
     await outsider.wait("train.completed", run_id)
     await outsider.drained("evo-controller", "train.completed")
 
@@ -88,24 +81,26 @@ async def test_flat_fitness_makes_a_champion_and_the_next_run_starts_from_it(mes
     await report(outsider, [0.3] * 7, base_model="tiny")
     request = await outsider.wait("train.requested")
     first = request["training_run_id"]
-    assert (request["trigger_reason"], request["algorithm"], "from_run" in request) == (
-        "fitness_plateau",
-        "grpo",
-        False,
-    )
-    changed, published = await outsider.wait("champion.changed"), await outsider.wait("model.published", first)
-    assert (changed["training_run_id"], changed["gate"], changed["gate"]["level"]) == (first, published["gate"], 0.025)
+    assert request["trigger_reason"] == "fitness_plateau"
+    assert request["algorithm"] == "grpo"
+    assert "from_run" not in request
+    changed = await outsider.wait("champion.changed")
+    published = await outsider.wait("model.published", first)
+    assert changed["training_run_id"] == first
+    assert changed["gate"] == published["gate"]
+    assert changed["gate"]["level"] == 0.025
     assert (folder(changed["model_url"]) / WEIGHTS).read_bytes() == await weights_of(mesh, first)
-    reasons = [one["reason"] for one in await listed(mesh, "decisions")][::-1]
+    reasons = [decision["reason"] for decision in await listed(mesh, "decisions")][::-1]
     assert reasons == [*["no_trigger"] * 4, "fitness_plateau", "in_flight", "in_flight", "gate_passed"]
 
     await mesh.stop("controller")
     await mesh.start("controller")
     await report(outsider, [0.3] * 4, base_model="tiny")
-    assert await launched(mesh) == 0, "reports from before the run's end don't count again"
+    assert await runs_in_flight(mesh) == 0, "reports from before the run's end don't count again"
     await report(outsider, [0.3], base_model="tiny")
     second = await outsider.wait("train.requested", count=2)
-    assert (second["from_run"], second["seed"]) == (first, 1)
+    assert second["from_run"] == first
+    assert second["seed"] == 1
 
     # It can't beat a champion that solves everything, so the next try waits, and has a harder test.
     kept = await decided(mesh, "gate_failed", second["training_run_id"])
@@ -113,11 +108,9 @@ async def test_flat_fitness_makes_a_champion_and_the_next_run_starts_from_it(mes
     await report(outsider, [0.3] * 5, base_model="tiny")
     assert (await decided(mesh, "backing_off"))["numbers"]["rest_seconds"] == 120
     (agent,) = await listed(mesh, "agents")
-    assert (agent["champion"], agent["next_gate_level"], len(outsider.events("train.requested"))) == (
-        first,
-        0.05 / 6,
-        2,
-    )
+    assert agent["champion"] == first
+    assert agent["next_gate_level"] == 0.05 / 6
+    assert len(outsider.events("train.requested")) == 2
 
 
 async def test_a_weaker_model_that_beats_only_the_base_displaces_no_champion(mesh, outsider):
@@ -137,7 +130,9 @@ async def test_a_weaker_model_that_beats_only_the_base_displaces_no_champion(mes
         {"training_run_id": "invented", "environment": "school", "fitness_metrics": {"task_success_rate": 1}},
     )
     await mesh.command("publish", "weak", "--override-gate")
-    assert [(one["run_id"], one["status"]) for one in await listed(mesh, "champions")] == [("strong", "champion")]
+    (champion,) = await listed(mesh, "champions")
+    assert champion["run_id"] == "strong"
+    assert champion["status"] == "champion"
 
 
 async def test_promotion_and_rollback_move_one_repository_on_the_hub(mesh, outsider, hub):
@@ -153,14 +148,14 @@ async def test_promotion_and_rollback_move_one_repository_on_the_hub(mesh, outsi
 
     assert "now fair" in (await mesh.command("champions", "school", "--rollback")).stdout
     changes.append(await outsider.wait("champion.changed", count=3))
-    assert [(one["training_run_id"], one["reason"]) for one in changes] == [
+    assert [(change["training_run_id"], change["reason"]) for change in changes] == [
         ("fair", "promoted"),
         ("good", "promoted"),
         ("fair", "rolled_back"),
     ]
-    (repository,) = {one["hf_id"] for one in changes}
+    (repository,) = {change["hf_id"] for change in changes}
     assert hub["model", repository].commits[-1][WEIGHTS] == await weights_of(mesh, "fair")
-    assert len({one["revision"] for one in changes}) == 3
+    assert len({change["revision"] for change in changes}) == 3
     assert (await listed(mesh, "agents"))[0]["next_gate_level"] == 0.05 / 6, "the try against it still counts"
 
     assert "--to-base" in (await mesh.command("champions", "school", "--rollback")).stderr
@@ -169,7 +164,7 @@ async def test_promotion_and_rollback_move_one_repository_on_the_hub(mesh, outsi
     assert WEIGHTS not in hub["model", repository].commits[-1]
 
 
-async def test_a_challenger_cannot_set_the_terms_or_come_from_a_rolled_back_champion(mesh, outsider, novice):
+async def test_a_challenger_cannot_cut_the_champions_turns_or_come_from_a_rolled_back_champion(mesh, outsider, novice):
     await mesh.start(*ALL, AGENTGYM_BASE_MODEL="tiny", EVOMESH_MODEL_ALIASES={"tiny": novice})
     await report(outsider, [0.3], environment="school")
     await teach(mesh, outsider, "first", "rope", horizon=12)
@@ -180,22 +175,21 @@ async def test_a_challenger_cannot_set_the_terms_or_come_from_a_rolled_back_cham
     await teach(mesh, outsider, "small", "rope map", from_run="first", horizon=12, eval_tasks=6)
     assert "must win 7" in (await decided(mesh, "not_judged", "small"))["explanation"]
     assert (await order(mesh, "champions/rollback", environment="school", to_base=True))["champion"] is None
-    await teach(mesh, outsider, "heir", "rope map", from_run="first")
-    assert "which was rolled back" in (await decided(mesh, "not_judged", "heir"))["explanation"]
+    await teach(mesh, outsider, "child", "rope map", from_run="first")
+    assert "which was rolled back" in (await decided(mesh, "not_judged", "child"))["explanation"]
 
 
-async def test_a_run_that_inherits_another_model_is_not_the_default_agents(mesh, outsider):
+async def test_a_run_that_inherits_a_named_model_does_not_compete_for_the_default_agent(mesh, outsider):
     await mesh.start(*ALL)
     await report(outsider, [0.3])
     await mesh.train("named", steps=1)
     await outsider.wait("train.completed")
-    await mesh.train("heir", from_run="named", base_model=None)
-    await outsider.wait("model.published", "heir")
+    await mesh.train("child", from_run="named", base_model=None)
+    await outsider.wait("model.published", "child")
     await outsider.drained("evo-controller", "train.completed")
-    await until(
-        lambda: mesh.controller.process.database.run(lambda sql: not sql.execute(select(unverified_completions)).all())
-    )
-    assert await mesh.controller.process.database.run(lambda sql: sql.execute(select(contests)).all()) == []
+    database = mesh.controller.process.database
+    await until(lambda: database.run(lambda sql: not sql.execute(select(unverified_completions)).all()))
+    assert await database.run(lambda sql: sql.execute(select(contests)).all()) == []
 
 
 async def test_a_champion_follows_to_a_hub_that_is_set_later_and_a_failed_move_is_shown(
@@ -209,28 +203,32 @@ async def test_a_champion_follows_to_a_hub_that_is_set_later_and_a_failed_move_i
     await mesh.stop("publisher")
     await mesh.start("publisher", HF_TOKEN=TOKEN, HF_ORG="acme")
     moved = await outsider.wait("champion.changed", count=2)
-    assert (moved["reason"], WEIGHTS in hub["model", moved["hf_id"]].files) == ("republished", True)
+    assert moved["reason"] == "republished"
+    assert WEIGHTS in hub["model", moved["hf_id"]].files
 
     hub.meddle = lambda step, act: reply({"error": "No."}, 401)
     await order(mesh, "champions/rollback", environment="school", to_base=True)
-    await until(lambda: problem(mesh))
+    await until(lambda: repository_problem(mesh))
     assert "has not moved yet. The Hub answered HTTP 401" in (await mesh.command("champions")).stderr
 
 
-async def problem(mesh):
+async def repository_problem(mesh):
     return (await listed(mesh, "agents"))[0]["repository_problem"]
 
 
 async def test_reports_of_the_first_schema_are_kept(mesh, tmp_path):
     mesh.settings.pop("DATABASE_URL", None)  # it writes the file
-    (first := tmp_path / "migrations").mkdir()
+    first = tmp_path / "migrations"
+    first.mkdir()
     shutil.copy(v1_fitness.__file__, first)
     with closing(Database(mesh.home / "databases/controller.sqlite3")) as database:
         database.migrate(first, "controller", "controller_version")
         row = "insert into controller_fitness values (null, 'fetch', '', 0.5, null, '2126-01-01 00:00:00.000000')"
         await database.run(lambda sql: sql.exec_driver_sql(row))
     await mesh.start("controller")
-    assert [(one["environment"], one["fitness"]) for one in await listed(mesh, "agents")] == [("fetch", 0.5)]
+    (agent,) = await listed(mesh, "agents")
+    assert agent["environment"] == "fetch"
+    assert agent["fitness"] == 0.5
 
 
 async def test_a_watched_agent_needs_no_reporter_and_is_left_alone_at_its_target(mesh, outsider):
@@ -240,8 +238,10 @@ async def test_a_watched_agent_needs_no_reporter_and_is_left_alone_at_its_target
     assert (await decided(mesh, "at_target"))["numbers"]["mean"] >= 0.8
     await mesh.command("watch", "fetch", "--stop")
     requests = [event["payload"] for event in await outsider.stored("train.requested")]
-    (retrain,) = (one for one in requests if one["trigger_reason"] != "watch")
-    assert (requests.index(retrain), retrain["steps"], requests[-1]["from_run"]) == (2, 6, retrain["training_run_id"])
+    (retrain,) = (request for request in requests if request["trigger_reason"] != "watch")
+    assert requests.index(retrain) == 2
+    assert retrain["steps"] == 6
+    assert requests[-1]["from_run"] == retrain["training_run_id"]
     rows = await mesh.coordinator.http.get(
         "/agentgym/trajectories/export", params={"run_id": requests[0]["training_run_id"]}
     )
@@ -262,10 +262,12 @@ async def test_rising_fitness_and_other_agents_reports_start_nothing(mesh, outsi
     await report(outsider, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
     await report(outsider, [0.6] * 3, base_model="org/a")
     await report(outsider, [0.6] * 3, environment="other")
-    assert (await launched(mesh), {one["action"] for one in await listed(mesh, "decisions")}) == (0, {"wait"})
+    assert await runs_in_flight(mesh) == 0
+    assert {decision["action"] for decision in await listed(mesh, "decisions")} == {"wait"}
     (newest,) = await listed(mesh, "decisions", base_model="org/a", limit=1)
     (earlier,) = await listed(mesh, "decisions", environment="fetch", limit=1, before=newest["number"])
-    assert (newest["numbers"]["window"], earlier["numbers"]["window"]) == ([0.6] * 3, [0.6] * 2)
+    assert newest["numbers"]["window"] == [0.6] * 3
+    assert earlier["numbers"]["window"] == [0.6] * 2
 
 
 async def test_a_restart_forgets_nothing_and_only_the_coordinator_ends_a_run(mesh, outsider):
@@ -282,7 +284,8 @@ async def test_a_restart_forgets_nothing_and_only_the_coordinator_ends_a_run(mes
     await outsider.send("train.completed", {"training_run_id": run_id})
     await outsider.drained("evo-controller", "train.completed")
     await report(outsider, [0.5] * 5)
-    assert (await launched(mesh), len(outsider.events("train.requested"))) == (1, 1)
+    assert await runs_in_flight(mesh) == 1
+    assert len(outsider.events("train.requested")) == 1
 
     await mesh.stop("controller")
     await mesh.coordinator.http.post(f"/agentgym/train/cancel/{run_id}")
@@ -297,7 +300,7 @@ async def test_a_restart_forgets_nothing_and_only_the_coordinator_ends_a_run(mes
 async def test_a_constellation_stays_new_until_a_run_has_trained_on_it_and_the_budget_holds(
     mesh, outsider, monkeypatch
 ):
-    monkeypatch.setattr("evo_controller.monitoring.triggers._LEAST_BACK_OFF", 0)
+    monkeypatch.setattr("evo_controller.monitoring.triggers._MIN_BACKOFF_SECONDS", 0)
     await mesh.start("controller", "coordinator", "worker", EVOSWARM_POLL_SECONDS=0.1, EVOMESH_DAILY_RUNS=2)
     await report(outsider, [0.1], environment="chess", constellation_id="c")
     assert (await decided(mesh, "daily_budget"))["numbers"]["trigger"] == "new_constellation"
@@ -330,7 +333,7 @@ async def test_neither_a_broken_launch_nor_a_refused_one_holds_up_the_others(mes
     requests = {"bad": {}, "refused": TINY | {"from_run": "gone"}, "good": TINY}
 
     def add(sql):
-        common = {"kind": "retrain", "unwanted": False, "sent_at": now() - timedelta(hours=1)}
+        common = {"kind": "retrain", "to_cancel": False, "sent_at": now() - timedelta(hours=1)}
         for name, request in requests.items():
             own = {"agent": store.enrol(sql, "fetch", name).number, "run_id": name}
             sql.execute(insert(launches), common | own | {"request": {"training_run_id": name} | request})
@@ -348,7 +351,8 @@ async def test_old_reports_go_but_each_agent_keeps_two_windows(mesh):
     def add(sql):
         for model, ages in {"busy": [31, 29, 4, 3, 2, 1], "seldom": [40, 90, 60, 50, 70]}.items():
             common = {"agent": store.enrol(sql, "fetch", model).number, "source": "report"}
-            sql.execute(insert(reports), [common | {"fitness": n, "reported_at": now() - timedelta(n)} for n in ages])
+            rows = [common | {"fitness": days, "reported_at": now() - timedelta(days)} for days in ages]
+            sql.execute(insert(reports), rows)
 
     await mesh.controller.process.database.run(add)
     await mesh.stop()
@@ -363,11 +367,10 @@ async def test_the_routes_that_pmoves_knows(mesh, outsider):
     for path in ("/health", "/healthz"):
         assert (await http.get(path)).json().items() >= {"ok": True, "loop_running": True}.items()
     config = (await http.get("/config")).json()
-    assert (
-        config.items()
-        >= {"poll_seconds": 300, "sample_limit": 25, "namespace": "ours", "rest_url_configured": False}.items()
-    )
-    assert (config["agentgym"]["defaults"]["steps"], "hf_secret" in str(config)) == (5, False)
+    expected = {"poll_seconds": 300, "sample_limit": 25, "namespace": "ours", "rest_url_configured": False}
+    assert config.items() >= expected.items()
+    assert config["agentgym"]["defaults"]["steps"] == 5
+    assert "hf_secret" not in str(config)
     idle = {
         "status": "idle",
         "current_generation": 0,
@@ -382,4 +385,6 @@ async def test_the_routes_that_pmoves_knows(mesh, outsider):
     assert (await http.post("/swarm/force-evolution")).json().items() >= TINY.items()
     await outsider.wait("train.requested", count=8)
     status = (await http.get("/swarm/status")).json()
-    assert (status["status"], status["current_generation"], status["population_size"]) == ("evolving", 1, 8)
+    assert status["status"] == "evolving"
+    assert status["current_generation"] == 1
+    assert status["population_size"] == 8

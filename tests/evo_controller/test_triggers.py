@@ -5,15 +5,16 @@ from random import Random
 import pytest
 
 from evo_controller.champions.contests import level_of
-from evo_controller.monitoring.triggers import Situation, decide, is_plateau, rest
+from evo_controller.monitoring.triggers import AgentState, cooldown_seconds, decide, is_plateau
 from evo_controller.pmoves import packets
-from evo_controller.run_configs import after, checking, retraining
+from evo_controller.run_configs import for_check, for_retraining, from_champion
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.gate.paired import judge
 
-FLAT, RISING = [0.5] * 5, [0.1, 0.2, 0.3, 0.4, 0.5]
+FLAT = [0.5] * 5
+RISING = [0.1, 0.2, 0.3, 0.4, 0.5]
 FALLING = [0.9] * 5 + [0.8, 0.7, 0.6, 0.5, 0.4]
 
 
@@ -35,11 +36,12 @@ def test_the_plateau_rule(fitness, flat):
     assert is_plateau(fitness, 5) == flat
 
 
-NEW, LATE = {"new_constellations": ["c"]}, {"since_launch": 30_000}
+NEW = {"new_constellations": ["c"]}
+LATE = {"since_launch": 30_000}
 
 
 @pytest.mark.parametrize(
-    ("fitness", "facts", "settings", "reason"),
+    ("fitness", "state", "settings", "reason"),
     [
         (FLAT, NEW | LATE, {}, "fitness_plateau"),
         (FALLING, NEW | LATE, {}, "new_constellation"),
@@ -66,33 +68,29 @@ NEW, LATE = {"new_constellations": ["c"]}, {"since_launch": 30_000}
     ],
     ids=range(22),
 )
-def test_the_first_rule_that_matches_wins_unless_something_holds_it_back(fitness, facts, settings, reason):
-    decision = decide(Situation(fitness, 0.95, **facts), Settings(**settings))
+def test_the_first_rule_that_matches_wins_unless_something_holds_it_back(fitness, state, settings, reason):
+    decision = decide(AgentState(fitness, 0.95, **state), Settings(**settings))
     trains = reason in ("fitness_plateau", "new_constellation", "scheduled", "fitness_degradation")
-    assert (decision.reason, decision.action, decision.numbers["window"]) == (
-        reason,
-        "train" if trains else "wait",
-        fitness[-5:],
-    )
+    assert decision.reason == reason
+    assert decision.action == ("train" if trains else "wait")
+    assert decision.numbers["window"] == fitness[-5:]
 
 
-def test_the_back_off_doubles_up_to_a_week_also_without_a_cool_down():
-    assert [rest(0, runs) for runs in (0, 1, 2, 10**6)] == [0, 120, 240, 7 * 86_400]
+def test_the_backoff_doubles_up_to_a_week_also_without_a_cooldown():
+    assert [cooldown_seconds(0, runs) for runs in (0, 1, 2, 10**6)] == [0, 120, 240, 7 * 86_400]
 
 
 def test_what_each_trigger_changes():
-    plain, pmoves = (
-        Settings(),
-        Settings(
-            AGENTGYM_DEFAULT_ALGORITHM="PPO",
-            AGENTGYM_DEFAULT_EPOCHS=25,
-            AGENTGYM_DEFAULT_LR=1e-4,
-            AGENTGYM_DEFAULT_HORIZON=12,
-            AGENTGYM_EFFICIENCY_WEIGHT=0.1,
-        ),
+    plain = Settings()
+    pmoves = Settings(
+        AGENTGYM_DEFAULT_ALGORITHM="PPO",
+        AGENTGYM_DEFAULT_EPOCHS=25,
+        AGENTGYM_DEFAULT_LR=1e-4,
+        AGENTGYM_DEFAULT_HORIZON=12,
+        AGENTGYM_EFFICIENCY_WEIGHT=0.1,
     )
-    assert retraining("scheduled", {}, plain) == {"horizon": 15, "horizon_schedule": [[0, 5], [10, 10], [20, 15]]}
-    assert retraining("fitness_plateau", {"steps": 3}, pmoves) == {
+    assert for_retraining("scheduled", {}, plain) == {"horizon": 15, "horizon_schedule": [[0, 5], [10, 10], [20, 15]]}
+    assert for_retraining("fitness_plateau", {"steps": 3}, pmoves) == {
         "algorithm": "grpo",
         "steps": 3,
         "learning_rate": 1e-4,
@@ -100,9 +98,13 @@ def test_what_each_trigger_changes():
         "horizon_schedule": [[0, 5], [10, 10], [20, 12]],
         "geometry_config": {"efficiency_weight": 0.1},
     }
-    new = RunConfig(**retraining("new_constellation", after({"tune": "all"}, {"lora_rank": 4, "warm_start": 9}), plain))
-    assert (new.steps, new.learning_rate, new.horizon_at(99), new.warm_start) == (15, 2e-5, 10, 0)
-    assert RunConfig(**checking({"steps": 3, "eval_tasks": 9}, pmoves)).eval_split == "validation"
+    training = from_champion(RunConfig(tune="all"), {"lora_rank": 4, "warm_start": 9})
+    new = RunConfig(**for_retraining("new_constellation", training, plain))
+    assert new.steps == 15
+    assert new.learning_rate == 2e-5
+    assert new.horizon_at(99) == 10
+    assert new.warm_start == 0
+    assert RunConfig(**for_check({"steps": 3, "eval_tasks": 9}, pmoves)).eval_split == "validation"
 
 
 def test_the_horizon_schedule_is_read_from_its_two_lists(monkeypatch):
@@ -114,15 +116,20 @@ def test_the_horizon_schedule_is_read_from_its_two_lists(monkeypatch):
 
 
 def test_twenty_tries_of_an_equal_model_hold_the_level():
-    rng, trials = Random(0), 300
+    rng = Random(0)
+    trials = 300
 
     def model():
         return [rng.random() < 0.5 for _ in range(64)]
 
-    p_values = [[judge(champion, model()).p_value for _ in range(20)] for champion in (model() for _ in range(trials))]
+    p_values = []
+    for _ in range(trials):
+        champion = model()
+        p_values.append([judge(champion, model()).p_value for _ in range(20)])
     naive = sum(min(tries) <= 0.05 for tries in p_values) / trials
     held = sum(any(p <= level_of(n) for n, p in enumerate(tries, 1)) for tries in p_values) / trials
-    assert held <= 0.05 < 0.25 < naive
+    assert held <= 0.05
+    assert naive > 0.25
     assert sum(map(level_of, range(1, 10_000))) < 0.05
 
 
@@ -137,5 +144,6 @@ def test_twenty_tries_of_an_equal_model_hold_the_level():
         (None, None, []),
     ],
 )
-def test_packets(payload, fitness, ids):
-    assert (packets.fitness_in(payload), packets.constellations_in(payload)) == (fitness, ids)
+def test_a_packet_gives_its_fitness_and_constellations(payload, fitness, ids):
+    assert packets.fitness_in(payload) == fitness
+    assert packets.constellations_in(payload) == ids

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from evomesh.core.errors import Invalid
 from evomesh.infra.storage.hub_access import require_write_access
-from hf_publisher.destinations.base import name_of
+from hf_publisher.destinations.repositories import name_of_run
 from tests.support.broker import BENCHMARK, free_port, until
 from tests.support.commands import EVOMESH
 from tests.support.episodes import chat, load, publish, upload
@@ -47,34 +47,43 @@ def scope(org, permission):
 
 
 def commits(hub, name=NAME):
-    """Without the one that a new repository has."""
+    """The commits of the model and of the dataset, without a new repository's initial commit."""
     return [len(hub[kind, name].commits) - 1 for kind in ("model", "dataset")]
 
 
 @given(st.sets(RUN_IDS, min_size=2, max_size=8))
 @example({"a-b", "a--b", "a---b", "-a-b", "a-b-", "-", "x" * 87, "x" * 88, "x" * 100})
 def test_every_run_id_has_a_legal_name_of_its_own(run_ids):
-    names = set(map(name_of, run_ids))
+    names = set(map(name_of_run, run_ids))
     for name in names:
         validate_repo_id(f"acme/{name}")
-    assert (len(names), name_of("Run_7-b")) == (len(run_ids), "agentgym-Run_7-b")
+    assert len(names) == len(run_ids)
+    assert name_of_run("Run_7-b") == "agentgym-Run_7-b"
 
 
 async def test_a_run_is_two_private_tagged_commits_that_the_usual_libraries_load(mesh, hub, outsider):
     await mesh.start("publisher", **ON_HUB)
     await train(mesh)
     published = await outsider.wait("model.published")
-    model, dataset = hub["model", NAME], hub["dataset", NAME]
-    assert (commits(hub), model.private, dataset.private) == ([1, 1], True, True)
-    assert [list(one.tags.values()) for one in (model, dataset)] == [[published["revision"]], [dataset.sha()]]
-    assert [published[key] for key in ("hf_id", "dataset_id", "repo_url")] == [NAME, NAME, f"{hub.url}/datasets/{NAME}"]
+    model = hub["model", NAME]
+    dataset = hub["dataset", NAME]
+    assert commits(hub) == [1, 1]
+    assert model.private is True
+    assert dataset.private is True
+    assert list(model.tags.values()) == [published["revision"]]
+    assert list(dataset.tags.values()) == [dataset.sha()]
+    assert published["hf_id"] == NAME
+    assert published["dataset_id"] == NAME
+    assert published["repo_url"] == f"{hub.url}/datasets/{NAME}"
     assert (await outsider.wait(BENCHMARK))["picture_url"] == f"{hub.url}/{NAME}/resolve/{model.sha()}/results.svg"
     assert {name: len(rows) for name, rows in load(dataset.files).items()} == {"train": 160, "test": 32}
     texts = [text for text in ElementTree.fromstring(model.files["results.svg"]).itertext() if text.strip()]
     assert texts[texts.index("After") + 1] == f"{published['gate']['trained']:.0%}"
 
     card = ModelCard(model.files["README.md"].decode())
-    assert (card.data.base_model, card.data.datasets, card.data.license_name) == ("org/tiny", [NAME], "kind")
+    assert card.data.base_model == "org/tiny"
+    assert card.data.datasets == [NAME]
+    assert card.data.license_name == "kind"
     assert card.data.license_link.endswith(f"/org/tiny/blob/{hub['model', 'org/tiny'].sha()}/LICENSE")
     assert card.data.eval_results[0].metric_value == published["gate"]["trained"]
     assert json.loads(re.search(r"```json\n(.*?)```", card.text, re.DOTALL)[1]).keys() > {"seed", "versions"}
@@ -110,8 +119,10 @@ async def test_the_token_is_checked_at_start(mesh, hub, settings, role, state, r
         return "not checked" not in health.get("reason", "") and health
 
     health = await until(checked)
-    assert (health["huggingface"], health["status"]) == (state, "degraded" if reason else "ok")
-    assert (reason in health.get("reason", ""), hub.steps) == (True, [] if state == "disabled" else ["whoami"])
+    assert health["huggingface"] == state
+    assert health["status"] == ("degraded" if reason else "ok")
+    assert reason in health.get("reason", "")
+    assert hub.steps == ([] if state == "disabled" else ["whoami"])
 
 
 async def test_the_hub_needs_a_token_and_an_organisation(mesh):
@@ -119,16 +130,18 @@ async def test_the_hub_needs_a_token_and_an_organisation(mesh):
         await mesh.start("publisher", EVOMESH_PUBLISH_TO="hub", HF_TOKEN=TOKEN)
 
 
-async def test_p1_a_rate_limit_is_waited_out_and_costs_no_attempt(mesh, hub, outsider, novice):
+async def test_a_rate_limit_is_waited_out_and_costs_no_attempt(mesh, hub, outsider, novice):
     limits = {"create": {"RateLimit": '"api";r=0;t=2'}, "put": {"Retry-After": "1"}, "validate": {"Retry-After": "1"}}
-    early, free_at = [], [0]
+    too_early = []
+    free_at = 0
 
     def limit(step, act):
-        if time.monotonic() < free_at[0] and step != "put":  # uploads go side by side
-            early.append(step)
+        nonlocal free_at
+        if time.monotonic() < free_at and step != "put":  # uploads run in parallel
+            too_early.append(step)
         if step not in limits:
             return act()
-        free_at[0] = time.monotonic() + (2 if step == "create" else 1)
+        free_at = time.monotonic() + (2 if step == "create" else 1)
         return 429, limits.pop(step), b"<html>Slow down</html>"
 
     await train(mesh)
@@ -145,19 +158,24 @@ async def test_p1_a_rate_limit_is_waited_out_and_costs_no_attempt(mesh, hub, out
     await mesh.train("next", steps=1, publish="none")
     await outsider.wait("train.completed", "next")
     await outsider.wait("model.published")
-    assert (limits, early, commits(hub), outsider.events("publish.failed")) == ({}, [], [1, 1], [])
+    assert limits == {}
+    assert too_early == []
+    assert commits(hub) == [1, 1]
+    assert outsider.events("publish.failed") == []
 
 
-async def test_p2_a_failed_upload_leaves_the_old_revision_and_the_retry_is_one_whole_commit(mesh, hub):
+async def test_a_failed_upload_leaves_the_old_revision_and_the_retry_is_one_whole_commit(mesh, hub):
     await mesh.start("publisher", **ON_HUB)
     await upload(mesh, [chat("old", "a", split="validation")])
     assert (await publish(mesh, "set")).json()["private"]
     await upload(mesh, [chat(split, "b", split=split) for split in ("train", "validation", "test")], run_id="new")
-    uploads, repository = itertools.count(), hub["dataset", "acme/set"]
+    uploads = itertools.count()
+    repository = hub["dataset", "acme/set"]
     hub.meddle = lambda step, act: reply({}, 409) if step == "put" and next(uploads) == 1 else act()
 
     response = await publish(mesh, "set", run_id="new")
-    assert (response.status_code, len(repository.commits)) == (503, 2)
+    assert response.status_code == 503
+    assert len(repository.commits) == 2
     old = repository.files
     job = re.search(r"/agentgym/publications/[\w-]+", response.json()["detail"])[0]
 
@@ -165,12 +183,13 @@ async def test_p2_a_failed_upload_leaves_the_old_revision_and_the_retry_is_one_w
         return (await mesh.coordinator.http.get(job)).json()["event"]
 
     assert (await until(published))["trajectory_count"] == 3
-    assert (len(repository.commits), len(repository.tags)) == (3, 2)
+    assert len(repository.commits) == 3
+    assert len(repository.tags) == 2
     assert load(old)["validation"][0]["final_output"] == "a"
     assert [rows[0]["final_output"] for rows in load(repository.files).values()] == ["b"] * 3
 
 
-async def test_what_is_there_already_is_neither_overwritten_nor_made_known(mesh, hub, outsider):
+async def test_an_existing_repository_is_not_overwritten_and_a_public_one_gets_nothing_private(mesh, hub, outsider):
     hub.add("dataset", "acme/agentgym-RUN", {"theirs.csv": b""})
     hub.add("dataset", "acme/open", {}, private=False)
     await mesh.start("publisher", **ON_HUB)
@@ -189,24 +208,25 @@ async def test_a_local_publication_goes_to_the_hub_later_after_a_lasting_failure
     await train(mesh, steps=1, learning_rate=1e-9)
     assert "model_url" not in await outsider.wait("model.published")
     overridden = json.loads((await mesh.command("publish", "run", "--override-gate", "--json")).stdout)
-    assert (overridden["gate"]["passed"], overridden["gate"]["overridden"], "model_url" in overridden) == (
-        False,
-        True,
-        True,
-    )
+    assert overridden["gate"]["passed"] is False
+    assert overridden["gate"]["overridden"] is True
+    assert "model_url" in overridden
 
     await mesh.stop("publisher")
     hub.meddle = lambda step, act: reply({"error": "Busy"}, 500) if step == "commit" else act()
     await mesh.start("publisher", EVOMESH_PUBLISH_ATTEMPTS=2, **ON_HUB)
     failed = await mesh.command("publish", "run")
-    assert (failed.returncode, hub.steps.count("commit"), "HTTP 500 (Busy)" in failed.stderr) == (1, 2, True)
+    assert failed.returncode == 1
+    assert hub.steps.count("commit") == 2
+    assert "HTTP 500 (Busy)" in failed.stderr
     assert "evomesh publish run" in (await outsider.wait("publish.failed"))["reason"]
     assert (await mesh.publisher.health())[1]["status"] == "degraded"
 
     hub.meddle = lambda step, act: act()
     for _ in range(2):
         assert f"{hub.url}/{NAME}" in (await mesh.command("publish", "run")).stdout
-    assert (commits(hub), len(outsider.events("model.published"))) == ([1, 1], 3)
+    assert commits(hub) == [1, 1]
+    assert len(outsider.events("model.published")) == 3
     assert b"The operator overrode the gate" in hub["model", NAME].files["README.md"]
     assert (await mesh.status("run"))["publication"]["event"]["hf_id"] == NAME
 
@@ -219,9 +239,13 @@ async def test_a_session_that_grows_during_its_upload_is_still_unpublished(mesh,
     await mesh.start("publisher", **ON_HUB)
     await step()
     loop = asyncio.get_running_loop()
-    hub.meddle = lambda name, act: (
-        (name == "commit" and asyncio.run_coroutine_threadsafe(step(), loop).result()) or act()
-    )
+
+    def step_before_the_commit(name, act):
+        if name == "commit":
+            asyncio.run_coroutine_threadsafe(step(), loop).result()
+        return act()
+
+    hub.meddle = step_before_the_commit
     assert (await publish(mesh, "set")).json()["trajectory_count"] == 1
     assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["unpublished_count"] == 1
 
@@ -246,17 +270,21 @@ async def test_kill_9_after_each_step_gives_no_second_commit_and_no_second_event
         monkeypatch.setenv(name, value)
 
     def state():
-        return repr([(len(one.commits), one.tags) for one in hub.repositories.values()]), len(hub.objects)
+        repositories = [(len(repository.commits), repository.tags) for repository in hub.repositories.values()]
+        return repr(repositories), len(hub.objects)
 
     def kill_after_a_change(step, act):
-        before, answer = state(), act()
+        before = state()
+        answer = act()
         if state() == before:
             return answer
         killed.append(step)
         publisher.kill()
-        return publisher.wait() and None
+        publisher.wait()
+        return None
 
-    hub.meddle, killed = kill_after_a_change, []
+    killed = []
+    hub.meddle = kill_after_a_change
     while not outsider.events(BENCHMARK):
         publisher = subprocess.Popen([*EVOMESH, "serve", "publisher", "--port", str(free_port())])
         try:
@@ -265,7 +293,8 @@ async def test_kill_9_after_each_step_gives_no_second_commit_and_no_second_event
             publisher.kill()
         assert len(killed) < 12
     assert [step for step in killed if step != "put"] == ["create", "commit", "tag"] * 2
-    assert (commits(hub), len(await outsider.stored("model.published"))) == ([1, 1], 1)
+    assert commits(hub) == [1, 1]
+    assert len(await outsider.stored("model.published")) == 1
     assert list(hub["model", NAME].tags.values()) == [outsider.events("model.published")[0]["revision"]]
 
 
@@ -293,4 +322,5 @@ async def test_xets_token_is_waited_for_after_a_429_and_a_403_is_refused_at_once
     await upload(mesh, [chat("q", "a")], run_id="run")
     await outsider.send("publish.requested", {"training_run_id": "run"})
     assert "HTTP 403" in (await outsider.wait("publish.failed"))["reason"]
-    assert (hub.steps.count("xet_token"), (await mesh.publisher.health())[1]["huggingface"]) == (2, "disconnected")
+    assert hub.steps.count("xet_token") == 2
+    assert (await mesh.publisher.health())[1]["huggingface"] == "disconnected"

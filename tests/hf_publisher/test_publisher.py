@@ -1,3 +1,5 @@
+"""Publishing to the local folder, in a real mesh."""
+
 import asyncio
 import json
 import re
@@ -21,7 +23,7 @@ async def mesh(mesh, novice):
     return mesh
 
 
-async def settled(outsider):
+async def earlier_jobs_done(outsider):
     """Jobs are done in order, so once this one is refused, all before it are done."""
     await outsider.drained("hf-publisher", "train.completed")
     count = len(outsider.events("publish.failed", "marker")) + 1
@@ -30,15 +32,14 @@ async def settled(outsider):
 
 
 @pytest.mark.parametrize("merge", [False, True])
-async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, novice, tmp_path, capsys, merge):
+async def test_both_repositories_load_and_name_no_local_path(mesh, outsider, novice, tmp_path, capsys, merge):
     await mesh.train("run", merge=merge)
     published = await outsider.wait("model.published")
-    model, dataset = folder(published["model_url"]), folder(published["repo_url"])
-    assert (published["dataset_id"], published["gate"]["passed"], "hf_id" in published) == (
-        "local/agentgym-run",
-        True,
-        False,
-    )
+    model = folder(published["model_url"])
+    dataset = folder(published["repo_url"])
+    assert published["dataset_id"] == "local/agentgym-run"
+    assert published["gate"]["passed"] is True
+    assert "hf_id" not in published
     assert (await outsider.wait(BENCHMARK))["repo_url"] == published["repo_url"]
     assert (await mesh.status("run"))["publication"] == {"status": "published", "reason": None, "event": published}
     for file in (*model.iterdir(), *dataset.rglob("*.*")):
@@ -48,13 +49,17 @@ async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, 
     assert str(novice) not in repr([list(rows) for rows in splits.values()])
     assert all(len(row["sampled_ids"]) == len(row["turn_rewards"]) > 0 for row in splits["train"])
     assert (await mesh.coordinator.http.get("/agentgym/stats")).json()["published_count"] == 192
-    assert (len(splits["train"]), len(splits["test"]), published["trajectory_count"]) == (160, 32, 192)
+    assert len(splits["train"]) == 160
+    assert len(splits["test"]) == 32
+    assert published["trajectory_count"] == 192
     assert not set(splits["train"]["task_id"]) & set(splits["test"]["task_id"])
     assert "evomesh" in DatasetCard.load(dataset / "README.md").data.tags
 
     card = ModelCard.load(model / "README.md")
-    assert (card.data.library_name, card.data.datasets) == ("transformers" if merge else "peft", ["local/agentgym-run"])
-    assert (card.data.base_model, (model / "model.safetensors").exists()) == (None, merge)
+    assert card.data.library_name == ("transformers" if merge else "peft")
+    assert card.data.datasets == ["local/agentgym-run"]
+    assert card.data.base_model is None
+    assert (model / "model.safetensors").exists() == merge
     shutil.copytree(model, tmp_path / "model")
     shutil.copytree(novice, tmp_path / "model" / "tiny")  # where a reader of the card has the base model
     capsys.readouterr()
@@ -64,7 +69,7 @@ async def test_p3_both_repositories_load_and_name_no_local_path(mesh, outsider, 
     assert re.fullmatch(r"find \w+\n", capsys.readouterr().out)
 
 
-async def test_p5_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh, outsider):
+async def test_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh, outsider):
     secret = (await asyncio.to_thread(solved, 1))[0][0]["content"][:30]  # the opening of every prompt
     Path(".env").write_text(f"GAME_PASSWORD='{secret}'")
     await mesh.stop("publisher")
@@ -74,19 +79,21 @@ async def test_p5_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh,
     rows = [row for split in load(files_in(published["repo_url"])).values() for row in split]
     assert {(row["messages"][0]["content"][:10], len(row["sampled_ids"])) for row in rows} == {("[REDACTED]", 0)}
     card = files_in(published["model_url"])["README.md"].decode()
-    assert (secret in card + repr(rows), "[REDACTED]" in card) == (False, True)
+    assert secret not in card + repr(rows)
+    assert "[REDACTED]" in card
 
 
 async def test_a_model_that_learnt_nothing_is_held_back_and_its_dataset_is_not(mesh, outsider):
     await mesh.train("both", steps=1, learning_rate=1e-9)
     await mesh.train("model", steps=1, learning_rate=1e-9, publish="model")
     published = await outsider.wait("model.published", "both")
-    assert (published["gate"]["passed"], "model_url" in published) == (False, False)
+    assert published["gate"]["passed"] is False
+    assert "model_url" not in published
     assert folder(published["repo_url"]).is_dir()
     assert "did not pass the gate" in (await outsider.wait("publish.failed", "model"))["reason"]
     assert not (mesh.home / "published" / "models").exists()
-    counted = [await mesh.publisher.metric("evomesh_publications_total", outcome=one) for one in ("refused", "failed")]
-    assert counted == [1, 0]
+    assert await mesh.publisher.metric("evomesh_publications_total", outcome="refused") == 1
+    assert await mesh.publisher.metric("evomesh_publications_total", outcome="failed") == 0
 
 
 async def test_a_run_chooses_what_is_published(mesh, outsider):
@@ -104,15 +111,16 @@ async def test_an_outside_completed_is_ignored_for_a_run_of_ours(mesh, outsider)
     await mesh.train("run")
     forged = {"training_run_id": "run", "mean_reward": -9, "model_id": "org/other"}
     await outsider.send("train.completed", forged)
-    await settled(outsider)
-    assert (outsider.events("model.published"), outsider.events("publish.failed", "run")) == ([], [])
+    await earlier_jobs_done(outsider)
+    assert outsider.events("model.published") == []
+    assert outsider.events("publish.failed", "run") == []
     assert (await mesh.status("run"))["status"] == "pending"
 
     await mesh.start("worker")
     assert (await outsider.wait("model.published"))["model_id"] == "tiny"
     await outsider.send("train.completed", forged)
     await outsider.send("publish.requested", {"training_run_id": "run"})
-    await settled(outsider)
+    await earlier_jobs_done(outsider)
     assert outsider.events("publish.failed", "run") == []
     assert len(outsider.events("model.published")) == len(outsider.events(BENCHMARK)) == 1
 
@@ -145,7 +153,8 @@ async def test_a_crash_between_writing_and_announcing_writes_nothing_twice(mesh,
     await mesh.start("publisher")
     await outsider.send("publish.requested", {"training_run_id": "run"})
     second = await outsider.wait("model.published", count=2)
-    assert (second["model_url"], folder(second["model_url"]).stat().st_ino) == (first["model_url"], written)
+    assert second["model_url"] == first["model_url"]
+    assert folder(second["model_url"]).stat().st_ino == written
 
 
 async def test_another_runs_repository_is_never_overwritten(mesh, outsider):
@@ -159,7 +168,8 @@ async def test_another_runs_repository_is_never_overwritten(mesh, outsider):
 
 
 async def test_a_lasting_failure_is_announced_and_can_be_tried_again(mesh, outsider):
-    (obstacle := mesh.home / "published").write_text("a file, where a folder should be")
+    obstacle = mesh.home / "published"
+    obstacle.write_text("a file, where a folder should be")
     await mesh.train("run")
     assert "evomesh publish run" in (await outsider.wait("publish.failed", "run"))["reason"]
     assert (await mesh.status("run"))["publication"]["status"] == "failed"

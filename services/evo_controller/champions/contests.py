@@ -1,14 +1,14 @@
-"""Who is an agent's champion. A run becomes it only by passing the gate against the present one."""
+"""Who is an agent's champion. A run becomes the champion only by passing the gate against the current one."""
 
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 from uuid import uuid4
 
 from sqlalchemy import Connection, func, insert, select, update
 
 from evo_controller import store
-from evo_controller.monitoring.triggers import Decision
-from evo_controller.tables import Record, agents, contests, launches, moves
+from evo_controller.champions.repositories import queue_move
+from evo_controller.store import Decision
+from evo_controller.tables import Agent, ChallengerConfig, Contest, MoveReason, contests, launches
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import GateRequest, RunRecord
@@ -18,166 +18,222 @@ from evomesh.core.run_config import PROMPTING, RunConfig
 from evomesh.core.run_metrics import Metric
 from evomesh.gate.paired import LEVEL, STARTING_MODEL, fewest_tasks
 from evomesh.infra.messaging.mailbox import Transaction
+from evomesh.infra.storage.rows import all_rows
 
-_OF_THE_REWARD = "reward_weights", "geometry_config"
+
+@dataclass(frozen=True)
+class _TestConditions:
+    """The conditions under which the champion is tested against a challenger."""
+
+    metric: Metric
+    horizon: int
+    env_timeout: float
 
 
 def level_of(try_number: int) -> float:
-    """These add up to LEVEL, which so bounds the chance that any of a champion's equal challengers wins."""
+    """These levels add up to LEVEL, which therefore bounds the chance that any equally good challenger wins."""
     return LEVEL / (try_number * (try_number + 1))
 
 
-def next_level(sql: Connection, agent: Record) -> float:
-    tried = contests.c.agent == agent.number, contests.c.incumbent == agent.champion, contests.c.gate.is_not(None)
-    return level_of(sql.execute(select(func.count()).where(*tried)).scalar_one() + 1)
+def next_level(sql: Connection, agent: Agent) -> float:
+    tries = select(func.count()).where(
+        contests.c.agent == agent.number, contests.c.incumbent == agent.champion, contests.c.gate.is_not(None)
+    )
+    return level_of(sql.execute(tries).scalar_one() + 1)
 
 
-def enter(sql: Connection, agent: Record, run: RunRecord) -> None:
-    if sql.scalar(select(contests.c.number).filter_by(run_id=run.run_id)) is None:
-        entry = {
-            "run_id": run.run_id,
-            "recipe": run.recipe.model_dump()
-            | {
-                "base_model": run.base_model,
-                "metric": run.metric,
-                "geometry_config": run.geometry_config,
-                "descends_from": run.descends_from,
-            },
-            "correlation_id": run.correlation_id,
-        }
-        sql.execute(insert(contests).values(agent=agent.number, status="pending", **entry))
+def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:
+    if sql.scalar(select(contests.c.number).filter_by(run_id=run.run_id)) is not None:
+        return
+    facts = {
+        "base_model": run.base_model,
+        "metric": run.metric,
+        "geometry_config": run.geometry_config,
+        "descends_from": run.descends_from,
+    }
+    config = ChallengerConfig.load(run.recipe.model_dump() | facts)
+    add = insert(contests).values(
+        agent=agent.number, run_id=run.run_id, config=config, correlation_id=run.correlation_id, status="pending"
+    )
+    sql.execute(add)
 
 
-def arrange(tx: Transaction, number: int) -> GateRequest | None:
-    """The match that decides a contest, once the present champion has been tested on its tasks."""
-    contest = store.row(tx.sql, contests, number)
-    agent, recipe = store.row(tx.sql, agents, contest.agent), _recipe_of(contest)
-    champion, level = store.champion_of(tx.sql, agent), next_level(tx.sql, agent)
-    defender = champion and champion.run_id
-    if contest.incumbent != agent.champion:  # it has changed since
-        contest = store.change(tx.sql, contests, number, incumbent=agent.champion, defence=None)
-    if why := _unfit(tx.sql, agent, recipe, champion):
-        annul(tx, number, why)
+def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
+    """Returns the request for the contest's verdict, or None if the contest is void or the champion is being tested."""
+    contest = store.get(tx.sql, Contest, number)
+    agent = store.get(tx.sql, Agent, contest.agent)
+    champion = store.champion_of(tx.sql, agent)
+    if contest.incumbent != agent.champion:  # the champion has changed, so a test of the old one is of no use
+        contest = store.change(tx.sql, Contest, number, incumbent=agent.champion, incumbent_test=None)
+
+    launch = store.find_launch(tx.sql, contest.run_id)
+    is_retraining = launch is not None and launch.kind == "retrain"
+    conditions = _test_conditions(agent, contest.config, champion, is_retraining)
+    objection = _lineage_objection(tx.sql, agent, contest.config, champion)
+    if objection is None and not is_retraining:
+        objection = _metric_objection(contest.config, champion, conditions.metric)
+    if objection:
+        void_contest(tx.sql, number, objection)
         return None
-    # A champion defends itself under its own prompt, and no challenger may cut its turns. The operator may.
-    same_prompt = champion is None or all(recipe[name] == _recipe_of(champion)[name] for name in PROMPTING)
-    retrained = tx.sql.scalar(select(launches.c.kind).filter_by(run_id=contest.run_id)) == "retrain"
-    usual = _recipe_of(champion) if champion else RunConfig().model_dump() | agent.training
-    terms = {name: recipe[name] if retrained else max(recipe[name], usual[name]) for name in ("horizon", "env_timeout")}
-    metric: Metric = (None if retrained else usual["metric"]) or recipe["metric"] or "success_rate"
-    if metric != recipe["metric"] and "loss" in (metric, recipe["metric"]):
-        annul(tx, number, f"Its metric is {recipe['metric']}, and the agent's is {metric}.")
+
+    if _baseline_tested_champion(contest.config, champion, conditions):
+        rival = None
+    elif contest.incumbent_test is None:
+        _launch_incumbent_test(tx, agent, contest, champion, conditions)
         return None
-    has_own_reward = any((recipe.get(name) or None) != (usual.get(name) or None) for name in _OF_THE_REWARD)
-    if metric == "mean_reward" and champion and not retrained and has_own_reward:
-        annul(tx, number, "The agent is judged by its mean reward, and this run weighs the rewards otherwise.")
-        return None
-    match = partial(
-        GateRequest,
+    else:
+        test = store.get_launch(tx.sql, contest.incumbent_test)
+        if test.outcome is None:
+            return None
+        if test.outcome != "completed":
+            void_contest(tx.sql, number, f"The champion could not be tested. {test.error or 'The run was cancelled.'}")
+            return None
+        rival = test.run_id
+
+    return GateRequest(
         run_id=contest.run_id,
-        level=level,
-        metric=metric,
+        rival=rival,
+        level=next_level(tx.sql, agent),
+        metric=conditions.metric,
         rival_name="the champion" if champion else STARTING_MODEL,
     )
-    if recipe["from_run"] == defender and same_prompt and terms.items() <= recipe.items():
-        return match(rival=None)
-    if contest.defence is None:
-        names = ("eval_tasks", "memory_budget_gb", "runner_wait", "reward_weights", *(() if champion else PROMPTING))
-        fields = {name: recipe[name] for name in names} | terms | {"algorithm": "baseline", "from_run": defender}
-        fields |= {"tasks_from": contest.run_id, "metric": metric, "geometry_config": recipe.get("geometry_config")}
-        run_id, origin = f"defence-{uuid4().hex[:12]}", Origin(contest.correlation_id)
-        store.launch(
-            tx, agent, "defence", run_id, fields | {"trigger_reason": f"challenged by {contest.run_id}"}, origin
-        )
-        store.change(tx.sql, contests, number, defence=run_id)
-        return None
-    defence = tx.sql.execute(select(launches).filter_by(run_id=contest.defence)).one()
-    if defence.outcome == "completed":
-        return match(rival=contest.defence)
-    if defence.outcome:
-        annul(tx, number, f"The champion could not be tested. {defence.error or 'The run was cancelled.'}")
-    return None
 
 
-def _recipe_of(contest: Record) -> dict[str, Any]:
-    """One that an earlier version stored lacks the newer settings."""
-    return RunConfig().model_dump() | dict(contest.recipe)
+def _test_conditions(
+    agent: Agent, challenger: ChallengerConfig, champion: Contest | None, is_retraining: bool
+) -> _TestConditions:
+    """A challenger may not cut the champion's turns or time, or change the metric. The operator's settings may."""
+    if is_retraining:
+        return _TestConditions(challenger.metric or "success_rate", challenger.horizon, challenger.env_timeout)
+    current = champion.config if champion else RunConfig().model_copy(update=agent.training)
+    return _TestConditions(
+        metric=current.metric or challenger.metric or "success_rate",
+        horizon=max(challenger.horizon, current.horizon),
+        env_timeout=max(challenger.env_timeout, current.env_timeout),
+    )
 
 
-def _unfit(sql: Connection, agent: Record, recipe: dict[str, Any], champion: Record | None) -> str | None:
-    ancestors = {recipe["from_run"], *recipe.get("descends_from", ())}
-    for undone in sql.execute(select(contests).filter_by(agent=agent.number, status="rolled_back")):
-        # A run without steps has the very weights of the run that it resumed.
-        same_weights = None if undone.recipe["steps"] else undone.recipe["resume_run"]
-        if undone.run_id in ancestors or (same_weights and same_weights in ancestors):
+def _lineage_objection(
+    sql: Connection, agent: Agent, challenger: ChallengerConfig, champion: Contest | None
+) -> str | None:
+    ancestors = {challenger.from_run, *challenger.descends_from} - {None}
+    for undone in all_rows(sql, Contest, select(contests).filter_by(agent=agent.number, status="rolled_back")):
+        # A run without steps has the same weights as the run that it resumed.
+        same_weights = undone.config.resume_run if undone.config.steps == 0 else None
+        if undone.run_id in ancestors or same_weights in ancestors:
             return f"It started from {undone.run_id}, which was rolled back."
-    if champion and recipe["base_model"] != champion.recipe["base_model"]:
-        return f"Its base model is {recipe['base_model']}, and the champion's is {champion.recipe['base_model']}."
+    if champion and challenger.base_model != champion.config.base_model:
+        return f"Its base model is {challenger.base_model}, and the champion's is {champion.config.base_model}."
     return None
 
 
-def decide(tx: Transaction, number: int, gate: Gate) -> None:
-    contest = store.row(tx.sql, contests, number)
-    agent = store.row(tx.sql, agents, contest.agent)
-    if contest.incumbent != agent.champion:  # a rollback came between, so it is arranged again
+def _metric_objection(challenger: ChallengerConfig, champion: Contest | None, metric: Metric) -> str | None:
+    if metric != challenger.metric and "loss" in (metric, challenger.metric):
+        return f"Its metric is {challenger.metric}, and the agent's is {metric}."
+    if metric == "mean_reward" and champion and _reward_weights(challenger) != _reward_weights(champion.config):
+        return "The agent is judged by its mean reward, and this run weighs the rewards otherwise."
+    return None
+
+
+def _reward_weights(config: ChallengerConfig) -> tuple[object, object]:
+    return config.reward_weights or None, config.geometry_config or None
+
+
+def _baseline_tested_champion(
+    challenger: ChallengerConfig, champion: Contest | None, conditions: _TestConditions
+) -> bool:
+    """Whether the challenger's test before training was a fair test of the champion, with the champion's own prompt."""
+    if challenger.horizon != conditions.horizon or challenger.env_timeout != conditions.env_timeout:
+        return False
+    if champion is None:
+        return challenger.from_run is None
+    same_prompt = all(getattr(challenger, name) == getattr(champion.config, name) for name in PROMPTING)
+    return challenger.from_run == champion.run_id and same_prompt
+
+
+def _launch_incumbent_test(
+    tx: Transaction, agent: Agent, contest: Contest, champion: Contest | None, conditions: _TestConditions
+) -> None:
+    """Tests the champion, or else the base model, on the challenger's tasks."""
+    challenger = contest.config
+    fields = {
+        "algorithm": "baseline",
+        "tasks_from": contest.run_id,
+        "metric": conditions.metric,
+        "horizon": conditions.horizon,
+        "env_timeout": conditions.env_timeout,
+        "eval_tasks": challenger.eval_tasks,
+        "memory_budget_gb": challenger.memory_budget_gb,
+        "runner_wait": challenger.runner_wait,
+        "reward_weights": challenger.reward_weights,
+        "geometry_config": challenger.geometry_config,
+        "trigger_reason": f"challenged by {contest.run_id}",
+    }
+    if champion:
+        fields["from_run"] = champion.run_id  # the champion's prompt is inherited with its weights
+    else:
+        fields |= {name: getattr(challenger, name) for name in PROMPTING}
+    run_id = f"defence-{uuid4().hex[:12]}"
+    store.launch(tx, agent, "defence", run_id, fields, Origin(contest.correlation_id))
+    store.change(tx.sql, Contest, contest.number, incumbent_test=run_id)
+
+
+def decide_contest(sql: Connection, number: int, gate: Gate) -> None:
+    contest = store.get(sql, Contest, number)
+    agent = store.get(sql, Agent, contest.agent)
+    if contest.incumbent != agent.champion:  # a rollback came in between, so the contest is prepared again
         return
-    fewest = fewest_tasks(gate.level)
-    if gate.tasks < fewest:  # it had no chance, so it does not use up a try
-        annul(tx, number, f"It was tested on {gate.tasks} tasks, and must win {fewest}. Raise eval_tasks.")
+    wins_needed = fewest_tasks(gate.level)
+    if gate.tasks < wins_needed:  # the challenger had no chance, so it does not use up a try
+        void_contest(sql, number, f"It was tested on {gate.tasks} tasks, and must win {wins_needed}. Raise eval_tasks.")
         return
-    failed = round((1 - gate.baseline) * gate.tasks)
-    if gate.metric == "success_rate" and failed < fewest:
-        hint = f" The champion fails only {failed}, and a challenger must win {fewest}: only more eval_tasks can help."
-        gate = gate.model_copy(update={"reason": gate.reason + hint})
-    status = "won" if gate.passed else "lost"
-    store.change(tx.sql, contests, number, status=status, gate=gate.model_dump(), decided_at=now())
+    champion_failures = round((1 - gate.baseline) * gate.tasks)
+    if gate.metric == "success_rate" and champion_failures < wins_needed:
+        hint = (
+            f"The champion fails only {champion_failures}, and a challenger must win {wins_needed}: "
+            "only more eval_tasks can help."
+        )
+        gate = gate.model_copy(update={"reason": f"{gate.reason} {hint}"})
+
+    store.change(sql, Contest, number, status="won" if gate.passed else "lost", gate=gate, decided_at=now())
     numbers = gate.model_dump(exclude={"reason", "overridden", "metric"}, exclude_none=True)
-    decision = (
-        Decision("promote", "gate_passed", gate.reason, numbers)
-        if gate.passed
-        else Decision("keep", "gate_failed", gate.reason, numbers)
-    )
-    store.note(tx.sql, agent, decision, contest.run_id)
     if gate.passed:
-        _crown(tx.sql, agent, number, "promoted")
-    _end(tx.sql, contest, gained=gate.passed)
+        store.add_decision(sql, agent, Decision("promote", "gate_passed", gate.reason, numbers), contest.run_id)
+        _set_champion(sql, agent, number, "promoted")
+    else:
+        store.add_decision(sql, agent, Decision("keep", "gate_failed", gate.reason, numbers), contest.run_id)
+    _cool_down_after(sql, contest, gained=gate.passed)
 
 
-def annul(tx: Transaction, number: int, why: str) -> None:
-    contest = store.change(tx.sql, contests, number, status="void", decided_at=now())
-    store.note(
-        tx.sql, store.row(tx.sql, agents, contest.agent), Decision("keep", "not_judged", why, {}), contest.run_id
-    )
-    _end(tx.sql, contest, gained=False)
+def void_contest(sql: Connection, number: int, explanation: str) -> None:
+    contest = store.change(sql, Contest, number, status="void", decided_at=now())
+    agent = store.get(sql, Agent, contest.agent)
+    store.add_decision(sql, agent, Decision("keep", "not_judged", explanation, {}), contest.run_id)
+    _cool_down_after(sql, contest, gained=False)
 
 
-def roll_back(sql: Connection, agent: Record, *, to_base: bool) -> None:
-    if (champion := store.champion_of(sql, agent)) is None:
+def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
+    champion = store.champion_of(sql, agent)
+    if champion is None:
         raise Conflict(f"{agent.environment} has no champion.")
     if champion.incumbent is None and not to_base:
         raise Conflict(
             f"{champion.run_id} is the first champion, so its repository would be left without weights. If that is "
             "meant, set to_base (--to-base)."
         )
-    store.change(sql, contests, champion.number, status="rolled_back")
-    sql.execute(update(launches).filter_by(agent=agent.number, kind="retrain", outcome=None).values(unwanted=True))
-    store.note(sql, agent, Decision("roll_back", "requested", "It was rolled back on request.", {}), champion.run_id)
-    _crown(sql, agent, champion.incumbent, "rolled_back")
+    store.change(sql, Contest, champion.number, status="rolled_back")
+    sql.execute(update(launches).filter_by(agent=agent.number, kind="retrain", outcome=None).values(to_cancel=True))
+    decision = Decision("roll_back", "requested", "It was rolled back on request.", {})
+    store.add_decision(sql, agent, decision, champion.run_id)
+    _set_champion(sql, agent, champion.incumbent, "rolled_back")
 
 
-def order_move(sql: Connection, agent: Record, contest: int | None, reason: str) -> None:
-    sql.execute(update(moves).filter_by(agent=agent.number).values(not_before=now()))  # one that has failed gives way
-    sql.execute(
-        insert(moves).values(agent=agent.number, job=str(uuid4()), contest=contest, reason=reason, not_before=now())
-    )
+def _set_champion(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
+    store.change(sql, Agent, agent.number, champion=contest, judged_from=now(), fruitless=0, reconsider_at=now())
+    queue_move(sql, agent, contest, reason)
 
 
-def _crown(sql: Connection, agent: Record, contest: int | None, reason: str) -> None:
-    store.change(sql, agents, agent.number, champion=contest, judged_from=now(), fruitless=0, reconsider_at=now())
-    order_move(sql, agent, contest, reason)
-
-
-def _end(sql: Connection, contest: Record, *, gained: bool) -> None:
-    """Someone's own experiment is no reason to rest."""
-    if sql.scalar(select(launches.c.number).filter_by(run_id=contest.run_id)):
-        store.rest(sql, contest.agent, gained=gained)
+def _cool_down_after(sql: Connection, contest: Contest, *, gained: bool) -> None:
+    """Only the controller's own runs start a cooldown. A user's experiment does not."""
+    if store.find_launch(sql, contest.run_id):
+        store.start_cooldown(sql, contest.agent, gained=gained)

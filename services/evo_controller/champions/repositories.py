@@ -1,77 +1,106 @@
-"""Having each agent's repository follow its champion, one change at a time and with an event for each."""
+"""Keeps each agent's repository at its champion. Changes are published in order, each with a `champion.changed`."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from uuid import uuid4
 
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from evo_controller import store
-from evo_controller.champions import contests as champions
-from evo_controller.tables import Record, agents, contests, moves
+from evo_controller.tables import Agent, Contest, Move, MoveReason, agents, moves
 from evomesh.contracts.events.evolution import ChampionChanged
-from evomesh.contracts.events.topics import PUBLISHER
 from evomesh.contracts.events.wire import Origin
-from evomesh.contracts.publications import JobState, PublishChampion
+from evomesh.contracts.publications import (
+    GET_DESTINATION,
+    PUBLISH_CHAMPION,
+    ChampionRepository,
+    JobState,
+    PublishChampion,
+)
 from evomesh.core.clock import now
 from evomesh.core.validation import StrictModel
 from evomesh.infra.messaging.mailbox import Transaction
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
+from evomesh.infra.storage.rows import all_rows
 
-_AGAIN_AFTER = timedelta(minutes=10)
-
-
-async def move_repositories(service: Service) -> None:
-    for move, order, origin in await service.database.run(_due):
-        state = JobState.model_validate(await call(service.bus, PUBLISHER, "champion", order))
-        await service.mailbox.transact(partial(_moved, move, order, state, origin))
+_RETRY_AFTER = timedelta(minutes=10)
 
 
-async def notice_destination(service: Service) -> None:
-    """Champions follow when the operator changes where publications go."""
-
-    def order_moves(destination: str, sql: Connection) -> None:
-        settled = agents.c.champion.is_not(None), agents.c.number.not_in(select(moves.c.agent))
-        for agent in sql.execute(select(agents).where(*settled)).all():
-            if agent.repository["destination"] != destination:
-                champions.order_move(sql, agent, agent.champion, "republished")
-
-    destination = await call(service.bus, PUBLISHER, "destination", StrictModel())
-    await service.database.run(partial(order_moves, destination))
+@dataclass(frozen=True)
+class _DueMove:
+    move: Move
+    request: PublishChampion
+    origin: Origin
 
 
-def _due(sql: Connection) -> list[tuple[Record, PublishChampion, Origin]]:
-    first_of_each = select(func.min(moves.c.number)).group_by(moves.c.agent)
-    found = []
-    for move in sql.execute(select(moves).where(moves.c.number.in_(first_of_each), moves.c.not_before <= now())).all():
-        agent = store.row(sql, agents, move.agent)
-        champion = store.row(sql, contests, move.contest) if move.contest else None
-        order = PublishChampion(
+def queue_move(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
+    # An earlier move that waits for its retry becomes due, so that it does not hold up this one.
+    sql.execute(update(moves).filter_by(agent=agent.number).values(not_before=now()))
+    add = insert(moves).values(agent=agent.number, job=str(uuid4()), contest=contest, reason=reason, not_before=now())
+    sql.execute(add)
+
+
+async def publish_moves(service: Service) -> None:
+    """The request is idempotent, so it is repeated until the publisher's job has ended."""
+    for due in await service.database.run(_due_moves):
+        state = await call_method(service.bus, PUBLISH_CHAMPION, due.request)
+        await service.mailbox.transact(partial(_update_move, due, state))
+
+
+async def follow_destination(service: Service) -> None:
+    """Champions are published again when the operator changes the destination."""
+    destination = await call_method(service.bus, GET_DESTINATION, StrictModel())
+    await service.database.run(partial(_queue_moves_to, destination))
+
+
+def _queue_moves_to(destination: str, sql: Connection) -> None:
+    published = select(agents).where(agents.c.champion.is_not(None), agents.c.number.not_in(select(moves.c.agent)))
+    for agent in all_rows(sql, Agent, published):
+        assert agent.repository
+        if agent.repository.destination != destination:
+            queue_move(sql, agent, agent.champion, "republished")
+
+
+def _due_moves(sql: Connection) -> list[_DueMove]:
+    oldest_of_each_agent = select(func.min(moves.c.number)).group_by(moves.c.agent)
+    query = select(moves).where(moves.c.number.in_(oldest_of_each_agent), moves.c.not_before <= now())
+    due = []
+    for move in all_rows(sql, Move, query):
+        agent = store.get(sql, Agent, move.agent)
+        champion = store.get(sql, Contest, move.contest) if move.contest else None
+        request = PublishChampion(
             job=move.job,
             environment=agent.environment,
             base_model=agent.base_model or None,
             champion=champion.run_id if champion else None,
             gate=champion.gate if champion else None,
         )
-        found.append((move, order, Origin(champion.correlation_id if champion else None)))
-    return found
+        due.append(_DueMove(move, request, Origin(champion.correlation_id if champion else None)))
+    return due
 
 
-def _moved(move: Record, order: PublishChampion, state: JobState, origin: Origin, tx: Transaction) -> None:
-    waiting = tx.sql.scalars(select(moves.c.number).filter_by(agent=move.agent)).all()
-    if move.number not in waiting:  # the agent was removed
+def _update_move(due: _DueMove, state: JobState, tx: Transaction) -> None:
+    move = due.move
+    queued = tx.sql.scalars(select(moves.c.number).filter_by(agent=move.agent)).all()
+    if move.number not in queued:  # the agent was removed
         return
     if state.status == "pending":
-        store.change(tx.sql, moves, move.number, problem=state.reason)
-    elif state.status == "failed" and len(waiting) == 1:
-        store.change(
-            tx.sql, moves, move.number, job=str(uuid4()), not_before=now() + _AGAIN_AFTER, problem=state.reason
-        )
-    else:  # a move that has failed gives way to a later one
+        store.change(tx.sql, Move, move.number, problem=state.reason)
+    elif state.status == "failed" and len(queued) == 1:
+        store.change(tx.sql, Move, move.number, job=str(uuid4()), not_before=now() + _RETRY_AFTER, problem=state.reason)
+    else:  # it is published, or it has failed and a later move replaces it
         tx.sql.execute(delete(moves).filter_by(number=move.number))
+
     if state.status == "published" and state.event:
-        store.change(tx.sql, agents, move.agent, repository=state.event)
-        where = {key: value for key, value in state.event.items() if key != "destination"}
-        named = order.model_dump(include={"environment", "base_model", "gate"}) | {"training_run_id": order.champion}
-        tx.send(ChampionChanged.model_validate(named | where | {"reason": move.reason, "timestamp": now()}), origin)
+        repository = ChampionRepository.model_validate(state.event)
+        store.change(tx.sql, Agent, move.agent, repository=repository)
+        event = ChampionChanged(
+            reason=move.reason,
+            training_run_id=due.request.champion,
+            timestamp=now(),
+            **due.request.model_dump(include={"environment", "base_model", "gate"}),
+            **repository.model_dump(exclude={"destination"}),
+        )
+        tx.send(event, due.origin)

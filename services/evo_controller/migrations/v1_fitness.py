@@ -10,7 +10,8 @@ down_revision = None
 
 
 def upgrade() -> None:
-    time, agent = DateTime(timezone=True), ["environment", "base_model"]
+    time = DateTime(timezone=True)
+    agent = ["environment", "base_model"]
     op.create_table(
         "controller_fitness",
         Column("number", Int64, primary_key=True),

@@ -16,9 +16,9 @@ def upgrade() -> None:
 
     op.rename_table("controller_fitness", "controller_reports")
     op.drop_index("ix_controller_fitness_agent")
-    op.drop_table("controller_launches")  # their runs go on, and compete as anyone's do
+    op.drop_table("controller_launches")  # their runs continue, and compete like any user's runs
 
-    def table(name: str, *columns: Column[Any]) -> None:
+    def create_agent_table(name: str, *columns: Column[Any]) -> None:
         agent = Column("agent", Int64, ForeignKey("controller_agents.number"), nullable=False, index=True)
         op.create_table(f"controller_{name}", Column("number", Int64, primary_key=True), agent, *columns)
 
@@ -37,7 +37,7 @@ def upgrade() -> None:
         Column("repository", JSON),
     )
     op.create_index("ix_controller_agents_name", "controller_agents", ["environment", "base_model"], unique=True)
-    table(
+    create_agent_table(
         "fitness",
         Column("fitness", Float),
         Column("source", Str, nullable=False),
@@ -51,7 +51,7 @@ def upgrade() -> None:
         Column("id", Str, primary_key=True),
         Column("run_id", Str, index=True),
     )
-    table(
+    create_agent_table(
         "decisions",
         *(Column(name, Str, nullable=False) for name in ("action", "reason")),
         Column("explanation", Text, nullable=False),
@@ -59,7 +59,7 @@ def upgrade() -> None:
         Column("run_id", Str),
         Column("decided_at", time, nullable=False),
     )
-    table(
+    create_agent_table(
         "launches",
         Column("run_id", Str, nullable=False, unique=True),
         Column("kind", Str, nullable=False),
@@ -75,7 +75,7 @@ def upgrade() -> None:
         Column("fitness", Float),
         Column("spare", Boolean, index=True),
     )
-    table(
+    create_agent_table(
         "contests",
         Column("run_id", Str, nullable=False, unique=True),
         Column("recipe", JSON, nullable=False),
@@ -85,7 +85,7 @@ def upgrade() -> None:
         Column("gate", JSON),
         Column("decided_at", time),
     )
-    table(
+    create_agent_table(
         "populations",
         Column("population_id", Str, nullable=False, unique=True),
         *(Column(name, JSON, nullable=False) for name in ("request", "config")),

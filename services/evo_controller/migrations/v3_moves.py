@@ -1,4 +1,4 @@
-"""A queue of each agent's moves, when to look at an agent again, and scores by any metric."""
+"""A queue of each agent's moves, when to reconsider an agent, and scores by any metric."""
 
 from alembic import op
 from sqlalchemy import JSON, Column, DateTime, ForeignKey, Text, column, select, table, update

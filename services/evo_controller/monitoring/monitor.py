@@ -1,206 +1,239 @@
-"""Keeping each agent's fitness, and retraining it when a trigger says so."""
+"""Stores each agent's fitness, and retrains the agent when a trigger fires."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import get_args
 from uuid import uuid4
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from evo_controller import run_configs, store
-from evo_controller.champions import contests
-from evo_controller.monitoring.triggers import Decision, Situation, decide, seconds_until_change
-from evo_controller.tables import Record, agents, constellations, decisions, fitness, launches
-from evomesh.contracts.controller import WatchRequest
+from evo_controller.champions.contests import add_challenger, next_level
+from evo_controller.monitoring.triggers import AgentState, Trigger, decide, seconds_until_change
+from evo_controller.store import Decision
+from evo_controller.tables import Agent, Launch, agents, constellations, decisions, fitness, launches
+from evomesh.contracts.controller import FitnessSource
 from evomesh.contracts.events.payloads import FitnessReported
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import fitness_of
 from evomesh.core.settings import Settings
-from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import Event, Transaction
+from evomesh.infra.metrics import Metrics
+from evomesh.infra.storage.rows import all_rows
 
 Report = Event[FitnessReported]
 
 _RETENTION = timedelta(days=30)
-_AT_A_TIME = 50
-_MOST_CONSTELLATIONS = 100_000  # for each agent
-_NEWEST_FIRST = fitness.c.reported_at.desc(), fitness.c.number.desc()
+_AGENTS_PER_TRANSACTION = 50
+_MIN_PACKETS_KEPT = 1000  # for each agent
+_MAX_CONSTELLATIONS = 100_000  # for each agent
+# By the broker's time, not by arrival: after a crash, reports can be delivered out of order.
+_NEWEST_FIRST = (fitness.c.reported_at.desc(), fitness.c.number.desc())
 
 
 class FitnessMonitor:
-    def __init__(self, settings: Settings, on_trigger: Callable[[str], None]) -> None:
-        self._settings, self._on_trigger = settings, on_trigger
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings = settings
+        self._history_length = 2 * settings.plateau_window  # the values that the triggers look at
+        self._triggers = metrics.counter("triggers", "Runs asked for.", reason=get_args(Trigger))
 
-    def record(
-        self, sql: Connection, agent: Record, value: float | None, source: str, at: datetime, key: str | None = None
-    ) -> None:
-        sql.execute(
-            insert(fitness), {"agent": agent.number, "fitness": value, "source": source, "reported_at": at, "key": key}
-        )
-
-    def sight(self, sql: Connection, agent: Record, ids: Iterable[str]) -> None:
-        for name in ids:
-            if sql.scalar(select(constellations.c.id).filter_by(agent=agent.number, id=name)) is None:
-                sql.execute(insert(constellations), {"agent": agent.number, "id": name, "seen_at": now()})
-
-    def hear(self, tx: Transaction, agent: Record, reports: list[Report]) -> list[Report]:
-        """Take reports in, each with a decision. Returns those after the first that changes more than the fitness."""
-        situation, waits = self._situation(tx.sql, agent), list[Decision]()
-        newest = tx.sql.scalar(
-            select(fitness.c.reported_at).filter_by(agent=agent.number).order_by(*_NEWEST_FIRST).limit(1)
-        )
-        known = set(
-            tx.sql.scalars(
-                select(constellations.c.id)
-                .filter_by(agent=agent.number)
-                .where(constellations.c.id.in_({one.payload.constellation_id for one in reports} - {None}))
-            )
-        )
+    def add_reports(self, tx: Transaction, reports: list[Report]) -> None:
+        """Stores the reports of one fetch from the broker, with a decision for each."""
+        by_agent: dict[tuple[str, str | None], list[Report]] = defaultdict(list)
         for report in reports:
-            late = any(report.stored_at < moment for moment in (newest, agent.judged_from) if moment)
-            values = [*situation.fitness, report.payload.fitness][-2 * self._settings.plateau_window :]
-            decision, newest = decide(situation := replace(situation, fitness=values), self._settings), report.stored_at
-            if late or decision.action != "wait" or report.payload.constellation_id not in (None, "", *known):
+            base_model = report.payload.base_model or self._settings.base_model
+            by_agent[report.payload.environment, base_model].append(report)
+        for (environment, base_model), remaining in by_agent.items():
+            while remaining:
+                agent = store.enrol(tx.sql, environment, base_model)
+                remaining = self._add_leading_reports(tx, agent, remaining)
+
+    def _add_leading_reports(self, tx: Transaction, agent: Agent, reports: list[Report]) -> list[Report]:
+        """Stores the routine reports at the start in bulk, and the report after them. Returns the rest."""
+        waits = self._decide_routine_reports(tx.sql, agent, reports)
+        taken = reports[: len(waits) + 1]
+        rows = [{"fitness": report.payload.fitness, "reported_at": report.stored_at} for report in taken]
+        tx.sql.execute(insert(fitness).values(agent=agent.number, source="report"), rows)
+        store.add_waits(tx.sql, agent, waits)
+        store.change(tx.sql, Agent, agent.number, reconsider_at=now())
+
+        if len(taken) > len(waits):
+            report = taken[-1]
+            if report.payload.constellation_id:
+                add_constellation(tx.sql, agent, report.payload.constellation_id)
+            self.consider(tx, agent, report.origin)
+        return reports[len(taken) :]
+
+    def _decide_routine_reports(self, sql: Connection, agent: Agent, reports: list[Report]) -> list[Decision]:
+        """Decides in memory, up to the first report that is late, names a new constellation or triggers a run."""
+        state = self._state_of(sql, agent)
+        times = select(fitness.c.reported_at).filter_by(agent=agent.number)
+        newest_time = sql.scalar(times.order_by(*_NEWEST_FIRST).limit(1))
+        named = {report.payload.constellation_id for report in reports} - {None}
+        of_agent = select(constellations.c.id).filter_by(agent=agent.number)
+        known = set(sql.scalars(of_agent.where(constellations.c.id.in_(named))))
+
+        waits = []
+        for report in reports:
+            is_late = any(report.stored_at < moment for moment in (newest_time, agent.judged_from) if moment)
+            constellation = report.payload.constellation_id
+            if is_late or (constellation and constellation not in known):
+                break
+            values = [*state.fitness, report.payload.fitness]
+            state = replace(state, fitness=values[-self._history_length :])
+            decision = decide(state, self._settings)
+            if decision.action != "wait":
                 break
             waits.append(decision)
-        taken, rest = reports[: len(waits) + 1], reports[len(waits) + 1 :]
-        rows = [{"fitness": one.payload.fitness, "reported_at": one.stored_at} for one in taken]
-        tx.sql.execute(insert(fitness).values(agent=agent.number, source="report"), rows)
-        store.note_waits(tx.sql, agent, waits)
-        store.change(tx.sql, agents, agent.number, reconsider_at=now())
-        for report in taken[len(waits) :]:
-            self.sight(tx.sql, agent, filter(None, [report.payload.constellation_id]))
-            self.consider(tx, agent, report.origin)
-        return rest
+            newest_time = report.stored_at
+        return waits
 
-    def consider(self, tx: Transaction, agent: Record, origin: Origin, *, news: bool = True) -> None:
-        """Without `news` only time has passed, and a decision that repeats the last one is not stored again."""
-        situation = self._situation(tx.sql, agent)
-        decision = decide(situation, self._settings)
-        wait = seconds_until_change(situation, self._settings)
-        store.change(
-            tx.sql, agents, agent.number, reconsider_at=None if wait is None else now() + timedelta(seconds=wait)
-        )
+    def consider(self, tx: Transaction, agent: Agent, origin: Origin, *, has_new_data: bool = True) -> None:
+        """Decides whether to retrain. If only time has passed, a decision that repeats the last one is not stored."""
+        state = self._state_of(tx.sql, agent)
+        decision = decide(state, self._settings)
+        seconds = seconds_until_change(state, self._settings)
+        reconsider_at = None if seconds is None else now() + timedelta(seconds=seconds)
+        store.change(tx.sql, Agent, agent.number, reconsider_at=reconsider_at)
+
         if decision.action == "train":
             try:
-                return self._retrain(tx, agent, decision, origin)
+                self._retrain(tx, agent, decision, origin)
+                return
             except Invalid as error:
-                words = f"{decision.explanation} The settings for its run don't go together: {error}"
-                decision = replace(decision, action="wait", reason="bad_settings", explanation=words)
-        last = select(decisions.c.reason).filter_by(agent=agent.number).order_by(decisions.c.number.desc()).limit(1)
-        if news or decision.reason not in ("no_trigger", tx.sql.scalar(last)):
-            store.note(tx.sql, agent, decision)
-        return None
+                explanation = f"{decision.explanation} The settings for its run don't go together: {error}"
+                decision = replace(decision, action="wait", reason="bad_settings", explanation=explanation)
+        if has_new_data or decision.reason not in ("no_trigger", _last_reason(tx.sql, agent)):
+            store.add_decision(tx.sql, agent, decision)
 
-    def consider_due(self, tx: Transaction) -> bool:
-        """Some of the agents for which time alone may have brought a change. Returns whether more are due."""
-        due = select(agents).where(agents.c.reconsider_at <= now()).order_by(agents.c.reconsider_at).limit(_AT_A_TIME)
-        found = tx.sql.execute(due).all()
-        for agent in found:
-            self.consider(tx, agent, Origin(), news=False)
-        return len(found) == _AT_A_TIME
+    def consider_due_agents(self, tx: Transaction) -> bool:
+        """Considers a batch of the agents whose decision time alone may have changed. Returns whether more are due."""
+        query = select(agents).where(agents.c.reconsider_at <= now()).order_by(agents.c.reconsider_at)
+        due = all_rows(tx.sql, Agent, query.limit(_AGENTS_PER_TRANSACTION))
+        for agent in due:
+            self.consider(tx, agent, Origin(), has_new_data=False)
+        return len(due) == _AGENTS_PER_TRANSACTION
 
-    def watch(self, sql: Connection, agent: Record, watch: WatchRequest) -> Record:
-        """New settings deserve a new chance."""
-        training = validate(RunConfig, watch.training).model_dump(exclude_unset=True, exclude_none=True)
-        values = {"every": watch.every, "target": watch.target, "training": training}
-        return store.change(sql, agents, agent.number, next_check_at=now(), reconsider_at=now(), fruitless=0, **values)
+    def _state_of(self, sql: Connection, agent: Agent) -> AgentState:
+        reported = select(fitness.c.fitness).filter_by(agent=agent.number).where(fitness.c.fitness.is_not(None))
+        if agent.judged_from:
+            reported = reported.where(fitness.c.reported_at > agent.judged_from)
+        newest_first = sql.scalars(reported.order_by(*_NEWEST_FIRST).limit(self._history_length)).all()
 
-    def start_checks(self, tx: Transaction) -> None:
-        for agent in tx.sql.execute(select(agents).where(agents.c.next_check_at <= now())).all():
-            checking = tx.sql.scalar(select(launches.c.number).filter_by(agent=agent.number, outcome=None).limit(1))
-            if checking or store.in_flight(tx.sql, agent):
-                continue
-            champion = store.champion_of(tx.sql, agent)
-            fields = run_configs.checking(agent.training, self._settings) | {"trigger_reason": "watch"}
-            fields["from_run"] = champion and champion.run_id
-            fields.setdefault("metric", champion and champion.recipe.get("metric"))
-            store.launch(tx, agent, "check", f"check-{uuid4().hex[:12]}", fields, Origin())
-            store.change(tx.sql, agents, agent.number, next_check_at=now() + timedelta(seconds=agent.every))
-
-    def checked(self, tx: Transaction, launch: Record, run: RunRecord | None) -> None:
-        agent = store.row(tx.sql, agents, launch.agent)
-        if not (run and run.result):  # which is no fitness of 0
-            words = f"The champion could not be tested. {launch.error or 'It was cancelled.'}"
-            return store.note(tx.sql, agent, Decision("wait", "check_failed", words, {}), launch.run_id)
-        if run.metric == "loss":  # its retraining must know that
-            agent = store.change(tx.sql, agents, agent.number, training=agent.training | {"metric": "loss"})
-        # As of its launch: the champion may have changed since.
-        self.record(tx.sql, agent, fitness_of(run.metric, run.result["fitness_metrics"]), "check", launch.sent_at)
-        return self.consider(tx, agent, Origin(launch.correlation_id))
-
-    def retrained(self, tx: Transaction, launch: Record, run: RunRecord | None) -> None:
-        agent = store.row(tx.sql, agents, launch.agent)
-        if run and run.status == "completed":
-            return contests.enter(tx.sql, agent, run)
-        tx.sql.execute(update(constellations).filter_by(run_id=launch.run_id).values(run_id=None))  # new again
-        store.rest(tx.sql, agent.number, gained=False)
-        words = f"The run is {launch.outcome}. {launch.error or ''}".strip()
-        return store.note(tx.sql, agent, Decision("keep", f"run_{launch.outcome}", words, {}), launch.run_id)
-
-    def prune(self, moment: datetime, sql: Connection) -> None:
-        """An agent that reports seldom keeps enough for every rule. Packets stay while a poll could see them again."""
-        settings, old = self._settings, moment - _RETENTION
-        place = func.row_number().over(partition_by=(fitness.c.agent, fitness.c.key.is_(None)), order_by=_NEWEST_FIRST)
-        ranked = select(fitness.c.number, fitness.c.key, place.label("place")).subquery()
-        beyond = ranked.c.place > 2 * settings.plateau_window, ranked.c.key.is_(None) | (ranked.c.place > 1000)
-        spare = fitness.c.number.in_(select(ranked.c.number).where(*beyond))
-        sql.execute(delete(fitness).where(fitness.c.reported_at < old, spare))
-        sql.execute(delete(decisions).where(decisions.c.decided_at < old, decisions.c.action == "wait"))
-        sql.execute(
-            delete(launches).where(
-                launches.c.sent_at < old, launches.c.kind == "check", launches.c.outcome.is_not(None)
-            )
+        default_target = self._settings.target_fitness
+        if default_target <= 1 < max(newest_first, default=0):  # that target is meant for a rate from 0 to 1
+            default_target = math.inf
+        untrained = select(constellations.c.id).filter_by(agent=agent.number, run_id=None).order_by("id").limit(1000)
+        runs_today = select(func.count()).where(
+            launches.c.agent == agent.number,
+            launches.c.kind == "retrain",
+            launches.c.sent_at > now() - timedelta(days=1),
         )
-        crowded = select(constellations.c.agent).group_by("agent").having(func.count() > _MOST_CONSTELLATIONS)
-        for agent in sql.scalars(crowded).all():
-            times = select(constellations.c.seen_at).filter_by(agent=agent).order_by(constellations.c.seen_at.desc())
-            oldest_kept = sql.scalar(times.offset(_MOST_CONSTELLATIONS - 1).limit(1))
-            sql.execute(delete(constellations).filter_by(agent=agent).where(constellations.c.seen_at < oldest_kept))
-
-    def _situation(self, sql: Connection, agent: Record) -> Situation:
-        # By the broker's time, not ours: after a crash, reports can be delivered out of order.
-        newest = select(fitness.c.fitness).filter_by(agent=agent.number).where(fitness.c.fitness.is_not(None))
-        newest = newest.where(fitness.c.reported_at > agent.judged_from) if agent.judged_from else newest
-        values = sql.scalars(newest.order_by(*_NEWEST_FIRST).limit(2 * self._settings.plateau_window)).all()
-        usual_target = self._settings.target_fitness
-        if usual_target <= 1 < max(values, default=0):  # it is meant for a share
-            usual_target = math.inf
-        today = select(func.count()).where(launches.c.agent == agent.number, launches.c.kind == "retrain")
-        return Situation(
-            fitness=list(values)[::-1],
-            target=usual_target if agent.target is None else agent.target,
-            new_constellations=list(
-                sql.scalars(
-                    select(constellations.c.id).filter_by(agent=agent.number, run_id=None).order_by("id").limit(1000)
-                )
-            ),
+        return AgentState(
+            fitness=newest_first[::-1],
+            target=default_target if agent.target is None else agent.target,
+            new_constellations=sql.scalars(untrained).all(),
             since_launch=(now() - agent.launched_at).total_seconds(),
-            since_end=(now() - agent.rested_from).total_seconds() if agent.rested_from else None,
+            since_end=(now() - agent.cooldown_from).total_seconds() if agent.cooldown_from else None,
             in_flight=store.in_flight(sql, agent),
-            runs_today=sql.execute(today.where(launches.c.sent_at > now() - timedelta(days=1))).scalar_one(),
+            runs_today=sql.execute(runs_today).scalar_one(),
             fruitless=agent.fruitless,
         )
 
-    def _retrain(self, tx: Transaction, agent: Record, decision: Decision, origin: Origin) -> None:
-        champion, trigger = store.champion_of(tx.sql, agent), decision.reason
-        run_id = f"{trigger.rpartition('_')[2]}-{uuid4().hex[:12]}"
-        earlier = select(func.count()).where(launches.c.agent == agent.number, launches.c.kind == "retrain")
-        fields = run_configs.retraining(
-            trigger, run_configs.after(champion.recipe if champion else None, agent.training), self._settings
-        ) | {
-            "from_run": champion and champion.run_id,
-            "gate_level": contests.next_level(tx.sql, agent),
-            "seed": tx.sql.scalar(earlier),  # with the last one's seed, a try would repeat it exactly
+    def _retrain(self, tx: Transaction, agent: Agent, decision: Decision, origin: Origin) -> None:
+        trigger = decision.reason
+        champion = store.champion_of(tx.sql, agent)
+        earlier_runs = select(func.count()).where(launches.c.agent == agent.number, launches.c.kind == "retrain")
+        training = run_configs.from_champion(champion.config if champion else None, agent.training)
+        fields = run_configs.for_retraining(trigger, training, self._settings) | {
+            "from_run": champion.run_id if champion else None,
+            "gate_level": next_level(tx.sql, agent),
+            "seed": tx.sql.scalar(earlier_runs),  # with the last run's seed, this run would repeat it exactly
             "trigger_reason": trigger,
         }
+        run_id = f"{trigger.rpartition('_')[2]}-{uuid4().hex[:12]}"
         store.launch(tx, agent, "retrain", run_id, fields, origin)
         tx.sql.execute(update(constellations).filter_by(agent=agent.number, run_id=None).values(run_id=run_id))
-        store.change(tx.sql, agents, agent.number, launched_at=now())
-        store.note(tx.sql, agent, decision, run_id)
-        tx.after_commit(lambda: self._on_trigger(trigger))
+        store.change(tx.sql, Agent, agent.number, launched_at=now())
+        store.add_decision(tx.sql, agent, decision, run_id)
+        tx.after_commit(self._triggers.labels(trigger).inc)
+
+    def retraining_ended(self, tx: Transaction, launch: Launch, run: RunRecord | None) -> None:
+        agent = store.get(tx.sql, Agent, launch.agent)
+        if run and run.status == "completed":
+            add_challenger(tx.sql, agent, run)
+            return
+        tx.sql.execute(update(constellations).filter_by(run_id=launch.run_id).values(run_id=None))  # new again
+        store.start_cooldown(tx.sql, agent.number, gained=False)
+        explanation = f"The run is {launch.outcome}. {launch.error or ''}".strip()
+        store.add_decision(tx.sql, agent, Decision("keep", f"run_{launch.outcome}", explanation, {}), launch.run_id)
+
+    def start_due_checks(self, tx: Transaction) -> None:
+        """A check is a run that measures the fitness of a watched agent's champion."""
+        for agent in all_rows(tx.sql, Agent, select(agents).where(agents.c.next_check_at <= now())):
+            open_launch = select(launches.c.number).filter_by(agent=agent.number, outcome=None).limit(1)
+            if tx.sql.scalar(open_launch) or store.in_flight(tx.sql, agent):
+                continue
+            fields = run_configs.for_check(agent.training, self._settings) | {"trigger_reason": "watch"}
+            champion = store.champion_of(tx.sql, agent)
+            if champion:
+                fields["from_run"] = champion.run_id
+                fields.setdefault("metric", champion.config.metric)
+            store.launch(tx, agent, "check", f"check-{uuid4().hex[:12]}", fields, Origin())
+            assert agent.every
+            store.change(tx.sql, Agent, agent.number, next_check_at=now() + timedelta(seconds=agent.every))
+
+    def check_ended(self, tx: Transaction, launch: Launch, run: RunRecord | None) -> None:
+        agent = store.get(tx.sql, Agent, launch.agent)
+        if run is None or run.result is None:  # a failed check is not a fitness of 0
+            explanation = f"The champion could not be tested. {launch.error or 'It was cancelled.'}"
+            store.add_decision(tx.sql, agent, Decision("wait", "check_failed", explanation, {}), launch.run_id)
+            return
+        if run.metric == "loss":  # so that retraining imitates, and does not try RL
+            agent = store.change(tx.sql, Agent, agent.number, training=agent.training | {"metric": "loss"})
+        value = fitness_of(run.metric, run.result.fitness_metrics or {})
+        # It is dated at its launch, because the champion may have changed since.
+        add_fitness(tx.sql, agent, value, "check", launch.sent_at)
+        self.consider(tx, agent, Origin(launch.correlation_id))
+
+    def prune(self, sql: Connection) -> None:
+        cutoff = now() - _RETENTION
+        # An agent that reports seldom keeps enough values for every rule. Packets stay while a poll could return them.
+        rank = func.row_number().over(partition_by=(fitness.c.agent, fitness.c.key.is_(None)), order_by=_NEWEST_FIRST)
+        ranked = select(fitness.c.number, fitness.c.key, rank.label("place")).subquery()
+        unneeded = select(ranked.c.number).where(
+            ranked.c.place > self._history_length, ranked.c.key.is_(None) | (ranked.c.place > _MIN_PACKETS_KEPT)
+        )
+        sql.execute(delete(fitness).where(fitness.c.reported_at < cutoff, fitness.c.number.in_(unneeded)))
+        sql.execute(delete(decisions).where(decisions.c.decided_at < cutoff, decisions.c.action == "wait"))
+        is_ended_check = (launches.c.kind == "check") & launches.c.outcome.is_not(None)
+        sql.execute(delete(launches).where(launches.c.sent_at < cutoff, is_ended_check))
+
+        crowded = select(constellations.c.agent).group_by("agent").having(func.count() > _MAX_CONSTELLATIONS)
+        for agent in sql.scalars(crowded).all():
+            times = select(constellations.c.seen_at).filter_by(agent=agent).order_by(constellations.c.seen_at.desc())
+            oldest_kept = sql.scalar(times.offset(_MAX_CONSTELLATIONS - 1).limit(1))
+            sql.execute(delete(constellations).filter_by(agent=agent).where(constellations.c.seen_at < oldest_kept))
+
+
+def add_fitness(
+    sql: Connection, agent: Agent, value: float | None, source: FitnessSource, time: datetime, key: str | None = None
+) -> None:
+    row = {"agent": agent.number, "fitness": value, "source": source, "reported_at": time, "key": key}
+    sql.execute(insert(fitness), row)
+
+
+def add_constellation(sql: Connection, agent: Agent, constellation_id: str) -> None:
+    if sql.scalar(select(constellations.c.id).filter_by(agent=agent.number, id=constellation_id)) is None:
+        sql.execute(insert(constellations), {"agent": agent.number, "id": constellation_id, "seen_at": now()})
+
+
+def _last_reason(sql: Connection, agent: Agent) -> str | None:
+    reasons = select(decisions.c.reason).filter_by(agent=agent.number)
+    reason: str | None = sql.scalar(reasons.order_by(decisions.c.number.desc()).limit(1))
+    return reason

@@ -1,136 +1,151 @@
-"""Whether an agent should be trained now. Numbers in, a decision out."""
+"""Whether an agent should be trained now. Pure functions: an agent's state goes in, and a decision comes out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
+from evo_controller.store import Decision
 from evomesh.core.settings import Settings
 
 Trigger = Literal["fitness_plateau", "new_constellation", "scheduled", "fitness_degradation"]
 
-_LOOK_AGAIN = 5
-_LEAST_BACK_OFF = 60
-_LONGEST_BACK_OFF = 7 * 86_400
+_NO_TRIGGER = ("at_target", "no_trigger")
+_RECHECK_SECONDS = 5
+_MIN_BACKOFF_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 7 * 86_400
 
 
 @dataclass(frozen=True)
-class Situation:
-    fitness: Sequence[float]  # the oldest first, and none from before its last run or champion
+class AgentState:
+    fitness: Sequence[float]  # the oldest first, and none from before the agent's last run or champion
     target: float
     new_constellations: Sequence[str] = ()
-    since_launch: float = 0  # in seconds
-    since_end: float | None = None
+    since_launch: float = 0  # seconds since its last run was launched
+    since_end: float | None = None  # and since that run ended
     in_flight: str | None = None
     runs_today: int = 0
-    fruitless: int = 0
+    fruitless: int = 0  # runs in a row that failed or gained nothing
 
 
-@dataclass(frozen=True)
-class Decision:
-    action: Literal["train", "wait", "promote", "keep", "roll_back"]
-    reason: str
-    explanation: str
-    numbers: dict[str, Any]
-
-
-def decide(now: Situation, settings: Settings) -> Decision:
-    window, pause = settings.plateau_window, rest(settings.cooldown_seconds, now.fruitless)
-    newer, older = now.fitness[-window:], now.fitness[-2 * window : -window]
+def decide(state: AgentState, settings: Settings) -> Decision:
+    window = settings.plateau_window
+    newer = state.fitness[-window:]
+    older = state.fitness[-2 * window : -window]
     numbers = {
         "window": list(newer),
         "mean": fmean(newer) if newer else None,
         "variance": _variance(newer) if newer else None,
         "earlier_mean": fmean(older) if len(older) == window else None,
-        "target": now.target,
-        "new_constellations": len(now.new_constellations),
-        "seconds_since_launch": round(now.since_launch),
-        "rest_seconds": pause,
-        "runs_today": now.runs_today,
-        "fruitless_runs": now.fruitless,
+        "target": state.target,
+        "new_constellations": len(state.new_constellations),
+        "seconds_since_launch": round(state.since_launch),
+        "rest_seconds": cooldown_seconds(settings.cooldown_seconds, state.fruitless),
+        "runs_today": state.runs_today,
+        "fruitless_runs": state.fruitless,
     }
-    trigger, why = _trigger(now, settings)
-    if trigger in ("at_target", "no_trigger"):
-        return Decision("wait", trigger, why, numbers)
-    left = pause - now.since_end if now.since_end is not None else 0
-    obstacles = (
-        (not settings.triggers_enabled, "disabled", "AGENTGYM_ENABLE is off."),
-        (now.in_flight, "in_flight", f"{now.in_flight} is in flight."),
-        (left > 0 and now.fruitless, "backing_off", f"Its last runs gained nothing, so it rests {left:.0f} s more."),
-        (left > 0, "cooling_down", f"It rests {left:.0f} s more after its last run."),
-        (now.runs_today >= settings.daily_runs, "daily_budget", f"It has had {now.runs_today} runs in 24 hours."),
-    )
-    for blocks, reason, words in obstacles:
-        if blocks:
-            return Decision("wait", reason, f"{why} {words}", numbers | {"trigger": trigger})
-    return Decision("train", trigger, why, numbers)
+    trigger, explanation = _first_matching_rule(state, settings)
+    if trigger in _NO_TRIGGER:
+        return Decision("wait", trigger, explanation, numbers)
+    obstacle = _obstacle(state, settings)
+    if obstacle:
+        reason, details = obstacle
+        return Decision("wait", reason, f"{explanation} {details}", numbers | {"trigger": trigger})
+    return Decision("train", trigger, explanation, numbers)
 
 
-def seconds_until_change(now: Situation, settings: Settings) -> float | None:
-    """How long the decision stands without news. None if it stands for ever."""
-    idle = ("at_target", "no_trigger")
+def seconds_until_change(state: AgentState, settings: Settings) -> float | None:
+    """How long the decision holds without a new report. None if it holds for ever."""
     if not settings.triggers_enabled:
         return None
-    if _trigger(now, settings)[0] not in idle:  # an obstacle may pass
-        left = rest(settings.cooldown_seconds, now.fruitless) - now.since_end if now.since_end is not None else 0
-        return max(left, min(settings.poll_seconds, _LOOK_AGAIN))
+    if _is_triggered(state, settings):  # an obstacle may pass
+        return max(_cooldown_left(state, settings), min(settings.poll_seconds, _RECHECK_SECONDS))
     period = settings.periodic_cycles * settings.poll_seconds
-    if _trigger(replace(now, since_launch=period), settings)[0] in idle:
-        return None
-    return period - now.since_launch
+    if _is_triggered(replace(state, since_launch=period), settings):
+        return period - state.since_launch
+    return None
 
 
-def _trigger(now: Situation, settings: Settings) -> tuple[str, str]:
-    """The first rule that matches."""
-    window, period = settings.plateau_window, settings.periodic_cycles * settings.poll_seconds
-    mean = fmean(now.fitness[-window:]) if now.fitness else 0
-    flat = is_plateau(now.fitness, window)
-    if flat and mean < now.target and settings.trigger_on_plateau:
-        target = "and has no target" if now.target == inf else f"under the target of {now.target:g}"
+def _is_triggered(state: AgentState, settings: Settings) -> bool:
+    trigger, _ = _first_matching_rule(state, settings)
+    return trigger not in _NO_TRIGGER
+
+
+def _first_matching_rule(state: AgentState, settings: Settings) -> tuple[str, str]:
+    """The rule's name, and an explanation."""
+    window = settings.plateau_window
+    period = settings.periodic_cycles * settings.poll_seconds
+    recent = state.fitness[-window:]
+    mean = fmean(recent) if recent else 0
+    is_flat = is_plateau(state.fitness, window)
+    if is_flat and mean < state.target and settings.trigger_on_plateau:
+        target = "and has no target" if state.target == inf else f"under the target of {state.target:g}"
         return "fitness_plateau", f"Fitness is flat at {mean:.3g}, {target}."
-    if now.new_constellations and settings.trigger_on_constellation:
-        return "new_constellation", f"Constellations are new: {', '.join(now.new_constellations[:3])}."
-    if flat and mean >= now.target:
-        return "at_target", f"Fitness is flat at {mean:.3g}, which meets the target of {now.target:g}."
-    # Not for an agent of which nothing is heard any more, or nothing bad.
-    if 0 < period <= now.since_launch and min(now.fitness[-window:], default=now.target) < now.target:
-        return "scheduled", f"{now.since_launch:.0f} s have passed since the last launch."
-    if has_degraded(now.fitness, window):
-        return (
-            "fitness_degradation",
-            f"Fitness fell from {fmean(now.fitness[-2 * window : -window]):.3g} to {mean:.3g}.",
-        )
-    if len(now.fitness) < window:
-        return "no_trigger", f"It has {len(now.fitness)} of the {window} reports that show a trend."
+    if state.new_constellations and settings.trigger_on_constellation:
+        return "new_constellation", f"Constellations are new: {', '.join(state.new_constellations[:3])}."
+    if is_flat and mean >= state.target:
+        return "at_target", f"Fitness is flat at {mean:.3g}, which meets the target of {state.target:g}."
+    # An agent with no recent report under its target gets no scheduled run.
+    if 0 < period <= state.since_launch and any(value < state.target for value in recent):
+        return "scheduled", f"{state.since_launch:.0f} s have passed since the last launch."
+    if has_degraded(state.fitness, window):
+        earlier_mean = fmean(state.fitness[-2 * window : -window])
+        return "fitness_degradation", f"Fitness fell from {earlier_mean:.3g} to {mean:.3g}."
+    if len(state.fitness) < window:
+        return "no_trigger", f"It has {len(state.fitness)} of the {window} reports that show a trend."
     return "no_trigger", f"No rule matches, at a fitness of {mean:.3g}."
 
 
+def _obstacle(state: AgentState, settings: Settings) -> tuple[str, str] | None:
+    """Why a triggered run has to wait: a reason, and an explanation."""
+    if not settings.triggers_enabled:
+        return "disabled", "AGENTGYM_ENABLE is off."
+    if state.in_flight:
+        return "in_flight", f"{state.in_flight} is in flight."
+    left = _cooldown_left(state, settings)
+    if left > 0 and state.fruitless:
+        return "backing_off", f"Its last runs gained nothing, so it backs off for {left:.0f} s more."
+    if left > 0:
+        return "cooling_down", f"The cooldown after its last run lasts {left:.0f} s more."
+    if state.runs_today >= settings.daily_runs:
+        return "daily_budget", f"It has had {state.runs_today} runs in 24 hours."
+    return None
+
+
 def is_plateau(fitness: Sequence[float], window: int) -> bool:
-    """Whether the last values, oldest first, are steady and went nowhere. A decline is no plateau."""
+    """Whether the last values, oldest first, are steady and end where they began. A decline is not a plateau."""
     if len(fitness) < window:
         return False
-    first, *_, last = recent = fitness[-window:]
-    # The margin keeps a change of exactly the limit, such as 0.50 to 0.51, inside it despite rounding.
-    return _variance(recent) < 0.01 and abs(last - first) <= max(0.02 * abs(first), 0.01) + 1e-12
+    recent = fitness[-window:]
+    # The margin keeps a change of exactly the limit, such as 0.50 to 0.51, within the limit despite rounding.
+    max_change = max(0.02 * abs(recent[0]), 0.01) + 1e-12
+    return _variance(recent) < 0.01 and abs(recent[-1] - recent[0]) <= max_change
 
 
 def has_degraded(fitness: Sequence[float], window: int) -> bool:
-    """By over a tenth, also below zero."""
+    """Whether the mean fell by over a tenth from one window to the next. It works for negative values too."""
     if len(fitness) < 2 * window:
         return False
     older = fmean(fitness[-2 * window : -window])
     return fmean(fitness[-window:]) < older - 0.1 * abs(older)
 
 
-def rest(cooldown: float, fruitless: int) -> float:
-    """Seconds after a run. Each one in a row that gained nothing doubles them."""
+def cooldown_seconds(configured: float, fruitless: int) -> float:
+    """The pause after a run. Each run in a row that gained nothing doubles it."""
     if not fruitless:
-        return cooldown
-    return max(cooldown, min(max(cooldown, _LEAST_BACK_OFF) * 2.0 ** min(fruitless, 30), _LONGEST_BACK_OFF))
+        return configured
+    backoff = max(configured, _MIN_BACKOFF_SECONDS) * 2.0 ** min(fruitless, 30)
+    return max(configured, min(backoff, _MAX_BACKOFF_SECONDS))
+
+
+def _cooldown_left(state: AgentState, settings: Settings) -> float:
+    if state.since_end is None:
+        return 0
+    return cooldown_seconds(settings.cooldown_seconds, state.fruitless) - state.since_end
 
 
 def _variance(values: Sequence[float]) -> float:
-    """statistics' own works in fractions, and would take most of a report's time."""
+    """`statistics.pvariance` works in fractions, and would take most of the time that a report needs."""
     mean = fmean(values)
     return fmean([(value - mean) ** 2 for value in values])

@@ -1,38 +1,37 @@
-"""What a PMOVES geometry packet says about fitness and content."""
-
-import math
-from collections.abc import Iterator
-from typing import Any
+"""What a PMOVES geometry packet says about fitness and content. A packet may hold any JSON."""
 
 from evomesh.chat.messages import decoded
 from evomesh.core.text import storable
 
 
-def fitness_in(payload: Any) -> float | None:
-    """A missing one is no 0."""
-    value = _at(payload, "meta", "fitness")
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
+def fitness_in(payload: object) -> float | None:
+    """None, and not 0, if the packet has no usable fitness."""
+    value = _lookup(payload, "meta", "fitness")
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
-    return number if abs(number) <= 1e100 else None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if abs(number) <= 1e100 else None  # NaN fails this too
 
 
-def constellations_in(payload: Any) -> list[str]:
-    ids = (_at(payload, "geometry", "constellation", "id"), *_of_super_nodes(payload))
-    return [storable(str(one)[:500], nul=False) for one in ids if isinstance(one, str | int) and one != ""]
+def constellations_in(payload: object) -> list[str]:
+    ids = [_lookup(payload, "geometry", "constellation", "id")]
+    for node in _list_at(payload, "super_nodes"):
+        ids += [_lookup(constellation, "id") for constellation in _list_at(node, "constellations")]
+    usable = [str(value) for value in ids if isinstance(value, str | int) and value != ""]
+    return [storable(text[:500], nul=False) for text in usable]
 
 
-def _of_super_nodes(payload: Any) -> Iterator[Any]:
-    for node in _listed(_at(payload, "super_nodes")):
-        yield from (_at(constellation, "id") for constellation in _listed(_at(node, "constellations")))
+def _list_at(value: object, key: str) -> list[object]:
+    found = _lookup(value, key)
+    return found if isinstance(found, list) else []
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _at(value: Any, *path: str) -> Any:
+def _lookup(value: object, *path: str) -> object:
+    """Each level may be an object, or an object's JSON as text."""
     for key in path:
-        value = holder.get(key) if isinstance(holder := decoded(value), dict) else None
+        parent = decoded(value)
+        value = parent.get(key) if isinstance(parent, dict) else None
     return value

@@ -1,4 +1,4 @@
-"""Reading PMOVES's geometry packets from Supabase, once in each cycle."""
+"""Reads PMOVES's newest geometry packets from Supabase, once in each cycle."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import select
 
 from evo_controller import store
-from evo_controller.monitoring.monitor import FitnessMonitor
+from evo_controller.monitoring.monitor import FitnessMonitor, add_constellation, add_fitness
 from evo_controller.pmoves import packets
 from evo_controller.tables import fitness
 from evomesh.contracts.events.wire import Origin
@@ -22,31 +22,36 @@ from evomesh.infra.service.service import Service
 from evomesh.infra.storage.supabase import Supabase, connect_supabase
 
 
-class Poller:
-    def __init__(self, service: Service, watcher: FitnessMonitor) -> None:
-        self._settings, self._transact, self._watcher = service.settings, service.mailbox.transact, watcher
+class PacketPoller:
+    def __init__(self, service: Service, monitor: FitnessMonitor) -> None:
+        self._settings = service.settings
+        self._mailbox = service.mailbox
+        self._monitor = monitor
         self.problem: str | None = None
-        if supabase := connect_supabase(service.settings):
+        supabase = connect_supabase(service.settings)
+        if supabase:
             service.periodic(partial(self._poll, supabase), every=service.settings.poll_seconds)
 
     async def _poll(self, supabase: Supabase) -> None:
+        settings = self._settings
         try:
-            rows = await asyncio.to_thread(
-                supabase.newest_packets, self._settings.sample_limit, self._settings.namespace
-            )
+            rows = await asyncio.to_thread(supabase.newest_packets, settings.sample_limit, settings.namespace)
         except Unavailable as error:
             self.problem = str(error)
-        else:
-            self.problem = None
-            await self._transact(partial(self._take, rows))
+            return
+        self.problem = None
+        await self._mailbox.transact(partial(self._add_new_packets, rows))
 
-    def _take(self, rows: Sequence[dict[str, Any]], tx: Transaction) -> None:
+    def _add_new_packets(self, rows: Sequence[dict[str, Any]], tx: Transaction) -> None:
         agent = None
         for row in rows:
-            if row["created_at"] and tx.sql.scalar(select(fitness.c.number).filter_by(key=digest(row))) is None:
-                agent = store.enrol(tx.sql, PMOVES, self._settings.base_model)
-                at = as_utc(datetime.fromisoformat(row["created_at"]))
-                self._watcher.record(tx.sql, agent, packets.fitness_in(row["payload"]), "packet", at, digest(row))
-                self._watcher.sight(tx.sql, agent, packets.constellations_in(row["payload"]))
+            key = digest(row)
+            if not row["created_at"] or tx.sql.scalar(select(fitness.c.number).filter_by(key=key)) is not None:
+                continue
+            agent = store.enrol(tx.sql, PMOVES, self._settings.base_model)
+            created_at = as_utc(datetime.fromisoformat(row["created_at"]))
+            add_fitness(tx.sql, agent, packets.fitness_in(row["payload"]), "packet", created_at, key)
+            for constellation_id in packets.constellations_in(row["payload"]):
+                add_constellation(tx.sql, agent, constellation_id)
         if agent:
-            self._watcher.consider(tx, agent, Origin())
+            self._monitor.consider(tx, agent, Origin())

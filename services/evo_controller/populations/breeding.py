@@ -1,4 +1,7 @@
-"""Selection and mutation. Pure: all chance comes from the generator that is passed in."""
+"""Selection and mutation. Pure functions: all randomness comes from the generator that is passed in.
+
+A gene's position is where its value lies in its range, from 0 to 1, on a linear or logarithmic scale.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,61 +10,80 @@ from random import Random
 from evomesh.contracts.events.evolution import Exploit, Explore
 from evomesh.contracts.events.genes import WHOLE, Genes, Ranges
 
-_STRIDE = 0.15  # of a gene's range, on its scale
+_PERTURBATION = 0.15  # the standard deviation of a change of position
 
 
-def founders(ranges: Ranges, count: int, rng: Random) -> list[Genes]:
-    """Spread evenly over each gene's range, in random combinations."""
-    places = {
-        name: [(part + rng.random()) / count for part in rng.sample(range(count), count)] for name in sorted(ranges)
-    }
-    return [{name: _value(name, ranges[name], places[name][slot]) for name in places} for slot in range(count)]
+def initial_genes(ranges: Ranges, count: int, rng: Random) -> list[Genes]:
+    """Latin hypercube sampling: each gene is spread evenly over its range, in random combinations."""
+    members: list[Genes] = [{} for _ in range(count)]
+    for name in sorted(ranges):
+        strata = rng.sample(range(count), count)
+        for genes, stratum in zip(members, strata, strict=True):
+            genes[name] = _value_at(name, ranges[name], (stratum + rng.random()) / count)
+    return members
 
 
-def parents(fitness: Sequence[float | None], exploit: Exploit, rng: Random) -> list[int]:
-    """For each member, the one whose weights it goes on from. Empty if none has a fitness."""
+def choose_parents(fitness: Sequence[float | None], exploit: Exploit, rng: Random) -> list[int]:
+    """For each slot, the slot whose weights it continues from. Empty if no member has a fitness."""
     scores = {slot: value for slot, value in enumerate(fitness) if value is not None and math.isfinite(value)}
     if not scores:
         return []
-    ranked = sorted(rng.sample(sorted(scores), len(scores)), key=scores.__getitem__, reverse=True)  # ties by chance
-    share, chosen = max(1, len(fitness) // 3), []
+    shuffled = rng.sample(sorted(scores), len(scores))  # so that ties are broken at random
+    ranked = sorted(shuffled, key=lambda slot: scores[slot], reverse=True)
+    third = max(1, len(fitness) // 3)
+    strongest = ranked[:third]
+    survivors = ranked[: len(fitness) - third]
+
+    parents = []
     for slot in range(len(fitness)):
         if exploit == "tournament":
-            rival = rng.choice([other for other in ranked if other != slot] or ranked)
+            others = [other for other in ranked if other != slot]
+            rival = rng.choice(others or ranked)
+        elif slot in survivors:
+            rival = slot
         else:
-            rival = rng.choice(ranked[:share]) if slot not in ranked[: len(fitness) - share] else slot
-        chosen.append(rival if slot not in scores or scores[rival] > scores[slot] else slot)
-    return chosen
+            rival = rng.choice(strongest)
+        is_replaced = slot not in scores or scores[rival] > scores[slot]
+        parents.append(rival if is_replaced else slot)
+    return parents
 
 
 def mutate(genes: Genes, ranges: Ranges, explore: Explore, rng: Random) -> Genes:
-    """`perturb` moves every gene a little. `resample` draws about half of them anew, and at least one."""
+    """`perturb` moves every gene a little. `resample` draws about half of them again, and at least one."""
     names = sorted(ranges)
     if explore == "resample":
-        drawn = [name for name in names if rng.random() < 0.5] or rng.sample(names, min(1, len(names)))
-        return genes | {name: _value(name, ranges[name], rng.random()) for name in drawn}
-    places = {name: _place(name, ranges[name], genes[name]) + rng.gauss(0, _STRIDE) for name in names}
-    # Reflected at the ends, where clamping would pile members up.
-    return {name: _value(name, ranges[name], 1 - abs(1 - abs(place) % 2)) for name, place in places.items()}
+        drawn = [name for name in names if rng.random() < 0.5]
+        if not drawn:
+            drawn = rng.sample(names, min(1, len(names)))
+        return genes | {name: _value_at(name, ranges[name], rng.random()) for name in drawn}
+
+    mutated = {}
+    for name in names:
+        position = _position_of(name, ranges[name], genes[name]) + rng.gauss(0, _PERTURBATION)
+        reflected = 1 - abs(1 - abs(position) % 2)  # clamping would pile members up at the ends
+        mutated[name] = _value_at(name, ranges[name], reflected)
+    return mutated
 
 
-def _is_logarithmic(name: str, span: tuple[float, float]) -> bool:
-    return name not in WHOLE and span[0] > 0 and span[1] >= 10 * span[0]
+def _is_logarithmic(low: float, high: float) -> bool:
+    return low > 0 and high >= 10 * low
 
 
-def _value(name: str, span: tuple[float, float], place: float) -> float:
+def _value_at(name: str, span: tuple[float, float], position: float) -> float:
     low, high = span
     if name in WHOLE:
-        return min(int(high), int(low) + int(place * (high - low + 1)))
-    if _is_logarithmic(name, span):
-        return min(max(math.exp(math.log(low) + place * (math.log(high) - math.log(low))), low), high)
-    return min(max(low + place * (high - low), low), high)
+        return min(int(high), int(low) + int(position * (high - low + 1)))
+    if _is_logarithmic(low, high):
+        value = math.exp(math.log(low) + position * (math.log(high) - math.log(low)))
+    else:
+        value = low + position * (high - low)
+    return min(max(value, low), high)
 
 
-def _place(name: str, span: tuple[float, float], value: float) -> float:
+def _position_of(name: str, span: tuple[float, float], value: float) -> float:
     low, high = span
     if name in WHOLE:
         return (value - low + 0.5) / (high - low + 1)
-    if _is_logarithmic(name, span):
+    if _is_logarithmic(low, high):
         return (math.log(value) - math.log(low)) / (math.log(high) - math.log(low))
     return (value - low) / (high - low) if high > low else 0

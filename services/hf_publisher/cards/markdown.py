@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from evomesh.core.text import printable
+
 
 def literal(text: str) -> str:
     """Inline code that is safe in a table's cell."""
     if not text:
         return "(empty)"
-    visible = _visible(text)
+    visible = printable(text)
     if "`" in visible or "|" in visible:  # renderers disagree on how to escape these in a table
         return f"<code>{_as_entities(visible, '[^A-Za-z0-9 ]')}</code>"
     return f"`{visible}`"
@@ -16,7 +18,7 @@ def literal(text: str) -> str:
 
 def prose(text: str) -> str:
     """A sentence that may quote users' text, with no markup and no link."""
-    return _as_entities(_visible(text), r"[\\`*\[\]<>&|~$@]|\b_|_\b|:(?=//)|(?<=www)\.")
+    return _as_entities(printable(text), r"[\\`*\[\]<>&|~$@]|\b_|_\b|:(?=//)|(?<=www)\.")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -25,12 +27,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def code_block(language: str, text: str) -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    longest_run = max((len(ticks) for ticks in re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{text}\n{fence}"
-
-
-def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _as_entities(text: str, pattern: str) -> str:

@@ -10,15 +10,16 @@ import yaml
 from evomesh.chat.plain_tools import without_tools
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.runs import RunRecord, RunSetup
-from evomesh.core.run_config import ASKS_FOR_RL, RL
+from evomesh.core.run_config import ASKS_FOR_RL, RL, RunConfig
 from evomesh.core.run_metrics import METRICS, score_text
 from evomesh.core.tasks import Split
 from evomesh.data.trajectories.trajectory import Trajectory
 from hf_publisher.cards.errors import label_sections, wrong_answers_section
-from hf_publisher.cards.markdown import code_block, prose
+from hf_publisher.cards.markdown import code_block, prose, table
 from hf_publisher.cards.scores import scores_table
 
-PICTURE, PROMPT = "results.svg", "prompt.json"
+PICTURE = "results.svg"
+PROMPT = "prompt.json"
 
 _USAGE = """\
 from {library} import {loader}
@@ -33,12 +34,12 @@ options = dict({tools}add_generation_prompt=True, enable_thinking={thinking}, re
 inputs = tokenizer.apply_chat_template(messages, **options)
 output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-_CHAMPION = (
+_CHAMPION_NOTE = (
     "This repository holds the agent's champion, and moves with each promotion and rollback. The starting model below "
     "is the champion before this one, or the base model."
 )
 _APO_SETTINGS = ("apo_resource", "critic_model", "beam_width", "branches", "validation_batch")
-_SPLITS = {
+_SPLIT_PURPOSES = {
     "train": "for training.",
     "validation": "on held-out tasks. Don't train on these.",
     "test": "on held-out tasks. Don't train on these.",
@@ -46,192 +47,253 @@ _SPLITS = {
 
 
 @dataclass(frozen=True)
-class Trained:
-    """A run of this mesh."""
+class TrainedRun:
+    """What a card tells about a run of this mesh."""
 
     run: RunRecord
     setup: RunSetup
     gate: Gate
-    tested: Sequence[Trajectory]  # the final test's episodes, not redacted
-    champion: bool = False  # then the gate compared it with the champion before it
+    test_episodes: Sequence[Trajectory]  # of the test after training; not redacted
+    is_champion: bool = False  # then the gate compared it with the previous champion
 
     @property
     def single_turn(self) -> bool:
-        return all(len(one.reply_indices()) <= 1 and not one.tools and not one.branches for one in self.tested)
-
-
-def model_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bool, example: Trajectory) -> str:
-    run, setup, recipe = trained.run, trained.setup, trained.run.recipe
-    adapter = recipe.tune == "lora" and not recipe.merge
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
-    what = "A LoRA adapter for" if adapter else "A LoRA adapter merged into" if recipe.merge else "A fully tuned"
-    prompt, tools = example.messages[: example.prompt_length], example.tools
-    if tools and setup.plain_tools:
-        prompt, tools = without_tools(prompt, tools), []
-    parent = f" It started from the weights of the run `{recipe.from_run}`." if recipe.from_run else ""
-
-    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(trained)}
-    if setup.revision:  # a local model's alias means nothing to anyone else
-        metadata["base_model"] = run.base_model
-    if has_dataset:
-        metadata["datasets"] = [repository]
-    usage = _USAGE.format(
-        library=library,
-        loader=loader,
-        repository=f'"{repository}"' if on_hub else '"."  # this folder',
-        messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
-        tools=f"tools={tools!r}, " if tools else "",
-        thinking=recipe.thinking,
-        max_new_tokens=setup.max_new_tokens,
-    )
-    task = "your input" if run.publish == "model" else "a held-out task"
-    if trained.single_turn:
-        about_usage = f"This answers {task}, under the prompt that the model was trained with."
-    else:
-        about_usage = (
-            f"This plays the first turn of {task}, under the prompt that the model was trained with. "
-            "For the next turn, add its reply and the environment's answer."
+        return all(
+            len(episode.reply_indices()) <= 1 and not episode.tools and not episode.branches
+            for episode in self.test_episodes
         )
-    local = f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
+
+
+@dataclass(frozen=True)
+class CardRepository:
+    """The repository that a card is written for."""
+
+    id: str  # ORG/NAME
+    loads_by_id: bool  # otherwise the card's snippets load it from a folder
+    has_dataset: bool  # a dataset with this id is published
+
+    @property
+    def name(self) -> str:
+        return self.id.partition("/")[2]
+
+
+def model_card(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> str:
+    run = trained.run
+    config = run.recipe
+    is_adapter = _is_adapter(config)
+    library = "peft" if is_adapter else "transformers"
+    metadata: dict[str, object] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(trained)}
+    if trained.setup.revision:  # a local model's alias means nothing to anyone else
+        metadata["base_model"] = run.base_model
+    if repository.has_dataset:
+        metadata["datasets"] = [repository.id]
+    metadata |= trained.setup.licence
+    metadata["model-index"] = _model_index(trained, repository)
+
+    if is_adapter:
+        kind = "A LoRA adapter for"
+    elif config.merge:
+        kind = "A LoRA adapter merged into"
+    else:
+        kind = "A fully tuned"
+    summary = f"{kind} `{run.base_model}`, trained by evomesh {_method(trained)} in the run `{run.run_id}`."
+    if config.from_run:
+        summary += f" It started from the weights of the run `{config.from_run}`."
     return _card(
-        metadata | setup.licence | {"model-index": _index(trained, repository, has_dataset)},
+        metadata,
         f"# {'A model' if trained.single_turn else 'An agent'} for {_environments(run)}",
-        f"{what} `{run.base_model}`, trained by evomesh {_method(trained)} in the run `{run.run_id}`.{parent}",
-        *([_CHAMPION] if trained.champion else []),
+        summary,
+        *_champion_note(trained),
         *_results(trained),
-        "## Use",
-        about_usage,
-        *([local] if adapter and not setup.revision else []),
-        code_block("python", usage),
-        *_wrong_answers(trained, repository, on_hub, has_dataset),
+        *_usage(trained, repository, example),
+        *_wrong_answers(trained, repository),
         *_training(trained),
     )
 
 
-def prompt_card(trained: Trained, repository: str, on_hub: bool, has_dataset: bool, *, has_weights: bool) -> str:
-    run, recipe = trained.run, trained.run.recipe
-    weights = f" with the weights in this repository, which are those of the run `{recipe.from_run}`" * has_weights
-    texts = {"system_prompt": recipe.system_prompt, **(recipe.resources or {})}
+def prompt_card(trained: TrainedRun, repository: CardRepository, *, has_weights: bool) -> str:
+    run = trained.run
+    config = run.recipe
+    model = f"`{run.base_model}`"
+    if has_weights:
+        model += f" with the weights in this repository, which are those of the run `{config.from_run}`"
+    prompts = {"system_prompt": config.system_prompt, **(config.resources or {})}
     return _card(
-        {"tags": _tags(trained), "model-index": _index(trained, repository, has_dataset)},
+        {"tags": _tags(trained), "model-index": _model_index(trained, repository)},
         f"# A prompt for {_environments(run)}",
-        f"evomesh found it by beam search in the run `{run.run_id}`, with `{recipe.critic_model or run.base_model}` as "
-        f"the critic. It is for `{run.base_model}`{weights}. No weights were changed: below, the starting and the "
+        f"evomesh found it by beam search in the run `{run.run_id}`, with `{config.critic_model or run.base_model}` as "
+        f"the critic. It is for {model}. No weights were changed: below, the starting and the "
         f"trained model differ only in their prompt. `{PROMPT}` has it, as the settings of a request.",
-        *([_CHAMPION] if trained.champion else []),
-        *(f"## `{name}`\n\n{code_block('text', text)}" for name, text in texts.items() if isinstance(text, str)),
+        *_champion_note(trained),
+        *(f"## `{name}`\n\n{code_block('text', text)}" for name, text in prompts.items() if isinstance(text, str)),
         *_results(trained),
-        *_wrong_answers(trained, repository, on_hub, has_dataset),
+        *_wrong_answers(trained, repository),
         *_training(trained),
     )
 
 
 def dataset_card(
-    repository: str, on_hub: bool, sizes: Mapping[Split, int], source: Trained | dict[str, Any], secrets_removed: int
+    repository: CardRepository, sizes: Mapping[Split, int], source: TrainedRun | dict[str, Any], secrets_removed: int
 ) -> str:
-    """The source is a run of this mesh, or what another trainer has said of its own."""
-    files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in sizes]
-    tags, more = ["evomesh"], list[str]()
-    opening = "Episodes of agents, collected by evomesh. A session of events has no messages: see its `metadata`."
-    if isinstance(source, Trained):
+    """The source is a run of this mesh, or what another trainer has reported about its run."""
+    tags = ["evomesh"]
+    summary = "Episodes of agents, collected by evomesh. A session of events has no messages: see its `metadata`."
+    sections: list[str] = []
+    if isinstance(source, TrainedRun):
+        run = source.run
         tags = _tags(source)
-        folder = f"../{repository.partition('/')[2]}"  # load_dataset refuses "."
-        wrong = wrong_answers_section(source.run.run_id, source.tested, repository if on_hub else folder)
-        more = [*_results(source), *(wrong if source.gate.metric == "success_rate" else ()), *_training(source)]
-        opening = (
-            f"Every episode that `{source.run.base_model}` played in {_environments(source.run)} in the evomesh run "
-            f"`{source.run.run_id}`, failures included. The model wrote the replies, and the environment gave the "
+        summary = (
+            f"Every episode that `{run.base_model}` played in {_environments(run)} in the evomesh run "
+            f"`{run.run_id}`, failures included. The model wrote the replies, and the environment gave the "
             "rewards. Held-out tasks were played greedily, before training (`step` 0) and after."
         )
+        sections += _results(source)
+        if source.gate.metric == "success_rate":
+            dataset = repository.id if repository.loads_by_id else f"../{repository.name}"  # load_dataset refuses "."
+            sections += wrong_answers_section(run.run_id, source.test_episodes, dataset)
+        sections += _training(source)
     elif source:
-        more = ["## The run", "As its trainer reported it. evomesh has not checked this.", _json(source)]
+        sections += ["## The run", "As its trainer reported it. evomesh has not checked this.", _json(source)]
+
+    data_files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in sizes]
     return _card(
-        {"tags": tags, "configs": [{"config_name": "default", "data_files": files}]},
-        f"# {repository.partition('/')[2]}",
-        opening,
-        "\n".join(f"- `{split}`: {size:,} episodes {_SPLITS[split]}" for split, size in sizes.items()),
+        {"tags": tags, "configs": [{"config_name": "default", "data_files": data_files}]},
+        f"# {repository.name}",
+        summary,
+        "\n".join(f"- `{split}`: {size:,} episodes {_SPLIT_PURPOSES[split]}" for split, size in sizes.items()),
         "`messages` is the whole conversation. Its first `prompt_length` entries were given to the model, worked "
         f"examples included. Secrets that were recognised read `[REDACTED]`, and there are {secrets_removed:,}.",
-        *more,
+        *sections,
     )
 
 
-def vacant_card(environment: str) -> str:
-    words = "The champion was rolled back, and there is no earlier one. Load the base model until another is promoted."
-    return _card({"tags": ["evomesh"]}, f"# No champion for `{environment}`", words)
+def no_champion_card(environment: str) -> str:
+    text = "The champion was rolled back, and there is no earlier one. Load the base model until another is promoted."
+    return _card({"tags": ["evomesh"]}, f"# No champion for `{environment}`", text)
+
+
+def _is_adapter(config: RunConfig) -> bool:
+    return config.tune == "lora" and not config.merge
+
+
+def _champion_note(trained: TrainedRun) -> list[str]:
+    return [_CHAMPION_NOTE] if trained.is_champion else []
+
+
+def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> list[str]:
+    run = trained.run
+    is_adapter = _is_adapter(run.recipe)
+    prompt = example.messages[: example.prompt_length]
+    tools = example.tools
+    if tools and trained.setup.plain_tools:
+        prompt = without_tools(prompt, tools)
+        tools = []
+    snippet = _USAGE.format(
+        library="peft" if is_adapter else "transformers",
+        loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
+        repository=f'"{repository.id}"' if repository.loads_by_id else '"."  # this folder',
+        messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
+        tools=f"tools={tools!r}, " if tools else "",
+        thinking=run.recipe.thinking,
+        max_new_tokens=trained.setup.max_new_tokens,
+    )
+
+    paragraphs = ["## Use"]
+    task = "your input" if run.publish == "model" else "a held-out task"
+    if trained.single_turn:
+        paragraphs.append(f"This answers {task}, under the prompt that the model was trained with.")
+    else:
+        paragraphs.append(
+            f"This plays the first turn of {task}, under the prompt that the model was trained with. "
+            "For the next turn, add its reply and the environment's answer."
+        )
+    if is_adapter and not trained.setup.revision:
+        paragraphs.append(
+            f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
+        )
+    return [*paragraphs, code_block("python", snippet)]
 
 
 def _environments(run: RunRecord) -> str:
-    return ", ".join(f"`{name}`" for name in dict.fromkeys([run.environment, *(run.recipe.mix or ())]))
+    names = dict.fromkeys([run.environment, *(run.recipe.mix or ())])
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def _method(trained: Trained) -> str:
-    recipe = trained.run.recipe
-    teacher = f"the run `{recipe.trajectories_from}`" if recipe.trajectories_from else "the tasks' solutions"
+def _method(trained: TrainedRun) -> str:
+    config = trained.run.recipe
+    teacher = f"the run `{config.trajectories_from}`" if config.trajectories_from else "the tasks' solutions"
     if not _had_rl(trained):
         return f"by imitating {teacher}"
     method = "with RL" if trained.single_turn else "with multi-turn RL"
-    return f"{method}, after a warm start on {teacher}," if recipe.warm_start else method
+    return f"{method}, after a warm start on {teacher}," if config.warm_start else method
 
 
 def _steps_taken(run: RunRecord) -> int:
-    return int((run.result or {}).get("epoch") or 0)
+    return (run.result.epoch or 0) if run.result else 0
 
 
-def _had_rl(trained: Trained) -> bool:
-    """Not if the published checkpoint is from the warm start."""
-    recipe = trained.run.recipe
+def _had_rl(trained: TrainedRun) -> bool:
+    """False if the published checkpoint is from the warm start."""
+    config = trained.run.recipe
     best_step = trained.setup.best_step
     step = _steps_taken(trained.run) if best_step is None else best_step
-    return recipe.algorithm in RL and not (recipe.warm_start and step <= recipe.warm_start)
+    return config.algorithm in RL and not (config.warm_start and step <= config.warm_start)
 
 
-def _wrong_answers(trained: Trained, repository: str, on_hub: bool, has_dataset: bool) -> list[str]:
+def _wrong_answers(trained: TrainedRun, repository: CardRepository) -> list[str]:
     if trained.gate.metric != "success_rate":
         return []
-    dataset = repository if on_hub else f"../../../datasets/{repository}"  # from the model's folder
-    return wrong_answers_section(trained.run.run_id, trained.tested, dataset if has_dataset else None)
+    dataset = None
+    if repository.has_dataset:
+        from_model_folder = f"../../../datasets/{repository.id}"
+        dataset = repository.id if repository.loads_by_id else from_model_folder
+    return wrong_answers_section(trained.run.run_id, trained.test_episodes, dataset)
 
 
-def _tags(trained: Trained) -> list[str]:
+def _tags(trained: TrainedRun) -> list[str]:
     algorithm = trained.run.recipe.algorithm
     if _had_rl(trained):
         return ["evomesh", "reinforcement-learning", algorithm]
     return ["evomesh", "sft" if algorithm in RL else algorithm]
 
 
-def _index(trained: Trained, repository: str, has_dataset: bool) -> list[dict[str, Any]]:
+def _model_index(trained: TrainedRun, repository: CardRepository) -> list[dict[str, object]]:
     environment = trained.run.environment
     gate = trained.gate
+    dataset = repository.id if repository.has_dataset else environment
     result = {
         "task": {"type": "text-generation"},
-        "dataset": {"type": repository if has_dataset else environment, "name": environment, "split": "test"},
+        "dataset": {"type": dataset, "name": environment, "split": "test"},
         "metrics": [{"type": gate.metric, "name": METRICS[gate.metric].title, "value": gate.trained}],
     }
-    return [{"name": repository.partition("/")[2], "results": [result]}]
+    return [{"name": repository.name, "results": [result]}]
 
 
-def _results(trained: Trained) -> list[str]:
+def _results(trained: TrainedRun) -> list[str]:
     gate = trained.gate
     breakdown = trained.run.breakdown
     verdict = "**The model passed the gate.**" if gate.passed else "**The model did not pass the gate.**"
     if gate.overridden:
         verdict += " **The operator overrode the gate, and published it all the same.**"
-    turns = "" if trained.single_turn else f", for at most {trained.run.recipe.horizon} turns"
-    method = f"Both were evaluated with greedy decoding{turns}."
     if gate.metric == "loss":
         method = "A task's loss is the mean negative log-probability of its answer's tokens. Lower is better."
-    return [
+    elif trained.single_turn:
+        method = "Both were evaluated with greedy decoding."
+    else:
+        method = f"Both were evaluated with greedy decoding, for at most {trained.run.recipe.horizon} turns."
+    paragraphs = [
         "## Results",
         f"{verdict} {gate.reason} {method}",
         scores_table(gate, trained.run),
         *_checkpoint(trained),
         f"![{METRICS[gate.metric].title} by step, and on held-out tasks before and after]({PICTURE})",
-        *(label_sections(breakdown.labels) if breakdown and breakdown.labels else []),
     ]
+    if breakdown and breakdown.labels:
+        paragraphs += label_sections(breakdown.labels)
+    return paragraphs
 
 
-def _checkpoint(trained: Trained) -> list[str]:
+def _checkpoint(trained: TrainedRun) -> list[str]:
     taken = _steps_taken(trained.run)
     planned = trained.run.recipe.total_steps
     sentences = []
@@ -244,7 +306,7 @@ def _checkpoint(trained: Trained) -> list[str]:
     return [" ".join(sentences)] if sentences else []
 
 
-def _training(trained: Trained) -> list[str]:
+def _training(trained: TrainedRun) -> list[str]:
     run = trained.run
     setup = trained.setup
     settings = {name: value for name, value in run.recipe.model_dump().items() if _applies(name, trained)}
@@ -258,16 +320,16 @@ def _training(trained: Trained) -> list[str]:
     return [*_lineage(run), "## Training", *_plan(run), _json(settings | facts)]
 
 
-def _applies(setting: str, trained: Trained) -> bool:
-    recipe = trained.run.recipe
+def _applies(setting: str, trained: TrainedRun) -> bool:
+    config = trained.run.recipe
     if setting == "horizon":
         return not trained.single_turn
-    if setting == "group_size" and recipe.trajectories_from:  # it sizes the batch of episodes to imitate
+    if setting == "group_size" and config.trajectories_from:  # it sizes the batch of episodes to imitate
         return True
     if setting in ASKS_FOR_RL:
-        return recipe.algorithm in RL
+        return config.algorithm in RL
     if setting in _APO_SETTINGS:
-        return recipe.algorithm == "apo"
+        return config.algorithm == "apo"
     return True
 
 
@@ -281,25 +343,27 @@ def _plan(run: RunRecord) -> list[str]:
 def _lineage(run: RunRecord) -> list[str]:
     if not run.ancestry:
         return []
-    names, done = sorted({name for ancestor in run.ancestry for name in ancestor.settings}), 0
-    rows = [["Run", "Steps", *names, "Score"], ["---"] * (len(names) + 3)]
-    for one in run.ancestry:
-        values = (one.settings.get(name, "-") for name in names)
-        shown = (f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
-        score = f"{METRICS[one.metric].title.lower()} {score_text(one.metric, one.score)}"
-        rows.append([f"`{one.run_id}`", f"{done + 1} to {done + one.steps}", *shown, f"{score} ({one.split})"])
-        done += one.steps
+    names = sorted({name for ancestor in run.ancestry for name in ancestor.settings})
+    rows = []
+    steps_done = 0
+    for ancestor in run.ancestry:
+        steps = f"{steps_done + 1} to {steps_done + ancestor.steps}"
+        values = [ancestor.settings.get(name, "-") for name in names]
+        settings = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values]
+        score = f"{METRICS[ancestor.metric].title.lower()} {score_text(ancestor.metric, ancestor.score)}"
+        rows.append([f"`{ancestor.run_id}`", steps, *settings, f"{score} ({ancestor.split})"])
+        steps_done += ancestor.steps
     return [
         "## Lineage",
         "Each run went on from the weights and the optimiser of the one above it, with these settings. Validation "
         "scores chose among the members of a population, so they flatter the winner. The results above don't.",
-        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        table(["Run", "Steps", *names, "Score"], rows),
     ]
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return code_block("json", json.dumps(value, indent=2))
 
 
-def _card(metadata: dict[str, Any], *paragraphs: str) -> str:
-    return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n" + "\n\n".join(paragraphs) + "\n"
+def _card(metadata: Mapping[str, object], *paragraphs: str) -> str:
+    return f"---\n{yaml.safe_dump(dict(metadata), sort_keys=False)}---\n\n" + "\n\n".join(paragraphs) + "\n"

@@ -16,7 +16,7 @@ def scores_table(gate: Gate, run: RunRecord) -> str:
     breakdown = run.breakdown
     if breakdown and metric == "success_rate":
         rows.insert(0, _row(metric, _trivial_guess(breakdown, gate), breakdown.trivial_success_rate, breakdown.tasks))
-    fitness = (run.result or {}).get("fitness_metrics", {})
+    fitness = (run.result.fitness_metrics or {}) if run.result else {}
     for environment in mixed_environments(metric, fitness):
         tasks = fitness[f"eval_tasks/{environment}"]
         for model, name in (("Starting", names.before), ("Trained", names.after)):
@@ -24,16 +24,18 @@ def scores_table(gate: Gate, run: RunRecord) -> str:
             rows.append(_row(metric, label, fitness[f"{name}/{environment}"], tasks))
 
     header = ["Model", f"{names.title} on {gate.tasks:,} test tasks"]
-    return table([*header, "95% interval"] if metric == "success_rate" else header, rows)
+    if metric == "success_rate":
+        header.append("95% interval")
+    return table(header, rows)
 
 
 def _trivial_guess(breakdown: Breakdown, gate: Gate) -> str:
-    words = "Always the commonest training answer"
+    label = "Always the commonest training answer"
     if not breakdown.trivial_guess.endswith("…"):  # half a secret would not have been recognised
-        words += f", {literal(breakdown.trivial_guess)}"
-    if breakdown.tasks != gate.tasks:  # the gate takes only the tasks that both models met
-        words += f" (on {breakdown.tasks:,} tasks)"
-    return words
+        label += f", {literal(breakdown.trivial_guess)}"
+    if breakdown.tasks != gate.tasks:  # the gate counts only the tasks that both models were tested on
+        label += f" (on {breakdown.tasks:,} tasks)"
+    return label
 
 
 def _row(metric: Metric, name: str, score: float, tasks: float) -> list[str]:

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#999"
+BLUE = "#0072b2"
+ORANGE = "#d55e00"
+GREEN = "#009e73"
+GREY = "#999"
 
 Points = Iterable[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Panel:
-    """A place in a picture, in pixels. Within it, x and y run from 0 to 1."""
+    """A rectangle in a picture, in pixels. Within it, x and y run from 0 to 1."""
 
     left: float
     top: float
@@ -32,15 +35,15 @@ class Panel:
         return f'<polyline points="{self._path(points)}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
     def dot(self, x: float, y: float, colour: str) -> str:
-        across, down = self._pixel(x, y)
-        return f'<circle cx="{across:.1f}" cy="{down:.1f}" r="2.5" fill="{colour}"/>'
+        pixel_x, pixel_y = self._pixel(x, y)
+        return f'<circle cx="{pixel_x:.1f}" cy="{pixel_y:.1f}" r="2.5" fill="{colour}"/>'
 
     def area(self, points: Points, colour: str, opacity: float) -> str:
         return f'<polygon points="{self._path(points)}" fill="{colour}" fill-opacity="{opacity}"/>'
 
     def text(self, x: float, y: float, text: str, anchor: str = "middle", below: float = 0) -> str:
-        across, down = self._pixel(x, y)
-        return f'<text x="{across:.1f}" y="{down + below:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+        pixel_x, pixel_y = self._pixel(x, y)
+        return f'<text x="{pixel_x:.1f}" y="{pixel_y + below:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
     def _path(self, points: Points) -> str:
         return " ".join("{:.1f},{:.1f}".format(*self._pixel(x, y)) for x, y in points)

@@ -1,53 +1,53 @@
-"""The local destination: repositories as folders, each of which appears whole or not at all."""
+"""The local destination: each repository is a folder, which appears whole or not at all."""
 
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 from evomesh.infra.storage.disk import sync_folders
-from hf_publisher.destinations.base import Checksum, Kind, Stored, Upload, mark, staged
+from hf_publisher.destinations.base import (
+    Checksum,
+    Destination,
+    RepoType,
+    Upload,
+    WrittenRepository,
+    marker_name,
+    staged,
+)
 
 
-class LocalFolder:
-    kind: Literal["local", "hub"] = "local"
-    org = "local"
+class LocalFolder(Destination):
+    name = "local"
 
-    def __init__(self, home: Path, fence: Callable[[], object]) -> None:
-        """`fence` raises if another publisher has taken over."""
-        self._home = home
-        self._fence = fence
-
-    def files(self, kind: Kind, repository: str) -> set[str]:
-        folder = self._folder(kind, repository)
+    def files(self, repo_type: RepoType, repository: str) -> set[str]:
+        folder = self._folder(repo_type, repository)
         return {path.name for path in folder.iterdir()} if folder.exists() else set()
 
-    def checksums(self, kind: Kind, repository: str) -> dict[str, Checksum]:
-        folder = self._folder(kind, repository)
-        found = {}
+    def checksums(self, repo_type: RepoType, repository: str) -> dict[str, Checksum]:
+        folder = self._folder(repo_type, repository)
+        checksums = {}
         for path in filter(Path.is_file, folder.rglob("*")):
             with path.open("rb") as file:
                 sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            found[path.relative_to(folder).as_posix()] = Checksum(size=path.stat().st_size, sha256=sha256)
-        return found
+            checksums[path.relative_to(folder).as_posix()] = Checksum(size=path.stat().st_size, sha256=sha256)
+        return checksums
 
-    def read(self, kind: Kind, repository: str, name: str) -> bytes:
-        return (self._folder(kind, repository) / name).read_bytes()
+    def read(self, repo_type: RepoType, repository: str, path: str) -> bytes:
+        return (self._folder(repo_type, repository) / path).read_bytes()
 
-    def write(self, kind: Kind, repository: str, upload: Upload) -> Stored:
-        folder = self._folder(kind, repository)
-        if upload.again or mark(upload.owner) not in self.files(kind, repository):
-            with staged(self._home, upload) as new:
+    def write(self, repo_type: RepoType, repository: str, upload: Upload) -> WrittenRepository:
+        folder = self._folder(repo_type, repository)
+        if upload.overwrite or marker_name(upload.owner) not in self.files(repo_type, repository):
+            with staged(self.home, upload) as new:
                 folder.parent.mkdir(parents=True, exist_ok=True)
-                self._fence()
+                self.fence()
                 if folder.exists():
-                    folder.rename(new.with_name("old"))
+                    folder.rename(new.with_name("old"))  # it is deleted with the staging folder
                 new.rename(folder)
-        sync_folders(folder.parent, self._home / "published")
-        return Stored(folder.as_uri(), private=True)
+        sync_folders(folder.parent, self.home / "published")
+        return WrittenRepository(folder.as_uri(), private=True)
 
-    def url_of(self, stored: Stored, file: str) -> str:
-        return f"{stored.url}/{file}"
+    def url_of(self, written: WrittenRepository, path: str) -> str:
+        return f"{written.url}/{path}"
 
-    def _folder(self, kind: Kind, repository: str) -> Path:
-        return self._home / "published" / f"{kind}s" / repository
+    def _folder(self, repo_type: RepoType, repository: str) -> Path:
+        return self.home / "published" / f"{repo_type}s" / repository

@@ -1,14 +1,21 @@
-"""From trajectories and weights to repositories. It blocks, and doing it twice is harmless."""
+"""Applies the gate, and builds repositories from trajectories and weights. Its methods block, and are idempotent."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, get_args
 from uuid import UUID
 
 from evomesh.contracts.events.payloads import Gate
-from evomesh.contracts.publications import NOTHING_TO_PUBLISH, Part, PublishChampion, Selection
+from evomesh.contracts.publications import (
+    NOTHING_TO_PUBLISH,
+    ChampionRepository,
+    Part,
+    PublishChampion,
+    PublishedDataset,
+    Selection,
+)
 from evomesh.contracts.runs import Batch, RunRecord
 from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
@@ -19,180 +26,225 @@ from evomesh.data.trajectories.export_forms import encode, rows_in
 from evomesh.data.trajectories.redaction import redact, redact_and_count, without_tokens
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
-from evomesh.infra.storage.episodes import batches_in, episodes_in
-from evomesh.infra.verdicts import verdict
+from evomesh.infra.storage.episodes import episodes_in
+from evomesh.infra.verdicts import batches_of, verdict
 from hf_publisher.cards import picture
 from hf_publisher.cards.errors import redact_breakdown
-from hf_publisher.cards.readme import PICTURE, PROMPT, Trained, dataset_card, model_card, prompt_card, vacant_card
-from hf_publisher.destinations.base import (
-    Destination,
-    Files,
-    Kind,
-    Stored,
-    Upload,
-    address,
-    find_damage,
-    repository_of_run,
+from hf_publisher.cards.readme import (
+    PICTURE,
+    PROMPT,
+    CardRepository,
+    TrainedRun,
+    dataset_card,
+    model_card,
+    no_champion_card,
+    prompt_card,
 )
+from hf_publisher.destinations import repositories
+from hf_publisher.destinations.base import Destination, File, RepoType, Upload, WrittenRepository
+from hf_publisher.tables import JobResult
 
 _EPISODES_A_FILE = 50_000
-_PROMPTS = {"system_prompt", "resources"}
+_PROMPT_SETTINGS = {"system_prompt", "resources"}
 
 
 class RepositoryBuilder:
-    def __init__(self, artifacts: Artifacts, destination: Destination, redactor: Redactor, mesh: str) -> None:
-        """Make one for each job, since it counts the secrets that it removes."""
-        self._artifacts = artifacts
-        self._destination = destination
-        self._redactor = redactor
-        self._mesh = mesh
-        self._secrets_removed = 0
-        self._on_hub = destination.kind == "hub"
+    """Make a new builder for each job, since it counts the secrets that it removes."""
 
-    def run(self, run: RunRecord, *, override_gate: bool, again: bool = False) -> dict[str, Any]:
-        """A run of this mesh. Returns fields of `model.published`, and the picture's URL."""
-        destination, gate = self._destination, verdict(self._artifacts, run, run.recipe.gate_level)
-        gate = gate.model_copy(update={"overridden": override_gate and not gate.passed and run.publish != "dataset"})
-        has_dataset, has_model = run.publish != "model", run.publish != "dataset" and (gate.passed or gate.overridden)
-        if not (has_dataset or has_model):
+    def __init__(
+        self,
+        artifacts: Artifacts,
+        destination: Destination,
+        redactor: Redactor,
+        mesh_id: str,
+        is_our_job: Callable[[str], bool],
+    ) -> None:
+        self.destination = destination
+        self._artifacts = artifacts
+        self._redactor = redactor
+        self._mesh_id = mesh_id
+        self._is_our_job = is_our_job
+        self._secrets_removed = 0
+
+    def publish_run(self, run: RunRecord, *, override_gate: bool, overwrite: bool) -> JobResult:
+        """Writes the dataset of a run of this mesh, and its model if that passes the gate."""
+        assert run.result
+        gate = verdict(self._artifacts, run, run.recipe.gate_level)
+        wants_model = run.publish != "dataset"
+        gate = gate.model_copy(update={"overridden": wants_model and override_gate and not gate.passed})
+        has_model = wants_model and (gate.passed or gate.overridden)
+        has_dataset = run.publish != "model"
+        if not has_model and not has_dataset:
             raise Invalid(f"{NOTHING_TO_PUBLISH} {gate.reason}")
 
-        trained, repository = self._trained(run, gate), repository_of_run(destination, run.run_id, run.id)
-        facts: dict[str, Any] = {"gate": gate.model_dump(), "trajectory_count": 0}
-        if has_model and run.result and run.result.get("model_key"):
-            self._artifacts.verify(run.result["model_key"])  # before anything is written
+        trained = self._prepare_for_cards(run, gate)
+        repository = repositories.repository_of_run(self.destination, run.run_id, run.id)
+        card_repository = CardRepository(repository, self.destination.loads_by_id, has_dataset)
+        if has_model and run.result.model_key:
+            self._artifacts.verify(run.result.model_key)  # before anything is written
+
+        result: JobResult = {
+            "model_id": run.base_model,
+            "mean_reward": run.result.mean_reward,
+            "gate": gate.model_dump(),
+            "trajectory_count": 0,
+        }
         if has_dataset:
             parts = [Part(split=batch.split, key=batch.key, episodes=batch.episodes) for batch in self._batches(run)]
-            files = chain([self._picture(trained)], self._dataset(repository, parts, trained, keep_tokens=True))
-            stored = self._write_dataset(repository, Upload(run.id, self._mesh, files, again=again))
-            facts |= {"dataset_id": repository, "repo_url": stored.url, "trajectory_count": _count(parts)}
-            facts["secrets_removed"] = self._secrets_removed
+            files = chain([self._picture(trained)], self._dataset_files(card_repository, parts, trained))
+            written = self._write_dataset(repository, Upload(run.id, self._mesh_id, files, overwrite=overwrite))
+            result["dataset_id"] = repository
+            result["repo_url"] = written.url
+            result["trajectory_count"] = _count_episodes(parts)
+            result["secrets_removed"] = self._secrets_removed
         if has_model:
-            upload = Upload(run.id, self._mesh, self._model(trained, repository, has_dataset), again=again)
-            stored = destination.write("model", repository, upload)
-            facts |= _whereabouts(repository, stored)
-        return facts | {"picture_url": destination.url_of(stored, PICTURE)}
+            upload = Upload(run.id, self._mesh_id, self._model_files(trained, card_repository), overwrite=overwrite)
+            written = self.destination.write("model", repository, upload)
+            result |= _model_location(repository, written)
+        result["picture_url"] = self.destination.url_of(written, PICTURE)
+        return result
 
-    def damage_in(self, run: RunRecord, published: dict[str, Any]) -> str | None:
-        """What is wrong with the repositories that `run` wrote, if anything."""
-        assert run.result
-        repository = published.get("dataset_id") or repository_of_run(self._destination, run.run_id, run.id)
-        needed: dict[Kind, list[str]] = {}
-        if "repo_url" in published:
-            needed["dataset"] = [_data_file(batch.split, 0) for batch in self._batches(run) if batch.episodes]
-        if "model_url" in published:
-            needed["model"] = self._artifacts.files_of(run.result["model_key"]) if run.result.get("model_key") else []
-        problems = (find_damage(self._destination, kind, repository, run.id, names) for kind, names in needed.items())
-        return next(filter(None, problems), None)
+    def publish_champion(self, request: PublishChampion, run: RunRecord | None) -> ChampionRepository:
+        """Puts the champion into its agent's repository, or else a card that says that there is none."""
+        repository = repositories.repository_of_agent(self.destination, request.environment, request.base_model)
+        self.refuse_foreign("model", repository)
+        files: Iterable[File] = [_readme(no_champion_card(request.environment))]
+        if run and request.gate:
+            trained = replace(self._prepare_for_cards(run, request.gate), is_champion=True)
+            card_repository = CardRepository(repository, self.destination.loads_by_id, has_dataset=False)
+            files = self._model_files(trained, card_repository)
+        written = self.destination.write("model", repository, Upload(request.job, self._mesh_id, files))
+        return ChampionRepository(**_model_location(repository, written), destination=self.destination.address)
 
-    def champion(self, repository: str, order: PublishChampion, run: RunRecord | None) -> dict[str, Any]:
-        """Put a champion, or word that there is none, into its agent's repository."""
-        files: Files = [_readme(vacant_card(order.environment))]
-        if run and order.gate:
-            files = self._model(replace(self._trained(run, order.gate), champion=True), repository, False)
-        stored = self._destination.write("model", repository, Upload(order.job, self._mesh, files))
-        return _whereabouts(repository, stored) | {"destination": address(self._destination)}
-
-    def selection(
+    def publish_selection(
         self, repository: str, owner: UUID, selection: Selection, report: dict[str, Any], private: bool | None = None
-    ) -> dict[str, Any]:
-        """Trajectories from anywhere. We can't tell what their token ids spell, so those stay behind."""
-        files = self._dataset(repository, selection.parts, self._redactor.clean(report), keep_tokens=False)
-        stored = self._write_dataset(repository, Upload(owner, self._mesh, files, private))
-        counted = {"trajectory_count": _count(selection.parts), "private": stored.private}
-        return {"dataset_id": repository, "repo_url": stored.url, "secrets_removed": self._secrets_removed} | counted
+    ) -> PublishedDataset:
+        """`report` is what another trainer has said about its run, for the card."""
+        card_repository = CardRepository(repository, self.destination.loads_by_id, has_dataset=True)
+        files = self._dataset_files(card_repository, selection.parts, self._redactor.clean(report))
+        written = self._write_dataset(repository, Upload(owner, self._mesh_id, files, private))
+        return PublishedDataset(
+            dataset_id=repository,
+            repo_url=written.url,
+            secrets_removed=self._secrets_removed,
+            trajectory_count=_count_episodes(selection.parts),
+            private=written.private,
+        )
 
-    def _write_dataset(self, repository: str, upload: Upload) -> Stored:
-        stored = self._destination.write("dataset", repository, upload)
-        for _, chunks in upload.files:  # if it was written before a crash, its secrets are still to be counted
+    def refuse_foreign(self, repo_type: RepoType, repository: str) -> None:
+        repositories.refuse_foreign(self.destination, repo_type, repository, self._mesh_id, self._is_our_job)
+
+    def find_damage(self, run: RunRecord, published: JobResult) -> str | None:
+        """What is wrong with the repositories that `publish_run` wrote, if anything."""
+        assert run.result
+        repository = published.get("dataset_id") or repositories.repository_of_run(self.destination, run.run_id, run.id)
+        required: dict[RepoType, list[str]] = {}
+        if "repo_url" in published:
+            required["dataset"] = [_data_path(batch.split, 0) for batch in self._batches(run) if batch.episodes]
+        if "model_url" in published:
+            required["model"] = self._artifacts.files_of(run.result.model_key) if run.result.model_key else []
+        for repo_type, paths in required.items():
+            damage = repositories.find_damage(self.destination, repo_type, repository, run.id, paths)
+            if damage:
+                return damage
+        return None
+
+    def _prepare_for_cards(self, run: RunRecord, gate: Gate) -> TrainedRun:
+        """Reads the test episodes, and redacts the parts of the run that cards quote."""
+        assert run.setup
+        test_episodes = list(self._episodes(batch.key for batch in self._batches(run) if batch.kind == "final"))
+        prompts = self._redactor.clean(run.recipe.model_dump(include=_PROMPT_SETTINGS))
+        redacted = run.model_copy(update={"recipe": run.recipe.model_copy(update=prompts)})
+        if run.breakdown:
+            redacted.breakdown = redact_breakdown(run.breakdown, test_episodes, self._redactor)
+        if redacted.breakdown and run.publish == "model":  # labels may be named, but no reply or answer
+            if redacted.breakdown.labels:
+                redacted.breakdown.labels.no_label_replies = []
+            else:
+                redacted.breakdown.trivial_guess = "…"
+        if run.plan:
+            redacted.plan = run.plan.model_validate(self._redactor.clean(run.plan.model_dump()))
+        return TrainedRun(redacted, run.setup, gate, test_episodes)
+
+    def _model_files(self, trained: TrainedRun, repository: CardRepository) -> Iterable[File]:
+        run = trained.run
+        assert run.result
+        weights = self._artifacts.contents(run.result.model_key) if run.result.model_key else ()
+        files = [self._picture(trained)]
+        if run.recipe.algorithm == "apo":
+            files.append((PROMPT, [run.recipe.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
+            card = prompt_card(trained, repository, has_weights=bool(run.result.model_key))
+        else:
+            card = model_card(trained, repository, self._usage_example(trained))
+        return chain(weights, files, [_readme(card)])
+
+    def _usage_example(self, trained: TrainedRun) -> Trajectory:
+        """The test episode whose prompt the card's snippet uses: a success if there is one."""
+        best = max(trained.test_episodes, key=lambda episode: (bool(episode.success), not episode.error))
+        example = redact(best, self._redactor)
+        if trained.run.publish != "model":
+            return example
+        # The run keeps its data private, so only a system message that all tasks share is quoted.
+        openings = [episode.messages[0] for episode in trained.test_episodes if episode.messages]
+        is_shared = openings[0]["role"] in SYSTEM_ROLES and all(opening == openings[0] for opening in openings)
+        system_messages = example.messages[:1] if is_shared else []
+        prompt = [*system_messages, text_message("user", "YOUR INPUT")]
+        return example.model_copy(update={"messages": prompt, "prompt_length": len(prompt)})
+
+    def _dataset_files(
+        self, repository: CardRepository, parts: Sequence[Part], source: TrainedRun | dict[str, Any]
+    ) -> Iterator[File]:
+        """Lazy, so that a large dataset is never in memory. The card comes last, once the secrets are counted."""
+
+        def clean(trajectory: Trajectory) -> Trajectory:
+            redacted, count = redact_and_count(trajectory, self._redactor)
+            self._secrets_removed += count
+            # We can't tell what the token ids of other trajectories spell, so they are not published.
+            return redacted if isinstance(source, TrainedRun) else without_tokens(redacted)
+
+        sizes: Counter[Split] = Counter()
+        for split in get_args(Split):
+            of_split = [part for part in parts if part.split == split and part.episodes]
+            groups = batched(of_split, len(of_split), lambda part: part.episodes, _EPISODES_A_FILE)
+            for number, group in enumerate(groups):
+                sizes[split] += _count_episodes(group)
+                rows = rows_in("rows", map(clean, self._episodes(part.key for part in group)))
+                yield _data_path(split, number), encode(rows, "rows", "parquet")
+        yield _readme(dataset_card(repository, sizes, source, self._secrets_removed))
+
+    def _write_dataset(self, repository: str, upload: Upload) -> WrittenRepository:
+        written = self.destination.write("dataset", repository, upload)
+        # If the dataset was written before a crash, its files were not built this time, nor its secrets counted.
+        for _, chunks in upload.files:
             for _ in chunks:
                 pass
-        return stored
+        return written
 
-    def _trained(self, run: RunRecord, gate: Gate) -> Trained:
-        assert run.setup
-        recipe = run.recipe.model_copy(update=self._redactor.clean(run.recipe.model_dump(include=_PROMPTS)))
-        tested = list(self._read(batch.key for batch in self._batches(run) if batch.kind == "final"))
-        cleaned = run.model_copy(update={"recipe": recipe})
-        if run.breakdown:
-            cleaned.breakdown = redact_breakdown(run.breakdown, tested, self._redactor)
-        if cleaned.breakdown and run.publish == "model":  # only labels may be named, and no reply or answer
-            if cleaned.breakdown.labels:
-                cleaned.breakdown.labels.no_label_replies = []
-            else:
-                cleaned.breakdown.trivial_guess = "…"
-        if run.plan:
-            cleaned.plan = run.plan.model_validate(self._redactor.clean(run.plan.model_dump()))
-        return Trained(cleaned, run.setup, gate, tested)
-
-    def _batches(self, run: RunRecord) -> list[Batch]:
-        assert run.result
-        return batches_in(self._artifacts, run.result["trajectories_key"])
-
-    def _picture(self, trained: Trained) -> tuple[str, list[bytes]]:
+    def _picture(self, trained: TrainedRun) -> File:
         steps = [batch for batch in self._batches(trained.run) if batch.kind == "step"]
         return PICTURE, [picture.draw(steps, trained.gate, trained.run).encode()]
 
-    def _model(self, trained: Trained, repository: str, has_dataset: bool) -> Files:
-        assert trained.run.result
-        example = redact(max(trained.tested, key=lambda one: (bool(one.success), not one.error)), self._redactor)
-        if trained.run.publish == "model":
-            example = _without_rows(example, trained.tested)
-        key, recipe = trained.run.result.get("model_key"), trained.run.recipe
-        files = [self._picture(trained)]
-        if recipe.algorithm == "apo":
-            files.append((PROMPT, [recipe.model_dump_json(include=_PROMPTS, indent=2).encode()]))
-            card = prompt_card(trained, repository, self._on_hub, has_dataset, has_weights=bool(key))
-        else:
-            card = model_card(trained, repository, self._on_hub, has_dataset, example)
-        return chain(self._artifacts.contents(key) if key else (), files, [_readme(card)])
+    def _batches(self, run: RunRecord) -> list[Batch]:
+        return batches_of(self._artifacts, run)
 
-    def _dataset(
-        self,
-        repository: str,
-        parts: Sequence[Part],
-        source: Trained | dict[str, Any],
-        *,
-        keep_tokens: bool,
-    ) -> Files:
-        def clean(trajectory: Trajectory) -> Trajectory:
-            cleaned, count = redact_and_count(trajectory, self._redactor)
-            self._secrets_removed += count
-            return cleaned if keep_tokens else without_tokens(cleaned)
-
-        sizes = Counter[Split]()
-        for split in get_args(Split):
-            chosen = [part for part in parts if part.split == split and part.episodes]
-            for number, group in enumerate(batched(chosen, len(chosen), lambda part: part.episodes, _EPISODES_A_FILE)):
-                sizes[split] += _count(group)
-                rows = rows_in("rows", map(clean, self._read(part.key for part in group)))
-                yield _data_file(split, number), encode(rows, "rows", "parquet")
-        yield _readme(dataset_card(repository, self._on_hub, sizes, source, self._secrets_removed))
-
-    def _read(self, keys: Iterable[str]) -> Iterator[Trajectory]:
+    def _episodes(self, keys: Iterable[str]) -> Iterator[Trajectory]:
         for key in keys:
             yield from episodes_in(self._artifacts, key)
 
 
-def _data_file(split: Split, number: int) -> str:
+def _data_path(split: Split, number: int) -> str:
     return f"data/{split}-{number:05}.parquet"
 
 
-def _without_rows(example: Trajectory, tested: Sequence[Trajectory]) -> Trajectory:
-    """For the card of a run that keeps its data private. A system message that all tasks share stays."""
-    openings = [episode.messages[0] for episode in tested if episode.messages]
-    is_shared = openings[0]["role"] in SYSTEM_ROLES and all(opening == openings[0] for opening in openings)
-    prompt = [*example.messages[: 1 if is_shared else 0], text_message("user", "YOUR INPUT")]
-    return example.model_copy(update={"messages": prompt, "prompt_length": len(prompt)})
+def _model_location(repository: str, written: WrittenRepository) -> dict[str, str]:
+    if written.revision:
+        return {"model_url": written.url, "hf_id": repository, "revision": written.revision}
+    return {"model_url": written.url}
 
 
-def _whereabouts(repository: str, stored: Stored) -> dict[str, Any]:
-    return {"model_url": stored.url} | ({"hf_id": repository, "revision": stored.revision} if stored.revision else {})
-
-
-def _readme(card: str) -> tuple[str, list[bytes]]:
+def _readme(card: str) -> File:
     return "README.md", [card.encode()]
 
 
-def _count(parts: Iterable[Part]) -> int:
+def _count_episodes(parts: Iterable[Part]) -> int:
     return sum(part.episodes for part in parts)

@@ -1,4 +1,4 @@
-"""An id for this mesh, by which it knows its own repositories."""
+"""An id for this mesh, by which it recognises its own repositories."""
 
 from uuid import uuid4
 

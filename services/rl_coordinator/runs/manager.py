@@ -138,7 +138,7 @@ class RunManager:
         rival = await self._record(RunRef(run_id=request.rival)) if request.rival else None
         if run.status != "completed" or (rival and rival.status != "completed"):
             raise Conflict("Only completed runs can be judged.")
-        for weights in ((run.result or {}).get("model_key"), run.checkpoint):
+        for weights in (run.result.model_key if run.result else None, run.checkpoint):
             if weights:
                 await asyncio.to_thread(self._artifacts.verify, weights)
         return await asyncio.to_thread(

@@ -104,7 +104,7 @@ def record(sql: Connection, run: Run) -> RunRecord:
         model_was_named=any(name in run.request for name in ("base_model", "from_run", "resume_run")),
         checkpoint=run.checkpoint,
         files_left=run.files_left,
-        result=run.result.as_sent() if run.result else None,
+        result=run.result,
         breakdown=run.breakdown,
         error_message=run.error_message,
         correlation_id=run.correlation_id,

@@ -142,7 +142,7 @@ class RunRecord(BaseModel):
     model_was_named: bool  # by the request or a parent run, and not left to the worker
     checkpoint: str | None
     files_left: FilesLeft | None = None
-    result: dict[str, Any] | None
+    result: RunResult | None
     breakdown: Breakdown | None = None
     error_message: str | None
     correlation_id: str | None

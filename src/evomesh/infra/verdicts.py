@@ -1,9 +1,9 @@
-"""The gate, applied to the tests that runs have stored."""
+"""The gate, applied to the test episodes that runs have stored."""
 
 from dataclasses import dataclass
 
 from evomesh.contracts.events.payloads import Gate
-from evomesh.contracts.runs import BatchKind, RunRecord
+from evomesh.contracts.runs import Batch, BatchKind, RunRecord
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
 from evomesh.core.run_metrics import Metric
@@ -16,11 +16,11 @@ from evomesh.infra.storage.episodes import batches_in, episodes_in
 
 @dataclass(frozen=True)
 class Result:
-    """Of one test task."""
+    """A model's result on one test task."""
 
     score: float | None  # None if it could not be measured
     failed: bool  # the episode ended in an error
-    unjudged: bool = False  # nothing gave it a final reward
+    unjudged: bool = False  # the episode got no final reward
 
 
 def verdict(
@@ -31,7 +31,7 @@ def verdict(
     metric: Metric | None = None,
     rival_name: str = STARTING_MODEL,
 ) -> Gate:
-    """A completed run against the model that it started from, or against the one that `rival` tested."""
+    """Compares a completed run with the model that it started from, or with the model that the run `rival` tested."""
     metric = metric or run.metric
     before = _results(artifacts, rival, "final", metric) if rival else _results(artifacts, run, "baseline", metric)
     after = _results(artifacts, run, "final", metric)
@@ -41,23 +41,24 @@ def verdict(
 def compare(
     before: dict[str, Result], after: dict[str, Result], level: float, metric: Metric, rival_name: str = STARTING_MODEL
 ) -> Gate:
-    """On the tasks that both met. An error never favours the later model."""
+    """Compares two models on the tasks that both were tested on. An error never favours the later model."""
     pairs = [(before[task], after[task]) for task in after if task in before]
-    known = [result.score for pair in pairs for result in pair if result.score is not None]
-    if not known:
+    measured = [result.score for pair in pairs for result in pair if result.score is not None]
+    if not measured:
         raise Invalid("The two models were tested on different tasks, so they can't be compared. Train again.")
-    worst = max(known) if metric == "loss" else min(0.0, *known)
+    worst = max(measured) if metric == "loss" else min(0.0, *measured)
 
-    firsts = []
-    seconds = []
-    for first, second in pairs:
-        if metric == "loss" and first.score is None and second.score is None:  # too long for the model's context
+    old_scores = []
+    new_scores = []
+    for old, new in pairs:
+        if metric == "loss" and old.score is None and new.score is None:  # too long for the model's context
             continue
-        has_failed = metric != "loss" and (second.failed or (second.unjudged and worst < 0))
-        score = worst if second.score is None or has_failed else second.score
-        seconds.append(score)
-        firsts.append(score if first.score is None else first.score)
-    gate = judge(firsts, seconds, level, metric, rival_name)
+        has_failed = metric != "loss" and (new.failed or (new.unjudged and worst < 0))
+        new_score = worst if new.score is None or has_failed else new.score
+        new_scores.append(new_score)
+        old_scores.append(new_score if old.score is None else old.score)
+    gate = judge(old_scores, new_scores, level, metric, rival_name)
+
     left_out = len(after) - len(pairs)
     if not left_out:
         return gate
@@ -65,16 +66,25 @@ def compare(
     return gate.model_copy(update={"reason": reason})
 
 
-def _results(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metric) -> dict[str, Result]:
-    """By the task's whole content, so that one whose answer has changed is another task."""
+def batches_of(artifacts: Artifacts, run: RunRecord) -> list[Batch]:
+    """The stored batches of a completed run."""
     assert run.result
+    assert run.result.trajectories_key
+    return batches_in(artifacts, run.result.trajectories_key)
+
+
+def _results(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metric) -> dict[str, Result]:
+    """Keyed by the task's whole content, so that a task whose answer has changed counts as another task."""
     results = {}
-    for batch in batches_in(artifacts, run.result["trajectories_key"]):
-        if batch.kind == kind:
-            for episode in episodes_in(artifacts, batch.key):
-                unjudged = is_unjudged(episode.ending, episode.metadata)
-                result = Result(_score(episode, metric), bool(episode.error), unjudged)
-                results[digest(episode.task_id, episode.task)] = result
+    for batch in batches_of(artifacts, run):
+        if batch.kind != kind:
+            continue
+        for episode in episodes_in(artifacts, batch.key):
+            results[digest(episode.task_id, episode.task)] = Result(
+                score=_score(episode, metric),
+                failed=bool(episode.error),
+                unjudged=is_unjudged(episode.ending, episode.metadata),
+            )
     return results
 
 

@@ -1,10 +1,9 @@
 """The routes for agents and populations. The controller serves them, and the coordinator forwards them to it."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Protocol
+from collections.abc import Awaitable
+from typing import Annotated, Protocol
 
 from fastapi import APIRouter, Depends
-from pydantic import BaseModel
 
 from evomesh.contracts import controller
 from evomesh.contracts.controller import (
@@ -124,10 +123,3 @@ def _population_ref(population_id: str) -> PopulationRef:
         return validate(PopulationRef, {"population_id": population_id})
     except Invalid as error:
         raise NotFound(f"There is no population {shorten(population_id, 100)!r}.") from error
-
-
-def router(ask: Callable[[str, BaseModel], Awaitable[Any]]) -> APIRouter:
-    async def call(method: Method[Request, Reply], request: Request, /) -> Reply:
-        return method.reply_adapter.validate_python(await ask(method.name, request))
-
-    return controller_router(call)
