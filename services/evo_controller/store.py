@@ -126,9 +126,19 @@ def needed_runs(sql: Connection, run_ids: list[str]) -> list[str]:
 
 
 def start_cooldown(sql: Connection, agent_number: int, *, gained: bool) -> None:
-    """After one of the controller's runs. Earlier fitness reports stop counting, since they are about the old agent."""
+    """After one of the controller's own runs has ended."""
     fruitless = 0 if gained else agents.c.fruitless + 1
-    change(sql, Agent, agent_number, cooldown_from=now(), judged_from=now(), fruitless=fruitless, reconsider_at=now())
+    change(sql, Agent, agent_number, cooldown_from=now(), fruitless=fruitless)
+    reset_fitness_history(sql, agent_number)
+
+
+def reset_fitness_history(sql: Connection, agent_number: int) -> None:
+    """The stored fitness values stop counting, since they are about an earlier model."""
+    moment = now()
+    # Reports are dated by the broker's clock. Those that are ahead of ours would otherwise trigger a second run.
+    dated_ahead = update(fitness).filter_by(agent=agent_number).where(fitness.c.reported_at > moment)
+    sql.execute(dated_ahead.values(reported_at=moment))
+    change(sql, Agent, agent_number, judged_from=moment, reconsider_at=moment)
 
 
 def add_decision(sql: Connection, agent: Agent, decision: Decision, run_id: str | None = None) -> None:

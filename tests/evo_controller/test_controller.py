@@ -297,6 +297,28 @@ async def test_a_restart_forgets_nothing_and_only_the_coordinator_ends_a_run(mes
     assert (await listed(mesh, "decisions"))[0]["reason"] == "backing_off"
 
 
+async def test_reports_from_a_clock_that_is_ahead_start_only_one_run(mesh, outsider, monkeypatch):
+    monkeypatch.setattr("evo_controller.monitoring.triggers._MIN_BACKOFF_SECONDS", 0)
+    await mesh.start("controller", "coordinator")
+
+    def add(sql):
+        agent = store.enrol(sql, "fetch", None).number
+        row = {"agent": agent, "source": "report", "fitness": 0.5, "reported_at": now() + timedelta(hours=1)}
+        sql.execute(insert(reports), [row] * 5)
+
+    await mesh.controller.process.database.run(add)
+    await report(outsider, [0.5])
+    run_id = (await outsider.wait("train.requested"))["training_run_id"]
+    await until(mesh.jobs)
+    await mesh.coordinator.http.post(f"/agentgym/train/cancel/{run_id}")
+    await decided(mesh, "run_cancelled", run_id)
+    await report(outsider, [0.5] * 4)
+    assert await runs_in_flight(mesh) == 0
+
+    await report(outsider, [0.5])
+    assert await runs_in_flight(mesh) == 1, "later reports count, though they are dated before the old ones"
+
+
 async def test_a_constellation_stays_new_until_a_run_has_trained_on_it_and_the_budget_holds(
     mesh, outsider, monkeypatch
 ):

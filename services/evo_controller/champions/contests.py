@@ -229,7 +229,8 @@ def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
 
 
 def _set_champion(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
-    store.change(sql, Agent, agent.number, champion=contest, judged_from=now(), fruitless=0, reconsider_at=now())
+    store.change(sql, Agent, agent.number, champion=contest, fruitless=0)
+    store.reset_fitness_history(sql, agent.number)
     queue_move(sql, agent, contest, reason)
 
 
