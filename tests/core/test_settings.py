@@ -21,30 +21,37 @@ def test_env_example_lists_every_setting_with_its_default():
 
 def test_compose_passes_on_every_setting_that_it_does_not_fix():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
-    of_other_brokers = {name for name in NAMES if name.startswith("NATS_")} - {"NATS_URL"} | {"EVOMESH_REPLICAS"}
+    broker_credentials = {name for name in NAMES if name.startswith("NATS_") and name != "NATS_URL"}
+    fixed = {"EVOMESH_HOME", "EVOMESH_HOST", "EVOMESH_REPLICAS"}
     passed = {name for service in services if "build" in service for name in service["environment"]}
-    assert passed == NAMES - {"EVOMESH_HOME", "EVOMESH_HOST"} - of_other_brokers
+    assert passed == NAMES - fixed - broker_credentials
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_dotenv_as_people_save_it(encoding):
+def test_dotenv_is_read_with_any_encoding_comments_and_windows_line_endings(encoding):
     lines = (
         "AGENTGYM_PLATEAU_WINDOW=7  # wider",
         "HF_TOKEN=  # yours",
         "NATS_URL=",
         "export LOG_LEVEL='trace'",
         "OTHER=é",
+        "EVOMESH_MODEL_ALIASES= # none",
     )
-    Path(".env").write_bytes("\r\n".join([*lines, "EVOMESH_MODEL_ALIASES= # none"]).encode(encoding))
-    found = load_settings()
-    assert (found.plateau_window, found.hf_token, found.nats_url, found.log_level) == (7, None, None, "DEBUG")
+    Path(".env").write_bytes("\r\n".join(lines).encode(encoding))
+    settings = load_settings()
+    assert settings.plateau_window == 7
+    assert settings.hf_token is None
+    assert settings.nats_url is None
+    assert settings.log_level == "DEBUG"
 
 
 def test_the_environment_wins_unless_it_is_empty(monkeypatch):
     Path(".env").write_text("EVOMESH_WIRE=bare\nAGENTGYM_PLATEAU_WINDOW=7")
     monkeypatch.setenv("EVOMESH_WIRE", "")
     monkeypatch.setenv("AGENTGYM_PLATEAU_WINDOW", "9")
-    assert (load_settings().wire, load_settings().plateau_window) == ("bare", 9)
+    settings = load_settings()
+    assert settings.wire == "bare"
+    assert settings.plateau_window == 9
 
 
 @pytest.mark.parametrize(
@@ -79,17 +86,21 @@ def test_a_line_that_cannot_be_read_is_named_and_not_shown(line):
         ("'a${x}b-long-enough'", "a${x}b-long-enough"),
         (r"'C:\new-long-enough'", r"C:\new-long-enough"),
         ("${FIRST}-long-enough", "one-long-enough"),
-        ("a${x}b-long-enough", Invalid("a variable that is not set")),
-        (r'"C:\new-long-enough"', Invalid("starts an escape")),
     ],
 )
-def test_a_value_is_read_as_it_was_meant_or_refused(written, meant):
+def test_a_value_is_read_as_it_was_meant(written, meant):
     Path(".env").write_text(f"FIRST=one\nEVOMESH_API_TOKEN={written}\n")
-    if isinstance(meant, Invalid):
-        with pytest.raises(Invalid, match=str(meant)):
-            load_settings()
-    else:
-        assert load_settings().api_token.get_secret_value() == meant
+    assert load_settings().api_token.get_secret_value() == meant
+
+
+@pytest.mark.parametrize(
+    ("written", "reason"),
+    [("a${x}b-long-enough", "a variable that is not set"), (r'"C:\new-long-enough"', "starts an escape")],
+)
+def test_an_ambiguous_value_is_refused(written, reason):
+    Path(".env").write_text(f"EVOMESH_API_TOKEN={written}\n")
+    with pytest.raises(Invalid, match=reason):
+        load_settings()
 
 
 def test_a_token_in_the_environment_may_start_with_a_hash(monkeypatch):

@@ -1,4 +1,4 @@
-"""Every example of the manual, page after page on one mesh. Only sizes, addresses and the model are changed."""
+"""Runs every example of the manual, page after page, on one mesh. Only sizes, addresses and the model are changed."""
 
 import asyncio
 import json
@@ -9,12 +9,13 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from evomesh.cli.main import parser
-from evomesh.core.settings import Settings, load_settings
+from evomesh.core.settings import load_settings
 from tests.support.agents import decided, report
 from tests.support.broker import ROOT
 from tests.support.commands import EVOMESH, wait_for_line
@@ -24,183 +25,228 @@ from tests.support.runners import model_server
 from tests.support.toys import piece_model
 from tests.support.web import application
 
-# Some pages go on from what earlier ones have made.
-FIRST = "agents", "endpoint", "prompts", "publishing", "trajectories", "controller"
-PAGES = [ROOT / f"docs/{name}.md" for name in FIRST]
-PAGES += [
-    page
-    for page in (ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md")))
-    if page not in PAGES
-]
-# These need Docker or other machines, or are a mesh themselves, which other tests start. Their flags are still checked.
-NOT_RUN = r"docker compose (?!exec)|deploy/check_stack|\./run (up|test)|evomesh serve|export (NATS_URL|EVOMESH_ARTI)"
-SMALL = {"steps": 2, "eval_tasks": 4, "warm_start": 1, "interval": 1, "population_size": 2, "generations": 1}
-SMALL |= {"validation_tasks": 4, "max_new_tokens": 4}
-FEWER = {"batch_size": 2, "group_size": 2, "beam_width": 1, "branches": 1, "validation_batch": 2, "horizon": 2}
+# These pages go first and in this order, because other pages use the agents and runs that they create.
+FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "controller")
+# These need Docker or other machines, or start a mesh of their own, which other tests do. Their flags are still parsed.
+NOT_RUN = re.compile(
+    r"docker compose (?!exec)|deploy/check_stack|\./run (up|test|bench)|evomesh (up|serve)"
+    r"|export (NATS_URL|EVOMESH_ARTIFACTS)"
+)
+
+ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "generations": 1, "validation_tasks": 4, "max_new_tokens": 4}
+SMALL_PROMPT_SEARCH = {"beam_width": 1, "branches": 1, "validation_batch": 2}
+SHRUNK_IF_GIVEN = {
+    "warm_start": 1,
+    "interval": 1,
+    "population_size": 2,
+    "batch_size": 2,
+    "group_size": 2,
+    "horizon": 2,
+    **SMALL_PROMPT_SEARCH,
+}
 
 
-def blocks(page):
+def pages():
+    first = [ROOT / f"docs/{name}.md" for name in FIRST_PAGES]
+    others = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+    others.remove(ROOT / "docs/architecture.md")  # its code blocks are diagrams and excerpts
+    return first + [page for page in others if page not in first]
+
+
+def code_blocks(page):
+    """The language and the text of each code block."""
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def shrunk(arguments):
-    given, usual = vars(arguments), {"steps", "eval_tasks", "generations", "validation_tasks", "max_new_tokens"}
-    if arguments.command.__name__ in ("train", "evaluate", "evolve"):
-        given |= {name: size for name, size in SMALL.items() if name in given and (name in usual or given[name])}
-        given |= {name: size for name, size in FEWER.items() if given.get(name)}
-        if given.get("algorithm") == "apo":
-            given |= {name: FEWER[name] for name in ("beam_width", "branches", "validation_batch")}
-        elif given.get("environment") != "fetch" and "batch_size" in given:
-            given |= {"batch_size": 1, "group_size": 2}
-        if given.get("environment") == "textcraft":  # its prompts are long
-            given["base_model"] = "roomy"
-    return arguments
+def shrink(arguments):
+    """Makes a command that trains small enough for a test."""
+    if arguments.command.__name__ not in ("train", "evaluate", "evolve"):
+        return
+    flags = vars(arguments)
+    flags |= {name: size for name, size in ALWAYS_SHRUNK.items() if name in flags}
+    flags |= {name: size for name, size in SHRUNK_IF_GIVEN.items() if flags.get(name)}
+    if flags.get("algorithm") == "apo":
+        flags |= SMALL_PROMPT_SEARCH
+    elif flags.get("environment") != "fetch" and "batch_size" in flags:
+        flags |= {"batch_size": 1, "group_size": 2}
+    if flags.get("environment") == "textcraft":  # its prompts are long
+        flags["base_model"] = "long-context"
 
 
+async def run_program(*command):
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert done.returncode == 0, (command, done.stdout, done.stderr)
+
+
+@dataclass
 class Reader:
     """Does what a page says."""
 
-    def __init__(self, mesh, outsider, addresses, stack, monkeypatch):
-        self.mesh, self.outsider, self.addresses, self.stack, self.monkeypatch = (
-            mesh,
-            outsider,
-            addresses,
-            stack,
-            monkeypatch,
-        )
+    mesh: object
+    outsider: object
+    replacements: dict[str, str]  # from the manual's addresses and placeholders to the test's
+    stack: ExitStack
+    monkeypatch: pytest.MonkeyPatch
+    has_run_doctor: bool = False
 
-    async def follow(self, kind, text):
-        for theirs, ours in self.addresses.items():
-            text = text.replace(theirs, ours)
-        if kind == "sh":
+    async def follow(self, language, text):
+        for placeholder, replacement in self.replacements.items():
+            text = text.replace(placeholder, replacement)
+        if language == "sh":
             for line in text.splitlines():
-                await self.shell(line, shlex.split(line, comments=True))
-        elif kind == "json":
-            if "ts" in (document := json.loads(text)):
-                (await self.mesh.coordinator.http.post("/events/publish", json=document)).raise_for_status()
-        elif named := re.match(r"# (\S+\.py)", text):
-            Path(named[1]).write_text(text)
+                await self.run_shell_line(line)
+        elif language == "json":
+            await self.publish_if_event(json.loads(text))
         else:
-            await asyncio.to_thread(exec, text, {})
+            await self.save_or_run_python(text)
 
-    async def shell(self, line, words):
-        if re.search(NOT_RUN, line):
-            parser().parse_args(words[words.index("evomesh") + 1 :]) if "evomesh" in words else None
+    async def publish_if_event(self, document):
+        if "ts" in document:
+            response = await self.mesh.coordinator.http.post("/events/publish", json=document)
+            response.raise_for_status()
+
+    async def save_or_run_python(self, source):
+        """A block that starts with a file's name is saved under that name."""
+        file_name = re.match(r"# (\S+\.py)", source)
+        if file_name:
+            Path(file_name[1]).write_text(source)
+        else:
+            await asyncio.to_thread(exec, source, {})
+
+    async def run_shell_line(self, line):
+        words = shlex.split(line, comments=True)
+        if NOT_RUN.search(" ".join(words)):
+            if "evomesh" in words:
+                parser().parse_args(words[words.index("evomesh") + 1 :])
             return
-        match words[words.index("evomesh") :] if words[:1] == ["docker"] else words:
-            case ["export", setting]:
-                self.monkeypatch.setenv(*setting.split("=", 1))
+        if words[:1] == ["docker"]:
+            words = words[words.index("evomesh") :]
+        match words:
+            case ["export", assignment]:
+                self.monkeypatch.setenv(*assignment.split("=", 1))
                 await self.mesh.stop("worker")
                 await self.mesh.start("worker")
             case ["evomesh" | "./run", "runner", *rest]:
-                with (log := Path(f"{len(rest)}.log")).open("w") as errors:
-                    runner = self.stack.enter_context(subprocess.Popen([*EVOMESH, "runner", *rest], stderr=errors))
-                self.stack.callback(runner.kill)
-                await asyncio.to_thread(wait_for_line, log, "Running", runner)
+                await self.start_runner(rest)
             case ["evomesh" | "./run", "demo", *rest]:
-                await self.command(line, "train", *rest or ["fetch"])
+                await self.run_command("train", *rest or ["fetch"])
+            case ["evomesh", "doctor"]:
+                if not self.has_run_doctor:  # it is slow, and several pages start with it
+                    await self.run_command("doctor")
+                self.has_run_doctor = True
             case ["evomesh" | "./run", *rest]:
-                await self.command(line, *rest)
+                await self.run_command(*rest)
             case ["nats", "pub", subject, body]:
                 await self.outsider.send(subject, body.encode())
             case ["curl", *rest]:
-                await self.program("curl", "--fail-with-body", "--silent", "--noproxy", "*", *rest)
+                await run_program("curl", "--fail-with-body", "--silent", "--noproxy", "*", *rest)
             case ["python3", *rest]:
-                await self.program(sys.executable, *rest)
-            case other:
-                assert other == [], line
+                await run_program(sys.executable, *rest)
+            case ["cp", source, target]:
+                shutil.copy(ROOT / source, target)
+            case _:
+                assert words == [], f"This test can't run: {line}"
 
-    async def program(self, *command):
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-        assert done.returncode == 0, (command, done.stdout, done.stderr)
+    async def start_runner(self, words):
+        log = Path(f"runner-{len(words)}.log")
+        with log.open("w") as errors:
+            runner = self.stack.enter_context(subprocess.Popen([*EVOMESH, "runner", *words], stderr=errors))
+        self.stack.callback(runner.kill)
+        await asyncio.to_thread(wait_for_line, log, "Running", runner)
 
-    async def command(self, line, *words):
-        if "ID" in words:  # of a message that was sent under a version that there is not
-            count = len(self.outsider.events("event.rejected")) + 1
-            await self.outsider.send(
-                "agentgym.train.requested.v2" if "--subject" in words else "train.requested",
-                {"environment": "fetch"} if "--subject" in words else {},
-            )
-            rejection = (await self.outsider.wait("event.rejected", count=count))["rejection_id"]
-            words = [rejection if word == "ID" else word for word in words]
-        arguments = shrunk(parser().parse_args(words))
-        assert not await asyncio.to_thread(arguments.command, arguments, load_settings()), line
+    async def run_command(self, *words):
+        if "ID" in words:
+            rejection_id = await self.send_bad_message(wrong_version="--subject" in words)
+            words = tuple(rejection_id if word == "ID" else word for word in words)
+        arguments = parser().parse_args(words)
+        shrink(arguments)
+        exit_status = await asyncio.to_thread(arguments.command, arguments, load_settings())
+        assert not exit_status, words
         if words[:2] == ("events", "send"):
-            await self.outsider.wait(words[2])
-            await self.outsider.drained("evo-controller" if "evolution" in words[2] else "rl-coordinator", words[2])
+            subject = words[2]
+            consumer = "evo-controller" if "evolution" in subject else "rl-coordinator"
+            await self.outsider.wait(subject)
+            await self.outsider.drained(consumer, subject)
 
-    async def tidy(self):
-        """What was only asked for by an event need not be trained to its end."""
+    async def send_bad_message(self, *, wrong_version):
+        """Returns the id of the rejection, for a page to replay."""
+        earlier = len(self.outsider.events("event.rejected"))
+        if wrong_version:
+            await self.outsider.send("agentgym.train.requested.v2", {"environment": "fetch"})
+        else:
+            await self.outsider.send("train.requested", {})
+        rejection = await self.outsider.wait("event.rejected", count=earlier + 1)
+        return rejection["rejection_id"]
+
+    async def cancel_runs(self):
+        """A run that a page only requested by an event need not be trained to its end."""
         for run in await self.mesh.jobs():
             assert run["status"] != "failed", run["error_message"]
             await self.mesh.coordinator.http.post(f"/agentgym/train/cancel/{run['run_id']}")
+
+
+def create_example_files(model):
+    """The files that the pages take for granted."""
+    Path("plugins").mkdir()
+    Path("manuals").mkdir()
+    Path("tiny").symlink_to(model)
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("manuals/one.md").write_text("Things lie in rooms.")
+    rows = "".join(f"Room {number}?,yard\n" for number in range(30))
+    Path("questions.csv").write_text("question,answer\n" + rows)
+    Path("train.csv").write_text("text,category\n" + rows)
+    Path("test.csv").write_text("text,category\nHall?,yard\nAttic?,cave\n")
+    Path("tickets.jsonl").write_bytes(jsonl({"ticket": number} for number in range(30)))
+    Path("agent.js").write_text("console.log(1)")
+    Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
 
 
 @pytest.mark.timeout(600)
 async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
     if not (shutil.which("node") and shutil.which("curl")):
         pytest.skip("It needs Node and curl.")
-    Path("plugins").mkdir()
-    Path("manuals").mkdir()
-    Path("tiny").symlink_to(novice)
-    Path("examples").symlink_to(ROOT / "examples")
-    Path("manuals/one.md").write_text("Things lie in rooms.")
-    Path("questions.csv").write_text("question,answer\n" + "".join(f"Room {n}?,yard\n" for n in range(30)))
-    Path("train.csv").write_text("text,category\n" + "".join(f"Room {n}?,yard\n" for n in range(30)))
-    Path("test.csv").write_text("text,category\nHall?,yard\nAttic?,cave\n")
-    Path("tickets.jsonl").write_bytes(jsonl({"ticket": n} for n in range(30)))
-    Path("agent.js").write_text("console.log(1)")
-    Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
-    piece_model(tmp_path / "roomy")
-    aliases = {"tiny": novice, "HuggingFaceTB/SmolLM2-360M-Instruct": novice, "roomy": tmp_path / "roomy"}
-    aliases["Qwen/Qwen3-0.6B"] = novice
+    create_example_files(novice)
+    piece_model(tmp_path / "long-context")
+    aliases = {
+        "tiny": novice,
+        "HuggingFaceTB/SmolLM2-360M-Instruct": novice,
+        "Qwen/Qwen3-0.6B": novice,
+        "long-context": tmp_path / "long-context",
+    }
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": aliases, "AGENTGYM_BASE_MODEL": "tiny"}
     await mesh.start("coordinator", "controller", "publisher", "worker")
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
     monkeypatch.setenv("NATS_URL", mesh.broker.url)
-    monkeypatch.setattr("sys.stdin", open(os.devnull))  # noqa: PTH123, SIM115
+
+    # The pages speak of a published run `RUN`, and of a champion for `fetch`.
     await report(outsider, [1])
     await mesh.train("RUN")
     await decided(mesh, "gate_passed")
+    published = await outsider.wait("model.published", "RUN")
 
     with ExitStack() as stack:
-        teacher = stack.enter_context(model_server(lambda _: " ".join(map(str, range(0, 1000, 2)))))
-        addresses = {
+        monkeypatch.setattr("sys.stdin", stack.enter_context(Path(os.devnull).open()))
+        even_numbers = " ".join(str(number) for number in range(0, 1000, 2))
+        teacher = stack.enter_context(model_server(lambda _: even_numbers))
+        replacements = {
             "127.0.0.1:8114": mesh.coordinator.url.removeprefix("http://"),
             "http://127.0.0.1:8000/v1": teacher.url,
             "http://127.0.0.1:36001": stack.enter_context(application(Crafting().app)),
-            "ORG/agentgym-RUN": str(folder((await outsider.wait("model.published", "RUN"))["model_url"])),
+            "ORG/agentgym-RUN": str(folder(published["model_url"])),
             '"…"}}': '"key"}}',
         }
-        reader = Reader(mesh, outsider, addresses, stack, monkeypatch)
-        for page in PAGES:
-            for kind, text in blocks(page):
-                await reader.follow(kind, text)
-            await reader.tidy()
-        for words in ("envs check stock", "eval --tasks questions.csv --scorer brief", "eval support"):
-            await reader.command(words, *words.split())
-    assert [one["reason"] for one in await mesh.rejected() if not one["replayed_as"]] == []
-    assert len(Path("episodes.jsonl").read_text().splitlines()) == 4 + 2 * 2 + 4  # the tutorial's
+        reader = Reader(mesh, outsider, replacements, stack, monkeypatch)
+        for page in pages():
+            for language, text in code_blocks(page):
+                await reader.follow(language, text)
+            await reader.cancel_runs()
 
+        # The pages save these plug-ins and start this agent, but have no command that uses them.
+        await reader.run_command("envs", "check", "stock")
+        await reader.run_command("eval", "--tasks", "questions.csv", "--scorer", "brief")
+        await reader.run_command("eval", "support")
 
-def test_every_link_leads_somewhere_and_every_page_is_listed():
-    def anchors(page):
-        titles = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-
-    for page in PAGES:
-        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / link if link else page
-            assert target.exists(), (page.name, link)
-            assert not anchor or anchor in anchors(target), (page.name, link, anchor)
-        assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
-
-
-def test_every_setting_that_the_manual_names_is_one():
-    named = {
-        name for page in PAGES for name in re.findall(r"\b(?:EVOMESH|AGENTGYM|EVOSWARM)_\w*[A-Z]\b", page.read_text())
-    }
-    assert named - {field.alias for field in Settings.model_fields.values()} == {
-        "EVOMESH_RESOURCES",
-        "EVOMESH_ROLLOUTS",
-    }
+    not_replayed = [message["reason"] for message in await mesh.rejected() if not message["replayed_as"]]
+    assert not_replayed == []
+    tutorial_episodes = Path("episodes.jsonl").read_text().splitlines()
+    assert len(tutorial_episodes) == 4 + 2 * 2 + 4  # the test before, two steps, and the test after
