@@ -35,8 +35,9 @@ from evomesh.model.engines import TreeEngine
 from evomesh.model.policy import Policy
 from evomesh.model.sampling import Turn
 from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.algorithms import make_algorithm
 from evomesh.train.context import RunContext
-from evomesh.train.trainer import Trainer
+from evomesh.train.loop import train_step
 from tests.support.models import novice
 
 Figures = dict[str, Any]
@@ -92,16 +93,16 @@ def _plain_gradient(folder: Path, adapter: Path, turns: list[Turn], dtype: torch
 def learning(folder: Path) -> Figures:
     """GRPO on `fetch`, from a tiny model that knows the game but mostly gives a wrong command."""
     novice(folder)
-    recipe = RunConfig(learning_rate=2e-3)
+    config = RunConfig(learning_rate=2e-3)
     context = RunContext(
-        Policy(BaseModelFiles("novice", folder), recipe), EnvironmentMixture({"fetch": Fetch()}, recipe), recipe
+        Policy(BaseModelFiles("novice", folder), config), EnvironmentMixture({"fetch": Fetch()}, config), config
     )
-    trainer = Trainer(context)
-    before = fmean(rollout.success for rollout in context.evaluate())
+    trainer = make_algorithm(context)
+    before = fmean(episode.success for episode in context.evaluate())
     for number in range(1, 9):
-        trainer.step(number)
-    after = fmean(rollout.success for rollout in context.evaluate())
-    return {"tasks": recipe.eval_tasks, "before": before, "after": after, "passed": after >= max(0.9, before + 0.5)}
+        train_step(trainer, number)
+    after = fmean(episode.success for episode in context.evaluate())
+    return {"tasks": config.eval_tasks, "before": before, "after": after, "passed": after >= max(0.9, before + 0.5)}
 
 
 def steps(
@@ -126,15 +127,15 @@ def steps(
 
 def _our_steps(folder: Path, work: Work, count: int) -> Figures:
     _free_memory()
-    recipe = ours.recipe_for(work)
-    policy = Policy(BaseModelFiles("random", folder), recipe)
-    trainer = ours.trainer_for(work, policy, recipe)
+    config = ours.config_for(work)
+    policy = Policy(BaseModelFiles("random", folder), config)
+    trainer = ours.trainer_for(work, policy, config)
     counts = ours.count_work(policy)
     history: list[dict[str, float]] = []
 
     def step() -> int:
         counts.clear()
-        metrics = trainer.step(len(history) + 1)[1]
+        metrics = train_step(trainer, len(history) + 1)[1]
         assert metrics["trained_tokens"] == metrics["sampled_tokens"], "A group was left out."
         history.append(metrics)
         return int(metrics["sampled_tokens"])
@@ -165,7 +166,7 @@ def _timed(step: Callable[[], int], count: int) -> Figures:
     each = [_seconds(step) for _ in range(count)]
     figures = {
         "seconds": round(fmean(each), 3),
-        "each": [round(one, 2) for one in each],
+        "each": [round(seconds, 2) for seconds in each],
         "sampled_tokens": sampled_tokens,
     }
     if torch.cuda.is_available():

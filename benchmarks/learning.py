@@ -23,27 +23,28 @@ from evomesh.model import hardware
 from evomesh.model.base_models import SMALL_MODEL, obtain
 from evomesh.model.policy import Policy
 from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.algorithms import make_algorithm
 from evomesh.train.context import RunContext
-from evomesh.train.trainer import Trainer
+from evomesh.train.loop import train_step
 
-EVERY = 4
+VALIDATE_EVERY = 4
 
 
 def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     hardware.tune_process()
-    recipe = RunConfig(algorithm=algorithm, seed=seed)
-    policy = Policy(obtain(SMALL_MODEL, None, recipe, {}, None, lambda: None), recipe)
-    trainer = Trainer(RunContext(policy, EnvironmentMixture({"fetch": Fetch()}, recipe), recipe))
+    config = RunConfig(algorithm=algorithm, seed=seed)
+    policy = Policy(obtain(SMALL_MODEL, None, config, {}, None, lambda: None), config)
+    trainer = make_algorithm(RunContext(policy, EnvironmentMixture({"fetch": Fetch()}, config), config))
 
     def success(split: Split) -> float:
-        return fmean(rollout.success for rollout in trainer.context.evaluate(split))
+        return fmean(episode.success for episode in trainer.context.evaluate(split))
 
     validation = {0: success("validation")}
     training = []
-    for number in range(1, recipe.steps + 1):
-        training.append(trainer.step(number)[1]["success_rate"])
-        if number % EVERY == 0:
+    for number in range(1, config.steps + 1):
+        training.append(train_step(trainer, number)[1]["success_rate"])
+        if number % VALIDATE_EVERY == 0:
             validation[number] = success("validation")
     run = {
         "algorithm": algorithm,

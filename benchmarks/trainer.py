@@ -24,7 +24,8 @@ BUDGET_GB = 0.5
 
 def matmul_peak() -> float:
     """In GFLOP/s: the best of a few large fp32 products."""
-    square, times = torch.randn(1536, 1536), []
+    square = torch.randn(1536, 1536)
+    times = []
     for _ in range(10):
         started = time.perf_counter()
         square @ square
@@ -34,7 +35,9 @@ def matmul_peak() -> float:
 
 def compare(work: str, rounds: int, micro_batch: int | None) -> dict[str, Any]:
     micro_batch = micro_batch or WORKS[work].micro_batch
-    ours, theirs, peaks = [], [], []
+    ours = []
+    theirs = []
+    peaks = []
     with (
         closing(Side("ours", WORKS[work])) as we,
         closing(Side("theirs", WORKS[work], micro_batch=micro_batch)) as they,

@@ -15,26 +15,28 @@ from evomesh.model.engines.trie import PrefixTree
 from evomesh.model.policy import Policy
 from evomesh.model.sampling import Turn
 from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.algorithms import make_algorithm
+from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
-from evomesh.train.trainer import Trainer
+from evomesh.train.loop import train_step
 
 
-def recipe_for(work: Work, memory_budget_gb: float | None = None) -> RunConfig:
+def config_for(work: Work, memory_budget_gb: float | None = None) -> RunConfig:
     sizes = {"batch_size": work.tasks, "group_size": work.group_size, "horizon": 100}
     return RunConfig(learning_rate=LEARNING_RATE, memory_budget_gb=memory_budget_gb, **sizes)
 
 
-def trainer_for(work: Work, policy: Policy, recipe: RunConfig) -> Trainer:
+def trainer_for(work: Work, policy: Policy, config: RunConfig) -> Algorithm:
     if work.fixed_length:
         policy.chat.stop_ids = frozenset()
-    return Trainer(RunContext(policy, EnvironmentMixture({"work": Noisy(work.environment)}, recipe), recipe))
+    return make_algorithm(RunContext(policy, EnvironmentMixture({"work": Noisy(work.environment)}, config), config))
 
 
 def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:
     hardware.tune_process()
-    recipe = recipe_for(work, memory_budget_gb)
-    policy = Policy(obtain(MODEL, None, recipe, {}, None, lambda: None), recipe)
-    trainer = trainer_for(work, policy, recipe)
+    config = config_for(work, memory_budget_gb)
+    policy = Policy(obtain(MODEL, None, config, {}, None, lambda: None), config)
+    trainer = trainer_for(work, policy, config)
     counts = count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.
     resting = psutil.Process().memory_info().rss + 3 * sum(p.nbytes for p in policy.parameters.values())
@@ -42,22 +44,26 @@ def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = Non
     for number in itertools.count(1):
         with stopwatch.step() as figures:
             counts.clear()
-            rollouts, metrics = trainer.step(number)
+            episodes, metrics = train_step(trainer, number)
             assert metrics["trained_tokens"] == metrics["sampled_tokens"], "A group was left out."
             # A plain trainer reads each turn's context to sample, then each episode forwards and backwards.
-            episodes = sum(len(rollout.turns[-1].inputs) for rollout in rollouts)
-            turns = sum(len(turn.inputs) for rollout in rollouts for turn in rollout.turns)
+            episode_tokens = sum(len(episode.turns[-1].inputs) for episode in episodes)
+            turn_tokens = sum(len(turn.inputs) for episode in episodes for turn in episode.turns)
             figures.update(counts, sampled_tokens=metrics["sampled_tokens"], resting_gb=resting / 1e9)
-            figures.update(plain_tokens=episodes, plain_work=turns + 2 * episodes, sampler_gap=metrics["sampler_gap"])
+            figures.update(plain_tokens=episode_tokens, plain_work=turn_tokens + 2 * episode_tokens)
+            figures.update(sampler_gap=metrics["sampler_gap"])
 
 
 def count_work(policy: Policy) -> Counter[str]:
     """The frozen weights' products that can't be avoided: one forward and one backward for each distinct token."""
-    counts, model, chunks = Counter[str](), policy.model, policy.engine.chunks
+    counts: Counter[str] = Counter()
+    model = policy.model
+    chunks = policy.engine.chunks
     body = sum(p.numel() for p in model.base_model.layers.parameters() if p.dim() == 2 and not p.requires_grad)
 
     def count(turns: Sequence[Turn]) -> Iterator[slice]:
-        tree, acting = PrefixTree(), set()
+        tree = PrefixTree()
+        acting = set()
         for turn in turns:
             leaf = tree.add(turn.inputs)
             acting.update(tree.paths[leaf][-len(turn.sampled) :].tolist())

@@ -1,4 +1,4 @@
-"""GRPO as one would write it with transformers and peft: `generate()`, then padded micro-batches."""
+"""GRPO as feedback would write it with transformers and peft: `generate()`, then padded micro-batches."""
 
 import asyncio
 from pathlib import Path
@@ -25,7 +25,7 @@ class PlainLoop:
         )
         base.generation_config.eos_token_id = None
         lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
-        # An adapter in the base's type is the faster one: peft would cast each layer's input up to fp32.
+        # An adapter in the base's type is the faster feedback: peft would cast each layer's input up to fp32.
         self._model = get_peft_model(base, lora, autocast_adapter_dtype=False).eval()
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, fused=True)
@@ -71,13 +71,13 @@ class PlainLoop:
             ids = output.sequences
             cache = output.cache
             sampled += [True] * environment.max_new_tokens
-            feedback = [await episode.step(reply) for episode, reply in zip(episodes, replies, strict=True)]
-            rewards += torch.tensor([one.reward["noisy"] for one in feedback])
-            if feedback[0].done:
+            feedbacks = [await episode.step(reply) for episode, reply in zip(episodes, replies, strict=True)]
+            rewards += torch.tensor([feedback.reward["noisy"] for feedback in feedbacks])
+            if feedbacks[0].done:
                 return ids, torch.tensor(sampled, device=device), rewards.to(device)
             texts = [
-                f"<|im_end|>\n<|im_start|>user\n{one.observation}<|im_end|>\n<|im_start|>assistant\n"
-                for one in feedback
+                f"<|im_end|>\n<|im_start|>user\n{feedback.observation}<|im_end|>\n<|im_start|>assistant\n"
+                for feedback in feedbacks
             ]
             observed = torch.tensor(tokenizer(texts)["input_ids"], device=device)
             ids = torch.cat([ids, observed], dim=1)

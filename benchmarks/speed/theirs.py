@@ -17,12 +17,13 @@ from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
 from evomesh.core.tasks import Task
 from evomesh.model import hardware
 
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 
 
 class _Timing(TrainerCallback):
     def __init__(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch, self._open = stopwatch, ExitStack()
+        self._stopwatch = stopwatch
+        self._open = ExitStack()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.figures = self._open.enter_context(self._stopwatch.step())
@@ -34,8 +35,11 @@ class _Timing(TrainerCallback):
 def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     hardware.tune_process()  # as on our side: without these allocator settings TRL is much slower
-    environment, timing, rng = Noisy(work.environment), _Timing(stopwatch), Random(0)
-    tasks, episodes = environment.tasks("train", work.tasks * _MOST_STEPS, rng), work.tasks * work.group_size
+    environment = Noisy(work.environment)
+    timing = _Timing(stopwatch)
+    rng = Random(0)
+    tasks = environment.tasks("train", work.tasks * _MAX_STEPS, rng)
+    episodes = work.tasks * work.group_size
 
     def rollout(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
         played = asyncio.run(_play(trainer, environment, [tasks[int(number)] for number in prompts]))
@@ -58,7 +62,7 @@ def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
             generation_kwargs={"min_new_tokens": environment.max_new_tokens} if work.fixed_length else None,
             beta=0.0,
             learning_rate=LEARNING_RATE,
-            max_steps=_MOST_STEPS,
+            max_steps=_MAX_STEPS,
             shuffle_dataset=False,
             save_strategy="no",
             logging_strategy="no",
@@ -86,7 +90,9 @@ async def _play(trainer: GRPOTrainer, environment: Noisy, tasks: list[Task]) -> 
 
     episodes = [environment.episode(task) for task in tasks]
     prompts = [render(await episode.reset()) for episode in episodes]
-    completions, masks, rewards = [[] for _ in tasks], [[] for _ in tasks], [0.0] * len(tasks)
+    completions = [[] for _ in tasks]
+    masks = [[] for _ in tasks]
+    rewards = [0.0] * len(tasks)
     live = list(range(len(tasks)))
     while live:
         replies, *_ = trainer._generate_single_turn([prompts[n] + completions[n] for n in live], None, {}, 1)

@@ -12,7 +12,7 @@ from evomesh.envs.fetch import Fetch
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6  # so that both sides keep sampling from the same policy, and do the same work
 
-_DESK = " ".join(
+_SYSTEM_PROMPT = " ".join(
     """You work at the help desk of a town library, and you sort the messages that readers send. Read the message,
     decide which team should answer it, and reply with the name of that team and a few words on why. The teams are
     these. Loans handles books that are late, lost, damaged or due to be renewed. Cards handles new members, changes of
@@ -32,7 +32,8 @@ class _Chat(Episode):
     """A prompt, and a number of turns in which any reply will do."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._left = task, task.data["turns"]
+        self._task = task
+        self._left = task.data["turns"]
 
     async def reset(self) -> list[Message]:
         return [{"role": role, "content": self._task.data[role]} for role in ("system", "user")]
@@ -54,8 +55,8 @@ class Prompts(TaskSource):
         def text() -> str:
             return " ".join(rng.choices(_WORDS, k=self.words))
 
-        data = ({"system": self.system or text(), "user": text(), "turns": self.turns} for _ in range(count))
-        return [Task(str(rng.random()), one) for one in data]
+        tasks = ({"system": self.system or text(), "user": text(), "turns": self.turns} for _ in range(count))
+        return [Task(str(rng.random()), data) for data in tasks]
 
     def episode(self, task: Task) -> Episode:
         return _Chat(task)
@@ -63,8 +64,10 @@ class Prompts(TaskSource):
 
 class Noisy(TaskSource):
     def __init__(self, inner: TaskSource) -> None:
-        self._inner, self._rng = inner, Random(0)
-        self.max_new_tokens, self.reward_weights = inner.max_new_tokens, {"noisy": 1.0}
+        self._inner = inner
+        self._rng = Random(0)
+        self.max_new_tokens = inner.max_new_tokens
+        self.reward_weights = {"noisy": 1.0}
         self._tasks = cycle(inner.tasks("train", 80, Random(0)))
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
@@ -77,7 +80,8 @@ class Noisy(TaskSource):
 
 class _NoisyEpisode(Episode):
     def __init__(self, inner: Episode, rng: Random) -> None:
-        self._inner, self._rng = inner, rng
+        self._inner = inner
+        self._rng = rng
 
     async def reset(self) -> list[Message]:
         return await self._inner.reset()
@@ -97,7 +101,7 @@ class Work:
 
 
 WORKS = {
-    "shared_prompt": Work(Prompts(8, _DESK, words=6), tasks=4, group_size=8),
+    "shared_prompt": Work(Prompts(8, _SYSTEM_PROMPT, words=6), tasks=4, group_size=8),
     "multi_turn": Work(Fetch(), tasks=4, group_size=8),
     "little_sharing": Work(Prompts(64, None, words=40), tasks=16, group_size=2, fixed_length=True, micro_batch=8),
 }
@@ -110,9 +114,11 @@ SCALES = {
 # A model with random weights can't play fetch, so its turns are a chat's. The micro-batches are the largest powers of
 # two that fit in 80 GB without activation checkpointing.
 GPU_WORKS = {
-    "shared_prompt": Work(Prompts(32, " ".join([_DESK] * 5), words=32), 8, 8, fixed_length=True, micro_batch=4),
-    "multi_turn": Work(Prompts(16, _DESK, words=64, turns=5), 8, 8, fixed_length=True, micro_batch=16),
+    "shared_prompt": Work(
+        Prompts(32, " ".join([_SYSTEM_PROMPT] * 5), words=32), 8, 8, fixed_length=True, micro_batch=4
+    ),
+    "multi_turn": Work(Prompts(16, _SYSTEM_PROMPT, words=64, turns=5), 8, 8, fixed_length=True, micro_batch=16),
     "little_sharing": Work(Prompts(128, None, words=128), 32, 2, fixed_length=True, micro_batch=16),
 }
-TINY_WORKS = {"multi_turn": Work(Prompts(4, _DESK, words=4, turns=2), 2, 2, fixed_length=True, micro_batch=2)}
-TEXTS = [_DESK, *_WORDS]  # all that their prompts are made of
+TINY_WORKS = {"multi_turn": Work(Prompts(4, _SYSTEM_PROMPT, words=4, turns=2), 2, 2, fixed_length=True, micro_batch=2)}
+TEXTS = [_SYSTEM_PROMPT, *_WORDS]  # all that their prompts are made of

@@ -14,18 +14,18 @@ if "OMP_WAIT_POLICY" not in os.environ:  # by default a thread spins for one tha
 
 # These load torch, so the settings and the port are checked first.
 def _build(settings: Settings) -> Process:
-    from evomesh.train.ranks import Ranks
+    from evomesh.model.ranks import Ranks
     from rl_worker.service import Worker
 
     return Worker(settings, Ranks.join())
 
 
 def _follow() -> None:
-    from evomesh.train.ranks import Ranks
-    from rl_worker.attempt import follow
+    from evomesh.model.ranks import Ranks
+    from rl_worker.attempt import run_as_follower
 
     with suppress(KeyboardInterrupt):
-        follow(load_settings(), Ranks.join())
+        run_as_follower(load_settings(), Ranks.join())
 
 
 # Under torchrun, only the first rank talks to the mesh and takes a port.

@@ -1,105 +1,135 @@
-"""The worker's side of rollouts: it queues them, answers their calls to the model, and collects their outcomes."""
+"""The worker's side of rollouts: it queues them, answers their calls to the model, and collects their outcomes.
+
+NATS is on the worker's event loop, and episodes are on the episode thread's. So a rollout is handed over to the
+worker's loop (`run`), and each of its calls to the model is handed back (`answer`).
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from uuid import uuid4
 
-from pydantic import BaseModel
 from pydantic_core import to_json
 
 from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES, RolloutOutcome, RolloutSettings, RolloutTask
-from evomesh.contracts.workers import AgentCall, Collect, Enqueue, Relayed, RunAttempt, SpansPage
+from evomesh.contracts.workers import (
+    COLLECT_ROLLOUTS,
+    ENQUEUE_ROLLOUTS,
+    GET_SPANS,
+    AgentCall,
+    Collect,
+    Enqueue,
+    Relayed,
+    RunAttempt,
+    SpansPage,
+)
 from evomesh.core.batching import batched
 from evomesh.core.completions import Completion
 from evomesh.core.concurrency import race
 from evomesh.core.errors import Conflict, Fault
-from evomesh.envs.agent_env import Answering
-from rl_worker.calls import relayed
+from evomesh.envs.agent_env import AnswerCall
+from evomesh.infra.messaging.bus import Bus
+from rl_worker.calls import ROLLOUT_OVER, call_until_answered, poll_completion
 
-Ask = Callable[[str, BaseModel], Awaitable[Any]]  # asks the coordinator until it answers
+T = TypeVar("T")
+
+_MAX_ROLLOUTS_PER_REQUEST = 500
 
 
 @dataclass
-class _Open:
-    answer: Answering
-    loop: asyncio.AbstractEventLoop  # that `answer` runs on
-    ended: asyncio.Future[RolloutOutcome]
+class _OpenRollout:
+    answer: AnswerCall
+    episode_loop: asyncio.AbstractEventLoop  # where `answer` must run
+    outcome: asyncio.Future[RolloutOutcome]
     calls: dict[str, asyncio.Future[Completion]] = field(default_factory=dict)
 
 
 class AgentRollouts:
-    """For one attempt at a run. It lives on the worker's event loop, and `run` may be called on any other."""
+    """The `Runners` of one attempt at a run. All but `run` is called on the worker's event loop."""
 
-    def __init__(self, ask: Ask, attempt: RunAttempt, address: str) -> None:
-        self._ask, self._attempt, self._address = ask, attempt.model_dump(include={"run_id", "attempt"}), address
-        self._loop = asyncio.get_running_loop()
-        self._open: dict[str, _Open] = {}
+    def __init__(self, bus: Bus, attempt: RunAttempt, address: str) -> None:
+        self._bus = bus
+        self._run_id = attempt.run_id
+        self._attempt = attempt.attempt
+        self._address = address
+        self._worker_loop = asyncio.get_running_loop()
+        self._open: dict[str, _OpenRollout] = {}
         self._unsent: list[tuple[RolloutSettings, RolloutTask]] = []
-        self._ordered, self._expecting = asyncio.Event(), asyncio.Event()
+        self._has_unsent = asyncio.Event()
+        self._has_open = asyncio.Event()
 
-    async def run(self, terms: RolloutSettings, task_id: str, task: Any, answer: Answering) -> RolloutOutcome:
-        if len(to_json(order := RolloutTask(id=uuid4().hex, task_id=task_id, task=task))) > MAX_PAYLOAD_BYTES:
+    async def run(self, settings: RolloutSettings, task_id: str, task: Any, answer: AnswerCall) -> RolloutOutcome:
+        rollout_task = RolloutTask(id=uuid4().hex, task_id=task_id, task=task)
+        if _size(rollout_task) > MAX_PAYLOAD_BYTES:
             raise Fault(f"a task is over the limit of {MAX_PAYLOAD_BYTES:,} bytes")
-        work = self._run(terms, order, answer, asyncio.get_running_loop())
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
-
-    async def serve(self) -> None:
-        """Raises once the coordinator says that the attempt is over."""
-        await race(self._enqueue, self._collect)
+        episode_loop = asyncio.get_running_loop()
+        return await _hand_over(self._worker_loop, self._wait_for_outcome(settings, rollout_task, answer, episode_loop))
 
     async def answer(self, call: AgentCall) -> Relayed:
-        if (rollout := self._open.get(call.rollout)) is None:
-            raise Conflict("The rollout is over.")
+        rollout = self._open.get(call.rollout)
+        if rollout is None:
+            raise Conflict(ROLLOUT_OVER)
         if call.id not in rollout.calls:
+            rollout.calls[call.id] = _hand_over(rollout.episode_loop, rollout.answer(call.attempt, call.question))
+        return await poll_completion(rollout.calls[call.id])
 
-            async def answer() -> Completion:
-                return await rollout.answer(call.attempt, call.question)
+    async def exchange(self) -> None:
+        """Send rollouts and collect their outcomes. Raises once the coordinator says that the attempt is over."""
+        await race(self._enqueue, self._collect)
 
-            rollout.calls[call.id] = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(answer(), rollout.loop))
-        return await relayed(rollout.calls[call.id])
-
-    async def _run(
-        self, terms: RolloutSettings, order: RolloutTask, answer: Answering, loop: asyncio.AbstractEventLoop
+    async def _wait_for_outcome(
+        self, settings: RolloutSettings, task: RolloutTask, answer: AnswerCall, episode_loop: asyncio.AbstractEventLoop
     ) -> RolloutOutcome:
-        rollout = self._open[order.id] = _Open(answer, loop, self._loop.create_future())
-        self._unsent.append((terms, order))
-        self._ordered.set()
-        self._expecting.set()
+        rollout = _OpenRollout(answer, episode_loop, self._worker_loop.create_future())
+        self._open[task.id] = rollout
+        self._unsent.append((settings, task))
+        self._has_unsent.set()
+        self._has_open.set()
         try:
-            return await rollout.ended
+            return await rollout.outcome
         finally:
-            del self._open[order.id]
+            del self._open[task.id]
             for call in rollout.calls.values():
                 call.cancel()
 
     async def _enqueue(self) -> NoReturn:
         while True:
-            await self._ordered.wait()
-            self._ordered.clear()
-            unsent, self._unsent = self._unsent, []
-            for terms, alike in groupby(unsent, key=lambda pair: pair[0]):
-                for orders in batched(
-                    (order for _, order in alike), 500, lambda order: len(to_json(order)), MAX_PAYLOAD_BYTES
-                ):
-                    await self._ask(
-                        "enqueue", Enqueue(**self._attempt, address=self._address, terms=terms, orders=orders)
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            unsent = self._unsent
+            self._unsent = []
+            for settings, pairs in groupby(unsent, key=lambda pair: pair[0]):
+                tasks = [task for _, task in pairs]
+                for batch in batched(tasks, _MAX_ROLLOUTS_PER_REQUEST, _size, MAX_PAYLOAD_BYTES):
+                    request = Enqueue(
+                        run_id=self._run_id, attempt=self._attempt, address=self._address, terms=settings, orders=batch
                     )
+                    await call_until_answered(self._bus, ENQUEUE_ROLLOUTS, request)
 
     async def _collect(self) -> NoReturn:
-        taken: list[str] = []
+        to_acknowledge: list[str] = []
         while True:
-            if not (self._open or taken):
-                self._expecting.clear()
-                await self._expecting.wait()
-            found = await self._ask("collect", Collect(**self._attempt, taken=taken))
-            outcomes = [RolloutOutcome.model_validate(outcome) for outcome in found]
+            if not (self._open or to_acknowledge):
+                self._has_open.clear()
+                await self._has_open.wait()
+            request = Collect(run_id=self._run_id, attempt=self._attempt, taken=to_acknowledge)
+            outcomes = await call_until_answered(self._bus, COLLECT_ROLLOUTS, request)
             for outcome in outcomes:
                 while len(outcome.spans) < outcome.span_count:
                     page = SpansPage(rollout=outcome.id, attempt=outcome.attempt, skip=len(outcome.spans))
-                    outcome.spans += await self._ask("spans_of", page)
-                if (rollout := self._open.get(outcome.id)) and not rollout.ended.done():
-                    rollout.ended.set_result(outcome)
-            taken = [outcome.id for outcome in outcomes]
+                    outcome.spans += await call_until_answered(self._bus, GET_SPANS, page)
+                rollout = self._open.get(outcome.id)
+                if rollout and not rollout.outcome.done():
+                    rollout.outcome.set_result(outcome)
+            to_acknowledge = [outcome.id for outcome in outcomes]
+
+
+def _hand_over(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    """Run the work on another thread's event loop, and give its result to this one."""
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def _size(task: RolloutTask) -> int:
+    return len(to_json(task))

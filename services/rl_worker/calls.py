@@ -1,29 +1,46 @@
-"""How a call to the model stands. The coordinator asks again, under the call's id, until there is an answer."""
+"""Calls between the worker and the coordinator. Both directions are idempotent, and are repeated until answered."""
 
 import asyncio
 import logging
 
+from tenacity import RetryCallState, retry, retry_if_exception_type, wait_fixed
+
+from evomesh.contracts.method import Method, Reply, Request
 from evomesh.contracts.workers import POLL_SECONDS, Relayed
 from evomesh.core.completions import ChatError, ChatRequestError, Completion
 from evomesh.core.errors import Conflict, EvomeshError, Unavailable
+from evomesh.infra.messaging.bus import Bus
+from evomesh.infra.messaging.rpc import call_method
 
 log = logging.getLogger(__name__)
 
+ROLLOUT_OVER = "The rollout is over."
 
-async def relayed(call: asyncio.Future[Completion]) -> Relayed:
-    await asyncio.wait([call], timeout=POLL_SECONDS)
-    if not call.done():
+
+def _log_retry(state: RetryCallState) -> None:
+    assert state.outcome
+    log.warning("%s Trying again.", state.outcome.exception())
+
+
+@retry(retry=retry_if_exception_type(Unavailable), wait=wait_fixed(1), before_sleep=_log_retry)
+async def call_until_answered(bus: Bus, method: Method[Request, Reply], request: Request) -> Reply:
+    return await call_method(bus, method, request)
+
+
+async def poll_completion(completion: asyncio.Future[Completion]) -> Relayed:
+    """A long poll. While the reply is empty, the coordinator asks again under the same id."""
+    await asyncio.wait([completion], timeout=POLL_SECONDS)
+    if not completion.done():
         return Relayed()
-    if call.cancelled():
-        raise Conflict("The rollout is over.")
-    match error := call.exception():
-        case None:
-            return Relayed(answer=call.result())
-        case ChatRequestError():
-            return Relayed(refusal=error.refusal)
-        case EvomeshError():
-            return Relayed(refusal=ChatError(message=str(error), status=503 if isinstance(error, Unavailable) else 400))
+    if completion.cancelled():
+        raise Conflict(ROLLOUT_OVER)
+    error = completion.exception()
+    if error is None:
+        return Relayed(answer=completion.result())
+    if isinstance(error, ChatRequestError):
+        return Relayed(refusal=error.refusal)
+    if isinstance(error, EvomeshError):
+        return Relayed(refusal=ChatError(message=str(error), status=503 if isinstance(error, Unavailable) else 400))
     log.error("A call to the model failed", exc_info=error)
-    return Relayed(
-        refusal=ChatError(message=f"The worker failed with {type(error).__name__}. See its log.", status=502)
-    )
+    message = f"The worker failed with {type(error).__name__}. See its log."
+    return Relayed(refusal=ChatError(message=message, status=502))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass
 from functools import partial
 
 from evomesh.contracts.workers import PROBE, RunProposal, Unfit
@@ -16,50 +17,61 @@ from evomesh.model.loading import load_base
 
 log = logging.getLogger(__name__)
 
-_OWN_TROUBLES = NotFound, Gated, TooBig, Unavailable
-_FITS_SECONDS, _UNFIT_SECONDS = 3600, 20  # so that a run starts without a request to the Hub, and many cost only one
-_ELSEWHERE = "The worker can't see the coordinator's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
+_LOCAL_ERRORS = (NotFound, Gated, TooBig, Unavailable)  # another worker may not have these
+# How long a model's check is cached: so that a run starts without a request to the Hub, and many runs cost only one.
+_FITS_SECONDS = 3600
+_UNFIT_SECONDS = 20
+_OTHER_STORE = "The worker can't see the coordinator's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
 
 
-class Fit:
+@dataclass(frozen=True)
+class _ModelCheck:
+    expires_at: float
+    error: EvomeshError | None
+
+
+class FitChecker:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._artifacts = settings, Artifacts.of(settings)
-        self.known: dict[object, tuple[float, EvomeshError | None]] = {}  # of models: until when, and what is wrong
+        self._settings = settings
+        self._artifacts = Artifacts.of(settings)
+        self._cache: dict[object, _ModelCheck] = {}
 
-    def obstacle(self, run: RunProposal) -> Unfit | None:
-        """It blocks. Any trouble that every worker would meet is left for the attempt to report."""
+    def clear_cache(self) -> None:
+        self._cache.clear()
+
+    def check(self, run: RunProposal) -> Unfit | None:
+        """It blocks. An error that every worker would meet is left for the attempt to report."""
+        config = run.recipe
         unfit = partial(Unfit, run_id=run.run_id)
         try:
             Catalog(self._settings).require(run.environments, run.scorers)
-            if run.recipe.device not in (None, here := hardware.device().type):
-                return unfit(reason=f"It asks for {run.recipe.device}, and this worker trains on {here}.")
+            device = hardware.device().type
+            if config.device not in (None, device):
+                return unfit(reason=f"It asks for {config.device}, and this worker trains on {device}.")
             if not self._artifacts.exists(PROBE):
-                return unfit(reason=_ELSEWHERE, unknown=True)
-            self._check_model(run.base_model, run.revision, run.recipe)
-            if run.recipe.critic_model:
-                self._check_model(run.recipe.critic_model, None, run.recipe)
+                return unfit(reason=_OTHER_STORE, unknown=True)
+            self._check_model(run.base_model, run.revision, config)
+            if config.critic_model:
+                self._check_model(config.critic_model, None, config)
         except StoreDown as error:
             return unfit(reason=str(error), holds_for=2)
-        except _OWN_TROUBLES as error:
+        except _LOCAL_ERRORS as error:
             return unfit(reason=str(error), unknown=isinstance(error, NotFound | Gated))
         except Exception as error:  # noqa: BLE001
             log.debug("Run %s could not be checked: %r", run.run_id, error)
         return None
 
-    def _check_model(self, name: str, revision: str | None, recipe: RunConfig) -> None:
-        key = (
-            name,
-            revision,
-            recipe.model_dump_json(include={"tune", "merge", "memory_budget_gb"}),
-            bool(recipe.kl_coef),
-        )
-        self.known = {model: found for model, found in self.known.items() if found[0] > time.monotonic()}
-        if key not in self.known:
+    def _check_model(self, name: str, revision: str | None, config: RunConfig) -> None:
+        memory_settings = config.model_dump_json(include={"tune", "merge", "memory_budget_gb"})
+        key = (name, revision, memory_settings, bool(config.kl_coef))
+        self._cache = {model: check for model, check in self._cache.items() if check.expires_at > time.monotonic()}
+        if key not in self._cache:
             try:
                 if name not in self._settings.model_servers:
-                    load_base(self._settings, name, revision, recipe, lambda: None, weights=False)
-                self.known[key] = time.monotonic() + _FITS_SECONDS, None
-            except _OWN_TROUBLES as error:
-                self.known[key] = time.monotonic() + _UNFIT_SECONDS, error
-        if trouble := self.known[key][1]:
-            raise trouble.with_traceback(None)
+                    load_base(self._settings, name, revision, config, lambda: None, weights=False)
+                self._cache[key] = _ModelCheck(time.monotonic() + _FITS_SECONDS, None)
+            except _LOCAL_ERRORS as error:
+                self._cache[key] = _ModelCheck(time.monotonic() + _UNFIT_SECONDS, error)
+        cached_error = self._cache[key].error
+        if cached_error:
+            raise cached_error.with_traceback(None)

@@ -15,109 +15,134 @@ from evomesh.core.errors import Conflict, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.model import hardware
-from evomesh.model.completions import answer_of, turn_for
 from evomesh.model.loading import load_base
 from evomesh.model.policy import Policy
-from evomesh.model.sampling import Sampling
-from rl_worker.calls import relayed
+from evomesh.model.sampler import decode_completion, encode_request
+from evomesh.model.sampling import Sampling, Turn
+from rl_worker.calls import poll_completion
 
-_KEPT_SECONDS, _REMEMBERED_SECONDS = 300, 60
-_LONGEST_REPLY = 512  # unless the caller asks for more
-_TAKEN = "The worker has taken a run."
+_UNLOAD_AFTER_SECONDS = 300
+_FORGET_CALL_AFTER_SECONDS = 60
+_DEFAULT_MAX_TOKENS = 512
+_MIN_TEMPERATURE = 0.01  # unless it is 0, which is greedy
+_PAUSED = "The worker has taken a run."
 
 
 class InferenceServer:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._open = settings, True
-        self._shown: tuple[Served, Policy] | None = None
-        self._calls: dict[str, asyncio.Future[Completion]] = {}
+        self._settings = settings
+        self._paused = False
+        self._loaded: tuple[Served, Policy] | None = None
+        self._completions: dict[str, asyncio.Future[Completion]] = {}  # by the call's id
         self._waiting: list[ChatCall] = []
-        self._asked, self._busy = asyncio.Event(), asyncio.Lock()
+        self._has_calls = asyncio.Event()
+        self._busy = asyncio.Lock()
 
     async def answer(self, call: ChatCall) -> Relayed:
-        if call.id not in self._calls:
-            if not self._open:
-                raise Conflict(_TAKEN)
+        if call.id not in self._completions:
+            if self._paused:
+                raise Conflict(_PAUSED)
             loop = asyncio.get_running_loop()
-            self._calls[call.id] = answered = loop.create_future()
-            answered.add_done_callback(lambda _: loop.call_later(_REMEMBERED_SECONDS, self._calls.pop, call.id))
+            completion: asyncio.Future[Completion] = loop.create_future()
+            completion.add_done_callback(
+                lambda _: loop.call_later(_FORGET_CALL_AFTER_SECONDS, self._completions.pop, call.id)
+            )
+            self._completions[call.id] = completion
             self._waiting.append(call)
-            self._asked.set()
-        return await relayed(self._calls[call.id])
+            self._has_calls.set()
+        return await poll_completion(self._completions[call.id])
 
-    async def close(self) -> None:
+    async def pause(self) -> None:
         """Returns once the memory is free for training."""
-        self._open = False
+        self._paused = True
         async with self._busy:
             self._unload()
 
-    def open(self) -> None:
-        self._open = True
+    def resume(self) -> None:
+        self._paused = False
 
     async def run(self) -> NoReturn:
         while True:
-            since = time.monotonic()
-            await wait_at_most(self._asked, _KEPT_SECONDS)
-            self._asked.clear()
+            idle_since = time.monotonic()
+            await wait_at_most(self._has_calls, _UNLOAD_AFTER_SECONDS)
+            self._has_calls.clear()
             async with self._busy:
-                if time.monotonic() - since >= _KEPT_SECONDS:
+                if time.monotonic() - idle_since >= _UNLOAD_AFTER_SECONDS:
                     self._unload()
                 while self._waiting:
-                    await self._answer_some()
+                    await self._answer_next_batch()
 
-    async def _answer_some(self) -> None:
+    async def _answer_next_batch(self) -> None:
         first = self._waiting[0]
-        batch = [call for call in self._waiting if (call.model, call.temperature) == (first.model, first.temperature)]
+        batch = [call for call in self._waiting if call.model == first.model and call.temperature == first.temperature]
         self._waiting = [call for call in self._waiting if call not in batch]
         try:
-            answers = await in_thread(partial(self._compute, batch))
+            answers = await in_thread(partial(self._generate, batch))
         except Exception as error:  # noqa: BLE001 (each caller gets it)
             answers = [error] * len(batch)
         for call, answer in zip(batch, answers, strict=True):
-            answered = self._calls[call.id]
-            answered.set_result(answer) if isinstance(answer, Completion) else answered.set_exception(answer)
+            if isinstance(answer, Completion):
+                self._completions[call.id].set_result(answer)
+            else:
+                self._completions[call.id].set_exception(answer)
 
-    def _compute(self, batch: Sequence[ChatCall]) -> list[Completion | Exception]:
-        policy, first = self._load(batch[0].model), batch[0]
-        usual = min(_LONGEST_REPLY, (policy.context_limit or 2**31) // 4)
-        usual = max(usual, first.model.recipe.max_new_tokens or 0)  # a model that reasons needs the room of its run
-        longest = max(call.question.max_tokens or usual for call in batch)
-        sampling = Sampling(first.temperature and max(first.temperature, 0.01), longest, policy.chat.stop_ids)
-        turns, answers = {}, dict[str, Completion | Exception]()
+    def _generate(self, batch: Sequence[ChatCall]) -> list[Completion | Exception]:
+        """The calls share their model and their temperature."""
+        first = batch[0]
+        policy = self._load(first.model)
+        default_tokens = _default_max_tokens(policy, first.model)
+        temperature = max(first.temperature, _MIN_TEMPERATURE) if first.temperature else 0
+        max_new_tokens = max(call.question.max_tokens or default_tokens for call in batch)
+        sampling = Sampling(temperature, max_new_tokens, policy.chat.stop_ids)
+
+        turns: dict[str, Turn] = {}
+        answers: dict[str, Completion | Exception] = {}
         for call in batch:
-            question = call.question.model_copy(update={"max_tokens": call.question.max_tokens or usual})
+            request = call.question.model_copy(update={"max_tokens": call.question.max_tokens or default_tokens})
             try:
-                turns[call.id] = turn_for(policy, question, call.seed, sampling)
+                turns[call.id] = encode_request(policy, request, call.seed, sampling)
             except ChatRequestError as error:
                 answers[call.id] = error
         try:
-            policy.engine.sample(list(turns.values()), sampling, self._pulse)
+            policy.sampler.sample(list(turns.values()), sampling, self._check_cancelled)
         finally:
-            policy.engine.rest()
-        for call in (call for call in batch if call.id in turns):
-            answers[call.id] = answer = answer_of(policy, call.question, turns[call.id], sampling)
-            answer.name_calls(call.id)
+            policy.sampler.release_memory()
+        for call in batch:
+            if call.id in turns:
+                completion = decode_completion(policy, call.question, turns[call.id], sampling)
+                completion.name_calls(call.id)
+                answers[call.id] = completion
         return [answers[call.id] for call in batch]
 
     def _load(self, model: Served) -> Policy:
-        self._pulse()
-        if not (self._shown and self._shown[0] == model):
-            self._unload()
-            hardware.tune_process()
-            base = load_base(self._settings, model.base_model, model.revision, model.recipe, self._pulse)
-            try:
-                with Artifacts.of(self._settings).reading(model.weights) if model.weights else nullcontext() as weights:
-                    self._shown = model, Policy(base, model.recipe, weights)
-            except FileNotFoundError as error:
-                raise Unavailable("The run's checkpoint has just been replaced. Ask again.") from error
-        return self._shown[1]
+        self._check_cancelled()
+        if self._loaded and self._loaded[0] == model:
+            return self._loaded[1]
+        self._unload()
+        hardware.tune_process()
+        base = load_base(self._settings, model.base_model, model.revision, model.recipe, self._check_cancelled)
+        try:
+            with Artifacts.of(self._settings).reading(model.weights) if model.weights else nullcontext() as weights:
+                policy = Policy(base, model.recipe, weights)
+        except FileNotFoundError as error:
+            raise Unavailable("The run's checkpoint has just been replaced. Ask again.") from error
+        self._loaded = (model, policy)
+        return policy
 
     def _unload(self) -> None:
-        if self._shown:
-            self._shown = None
+        if self._loaded:
+            self._loaded = None
             gc.collect()
             hardware.return_freed_memory()
 
-    def _pulse(self) -> None:
-        if not self._open:
-            raise Unavailable(_TAKEN)
+    def _check_cancelled(self) -> None:
+        if self._paused:
+            raise Unavailable(_PAUSED)
+
+
+def _default_max_tokens(policy: Policy, model: Served) -> int:
+    """For a caller who sets no limit."""
+    tokens = _DEFAULT_MAX_TOKENS
+    if policy.context_limit:
+        tokens = min(tokens, policy.context_limit // 4)
+    return max(tokens, model.recipe.max_new_tokens or 0)  # a model that reasons needs as many as in its run

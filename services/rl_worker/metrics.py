@@ -10,14 +10,16 @@ from evomesh.contracts.runs import Batch
 from evomesh.core.tasks import Split
 from evomesh.infra.metrics import Metrics
 
-_STEP_SECONDS = 1, 2.5, 5, 10, 30, 60, 180, 600, 1800
+_STEP_SECONDS = (1, 2.5, 5, 10, 30, 60, 180, 600, 1800)
 
 
 class WorkerMetrics:
     def __init__(self, metrics: Metrics) -> None:
-        self._progressed: float | None = None
-        metrics.reading("worker_busy", "1 while the worker holds a run.", lambda: self._progressed is not None)
-        metrics.reading("worker_progress_age_seconds", "Since it took its run, or recorded a step.", self._silence)
+        self._progressed_at: float | None = None
+        metrics.reading("worker_busy", "1 while the worker holds a run.", lambda: self._progressed_at is not None)
+        metrics.reading(
+            "worker_progress_age_seconds", "Since it took its run, or recorded a step.", self._seconds_since_progress
+        )
         self._steps = metrics.histogram("step_duration_seconds", "Training steps recorded.", _STEP_SECONDS)
         self._episodes = metrics.counter("episodes", "Episodes recorded.", split=get_args(Split))
         self._errors = metrics.counter("episode_errors", "Those of them that ended in an error.")
@@ -26,31 +28,31 @@ class WorkerMetrics:
             "mean_reward": metrics.gauge("step_reward", "The mean reward in the latest step of its run."),
             "success_rate": metrics.gauge("step_success_ratio", "The share of that step's episodes that succeeded."),
         }
-        self._rest()
+        self._set_idle()
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        self._progressed = time.monotonic()
+    def holding_run(self) -> Iterator[None]:
+        self._progressed_at = time.monotonic()
         try:
             yield
         finally:
-            self._rest()
+            self._set_idle()
 
     def count(self, batch: Batch, split: Split) -> None:
-        self._progressed, found = time.monotonic(), batch.metrics
+        self._progressed_at = time.monotonic()
         self._episodes.labels(split).inc(batch.episodes)
-        self._errors.inc(found.get("episode_errors", 0) + found.get("reply_errors", 0))
+        self._errors.inc(batch.metrics.get("episode_errors", 0) + batch.metrics.get("reply_errors", 0))
         for kind in ("sampled", "trained"):
-            self._tokens.labels(kind).inc(found.get(f"{kind}_tokens", 0))
+            self._tokens.labels(kind).inc(batch.metrics.get(f"{kind}_tokens", 0))
         if batch.kind == "step":
-            self._steps.observe(found["seconds"])
+            self._steps.observe(batch.metrics["seconds"])
             for name, gauge in self._latest.items():
-                gauge.set(found.get(name, math.nan))
+                gauge.set(batch.metrics.get(name, math.nan))
 
-    def _silence(self) -> float:
-        return 0 if self._progressed is None else time.monotonic() - self._progressed
+    def _seconds_since_progress(self) -> float:
+        return 0 if self._progressed_at is None else time.monotonic() - self._progressed_at
 
-    def _rest(self) -> None:
-        self._progressed = None
+    def _set_idle(self) -> None:
+        self._progressed_at = None
         for gauge in self._latest.values():
             gauge.set(math.nan)  # a gap in a graph, where 0 would be a reward

@@ -16,10 +16,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.speed.large import SHAPE
 from evomesh.core.run_config import RunConfig
 from evomesh.envs.fetch import Fetch
-from evomesh.model import hardware, memory
+from evomesh.model import hardware, memory, ranks
 from evomesh.model.base_models import SMALL_MODEL, default_model
 from evomesh.model.engines import PlainEngine, TreeEngine, blocks
-from evomesh.train import ranks
 from tests.support.models import load_policy, random_model
 from tests.support.toys import Watched
 
@@ -27,7 +26,8 @@ from tests.support.toys import Watched
 def test_a_merged_model_gives_what_the_adapter_does(novice, tmp_path):
     trainer = Watched(novice, Fetch(), merge=True, learning_rate=0.01)
     ids = torch.tensor([trainer.step(3)[0][0].turns[0].context])
-    (adapter := tmp_path / "adapter").mkdir()
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
     trainer.policy.save(adapter)
     trainer.policy.export(tmp_path / "merged")
 
@@ -47,30 +47,31 @@ def test_a_process_group_sums_on_the_device_and_gathers_objects(monkeypatch):
         monkeypatch.setenv(name, loopback)
     dist.init_process_group(ranks.backends(), store=dist.HashStore(), rank=0, world_size=1, timeout=ranks.FOREVER)
     try:
-        gradient, gathered = torch.arange(4.0, device=hardware.device()), [None]
+        gradient = torch.arange(4.0, device=hardware.device())
+        gathered = [None]
         dist.all_reduce(gradient)
         dist.all_gather_object(gathered, {"loss": 0.5})
-        assert (gradient.tolist(), gathered) == ([0, 1, 2, 3], [{"loss": 0.5}])
+        assert gradient.tolist() == [0, 1, 2, 3]
+        assert gathered == [{"loss": 0.5}]
     finally:
         dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("tune", ["lora", "all"])
 @pytest.mark.parametrize(("kind", "engine"), [("qwen3", TreeEngine), ("llama", TreeEngine), ("diffllama", PlainEngine)])
-def test_the_trial_tells_a_fault_from_the_rounding_of_bf16(tmp_path, monkeypatch, kind, engine, tune):
+def test_the_parity_check_tells_a_fault_from_the_rounding_of_bf16(tmp_path, monkeypatch, kind, engine, tune):
     monkeypatch.setattr(hardware, "precision", lambda: torch.bfloat16)
     random_model(tmp_path, kind, num_hidden_layers=12, initializer_range=0.6)  # as touchy as a trained one
     policy = load_policy(tmp_path, tune=tune)
     frozen = {weight.dtype for weight in policy.model.parameters() if not weight.requires_grad}
-    assert (type(policy.engine), frozen) == (engine, {torch.bfloat16} if tune == "lora" else set())
+    assert type(policy.engine) is engine
+    assert frozen == ({torch.bfloat16} if tune == "lora" else set())
 
 
 def test_no_kernel_comes_from_the_hub(tmp_path):
     random_model(tmp_path)
-    assert (AutoModelForCausalLM.from_pretrained(tmp_path).use_kernels, load_policy(tmp_path).model.use_kernels) == (
-        True,
-        False,
-    )
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).use_kernels
+    assert not load_policy(tmp_path).model.use_kernels
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):
@@ -99,11 +100,13 @@ def test_the_cache_follows_a_gpus_free_memory_unless_a_budget_is_set(monkeypatch
         pretend_a_gpu(monkeypatch, free_gb)
         return memory.limits(model, RunConfig(**settings))
 
-    small, large = limits(7), limits(67)
+    small = limits(7)
+    large = limits(67)
     bytes_a_token = 36 * 2 * 8 * 128 * 2
     assert 2e9 < small.cached_nodes * bytes_a_token < 5e9
     assert 25e9 < large.cached_nodes * bytes_a_token < 50e9
-    assert (small.recompute, large.recompute) == (True, False)
+    assert small.recompute
+    assert not large.recompute
     assert limits(7, memory_budget_gb=4) == limits(67, memory_budget_gb=4)
 
 
@@ -117,7 +120,7 @@ def test_expanded_heads_attend_as_grouped_queries_do():
         return output.cpu(), torch.autograd.grad((output.cpu() * weights).sum(), inputs)
 
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
-    found = blocks._with_expanded_heads(*(one.to(hardware.device()) for one in (*inputs, mask)), 0.3)
+    found = blocks._with_expanded_heads(*(tensor.to(hardware.device()) for tensor in (*inputs, mask)), 0.3)
     torch.testing.assert_close(with_gradients(found), with_gradients(expected), atol=1e-4, rtol=1e-4)
 
 
@@ -127,5 +130,6 @@ def test_the_gpu_benchmark_passes_its_checks_at_a_tiny_size():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=one_thread, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     _, gradients, learning, ours, plain = map(json.loads, done.stdout.splitlines())
-    assert (gradients["passed"], learning["passed"]) == (True, True)
+    assert gradients["passed"]
+    assert learning["passed"]
     assert ours["sampled_tokens"] == plain["sampled_tokens"] == 32

@@ -14,9 +14,10 @@ from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
 from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, linear, tree
 from evomesh.model.memory import Limits
+from evomesh.model.ranks import ALONE
+from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import Sampling, Turn
 from evomesh.train.learner import Example, Learner
-from evomesh.train.ranks import ALONE
 from tests.support.models import load_policy, random_model
 
 KINDS = {
@@ -25,7 +26,7 @@ KINDS = {
     "gpt2": ({}, TreeEngine),
     "mistral": ({"sliding_window": 4}, PlainEngine),
     "mamba": ({"state_size": 4}, PlainEngine),
-    "diffllama": ({}, PlainEngine),  # it attends twice in a layer, which only the trial shows
+    "diffllama": ({}, PlainEngine),  # it attends twice in a layer, which only the parity check shows
     "qwen2": ({}, TreeEngine),  # with biases
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, PlainEngine),
 }
@@ -46,7 +47,9 @@ def exact():
 @pytest.fixture(scope="module", params=[*((kind, "lora") for kind in KINDS), ("llama", "all")], ids="-".join)
 def pair(request, tmp_path_factory):
     """A policy that has moved from its start, and the same weights as stock transformers and peft load them."""
-    (kind, tune), folder, saved = request.param, tmp_path_factory.mktemp("base"), tmp_path_factory.mktemp("saved")
+    kind, tune = request.param
+    folder = tmp_path_factory.mktemp("base")
+    saved = tmp_path_factory.mktemp("saved")
     options, engine = KINDS[kind]
     random_model(folder, kind, **options)
     policy = load_policy(folder, tune=tune, kl_coef=0.3)
@@ -97,7 +100,8 @@ def gradients(learner, policy, examples):
 @given(EPISODES, st.integers(0, 1000))
 def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episodes, seed):
     policy, stock, start = pair
-    rng, turns = Random(seed), turns_of(episodes)
+    rng = Random(seed)
+    turns = turns_of(episodes)
     logprobs, entropies = padded(stock, turns, 0.7)
     # As on a later pass: some ratios lie inside the clip, and some outside.
     old = logprobs.detach() + logprobs.new_tensor([rng.choice((-0.5, -0.1, 0, 0.1, 0.5)) for _ in logprobs])
@@ -105,7 +109,8 @@ def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episod
     examples = [Example(turn, rng.uniform(-2, 2), old_T=part) for turn, part in zip(turns, parts, strict=True)]
 
     advantages = logprobs.new_tensor([example.advantage for example in examples for _ in example.turn.sampled])
-    ratios, gaps = (logprobs - old).exp(), padded(start, turns, 0.7)[0].detach() - logprobs
+    ratios = (logprobs - old).exp()
+    gaps = padded(start, turns, 0.7)[0].detach() - logprobs
     gains = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages)
     loss = (-gains + 0.3 * (gaps.exp() - gaps - 1) - 0.05 * entropies).mean()
     expected = torch.autograd.grad(loss, [parameter for parameter in stock.parameters() if parameter.requires_grad])
@@ -120,8 +125,9 @@ def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episod
 @given(st.lists(TOKENS, min_size=1, max_size=6))
 def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(pair, prompts):
     policy, stock, _ = pair
-    sampling, played = Sampling(0.7, 4, frozenset(range(3, 40))), []
-    policy.engine.forget()
+    sampling = Sampling(0.7, 4, frozenset(range(3, 40)))
+    played = []
+    policy.engine.clear_caches()
     for number in range(3):
         turns = [Turn(prompt, Random(f"{number}/{index}")) for index, prompt in enumerate(prompts)]
         policy.engine.sample(turns, sampling, lambda: None)
@@ -133,18 +139,28 @@ def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(p
     assert all(sampling.finished(turn) and not sampling.stop_ids & set(turn.sampled[:-1]) for turn in played)
 
 
+def test_the_sampler_scores_given_tokens_as_a_plain_computation_does(pair):
+    policy, stock, _ = pair
+    turns = [example.turn for example in uneven_examples()]
+    logprobs = policy.sampler.logprobs(turns, lambda: None)
+    assert [len(part) for part in logprobs] == [len(turn.sampled) for turn in turns]
+    torch.testing.assert_close(torch.cat(logprobs), padded(stock, turns, 1.0)[0], atol=1e-4, rtol=0)
+
+
 @settings(max_examples=15)
 @given(st.lists(TOKENS, min_size=1, max_size=4), st.sampled_from([8, 20, 200]), st.integers(1, 2))
 def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, prompts, room, kept_turns):
     policy, stock, _ = pair
-    sampling, played = Sampling(1.0, 3, frozenset({2})), []
-    policy.engine.forget()
+    sampling = Sampling(1.0, 3, frozenset({2}))
+    played = []
+    policy.engine.clear_caches()
     policy.engine.limits = replace(SMALL, chunk_nodes=room, cached_nodes=2 * room)
     for number in range(2):
         turns = [Turn(prompt, Random(f"{number}/{index}")) for index, prompt in enumerate(prompts)]
         policy.engine.sample(turns, sampling, lambda: None, keep=number < kept_turns)
-        played, prompts = played + turns, [[*turn.context, *turn.sampled, 4] for turn in turns]
-    policy.engine.rest()
+        played = played + turns
+        prompts = [[*turn.context, *turn.sampled, 4] for turn in turns]
+    policy.engine.release_memory()
 
     loss = -padded(stock, played[::-1], 1.0)[0].mean()
     expected = torch.autograd.grad(loss, [parameter for parameter in stock.parameters() if parameter.requires_grad])
@@ -168,7 +184,7 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
 
     def play():
         turns = [Turn([3, 4, *range(5 + index, 8 + 2 * index)], Random(index)) for index in range(7)]
-        policy.engine.forget()
+        policy.engine.clear_caches()
         policy.engine.sample(turns, Sampling(1.0, 6, frozenset()), lambda: None, keep=True)
         learner = Learner(policy, RunConfig(), ALONE, lambda: None)
         return [turn.logprobs for turn in turns], gradients(learner, policy, [Example(t, 1.0) for t in turns])[1]
@@ -185,18 +201,18 @@ def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):
     """The turns, the rows of each decoding pass, and the most nodes that the cache held."""
     monkeypatch.setattr(tree, "_RESERVED_TOKENS", 2)
     policy.engine.limits = replace(SMALL, cached_nodes=cached_nodes)
-    policy.engine.forget()
+    policy.engine.clear_caches()
     turns = [Turn([3, 4, 5, 6 + index], Random(index)) for index in range(8)]
     rows = []
     nodes = []
 
-    class Watching(Sampling):
-        def draw(self, turns, *more):
-            rows.append(len(turns))
-            nodes.append(policy.engine._cache.nodes)
-            super().draw(turns, *more)
+    def watch(drawing, *arguments):
+        rows.append(len(drawing))
+        nodes.append(policy.engine._cache.nodes)
+        draw_tokens(drawing, *arguments)
 
-    policy.engine.sample(turns, Watching(1.0, 30, frozenset(stop_ids)), lambda: None)
+    monkeypatch.setattr(tree, "draw_tokens", watch)
+    policy.engine.sample(turns, Sampling(1.0, 30, frozenset(stop_ids)), lambda: None)
     return turns, rows, max(nodes)
 
 
@@ -205,11 +221,11 @@ def test_turns_that_outgrow_the_cache_take_turns_and_sample_the_same_tokens(tmp_
     random_model(tmp_path)
     policy = load_policy(tmp_path)
     expected, _, _ = sample_in_a_cache(policy, monkeypatch, 1000)
-    turns, rows, most_nodes = sample_in_a_cache(policy, monkeypatch, cached_nodes)
+    turns, rows, max_nodes = sample_in_a_cache(policy, monkeypatch, cached_nodes)
     assert [turn.sampled for turn in turns] == [turn.sampled for turn in expected]
     torch.testing.assert_close([t.logprobs for t in turns], [t.logprobs for t in expected], atol=1e-4, rtol=0)
     assert rows[0] == 8
-    assert most_nodes <= cached_nodes
+    assert max_nodes <= cached_nodes
 
 
 def test_short_replies_decode_together_however_long_they_might_have_been(tmp_path, monkeypatch):
@@ -222,14 +238,17 @@ def test_short_replies_decode_together_however_long_they_might_have_been(tmp_pat
 def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a_fault(tmp_path, monkeypatch, keep):
     random_model(tmp_path, num_hidden_layers=3)
     monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
-    policy, computed, compute = load_policy(tmp_path), [], linear._Adapted.compute
+    policy = load_policy(tmp_path)
+    computed = []
+    compute = linear._Adapted.compute
     turns = [Turn([3] * 20, Random(index)) for index in range(4)]
     policy.engine.sample(turns, Sampling(1.0, 4, frozenset()), lambda: None, keep=keep)
 
     monkeypatch.setattr(linear._Adapted, "compute", lambda *given: computed.append(1) or compute(*given))
     policy.parameters["model.layers.2.self_attn.v_proj.lora_B.default.weight"].data.normal_()
     metrics, _ = gradients(Learner(policy, RunConfig(), ALONE, lambda: None), policy, [Example(t, 1.0) for t in turns])
-    assert (len(computed), metrics["sampler_gap"] > 0.01) == (7 if keep else 21, True)
+    assert len(computed) == (7 if keep else 21)
+    assert metrics["sampler_gap"] > 0.01
 
 
 def uneven_examples():
@@ -250,7 +269,8 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(pair, limits, monk
 
 def test_running_out_of_memory_gives_smaller_chunks_and_the_same_update(tmp_path, caplog):
     random_model(tmp_path)
-    policy, passes = load_policy(tmp_path), []
+    policy = load_policy(tmp_path)
+    passes = []
     learner = Learner(policy, RunConfig(), ALONE, lambda: None)
     whole = gradients(learner, policy, uneven_examples())[1]
 
@@ -271,12 +291,14 @@ def test_running_out_of_memory_gives_smaller_chunks_and_the_same_update(tmp_path
 
 def test_a_shared_prefix_is_computed_once(tmp_path):
     random_model(tmp_path)
-    policy, computed = load_policy(tmp_path), []
+    policy = load_policy(tmp_path)
+    computed = []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     turns = [Turn([3] * 20 + [4 + index % 2], Random(index)) for index in range(8)]
     policy.engine.sample(turns, Sampling(1.0, 1, frozenset({2})), lambda: None)
     policy.engine.score(turns, 1.0)
-    assert (sum(computed[:-1]), computed[-1]) == (22, 22)
+    assert sum(computed[:-1]) == 22
+    assert computed[-1] == 22
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("mistral", "sliding window"), ("lfm2", "layers of type conv")])

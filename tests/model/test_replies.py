@@ -20,14 +20,14 @@ from evomesh.core.run_config import RunConfig
 from evomesh.core.tasks import Task
 from evomesh.envs.agent_env import AgentEnvironment
 from evomesh.envs.search.environment import Search
-from evomesh.model.completions import answer_of, turn_for
 from evomesh.model.renderer import ChatRenderer
+from evomesh.model.sampler import decode_completion, encode_request
 from evomesh.model.sampling import Sampling
 from evomesh.rollout.metrics import summarize, unfinished_warning
 from evomesh.rollout.mixture import EnvironmentMixture
-from evomesh.rollout.rollout import Rollout
+from evomesh.rollout.transcript import Transcript
 from tests.support.courses import uploaded
-from tests.support.models import load_policy, random_model
+from tests.support.models import load_policy, random_model, word_tokenizer
 from tests.support.runners import calls, model_server
 from tests.support.toys import Scripted, piece_tokenizer
 
@@ -87,17 +87,17 @@ def calls_in(message):
     return [call["function"] for call in message.get("tool_calls", ())]
 
 
-def local(family, text, *, ends=True, **question):
+def local(family, text, *, ends=True, **fields):
     """The answer of a model that writes this text, unless a stop string ends it sooner."""
     chat = chat_of(family)
     policy = SimpleNamespace(chat=chat, context_limit=None, name="scripted")
     script = tokens_of(chat, text) + ([chat.tokenizer.eos_token_id] if ends else [])
     sampling = Sampling(0, len(script), chat.stop_ids)
-    asked = ChatRequest(messages=ASKED, **question)
-    turn = turn_for(policy, asked, "seed", sampling)
+    asked = ChatRequest(messages=ASKED, **fields)
+    turn = encode_request(policy, asked, "seed", sampling)
     while not sampling.finished(turn):
         turn.sampled.append(script[len(turn.sampled)])
-    return answer_of(policy, asked, turn, sampling)
+    return decode_completion(policy, asked, turn, sampling)
 
 
 def outside(message, finish_reason="stop"):
@@ -113,18 +113,18 @@ def outside(message, finish_reason="stop"):
         return asyncio.run(ask(server.url))
 
 
-def played(gym, *answers, runners=None):
+def played(source, *answers, runners=None):
     """An episode in which the model gives these answers."""
     left = iter(answers)
 
-    async def model(question, seed):
+    async def model(request, seed):
         return next(left)
 
-    with closing(EnvironmentMixture({"mine": gym}, RunConfig())) as course:
-        name, task = course.draw("train", 1, "seed")[0]
-        rollout = Rollout(name, task, sample=0, seed="seed")
-        course.stage.run(rollout.play(course.referees[name], runners, len(answers), model))
-    return rollout
+    with closing(EnvironmentMixture({"mine": source}, RunConfig(), runners=runners)) as mixture:
+        name, task = mixture.draw("train", 1, "seed")[0]
+        episode = Transcript(name, task, seed="seed")
+        mixture.loop.run(mixture.referees[name].play(episode, model, len(answers)))
+    return episode
 
 
 def answer(text, **flags):
@@ -133,8 +133,8 @@ def answer(text, **flags):
     )
 
 
-def verdict(rollout):
-    return rollout.reward, rollout.success, rollout.ending
+def verdict(episode):
+    return episode.reward, episode.success, episode.ending
 
 
 RIGHT = (1, True, "done")
@@ -179,25 +179,26 @@ def test_an_outside_servers_call_is_dropped_if_it_was_cut_or_stands_in_open_reas
     two = calls(("trim", CALL["arguments"]), ("trim", {"path": "other.txt"}))
     assert calls_in(outside({"tool_calls": two}, "length").message) == [CALL]
     drafted = outside({"content": "<think>I could", "tool_calls": two}, "tool_calls")
-    assert (calls_in(drafted.message), drafted.finish_reason) == ([], "stop")
+    assert calls_in(drafted.message) == []
+    assert drafted.finish_reason == "stop"
 
 
 def test_the_corpus_search_takes_no_unfinished_answer():
     def answered(**flags):
-        gym = Search.generated()
-        with closing(EnvironmentMixture({"mine": Search.generated()}, RunConfig())) as course:
-            _, task = course.draw("train", 1, "seed")[0]
-        return played(gym, answer(gym.solution(task)[-1], **flags))
+        source = Search.generated()
+        with closing(EnvironmentMixture({"mine": Search.generated()}, RunConfig())) as mixture:
+            _, task = mixture.draw("train", 1, "seed")[0]
+        return played(source, answer(source.solution(task)[-1], **flags))
 
     assert verdict(answered()) == RIGHT
     assert verdict(answered(cut_off=True)) == UNFINISHED
 
 
 def test_an_environment_gives_its_own_reward_for_an_unfinished_reply():
-    rollout = played(Scripted([1]), answer("half", cut_off=True))
-    assert verdict(rollout) == RIGHT
-    assert summarize([rollout])["unfinished_reply_rate"] == 1
-    assert "rewarded as usual" in unfinished_warning([rollout], "step", 6)[1]
+    episode = played(Scripted([1]), answer("half", cut_off=True))
+    assert verdict(episode) == RIGHT
+    assert summarize([episode])["unfinished_reply_rate"] == 1
+    assert "rewarded as usual" in unfinished_warning([episode], "step", 6)[1]
 
 
 class OneAttempt:
@@ -207,7 +208,7 @@ class OneAttempt:
         self._turns = turns
         self._result = result
 
-    async def run(self, terms, task_id, task, ask):
+    async def run(self, settings, task_id, task, ask):
         for turn in range(self._turns):
             await ask(1, ChatRequest(messages=ASKED, request=str(turn)))
         unused = {"error": None, "refusal": None, "resources": "", "span_count": 0}
@@ -229,8 +230,8 @@ class OneAttempt:
     ],
 )
 def test_an_agents_answer_is_not_scored_if_it_came_from_an_unfinished_reply(answers, result, expected):
-    quiz = uploaded(SUMS, scorer="number")
-    agent = AgentEnvironment("mine", AgentSpec(), quiz._uploaded, lambda reply, task: float("12" in reply))
+    single_turn = uploaded(SUMS, scorer="number")
+    agent = AgentEnvironment("mine", AgentSpec(), single_turn._uploaded, lambda reply, task: float("12" in reply))
     assert verdict(played(agent, *answers, runners=OneAttempt(len(answers), result))) == expected
 
 
@@ -241,18 +242,20 @@ def test_unfinished_replies_stay_in_the_denominator_and_are_warned_of():
         local("deepseek_r1_distill", "Or 12?", ends=False),
         local("deepseek_r1_distill", "12"),
     ]
-    rollouts = [played(uploaded(SUMS, scorer="number"), one) for one in answers]
-    metrics = summarize(rollouts)
-    assert (metrics["success_rate"], metrics["unfinished_reply_rate"], metrics["episode_errors"]) == (0.25, 0.75, 0)
+    episodes = [played(uploaded(SUMS, scorer="number"), completion) for completion in answers]
+    metrics = summarize(episodes)
+    assert metrics["success_rate"] == 0.25
+    assert metrics["unfinished_reply_rate"] == 0.75
+    assert metrics["episode_errors"] == 0
 
-    words, figures = unfinished_warning(rollouts, "baseline", 6)
+    words, figures = unfinished_warning(episodes, "baseline", 6)
     assert "starting model" in words
     assert "2 of 4 replies were cut off by max_new_tokens (6)" in figures
     assert "3 of 4 episodes count as failures" in figures
     assert "1 of 4 replies ended with their reasoning still open" in figures
-    assert "final test" in unfinished_warning(rollouts, "final", 64)[0]
-    assert unfinished_warning(rollouts[:1], "step", 64) is None
-    assert unfinished_warning([Rollout("mine", Task("1", {}), sample=0, seed="")], "step", 64) is None
+    assert "final test" in unfinished_warning(episodes, "final", 64)[0]
+    assert unfinished_warning(episodes[:1], "step", 64) is None
+    assert unfinished_warning([Transcript("mine", Task("1", {}))], "step", 64) is None
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe", "mistral_medium_3_5", "smollm2"])
@@ -306,7 +309,8 @@ REAL = '<tool_call>\n{"name": "trim", "arguments": {"path": "notes.txt", "keep":
 )
 def test_a_call_inside_reasoning_is_no_call(family, text, content, expected):
     message = local(family, text, tools=TOOLS).message
-    assert (message["content"], calls_in(message)) == (content, expected)
+    assert message["content"] == content
+    assert calls_in(message) == expected
 
 
 @pytest.mark.parametrize(
@@ -322,7 +326,9 @@ def test_a_call_inside_reasoning_is_no_call(family, text, content, expected):
 )
 def test_a_reply_that_mentions_marks_keeps_all_its_text(text):
     parts = separate(text)
-    assert (parts.reasoning, parts.text, parts.unclosed) == (None, text, False)
+    assert parts.reasoning is None
+    assert parts.text == text
+    assert not parts.unclosed
 
 
 @pytest.mark.parametrize(
@@ -334,9 +340,34 @@ def test_a_reply_that_mentions_marks_keeps_all_its_text(text):
 )
 def test_a_stop_string_counts_only_after_reasoning(family, text):
     stopped = local(family, text, stop=["\n"])
-    assert (stopped.message["reasoning_content"], stopped.message["content"]) == ("One.\nTwo.", "12")
+    assert stopped.message["reasoning_content"] == "One.\nTwo."
+    assert stopped.message["content"] == "12"
     assert stopped.completion_tokens == len(tokens_of(chat_of(family), text.removesuffix("more")))
     assert not stopped.unfinished
+
+
+def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", 'find(thing="key")'])
+    random_model(tmp_path, tokenizer=tokenizer)
+    policy = load_policy(tmp_path)
+    sampling = Sampling(1, 16, policy.chat.stop_ids)
+    tool = {
+        "type": "function",
+        "function": {"name": "find", "parameters": {"properties": {"thing": {"type": "string"}}}},
+    }
+
+    def complete(**fields):
+        request = ChatRequest(messages=[text_message("user", "Bring the key.")], tools=[tool], **fields)
+        turn = encode_request(policy, request, "seed", sampling)
+        turn.sampled = tokenizer.encode('<think> hall </think> find(thing="key") <|end|>')
+        return decode_completion(policy, request, turn, sampling)
+
+    called = complete()
+    assert called.finish_reason == "tool_calls"
+    assert called.message["reasoning_content"] == "hall"
+    assert calls_in(called.message) == [{"name": "find", "arguments": {"thing": "key"}}]
+    assert complete(parameters={"tool_choice": "none"}).message["content"] == 'find(thing="key")'
 
 
 @pytest.mark.parametrize("family", SPECIAL)
@@ -400,7 +431,8 @@ def test_an_imitated_reply_is_read_back_as_a_finished_answer(family, thinking):
     for reasoning in ("", "Add them."):
         tokens = chat.encode_reply(ASKED, text_message("assistant", "12") | {"reasoning_content": reasoning})
         reply = chat.parse(tokens, prompt=prompt)
-        assert (reply.message["content"].strip(), reply.unclosed) == ("12", False)
+        assert reply.message["content"].strip() == "12"
+        assert not reply.unclosed
         assert reply.message.get("reasoning_content", "") == (reasoning if chat.reasons else "")
 
 
@@ -454,7 +486,7 @@ def test_the_exported_tokenizer_gives_the_trained_prompt_and_a_caller_may_ask_fo
 )
 @pytest.mark.parametrize("of_the_run", [False, True])
 def test_an_agents_request_for_thinking_wins_over_the_runs(parameters, expected, of_the_run):
-    _, (question,) = read_request({"messages": ASKED} | parameters, again=False)
+    _, (request,) = read_request({"messages": ASKED} | parameters, again=False)
     policy = SimpleNamespace(chat=chat_of("qwen3", of_the_run), context_limit=None)
-    turn = turn_for(policy, question, "seed", Sampling(0, 8, policy.chat.stop_ids))
+    turn = encode_request(policy, request, "seed", Sampling(0, 8, policy.chat.stop_ids))
     assert turn.context == chat_of("qwen3", of_the_run if expected is None else expected).encode(ASKED)

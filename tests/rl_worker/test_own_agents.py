@@ -42,7 +42,9 @@ async def test_an_openai_agent_learns_and_its_model_is_published_and_served(mesh
     assert status["metrics"]["sampler_gap"] < 1e-4
     assert status["publication"]["event"]["gate"]["passed"]
     row = (await exported(mesh, "run"))[-1]
-    assert (len(row["messages"]) - row["prompt_length"], row["branches"], row["turn_rewards"]) == (5, [], [0, 0, 1])
+    assert len(row["messages"]) - row["prompt_length"] == 5
+    assert row["branches"] == []
+    assert row["turn_rewards"] == [0, 0, 1]
 
     client = shared.with_options(base_url=f"{mesh.coordinator.url}/v1")
     prompt = {"model": "run", "messages": row["messages"][: row["prompt_length"]], "temperature": 0}
@@ -53,10 +55,14 @@ async def test_an_openai_agent_learns_and_its_model_is_published_and_served(mesh
 async def test_a_history_that_is_rewritten_or_branched_trains_each_call_as_it_was_sampled(
     mesh, novice, runners, monkeypatch
 ):
-    trained, update = [], Learner.update
-    monkeypatch.setattr(
-        Learner, "update", lambda self, examples, *rest: trained.extend(examples) or update(self, examples, *rest)
-    )
+    trained = []
+    update = Learner.update
+
+    def watch(learner, examples, *arguments):
+        trained.extend(examples)
+        return update(learner, examples, *arguments)
+
+    monkeypatch.setattr(Learner, "update", watch)
 
     def restless(task, context):
         first = ask(context, "Bring the key.")
@@ -82,8 +88,10 @@ async def test_a_history_that_is_rewritten_or_branched_trains_each_call_as_it_wa
     )
     for row in rows:
         assert row["turn_rewards"][:3] == [0.25, 0.5, 0]
-        assert [(one["turns"], one["prompt_length"]) for one in row["branches"]] == [([2], 4), ([3], 4)]
-        assert (len(row["messages"]), row["system_prompt"], row["metadata"]["spans"][0]["name"]) == (5, "Reply", "last")
+        assert [(branch["turns"], branch["prompt_length"]) for branch in row["branches"]] == [([2], 4), ([3], 4)]
+        assert len(row["messages"]) == 5
+        assert row["system_prompt"] == "Reply"
+        assert row["metadata"]["spans"][0]["name"] == "last"
     assert len(await exported(mesh, "run", form="sft", min_reward=0, split="test")) == 3 * 8
 
 
@@ -137,13 +145,13 @@ async def test_only_the_attempt_that_counts_is_recorded_and_only_the_models_fail
         "huge": (0, "context_full", 1),
         "probing": (0, "error", 1),
     }
-    assert (len(rows["greedy"]["sampled_ids"]), status["warnings"][:-1]) == (1, [])
+    assert len(rows["greedy"]["sampled_ids"]) == 1
+    assert status["warnings"][:-1] == []
     for kind in ("flaky", "late"):
-        assert (rows[kind]["messages"][0]["content"], len(rows[kind]["sampled_ids"])) == ("Bring the key.", 1)
-    assert (
-        status["result"]["fitness_metrics"]["eval_errors"],
-        "count as failures" in status["warnings"][-1],
-    ) == (4, True)
+        assert rows[kind]["messages"][0]["content"] == "Bring the key."
+        assert len(rows[kind]["sampled_ids"]) == 1
+    assert status["result"]["fitness_metrics"]["eval_errors"] == 4
+    assert "count as failures" in status["warnings"][-1]
 
 
 async def test_mistakes_in_an_agent_end_its_run_with_the_cause(mesh, runners):
@@ -163,13 +171,16 @@ async def test_mistakes_in_an_agent_end_its_run_with_the_cause(mesh, runners):
         ]
     ):
         status = await whole_run(mesh, f"run-{run}", environment=name, **TINY | fields)
-        assert (cause in status["error_message"], status["attempt"]) == (True, 1), status["error_message"]
+        assert cause in status["error_message"], status["error_message"]
+        assert status["attempt"] == 1, status["error_message"]
     status = await whole_run(mesh, "debug", environment="aloof", algorithm="baseline", **TINY)
-    assert (status["final_reward"], len(status["warnings"])) == (0, 2)
+    assert status["final_reward"] == 0
+    assert len(status["warnings"]) == 2
 
 
 async def test_a_killed_runner_and_a_killed_coordinator_cost_nothing(mesh, broker, outsider, runners):
-    port, processes = free_port(), []
+    port = free_port()
+    processes = []
     settings = {"NATS_URL": broker.url, "EVOMESH_HOME": str(mesh.home), "EVOMESH_URL": f"http://127.0.0.1:{port}"}
 
     def start(*words):
@@ -191,12 +202,11 @@ async def test_a_killed_runner_and_a_killed_coordinator_cost_nothing(mesh, broke
 
     Path("mine.py").write_text("import evomesh" + FETCHER)
     Path("hold").touch()
-    serve, run = (
-        ("serve", "coordinator", "--port", str(port)),
-        {"environment": "fetcher", "steps": 2, "batch_size": 1} | TINY,
-    )
+    serve = ("serve", "coordinator", "--port", str(port))
+    run = {"environment": "fetcher", "steps": 2, "batch_size": 1} | TINY
     try:
-        coordinator, runner = start(*serve), start("runner", "mine.py", "-n", "2")
+        coordinator = start(*serve)
+        runner = start("runner", "mine.py", "-n", "2")
         await mesh.start("worker")
         mesh.running["coordinator"] = Reachable(settings["EVOMESH_URL"])
         await until(lambda: is_listening(port))
@@ -214,9 +224,11 @@ async def test_a_killed_runner_and_a_killed_coordinator_cost_nothing(mesh, broke
         assert None not in [reward for *_, reward in shaken]
 
         listed = (await mesh.coordinator.http.get("/agentgym/rollouts?run_id=shaken")).json()["rollouts"]
-        details = [(await mesh.coordinator.http.get(f"/agentgym/rollouts/{one['id']}")).json() for one in listed]
-        assert [history(one).count("succeeded") for one in details] == [1] * (4 + 2 * 8 + 4)
-        assert [history(one)[0] for one in details].count("unresponsive") == 2
+        details = [
+            (await mesh.coordinator.http.get(f"/agentgym/rollouts/{rollout['id']}")).json() for rollout in listed
+        ]
+        assert [history(rollout).count("succeeded") for rollout in details] == [1] * (4 + 2 * 8 + 4)
+        assert [history(rollout)[0] for rollout in details].count("unresponsive") == 2
         runner.terminate()
         assert await asyncio.to_thread(runner.wait) == 0
     finally:
@@ -242,8 +254,11 @@ async def test_a_run_that_loses_its_worker_or_its_broker_goes_on(mesh, broker, r
     broker.start()
     status = await ended(mesh, "run")
     listed = (await mesh.coordinator.http.get("/agentgym/rollouts")).json()["rollouts"]
-    assert (status["attempt"], status["result"]["fitness_metrics"]["eval_tasks"]) == (2, 4)
-    assert [(one["status"], one["attempt"]) for one in listed] == [("succeeded", 1)] * 4 + [("cancelled", 1)] * 4
+    assert status["attempt"] == 2
+    assert status["result"]["fitness_metrics"]["eval_tasks"] == 4
+    assert [(rollout["status"], rollout["attempt"]) for rollout in listed] == [("succeeded", 1)] * 4 + [
+        ("cancelled", 1)
+    ] * 4
 
 
 async def test_an_agent_is_watched_promoted_and_talked_to_like_any_environment(mesh, outsider, runners):

@@ -28,7 +28,9 @@ async def test_it_learns_and_stores_every_trajectory(mesh, outsider):
     completed = await outsider.wait("train.completed")
     scores = completed["fitness_metrics"]
     assert scores["baseline_success_rate"] < 0.2 < 0.8 < scores["task_success_rate"]
-    assert (completed["model_id"], completed["population_id"], completed["epoch"]) == ("tiny", "pop", 5)
+    assert completed["model_id"] == "tiny"
+    assert completed["population_id"] == "pop"
+    assert completed["epoch"] == 5
 
     store = Artifacts(mesh.home)
     batches = Manifest.model_validate_json(store.read(completed["trajectories_key"])).batches
@@ -44,7 +46,8 @@ async def test_it_learns_and_stores_every_trajectory(mesh, outsider):
 async def test_a_long_list_of_trajectories_goes_by_reference(mesh, outsider):
     await mesh.train("run", steps=2, batch_size=4, group_size=128)
     completed = await outsider.wait("train.completed")
-    assert (completed["trajectory_ids"], completed["trajectory_count"]) == ([], 1056)
+    assert completed["trajectory_ids"] == []
+    assert completed["trajectory_count"] == 1056
 
 
 @pytest.mark.parametrize(
@@ -63,11 +66,9 @@ async def test_a_hopeless_run_fails_at_once_and_the_next_one_trains(mesh, outsid
     assert reason in (await outsider.wait("train.failed", "bad"))["reason"]
     await outsider.wait("train.completed", "good")
     status = await mesh.status("bad")
-    assert (status["status"], status["attempt"], reason in status["error_message"]) == (
-        "failed",
-        int(fields.keys().isdisjoint({"environment", "base_model"})),
-        True,
-    )
+    assert status["status"] == "failed"
+    assert status["attempt"] == int(fields.keys().isdisjoint({"environment", "base_model"}))
+    assert reason in status["error_message"]
 
 
 async def test_cancelling_stops_the_training_and_frees_the_worker(mesh, outsider):
@@ -77,7 +78,8 @@ async def test_cancelling_stops_the_training_and_frees_the_worker(mesh, outsider
     await mesh.coordinator.http.post("/agentgym/train/cancel/long")
     await outsider.wait("train.completed", "next")
     order = [subject.split(".")[2] for subject, body in outsider.heard if b'"long"' in body]
-    assert (order[-1], order.count("cancelled")) == ("cancelled", 1)
+    assert order[-1] == "cancelled"
+    assert order.count("cancelled") == 1
 
 
 async def test_a_run_outlives_its_worker_its_coordinator_and_the_brokers_store(mesh, broker, outsider):

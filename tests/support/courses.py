@@ -11,10 +11,10 @@ from evomesh.envs.catalog import Catalog
 from evomesh.rollout.mixture import EnvironmentMixture
 
 
-def served(name, server, geometry=None, **recipe):
-    """The course of an environment that the operator has mapped to a server."""
-    gym = Catalog(Settings(EVOMESH_ENV_SERVERS={name: server})).load(name)
-    return closing(EnvironmentMixture({name: gym}, RunConfig(**recipe), geometry))
+def served(name, server, geometry=None, **settings):
+    """A mixture of one environment that the operator has mapped to a server."""
+    source = Catalog(Settings(EVOMESH_ENV_SERVERS={name: server})).load(name)
+    return closing(EnvironmentMixture({name: source}, RunConfig(**settings), geometry))
 
 
 def uploaded(text, corpus=(), plugins=None, **options):
@@ -24,18 +24,18 @@ def uploaded(text, corpus=(), plugins=None, **options):
 
 def reply(action):
     """A text, or a tool's name with its arguments."""
-    return (
-        text_message("assistant", action)
-        if isinstance(action, str)
-        else tool_call_message([{"name": action[0], "arguments": action[1]}])
-    )
+    if isinstance(action, str):
+        return text_message("assistant", action)
+    name, arguments = action
+    return tool_call_message([{"name": name, "arguments": arguments}])
 
 
-def play(course, *actions, task=None):
-    name, drawn = course.draw("train", 1, "seed")[0]
-    return course.perform([(name, task or drawn, list(map(reply, actions)))])[0]
+def play(mixture, *actions, task=None):
+    name, drawn = mixture.draw("train", 1, "seed")[0]
+    return mixture.perform([(name, task or drawn, list(map(reply, actions)))])[0]
 
 
-def heard(transcript):
+def heard(episode):
     """What the environment said after its prompt."""
-    return [one["content"] for one in transcript.messages[transcript.prompt_length :] if one["role"] != "assistant"]
+    played = episode.messages[episode.prompt_length :]
+    return [message["content"] for message in played if message["role"] != "assistant"]

@@ -81,10 +81,12 @@ def novice(folder):
     acting = torch.cat([start + torch.arange(3) for start in replies])
     find, seek = tokenizer.convert_tokens_to_ids(["find", "seek"])
     optimizer = torch.optim.AdamW(model.eval().parameters())
-    for step in range(steps := 300):
+    steps = 300
+    for step in range(steps):
         batch = ids[torch.randint(len(ids), (24,))]
         targets = torch.nn.functional.one_hot(batch[:, acting + 1], len(tokenizer)).float()
-        targets[:, 0, find], targets[:, 0, seek] = 0.35, 0.65
+        targets[:, 0, find] = 0.35
+        targets[:, 0, seek] = 0.65
         logits = model(batch, attention_mask=torch.ones_like(batch), logits_to_keep=acting).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1)).backward()
         optimizer.param_groups[0]["lr"] = 5e-3 * min(1, 4 * (1 - step / steps))

@@ -9,8 +9,9 @@ from evomesh.core.run_config import RunConfig
 from evomesh.core.tasks import Task
 from evomesh.envs.base import Episode, Feedback, TaskSource
 from evomesh.rollout.mixture import EnvironmentMixture
+from evomesh.train.algorithms import make_algorithm
 from evomesh.train.context import RunContext
-from evomesh.train.trainer import Trainer
+from evomesh.train.loop import train_step
 from tests.support.models import load_policy, random_model
 
 PIECES = ["<|unk|>", "<|start|>", "<|end|>", "\n", "hel", "lo", "hello", "</think>", "user", "assistant", "system"]
@@ -41,7 +42,9 @@ class Scripted(TaskSource):
 
     def __init__(self, *scripts, observation="lo"):
         self.reward_weights = {"score": 1.0, "style": 0.0}
-        self._scripts, self._observation, self._numbers = scripts, observation, count()
+        self._scripts = scripts
+        self._observation = observation
+        self._numbers = count()
 
     def tasks(self, split, count, rng):
         return [Task(f"{split}-{rng.random()}", {}) for _ in range(count)]
@@ -52,7 +55,8 @@ class Scripted(TaskSource):
 
 class _Episode(Episode):
     def __init__(self, script, observation):
-        self._script, self._observation = script, observation
+        self._script = script
+        self._observation = observation
 
     async def reset(self):
         return [{"role": "system", "content": "hello"}, {"role": "user", "content": "lo"}]
@@ -65,26 +69,34 @@ class _Episode(Episode):
         return Feedback(self._observation, reward=rewards, done=done, success=done and reward == 1)
 
 
-class Watched(Trainer):
-    """Keeps the examples of the latest update."""
+class Watched:
+    """A trainer that takes one step at a time, and keeps the examples of its latest update."""
 
-    def __init__(self, folder, environment, start=None, demonstrations=(), **settings):
-        recipe, gyms = RunConfig(**settings), environment if isinstance(environment, dict) else {"toy": environment}
-        super().__init__(
-            RunContext(load_policy(folder, start, **settings), EnvironmentMixture(gyms, recipe), recipe, demonstrations)
-        )
-        self.examples, update = [], self._learner.update
+    def __init__(self, folder, environment, start=None, check_cancelled=lambda: None, **settings):
+        config = RunConfig(**settings)
+        sources = environment if isinstance(environment, dict) else {"toy": environment}
+        policy = load_policy(folder, start, **settings)
+        context = RunContext(policy, EnvironmentMixture(sources, config), config, check_cancelled=check_cancelled)
+        self._trainer = make_algorithm(context)
+        self.examples = []
+        update = self.learner.update
 
         def watch(examples, *arguments):
             self.examples = examples
             return update(examples, *arguments)
 
-        self._learner.update = watch
+        self.learner.update = watch
 
-    def credits(self, rollouts):
+    def __getattr__(self, name):
+        return getattr(self._trainer, name)
+
+    def step(self, number):
+        return train_step(self._trainer, number)
+
+    def credits(self, episodes):
         """For each episode, the advantage that each of its turns was trained with."""
         given = {id(example.turn): example.advantage for example in self.examples}
-        return [[given.get(id(turn)) for turn in rollout.turns] for rollout in rollouts]
+        return [[given.get(id(turn)) for turn in episode.turns] for episode in episodes]
 
     def weights(self):
         return {name: parameter.detach().clone() for name, parameter in self.policy.parameters.items()}

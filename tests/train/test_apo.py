@@ -69,9 +69,13 @@ async def test_the_best_prompt_is_found_across_workers_published_through_the_gat
     first = (await outsider.wait("train.progress"))["metrics"]
     await mesh.stop("worker")
     await mesh.start("worker")
-    status, published = await ended(mesh, "run"), await outsider.wait("model.published")
-    assert (first["rewrites"], first["rewrites_refused"], 0 < first["best_validation_reward"] < 1) == (4, 2, True)
-    assert (status["attempt"], status["metrics"]["rewrites"]) == (2, 8)
+    status = await ended(mesh, "run")
+    published = await outsider.wait("model.published")
+    assert first["rewrites"] == 4
+    assert first["rewrites_refused"] == 2
+    assert 0 < first["best_validation_reward"] < 1
+    assert status["attempt"] == 2
+    assert status["metrics"]["rewrites"] == 8
     assert status["best_prompt"] == {"resources": {"prompt": REWRITES[-1]}}
     assert any("ValueError: a rewrite broke it" in warning for warning in status["warnings"])
     assert any("rewrites were refused" in warning for warning in status["warnings"])
@@ -79,12 +83,12 @@ async def test_the_best_prompt_is_found_across_workers_published_through_the_gat
     assert [published["gate"][key] for key in ("passed", "baseline", "trained")] == [True, 0, 1]
     folder = Path(unquote(published["model_url"].removeprefix("file://")))
     assert json.loads((folder / "prompt.json").read_text())["resources"] == {"prompt": REWRITES[-1]}
-    assert (REWRITES[-1] in (folder / "README.md").read_text(), list(folder.glob("*.safetensors"))) == (True, [])
+    assert REWRITES[-1] in (folder / "README.md").read_text()
+    assert list(folder.glob("*.safetensors")) == []
 
     # The critic reads traces and rewards, and only those of training tasks.
-    critiques = [
-        one["messages"][0]["content"] for one in server.requests if "Here is how it did" in str(one["messages"])
-    ]
+    asked = [request["messages"][0]["content"] for request in server.requests]
+    critiques = [text for text in asked if "Here is how it did" in text]
     seen = {int(number) for text in critiques for number in re.findall(r'"number": (\d+)', text)}
     rows = await exported(mesh, "run")
     assert seen >= {row["task"]["task"]["number"] for row in rows if row["split"] == "train"}
@@ -97,7 +101,8 @@ async def test_the_best_prompt_is_found_across_workers_published_through_the_gat
 async def test_a_prompt_that_is_no_better_stays_behind_the_gate(mesh, outsider, server):
     server.rewrites = ["Please double {number}."]
     status = await whole_run(mesh, "run", branches=1, **SEARCH)
-    assert (status["current_epoch"], status["best_prompt"]["resources"]["prompt"]) == (3, SEED)
+    assert status["current_epoch"] == 3
+    assert status["best_prompt"]["resources"]["prompt"] == SEED
     assert "No rewrite did better" in status["warnings"][0]
     assert "model_url" not in await outsider.wait("model.published")
 
@@ -110,7 +115,8 @@ async def test_any_environments_system_prompt_can_be_searched_and_become_its_cha
     file = "question,answer\n" + "".join(f"Double {number}.,{2 * number}\n" for number in range(200))
     (await mesh.coordinator.http.put("/agentgym/tasks/sums", content=file)).raise_for_status()
     status = await whole_run(mesh, "run", environment="sums", steps=1, branches=1, **SEARCH)
-    assert (status["best_prompt"], status["task_success_rate"]) == ({"system_prompt": server.rewrites[0]}, 1)
+    assert status["best_prompt"] == {"system_prompt": server.rewrites[0]}
+    assert status["task_success_rate"] == 1
     assert (await outsider.wait("champion.changed"))["training_run_id"] == "run"
 
 
@@ -120,8 +126,9 @@ async def test_a_model_of_ours_can_be_the_critic_and_its_weights_stay_as_they_ar
     await ended(mesh, "trained")
     small = {"eval_tasks": 2, "validation_batch": 2, "batch_size": 1, "branches": 2, "steps": 1}
     status = await whole_run(mesh, "run", environment="fetch", algorithm="apo", from_run="trained", **small)
-    assert (status["status"], status["metrics"]["rewrites"]) == ("completed", 2), status["error_message"]
-    keys = [one["result"]["model_key"] for one in (status, await mesh.status("trained"))]
+    assert status["status"] == "completed", status["error_message"]
+    assert status["metrics"]["rewrites"] == 2, status["error_message"]
+    keys = [run["result"]["model_key"] for run in (status, await mesh.status("trained"))]
     assert len({(mesh.home / "artifacts" / key / "adapter_model.safetensors").read_bytes() for key in keys}) == 1
 
 
@@ -144,8 +151,11 @@ async def test_a_model_of_ours_can_be_the_critic_and_its_weights_stay_as_they_ar
     ],
 )
 def test_a_rewrite_keeps_its_placeholders(original, rewrite, why):
-    found = flaw(rewrite, original, filled_in=True)
-    assert why in found if why else found is None
+    found = flaw(rewrite, original, is_template=True)
+    if why:
+        assert why in found
+    else:
+        assert found is None
 
 
 @pytest.mark.parametrize(

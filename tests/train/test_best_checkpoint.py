@@ -15,22 +15,25 @@ from tests.support.runners import ended, exported, whole_run
 from tests.support.toys import Watched
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box".split()  # noqa: SIM905
-CSV = "\n".join(["prompt;answer", *(f"Bring the {one}, {other}.;go cave" for one in THINGS for other in THINGS)])
+CSV = "\n".join(["prompt;answer", *(f"Bring the {first}, {second}.;go cave" for first in THINGS for second in THINGS)])
 FETCH = {"environment": "fetch", "base_model": "tiny", "eval_tasks": 16}
 
 
 @pytest.fixture
 async def mesh(mesh, novice, tmp_path):
-    (plugins := tmp_path / "plugins").mkdir()
+    plugins = tmp_path / "plugins"
+    plugins.mkdir()
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "EVOMESH_PLUGINS": plugins}
     await mesh.start("coordinator")
     return mesh
 
 
 def test_each_epoch_takes_every_training_task_once_in_a_new_order(novice):
-    gym, seen = uploaded(CSV), []
-    trainer = Watched(novice, gym, algorithm="sft", epochs=2, steps=3, batch_size=8, lr_schedule="linear")
-    update, rates = trainer._learner.update, []
+    source = uploaded(CSV)
+    seen = []
+    trainer = Watched(novice, source, algorithm="sft", epochs=2, steps=3, batch_size=8, lr_schedule="linear")
+    update = trainer.learner.update
+    rates = []
 
     def watch(examples, tokens, rate):
         seen.extend(tuple(example.turn.context) for example in examples)
@@ -38,12 +41,13 @@ def test_each_epoch_takes_every_training_task_once_in_a_new_order(novice):
         assert 6 <= len(examples) <= 8
         return update(examples, tokens, rate)
 
-    trainer._learner.update = watch
+    trainer.learner.update = watch
     steps = [trainer.step(number)[1] for number in (1, 2, 3)]
-    size = gym.sizes()["train"]
+    size = source.sizes()["train"]
     assert Counter(seen[:size]) == Counter(seen[size:]) == Counter(set(seen))
     assert seen[:size] != seen[size:]
-    assert (steps[-1]["epoch"], sum(step["updates"] for step in steps)) == (2, len(rates))
+    assert steps[-1]["epoch"] == 2
+    assert sum(step["updates"] for step in steps) == len(rates)
     peak = rates.index(max(rates))
     assert rates[0] < max(rates) / 2
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
@@ -51,19 +55,20 @@ def test_each_epoch_takes_every_training_task_once_in_a_new_order(novice):
 
 
 def test_rl_in_epochs_plays_every_training_task(novice):
-    gym = uploaded(CSV)
-    trainer = Watched(novice, gym, epochs=1, steps=3, batch_size=50, group_size=2, max_new_tokens=2)
-    played = Counter(rollout.task.id for number in (1, 2, 3) for rollout in trainer.step(number)[0])
-    assert list(played.values()) == [2] * gym.sizes()["train"]
+    source = uploaded(CSV)
+    trainer = Watched(novice, source, epochs=1, steps=3, batch_size=50, group_size=2, max_new_tokens=2)
+    played = Counter(episode.task.id for number in (1, 2, 3) for episode in trainer.step(number)[0])
+    assert list(played.values()) == [2] * source.sizes()["train"]
 
 
 def test_a_restart_in_the_middle_of_an_epoch_changes_nothing(novice, tmp_path):
     def run(trainer, numbers):
-        return [trainer.step(n)[1]["loss"] + trainer.measure([], validate=True)["validation_loss"] for n in numbers]
+        return [trainer.step(n)[1]["loss"] + trainer.validate(n)["validation_loss"] for n in numbers]
 
     settings = {"algorithm": "sft", "epochs": 1, "steps": 4, "batch_size": 8, "lr_schedule": "linear"}
     unbroken, first, second = (Watched(novice, uploaded(CSV), **settings) for _ in range(3))
-    expected, before = run(unbroken, (1, 2, 3, 4)), run(first, (1, 2))
+    expected = run(unbroken, (1, 2, 3, 4))
+    before = run(first, (1, 2))
     first.save(tmp_path)
     second.restore(tmp_path)
     assert before + run(second, (3, 4)) == expected
@@ -76,36 +81,40 @@ def wreck(trainer):
 
 @pytest.mark.parametrize("settings", [{"learning_rate": 5e-3}, {"tune": "all", "learning_rate": 1e-3}], ids=str)
 def test_the_best_weights_outlive_a_collapse_and_a_restart(novice, tmp_path, settings):
-    (checkpoint := tmp_path / "checkpoint").mkdir()
+    checkpoint = tmp_path / "checkpoint"
+    checkpoint.mkdir()
     settings |= {"eval_tasks": 16, "early_stopping": 2}
     trainer = Watched(novice, Fetch(), **settings)
     for number in range(1, 7):
         trainer.step(number)
-    assert trainer.measure([], validate=True)["validation_success_rate"] > 0.8
+    assert trainer.validate(6)["validation_success_rate"] > 0.8
     best = trainer.weights()
     for number, stops in ((7, False), (8, True)):
         trainer.step(number)
         wreck(trainer)
-        trainer.measure([], validate=True)
-        assert trainer.exhausted == stops
-    assert [warning.startswith("The model collapsed") for warning in trainer.context.course.warnings] == [True]
+        trainer.validate(number)
+        assert trainer.should_stop == stops
+    assert [warning.startswith("The model collapsed") for warning in trainer.context.mixture.warnings] == [True]
     last = trainer.weights()
     trainer.save(checkpoint)
 
-    restarted, child = Watched(novice, Fetch(), **settings), Watched(novice, Fetch(), checkpoint, **settings)
+    restarted = Watched(novice, Fetch(), **settings)
+    child = Watched(novice, Fetch(), checkpoint, **settings)
     restarted.restore(checkpoint)
     torch.testing.assert_close(restarted.weights(), last, atol=0, rtol=0)
-    assert (restarted.exhausted, restarted.best_step) == (True, 6)
-    restarted.conclude(8, inherited=False)
-    for one in (restarted, child):
-        torch.testing.assert_close(one.weights(), best, atol=0, rtol=0)
+    assert restarted.should_stop
+    assert restarted.best_step == 6
+    restarted.finish(8)
+    for successor in (restarted, child):
+        torch.testing.assert_close(successor.weights(), best, atol=0, rtol=0)
 
     # A run that goes on keeps its parent's best only where the scores can be compared.
     for change, kept in (({}, True), ({"eval_tasks": 8}, False), ({"validate_every": 0}, False)):
         resumed = Watched(novice, Fetch(), **settings | change)
         resumed.restore(checkpoint, inherited=True)
         torch.testing.assert_close(resumed.weights(), last, atol=0, rtol=0)
-        assert (resumed.exhausted, resumed.best_step is not None) == (False, kept)
+        assert not resumed.should_stop
+        assert (resumed.best_step is not None) == kept
 
 
 @pytest.mark.parametrize(
@@ -123,7 +132,8 @@ def test_which_validation_is_best(results, best, without_gain):
     selection = Selection()
     for step, (rate, loss) in enumerate(results, 1):
         selection.add(Validation(step=step, tasks=32, success_rate=rate, mean_reward=rate - 0.1, loss=loss))
-    assert (selection.best.step, selection.without_gain) == (best, without_gain)
+    assert selection.best.step == best
+    assert selection.without_gain == without_gain
 
 
 def test_on_few_tasks_the_loss_chooses():
@@ -138,9 +148,9 @@ def test_a_collapse_before_the_first_validation_gets_its_warning(novice):
     assert max(trainer.step(number)[1]["success_rate"] for number in range(1, 6)) > 0.5
     wreck(trainer)
     for number in range(6, 11):
-        assert trainer.context.course.warnings == []
+        assert trainer.context.mixture.warnings == []
         trainer.step(number)
-    assert "The model collapsed" in trainer.context.course.warnings[0]
+    assert "The model collapsed" in trainer.context.mixture.warnings[0]
 
 
 def test_a_fall_on_few_tasks_is_no_collapse():
@@ -148,7 +158,8 @@ def test_a_fall_on_few_tasks_is_no_collapse():
         selection = Selection(best=Validation(step=1, tasks=tasks, success_rate=0.75, mean_reward=0.75))
         return selection.has_collapsed(Validation(step=2, tasks=tasks, success_rate=0.25, mean_reward=0.25))
 
-    assert (collapses(4), collapses(32)) == (False, True)
+    assert not collapses(4)
+    assert collapses(32)
 
 
 async def test_a_file_with_no_settings_is_planned_trained_and_published(mesh, outsider):
@@ -162,16 +173,22 @@ async def test_a_file_with_no_settings_is_planned_trained_and_published(mesh, ou
     await mesh.start("worker", "publisher")
     assert "model_url" in await outsider.wait("model.published")
     status = await mesh.status("run")
-    config, scores = status["config"], status["result"]["fitness_metrics"]
-    assert (config["algorithm"], config["epochs"], config["learning_rate"]) == ("sft", 5, 0.01)
-    assert (scores["baseline_success_rate"], scores["task_success_rate"], scores["trivial_success_rate"]) == (0, 1, 1)
+    config = status["config"]
+    scores = status["result"]["fitness_metrics"]
+    assert config["algorithm"] == "sft"
+    assert config["epochs"] == 5
+    assert config["learning_rate"] == 0.01
+    assert scores["baseline_success_rate"] == 0
+    assert scores["task_success_rate"] == 1
+    assert scores["trivial_success_rate"] == 1
     assert scores["eval_tasks"] == uploaded(CSV).sizes()["test"]
     assert (await mesh.coordinator.http.post("/agentgym/train/plan", json=request)).json() == status["plan"]
     (started,) = [event["payload"] for event in await outsider.stored("train.started")]
-    assert (started["algorithm"], started["num_epochs"]) == ("sft", status["total_epochs"])
+    assert started["algorithm"] == "sft"
+    assert started["num_epochs"] == status["total_epochs"]
     progress = [event["payload"] for event in await outsider.stored("train.progress")]
-    assert [(one["step"], one["total_steps"]) for one in progress] == [(step, 5) for step in range(1, 6)]
-    assert all(one["metrics"]["updates"] > 10 for one in progress)
+    assert [(event["step"], event["total_steps"]) for event in progress] == [(step, 5) for step in range(1, 6)]
+    assert all(event["metrics"]["updates"] > 10 for event in progress)
 
 
 async def test_a_later_attempt_follows_the_first_ones_plan_and_starts_no_second_time(mesh, outsider):
@@ -186,8 +203,11 @@ async def test_a_later_attempt_follows_the_first_ones_plan_and_starts_no_second_
 
     await mesh.start("worker")
     last = await ended(mesh, "run")
-    assert (last["status"], last["attempt"], last["current_epoch"]) == ("completed", 2, started["num_epochs"])
-    assert (last["plan"], last["config"]) == (first["plan"], first["config"])
+    assert last["status"] == "completed"
+    assert last["attempt"] == 2
+    assert last["current_epoch"] == started["num_epochs"]
+    assert last["plan"] == first["plan"]
+    assert last["config"] == first["config"]
     assert len(await outsider.stored("train.started")) == 1
 
 
@@ -199,12 +219,13 @@ async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, 
         for event in await outsider.stored("train.progress")
     }
     assert curve[status["best_step"]] > 0.9 > 0.3 > curve[status["current_epoch"]], curve
-    assert (status["task_success_rate"] > 0.9, status["current_epoch"] < 40) == (True, True)
+    assert status["task_success_rate"] > 0.9
+    assert status["current_epoch"] < 40
     assert any("collapsed" in warning for warning in status["warnings"])
 
     published = load_file(folder((await outsider.wait("model.published"))["model_url"]) / "adapter_model.safetensors")
     best = load_file(mesh.home / "artifacts" / status["checkpoint_path"] / "best.safetensors")
-    assert sorted(one.sum() for one in published.values()) == sorted(one.sum() for one in best.values())
+    assert sorted(weight.sum() for weight in published.values()) == sorted(weight.sum() for weight in best.values())
     again = await whole_run(mesh, "again", **FETCH, algorithm="baseline", from_run="run")
     assert again["task_success_rate"] == status["task_success_rate"]
     final = (await exported(mesh, "again"))[0]
@@ -227,7 +248,8 @@ async def test_what_a_parent_trained_on_is_not_tested_after_a_new_split(mesh):
     await upload(rows[:100], rows[100:])
     await whole_run(mesh, "parent", base_model="tiny", algorithm="rloo", steps=1)
     tested = await whole_run(mesh, "tested", resume_run="parent", steps=0)
-    assert (tested["config"]["algorithm"], tested["result"]["fitness_metrics"]["eval_tasks"]) == ("rloo", 44)
+    assert tested["config"]["algorithm"] == "rloo"
+    assert tested["result"]["fitness_metrics"]["eval_tasks"] == 44
 
     await upload(rows)
     child = await whole_run(mesh, "child", algorithm="baseline", from_run="parent")
@@ -245,7 +267,8 @@ async def test_a_warm_start_that_solves_everything_is_a_success(mesh, outsider):
     await mesh.coordinator.http.put("/agentgym/tasks/mine", content=CSV)
     settings = {"warm_start": 14, "steps": 6, "learning_rate": 0.02, "temperature": 0.01}
     status = await whole_run(mesh, "run", base_model="tiny", **settings)
-    assert (status["status"], status["task_success_rate"]) == ("completed", 1)
+    assert status["status"] == "completed"
+    assert status["task_success_rate"] == 1
     assert not any("variance" in warning for warning in status["warnings"])
     assert "model_url" in await outsider.wait("model.published")
 
@@ -263,15 +286,18 @@ async def test_a_python_environment_trains_in_a_mix(mesh):
     await mesh.start("worker")
     await mesh.train("run", environment="echo", mix={"fetch": 1}, warm_start=1, steps=1, eval_tasks=8)
     status = await ended(mesh, "run")
-    assert (status["status"], status["result"]["fitness_metrics"]["eval_errors"]) == ("completed", 0)
-    assert (status["metrics"]["episodes/echo"], status["metrics"]["episode_errors"]) == (16, 0)
+    assert status["status"] == "completed"
+    assert status["result"]["fitness_metrics"]["eval_errors"] == 0
+    assert status["metrics"]["episodes/echo"] == 16
+    assert status["metrics"]["episode_errors"] == 0
 
 
 async def test_a_refusal_names_its_cause_at_the_first_attempt(mesh):
     await mesh.start("worker")
     await mesh.coordinator.http.put("/agentgym/tasks/mine", content="q,a\nbell,key\nbook,key")
     few = await whole_run(mesh, "few", base_model="tiny", eval_split="validation")
-    assert (few["attempt"], "too few tasks to hold any out for validation" in few["error_message"]) == (1, True)
+    assert few["attempt"] == 1
+    assert "too few tasks to hold any out for validation" in few["error_message"]
     long = await whole_run(mesh, "long", **FETCH, worked_examples=64, max_new_tokens=1)
     assert "worked_examples (64)" in long["error_message"]
     assert "max_new_tokens" not in long["error_message"]

@@ -28,7 +28,7 @@ def credits(toy, *scripts, observation="lo", **settings):
 def test_the_estimates_by_hand():
     assert normalized([1, 0, 0, 0]) == pytest.approx([3**0.5, *[-(3**-0.5)] * 3])
     assert leave_one_out([1, 0, 0, 0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
-    # The surprises are 0 + 0.9 * 0.4 - 0.2 and 1 - 0.4.
+    # The TD errors are 0 + 0.9 * 0.4 - 0.2 and 1 - 0.4.
     assert against_values([0, 1], [0.2, 0.4], 0.9, 0.5) == pytest.approx([0.16 + 0.45 * 0.6, 0.6])
 
 
@@ -63,15 +63,18 @@ async def outage():
 
 def test_a_missing_or_nan_reward_that_does_not_recur_is_no_zero(toy):
     trainer = Watched(toy, Scripted([1], [None], [0], [math.nan], [1], [1], [1]), batch_size=1, group_size=4)
-    rollouts, metrics = trainer.step(1)
-    assert trainer.credits(rollouts) == [[1], [None], [-1], [None]]
-    assert (metrics["mean_reward"], metrics["std_reward"], metrics["episode_errors"]) == (0.5, 0.5, 2)
+    episodes, metrics = trainer.step(1)
+    assert trainer.credits(episodes) == [[1], [None], [-1], [None]]
+    assert metrics["mean_reward"] == 0.5
+    assert metrics["std_reward"] == 0.5
+    assert metrics["episode_errors"] == 2
 
 
 def test_a_missing_reward_that_recurs_while_others_finish_is_the_replys_doing(toy):
     trainer = Watched(toy, Scripted([0], [None]), batch_size=1, group_size=2)
-    rollouts, metrics = trainer.step(1)
-    assert (trainer.credits(rollouts), metrics["reply_errors"]) == ([[1], [-1]], 1)
+    episodes, metrics = trainer.step(1)
+    assert trainer.credits(episodes) == [[1], [-1]]
+    assert metrics["reply_errors"] == 1
 
 
 @pytest.mark.parametrize("algorithm", RL)
@@ -90,21 +93,25 @@ def test_reward_parts_are_weighted_and_reported(toy):
     scripts = [{"score": 1, "style": 0}], [{"score": 0, "style": 1}]
     assert credits(toy, *scripts, algorithm="rloo") == [[1], [-1]]
     trainer = Watched(toy, Scripted(*scripts), algorithm="rloo", group_size=2, reward_weights={"style": 3})
-    rollouts, metrics = trainer.step(1)
-    assert trainer.credits(rollouts)[:2] == [[-2], [2]]
-    assert (metrics["reward_score"], metrics["reward_style"], metrics["mean_reward"]) == (0.5, 0.5, 2)
+    episodes, metrics = trainer.step(1)
+    assert trainer.credits(episodes)[:2] == [[-2], [2]]
+    assert metrics["reward_score"] == 0.5
+    assert metrics["reward_style"] == 0.5
+    assert metrics["mean_reward"] == 2
 
 
 def test_an_episode_without_a_trained_token_changes_nothing_and_a_step_of_them_is_skipped(toy):
     def after(*scripts):
         trainer = Watched(toy, Scripted(*scripts), batch_size=1, group_size=len(scripts))
-        before, metrics = trainer.weights(), trainer.step(1)[1]
+        before = trainer.weights()
+        metrics = trainer.step(1)[1]
         return before, trainer.weights(), metrics
 
     torch.testing.assert_close(after([1], [0])[1], after([1], [0], [None])[1], atol=1e-6, rtol=0)
     before, skipped, metrics = after([0], [0])
     torch.testing.assert_close(before, skipped, atol=0, rtol=0)
-    assert (metrics["trained_tokens"], "loss" in metrics) == (0, False)
+    assert metrics["trained_tokens"] == 0
+    assert "loss" not in metrics
 
 
 @pytest.mark.parametrize(
@@ -112,7 +119,8 @@ def test_an_episode_without_a_trained_token_changes_nothing_and_a_step_of_them_i
 )
 def test_groups_without_signal_are_replaced_a_bounded_number_of_times(toy, scripts, played, trained):
     trainer = Watched(toy, Scripted(*scripts), batch_size=2, group_size=2, resample_rounds=3)
-    assert (len(trainer.step(1)[0]), len(trainer.examples)) == (played, trained)
+    assert len(trainer.step(1)[0]) == played
+    assert len(trainer.examples) == trained
 
 
 def test_a_step_needs_only_some_episodes_without_a_fault(toy):
@@ -127,10 +135,11 @@ def test_a_step_needs_only_some_episodes_without_a_fault(toy):
 def test_the_turn_limit_grows_on_its_schedule(toy):
     trainer = Watched(toy, Scripted([0] * 9), batch_size=1, group_size=2, horizon_schedule=[[0, 1], [2, 3]])
     assert [len(trainer.step(number)[0][0].turns) for number in (1, 2, 3)] == [1, 1, 3]
-    assert {(len(rollout.turns), rollout.ending) for rollout in trainer.context.evaluate()} == {(3, "horizon")}
+    assert {(len(episode.turns), episode.ending) for episode in trainer.context.evaluate()} == {(3, "horizon")}
 
 
 def test_the_value_head_learns_the_reward_to_come(toy):
     trainer = Watched(toy, Scripted([1], [1], [1], [0]), algorithm="ppo", learning_rate=1e-9)
     losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 31)]
-    assert (losses[0], losses[-1]) == (pytest.approx(0.75), pytest.approx(0.75 * 0.25, abs=0.06))
+    assert losses[0] == pytest.approx(0.75)
+    assert losses[-1] == pytest.approx(0.75 * 0.25, abs=0.06)

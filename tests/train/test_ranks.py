@@ -45,7 +45,8 @@ async def test_two_ranks_make_the_update_of_one_and_outlive_runs_that_end_badly(
     runs = {"grpo": {"kl_coef": 0.1}, "ppo": {"algorithm": "ppo", "passes": 2}}
 
     async def train(prefix):
-        weights, metrics = {}, {}
+        weights = {}
+        metrics = {}
         for name, fields in runs.items():
             await mesh.train(prefix + name, steps=3, batch_size=3, **fields)
             key = (await outsider.wait("train.completed", prefix + name, timeout=120))["model_key"]

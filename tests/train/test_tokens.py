@@ -28,39 +28,40 @@ def step(folder, *scripts, kind="llama", template=TEMPLATE, generation=None, obs
     return trainer, *trainer.step(1)
 
 
-def turns_of(rollouts):
-    return [turn for rollout in rollouts for turn in rollout.turns]
+def turns_of(episodes):
+    return [turn for episode in episodes for turn in episode.turns]
 
 
 def test_the_sampled_ids_are_trained_even_where_the_tokenizer_prefers_others(tmp_path):
-    trainer, rollouts, metrics = step(tmp_path, [1], [0], batch_size=16)
+    trainer, episodes, metrics = step(tmp_path, [1], [0], batch_size=16)
     assert trainer.policy.chat.tokenizer.encode("hello") == [PIECES.index("hello")]
     assert any((HEL, LO) in pairwise(example.turn.sampled) for example in trainer.examples)
-    assert [example.turn for example in trainer.examples] == turns_of(rollouts)
+    assert [example.turn for example in trainer.examples] == turns_of(episodes)
     assert metrics["sampler_gap"] < 1e-4
 
 
 def test_a_template_that_strips_earlier_reasoning(tmp_path):
     template = TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
-    _, rollouts, metrics = step(tmp_path, [0, 0, 1], [0, 0, 0], template=template)
-    reasoned = [rollout for rollout in rollouts if THINK in rollout.turns[0].sampled]
+    _, episodes, metrics = step(tmp_path, [0, 0, 1], [0, 0, 0], template=template)
+    reasoned = [episode for episode in episodes if THINK in episode.turns[0].sampled]
     assert reasoned
-    for rollout in reasoned:
-        assert THINK not in rollout.turns[1].context + rollout.turns[2].context
-        thought = PIECES[rollout.turns[0].sampled[0]]
-        assert thought in ("</think>", "\n", "<|unk|>") or rollout.messages[2]["reasoning_content"].startswith(thought)
-    assert metrics["trained_tokens"] == sum(len(turn.sampled) for turn in turns_of(rollouts))
+    for episode in reasoned:
+        assert THINK not in episode.turns[1].context + episode.turns[2].context
+        thought = PIECES[episode.turns[0].sampled[0]]
+        assert thought in ("</think>", "\n", "<|unk|>") or episode.messages[2]["reasoning_content"].startswith(thought)
+    assert metrics["trained_tokens"] == sum(len(turn.sampled) for turn in turns_of(episodes))
     assert metrics["sampler_gap"] < 1e-4
 
 
 def test_contexts_equal_a_full_render_and_the_newline_after_a_turn_is_not_trained(tmp_path):
-    trainer, rollouts, _ = step(tmp_path, [0, 1], [0, 0])
+    trainer, episodes, _ = step(tmp_path, [0, 1], [0, 0])
     render = trainer.policy.chat.tokenizer.apply_chat_template
-    for rollout in rollouts:
-        assert rollout.turns[1].context == render(rollout.messages[:4], add_generation_prompt=True)["input_ids"]
-    extended = [(one, two) for one, two in (r.turns for r in rollouts) if one.sampled == [END]]
-    assert extended
-    assert all(two.context[: len(one.context) + 2] == [*one.context, END, NEWLINE] for one, two in extended)
+    for episode in episodes:
+        assert episode.turns[1].context == render(episode.messages[:4], add_generation_prompt=True)["input_ids"]
+    ended_at_once = [episode.turns for episode in episodes if episode.turns[0].sampled == [END]]
+    assert ended_at_once
+    for first, second in ended_at_once:
+        assert second.context[: len(first.context) + 2] == [*first.context, END, NEWLINE]
 
 
 @pytest.mark.parametrize("arguments", ['{"q":"a\\"b"}', {"q": 'a"b'}])
@@ -81,8 +82,8 @@ def test_a_tool_call_is_escaped_once_and_null_content_is_nothing(arguments):
 )
 def test_the_sampler_and_the_update_agree_whatever_the_models_own_settings(tmp_path, kind, sizes):
     generation = {"do_sample": True, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5, "eos_token_id": END}
-    trainer, rollouts, _ = step(tmp_path, [1], [0], kind=kind, sizes=sizes, generation=generation, temperature=0.7)
-    assert len({rollout.turns[0].sampled[0] for rollout in rollouts}) > 2
+    trainer, episodes, _ = step(tmp_path, [1], [0], kind=kind, sizes=sizes, generation=generation, temperature=0.7)
+    assert len({episode.turns[0].sampled[0] for episode in episodes}) > 2
     _, metrics = trainer.step(2)  # now that the adapter has an effect
     assert metrics["sampler_gap"] < 1e-4
 
@@ -109,15 +110,15 @@ def test_either_stop_id_ends_the_turn_and_is_trained(tmp_path, kind, sizes):
 
 
 def test_an_observation_longer_than_the_context_ends_the_episode_and_clips_nothing(tmp_path):
-    trainer, rollouts, _ = step(tmp_path, [1, 0], [0, 0], observation="lo" * 600)
-    assert {(rollout.ending, len(rollout.turns)) for rollout in rollouts} == {("context_full", 1)}
-    assert rollouts[0].messages[-1]["content"] == "lo" * 600
+    trainer, episodes, _ = step(tmp_path, [1, 0], [0, 0], observation="lo" * 600)
+    assert {(episode.ending, len(episode.turns)) for episode in episodes} == {("context_full", 1)}
+    assert episodes[0].messages[-1]["content"] == "lo" * 600
     assert all(
-        example.turn.context == trainer.policy.chat.encode(rollouts[0].messages[:2]) for example in trainer.examples
+        example.turn.context == trainer.policy.chat.encode(episodes[0].messages[:2]) for example in trainer.examples
     )
 
 
 def test_a_reply_that_the_template_refuses_is_the_models_failure_and_no_fault(tmp_path):
     template = "{% for m in messages if not m.content %}{{ raise_exception('Say something.') }}{% endfor %}" + TEMPLATE
-    _, rollouts, _ = step(tmp_path, [0, 1], template=template, batch_size=16)
-    assert {(rollout.ending, rollout.reward) for rollout in rollouts} == {("done", 1), ("invalid_action", 0)}
+    _, episodes, _ = step(tmp_path, [0, 1], template=template, batch_size=16)
+    assert {(episode.ending, episode.reward) for episode in episodes} == {("done", 1), ("invalid_action", 0)}

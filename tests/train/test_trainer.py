@@ -20,7 +20,7 @@ FAST = {"learning_rate": 2e-3, "eval_tasks": 16}
 
 
 def success(trainer):
-    return fmean(rollout.success for rollout in trainer.context.evaluate())
+    return fmean(episode.success for episode in trainer.context.evaluate())
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,11 @@ def test_held_out_success_rises(novice, settings):
 def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings):
     def run(trainer, numbers):
         steps = [trainer.step(number) for number in numbers]
-        return [([rollout.task.id for rollout in rollouts], metrics["learning_rate"]) for rollouts, metrics in steps]
+        return [([episode.task.id for episode in episodes], metrics["learning_rate"]) for episodes, metrics in steps]
 
     unbroken, first, second = (Watched(novice, Fetch(), **settings) for _ in range(3))
-    expected, before = run(unbroken, range(1, 7)), run(first, range(1, 4))
+    expected = run(unbroken, range(1, 7))
+    before = run(first, range(1, 4))
     first.save(tmp_path)
     second.restore(tmp_path)
     assert before + run(second, range(4, 7)) == expected
@@ -53,7 +54,8 @@ def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings):
 
 
 def test_a_run_from_a_saved_adapter_trains_it_and_keeps_it_as_the_kl_reference(novice, tmp_path):
-    (start := tmp_path / "start").mkdir()
+    start = tmp_path / "start"
+    start.mkdir()
     parent = Watched(novice, Fetch(), learning_rate=5e-3)
     parent.step(1)
     parent.save(start)
@@ -91,7 +93,7 @@ def test_a_run_without_signal_says_why_with_counts(novice):
     trainer = Watched(novice, Fetch(), max_new_tokens=1)
     for number in (1, 2):
         trainer.step(number)
-    assert trainer.drought.explain() == (
+    assert trainer.zero_variance.explain() == (
         "In the last 2 steps there was no variance in rewards to learn from. Of 64 episodes, 0 succeeded, 64 ended in "
         "an unparsed action, 64 had a reply cut off, 0 ran out of turns or context, and 0 were dropped after an error. "
         "Raise max_new_tokens."
@@ -123,7 +125,7 @@ def test_a_slow_environment_does_not_hold_up_the_other_episodes(tmp_path):
         return 1
 
     trainer = Watched(tmp_path, Scripted([slow, 0], [0, 0, 0, last]), batch_size=1, group_size=2)
-    assert [rollout.reward for rollout in trainer.step(1)[0]] == [0, 1]
+    assert [episode.reward for episode in trainer.step(1)[0]] == [0, 1]
 
 
 def test_the_timing_of_a_slow_environment_has_no_say_in_the_weights(tmp_path):
@@ -147,20 +149,27 @@ def test_mixed_precision_and_activation_checkpointing_learn_too(novice, monkeypa
     trainer = Watched(novice, Fetch(), **FAST)
     trainer.policy.engine.limits = replace(trainer.policy.engine.limits, recompute=True)
     gaps = [trainer.step(number)[1].get("sampler_gap", 0) for number in range(1, 7)]
-    assert (trainer.policy.model.dtype, success(trainer) > 0.8, 0 <= max(gaps) < 0.5) == (torch.bfloat16, True, True)
+    assert trainer.policy.model.dtype == torch.bfloat16
+    assert success(trainer) > 0.8
+    assert 0 <= max(gaps) < 0.5
 
 
 def test_measuring_changes_nothing_and_its_kl_is_the_penaltys(novice):
     def run(measuring, **settings):
-        trainer, found = Watched(novice, Fetch(), **FAST | settings), []
+        trainer = Watched(novice, Fetch(), **FAST | settings)
+        found = []
         for number in range(1, 5):
-            rollouts, metrics = trainer.step(number)
-            found.append(metrics | (trainer.measure(rollouts, validate=True) if measuring else {}))
+            episodes, metrics = trainer.step(number)
+            if measuring:
+                metrics |= trainer.measure(episodes) | trainer.validate(number)
+            found.append(metrics)
         return trainer, found
 
-    (measured, curve), (plain, _), (_, penalised) = run(True), run(False), run(False, kl_coef=1e-12)
+    measured, curve = run(True)
+    plain, _ = run(False)
+    _, penalised = run(False, kl_coef=1e-12)
     assert all(map(torch.equal, measured.weights().values(), plain.weights().values()))
     assert [step["kl"] for step in curve] == pytest.approx([step["kl"] for step in penalised], rel=0.01, abs=1e-6)
     assert curve[0]["kl"] < 1e-6 < 1e-3 < curve[-1]["kl"]
-    held_out = fmean(rollout.success for rollout in measured.context.evaluate("validation"))
+    held_out = fmean(episode.success for episode in measured.context.evaluate("validation"))
     assert curve[0]["validation_success_rate"] < curve[-1]["validation_success_rate"] == held_out

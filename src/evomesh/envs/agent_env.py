@@ -1,6 +1,6 @@
 """An agent that someone else wrote, as an environment: runners play its tasks, and call back for the model."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from random import Random
 from typing import Any, Protocol
 
@@ -13,37 +13,43 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.base import Episode, TaskSource
 from evomesh.scorers import Scorer, scored
 
-Answering = Callable[[int, ChatRequest], Awaitable[Completion]]  # the number is that of the attempt which asks
+# Answers an agent's call to the model. The number is that of the attempt which calls.
+AnswerCall = Callable[[int, ChatRequest], Coroutine[Any, Any, Completion]]
 
 
 class Runners(Protocol):
-    async def run(self, terms: RolloutSettings, task_id: str, task: Any, answer: Answering) -> RolloutOutcome:
+    async def run(self, settings: RolloutSettings, task_id: str, task: Any, answer: AnswerCall) -> RolloutOutcome:
         """Have one rollout run to its end. `answer` runs on the caller's event loop."""
 
 
 class AgentEnvironment(TaskSource):
-    def __init__(self, name: str, spec: AgentSpec, stored: TaskSet, scorer: Scorer | None) -> None:
-        if not stored.rows:
+    def __init__(self, name: str, spec: AgentSpec, task_set: TaskSet, scorer: Scorer | None) -> None:
+        if not task_set.rows:
             raise Invalid(f"The agent {name} has no tasks. Give it some with --tasks FILE, or with @agent(tasks=…).")
-        self.spec, self.scorer, self._stored, self._pool = spec, scorer, stored, stored.pool()
-        self.max_new_tokens, self.reward_weights = spec.max_new_tokens, spec.reward_weights
+        self.spec = spec
+        self.scorer = scorer
+        self.max_new_tokens = spec.max_new_tokens
+        self.reward_weights = spec.reward_weights
+        self._task_set = task_set
+        self._splits = task_set.pool()
 
     def sizes(self) -> dict[Split, int]:
-        return self._pool.sizes()
+        return self._splits.sizes()
 
     def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        rows = (self._stored.rows[number] for number in self._pool.draw(split, count, rng))
-        return [Task(row.task().id, row.more) if self._stored.verbatim else row.task() for row in rows]
+        rows = (self._task_set.rows[number] for number in self._splits.draw(split, count, rng))
+        return [Task(row.task().id, row.more) if self._task_set.verbatim else row.task() for row in rows]
 
     def episode(self, task: Task) -> Episode:
         raise Fault("it is an agent, which only its runners can play. Try it with `eval`")
 
-    def given(self, task: Task) -> Any:
-        """The task as the agent gets it."""
-        return task.data["task"] if self._stored.verbatim else task.data
+    def task_for_agent(self, task: Task) -> Any:
+        return task.data["task"] if self._task_set.verbatim else task.data
 
     async def score(self, reply: str, task: Task) -> float:
         assert self.scorer
-        data = given if isinstance(given := self.given(task), dict) else task.data
-        answer = {"answer": as_answer(data.get("answer"))} if self._stored.verbatim else {}
-        return await scored(self.scorer, self._stored.scorer, reply, data | answer)
+        given = self.task_for_agent(task)
+        data = dict(given if isinstance(given, dict) else task.data)
+        if self._task_set.verbatim:
+            data["answer"] = as_answer(data.get("answer"))
+        return await scored(self.scorer, self._task_set.scorer, reply, data)

@@ -26,7 +26,7 @@ CALL_A_TOOL = Feedback("Call one of the tools.", understood=False)
 
 
 class Episode(ABC):
-    """One play of one task, used once."""
+    """The environment's side of one play of one task. It is used once."""
 
     tools: Sequence[Tool] = ()  # known after `reset`
 

@@ -12,24 +12,31 @@ from evomesh.model.profiling import profile_model
 
 
 def outside_model(settings: Settings, name: str) -> OpenAIClient | None:
-    return OpenAIClient(name, settings.model_servers[name]) if name in settings.model_servers else None
+    if name not in settings.model_servers:
+        return None
+    return OpenAIClient(name, settings.model_servers[name])
 
 
 def describe_model(
-    settings: Settings, name: str, revision: str | None, recipe: RunConfig, pulse: Callable[[], None] = lambda: None
+    settings: Settings,
+    name: str,
+    revision: str | None,
+    config: RunConfig,
+    check_cancelled: Callable[[], None] = lambda: None,
 ) -> ModelProfile | None:
     """For the planner. Nothing is known of a model on an outside server."""
     if name in settings.model_servers:
         return None
-    return profile_model(load_base(settings, name, revision, recipe, pulse, weights=False), thinking=recipe.thinking)
+    files = load_base(settings, name, revision, config, check_cancelled, weights=False)
+    return profile_model(files, thinking=config.thinking)
 
 
 def load_base(
     settings: Settings,
     name: str,
     revision: str | None,
-    recipe: RunConfig,
-    pulse: Callable[[], None],
+    config: RunConfig,
+    check_cancelled: Callable[[], None],
     *,
     weights: bool = True,
 ) -> BaseModelFiles:
@@ -39,4 +46,4 @@ def load_base(
             "apo, and criticise."
         )
     token = settings.hf_token.get_secret_value() if settings.hf_token else None
-    return obtain(name, revision, recipe, settings.model_aliases, token, pulse, weights=weights)
+    return obtain(name, revision, config, settings.model_aliases, token, check_cancelled, weights=weights)

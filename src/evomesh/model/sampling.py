@@ -1,14 +1,12 @@
-"""What is asked of the model in one turn, what it answered, and how a token is drawn."""
+"""What a sampler is given and fills in. Records of episodes hold these too, so this module loads no torch."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-import torch
-from torch import Tensor
-
 from evomesh.core.errors import EvomeshError
+
+TEMPLATE_REFUSES = "chat_template_error"  # the code of a request that the chat template can't render
 
 
 class Diverged(EvomeshError):
@@ -24,8 +22,9 @@ class Turn:
     rng: Random  # the turn's own, so that its tokens don't depend on the rest of the batch
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    limit: int | None = None  # in place of the batch's max_new_tokens, and no higher
-    halts: Callable[[list[int]], bool] | None = None  # whether the tokens have just spelt a stop string
+    weights_version: int | None = None  # of the weights that sampled it
+    max_new_tokens: int | None = None  # in place of the batch's, and no higher
+    ends_in_stop_string: Callable[[list[int]], bool] | None = None
 
     @property
     def inputs(self) -> list[int]:
@@ -35,31 +34,19 @@ class Turn:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters of a batch of turns."""
+
     temperature: float  # 0 is greedy
     max_new_tokens: int
     stop_ids: frozenset[int]
 
     def finished(self, turn: Turn) -> bool:
-        return len(turn.sampled) >= (turn.limit or self.max_new_tokens) or self.stopped(turn)
+        return len(turn.sampled) >= (turn.max_new_tokens or self.max_new_tokens) or self.stopped(turn)
 
     def stopped(self, turn: Turn) -> bool:
-        return bool(turn.sampled) and (
-            turn.sampled[-1] in self.stop_ids or bool(turn.halts and turn.halts(turn.sampled))
-        )
-
-    def draw(self, turns: Sequence[Turn], logits_RV: Tensor, rows: Sequence[int]) -> None:
-        """Give each turn its next token, by its row. From the whole vocabulary: top-k would bias the gradient."""
-        logprobs_RV = (logits_RV if self.temperature in (0, 1) else logits_RV / self.temperature).log_softmax(-1)
-        if self.temperature == 0:
-            tokens = logprobs_RV.argmax(-1)[list(rows)].tolist()
-        else:
-            cumulative_RV = logprobs_RV.exp().cumsum(-1, dtype=torch.float64)
-            # Each row looks up all turns' numbers: that costs less than a call for each turn, or a copy of its row.
-            shares_U = cumulative_RV.new_tensor([turn.rng.random() for turn in turns])
-            drawn_RU = torch.searchsorted(cumulative_RV, shares_U * cumulative_RV[:, -1:], right=True)
-            tokens = drawn_RU[list(rows), range(len(turns))].clamp(max=logits_RV.shape[1] - 1).tolist()
-        for turn, token, logprob in zip(turns, tokens, logprobs_RV[list(rows), tokens].tolist(), strict=True):
-            if math.isnan(logprob):
-                raise Diverged("The model's output is not finite.")
-            turn.sampled.append(token)
-            turn.logprobs.append(logprob)
+        """Whether the turn ends in a stop token or a stop string."""
+        if not turn.sampled:
+            return False
+        if turn.sampled[-1] in self.stop_ids:
+            return True
+        return turn.ends_in_stop_string is not None and turn.ends_in_stop_string(turn.sampled)

@@ -1,181 +1,239 @@
-"""One rollout of an outside agent: answering its calls, and making a transcript of the attempt that counts."""
+"""Playing an episode that a user's agent drives: answering its calls, and recording the attempt that counts."""
 
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from evomesh.contracts.rollouts import Result, Reward, RolloutOutcome, RolloutSettings
 from evomesh.core.completions import CONTEXT_FULL, HORIZON, ChatModel, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Fault
-from evomesh.core.tasks import SUCCESS, Cause, Ending
+from evomesh.core.tasks import SUCCESS, Cause, Ending, Resources
 from evomesh.data.trajectories.conversations import threads
 from evomesh.envs.agent_env import AgentEnvironment, Runners
-from evomesh.envs.base import Feedback
 from evomesh.envs.causes import OUTAGE_STATUSES, cause_of
 from evomesh.envs.user_errors import blame
 from evomesh.rollout.episode_runner import EpisodeRunner
-from evomesh.rollout.event_loop import Overdue
+from evomesh.rollout.event_loop import EnvironmentTimeout, EventLoopThread
 from evomesh.rollout.transcript import Transcript
 
-_LIMITS: dict[str | None, Ending] = {HORIZON: "horizon", CONTEXT_FULL: "context_full"}
+_LIMIT_ENDINGS: dict[str | None, Ending] = {HORIZON: "horizon", CONTEXT_FULL: "context_full"}
+
+_Call = tuple[ChatRequest, Completion]
 
 
 class _AttemptFailed(Fault):
-    def __init__(self, words: str | None, cause: Cause) -> None:
-        super().__init__(words)
+    def __init__(self, reason: str | None, cause: Cause) -> None:
+        super().__init__(reason)
         self.cause = cause
 
 
 @dataclass
-class _Calls:
-    """Those of one attempt."""
+class _AttemptCalls:
+    """The calls that one attempt has made to the model."""
 
-    answered: list[tuple[ChatRequest, Completion]] = field(default_factory=list)
-    latest: dict[str, asyncio.Task[Completion]] = field(default_factory=dict)  # by the question's digest
-    repeats: Counter[str] = field(default_factory=Counter)
-    admitted: dict[str, bool] = field(default_factory=dict)  # by request: all of its choices, or none
-    seated: int = 0  # answered, or being answered
+    answered: list[_Call] = field(default_factory=list)
+    latest: dict[str, asyncio.Task[Completion]] = field(default_factory=dict)  # by the request's digest
+    repeats: Counter[str] = field(default_factory=Counter)  # likewise
+    admitted: dict[str, bool] = field(default_factory=dict)  # by the request's id: all of its choices, or none
+    turns_used: int = 0  # answered, or being answered
 
 
 class AgentEpisodeRunner(EpisodeRunner):
     gym: AgentEnvironment
 
-    async def oversee(
-        self, transcript: Transcript, runners: Runners, model: ChatModel, horizon: int
-    ) -> list[Completion]:
-        """Fill in the transcript, and return the answers that it was made of."""
-        attempts, running = defaultdict[int, _Calls](_Calls), set[asyncio.Task[Completion]]()
-
-        async def answer(attempt: int, question: ChatRequest) -> Completion:
-            calls, question = attempts[attempt], question.dressed(self.preamble)
-            earlier = calls.latest.get(key := question.digest())
-            # An answer that got lost on its way is given again, so that no turn is trained which the agent never saw.
-            if not (question.again and earlier and not (earlier.done() and earlier.exception())):
-                calls.latest[key] = asyncio.create_task(self._answer(calls, question, model, horizon))
-                running.add(calls.latest[key])
-            return await asyncio.shield(calls.latest[key])
-
-        spec, task, started = self.gym.spec, transcript.task, time.monotonic()
-        retries = {"attempts": spec.attempts, "retry_on": spec.retry_on}
-        terms = RolloutSettings(agent=self.name, resources=self.resources, timeout=self._timeout, **retries)
-        try:
-            with self._stage.interruptible():
-                outcome = await self._stage.ask(
-                    self.name, runners.run(terms, task.id, self.gym.given(task), answer), None
-                )
-        except Fault as error:
-            transcript.fail("error", self._note(error, str(error)), "outage")
-            return []
-        finally:
-            for call in running:
-                call.cancel() or call.cancelled() or call.exception()
-        answered = [attempts[outcome.attempt].answered[turn] for turn in outcome.delivered]
-        transcript.elapsed = time.monotonic() - started
-        self._transcribe(transcript, answered, outcome)
-        try:
-            with self._stage.interruptible():
-                await self._judge(transcript, outcome)
-        except Overdue as error:
-            transcript.fail("timeout", self._note(error, str(error)), "unclear")
-        except _AttemptFailed as error:
-            transcript.fail("error", self._note(error, str(error)), error.cause)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
-            transcript.fail("error", self._note(error, blame(error)), cause_of(error))
-        return [answer for _, answer in answered]
-
-    async def _answer(self, calls: _Calls, question: ChatRequest, model: ChatModel, horizon: int) -> Completion:
-        if question.choices > horizon:
-            raise ChatRequestError(
-                f"n is {question.choices}, and each choice is a turn. Raise the run's horizon ({horizon}).", param="n"
-            )
-        if question.request not in calls.admitted:
-            calls.admitted[question.request] = fits = calls.seated + question.choices <= horizon
-            calls.seated += question.choices * fits
-        if not calls.admitted[question.request]:
-            raise ChatRequestError(f"An attempt may have {horizon} answers from the model (horizon).", code=HORIZON)
-        calls.repeats[key := question.digest()] += 1
-        try:
-            # By what is asked, and not by when: calls that are made side by side arrive in any order.
-            answer = await model(question, seed := f"{key}/{calls.repeats[key]}")
-        except ChatRequestError:
-            calls.seated -= 1
-            raise
-        answer.name_calls(seed)
-        answer.turn = len(calls.answered)
-        calls.answered.append((question, answer))
-        return answer
-
-    def _transcribe(
-        self, transcript: Transcript, answered: list[tuple[ChatRequest, Completion]], outcome: RolloutOutcome
+    def __init__(
+        self,
+        name: str,
+        source: AgentEnvironment,
+        loop: EventLoopThread,
+        reward_weights: Mapping[str, float],
+        timeout: float,
+        runners: Runners | None,
+        warn: Callable[..., None],
     ) -> None:
-        if found := threads((asked.messages, asked.tools, answer.message) for asked, answer in answered):
-            first, *transcript.branches = found
-            transcript.messages, transcript.tools = first.messages, first.tools
-            transcript.prompt_length = first.prompt_length
-        if self.gym.scorer and outcome.result.printed:  # or a model whose words are printed would write its own reward
-            outcome.result.answer, outcome.result.reward = outcome.result.printed, None
-        last = answered[-1][1].message["content"] if answered else None
-        transcript.answer = last if outcome.result.answer is None else outcome.result.answer
-        if answered:
-            transcript.unfinished = _source_of(transcript.answer or "", [answer for _, answer in answered]).unfinished
-        transcript.turn_rewards = [0.0] * max(1, len(answered))
-        transcript.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
+        super().__init__(name, source, loop, reward_weights, timeout)
+        self.resources: Resources = {}
+        self._runners = runners
+        self._warn = warn
 
-    async def _judge(self, transcript: Transcript, outcome: RolloutOutcome) -> None:
-        """Running out of turns or context is the model's doing, and counts. Any other trouble is an error."""
-        refusal, result = outcome.refusal, outcome.result
-        limit = _LIMITS.get(refusal.code) if refusal else None
+    async def play(self, episode: Transcript, model: ChatModel, horizon: int) -> None:
+        started = time.monotonic()
+        try:
+            outcome, calls = await self._run_rollout(episode, model, horizon)
+        except Fault as error:
+            episode.fail("error", self._log_once(error, str(error)), "outage")
+            return
+        episode.elapsed = time.monotonic() - started
+        self._record(episode, calls, outcome)
+        try:
+            with self._loop.interruptible():
+                await self._judge(episode, outcome)
+        except EnvironmentTimeout as error:
+            episode.fail("timeout", self._log_once(error, str(error)), "unclear")
+        except _AttemptFailed as error:
+            episode.fail("error", self._log_once(error, str(error)), error.cause)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
+            episode.fail("error", self._log_once(error, blame(error)), cause_of(error))
+
+    async def _run_rollout(
+        self, episode: Transcript, model: ChatModel, horizon: int
+    ) -> tuple[RolloutOutcome, list[_Call]]:
+        """Returns how the rollout ended, and the calls whose answers reached its last attempt."""
+        assert self._runners
+        attempts: defaultdict[int, _AttemptCalls] = defaultdict(_AttemptCalls)
+        answering: list[asyncio.Task[Completion]] = []
+
+        async def answer(attempt: int, request: ChatRequest) -> Completion:
+            calls = attempts[attempt]
+            request = request.dressed(self.preamble)
+            digest = request.digest()
+            earlier = calls.latest.get(digest)
+            can_repeat = earlier is not None and not (earlier.done() and earlier.exception())
+            # An answer that got lost on its way is given again, so that no turn is trained which the agent never saw.
+            if not (request.again and can_repeat):
+                calls.latest[digest] = asyncio.create_task(_complete(calls, request, model, episode.seed, horizon))
+                answering.append(calls.latest[digest])
+            return await asyncio.shield(calls.latest[digest])
+
+        settings = RolloutSettings(
+            agent=self.name,
+            resources=self.resources,
+            timeout=self._timeout,
+            attempts=self.gym.spec.attempts,
+            retry_on=self.gym.spec.retry_on,
+        )
+        try:
+            with self._loop.interruptible():
+                rollout = self._runners.run(settings, episode.task.id, self.gym.task_for_agent(episode.task), answer)
+                outcome = await self._loop.wait_for(self.name, rollout, None)
+        finally:
+            for task in answering:
+                if not task.done():
+                    task.cancel()
+                elif not task.cancelled():
+                    task.exception()  # or asyncio logs that nobody looked at it
+        return outcome, [attempts[outcome.attempt].answered[turn] for turn in outcome.delivered]
+
+    def _record(self, episode: Transcript, calls: list[_Call], outcome: RolloutOutcome) -> None:
+        conversations = threads((request.messages, request.tools, completion.message) for request, completion in calls)
+        if conversations:
+            episode.messages = conversations[0].messages
+            episode.tools = conversations[0].tools
+            episode.prompt_length = conversations[0].prompt_length
+            episode.branches = conversations[1:]
+        completions = [completion for _, completion in calls]
+        for completion in completions:
+            episode.add_completion(completion)
+
+        result = outcome.result
+        if self.gym.scorer and result.printed:  # or a model whose words are printed would write its own reward
+            result.answer = result.printed
+            result.reward = None
+        episode.answer = result.answer
+        if completions:
+            if episode.answer is None:
+                episode.answer = completions[-1].message["content"]
+            episode.unfinished = _source_of(episode.answer or "", completions).unfinished
+        episode.turn_rewards = [0.0] * max(1, len(calls))
+        episode.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
+
+    async def _judge(self, episode: Transcript, outcome: RolloutOutcome) -> None:
+        result = outcome.result
+        limit = self._limit_reached(outcome)
+        turns = len(episode.turn_rewards)
+        if len(result.turn_rewards) > turns:
+            raise Fault(f"it gave rewards for {len(result.turn_rewards)} turns, and called the model in {turns}")
+        for turn, reward in enumerate(result.turn_rewards):
+            self._add_reward(episode, reward, turn)
+        if outcome.status == "succeeded":
+            self._add_reward(episode, await self._final_reward(episode, result))
+        else:
+            episode.metadata["failed_at_limit"] = True
+
+        episode.set_success(result.success)
+        episode.ending = "done"
+        scorer_decides = self.gym.scorer and result.reward is None and result.success is None
+        if not episode.success and limit:
+            episode.ending = limit
+        elif not episode.success and scorer_decides and episode.unfinished:
+            episode.ending = "unfinished"
+
+    def _limit_reached(self, outcome: RolloutOutcome) -> Ending | None:
+        """Running out of turns or context is the model's doing, and counts. Any other failure is raised."""
+        refusal = outcome.refusal
+        limit = _LIMIT_ENDINGS.get(refusal.code) if refusal else None
         if refusal and not limit:  # even if the agent caught it, and gave a reward
             raise _AttemptFailed(refusal.message, "outage" if refusal.status in OUTAGE_STATUSES else "unclear")
-        if outcome.status != "succeeded" and not (limit and outcome.status in ("failed", "timeout")):
-            if outcome.status == "timeout":
-                raise Overdue(outcome.error)
-            lost_its_runner = outcome.status != "failed"
-            raise _AttemptFailed(outcome.error, "outage" if lost_its_runner else result.cause or "unclear")
+        if outcome.status == "timeout" and not limit:
+            raise EnvironmentTimeout(outcome.error)
+        if outcome.status == "failed" and not limit:
+            raise _AttemptFailed(outcome.error, outcome.result.cause or "unclear")
+        if outcome.status not in ("succeeded", "failed", "timeout"):  # it lost its runner
+            raise _AttemptFailed(outcome.error, "outage")
         if (
             refusal
             and outcome.error
-            and not any(str(sign) in outcome.error for sign in (refusal.code, refusal.message))
+            and str(refusal.code) not in outcome.error
+            and refusal.message not in outcome.error
         ):
-            words = f"{self.name} failed after running out of turns or context, and that is no fault. The first time: "
-            self.warn(words, outcome.error)
-        if len(result.turn_rewards) > len(transcript.turn_rewards):
-            turns = len(transcript.turn_rewards)
-            raise Fault(f"it gave rewards for {len(result.turn_rewards)} turns, and called the model in {turns}")
-        for turn, reward in enumerate(result.turn_rewards):
-            self._count(Feedback(reward=reward), transcript, turn)
-        if outcome.status == "succeeded":
-            self._count(Feedback(reward=await self._final_reward(transcript, result)), transcript)
-        else:
-            transcript.metadata["failed_at_limit"] = True
-        transcript.settle(result.success)
-        transcript.ending = "done"
-        scorer_decides = self.gym.scorer and result.reward is None and result.success is None
-        if not transcript.success and limit:
-            transcript.ending = limit
-        elif not transcript.success and scorer_decides and transcript.unfinished:
-            transcript.ending = "unfinished"
+            self._warn(
+                f"{self.name} failed after running out of turns or context, and that is no fault. The first time: ",
+                outcome.error,
+            )
+        return limit
 
-    async def _final_reward(self, transcript: Transcript, result: Result) -> Reward:
+    async def _final_reward(self, episode: Transcript, result: Result) -> Reward:
         if result.reward is not None:
             if self.gym.scorer and isinstance(result.reward, float) and abs(result.reward) > 1:
-                self.warn(f"{self.name} returned a number, which is its reward. To have it scored, return it as text.")
+                self._warn(f"{self.name} returned a number, which is its reward. To have it scored, return it as text.")
             return result.reward
         if result.success is not None:
             return float(result.success) if SUCCESS in self._weights else 0.0
-        if self.gym.scorer and transcript.unfinished:
+        if self.gym.scorer and episode.unfinished:
             return 0.0
         if self.gym.scorer:
-            return await self.ask(self.gym.score(transcript.answer or "", transcript.task))
+            return await self.with_timeout(self.gym.score(episode.answer or "", episode.task))
         if not result.turn_rewards:
-            self.warn(f"{self.name} returned no reward, and its tasks have no scorer. That counts as 0.")
+            self._warn(f"{self.name} returned no reward, and its tasks have no scorer. That counts as 0.")
         return 0.0
 
 
-def _source_of(given: str, answers: list[Completion]) -> Completion:
-    """The model's reply that an agent's answer came from: the latest that is it, or holds it, or else the last."""
-    given = given.strip()
-    same = [answer for answer in answers if answer.message["content"].strip() == given]
-    holding = [answer for answer in answers if given in answer.message["content"]]
-    return (same or holding or answers)[-1]
+async def _complete(
+    calls: _AttemptCalls, request: ChatRequest, model: ChatModel, episode_seed: str, horizon: int
+) -> Completion:
+    """Answer one call of an attempt, if the horizon leaves room for it."""
+    if request.choices > horizon:
+        raise ChatRequestError(
+            f"n is {request.choices}, and each choice is a turn. Raise the run's horizon ({horizon}).", param="n"
+        )
+    if request.request not in calls.admitted:
+        fits = calls.turns_used + request.choices <= horizon
+        calls.admitted[request.request] = fits
+        if fits:
+            calls.turns_used += request.choices
+    if not calls.admitted[request.request]:
+        raise ChatRequestError(f"An attempt may have {horizon} answers from the model (horizon).", code=HORIZON)
+
+    # The seed goes by what is asked, and not by when: calls that are made side by side arrive in any order.
+    digest = request.digest()
+    calls.repeats[digest] += 1
+    seed = f"{digest}/{calls.repeats[digest]}"
+    try:
+        completion = await model(request, f"{episode_seed}/{seed}")
+    except ChatRequestError:
+        calls.turns_used -= 1
+        raise
+    completion.name_calls(seed)
+    completion.turn = len(calls.answered)
+    calls.answered.append((request, completion))
+    return completion
+
+
+def _source_of(answer: str, completions: list[Completion]) -> Completion:
+    """The reply that an agent's answer came from: the latest that equals it, or holds it, or else the last."""
+    answer = answer.strip()
+    equal = [completion for completion in completions if completion.message["content"].strip() == answer]
+    holding = [completion for completion in completions if answer in completion.message["content"]]
+    return (equal or holding or completions)[-1]

@@ -1,15 +1,17 @@
-"""Playing one episode by the rules: every wait is bounded, every answer is checked, and the episode is closed."""
+"""Playing one episode: every wait is bounded, every answer is checked, and the episode is always closed."""
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from evomesh.chat.messages import for_template, read_messages
 from evomesh.core.clock import now
+from evomesh.core.completions import CONTEXT_FULL, ChatModel, ChatRequest, ChatRequestError
 from evomesh.core.errors import Fault, Invalid, Outage
 from evomesh.core.messages import SYSTEM_ROLES, Message, number_calls, text_message, text_of
 from evomesh.core.tasks import SUCCESS, Ending, Task
@@ -17,163 +19,201 @@ from evomesh.core.text import shorten, storable
 from evomesh.envs.base import Episode, Feedback, TaskSource
 from evomesh.envs.causes import cause_of
 from evomesh.envs.user_errors import blame
-from evomesh.rollout.event_loop import EventLoopThread, Overdue
+from evomesh.model.sampling import TEMPLATE_REFUSES
+from evomesh.rollout.event_loop import EnvironmentTimeout, EventLoopThread
 from evomesh.rollout.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_NextReply = Callable[[], Awaitable[Message]]
 
 _TIMEOUTS_TO_GIVE_UP = 3
 
 
-Agent = Callable[[], Awaitable[Message]]  # gives the next reply, by the transcript so far
-
-
-class CannotGoOn(Exception):
-    """Raised by an agent that can read no more. It is no fault of the environment."""
+class _ModelCannotContinue(Exception):
+    """The model can't read the conversation any more. That is no fault of the environment."""
 
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
 
 
-async def _next_reply(agent: Agent) -> Message:
-    try:
-        return await agent()
-    except CannotGoOn:
-        raise
-    except Exception as error:  # of the model's server, and not of a reply
-        raise Outage(blame(error)) from error
-
-
 class EpisodeRunner:
+    """Plays the episodes of one environment. Its coroutines run on the episode thread."""
+
     def __init__(
         self,
         name: str,
-        gym: TaskSource,
-        stage: EventLoopThread,
-        weights: Mapping[str, float],
+        source: TaskSource,
+        loop: EventLoopThread,
+        reward_weights: Mapping[str, float],
         timeout: float,
-        warn: Callable[..., None],
     ) -> None:
-        self.name, self.gym, self._stage, self._timeout, self.warn = name, gym, stage, timeout, warn
-        self.preamble: str | None = None
-        self.resources: dict[str, Any] = {}
-        self._weights = {part: weights.get(part, weight) for part, weight in gym.reward_weights.items()}
-        self._seats = asyncio.Semaphore(gym.concurrency) if gym.concurrency else None
-        self.examples: list[Message] = []
+        self.name = name
+        self.gym = source
+        self.preamble: str | None = None  # the run's system prompt
+        self.worked_examples: list[Message] = []
         self.trouble_closing: str | None = None
-        self.begin_round()
+        self._loop = loop
+        self._timeout = timeout
+        self._weights = {part: reward_weights.get(part, weight) for part, weight in source.reward_weights.items()}
+        self._slots = asyncio.Semaphore(source.concurrency) if source.concurrency else None
+        self.begin_batch()
 
-    def begin_round(self) -> None:
-        self._timeouts = self._finished = 0
+    def begin_batch(self) -> None:
+        self._timeouts = 0
+        self._finished = 0
         self._logged: set[str] = set()
 
-    async def ask(self, answer: Awaitable[T]) -> T:
-        return await self._stage.ask(self.name, answer, self._timeout)
+    async def play(self, episode: Transcript, model: ChatModel, horizon: int) -> None:
+        """Have the model play for up to `horizon` turns, and fill in the record. An error ends this episode alone."""
+        await self._run(episode, partial(_ask_model, model, episode), horizon)
 
-    async def play(self, transcript: Transcript, agent: Agent, horizon: int) -> None:
-        """Fill in the transcript. An error ends this episode alone."""
+    async def replay(self, episode: Transcript, replies: Sequence[Message]) -> None:
+        """The same, with replies that are written already."""
+        remaining = iter(replies)
+
+        async def next_reply() -> Message:
+            return next(remaining)
+
+        await self._run(episode, next_reply, len(replies))
+
+    async def with_timeout(self, answer: Awaitable[T]) -> T:
+        return await self._loop.wait_for(self.name, answer, self._timeout)
+
+    async def _run(self, episode: Transcript, next_reply: _NextReply, horizon: int) -> None:
         started = time.monotonic()
-        async with AsyncExitStack() as held:
+        async with AsyncExitStack() as cleanup:
             try:
-                with self._stage.interruptible():
-                    if self._seats:
-                        await self._stage.ask(self.name, held.enter_async_context(self._seats), None)
+                with self._loop.interruptible():
+                    if self._slots:
+                        await self._loop.wait_for(self.name, cleanup.enter_async_context(self._slots), None)
                     if self._timeouts >= _TIMEOUTS_TO_GIVE_UP and not self._finished:
-                        raise Overdue("not played, since every episode before it timed out")
-                    transcript.started_at, started = now(), time.monotonic()
-                    episode = await self.ask(self._begin(transcript.task))
-                    held.push_async_callback(self._close, episode)
-                    await self._turns(episode, transcript, agent, horizon)
+                        raise EnvironmentTimeout("not played, since every episode before it timed out")
+                    episode.started_at = now()
+                    started = time.monotonic()
+                    env = await self.with_timeout(self._open(episode.task))
+                    cleanup.push_async_callback(self._close, env)
+                    await self._take_turns(env, episode, next_reply, horizon)
                     self._finished += 1
-            except CannotGoOn as stop:
-                transcript.ending = stop.ending
-            except Overdue as error:
+            except _ModelCannotContinue as stop:
+                episode.ending = stop.ending
+            except EnvironmentTimeout as error:
                 self._timeouts += 1
-                transcript.fail("timeout", self._note(error, str(error)), "unclear")
+                episode.fail("timeout", self._log_once(error, str(error)), "unclear")
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # a plug-in may raise any of these
-                if self._stage.stopping:
+                if self._loop.stopping:
                     raise asyncio.CancelledError from error
-                transcript.fail("error", self._note(error, blame(error)), cause_of(error))
-        transcript.elapsed = time.monotonic() - started
+                episode.fail("error", self._log_once(error, blame(error)), cause_of(error))
+        episode.elapsed = time.monotonic() - started
 
-    async def _begin(self, task: Task) -> Episode:
+    async def _open(self, task: Task) -> Episode:
+        """A coroutine, so that a constructor which blocks is noticed like any other call."""
         return self.gym.episode(task)
 
-    async def _close(self, episode: Episode) -> None:
+    async def _close(self, env: Episode) -> None:
         try:
-            await self.ask(episode.close())
+            await self.with_timeout(env.close())
         except (Exception, SystemExit) as error:  # noqa: BLE001 (what was played still counts)
-            self.trouble_closing = self._note(error, f"closing: {blame(error)}")
+            self.trouble_closing = self._log_once(error, f"closing: {blame(error)}")
 
-    async def _turns(self, episode: Episode, transcript: Transcript, agent: Agent, horizon: int) -> None:
-        transcript.messages = messages = self._opening(await self.ask(episode.reset()))
-        transcript.prompt_length, transcript.tools = len(messages), list(episode.tools)
+    async def _take_turns(self, env: Episode, episode: Transcript, next_reply: _NextReply, horizon: int) -> None:
+        episode.messages = self._prompt(await self.with_timeout(env.reset()))
+        episode.prompt_length = len(episode.messages)
+        episode.tools = list(env.tools)
         for _ in range(horizon):
-            reply = number_calls(await _next_reply(agent), messages)
-            messages.append(reply)
-            transcript.turn_rewards.append(0.0)
-            if self.gym.has_scorer and transcript.unfinished and not reply.get("tool_calls"):
-                self._count(Feedback(reward=0.0), transcript)
-                transcript.ending = "unfinished"
+            reply = number_calls(await next_reply(), episode.messages)
+            episode.messages.append(reply)
+            episode.turn_rewards.append(0.0)
+            if self.gym.has_scorer and episode.unfinished and not reply.get("tool_calls"):
+                self._add_reward(episode, 0.0)
+                episode.ending = "unfinished"
                 return
             for call in reply.get("tool_calls") or [None]:
-                feedback = await self._act(episode, call, reply["content"])
-                self._count(feedback, transcript)
-                transcript.states_success |= feedback.success is not None
-                over, observation = feedback.done or feedback.success, storable(feedback.observation)
+                feedback = await self._act(env, call, reply["content"])
+                self._add_reward(episode, feedback.reward)
+                episode.states_success |= feedback.success is not None
+                is_over = feedback.done or feedback.success
+                observation = storable(feedback.observation)
                 if call:
                     answering = {"tool_call_id": call["id"], "name": call["function"]["name"]}
-                    messages.append(text_message("tool", observation) | answering)
-                elif observation or not over:
-                    messages.append(text_message("user", observation))
-                if over:
-                    transcript.settle(feedback.success)
-                    transcript.ending = "done" if feedback.understood else "invalid_action"
+                    episode.messages.append(text_message("tool", observation) | answering)
+                elif observation or not is_over:
+                    episode.messages.append(text_message("user", observation))
+                if is_over:
+                    episode.set_success(feedback.success)
+                    episode.ending = "done" if feedback.understood else "invalid_action"
                     return
 
-    async def _act(self, episode: Episode, call: dict[str, Any] | None, text: str) -> Feedback:
+    async def _act(self, env: Episode, call: dict[str, Any] | None, text: str) -> Feedback:
         if call is None:
-            feedback = await self.ask(episode.step(text))
-        elif (name := call["function"]["name"]) in (names := [tool["function"]["name"] for tool in episode.tools]):
-            arguments = json.loads(json.dumps(call["function"]["arguments"]))  # a copy: the record must stay as it is
-            feedback = await self.ask(episode.call(name, arguments))
+            feedback = await self.with_timeout(env.step(text))
         else:
-            feedback = Feedback(f"There is no tool {name}. The tools are: {', '.join(names)}.", understood=False)
+            name = call["function"]["name"]
+            names = [tool["function"]["name"] for tool in env.tools]
+            if name not in names:
+                return Feedback(f"There is no tool {name}. The tools are: {', '.join(names)}.", understood=False)
+            arguments = json.loads(json.dumps(call["function"]["arguments"]))  # a copy: the record must stay as it is
+            feedback = await self.with_timeout(env.call(name, arguments))
         if not isinstance(feedback, Feedback):
-            raise Fault(f"`step` must return a Feedback, not {shorten(repr(feedback), 80)}")
+            raise Fault(f"`step` must return a Feedback, not {_brief(feedback)}")
         if not isinstance(feedback.observation, str):
-            raise Fault(f"an observation must be a text, not {shorten(repr(feedback.observation), 80)}")
+            raise Fault(f"an observation must be a text, not {_brief(feedback.observation)}")
         return feedback
 
-    def _count(self, feedback: Feedback, transcript: Transcript, turn: int = -1) -> None:
-        reward = feedback.reward
+    def _add_reward(self, episode: Transcript, reward: float | Mapping[str, float], turn: int = -1) -> None:
         parts = reward if isinstance(reward, Mapping) else {SUCCESS: reward}
         for part, given in parts.items():
-            if not hasattr(given, "__float__") or not abs(value := float(given)) < 1e100:
-                raise Fault(f"a reward must be a finite number, not {shorten(repr(given), 80)}")
+            is_finite = hasattr(given, "__float__") and abs(float(given)) < 1e100
+            if not is_finite:
+                raise Fault(f"a reward must be a finite number, not {_brief(given)}")
+            value = float(given)
             if part in self._weights:
-                transcript.turn_rewards[turn] += self._weights[part] * value
-                transcript.reward_parts[part] = transcript.reward_parts.get(part, 0.0) + value
-            elif value or parts is reward:
+                episode.turn_rewards[turn] += self._weights[part] * value
+                episode.reward_parts[part] = episode.reward_parts.get(part, 0.0) + value
+            elif value or isinstance(reward, Mapping):  # a bare 0 is the default, and names no part
                 raise Fault(f"the reward part {part!r} is not among its reward_weights ({', '.join(self._weights)})")
 
-    def _opening(self, given: Any) -> list[Message]:
+    def _prompt(self, given: object) -> list[Message]:
+        """What `reset` gave, with the run's system prompt and worked examples."""
         try:
             messages = [for_template(message) for message in read_messages(storable(given))]
             json.dumps(messages)
         except (Invalid, TypeError) as error:
-            raise Fault(f"`reset` must return a text or chat messages, not {shorten(repr(given), 80)}") from error
+            raise Fault(f"`reset` must return a text or chat messages, not {_brief(given)}") from error
         if not any(message["content"] for message in messages):
-            raise Fault(f"`reset` must return a prompt, not {shorten(repr(given), 80)}")
-        own = text_of(messages.pop(0)["content"]) if messages[0]["role"] in SYSTEM_ROLES else None
-        system = "\n\n".join(filter(None, (self.preamble, own)))
-        return [*([text_message("system", system)] if system else []), *self.examples, *messages]
+            raise Fault(f"`reset` must return a prompt, not {_brief(given)}")
+        instructions = [self.preamble]
+        if messages[0]["role"] in SYSTEM_ROLES:
+            instructions.append(text_of(messages.pop(0)["content"]))
+        system_prompt = "\n\n".join(filter(None, instructions))
+        opening = [text_message("system", system_prompt)] if system_prompt else []
+        return [*opening, *self.worked_examples, *messages]
 
-    def _note(self, error: BaseException, words: str) -> str:
-        if words not in self._logged:
-            self._logged.add(words)
-            expected = isinstance(error, Fault | Overdue)
-            log.warning("An episode of %s failed: %s", self.name, words, exc_info=None if expected else error)
-        return shorten(words, 1000)
+    def _log_once(self, error: BaseException, description: str) -> str:
+        """Returns the description, short enough for the record."""
+        if description not in self._logged:
+            self._logged.add(description)
+            expected = isinstance(error, Fault | EnvironmentTimeout)
+            log.warning("An episode of %s failed: %s", self.name, description, exc_info=None if expected else error)
+        return shorten(description, 1000)
+
+
+async def _ask_model(model: ChatModel, episode: Transcript) -> Message:
+    try:
+        request = ChatRequest(messages=episode.messages, tools=episode.tools)
+        completion = await model(request, f"{episode.seed}/{episode.replies}")
+    except Exception as error:
+        code = error.refusal.code if isinstance(error, ChatRequestError) else None
+        if code == CONTEXT_FULL:
+            raise _ModelCannotContinue("context_full") from error
+        if code == TEMPLATE_REFUSES and episode.replies:  # such as two tool calls at once
+            raise _ModelCannotContinue("invalid_action") from error
+        raise Outage(blame(error)) from error  # the model's server failed, and not a reply
+    episode.add_completion(completion)
+    episode.unfinished = completion.unfinished
+    return completion.message
+
+
+def _brief(value: object) -> str:
+    return shorten(repr(value), 80)

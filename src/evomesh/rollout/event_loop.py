@@ -1,10 +1,14 @@
-"""The thread and event loop that a run's environments live on. They go on while the model computes elsewhere."""
+"""The episode thread: the event loop on which a run's environments live.
+
+The model computes on the training thread, so environments go on meanwhile. `run`, `running` and `raise_if_stuck` are
+called from the training thread; `interruptible` and `wait_for` from coroutines on the loop.
+"""
 
 import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,45 +17,57 @@ from evomesh.core.errors import EvomeshError
 
 T = TypeVar("T")
 
-TICK_SECONDS = 0.2
+POLL_SECONDS = 0.2  # how often the training thread looks up while it waits
 _LEEWAY_SECONDS = 5
 
 
-class Overdue(Exception):
+class EnvironmentTimeout(Exception):
     pass
 
 
 class EventLoopThread:
     def __init__(self) -> None:
-        self._loop = loop = asyncio.new_event_loop()
-        threading.Thread(target=_serve, args=(loop,), name="episodes", daemon=True).start()
-        self.close = weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=(self._loop,), name="episodes", daemon=True).start()
+        self.close = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         self.waits = 0  # how often an environment has made the loop wait
-        self.stopping = self.stuck = False
+        self.stopping = False
+        self.stuck = False
         self._interruptible: set[asyncio.Task[Any]] = set()
-        self._due: dict[object, tuple[float, str]] = {}
+        self._stuck_after: dict[asyncio.Timeout, tuple[float, str]] = {}  # for each wait: a time, and the environment
 
-    def run(self, work: Coroutine[Any, Any, T], pulse: Callable[[], None] = lambda: None) -> T:
+    def run(self, work: Coroutine[Any, Any, T], check_cancelled: Callable[[], None] = lambda: None) -> T:
         with self.running(work) as outcome:
-            while wait([outcome], TICK_SECONDS).not_done:
-                pulse()
-                self.check()
+            while wait([outcome], POLL_SECONDS).not_done:
+                check_cancelled()
+                self.raise_if_stuck()
         return outcome.result()
 
     @contextmanager
     def running(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
-        """Leaving early interrupts the work, and waits until it has tidied up."""
+        """Leaving early interrupts the work, and waits until it has cleaned up."""
         self.stopping = False
         outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
-        settled = threading.Event()
-        outcome.add_done_callback(lambda _: settled.set())
+        done = threading.Event()
+        outcome.add_done_callback(lambda _: done.set())
         try:
             yield outcome
         finally:
-            if not settled.is_set():
+            if not done.is_set():
                 self._loop.call_soon_threadsafe(self._interrupt)
-            while not (self.stuck or settled.wait(TICK_SECONDS)):
-                self.check()
+            while not (self.stuck or done.wait(POLL_SECONDS)):
+                self.raise_if_stuck()
+
+    def raise_if_stuck(self) -> None:
+        """An environment may block the loop itself, where no timeout can reach it."""
+        waits = list(self._stuck_after.values())
+        blocking = [environment for deadline, environment in waits if deadline < time.monotonic()]
+        if blocking:
+            self.stuck = True
+            raise EvomeshError(
+                f"The environment {blocking[-1]} blocks long past env_timeout, and can't be interrupted. Move its "
+                "blocking calls to asyncio.to_thread, and let CancelledError through."
+            )
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -66,30 +82,22 @@ class EventLoopThread:
         finally:
             self._interruptible.discard(task)
 
-    async def ask(self, name: str, answer: Awaitable[T], seconds: float | None) -> T:
-        """Wait for an environment. In the caller's task, since some libraries must be left in the one that entered."""
-        waited, limit = self._loop.call_soon(self._count_wait), asyncio.timeout(seconds)
+    async def wait_for(self, environment: str, answer: Awaitable[T], seconds: float | None) -> T:
+        """Wait for an environment. In the caller's task, since some libraries must be left in the task that entered."""
+        count_wait = self._loop.call_soon(self._count_wait)  # runs only if the answer does not come at once
+        timeout = asyncio.timeout(seconds)
         if seconds:
-            self._due[limit] = time.monotonic() + 2 * seconds + _LEEWAY_SECONDS, name
+            self._stuck_after[timeout] = (time.monotonic() + 2 * seconds + _LEEWAY_SECONDS, environment)
         try:
-            async with limit:
+            async with timeout:
                 return await answer
         except TimeoutError as error:
-            if not limit.expired():
+            if not timeout.expired():
                 raise
-            raise Overdue(f"no answer within {seconds:g} s (env_timeout)") from error
+            raise EnvironmentTimeout(f"no answer within {seconds:g} s (env_timeout)") from error
         finally:
-            self._due.pop(limit, None)
-            waited.cancel()
-
-    def check(self) -> None:
-        """From another thread: raise if an environment holds up the loop, where no timeout can reach it."""
-        if late := [name for due, name in list(self._due.values()) if due < time.monotonic()]:
-            self.stuck = True
-            raise EvomeshError(
-                f"The environment {late[-1]} blocks long past env_timeout, and can't be interrupted. Move its blocking "
-                "calls to asyncio.to_thread, and let CancelledError through."
-            )
+            self._stuck_after.pop(timeout, None)
+            count_wait.cancel()
 
     def _count_wait(self) -> None:
         self.waits += 1
@@ -100,9 +108,19 @@ class EventLoopThread:
             task.cancel()
 
 
+async def wait_for_all(work: Sequence[Awaitable[None]]) -> None:
+    """Raises the first error only when all have ended, so that each closes its episode."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     asyncio.set_event_loop(loop)
     loop.run_forever()
-    if left := [task for task in asyncio.all_tasks(loop) if task.cancel()]:
-        loop.run_until_complete(asyncio.wait(left, timeout=_LEEWAY_SECONDS))
+    unfinished = asyncio.all_tasks(loop)
+    for task in unfinished:
+        task.cancel()
+    if unfinished:
+        loop.run_until_complete(asyncio.wait(unfinished, timeout=_LEEWAY_SECONDS))
     loop.close()

@@ -4,80 +4,71 @@ import time
 from collections.abc import Callable, Sequence
 
 from evomesh.core.tasks import is_unjudged
-from evomesh.rollout.rollout import Rollout
+from evomesh.rollout.transcript import Transcript
 
-Play = Callable[[list[Rollout]], list[Rollout]]
+Play = Callable[[list[Transcript]], list[Transcript]]
 
-_PAUSES = (0.5, 2)  # seconds, before each further try at held-out tasks
+_RETRY_DELAYS = (0.5, 2)  # seconds, before each retry of held-out tasks
 
 
-def retried(rollouts: list[Rollout], play: Play) -> list[Rollout]:
+def retry_held_out(episodes: list[Transcript], play: Play) -> list[Transcript]:
     """Held-out episodes, with the lost ones played again.
 
-    So are, once, those that a reply seems to have broken: an outage of an unknown kind would lower a baseline.
+    The last retry also takes those that a reply seems to have broken, since an outage of an unknown kind would
+    otherwise lower a baseline.
     """
-    rollouts = list(rollouts)
-    for pause in _PAUSES:
-        is_last = pause == _PAUSES[-1]
-        # Where every episode is lost, the run's whole attempt is made again.
-        working = {rollout.environment for rollout in rollouts if not rollout.is_lost}
+    episodes = list(episodes)
+    for delay in _RETRY_DELAYS:
+        is_last = delay == _RETRY_DELAYS[-1]
+        # Where every episode of an environment is lost, the run's whole attempt is retried instead.
+        working = {episode.environment for episode in episodes if not episode.is_lost}
         failed = [
             index
-            for index, rollout in enumerate(rollouts)
-            if rollout.environment in working and (rollout.is_lost or (is_last and rollout.error))
+            for index, episode in enumerate(episodes)
+            if episode.environment in working and (episode.is_lost or (is_last and episode.error))
         ]
         if failed:
-            time.sleep(pause)
-            again = _play_again([rollouts[index] for index in failed], rollouts if is_last else [], play)
-            for index, rollout in zip(failed, again, strict=True):
-                rollouts[index] = rollout
-    return rollouts
+            time.sleep(delay)
+            retries = _play_again([episodes[index] for index in failed], episodes if is_last else [], play)
+            for index, retry in zip(failed, retries, strict=True):
+                episodes[index] = retry
+    return episodes
 
 
-def attribute(rollouts: list[Rollout], play: Play) -> None:
-    """Find those unclear errors of a training batch that the reply caused. The others stay lost."""
-    working = {rollout.environment for rollout in rollouts if not rollout.error}
-    unclear = [rollout for rollout in rollouts if rollout.cause == "unclear" and rollout.environment in working]
+def find_causes(episodes: list[Transcript], play: Play) -> None:
+    """Mark those unclear errors of a training batch that the reply caused. The other episodes stay lost."""
+    working = {episode.environment for episode in episodes if not episode.error}
+    unclear = [episode for episode in episodes if episode.cause == "unclear" and episode.environment in working]
     if unclear:
-        for rollout, again in zip(unclear, _play_again(unclear, rollouts, play), strict=True):
-            if again.cause == "reply":
-                rollout.cause = "reply"
+        for episode, retry in zip(unclear, _play_again(unclear, episodes, play), strict=True):
+            if retry.cause == "reply":
+                episode.cause = "reply"
 
 
-def _play_again(lost: Sequence[Rollout], others: Sequence[Rollout], play: Play) -> list[Rollout]:
-    """With their seeds, and so with the same replies.
+def _play_again(failed: Sequence[Transcript], others: Sequence[Transcript], play: Play) -> list[Transcript]:
+    """Play the failed episodes with their seeds, and so with the same replies.
 
-    A finished episode among `others` is played beside them. If it finishes again the environment works, and an error
-    that recurs is the reply's. If it does not, the environment is down.
+    A finished episode among `others` is played beside them, as a control. If the control finishes again the environment
+    works, and an error that recurs is the reply's. If not, the environment is down.
     """
-    suspected = {rollout.environment for rollout in lost if rollout.cause != "outage"}
-    controls = {one.environment: one for one in others if one.environment in suspected and not one.error}
-    played = play([rollout.unplayed() for rollout in (*controls.values(), *lost)])
+    suspected = {episode.environment for episode in failed if episode.cause != "outage"}
+    controls = {other.environment: other for other in others if other.environment in suspected and not other.error}
+    played = play([episode.unplayed() for episode in (*controls.values(), *failed)])
     working = {control.environment for control in played[: len(controls)] if not control.error}
-    again = played[len(controls) :]
-    for first, second in zip(lost, again, strict=True):
-        if second.cause in ("reply", "unclear") and second.environment in controls:
-            if second.environment not in working:
-                second.cause = "outage"
-            elif first.cause != "outage":
-                second.cause = "reply"
-    return again
+    retries = played[len(controls) :]
+    for episode, retry in zip(failed, retries, strict=True):
+        if retry.cause in ("reply", "unclear") and retry.environment in controls:
+            if retry.environment not in working:
+                retry.cause = "outage"
+            elif episode.cause != "outage":
+                retry.cause = "reply"
+    return retries
 
 
-def give_lowest_reward(rollouts: Sequence[Rollout], lowest: float) -> None:
+def give_lowest_reward(episodes: Sequence[Transcript], lowest: float) -> None:
     """Where rewards can be negative, raising early or giving no answer would otherwise pay. `lowest` is 0 or less."""
-    for rollout in rollouts:
-        if rollout.cause == "reply":
-            rollout.turn_rewards[-1] += min(0.0, lowest - sum(rollout.turn_rewards))
-        elif rollout.turn_rewards and is_unjudged(rollout.ending, rollout.metadata):
-            rollout.turn_rewards[-1] += lowest
-
-
-def penalised_rewards(group: Sequence[Rollout]) -> list[list[float]]:
-    """Each episode's rewards by turn. A reply that caused an error ranks below every other, also if all have 0."""
-    totals = [sum(rollout.turn_rewards) for rollout in group]
-    penalty = max(totals, default=0) - min(totals, default=0) or 1.0
-    return [
-        [*rollout.turn_rewards[:-1], rollout.turn_rewards[-1] - penalty] if rollout.error else rollout.turn_rewards
-        for rollout in group
-    ]
+    for episode in episodes:
+        if episode.cause == "reply":
+            episode.turn_rewards[-1] += min(0.0, lowest - sum(episode.turn_rewards))
+        elif episode.turn_rewards and is_unjudged(episode.ending, episode.metadata):
+            episode.turn_rewards[-1] += lowest

@@ -1,203 +1,241 @@
-"""The environments of one run: which tasks they give, in which shares, and how their prompts are dressed."""
+"""The environments of one run: which tasks they give, in which shares, and what is added to their prompts."""
 
-import asyncio
-import logging
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from random import Random
-from typing import Any
 
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.messages import Message, text_message, tool_call_message
 from evomesh.core.run_config import RunConfig
-from evomesh.core.tasks import Split, Task
+from evomesh.core.tasks import Resources, Split, Task
 from evomesh.core.text import shorten
-from evomesh.envs.agent_env import AgentEnvironment
+from evomesh.envs.agent_env import AgentEnvironment, Runners
 from evomesh.envs.base import TaskSource
 from evomesh.envs.user_errors import blame
 from evomesh.rollout.agent_episode_runner import AgentEpisodeRunner
 from evomesh.rollout.episode_runner import EpisodeRunner
-from evomesh.rollout.event_loop import EventLoopThread
+from evomesh.rollout.event_loop import EventLoopThread, wait_for_all
 from evomesh.rollout.transcript import Transcript
 
-log = logging.getLogger(__name__)
+NamedTask = tuple[str, Task]  # with the name of its environment
 
-_TRIED_FOR_SOLUTIONS = 32  # some tasks may have none
+_TASKS_TRIED_FOR_SOLUTIONS = 32  # some tasks may have none
 
 
 class EnvironmentMixture:
     def __init__(
         self,
-        gyms: Mapping[str, TaskSource],
-        recipe: RunConfig,
+        sources: Mapping[str, TaskSource],
+        config: RunConfig,
         geometry: Mapping[str, float] | None = None,
-        pulse: Callable[[], None] = lambda: None,
+        check_cancelled: Callable[[], None] = lambda: None,
+        runners: Runners | None = None,
     ) -> None:
-        """`geometry` has reward weights too, but one without a part is only warned of."""
-        parts = list(dict.fromkeys(part for gym in gyms.values() for part in gym.reward_weights))
-        lack = f"{' or '.join(gyms)} has no reward part {{!r}}. The parts are: {', '.join(parts)}.".format
-        if unknown := [part for part in recipe.reward_weights or {} if part not in parts]:
-            raise Invalid(f"reward_weights: {lack(unknown[0])}")
-        self.warnings = [
-            f"geometry_config: {part}_weight has no effect, since {lack(part)}"
-            for part in geometry or {}
-            if part not in parts
-        ]
-        self.agents = {name: gym.spec for name, gym in gyms.items() if isinstance(gym, AgentEnvironment)}
-        declared = {name: value for spec in self.agents.values() for name, value in spec.resources.items()}
-        if strange := [name for name in recipe.resources or {} if name not in declared]:
-            known = f"It has: {', '.join(declared)}." if declared else "An agent declares them in its runner."
-            raise Invalid(f"resources: {' or '.join(gyms)} has no resource {strange[0]!r}. {known}")
-        self.resources = declared | (recipe.resources or {})
-        self.stage, self._pulse, self._recipe = EventLoopThread(), pulse, recipe
-        weights = {**(geometry or {}), **(recipe.reward_weights or {})}
-        self.referees = {
-            name: (AgentEpisodeRunner if name in self.agents else EpisodeRunner)(
-                name, gym, self.stage, weights, recipe.env_timeout, self.warn
-            )
-            for name, gym in gyms.items()
-        }
-        self.dress(recipe.system_prompt, recipe.resources or {})
-        self._shares = {name: (recipe.mix or {}).get(name, 1.0) for name in gyms}
-        self._shown: dict[str, set[str]] = {name: set() for name in gyms}  # the worked examples' tasks
-        self.max_new_tokens = recipe.max_new_tokens or max(gym.max_new_tokens for gym in gyms.values())
+        """`geometry` holds more reward weights. `runners` play the episodes of users' agents."""
+        self.sources = sources
+        self.agents = {name: source.spec for name, source in sources.items() if isinstance(source, AgentEnvironment)}
+        self.max_new_tokens = config.max_new_tokens or max(source.max_new_tokens for source in sources.values())
+        self.warnings: list[str] = []
+        self._config = config
+        self._check_cancelled = check_cancelled
+        self._shares = {name: (config.mix or {}).get(name, 1.0) for name in sources}
+        self._example_task_ids: dict[str, set[str]] = {name: set() for name in sources}
+        self._solvable: set[str] = set()
+        weights = self._checked_reward_weights(geometry or {})
+        self.resources = self._checked_resources()
+
+        self.loop = EventLoopThread()
+        self.referees: dict[str, EpisodeRunner] = {}
+        for name, source in sources.items():
+            if isinstance(source, AgentEnvironment):
+                self.referees[name] = AgentEpisodeRunner(
+                    name, source, self.loop, weights, config.env_timeout, runners, self.warn
+                )
+            else:
+                self.referees[name] = EpisodeRunner(name, source, self.loop, weights, config.env_timeout)
+        self.set_prompts(config.system_prompt, config.resources or {})
         try:
-            self._open()
+            self._open_sources()
+            self._prepare_solutions()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for referee in self.referees.values() if not self.stage.stuck else ():
-            with suppress(Exception):
-                self.stage.run(referee.ask(referee.gym.close()))
-        self.stage.close()
+        if not self.loop.stuck:
+            for name, source in self.sources.items():
+                with suppress(Exception):
+                    self.loop.run(self.referees[name].with_timeout(source.close()))
+        self.loop.close()
 
-    def warn(self, words: str, example: str = "") -> None:
-        """Once, with the first example."""
-        if not any(warning.startswith(words) for warning in self.warnings):
-            self.warnings.append(words + example)
+    def warn(self, warning: str, example: str = "") -> None:
+        """Each warning is given once, with its first example."""
+        if not any(earlier.startswith(warning) for earlier in self.warnings):
+            self.warnings.append(warning + example)
 
-    def dress(self, system_prompt: str | None, resources: Mapping[str, Any]) -> None:
+    def set_prompts(self, system_prompt: str | None, resources: Resources) -> None:
         """For the episodes from now on. Each agent gets those of the resources that it has declared."""
-        for name, referee in self.referees.items():
-            own = self.agents[name].resources if name in self.agents else {}
-            referee.preamble, referee.resources = system_prompt, {key: resources.get(key, own[key]) for key in own}
+        for name, episode_runner in self.referees.items():
+            episode_runner.preamble = system_prompt
+            if isinstance(episode_runner, AgentEpisodeRunner):
+                declared = self.agents[name].resources
+                episode_runner.resources = {key: resources.get(key, default) for key, default in declared.items()}
 
-    def draw(self, split: Split, count: int, seed: str, among: Collection[str] = ()) -> list[tuple[str, Task]]:
-        """Tasks, each with its environment's name."""
-        drawn, weights = [], {name: weight for name, weight in self._shares.items() if not among or name in among}
-        for name, share in _apportion(weights, count, Random(f"{seed}/mix") if split == "train" else None).items():
-            shown = self._shown[name] if split == "train" else set()
-            tasks = self.referees[name].gym.tasks(split, share + len(shown), Random(seed))
-            for task in ([task for task in tasks if task.id not in shown] or tasks)[:share]:
-                drawn.append((name, Task(f"{name}/{task.id}", task.data) if len(self._shares) > 1 else task))
+    def begin_batch(self) -> None:
+        for episode_runner in self.referees.values():
+            episode_runner.begin_batch()
+
+    def draw(self, split: Split, count: int, seed: str, among: Collection[str] = ()) -> list[NamedTask]:
+        """Tasks of all environments, or of those `among`, each environment by its share."""
+        shares = {name: share for name, share in self._shares.items() if not among or name in among}
+        rng = Random(f"{seed}/mix") if split == "train" else None
+        drawn = []
+        for name, wanted in _apportion(shares, count, rng).items():
+            shown = self._example_task_ids[name] if split == "train" else set()
+            tasks = self.sources[name].tasks(split, wanted + len(shown), Random(seed))
+            unseen = [task for task in tasks if task.id not in shown]
+            for task in (unseen or tasks)[:wanted]:
+                if len(self.sources) > 1:
+                    task = Task(f"{name}/{task.id}", task.data)
+                drawn.append((name, task))
         return drawn
 
-    def every_training_task(self, seed: str) -> list[tuple[str, Task]]:
-        """Shuffled. Only for one environment that has an end to its tasks."""
-        (referee,) = self.referees.values()
-        sizes = referee.gym.sizes()
+    def every_training_task(self, seed: str) -> list[NamedTask]:
+        """Shuffled. Only for a single environment that has an end to its tasks."""
+        (source,) = self.sources.values()
+        sizes = source.sizes()
         assert sizes
         return self.draw("train", sizes["train"], seed)
 
     def demonstrations(self, count: int, seed: str) -> list[Transcript]:
-        """Training tasks, played by their own solutions."""
-        return self.solved(self.draw("train", count, seed, self._solvable))
+        """A sample of training tasks, played by their own solutions."""
+        return self.successful_solutions(self.draw("train", count, seed, self._solvable))
 
-    def solved(self, tasks: Sequence[tuple[str, Task]]) -> list[Transcript]:
-        """Those of the tasks whose own solution succeeds. There must be one."""
-        played = self.solve(tasks)
-        solved = [transcript for transcript in played if transcript.is_worth_imitating]
-        failed = [transcript for transcript in played if not transcript.is_worth_imitating]
+    def successful_solutions(self, tasks: Sequence[NamedTask]) -> list[Transcript]:
+        """The episodes of those tasks whose own solution succeeds. There must be at least one."""
+        episodes = self.solve(tasks)
+        solved = [episode for episode in episodes if episode.is_worth_imitating]
+        failed = [episode for episode in episodes if not episode.is_worth_imitating]
         if not solved:
             raise _unsolved(failed[0])
         if failed:
             self.warn("Some tasks are not imitated. The first: ", str(_unsolved(failed[0])))
         return solved
 
-    def solve(self, tasks: Sequence[tuple[str, Task]]) -> list[Transcript]:
+    def solve(self, tasks: Sequence[NamedTask]) -> list[Transcript]:
+        """Play each task with its own solution."""
         return self.perform([(name, task, self.solution(name, task) or []) for name, task in tasks])
 
     def solution(self, name: str, task: Task) -> list[Message] | None:
         try:
-            actions = self.referees[name].gym.solution(task)
-            return None if actions is None else list(map(_as_reply, [actions] if isinstance(actions, str) else actions))
+            actions = self.sources[name].solution(task)
+            if actions is None:
+                return None
+            if isinstance(actions, str):
+                actions = [actions]
+            return [_as_reply(action) for action in actions]
         except Exception as error:
             raise Invalid(f"The environment {name} can't give a solution: {blame(error)}") from error
 
     def perform(self, scripts: Sequence[tuple[str, Task, Sequence[Message]]]) -> list[Transcript]:
         """Play each task with replies that are written already."""
+        episodes = [Transcript(name, task) for name, task, _ in scripts]
+        replays = [
+            self.referees[name].replay(episode, replies)
+            for episode, (name, _, replies) in zip(episodes, scripts, strict=True)
+        ]
+        self.begin_batch()
+        self.loop.run(wait_for_all(replays), self._check_cancelled)
+        return episodes
 
-        async def one(name: str, task: Task, replies: Sequence[Message]) -> Transcript:
-            transcript, left = Transcript(name, task), iter(replies)
+    def _checked_reward_weights(self, geometry: Mapping[str, float]) -> dict[str, float]:
+        """A weight for an unknown part is an error in the run config, and only a warning in `geometry`."""
+        configured = self._config.reward_weights or {}
+        parts = list(dict.fromkeys(part for source in self.sources.values() for part in source.reward_weights))
 
-            async def agent() -> Message:
-                return next(left)
+        def lacks(part: str) -> str:
+            return f"{' or '.join(self.sources)} has no reward part {part!r}. The parts are: {', '.join(parts)}."
 
-            await self.referees[name].play(transcript, agent, len(replies))
-            return transcript
+        for part in configured:
+            if part not in parts:
+                raise Invalid(f"reward_weights: {lacks(part)}")
+        for part in geometry:
+            if part not in parts:
+                self.warnings.append(f"geometry_config: {part}_weight has no effect, since {lacks(part)}")
+        return {**geometry, **configured}
 
-        async def every() -> list[Any]:
-            return await asyncio.gather(*(one(*script) for script in scripts), return_exceptions=True)
+    def _checked_resources(self) -> Resources:
+        configured = self._config.resources or {}
+        declared = {name: value for spec in self.agents.values() for name, value in spec.resources.items()}
+        for name in configured:
+            if name not in declared:
+                hint = f"It has: {', '.join(declared)}." if declared else "An agent declares them in its runner."
+                raise Invalid(f"resources: {' or '.join(self.sources)} has no resource {name!r}. {hint}")
+        return declared | configured
 
-        self.begin_round()
-        return self.stage.run(every(), self._pulse)
-
-    def begin_round(self) -> None:
-        for referee in self.referees.values():
-            referee.begin_round()
-
-    def _open(self) -> None:
-        recipe = self._recipe
-        for name, referee in self.referees.items():
+    def _open_sources(self) -> None:
+        for name, source in self.sources.items():
             try:
-                self.stage.run(referee.ask(referee.gym.open()), self._pulse)
+                self.loop.run(self.referees[name].with_timeout(source.open()), self._check_cancelled)
             except Invalid:
                 raise
             except Exception as error:
-                self._pulse()
+                self._check_cancelled()
                 raise Unavailable(f"The environment {name} can't be used: {blame(error)}") from error
-        imitates = recipe.imitation_steps and not recipe.trajectories_from
-        if not (imitates or recipe.worked_examples):
+
+    def _prepare_solutions(self) -> None:
+        """If the run needs solutions: find the environments that have some, and add their worked examples."""
+        imitates_solutions = self._config.imitation_steps and not self._config.trajectories_from
+        if not (imitates_solutions or self._config.worked_examples):
             return
-        firsts = {name: one.gym.tasks("train", _TRIED_FOR_SOLUTIONS, Random(0)) for name, one in self.referees.items()}
-        self._solvable = {name for name, tasks in firsts.items() if any(self.solution(name, task) for task in tasks)}
-        if lacking := " and ".join(name for name in firsts if name not in self._solvable):
-            if not self._solvable:
-                cure = "Imitate" if self.agents else "Give it a `solution` method, or imitate"
-                cure += " a stronger model's run with trajectories_from."
-                raise Invalid(f"A warm start and worked examples need solutions, and {lacking} has none. {cure}")
+        for name, source in self.sources.items():
+            tasks = source.tasks("train", _TASKS_TRIED_FOR_SOLUTIONS, Random(0))
+            if any(self.solution(name, task) for task in tasks):
+                self._solvable.add(name)
+        lacking = " and ".join(name for name in self.sources if name not in self._solvable)
+        if not self._solvable:
+            advice = "Imitate" if self.agents else "Give it a `solution` method, or imitate"
+            raise Invalid(
+                f"A warm start and worked examples need solutions, and {lacking} has none. "
+                f"{advice} a stronger model's run with trajectories_from."
+            )
+        if lacking:
             self.warnings.append(f"{lacking} has no solutions, so it gets no warm start and no worked examples.")
         for name in self._solvable:
-            self._add_examples(self.referees[name])
+            self._add_worked_examples(name)
 
-    def _add_examples(self, referee: EpisodeRunner) -> None:
-        """The same for every seed, so that a run's prompt can be had again."""
-        for task in referee.gym.tasks("train", self._recipe.worked_examples, Random("examples")):
-            (played,) = self.solve([(referee.name, task)])
-            if not played.is_worth_imitating:
-                raise _unsolved(played)
-            # With the examples before it, and up to its last reply, since the next prompt follows.
-            end = len(played.messages) - (played.messages[-1]["role"] == "user")
-            referee.examples = played.messages[played.messages[0]["role"] == "system" : end]
-            self._shown[referee.name].add(task.id)
-
-
-def _apportion(weights: Mapping[str, float], count: int, rng: Random | None) -> dict[str, int]:
-    """Evenly spaced marks on the line of the weights. Without chance, every environment gets at least one."""
-    if len(weights) == 1:
-        return dict.fromkeys(weights, count)
-    ends, offset = list(accumulate(weights.values())), rng.random() if rng else 0.5
-    marks = ((number + offset) / count * ends[-1] for number in range(count))
-    hits = Counter(min(sum(end <= mark for end in ends), len(ends) - 1) for mark in marks)
-    shares = {name: hits[index] or int(rng is None) for index, name in enumerate(weights)}
-    return {name: share for name, share in shares.items() if share}
+    def _add_worked_examples(self, name: str) -> None:
+        """They are the same for every seed, so that a run's prompt can be reproduced."""
+        for task in self.sources[name].tasks("train", self._config.worked_examples, Random("examples")):
+            (episode,) = self.solve([(name, task)])
+            if not episode.is_worth_imitating:
+                raise _unsolved(episode)
+            messages = list(episode.messages)  # they begin with the examples so far
+            if messages[0]["role"] == "system":
+                messages.pop(0)
+            if messages[-1]["role"] == "user":  # the next prompt follows the last reply
+                messages.pop()
+            self.referees[name].worked_examples = messages
+            self._example_task_ids[name].add(task.id)
 
 
-def _as_reply(action: Any) -> Message:
+def _apportion(shares: Mapping[str, float], count: int, rng: Random | None) -> dict[str, int]:
+    """Systematic sampling: evenly spaced marks on the line of the shares. Without `rng`, each gets at least one."""
+    if len(shares) == 1:
+        return dict.fromkeys(shares, count)
+    ends = list(accumulate(shares.values()))
+    offset = rng.random() if rng else 0.5
+    marks = [(number + offset) / count * ends[-1] for number in range(count)]
+    hits = Counter(min(bisect_right(ends, mark), len(ends) - 1) for mark in marks)
+    minimum = 0 if rng else 1
+    counts = {name: max(hits[index], minimum) for index, name in enumerate(shares)}
+    return {name: tasks for name, tasks in counts.items() if tasks}
+
+
+def _as_reply(action: object) -> Message:
     match action:
         case str():
             return text_message("assistant", action)
@@ -206,8 +244,8 @@ def _as_reply(action: Any) -> Message:
     raise Invalid(f"a reply must be a text, or a call with `name` and `arguments`, not {shorten(repr(action), 80)}")
 
 
-def _unsolved(played: Transcript) -> EvomeshError:
-    if played.error:
-        return Unavailable(f"The environment {played.environment} failed: {played.error}")
-    task = shorten(str(played.task.data), 200)
-    return Invalid(f"In the environment {played.environment}, a task's own solution does not succeed: {task}")
+def _unsolved(episode: Transcript) -> EvomeshError:
+    if episode.error:
+        return Unavailable(f"The environment {episode.environment} failed: {episode.error}")
+    task = shorten(str(episode.task.data), 200)
+    return Invalid(f"In the environment {episode.environment}, a task's own solution does not succeed: {task}")

@@ -1,30 +1,43 @@
-"""The record of an episode while it is played."""
+"""The record of an episode, whether an environment or a user's agent drove it. It is stored as a `Trajectory`."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from evomesh.core.clock import now
+from evomesh.core.completions import Completion
 from evomesh.core.messages import Message, Tool
-from evomesh.core.tasks import SUCCESS, Cause, Ending, Task
-from evomesh.data.trajectories.trajectory import Branch, replies_in
+from evomesh.core.tasks import SUCCESS, Cause, Ending, Split, Task
+from evomesh.core.text import storable
+from evomesh.data.trajectories.trajectory import Branch, Trajectory, replies_in
+from evomesh.model.sampling import Turn
 
 
 @dataclass
 class Transcript:
     environment: str
     task: Task
+    sample: int = 0  # its number among the episodes of its task
+    seed: str = ""
+
     tools: list[Tool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     prompt_length: int = 0  # the messages that it opened with
     branches: list[Branch] = field(default_factory=list)
-    answer: str | None = None  # of an outside agent
+    answer: str | None = None  # of a user's agent
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    turns: list[Turn] = field(default_factory=list)  # the sampled tokens, which an outside model does not give
+    replies: int = 0
+    cut_off: int = 0  # replies that reached max_new_tokens
+    unclosed: int = 0  # replies that the model ended itself, with their reasoning still open
+    unfinished: bool = False  # the reply to judge was cut off, or its reasoning never closed
+
     turn_rewards: list[float] = field(default_factory=list)
     reward_parts: dict[str, float] = field(default_factory=dict)  # summed over the turns, unweighted
     success: bool = False
     states_success: bool = False  # the environment says itself what a success is
-    unfinished: bool = False  # the reply to judge was cut off, or its reasoning never closed
     ending: Ending = "horizon"
     error: str | None = None
     cause: Cause | None = None  # of the error
@@ -47,13 +60,24 @@ class Transcript:
     def reward(self) -> float | None:
         return None if self.is_lost else sum(self.turn_rewards)
 
+    @property
+    def final_output(self) -> str | None:
+        if self.answer is not None:
+            return self.answer
+        replies = self.reply_indices()
+        return self.messages[replies[-1]]["content"] if replies else None
+
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)
 
-    @property
-    def final_output(self) -> str | None:
-        last = next((self.messages[n]["content"] for n in reversed(self.reply_indices())), None)
-        return last if self.answer is None else self.answer
+    def add_completion(self, completion: Completion) -> None:
+        if completion.tokens:
+            self.turns.append(completion.tokens)
+        self.replies += 1
+        if completion.cut_off:
+            self.cut_off += 1
+        elif completion.unclosed:
+            self.unclosed += 1
 
     def fail(self, ending: Ending, error: str, cause: Cause) -> None:
         """An error before the first reply is never the model's."""
@@ -62,6 +86,42 @@ class Transcript:
         self.cause = cause if self.reply_indices() else "outage"
         self.success = False
 
-    def settle(self, success: bool | None) -> None:
-        self.states_success |= success is not None
-        self.success = self.reward_parts.get(SUCCESS, 0) >= 1 - 1e-9 if success is None else bool(success)
+    def set_success(self, stated: bool | None) -> None:
+        """Unless the environment states it, a success is a `task_success` of 1 or more."""
+        if stated is None:
+            self.success = self.reward_parts.get(SUCCESS, 0) >= 1 - 1e-9
+        else:
+            self.success = bool(stated)
+            self.states_success = True
+
+    def unplayed(self) -> "Transcript":
+        """An empty record for playing the same episode again."""
+        return Transcript(self.environment, self.task, self.sample, self.seed)
+
+    def to_trajectory(self, id: UUID, run_id: str, split: Split, step: int, *, has_success: bool) -> Trajectory:
+        return Trajectory(
+            id=id,
+            run_id=run_id,
+            environment=self.environment,
+            split=split,
+            step=step,
+            task_id=self.task.id,
+            task=storable(self.task.data),
+            sample=self.sample,
+            tools=storable(self.tools),
+            messages=storable(self.messages),
+            prompt_length=self.prompt_length,
+            branches=self.branches,
+            final_output=self.final_output,
+            reward=self.reward,
+            turn_rewards=self.turn_rewards,
+            reward_parts=self.reward_parts,
+            success=self.success if has_success and not self.is_lost else None,
+            ending=self.ending,
+            error=storable(self.error),
+            sampled_ids=[turn.sampled for turn in self.turns],
+            logprobs=[turn.logprobs for turn in self.turns],
+            started_at=self.started_at,
+            elapsed=self.elapsed,
+            metadata=self.metadata,
+        )

@@ -1,4 +1,4 @@
-"""The update: turns with their advantages in, changed weights out. It owns the optimiser and PPO's value head."""
+"""The loss and the update: turns with advantages in, changed weights out. It owns the optimiser and the value head."""
 
 import json
 import logging
@@ -16,8 +16,8 @@ from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory
 from evomesh.model.policy import Policy
+from evomesh.model.ranks import Ranks
 from evomesh.model.sampling import Diverged, Turn
-from evomesh.train.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -26,82 +26,45 @@ log = logging.getLogger(__name__)
 class Example:
     turn: Turn
     advantage: float | None  # None for a turn to imitate
-    target: float = 0.0  # what the value head should have said
+    value_target: float | None = None  # what the value head should have said, if it is trained
     old_T: Tensor | None = None  # log-probabilities before this step's first update
     reference_T: Tensor | None = None  # and under the starting model
 
 
-def _kl(reference_T: Tensor, logprobs_T: Tensor) -> Tensor:
-    """Schulman's k3, which is unbiased and never negative."""
-    gaps_T = reference_T - logprobs_T
-    return gaps_T.expm1() - gaps_T
-
-
 class Learner:
-    def __init__(self, policy: Policy, recipe: RunConfig, ranks: Ranks, pulse: Callable[[], None]) -> None:
-        self._policy, self._recipe, self._ranks, self._pulse = policy, recipe, ranks, pulse
+    def __init__(self, policy: Policy, config: RunConfig, ranks: Ranks, check_cancelled: Callable[[], None]) -> None:
+        self._policy = policy
+        self._engine = policy.engine
+        self._config = config
+        self._ranks = ranks
+        self._check_cancelled = check_cancelled
         width = policy.model.get_output_embeddings().in_features
         self._value_D = nn.Parameter(torch.zeros(width + 1, device=hardware.device()))  # weights, then a bias
         self._parameters = policy.parameters | {"value_head": self._value_D}
-        # Adam moves each weight by about its rate, so this one moves the value by at most 0.2 a step.
+        # Adam moves each weight by about its rate, so the value head's rate moves the value by at most 0.2 a step.
         groups = [{"params": list(policy.parameters.values())}, {"params": [self._value_D], "lr": 0.2 / width}]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, fused=True)
 
-    @torch.no_grad()
-    def values(self, turns: Sequence[Turn]) -> list[float]:
-        """The reward that the value head expects from each turn on."""
-
-        def estimate(turns: Sequence[Turn]) -> list[float]:
-            engine = self._policy.engine
-            states = (engine.score(turns[chunk], 1.0).states_UD for chunk in engine.chunks(turns))
-            return [value for states_UD in states for value in self._value(states_UD).tolist()]
-
-        return self._ranks.split(turns, estimate)
-
-    def divergence(self, turns: Sequence[Turn]) -> float:
-        """From the starting model to the one that sampled these turns, for each token."""
-
-        def estimate(turns: Sequence[Turn]) -> list[float]:
-            engine, sums = self._policy.engine, []
-            for chunk in engine.chunks(turns):
-                self._pulse()
-                with self._policy.as_it_started():
-                    reference_T = engine.score(turns[chunk], self._recipe.temperature).logprobs_T
-                sampled_T = reference_T.new_tensor([logprob for turn in turns[chunk] for logprob in turn.logprobs])
-                sums.append(_kl(reference_T, sampled_T).sum().item())
-            return sums
-
-        return sum(self._ranks.split(turns, estimate)) / sum(len(turn.sampled) for turn in turns)
-
     def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> dict[str, float]:
         """One pass and one step of the optimiser. The loss is a mean over `tokens`, however the batch is cut."""
-        shares = self._ranks.each(lambda: self._gradients(self._ranks.share(examples), tokens, len(examples)))
-        self._ranks.add_gradients(self._parameters.values())
-        metrics = {name: sum(share[name] for share in shares) for name in sorted(set().union(*shares))}
-        if "sampler_gap" in metrics:
-            metrics["sampler_gap"] = max(share["sampler_gap"] for share in shares)
-        return self._ranks.each(lambda: self._apply(metrics, learning_rate))[0]
-
-    def _apply(self, metrics: dict[str, float], learning_rate: float) -> dict[str, float]:
-        metrics["grad_norm"] = nn.utils.clip_grad_norm_(self._policy.parameters.values(), 1.0).item()
-        if not math.isfinite(sum(metrics.values())):
-            raise Diverged("The loss is not finite.")
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._policy.engine.forget()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return metrics
+        by_rank = self._ranks.each(lambda: self._gradients(self._ranks.share(examples), tokens, len(examples)))
+        self._ranks.sum_gradients(self._parameters.values())
+        metrics = {}
+        for name in sorted(set().union(*by_rank)):
+            values = [rank_metrics[name] for rank_metrics in by_rank]
+            metrics[name] = max(values) if name == "sampler_gap" else sum(values)
+        return self._ranks.on_all(lambda: self._step_optimizer(metrics, learning_rate))
 
     def _gradients(self, examples: Sequence[Example], tokens: int, turns: int) -> dict[str, float]:
-        engine = self._policy.engine
+        """Accumulate them chunk by chunk. `tokens` and `turns` are those of all ranks."""
         while True:
-            metrics = defaultdict[str, float](float)
+            metrics: defaultdict[str, float] = defaultdict(float)
             try:
-                for chunk in engine.chunks([example.turn for example in examples]):
-                    self._pulse()
-                    self._backward(examples[chunk], tokens, turns, metrics)
+                for chunk in self._engine.chunks([example.turn for example in examples]):
+                    self._check_cancelled()
+                    self._loss(examples[chunk], tokens, turns, metrics).backward()
             except (RuntimeError, MemoryError) as error:
-                if not (memory.ran_out(error) and engine.shrink()):
+                if not (memory.ran_out(error) and self._engine.shrink()):
                     raise
             else:
                 return metrics
@@ -109,50 +72,88 @@ class Learner:
             self._optimizer.zero_grad()
             hardware.return_freed_memory()
 
-    def _backward(self, examples: Sequence[Example], tokens: int, all_turns: int, metrics: dict[str, float]) -> None:
-        recipe, engine = self._recipe, self._policy.engine
-        turns = [example.turn for example in examples]
-        lengths = [len(turn.sampled) for turn in turns]
-        if recipe.kl_coef and any(example.reference_T is None for example in examples):
-            with self._policy.as_it_started():
-                parts = engine.score(turns, recipe.temperature).logprobs_T.split(lengths)
-            for example, part in zip(examples, parts, strict=True):
-                example.reference_T = part
-
-        scores = engine.score(turns, recipe.temperature, entropy=bool(recipe.entropy_coef))
+    def _loss(self, examples: Sequence[Example], tokens: int, turns: int, metrics: dict[str, float]) -> Tensor:
+        """One chunk's part of the loss. Its parts of the metrics are added to `metrics`."""
+        config = self._config
+        if config.kl_coef:
+            self._note_reference_logprobs(examples)
+        chunk = [example.turn for example in examples]
+        scores = self._engine.score(chunk, config.temperature, entropy=bool(config.entropy_coef))
         logprobs_T = scores.logprobs_T
-        for example, part in zip(examples, logprobs_T.detach().split(lengths), strict=True):
-            if example.old_T is None:
-                # Not the sampler's numbers, whose last bits may depend on which turns happened to share a batch.
-                example.old_T = part
-                if example.turn.logprobs:
-                    gap = (part - part.new_tensor(example.turn.logprobs)).abs().max().item()
-                    metrics["sampler_gap"] = max(metrics["sampler_gap"], gap)
+        _note_old_logprobs(examples, logprobs_T.detach(), metrics)
 
-        imitating = examples[0].advantage is None
-        if imitating:
+        if examples[0].advantage is None:
             losses_T = -logprobs_T
         else:
-            advantages_T = logprobs_T.new_tensor([one.advantage for one in examples for _ in one.turn.sampled])
-            ratios_T = (logprobs_T - torch.cat([one.old_T for one in examples if one.old_T is not None])).exp()
-            free_T, clipped_T = (
-                -advantages_T * ratios_T,
-                -advantages_T * ratios_T.clamp(1 - recipe.clip, 1 + recipe.clip),
+            advantages_T = logprobs_T.new_tensor(
+                [example.advantage for example in examples for _ in example.turn.sampled]
             )
-            losses_T = torch.where(clipped_T > free_T, clipped_T, free_T) - recipe.entropy_coef * scores.entropies_T
-            metrics["clipped_share"] += (clipped_T > free_T).sum().item() / tokens
-        if recipe.kl_coef:
-            kl_T = _kl(torch.cat([one.reference_T for one in examples if one.reference_T is not None]), logprobs_T)
-            losses_T = losses_T + recipe.kl_coef * kl_T
+            old_T = torch.cat([example.old_T for example in examples if example.old_T is not None])
+            ratios_T = (logprobs_T - old_T).exp()
+            unclipped_T = -advantages_T * ratios_T
+            clipped_T = -advantages_T * ratios_T.clamp(1 - config.clip, 1 + config.clip)
+            is_clipped_T = clipped_T > unclipped_T
+            losses_T = torch.where(is_clipped_T, clipped_T, unclipped_T) - config.entropy_coef * scores.entropies_T
+            metrics["clipped_share"] += is_clipped_T.sum().item() / tokens
+        if config.kl_coef:
+            reference_T = torch.cat([example.reference_T for example in examples if example.reference_T is not None])
+            kl_T = _kl(reference_T, logprobs_T)
+            losses_T = losses_T + config.kl_coef * kl_T
             metrics["kl"] += kl_T.sum().item() / tokens
         loss = losses_T.sum() / tokens
         metrics["loss"] += loss.item()
-        if recipe.algorithm == "ppo" and not imitating:
-            errors_U = self._value(scores.states_UD) - logprobs_T.new_tensor([example.target for example in examples])
-            value_loss = errors_U.square().sum() / all_turns
+
+        if examples[0].value_target is not None:
+            targets_U = logprobs_T.new_tensor([example.value_target for example in examples])
+            value_loss = (self._value(scores.states_UD) - targets_U).square().sum() / turns
             metrics["value_loss"] += value_loss.item()
             loss = loss + value_loss
-        loss.backward()
+        return loss
+
+    def _note_reference_logprobs(self, examples: Sequence[Example]) -> None:
+        if all(example.reference_T is not None for example in examples):
+            return
+        with self._policy.reference_weights():
+            scores = self._engine.score([example.turn for example in examples], self._config.temperature)
+        for example, reference_T in zip(examples, _by_example(scores.logprobs_T, examples), strict=True):
+            example.reference_T = reference_T
+
+    def _step_optimizer(self, metrics: dict[str, float], learning_rate: float) -> dict[str, float]:
+        metrics["grad_norm"] = nn.utils.clip_grad_norm_(self._policy.parameters.values(), 1.0).item()
+        if not math.isfinite(sum(metrics.values())):
+            raise Diverged("The loss is not finite.")
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._engine.clear_caches()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return metrics
+
+    @torch.no_grad()
+    def values(self, turns: Sequence[Turn]) -> list[float]:
+        """The reward that the value head expects from each turn on."""
+
+        def estimate(share: Sequence[Turn]) -> list[float]:
+            values: list[float] = []
+            for chunk in self._engine.chunks(share):
+                values += self._value(self._engine.score(share[chunk], 1.0).states_UD).tolist()
+            return values
+
+        return self._ranks.split(turns, estimate)
+
+    def kl_from_reference(self, turns: Sequence[Turn]) -> float:
+        """Between the starting model and the one that sampled these turns, for each token."""
+
+        def sums_by_chunk(share: Sequence[Turn]) -> list[float]:
+            sums = []
+            for chunk in self._engine.chunks(share):
+                self._check_cancelled()
+                with self._policy.reference_weights():
+                    reference_T = self._engine.score(share[chunk], self._config.temperature).logprobs_T
+                sampled_T = reference_T.new_tensor([logprob for turn in share[chunk] for logprob in turn.logprobs])
+                sums.append(_kl(reference_T, sampled_T).sum().item())
+            return sums
+
+        return sum(self._ranks.split(turns, sums_by_chunk)) / sum(len(turn.sampled) for turn in turns)
 
     def _value(self, states_UD: Tensor) -> Tensor:
         """The head reads the policy's state but sends no gradient into it, so a poor critic can't spoil the actor."""
@@ -176,3 +177,24 @@ class Learner:
                 raise Invalid(f"The checkpoint is of another model: this one has no {name}.")
             parameter = self._parameters[name]
             self._optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
+
+
+def _kl(reference_T: Tensor, logprobs_T: Tensor) -> Tensor:
+    """Schulman's k3, which is unbiased and never negative."""
+    gaps_T = reference_T - logprobs_T
+    return gaps_T.expm1() - gaps_T
+
+
+def _by_example(values_T: Tensor, examples: Sequence[Example]) -> Sequence[Tensor]:
+    parts: Sequence[Tensor] = values_T.split([len(example.turn.sampled) for example in examples])
+    return parts
+
+
+def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor, metrics: dict[str, float]) -> None:
+    """On a step's first pass. They are not the sampler's, whose last bits depend on which turns shared a batch."""
+    for example, own_T in zip(examples, _by_example(logprobs_T, examples), strict=True):
+        if example.old_T is None:
+            example.old_T = own_T
+            if example.turn.logprobs:
+                gap = (own_T - own_T.new_tensor(example.turn.logprobs)).abs().max().item()
+                metrics["sampler_gap"] = max(metrics["sampler_gap"], gap)

@@ -10,7 +10,7 @@ _FEW_TASKS = 20  # below this, one lucky reply would decide, so the loss does
 
 
 class Validation(BaseModel):
-    step: int  # counting those of the runs that this one goes on from
+    step: int  # counting those of the runs that this run continues
     tasks: int
     success_rate: float = 0.0
     mean_reward: float = 0.0
@@ -26,7 +26,7 @@ class Validation(BaseModel):
 
 
 class Selection(BaseModel):
-    """It is part of a checkpoint."""
+    """The best validation so far. It is part of a checkpoint."""
 
     terms: str = ""  # a digest of what the validation's result depends on, beside the weights
     best: Validation | None = None
@@ -34,15 +34,18 @@ class Selection(BaseModel):
     without_gain: int = 0  # validations in a row
 
     def add(self, new: Validation, metric: Metric = "success_rate") -> bool:
-        """Returns whether it is the best now."""
+        """Returns whether the new validation is the best now."""
         best = self.best
         better_score = best is None or new.score(metric) > best.score(metric)
         lower_loss = new.loss is not None and (self.lowest_loss is None or new.loss < _LOSS_GAIN * self.lowest_loss)
         if lower_loss:
             self.lowest_loss = new.loss
         # RL on sparse rewards may take long to its first success. `patience` ends a run that has no signal.
-        not_begun = best is not None and best.score(metric)[0] == 0 and new.loss is None
-        self.without_gain = 0 if better_score or lower_loss or not_begun else self.without_gain + 1
+        no_success_yet = best is not None and best.score(metric)[0] == 0 and new.loss is None
+        if better_score or lower_loss or no_success_yet:
+            self.without_gain = 0
+        else:
+            self.without_gain += 1
 
         if best and _is_worse(new, best, metric):
             return False

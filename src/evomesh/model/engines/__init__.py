@@ -15,24 +15,26 @@ log = logging.getLogger(__name__)
 
 def choose_engine(model: Any, limits: Limits) -> Engine:
     linears = Linears(model)
-    original = model.config._attn_implementation
+    original_attention = model.config._attn_implementation
     obstacle = _obstacle_in_config(model.config) or obstacle_in_trial(model, linears, limits)
     if obstacle is None:
         return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
-    model.set_attn_implementation(original)
+    model.set_attn_implementation(original_attention)
     for layer in reversed(linears.layers):  # of layers that share weights, only the first packed the real ones
         layer.unpack()
     return PlainEngine(model, limits)
 
 
 def _obstacle_in_config(config: Any) -> str | None:
-    """What only shows in contexts longer than the trial's."""
+    """What only shows in contexts longer than those of the parity check."""
     kinds = set(getattr(config, "layer_types", None) or [])
-    if kinds - {"full_attention"}:
-        return f"it has layers of type {', '.join(sorted(kinds - {'full_attention'}))}"
+    other_kinds = sorted(kinds - {"full_attention"})
+    if other_kinds:
+        return f"it has layers of type {', '.join(other_kinds)}"
     if not kinds and (getattr(config, "sliding_window", None) or getattr(config, "window_size", None)):
         return "it has a sliding window"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):
         return "its position encoding depends on the length"
     return None

@@ -14,8 +14,10 @@ from evomesh.model.engines.trie import PrefixTree
 
 
 class ActivationCache:
-    def __init__(self, model: nn.Module, tree: PrefixTree, room: int) -> None:
-        self.tree, self.room, self.nodes = tree, room, 0  # it holds results for the tree's first nodes
+    def __init__(self, model: nn.Module, tree: PrefixTree, capacity: int) -> None:
+        self.tree = tree
+        self.capacity = capacity
+        self.nodes = 0  # results are kept for so many of the tree's first nodes
         # The last block is always computed anew, so that `sampler_gap` compares two computations.
         self.covered = {module for block in blocks_of(model)[:-1] for module in block.modules()}
         self._buffers: dict[Hashable, list[Tensor]] = {}
@@ -23,11 +25,11 @@ class ActivationCache:
     def keep(self, module: nn.Module, *results_R: Tensor) -> None:
         """Store a module's results for the nodes that follow those which are kept."""
         if module not in self._buffers:
-            self._buffers[module] = [result.new_empty(self.room, *result.shape[1:]) for result in results_R]
+            self._buffers[module] = [result.new_empty(self.capacity, *result.shape[1:]) for result in results_R]
         for buffer, result in zip(self._buffers[module], results_R, strict=True):
             buffer[self.nodes : self.nodes + len(result)] = result
 
-    def serve(self, tree: PrefixTree) -> None:
+    def align_with(self, tree: PrefixTree) -> None:
         """From now on, rows are this tree's nodes. `fresh` lists those for which nothing is kept."""
         sources_R = torch.tensor([self.nodes if node is None else node for node in self.tree.locate(tree)])
         self.fresh = (sources_R >= self.nodes).nonzero().flatten()

@@ -1,11 +1,12 @@
-"""What an engine does: token ids in; token ids and their scores out."""
+"""The base of the local engines: samplers that share the policy's weights, and also compute its gradients."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -22,27 +23,45 @@ class Scores:
     states_UD: Tensor  # the last hidden state before each turn's first token
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    """A `Sampler`, with what the learner needs on top."""
+
+    weights_version = 0
+
+    @abstractmethod
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
-    ) -> None:
-        """Fill in each turn's tokens, and `keep` what would speed up their update.
+        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+    ) -> None: ...
 
-        `pulse` is called between passes, and may raise to give up.
-        """
+    @torch.no_grad()
+    def logprobs(self, turns: Sequence[Turn], check_cancelled: Callable[[], None]) -> list[Tensor]:
+        logprobs: list[Tensor] = []
+        for chunk in self.chunks(turns):
+            check_cancelled()
+            lengths = [len(turn.sampled) for turn in turns[chunk]]
+            logprobs += self.score(turns[chunk], 1.0).logprobs_T.split(lengths)
+        return logprobs
 
-    def rest(self) -> None:
-        """Drop what only more sampling would need."""
+    def load_weights(self, version: int) -> None:
+        """The learner updates the same tensors that sample, so there is nothing to copy."""
+        self.clear_caches()
+        self.weights_version = version
 
-    def forget(self) -> None:
+    def release_memory(self) -> None:  # noqa: B027 (an engine need not keep anything between calls)
+        pass
+
+    def clear_caches(self) -> None:  # noqa: B027
         """Drop all that sampling has kept. Call it before the weights change."""
 
+    @abstractmethod
     def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:
-        """Cut the turns into runs whose activations fit in memory together."""
+        """Cut the turns into micro-batches whose activations fit in memory."""
 
+    @abstractmethod
     def shrink(self) -> bool:
-        """Make chunks smaller from now on, if that is still possible."""
+        """Make chunks smaller from now on. Returns whether that was still possible."""
 
+    @abstractmethod
     def score(self, turns: Sequence[Turn], temperature: float, *, entropy: bool = False) -> Scores:
         """Score one chunk, differentiably."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
+from math import ceil
 from typing import Any
 
 import torch
@@ -12,42 +13,49 @@ from torch.utils.checkpoint import checkpoint
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.attention import tree_states
-from evomesh.model.engines.base import Scores, entropies, recomputing
+from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
 from evomesh.model.engines.kv_cache import KeyValues
 from evomesh.model.engines.linear import Linears
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.memory import Limits
+from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import Sampling, Turn
 
 _RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorter than their limit.
 
 
-class TreeEngine:
+class TreeEngine(Engine):
     def __init__(self, model: Any, linears: Linears, limits: Limits) -> None:
-        self._model, self._linears, self.limits = model, linears, limits
-        self._kin = 2
-        self.forget()
+        self._model = model
+        self._linears = linears
+        self.limits = limits
+        self._long_chunk_factor = 2  # how many times its own length the chunk of an oversized sequence may hold
+        self._keeps_activations = False
+        self.clear_caches()
 
-    def forget(self) -> None:
-        self._memo: ActivationCache | None = None
-        self.rest()
+    def clear_caches(self) -> None:
+        self._activations: ActivationCache | None = None
+        self.release_memory()
 
-    def rest(self) -> None:
-        self._tree, self._cache = PrefixTree(), KeyValues(self.limits.cached_nodes)
+    def release_memory(self) -> None:
+        self._tree = PrefixTree()
+        self._cache = KeyValues(self.limits.cached_nodes)
 
     @torch.inference_mode()
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, pulse: Callable[[], None], *, keep: bool = False
+        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
     ) -> None:
-        self._keeping = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
-        if self._keeping and self._memo is None:
-            self._memo = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
+        for turn in turns:
+            turn.weights_version = self.weights_version
+        self._keeps_activations = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
+        if self._keeps_activations and self._activations is None:
+            self._activations = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
         unfinished = sorted(turns, key=lambda turn: turn.context)
         reserved = min(sampling.max_new_tokens, _RESERVED_TOKENS)
         while unfinished:
             batch = self._admit(unfinished, reserved)
-            tips = [(turn, self._prefill(_prefix(turn), pulse)) for turn in batch]
-            self._decode(tips, sampling, pulse, at_least=reserved)
+            tips = [(turn, self._prefill(_prefix(turn), check_cancelled)) for turn in batch]
+            self._decode(tips, sampling, check_cancelled, at_least=reserved)
             unfinished = [turn for turn in unfinished if not sampling.finished(turn)]
 
     def _admit(self, turns: list[Turn], reserved: int) -> list[Turn]:
@@ -66,96 +74,115 @@ class TreeEngine:
             self._cache.keep_only(sources)
         return batch
 
-    def _prefill(self, tokens: list[int], pulse: Callable[[], None]) -> int:
-        node, size = ROOT, self.limits.prefill_nodes
+    def _prefill(self, tokens: list[int], check_cancelled: Callable[[], None]) -> int:
+        """Returns the node of the last token."""
+        node = ROOT
+        size = self.limits.prefill_nodes
         for start in range(0, len(tokens), size):
             node = self._tree.add(tokens[start : start + size], node)
             if len(self._tree) - self._cache.nodes >= size:
-                pulse()
+                check_cancelled()
                 self._advance([len(self._tree) - 1])
         return node
 
     def _decode(
-        self, tips: list[tuple[Turn, int]], sampling: Sampling, pulse: Callable[[], None], *, at_least: int
+        self, tips: list[tuple[Turn, int]], sampling: Sampling, check_cancelled: Callable[[], None], *, at_least: int
     ) -> None:
-        """Until the turns are finished or the cache is full."""
+        """Until the turns are finished or the cache is full. Each tip is a turn with the node that it has reached."""
         for drawn in count():
             is_full = len(self._tree) + len(tips) > self.limits.cached_nodes
             if not tips or (is_full and drawn >= at_least):
                 return
-            pulse()
+            check_cancelled()
             tips = [(turn, self._extend(node, (turn.sampled or turn.context)[-1])) for turn, node in tips]
             wanted, rows = _distinct([node for _, node in tips])
             logits_RV = self._logits(self._advance(wanted))
-            sampling.draw([turn for turn, _ in tips], logits_RV, rows)
+            draw_tokens([turn for turn, _ in tips], logits_RV, rows, sampling.temperature)
             tips = [(turn, node) for turn, node in tips if not sampling.finished(turn)]
 
     def _advance(self, wanted: list[int]) -> Tensor:
         """Compute the nodes that were added since the last pass."""
-        memo, tree = self._memo, self._tree
-        follows = memo and memo.tree is tree and memo.nodes == self._cache.nodes and len(tree) <= memo.room
-        memo = memo if follows and self._keeping else None
-        with self._linears.using(memo):
-            states_RD = tree_states(self._model, tree, wanted, memo, self._cache)
-        if memo:
-            memo.nodes = len(tree)
+        activations = self._activations_to_fill()
+        with self._linears.using(activations):
+            states_RD = tree_states(self._model, self._tree, wanted, activations, self._cache)
+        if activations:
+            activations.nodes = len(self._tree)
         return states_RD
+
+    def _activations_to_fill(self) -> ActivationCache | None:
+        """The activation cache, as long as it has kept up with the tree and has room."""
+        activations = self._activations
+        if activations is None or not self._keeps_activations:
+            return None
+        has_kept_up = activations.tree is self._tree and activations.nodes == self._cache.nodes
+        return activations if has_kept_up and len(self._tree) <= activations.capacity else None
 
     def _extend(self, parent: int, token: int) -> int:
         node = self._tree.add([token], parent)
         return node if node >= self._cache.nodes else self._tree.renew(node)  # the cache holds no logits
 
     def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:
-        tree, start, room = PrefixTree(), 0, self.limits.chunk_nodes
+        tree = PrefixTree()
+        start = 0
+        capacity = self.limits.chunk_nodes
         for index, turn in enumerate(turns):
-            missing = tree.missing(turn.inputs)
-            # A sequence longer than a chunk is recomputed layer by layer anyway, which leaves room for its kin.
-            room = max(room, self._kin * len(turn.inputs)) if len(turn.inputs) > self.limits.chunk_nodes else room
-            if index > start and len(tree) + missing > room:
+            inputs = turn.inputs
+            # A sequence longer than a chunk is recomputed layer by layer anyway, which leaves room for its siblings.
+            if len(inputs) > self.limits.chunk_nodes:
+                capacity = max(capacity, self._long_chunk_factor * len(inputs))
+            if index > start and len(tree) + tree.missing(inputs) > capacity:
                 yield slice(start, index)
-                tree, start, room = PrefixTree(), index, self.limits.chunk_nodes
-            tree.add(turn.inputs)
+                tree = PrefixTree()
+                start = index
+                capacity = self.limits.chunk_nodes
+            tree.add(inputs)
         if turns:
             yield slice(start, len(turns))
 
     def shrink(self) -> bool:
-        before, self._kin = self.limits, 1
-        self.limits = replace(before, chunk_nodes=-(-before.chunk_nodes // 2), logit_rows=-(-before.logit_rows // 2))
+        before = self.limits
+        self._long_chunk_factor = 1
+        self.limits = replace(before, chunk_nodes=ceil(before.chunk_nodes / 2), logit_rows=ceil(before.logit_rows / 2))
         return before.chunk_nodes > 1
 
     def score(self, turns: Sequence[Turn], temperature: float, *, entropy: bool = False) -> Scores:
-        tree, acting, firsts = PrefixTree(), list[int](), list[int]()
+        tree = PrefixTree()
+        predicting: list[int] = []  # for each sampled token, the node whose logits it was drawn from
+        turn_starts: list[int] = []
         for turn in turns:
             leaf = tree.add(turn.inputs)
-            firsts.append(len(acting))
-            acting += tree.paths[leaf][-len(turn.sampled) :].tolist()
-        wanted, rows = _distinct(acting)
+            turn_starts.append(len(predicting))
+            predicting += tree.paths[leaf][-len(turn.sampled) :].tolist()
+        wanted, rows = _distinct(predicting)
         states_RD = self._states(tree, wanted)
 
         rows_T = torch.tensor(rows, device=states_RD.device)
         tokens_T = rows_T.new_tensor([token for turn in turns for token in turn.sampled])
-        scores_2T, size = torch.zeros(2, len(rows), device=states_RD.device), self.limits.logit_rows
-        for first in range(0, len(wanted), size):
-            places = ((first <= rows_T) & (rows_T < first + size)).nonzero().flatten()
-            part = states_RD[first : first + size], rows_T[places] - first, tokens_T[places], temperature, entropy
-            # Logits are large, so all but the last slice's are made again in the backward pass.
-            last = first + size >= len(wanted)
-            found_2T = self._score_rows(*part) if last else checkpoint(self._score_rows, *part, use_reentrant=False)
-            scores_2T = scores_2T.index_copy(1, places, found_2T)
-        return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[firsts]))
+        scores_2T = torch.zeros(2, len(rows), device=states_RD.device)
+        for start in range(0, len(wanted), self.limits.logit_rows):
+            end = start + self.limits.logit_rows
+            places = ((start <= rows_T) & (rows_T < end)).nonzero().flatten()
+            arguments = (states_RD[start:end], rows_T[places] - start, tokens_T[places], temperature, entropy)
+            if end >= len(wanted):
+                slice_2T = self._score_rows(*arguments)
+            else:  # logits are large, so all but the last slice's are computed again in the backward pass
+                slice_2T = checkpoint(self._score_rows, *arguments, use_reentrant=False)
+            scores_2T = scores_2T.index_copy(1, places, slice_2T)
+        return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[turn_starts]))
 
     def _states(self, tree: PrefixTree, wanted: list[int]) -> Tensor:
         if not torch.is_grad_enabled():
             return tree_states(self._model, tree, wanted, None)
-        memo, self._memo = self._memo, None  # it serves an update's first chunk
         if self.limits.recompute or len(tree) > self.limits.chunk_nodes:
-            del memo
+            self._activations = None
             with recomputing(self._model):
                 return tree_states(self._model, tree, wanted, None)
-        if memo := memo if memo and memo.nodes else None:
-            memo.serve(tree)
-        with self._linears.using(memo):
-            return tree_states(self._model, tree, wanted, memo)
+        activations = self._activations if self._activations and self._activations.nodes else None
+        self._activations = None  # they serve only an update's first chunk
+        if activations:
+            activations.align_with(tree)
+        with self._linears.using(activations):
+            return tree_states(self._model, tree, wanted, activations)
 
     def _score_rows(
         self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool

@@ -1,7 +1,6 @@
-"""Automatic prompt optimisation: a beam search over one prompt, in which a critic writes each round's candidates."""
+"""Automatic prompt optimisation: a beam search over one prompt, in which a critic writes each step's candidates."""
 
 import logging
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -16,162 +15,191 @@ from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.model.policy import Policy
-from evomesh.rollout.batcher import Manner
-from evomesh.rollout.rollout import Rollout
-from evomesh.train.baseline import Baseline
+from evomesh.rollout.transcript import Transcript
+from evomesh.train.base import Algorithm, Group, Metrics, StepBatch, check_format
 from evomesh.train.context import RunContext
 from evomesh.train.prompt_search import critic
 from evomesh.train.prompt_search.templates import flaw
 
 log = logging.getLogger(__name__)
 
-_FORMAT, _SYSTEM = 1, "system_prompt"
-_CRITIQUE_TOKENS, _CRITIC_TEMPERATURE = 200, 0.7
+_CHECKPOINT_FORMAT = 1
+_SYSTEM_PROMPT = "system_prompt"
+_CRITIQUE_TOKENS = 200
+_CRITIC_TEMPERATURE = 0.7
+_WORST_SCORE = -1e300  # JSON has no infinity
 
 
-class _Search(BaseModel):
-    format: int = _FORMAT
+class _SearchState(BaseModel):
+    format: int = _CHECKPOINT_FORMAT
     beam: list[str]
     best: str
     best_score: float | None = None  # on the whole validation set
     worst_reward: float = 0.0  # so far
 
 
-class Apo(Baseline):
+class PromptSearch(Algorithm):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._name = _target(context)  # of a resource, or None for the system prompt
-        self._seed = context.course.resources[self._name] if self._name else context.recipe.system_prompt or ""
-        self._search = _Search(beam=[self._seed], best=self._seed)
-        self.has_weights = isinstance(context.player, Policy) and context.player.inherits
+        self.has_weights = isinstance(context.model, Policy) and context.model.inherits_weights
+        self._resource = _resource_to_improve(context)
+        if self._resource:
+            self._original: str = context.mixture.resources[self._resource]
+        else:
+            self._original = self.config.system_prompt or ""
+        self._state = _SearchState(beam=[self._original], best=self._original)
+
+    def collect(self, step: int) -> StepBatch:
+        """One group of training episodes under each parent prompt."""
+        if self._state.best_score is None:
+            self._state.best_score = self._full_score(self._state.best)
+        batch = StepBatch(step)
+        for index, parent in enumerate(self._parents):
+            group = self._play(parent, "train", self.config.batch_size, f"{self.config.seed}/{step}/{index}")
+            batch.groups.append(group)
+            batch.episodes += group
+        self.context.check_scorable(batch.episodes)
+        return batch
+
+    def update(self, batch: StepBatch) -> Metrics:
+        """Have the parents rewritten, and keep the prompts that do best on validation tasks."""
+        state = self._state
+        assert state.best_score is not None
+        parents = self._parents
+        children = self._rewrite(parents, batch.groups, f"{self.config.seed}/{batch.step}")
+
+        candidates = list(dict.fromkeys([*state.beam, *children]))
+        scores = dict(zip(candidates, self._scores(candidates, self.config.validation_batch), strict=True))
+        ranked = sorted(candidates, key=lambda prompt: -scores[prompt])  # in a tie, the older prompt stays
+        state.beam = ranked[: self.config.beam_width]
+        if ranked[0] != state.best:
+            score = self._full_score(ranked[0])
+            if score > state.best_score:
+                state.best = ranked[0]
+                state.best_score = score
+                log.info("The best prompt so far, with a reward of %.3g: %r", score, shorten(state.best, 500))
+        self._use(state.best)
+        return self.context.summarize(batch.episodes) | {
+            "rewrites": len(parents),
+            "rewrites_refused": len(parents) - len(children),
+            "best_validation_reward": state.best_score,
+        }
+
+    def finish(self, steps: int) -> None:
+        if self._state.best == self._original:
+            self.context.mixture.warn("No rewrite did better on the validation tasks, so the prompt is as it was.")
 
     @property
     def prompting(self) -> dict[str, Any]:
-        return self._settings(self._search.best)
+        return self._settings(self._state.best)
 
-    def step(self, number: int) -> tuple[list[Rollout], dict[str, float]]:
-        recipe, search, started = self.context.recipe, self._search, time.monotonic()
-        seed = f"{recipe.seed}/{number}"
-        if search.best_score is None:
-            search.best_score = self._scores([search.best], "validation", recipe.eval_tasks)[0]
+    def save(self, folder: Path) -> None:
+        (folder / "search.json").write_text(self._state.model_dump_json(), "utf-8")
 
-        parents = [parent for parent in search.beam for _ in range(recipe.branches)]
-        played = [self._play(parent, "train", f"{seed}/{n}", recipe.batch_size) for n, parent in enumerate(parents)]
-        rollouts = self.context.checked([rollout for batch in played for rollout in batch])
-        children = self._children(parents, played, seed)
+    def restore(self, folder: Path, *, inherited: bool = False) -> None:
+        self._state = _SearchState.model_validate_json((folder / "search.json").read_bytes())
+        check_format(self._state.format, _CHECKPOINT_FORMAT)
+        self._use(self._state.best)
 
-        candidates = list(dict.fromkeys([*search.beam, *children]))
-        scores = self._scores(candidates, "validation", recipe.validation_batch)
-        ranked = sorted(range(len(candidates)), key=lambda index: -scores[index])  # in a tie, the older one stays
-        search.beam = [candidates[index] for index in ranked[: recipe.beam_width]]
-        if search.beam[0] != search.best:
-            (score,) = self._scores(search.beam[:1], "validation", recipe.eval_tasks)
-            if score > search.best_score:
-                search.best, search.best_score = search.beam[0], score
-                log.info("The best prompt so far, with a reward of %.3g: %r", score, shorten(search.best, 500))
-        self._dress(search.best)
-        counts = {"rewrites": len(parents), "rewrites_refused": len(parents) - len(children)}
-        found = {"best_validation_reward": search.best_score, "seconds": time.monotonic() - started}
-        return rollouts, self.context.summarize(rollouts) | counts | found
+    @property
+    def _parents(self) -> list[str]:
+        return [prompt for prompt in self._state.beam for _ in range(self.config.branches)]
 
-    def _children(self, parents: list[str], played: list[list[Rollout]], seed: str) -> list[str]:
-        """The rewrites that can take their parents' place."""
-        filled_in, warn = bool(self._name), self.context.course.warn
-        critiques = self._consult(list(map(critic.for_critique, parents, played)), f"{seed}/critique", _CRITIQUE_TOKENS)
-        pairs = [(parent, one.message["content"]) for parent, one in zip(parents, critiques, strict=True) if one]
-        questions = [critic.for_rewrite(parent, critique, filled_in=filled_in) for parent, critique in pairs]
+    def _rewrite(self, parents: list[str], groups: list[Group], seed: str) -> list[str]:
+        """The critic's rewrites that can take their parents' place."""
+        requests = [critic.critique_request(parent, group) for parent, group in zip(parents, groups, strict=True)]
+        critiques = self._ask_critic(requests, f"{seed}/critique", _CRITIQUE_TOKENS)
+        requests = [
+            critic.rewrite_request(parent, critique.message["content"], is_template=bool(self._resource))
+            for parent, critique in zip(parents, critiques, strict=True)
+            if critique
+        ]
+        max_new_tokens = _CRITIQUE_TOKENS + max(len(parent.encode()) for parent in parents) // 2
         children = []
-        room = _CRITIQUE_TOKENS + max(len(parent.encode()) for parent in parents) // 2
-        for answer in filter(None, self._consult(questions, f"{seed}/rewrite", room)):
+        for answer in filter(None, self._ask_critic(requests, f"{seed}/rewrite", max_new_tokens)):
             child = critic.rewrite_in(answer.message["content"])
-            unfinished = answer.cut_off and "</prompt>" not in answer.message["content"]
-            if (
-                why := "it was cut off"
-                if unfinished
-                else flaw(child, self._seed, filled_in=filled_in) or self._misfit(child)
-            ):
-                log.info("A rewrite is refused, since %s: %r", why, shorten(child, 500))
-                warn("Some of the critic's rewrites were refused. The first: ", f"{why}.")
+            reason = self._why_refused(child, answer)
+            if reason:
+                log.info("A rewrite is refused, since %s: %r", reason, shorten(child, 500))
+                self.context.mixture.warn("Some of the critic's rewrites were refused. The first: ", f"{reason}.")
             else:
                 children.append(child)
         return children
 
-    def _consult(self, questions: Sequence[ChatRequest], seed: str, tokens: int) -> list[Completion | None]:
-        answers = self.context.consult(questions, seed, Manner(_CRITIC_TEMPERATURE, tokens, binds_outside=False))
-        if failures := [answer for answer in answers if isinstance(answer, Exception)]:
-            if len(failures) == len(answers):
-                raise Invalid(f"The critic gave no answer. {failures[0]}")
-            self.context.course.warn("The critic did not always answer. The first time: ", str(failures[0]))
-        return [answer if isinstance(answer, Completion) else None for answer in answers]
-
-    def _scores(self, prompts: Sequence[str], split: Split, tasks: int) -> list[float]:
-        """An episode that fails counts as the worst, or a prompt could win by breaking the agent on hard tasks."""
-        played = [self._play(prompt, split, split, tasks) for prompt in prompts]
-        if not played[0]:
-            raise Invalid("There are too few tasks to hold any out for validation, which apo ranks prompts on.")
-        for prompt, batch in zip(prompts, played, strict=True):
-            if prompt == self._seed:
-                self.context.checked(batch)
-            elif error := next((rollout.error for rollout in batch if rollout.error), None):
-                self.context.course.warn("Episodes failed under a rewritten prompt. The first: ", shorten(error, 300))
-        rewards = (rollout.reward or 0.0 for batch in played for rollout in batch)
-        worst = self._search.worst_reward = min(self._search.worst_reward, *rewards)
-        return [
-            fmean(worst if rollout.reward is None else rollout.reward for rollout in batch)
-            if any(not rollout.error for rollout in batch)
-            else -1e300
-            for batch in played
-        ]
-
-    def _play(self, prompt: str, split: Split, seed: str, tasks: int) -> list[Rollout]:
-        self._dress(prompt)
-        return self.context.play(split, seed, tasks)
-
-    def _settings(self, prompt: str) -> dict[str, Any]:
-        own = self.context.recipe.resources or {}
-        return {"resources": own | {self._name: prompt}} if self._name else {_SYSTEM: prompt or None}
-
-    def _misfit(self, prompt: str) -> str | None:
+    def _why_refused(self, rewrite: str, answer: Completion) -> str | None:
+        if answer.cut_off and "</prompt>" not in answer.message["content"]:
+            return "it was cut off"
+        reason = flaw(rewrite, self._original, is_template=bool(self._resource))
+        if reason:
+            return reason
         try:
-            validate(
-                RunConfig,
-                {"resources": self.context.course.resources | {self._name: prompt}}
-                if self._name
-                else {_SYSTEM: prompt},
-            )
+            if self._resource:
+                validate(RunConfig, {"resources": self.context.mixture.resources | {self._resource: rewrite}})
+            else:
+                validate(RunConfig, {_SYSTEM_PROMPT: rewrite})
         except Invalid:
             return "it is too long"
         return None
 
-    def _dress(self, prompt: str) -> None:
-        recipe = self.context.recipe.model_copy(update=self._settings(prompt))
-        self.context.course.dress(recipe.system_prompt, recipe.resources or {})
+    def _ask_critic(self, requests: Sequence[ChatRequest], seed: str, max_new_tokens: int) -> list[Completion | None]:
+        context = self.context
+        model = context.critic or context.model
+        answers = context.collector.complete(model, requests, seed, _CRITIC_TEMPERATURE, max_new_tokens)
+        errors = [answer for answer in answers if isinstance(answer, Exception)]
+        if errors:
+            if len(errors) == len(answers):
+                raise Invalid(f"The critic gave no answer. {errors[0]}")
+            context.mixture.warn("The critic did not always answer. The first time: ", str(errors[0]))
+        return [answer if isinstance(answer, Completion) else None for answer in answers]
 
-    def conclude(self, steps: int, *, inherited: bool) -> None:
-        if self._search.best == self._seed:
-            self.context.course.warn("No rewrite did better on the validation tasks, so the prompt is as it was.")
+    def _full_score(self, prompt: str) -> float:
+        return self._scores([prompt], self.config.eval_tasks)[0]
 
-    def save(self, folder: Path) -> None:
-        (folder / "search.json").write_text(self._search.model_dump_json(), "utf-8")
+    def _scores(self, prompts: Sequence[str], tasks: int) -> list[float]:
+        """Each prompt's mean reward on so many validation tasks."""
+        groups = [self._play(prompt, "validation", tasks, "validation") for prompt in prompts]
+        if not groups[0]:
+            raise Invalid("There are too few tasks to hold any out for validation, which apo ranks prompts on.")
+        for prompt, group in zip(prompts, groups, strict=True):
+            errors = [episode.error for episode in group if episode.error]
+            if prompt == self._original:
+                self.context.check_scorable(group)
+            elif errors:
+                warning = "Episodes failed under a rewritten prompt. The first: "
+                self.context.mixture.warn(warning, shorten(errors[0], 300))
+        rewards = [episode.reward or 0.0 for group in groups for episode in group]
+        self._state.worst_reward = min(self._state.worst_reward, *rewards)
+        return [self._mean_reward(group) for group in groups]
 
-    def restore(self, folder: Path, *, inherited: bool = False) -> None:
-        self._search = _Search.model_validate_json((folder / "search.json").read_bytes())
-        if self._search.format > _FORMAT:
-            raise Invalid(
-                f"The checkpoint has format {self._search.format}, from a newer evomesh. Upgrade this worker."
-            )
-        self._dress(self._search.best)
+    def _mean_reward(self, group: Group) -> float:
+        """A lost episode counts as the worst, or a prompt could win by breaking the agent on hard tasks."""
+        if all(episode.error for episode in group):
+            return _WORST_SCORE
+        return fmean(self._state.worst_reward if episode.reward is None else episode.reward for episode in group)
 
-    def export(self, folder: Path) -> None:
-        assert isinstance(self.context.player, Policy)
-        self.context.player.export(folder)
+    def _play(self, prompt: str, split: Split, tasks: int, seed: str) -> list[Transcript]:
+        self._use(prompt)
+        return self.context.play_greedily(split, tasks, seed)
+
+    def _use(self, prompt: str) -> None:
+        config = self.config.model_copy(update=self._settings(prompt))
+        self.context.mixture.set_prompts(config.system_prompt, config.resources or {})
+
+    def _settings(self, prompt: str) -> dict[str, Any]:
+        """The settings of the run config that put the prompt in place."""
+        if self._resource:
+            return {"resources": (self.config.resources or {}) | {self._resource: prompt}}
+        return {_SYSTEM_PROMPT: prompt or None}
 
 
-def _target(context: RunContext) -> str | None:
-    wanted = context.recipe.apo_resource
-    texts = [name for name, value in context.course.resources.items() if isinstance(value, str)]
-    if wanted in texts or (wanted is None and len(texts) == 1):
-        return wanted or texts[0]
-    if wanted == _SYSTEM or not (wanted or texts):
+def _resource_to_improve(context: RunContext) -> str | None:
+    """None for the system prompt."""
+    wanted = context.config.apo_resource
+    texts = [name for name, value in context.mixture.resources.items() if isinstance(value, str)]
+    if wanted in texts:
+        return wanted
+    if wanted is None and len(texts) == 1:
+        return texts[0]
+    if wanted == _SYSTEM_PROMPT or not (wanted or texts):
         return None
-    raise Invalid(f"apo_resource: name the prompt to improve, which is one of {', '.join([*texts, _SYSTEM])}.")
+    raise Invalid(f"apo_resource: name the prompt to improve, which is one of {', '.join([*texts, _SYSTEM_PROMPT])}.")

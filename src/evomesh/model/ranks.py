@@ -14,6 +14,7 @@ from torch import Tensor
 from evomesh.model import hardware
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 # Ranks wait for the next run inside a collective, so that may not time out. torchrun notices a dead one.
 FOREVER = timedelta(3650)
@@ -49,7 +50,7 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            dist.all_gather_object(outcomes, (None, _portable(error)))
+            dist.all_gather_object(outcomes, (None, _picklable(error)))
             raise
         dist.all_gather_object(outcomes, (result, None))
         for _, failure in outcomes:
@@ -57,35 +58,42 @@ class Ranks:
                 raise failure
         return [result for result, _ in outcomes]
 
-    def split(self, items: Sequence[Any], work: Callable[[Sequence[Any]], Sequence[T]]) -> list[T]:
+    def split(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[T]]) -> list[T]:
         """Every rank works on its share, and gets the results for all items."""
-        return [result for results in self.each(lambda: work(self.share(items))) for result in results]
+        shares = self.each(lambda: work(self.share(items)))
+        return [result for share in shares for result in share]
 
-    def alone(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T]) -> T:
+        """Every rank does the same work, and all get the first rank's result."""
+        return self.each(work)[0]
+
+    def on_first(self, work: Callable[[], T]) -> T:
         """Only the first rank works, and all get its result."""
-        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
+        (result,) = self.on_all(lambda: [work()] if self.rank == 0 else [])
+        return result
 
-    def tell(self, message: Any = None) -> Any:
-        """Every rank gets the first one's message."""
-        return self.each(lambda: message)[0]
+    def broadcast(self, message: Any = None) -> Any:
+        """Every rank gets the first rank's message."""
+        return self.on_all(lambda: message)
 
-    def add_gradients(self, parameters: Collection[Tensor]) -> None:
-        def fill() -> None:
+    def sum_gradients(self, parameters: Collection[Tensor]) -> None:
+        def fill_missing() -> None:
             for parameter in parameters:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
-        self.each(fill)
-        for parameter in parameters if self.size > 1 else ():
-            dist.all_reduce(parameter.grad)
+        self.each(fill_missing)
+        if self.size > 1:
+            for parameter in parameters:
+                dist.all_reduce(parameter.grad)
 
 
 ALONE = Ranks()
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     try:
         pickle.loads(pickle.dumps(error))
-    except Exception:  # noqa: BLE001 (whatever the reason, it can't travel)
+    except Exception:  # noqa: BLE001 (whatever the reason, it can't be sent to another rank)
         return RuntimeError(f"{type(error).__name__}: {error}")
     return error

@@ -1,0 +1,124 @@
+"""The `Sampler` protocol, and the way of a chat request through it: messages to tokens, and tokens to a completion."""
+
+import math
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Protocol
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+
+from evomesh.chat.messages import for_template
+from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion
+from evomesh.core.messages import Message
+from evomesh.model.renderer import ChatRenderer
+from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, Sampling, Turn
+
+
+class Sampler(Protocol):
+    """Token ids in; token ids, their log-probabilities and the version of the weights out.
+
+    `check_cancelled` is called between forward passes, and raises to stop the work.
+    """
+
+    def sample(
+        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+    ) -> None:
+        """Fill in each turn's `sampled`, `logprobs` and `weights_version`.
+
+        With `keep`, the update on these turns may reuse what is computed here.
+        """
+
+    def logprobs(self, turns: Sequence[Turn], check_cancelled: Callable[[], None]) -> list[Tensor]:
+        """Score given tokens: for each turn, the log-probabilities of `sampled` in its context, at temperature 1."""
+
+    def load_weights(self, version: int) -> None:
+        """Sample with the policy's current weights from now on. `version` is the step that made them."""
+
+    def release_memory(self) -> None:
+        """Free what only further sampling would need."""
+
+
+class ChatCodec(Protocol):
+    """What it takes to translate between a model's messages and its tokens."""
+
+    name: str
+    chat: ChatRenderer
+    context_limit: int | None
+
+
+def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: Sampling) -> Turn:
+    """The turn that a sampler has to fill in to answer the request."""
+    max_new_tokens = min(sampling.max_new_tokens, request.max_tokens or sampling.max_new_tokens)
+    try:
+        messages = [as_text(message) for message in request.messages]
+        context = model.chat.encode(messages, request.tools, thinking=request.thinking)
+    except (TemplateError, TypeError, ValueError) as error:
+        reason = f"The model's chat template refuses these messages: {error}"
+        raise ChatRequestError(reason, code=TEMPLATE_REFUSES, param="messages") from error
+    if len(context) + max_new_tokens > (model.context_limit or math.inf):
+        raise ChatRequestError(
+            f"This model's maximum context length is {model.context_limit} tokens. The messages take {len(context)}, "
+            f"and the reply may take {max_new_tokens}.",
+            code=CONTEXT_FULL,
+            param="messages",
+        )
+    turn = Turn(context, Random(seed), max_new_tokens=max_new_tokens)
+    if request.stop:
+        turn.ends_in_stop_string = model.chat.watch_for(request.stop, context)
+    return turn
+
+
+def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], temperature: float) -> None:
+    """Give each turn its next token, from its row of logits. Every token can be drawn: top-k would bias gradients."""
+    if temperature not in (0, 1):
+        logits_RV = logits_RV / temperature
+    logprobs_RV = logits_RV.log_softmax(-1)
+    if temperature == 0:
+        tokens = logprobs_RV.argmax(-1)[rows].tolist()
+    else:
+        cumulative_RV = logprobs_RV.exp().cumsum(-1, dtype=torch.float64)
+        # Each row looks up all turns' numbers: that costs less than a call for each turn, or a copy of its row.
+        uniform_U = cumulative_RV.new_tensor([turn.rng.random() for turn in turns])
+        drawn_RU = torch.searchsorted(cumulative_RV, uniform_U * cumulative_RV[:, -1:], right=True)
+        tokens = drawn_RU[rows, range(len(turns))].clamp(max=logits_RV.shape[1] - 1).tolist()
+    for turn, token, logprob in zip(turns, tokens, logprobs_RV[rows, tokens].tolist(), strict=True):
+        if math.isnan(logprob):
+            raise Diverged("The model's output is not finite.")
+        turn.sampled.append(token)
+        turn.logprobs.append(logprob)
+
+
+def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampling: Sampling) -> Completion:
+    """The answer to the request. It carries the turn, so that training gets the very tokens that were sampled."""
+    tools = () if request.parameters.get("tool_choice") == "none" else request.tools
+    reply = model.chat.parse(turn.sampled, tools, request.stop, turn.context)
+    cut_off = not sampling.stopped(turn)
+    turn.ends_in_stop_string = None  # ranks send each other their turns, and a closure can't be pickled
+    if cut_off:
+        finish_reason = "length"
+    elif reply.message.get("tool_calls"):
+        finish_reason = "tool_calls"
+    else:
+        finish_reason = "stop"
+    return Completion(
+        message=reply.message,
+        finish_reason=finish_reason,
+        prompt_tokens=len(turn.context),
+        completion_tokens=len(turn.sampled),
+        model=model.name,
+        tokens=turn,
+        cut_off=cut_off,
+        unclosed=reply.unclosed,
+    )
+
+
+def as_text(message: Message) -> Message:
+    """A message as a text model's template takes it."""
+    plain = for_template(message)
+    if not isinstance(plain["content"], str):
+        raise ChatRequestError("This model reads only text.", code="unsupported_content", param="messages")
+    if plain["role"] == "developer":
+        return plain | {"role": "system"}
+    return plain

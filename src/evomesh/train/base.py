@@ -1,0 +1,90 @@
+"""What the training loop needs from an algorithm."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evomesh.core.errors import Invalid
+from evomesh.model.sampling import Turn
+from evomesh.rollout.transcript import Transcript
+from evomesh.train.context import RunContext
+from evomesh.train.learner import Example
+
+Metrics = dict[str, float]
+Group = list[Transcript]  # episodes that are compared with one another
+
+
+@dataclass
+class StepBatch:
+    """What one step learns from. `collect` makes it, and `score` adds the examples."""
+
+    step: int  # from 1, counting those of the runs that this run continues
+    episodes: list[Transcript] = field(default_factory=list)  # all that the model played, which are recorded
+    groups: list[Group] = field(default_factory=list)  # those to learn from
+    demonstrations: list[list[Turn]] = field(default_factory=list)  # or the turns to imitate, by episode
+    examples: list[Example] = field(default_factory=list)
+
+
+class Algorithm:
+    """By itself this is `baseline`, which takes no steps: its run only plays tasks and reports their rewards."""
+
+    has_weights = False  # to publish
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.config = context.config
+
+    def collect(self, step: int) -> StepBatch:
+        raise NotImplementedError
+
+    def score(self, batch: StepBatch) -> None:
+        """Turn the batch's rewards into what the update needs."""
+
+    def update(self, batch: StepBatch) -> Metrics:
+        raise NotImplementedError
+
+    def load_weights(self, step: int) -> None:
+        """Hand the weights of this step to the sampler."""
+
+    def measure(self, episodes: list[Transcript]) -> Metrics:
+        """Further metrics of the step that played these, which cost too much for every step."""
+        return {}
+
+    def validate(self, step: int) -> Metrics:
+        """Play the validation tasks, and remember the weights if they are the best so far."""
+        return {}
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether more steps are pointless."""
+        return False
+
+    def finish(self, steps: int) -> None:
+        """After the run's last step: go back to the best weights, and raise if nothing was learnt."""
+
+    @property
+    def best_step(self) -> int | None:
+        """The step whose weights validation prefers so far. 0 for the weights of the run that this run continues."""
+        return None
+
+    @property
+    def prompting(self) -> dict[str, Any]:
+        """The settings of the run config that it has found better values for."""
+        return {}
+
+    def save(self, folder: Path) -> None:
+        """Write a checkpoint."""
+        raise NotImplementedError
+
+    def restore(self, folder: Path, *, inherited: bool = False) -> None:
+        """An `inherited` checkpoint is another run's."""
+        raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Write the weights to publish, if it `has_weights`."""
+        self.context.policy.export(folder)
+
+
+def check_format(found: int, known: int) -> None:
+    if found > known:
+        raise Invalid(f"The checkpoint has format {found}, from a newer evomesh. Upgrade this worker.")
