@@ -1,8 +1,8 @@
 // The coordinator's routes. Paths are relative, so that a proxy may serve the mesh under a prefix.
 
-const TOKEN = "evomesh.token";
-const MOST_KEPT = 12;
-const kept = new Map();
+const TOKEN_KEY = "evomesh.token";
+const MAX_CACHED = 12;
+const cache = new Map();
 
 // A browser that forbids storage keeps the token until the page is left.
 function withStorage(use) {
@@ -13,25 +13,25 @@ function withStorage(use) {
   }
 }
 
-let token = withStorage((storage) => storage.getItem(TOKEN));
+let token = withStorage((storage) => storage.getItem(TOKEN_KEY));
 
 export const hasToken = () => Boolean(token);
 
 export function setToken(value) {
   token = value;
-  kept.clear();
-  withStorage((storage) => (value ? storage.setItem(TOKEN, value) : storage.removeItem(TOKEN)));
+  cache.clear();
+  withStorage((storage) => (value ? storage.setItem(TOKEN_KEY, value) : storage.removeItem(TOKEN_KEY)));
 }
 
 // Signing out in one tab signs out all.
 addEventListener("storage", ({ key, newValue }) => {
-  if ((key === TOKEN || key === null) && newValue !== token) {
+  if ((key === TOKEN_KEY || key === null) && newValue !== token) {
     token = newValue;
     location.reload();
   }
 });
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -39,7 +39,7 @@ export class Refusal extends Error {
 }
 
 // The request may have had its effect.
-export class NoAnswer extends Refusal {
+export class NoResponse extends ApiError {
   constructor() {
     super("The coordinator does not answer.", 503);
   }
@@ -56,22 +56,22 @@ export const path = (texts, ...values) => String.raw({ raw: texts }, ...values.m
 export async function send(method, url, body, signal) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(url, { method, body, headers, signal, cache: "no-store" }).catch(() => {
-    throw new NoAnswer();
+    throw new NoResponse();
   });
-  const answer = await response.json().catch(() => null);
-  if (response.ok && answer) return answer;
-  throw new Refusal(answer?.detail ?? `The coordinator answered with HTTP ${response.status}.`, response.status);
+  const reply = await response.json().catch(() => null);
+  if (response.ok && reply) return reply;
+  throw new ApiError(reply?.detail ?? `The coordinator answered with HTTP ${response.status}.`, response.status);
 }
 
 export const get = (url, query = {}) => send("GET", url + queryString(query), null, AbortSignal.timeout(60_000));
 export const post = (url, body = {}) => send("POST", url, JSON.stringify(body));
 
-// For what never changes, such as the episodes of a step.
-export async function getOnce(url, query = {}) {
+// For what never changes, such as the episodes of a step. The least recently used reply is evicted.
+export async function getCached(url, query = {}) {
   const key = url + queryString(query);
-  const answer = kept.get(key) ?? (await get(key));
-  kept.delete(key);
-  kept.set(key, answer);
-  if (kept.size > MOST_KEPT) kept.delete(kept.keys().next().value);
-  return answer;
+  const reply = cache.get(key) ?? (await get(key));
+  cache.delete(key);
+  cache.set(key, reply);
+  if (cache.size > MAX_CACHED) cache.delete(cache.keys().next().value);
+  return reply;
 }

@@ -1,7 +1,8 @@
 // The shell: it finds the page for the address, loads its data again every two seconds, and asks for the token.
-// A page has `title(route)`, `load(route)` and `view(data, route)`; `still` if its data never changes; and maybe `leave()`.
+// A page has `title(route)`, `load(route)` and `view(data, route)`, and may have `leave()`.
+// A page whose data never changes has `isStatic`.
 
-import { hasToken, NoAnswer, Refusal, setToken } from "./api.js";
+import { ApiError, hasToken, NoResponse, setToken } from "./api.js";
 import { agentsPage } from "./pages/agents.js";
 import { comparePage } from "./pages/compare.js";
 import { episodePage } from "./pages/episode.js";
@@ -36,29 +37,36 @@ const PAGES = new Map([
 const MENU = ["", "runs", "episodes", "agents", "populations", "publications", "rejected"];
 const missingPage = {
   title: () => "Not found",
-  load: () => Promise.reject(new Refusal("There is no such page.", 404)),
+  load: () => Promise.reject(new ApiError("There is no such page.", 404)),
 };
 
 let shown = {}; // page, route, data and error
-let notice, timer;
-let loads = 0;
+let notice;
+let pollTimer;
+let latestLoad = 0; // the result of an older load is dropped
+
+const needsToken = (error) => error?.status === 401;
+
+function pageAt({ parts: [section = "", ...rest] }) {
+  return PAGES.get(section)?.[rest.length] ?? missingPage;
+}
 
 async function load() {
-  clearTimeout(timer);
-  const number = ++loads;
+  clearTimeout(pollTimer);
+  const thisLoad = ++latestLoad;
   const route = currentRoute();
-  const page = PAGES.get(route.parts[0] ?? "")?.[route.parts.slice(1).length] ?? missingPage;
+  const page = pageAt(route);
   const moved = route.where !== shown.route?.where;
   if (moved) {
     shown.page?.leave?.();
-    shown = { page, route, wantsFocus: Boolean(shown.page), error: shown.error?.status === 401 ? shown.error : null };
+    shown = { page, route, wantsFocus: Boolean(shown.page), error: needsToken(shown.error) ? shown.error : null };
     document.title = `${page.title(route)} · evomesh`;
     draw();
     scrollTo(0, 0);
   }
   const overdue = setTimeout(() => {
-    if (number !== loads) return;
-    shown.error = new NoAnswer();
+    if (thisLoad !== latestLoad) return;
+    shown.error = new NoResponse();
     draw();
   }, OVERDUE_MS);
   const result = await page.load(route).then(
@@ -66,26 +74,28 @@ async function load() {
     (error) => ({ error }),
   );
   clearTimeout(overdue);
-  if (number !== loads) return;
+  if (thisLoad !== latestLoad) return;
   Object.assign(shown, result);
-  if (result.error ? result.error.status !== 401 : !page.still) timer = setTimeout(poll, POLL_MS);
+  const keepsPolling = result.error ? !needsToken(result.error) : !page.isStatic;
+  if (keepsPolling) pollTimer = setTimeout(poll, POLL_MS);
   draw();
-  if (result.error?.status === 401) document.querySelector("#token").focus();
-  else if (shown.wantsFocus) arrive(history.state);
+  if (needsToken(result.error)) document.querySelector("#token").focus();
+  else if (shown.wantsFocus) restorePosition(history.state);
   shown.wantsFocus = false;
 }
 
 const focusContent = () => document.querySelector("h1")?.focus({ preventScroll: true });
 
-// After Back, the reader is where they were: `left` is noted on each click.
-function arrive(left) {
-  const target = left && [...document.querySelectorAll("main a")].find((one) => one.hash === left.link);
-  target ? target.focus({ preventScroll: true }) : focusContent();
-  if (left) requestAnimationFrame(() => scrollTo(0, left.scroll));
+// After Back, the reader is where they were. The position is saved on each click.
+function restorePosition(saved) {
+  const clickedLink = saved && [...document.querySelectorAll("main a")].find((anchor) => anchor.hash === saved.link);
+  if (clickedLink) clickedLink.focus({ preventScroll: true });
+  else focusContent();
+  if (saved) requestAnimationFrame(() => scrollTo(0, saved.scroll));
 }
 
 function poll() {
-  if (document.hidden) timer = setTimeout(poll, POLL_MS / 4);
+  if (document.hidden) pollTimer = setTimeout(poll, POLL_MS / 4);
   else load();
 }
 
@@ -114,19 +124,22 @@ const tokenForm = () => html`
   </form>
 `;
 
+function errorCallout(error, hasData) {
+  const isTransient = error.status >= 500;
+  if (!isTransient) return callout("bad", error.message, "");
+  return callout("bad", error.message, hasData ? "Trying again. What follows may be old." : "Trying again.");
+}
+
 function content({ page, route, data, error }) {
-  if (error?.status === 401) return tokenForm();
-  const passing = error?.status >= 500;
-  const trouble = when(error, () =>
-    callout("bad", error.message, passing ? `Trying again.${data ? " What follows may be old." : ""}` : ""),
-  );
+  if (needsToken(error)) return tokenForm();
+  const problem = when(error, () => errorCallout(error, Boolean(data)));
   try {
-    if (data) return html`${trouble}${page.view(data, route)}`;
-  } catch (fault) {
-    reportError(fault);
-    return html`${heading(page.title(route))}${callout("bad", "This page can't be shown.", fault.message)}`;
+    if (data) return html`${problem}${page.view(data, route)}`;
+  } catch (viewError) {
+    reportError(viewError);
+    return html`${heading(page.title(route))}${callout("bad", "This page can't be shown.", viewError.message)}`;
   }
-  return error ? html`${heading(page.title(route))}${trouble}` : html`<p class="muted loading">Loading…</p>`;
+  return error ? html`${heading(page.title(route))}${problem}` : html`<p class="muted loading">Loading…</p>`;
 }
 
 function draw() {
@@ -139,26 +152,31 @@ function draw() {
       <a class="brand" href="#/"><img src="dashboard/static/icon.svg" alt="" width="24" height="24" />evomesh</a>
       <nav aria-label="Main">${MENU.map(entry)}</nav>
       <div class="actions">
-        ${when(hasToken() && shown.error?.status !== 401, () => html`<button @click=${signOut}>Sign out</button>`)}
+        ${when(hasToken() && !needsToken(shown.error), () => html`<button @click=${signOut}>Sign out</button>`)}
         <a class="button primary" href="#/start">Start a run</a>
       </div>
     </header>
     <main class=${shown.data && shown.error?.status >= 500 ? "stale" : ""}>${content(shown)}</main>
-    <div class="notice" role="status">${when(notice, () => callout(notice.tone, notice.words, ""))}</div>
+    <div class="notice" role="status">${when(notice, () => callout(notice.tone, notice.message, ""))}</div>
   `;
   render(view, document.querySelector("#app"));
 }
 
 history.scrollRestoration = "manual";
 addEventListener("click", ({ target }) => {
-  if (target.closest("a")) history.replaceState({ scroll: scrollY, link: target.closest("a").hash }, "");
+  const anchor = target.closest("a");
+  if (anchor) history.replaceState({ scroll: scrollY, link: anchor.hash }, "");
 });
 addEventListener("hashchange", load);
 addEventListener("redraw", draw);
 addEventListener("done", ({ detail }) => {
   notice = detail;
   focusContent(); // the button that did it is about to go
-  setTimeout(() => notice === detail && ((notice = null), draw()), NOTICE_MS);
+  setTimeout(() => {
+    if (notice !== detail) return; // a newer notice has replaced it
+    notice = null;
+    draw();
+  }, NOTICE_MS);
   load();
 });
 load();

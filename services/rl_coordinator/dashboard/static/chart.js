@@ -6,9 +6,14 @@ const WHOLE_STEPS = [1, 2, 5].flatMap((digit) => [0, 1, 2, 3, 4, 5].map((power) 
 const scheme = matchMedia("(prefers-color-scheme: dark)");
 const colourOf = (name) => () => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
+// uPlot's form of the data: the steps, and then each line's values at those steps.
 function columnsOf(lines) {
   const steps = [...new Set(lines.flatMap((line) => line.points.map(([step]) => step)))].sort((a, b) => a - b);
-  return [steps, ...lines.map((line) => new Map(line.points)).map((values) => steps.map((n) => values.get(n) ?? null))];
+  const valuesOf = (line) => {
+    const byStep = new Map(line.points);
+    return steps.map((step) => byStep.get(step) ?? null);
+  };
+  return [steps, ...lines.map(valuesOf)];
 }
 
 function markBest(chart, step) {
@@ -33,7 +38,7 @@ class LineChart extends HTMLElement {
   #plot;
   #chart;
   #drawn = {};
-  #sizes = new ResizeObserver(() => this.#chart?.setSize({ width: this.clientWidth, height: HEIGHT }));
+  #resizeObserver = new ResizeObserver(() => this.#chart?.setSize({ width: this.clientWidth, height: HEIGHT }));
   #recolour = () => this.#chart?.redraw(true, true);
 
   set plot(plot) {
@@ -42,13 +47,13 @@ class LineChart extends HTMLElement {
   }
 
   connectedCallback() {
-    this.#sizes.observe(this);
+    this.#resizeObserver.observe(this);
     scheme.addEventListener("change", this.#recolour);
     this.#draw();
   }
 
   disconnectedCallback() {
-    this.#sizes.disconnect();
+    this.#resizeObserver.disconnect();
     scheme.removeEventListener("change", this.#recolour);
     this.#chart?.destroy();
     this.#chart = null;

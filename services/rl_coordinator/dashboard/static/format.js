@@ -31,7 +31,7 @@ export const signed = (value) => (value > 0 ? "+" : "") + number(value);
 
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-export function span(seconds) {
+export function duration(seconds) {
   const [size, unit] = UNITS.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
   return `${Math.round(Math.max(seconds, 0) / size)} ${unit}`;
 }

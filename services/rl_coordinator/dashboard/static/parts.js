@@ -1,6 +1,6 @@
 // The pieces that pages are made of. lit-html puts every value in as text.
 
-import { METRICS, span, text, words } from "./format.js";
+import { duration, METRICS, text, words } from "./format.js";
 import { currentRoute, link, linkWith } from "./route.js";
 import { repeat } from "./vendor/directives/repeat.js";
 import { html, nothing } from "./vendor/lit-html.js";
@@ -12,7 +12,7 @@ const TONES = {
   bad: ["unhealthy", "down", "failed", "error"],
 };
 
-export const PAGE = 25;
+export const PAGE_SIZE = 25;
 
 export const when = (condition, make) => (condition ? make() : nothing);
 
@@ -24,8 +24,10 @@ export function badge(state, label = words(state)) {
 // A plain "published" would suggest a model.
 export const publicationBadge = (status, model) => badge(status === "published" && !model ? "dataset_only" : status);
 
-export const outcome = ({ success, error, reward }) =>
-  error ? badge(reward == null ? "outage" : "error") : when(success != null, () => badge(success ? "solved" : "failed"));
+export function outcome({ success, error, reward }) {
+  if (error) return badge(reward == null ? "outage" : "error");
+  return when(success != null, () => badge(success ? "solved" : "failed"));
+}
 
 export const heading = (title, about, actions) => html`
   <header class="heading">
@@ -96,12 +98,12 @@ export const folded = (title, body) => html`<details><summary>${title}</summary>
 
 export const raw = (value) => html`<pre>${text(value, 2)}</pre>`;
 
-export const moment = (time) =>
+export const timeAgo = (time) =>
   when(
     time,
     () =>
       html`<time datetime=${time} title=${new Date(time).toLocaleString()}
-        >${span((Date.now() - new Date(time)) / 1000)} ago</time
+        >${duration((Date.now() - new Date(time)) / 1000)} ago</time
       >`,
   );
 
@@ -119,14 +121,18 @@ export function change(metric, before, after) {
 }
 
 // For a column whose rows differ in their metric.
-export const namedChange = (metric, before, after) =>
-  html`${change(metric, before, after)}
-  ${when(after != null || before != null, () => html`<div class="muted small">${METRICS[metric].title.toLowerCase()}</div>`)}`;
+export function namedChange(metric, before, after) {
+  const name = html`<div class="muted small">${METRICS[metric].title.toLowerCase()}</div>`;
+  return html`${change(metric, before, after)} ${when(after != null || before != null, () => name)}`;
+}
 
 export const gateChange = (gate) => (gate ? namedChange(gate.metric, gate.baseline, gate.trained) : "–");
 
-export const verdict = (gate) =>
-  when(gate, () => badge(gate.passed ? "passed" : gate.overridden ? "overridden" : "refused"));
+export function verdict(gate) {
+  if (!gate) return nothing;
+  if (gate.passed) return badge("passed");
+  return badge(gate.overridden ? "overridden" : "refused");
+}
 
 // Links that set one key of the address. `choices` are [value, label].
 export const tabs = (label, key, choices, reset = {}) => html`
@@ -138,15 +144,15 @@ export const tabs = (label, key, choices, reset = {}) => html`
   </nav>
 `;
 
-// For a list that the mesh pages. It is asked for one row more than is shown, to know if there are older ones.
+// For a list that the mesh pages. The caller loads one row more than is shown, to know if there are older rows.
 export function paged(columns, rows, ifNone, { key = "before", cursor = "number" } = {}) {
-  const later = currentRoute().query[key];
-  const more = rows.length > PAGE;
+  const isLaterPage = currentRoute().query[key];
+  const hasOlder = rows.length > PAGE_SIZE;
   return html`
-    ${rows.length || later ? table(columns, rows.slice(0, PAGE)) : ifNone}
-    <nav class="pager" aria-label="Pages" ?hidden=${!later && !more}>
-      ${when(later, () => html`<a href=${linkWith({ [key]: null })}>← Newest</a>`)}
-      ${when(more, () => html`<a href=${linkWith({ [key]: rows[PAGE - 1][cursor] })}>Older →</a>`)}
+    ${rows.length || isLaterPage ? table(columns, rows.slice(0, PAGE_SIZE)) : ifNone}
+    <nav class="pager" aria-label="Pages" ?hidden=${!isLaterPage && !hasOlder}>
+      ${when(isLaterPage, () => html`<a href=${linkWith({ [key]: null })}>← Newest</a>`)}
+      ${when(hasOlder, () => html`<a href=${linkWith({ [key]: rows[PAGE_SIZE - 1][cursor] })}>Older →</a>`)}
     </nav>
   `;
 }

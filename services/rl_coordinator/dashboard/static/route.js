@@ -1,10 +1,10 @@
 // All that a page shows is in the address, so any view can be shared. Pages reach the shell through events.
 
-import { NoAnswer, queryString } from "./api.js";
+import { NoResponse, queryString } from "./api.js";
 
 export function currentRoute() {
   const [where, ...query] = location.hash.replace(/^#\/?/, "").split("?");
-  const decoded = (part) => new URLSearchParams(`part=${part}`).get("part"); // it bears a stray %
+  const decoded = (part) => new URLSearchParams(`part=${part}`).get("part"); // tolerates a stray %
   const parts = where.split("/").filter(Boolean).map(decoded);
   return { where, parts, query: Object.fromEntries(new URLSearchParams(query.join("?"))) };
 }
@@ -17,22 +17,24 @@ export function linkWith(changes) {
 }
 
 // For sliders and ticks, which the back button should not have to walk through.
-export function adjust(changes) {
+export function replaceQuery(changes) {
   location.replace(linkWith(changes));
 }
 
-export function whole(text, lowest, highest, otherwise) {
+export function clampedInteger(text, lowest, highest, fallback) {
   const number = Number.parseInt(text, 10);
-  return Math.min(Math.max(Number.isNaN(number) ? otherwise : number, lowest), highest);
+  return Math.min(Math.max(Number.isNaN(number) ? fallback : number, lowest), highest);
 }
 
 export const redraw = () => dispatchEvent(new Event("redraw"));
 
 // Says what was done, and loads the page anew.
-export const announce = (words, tone = "good") => dispatchEvent(new CustomEvent("done", { detail: { words, tone } }));
+export function announce(message, tone = "good") {
+  dispatchEvent(new CustomEvent("done", { detail: { message, tone } }));
+}
 
-// A form's handler. `state` holds `busy`, `error` and `unsure` for its view.
-export const submitting = (state, work) => async (event) => {
+// `state` holds `busy` and `error` for the form's view, and `unsure` if the request may have had its effect.
+export const submitHandler = (state, work) => async (event) => {
   event.preventDefault();
   if (state.busy) return;
   Object.assign(state, { busy: true, error: null });
@@ -41,12 +43,13 @@ export const submitting = (state, work) => async (event) => {
     await work(new FormData(event.target));
   } catch (error) {
     state.error = error.message;
-    state.unsure = error instanceof NoAnswer;
+    state.unsure = error instanceof NoResponse;
   }
   state.busy = false;
   redraw();
 };
 
-export const confirming = (question, work) => async () => {
+// `work` resolves to the message to announce.
+export const confirmHandler = (question, work) => async () => {
   if (confirm(question)) await work().then(announce, (error) => announce(error.message, "bad"));
 };

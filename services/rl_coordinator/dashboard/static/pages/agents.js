@@ -1,18 +1,18 @@
-// What the controller looks after, whom it has promoted, and why it did what it did.
+// The controller's agents, their champions, and its decisions with their reasons.
 
 import { get } from "../api.js";
-import { number, span, words } from "../format.js";
+import { duration, number, words } from "../format.js";
 import {
   address,
   badge,
   empty,
   gateChange,
   heading,
-  moment,
-  PAGE,
+  PAGE_SIZE,
   paged,
   runLink,
   section,
+  timeAgo,
   verdict,
   when,
 } from "../parts.js";
@@ -39,7 +39,7 @@ const LISTS = {
       AGENT,
       ["Fitness", (agent) => number(agent.fitness), "numeric"],
       ["Champion", (agent) => (agent.champion ? runLink(agent.champion) : "the base model"), "name"],
-      ["Tested", (agent) => (agent.every ? `every ${span(agent.every)}` : "by reports")],
+      ["Tested", (agent) => (agent.every ? `every ${duration(agent.every)}` : "by reports")],
       ["Busy with", (agent) => agent.in_flight ?? "–", "name"],
       ["Repository", repository, "long"],
     ],
@@ -53,14 +53,14 @@ const LISTS = {
       ["Status", (champion) => badge(champion.status)],
       ["Score", ({ gate }) => gateChange(gate), "numeric"],
       ["Gate", ({ gate }) => html`${verdict(gate)} ${gate.reason}`, "long"],
-      ["Promoted", (champion) => moment(champion.promoted_at), "numeric"],
+      ["Promoted", (champion) => timeAgo(champion.promoted_at), "numeric"],
     ],
   },
   decisions: {
     title: "Decisions",
     none: empty("No decisions yet", "The controller notes one for each fitness report, also when it decides to wait."),
     columns: [
-      ["When", (decision) => moment(decision.decided_at)],
+      ["When", (decision) => timeAgo(decision.decided_at)],
       AGENT,
       ["Action", (decision) => badge(decision.action)],
       ["Why", (decision) => html`<strong>${words(decision.reason)}:</strong> ${decision.explanation}`, "long"],
@@ -69,14 +69,19 @@ const LISTS = {
   },
 };
 
+function listSection(key, rows) {
+  const { title, columns, none } = LISTS[key];
+  return section(title, paged(columns, rows, none, { key }));
+}
+
 export const agentsPage = {
   title: () => "Agents",
   async load({ query }) {
-    const list = (kind) => get(`agentgym/${kind}`, { before: query[kind], limit: PAGE + 1 });
+    const list = (kind) => get(`agentgym/${kind}`, { before: query[kind], limit: PAGE_SIZE + 1 });
     return Object.assign(...(await Promise.all(Object.keys(LISTS).map(list))));
   },
   view: (data) => html`
     ${heading("Agents", "An agent is an environment and a base model. The controller retrains it when it stalls.")}
-    ${Object.entries(LISTS).map(([key, { title, columns, none }]) => section(title, paged(columns, data[key], none, { key })))}
+    ${Object.keys(LISTS).map((key) => listSection(key, data[key]))}
   `,
 };

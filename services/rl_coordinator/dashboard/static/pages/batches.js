@@ -1,12 +1,12 @@
 // A run's episodes as lists: each held-out task before and after, and those of one step.
 
-import { getOnce, path } from "../api.js";
+import { getCached, path } from "../api.js";
 import { number } from "../format.js";
 import { empty, outcome, section, table, tabs, when } from "../parts.js";
-import { adjust, link, linkWith, whole } from "../route.js";
-import { html } from "../vendor/lit-html.js";
+import { clampedInteger, link, linkWith, replaceQuery } from "../route.js";
+import { html, nothing } from "../vendor/lit-html.js";
 
-const SHOWN = 8;
+const ROWS_SHOWN = 8;
 const CHANGES = {
   learnt: ({ before, after }) => before?.success === false && after?.success,
   lost: ({ before, after }) => before?.success && after?.success === false,
@@ -14,9 +14,12 @@ const CHANGES = {
 };
 
 export async function loadBatches(run, query) {
-  const step = whole(query.step, 1, run.current_epoch, run.current_epoch);
-  const episodes = async (kind, step) =>
-    step == null ? [] : (await getOnce(path`internal/dashboard/runs/${run.run_id}/episodes`, { kind, step })).episodes;
+  const step = clampedInteger(query.step, 1, run.current_epoch, run.current_epoch);
+  const episodes = async (kind, step) => {
+    if (step == null) return [];
+    const batch = await getCached(path`internal/dashboard/runs/${run.run_id}/episodes`, { kind, step });
+    return batch.episodes;
+  };
   const test = (kind) => episodes(kind, run.batches.find((batch) => batch.kind === kind)?.step);
   try {
     const [before, after, played] = await Promise.all([
@@ -26,18 +29,18 @@ export async function loadBatches(run, query) {
     ]);
     return { step, before, after, played };
   } catch (error) {
-    return { step, before: [], after: [], played: [], trouble: error.message }; // the curves are still worth showing
+    return { step, before: [], after: [], played: [], problem: error.message }; // the curves are still worth showing
   }
 }
 
-function part(columns, rows, key, query) {
-  const skip = whole(query[key], 0, rows.length - 1, 0);
-  const end = Math.min(skip + SHOWN, rows.length);
+function pagedTable(columns, rows, key, query) {
+  const skip = clampedInteger(query[key], 0, rows.length - 1, 0);
+  const end = Math.min(skip + ROWS_SHOWN, rows.length);
   return html`
     ${table(columns, rows.slice(skip, end))}
     <nav class="pager" aria-label="Pages">
       <span class="muted">${skip + 1} to ${end} of ${number(rows.length)}</span>
-      ${when(skip, () => html`<a href=${linkWith({ [key]: Math.max(skip - SHOWN, 0) || null })}>← Previous</a>`)}
+      ${when(skip, () => html`<a href=${linkWith({ [key]: Math.max(skip - ROWS_SHOWN, 0) || null })}>← Previous</a>`)}
       ${when(end < rows.length, () => html`<a href=${linkWith({ [key]: end })}>Next →</a>`)}
     </nav>
   `;
@@ -51,18 +54,19 @@ export const task = (...episodes) =>
 export const result = (episode) =>
   episode ? html`<div class="result">${outcome(episode)}<span class="clamp said">${episode.reply}</span></div>` : "–";
 
-export function testSection(run, { before, after, trouble }, query) {
+export function testSection(run, { before, after, problem }, query) {
   const earlier = new Map(before.map((episode) => [episode.task_id, episode]));
   const pairs = after.length
     ? after.map((episode) => ({ before: earlier.get(episode.task_id), after: episode }))
     : before.map((episode) => ({ before: episode }));
   const changed = (pair) => Number(Boolean(CHANGES.learnt(pair) || CHANGES.lost(pair)));
-  pairs.sort((one, other) => changed(other) - changed(one));
+  pairs.sort((a, b) => changed(b) - changed(a));
   const title = "Before and after";
-  if (!pairs.length) return section(title, empty("No tests to show", trouble ?? "The model has not been tested."));
+  if (!pairs.length) return section(title, empty("No tests to show", problem ?? "The model has not been tested."));
 
   const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
-  const counted = Object.entries(CHANGES).map(([name, holds]) => [name, `${name} ${number(pairs.filter(holds).length)}`]);
+  const countOf = (name) => number(pairs.filter(CHANGES[name]).length);
+  const counted = Object.keys(CHANGES).map((name) => [name, `${name} ${countOf(name)}`]);
   const columns = [
     [
       run.config.eval_split === "train" ? "Training task" : "Held-out task",
@@ -74,12 +78,12 @@ export function testSection(run, { before, after, trouble }, query) {
   ];
   return section(
     title,
-    chosen.length ? part(columns, chosen, "task", query) : empty("No such task", "Choose another kind above."),
+    chosen.length ? pagedTable(columns, chosen, "task", query) : empty("No such task", "Choose another kind above."),
     tabs("Tasks", "tasks", [["", `all ${number(pairs.length)}`], ...counted], { task: null }),
   );
 }
 
-export function stepSection(run, { step, played, trouble }, query) {
+export function stepSection(run, { step, played, problem }, query) {
   const last = run.current_epoch;
   const columns = [
     ["Task", (episode) => task(episode), "long"],
@@ -87,7 +91,7 @@ export function stepSection(run, { step, played, trouble }, query) {
     ["Turns", (episode) => episode.turns, "numeric"],
     ["Reward", (episode) => number(episode.reward), "numeric"],
   ];
-  const choose = (event) => adjust({ step: event.target.value, episode: null });
+  const choose = (event) => replaceQuery({ step: event.target.value, episode: null });
   const slider = html`
     <label class="slider">
       Step ${step}
@@ -95,14 +99,9 @@ export function stepSection(run, { step, played, trouble }, query) {
     </label>
   `;
   const why =
-    trouble ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
-  const body = played.length ? part(columns, played, "episode", query) : empty("No episodes to show", why);
+    problem ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
+  const body = played.length ? pagedTable(columns, played, "episode", query) : empty("No episodes to show", why);
   // Imitation plays no episodes in any step.
-  return when(run.total_epochs && run.config.algorithm !== "sft", () =>
-    section(
-      "Training episodes",
-      body,
-      when(last > 1, () => slider),
-    ),
-  );
+  if (!run.total_epochs || run.config.algorithm === "sft") return nothing;
+  return section("Training episodes", body, last > 1 ? slider : nothing);
 }

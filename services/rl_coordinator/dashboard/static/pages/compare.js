@@ -14,8 +14,11 @@ const side = (run, index) => html`
 `;
 
 function settingsOf({ config, task_versions: versions }) {
-  const uploads = Object.entries(versions).map(([name, version]) => [`the tasks of ${name}`, `upload ${version.slice(0, 8)}`]);
-  return { ...config, ...Object.fromEntries(uploads) };
+  const settings = { ...config };
+  for (const [name, version] of Object.entries(versions)) {
+    settings[`the tasks of ${name}`] = `upload ${version.slice(0, 8)}`;
+  }
+  return settings;
 }
 
 function differences(runs) {

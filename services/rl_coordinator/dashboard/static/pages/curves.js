@@ -25,7 +25,7 @@ export function scoreTitle({ config, metric }) {
 // The final test is of the best checkpoint, so it is drawn at that step.
 const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch.step) : batch.step);
 
-// Only those that one of the runs can fill. A curve has one or two series, and `dots` are not joined by a line.
+// Only the curves that one of the runs can fill. A curve has one or two series. `dots` are not joined by a line.
 const curvesOf = (runs) =>
   [
     ...Object.keys(METRICS).map((metric) => ({
@@ -87,9 +87,13 @@ export async function loadRun(id) {
 // Two runs differ in colour. So do the two series of a single run.
 function linesOf(series, runs) {
   const compared = runs.length > 1;
+  const labelOf = (run, name) => {
+    if (!compared) return name;
+    return series.length > 1 ? `${run.run_id}: ${name}` : run.run_id;
+  };
   const lines = runs.flatMap((run, runIndex) =>
     series.map(({ name, read, dots }, seriesIndex) => ({
-      label: compared ? `${run.run_id}${series.length > 1 ? `: ${name}` : ""}` : name,
+      label: labelOf(run, name),
       colour: COLOURS[compared ? runIndex : seriesIndex],
       dashed: compared && seriesIndex > 0 && !dots,
       dots,
@@ -103,7 +107,7 @@ const lastStep = (run) => (run.status === "completed" ? run.current_epoch : (run
 
 function chart({ title, about, series, format = number, highest }, runs) {
   const lines = linesOf(series, runs);
-  const said = lines.map(({ label, points }) => `${label} from ${format(points[0][1])} to ${format(points.at(-1)[1])}`);
+  const describe = ({ label, points }) => `${label} from ${format(points[0][1])} to ${format(points.at(-1)[1])}`;
   const best = runs.length === 1 ? runs[0].best_step : null;
   const plot = { lines, format, highest, best, steps: Math.max(...runs.map(lastStep)) };
   return html`
@@ -111,7 +115,7 @@ function chart({ title, about, series, format = number, highest }, runs) {
       <header><h2>${title}</h2><span class="muted small">${about}</span></header>
       ${
         lines.length
-          ? html`<line-chart role="img" aria-label=${said.join("; ")} .plot=${plot}></line-chart>`
+          ? html`<line-chart role="img" aria-label=${lines.map(describe).join("; ")} .plot=${plot}></line-chart>`
           : html`<p class="muted blank">No point has been measured.</p>`
       }
     </section>

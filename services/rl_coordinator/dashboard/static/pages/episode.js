@@ -1,9 +1,9 @@
 // Replays an episode turn by turn, or two of one task side by side.
 
-import { getOnce, path } from "../api.js";
+import { getCached, path } from "../api.js";
 import { count, number, signed, text, words } from "../format.js";
 import { callout, facts, folded, heading, outcome, raw, runLink, when } from "../parts.js";
-import { adjust, currentRoute, redraw, whole } from "../route.js";
+import { clampedInteger, currentRoute, redraw, replaceQuery } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const TURN_MS = 1200;
@@ -25,19 +25,19 @@ function stop() {
 
 function goTo(turn) {
   stop();
-  adjust({ turn });
+  replaceQuery({ turn });
   redraw();
 }
 
 function play(turns) {
   const advance = (turn) => {
     if (turn >= turns) stop();
-    adjust({ turn });
+    replaceQuery({ turn });
     redraw();
   };
-  const at = () => whole(currentRoute().query.turn, 0, turns, turns);
-  playing = setInterval(() => advance(at() + 1), TURN_MS);
-  advance(at() < turns ? at() : 0);
+  const currentTurn = () => clampedInteger(currentRoute().query.turn, 0, turns, turns);
+  playing = setInterval(() => advance(currentTurn() + 1), TURN_MS);
+  advance(currentTurn() < turns ? currentTurn() : 0);
 }
 
 // The buttons are never disabled, which would take the keyboard's focus away.
@@ -53,55 +53,66 @@ const controls = (turn, turns) => html`
   </div>
 `;
 
-const call = ({ name, arguments: given }) => html`<pre class="call"><strong>${name}</strong>(${text(given)})</pre>`;
+const toolCall = (call) => html`<pre class="call"><strong>${call.name}</strong>(${text(call.arguments)})</pre>`;
 
-function message(one) {
-  const speaker = one.turn === 0 && one.role === "user" ? "Prompt" : (SPEAKERS[one.role] ?? one.role);
+const reasoningView = (reasoning) =>
+  html`<div class="reasoning"><span class="small">Reasoning</span>${raw(reasoning)}</div>`;
+
+const isPrompt = (message) => message.turn === 0 && message.role === "user";
+
+function messageView(message) {
+  const { role, turn, reward, reasoning, calls } = message;
+  const speaker = isPrompt(message) ? "Prompt" : (SPEAKERS[role] ?? role);
   return html`
-    <li class="message ${one.role === "assistant" ? "own" : ""} ${one.role === "system" ? "system" : ""}">
+    <li class="message ${role === "assistant" ? "own" : ""} ${role === "system" ? "system" : ""}">
       <div class="spread small muted">
-        <span>${speaker}${one.is_reply ? `, turn ${one.turn}` : ""}</span>
-        ${when(one.reward != null, () => html`<span class="reward">reward ${signed(one.reward)}</span>`)}
+        <span>${speaker}${message.is_reply ? `, turn ${turn}` : ""}</span>
+        ${when(reward != null, () => html`<span class="reward">reward ${signed(reward)}</span>`)}
       </div>
-      ${when(one.reasoning, () => html`<div class="reasoning"><span class="small">Reasoning</span>${raw(one.reasoning)}</div>`)}
-      ${when(one.text, () => raw(one.text))} ${one.calls.map(call)}
-      ${when(!one.text && !one.calls.length, () => html`<span class="muted">(nothing)</span>`)}
+      ${when(reasoning, () => reasoningView(reasoning))}
+      ${when(message.text, () => raw(message.text))} ${calls.map(toolCall)}
+      ${when(!message.text && !calls.length, () => html`<span class="muted">(nothing)</span>`)}
     </li>
   `;
 }
 
-const tool = (one) => html`
-  <p><strong>${one.function?.name}</strong> <span class="muted">${one.function?.description}</span></p>
-  ${raw(one.function?.parameters ?? one)}
+const messageList = (messages) => html`<ol class="messages">${messages.map(messageView)}</ol>`;
+
+const toolView = (tool) => html`
+  <p><strong>${tool.function?.name}</strong> <span class="muted">${tool.function?.description}</span></p>
+  ${raw(tool.function?.parameters ?? tool)}
 `;
 
-function thread({ tools, messages }, index, turn) {
-  const list = (some) => html`<ol class="messages">${some.map(message)}</ol>`;
-  const said = messages.filter((one) => one.turn <= turn);
+function conversationView({ tools, messages }, index, turn) {
+  const shown = messages.filter((message) => message.turn <= turn);
   // Between the system prompt and the task itself lie worked examples, which are long and the same each time.
-  const first = said.findIndex((one) => one.role !== "system");
-  const last = said.findLastIndex((one) => one.turn === 0 && one.role === "user");
-  const opening = said.slice(0, Math.max(first, 0));
-  const earlier = last > first ? said.slice(first, last) : [];
+  const afterSystem = shown.findIndex((message) => message.role !== "system");
+  const taskIndex = shown.findLastIndex(isPrompt);
+  const system = shown.slice(0, Math.max(afterSystem, 0));
+  const examples = taskIndex > afterSystem ? shown.slice(afterSystem, taskIndex) : [];
+  const examplesTitle = `Examples and history: ${count(examples.length, "message")}`;
+  const toolNames = tools.map((tool) => tool.function?.name ?? tool.type);
   return html`
     ${when(index, () => html`<h3>Conversation ${index + 1}</h3>`)}
-    ${when(tools.length, () => folded(`Tools: ${tools.map((one) => one.function?.name ?? one.type).join(", ")}`, tools.map(tool)))}
-    ${list(opening)} ${when(earlier.length, () => folded(`Examples and history: ${count(earlier.length, "message")}`, list(earlier)))}
-    ${list(said.slice(opening.length + earlier.length))}
+    ${when(tools.length, () => folded(`Tools: ${toolNames.join(", ")}`, tools.map(toolView)))}
+    ${messageList(system)} ${when(examples.length, () => folded(examplesTitle, messageList(examples)))}
+    ${messageList(shown.slice(system.length + examples.length))}
   `;
 }
 
-const parts = (rewards) =>
+const rewardParts = (rewards) =>
   Object.entries(rewards)
     .map(([name, value]) => `${words(name)} ${number(value)}`)
     .join(", ");
 
+const errorTitle = ({ reward }) => (reward == null ? "It met an outage, and is not scored." : "A reply caused an error.");
+
 const ending = (episode) => html`
-  ${when(episode.error, () => callout("warn", episode.reward == null ? "It met an outage, and is not scored." : "A reply caused an error.", episode.error))}
+  ${when(episode.error, () => callout("warn", errorTitle(episode), episode.error))}
   ${facts([
     ["Expected", episode.answer],
     ["Reward", episode.reward == null ? null : number(episode.reward)],
-    ["Before weighting", parts(episode.reward_parts) || null],
+    ["Before weighting", rewardParts(episode.reward_parts) || null],
     ["Ended by", ENDINGS[episode.ending]],
     ["Final output", episode.final_output && raw(episode.final_output)],
   ])}
@@ -109,13 +120,13 @@ const ending = (episode) => html`
   ${when(Object.keys(episode.metadata).length, () => folded("Metadata", raw(episode.metadata)))}
 `;
 
-function transcript(episode, turn) {
+function episodeView(episode, turn) {
   const events = Object.values(episode.events);
   const title = events.length ? count(events.length, "event") : episode.occasion;
   return html`
     <section class="card transcript" aria-label=${title}>
       <header><h2>${title}</h2>${when(turn >= episode.turns, () => outcome(episode))}</header>
-      ${episode.threads.map((one, index) => thread(one, index, turn))}
+      ${episode.threads.map((conversation, index) => conversationView(conversation, index, turn))}
       <ol class="messages">${events.map((event) => html`<li class="message">${raw(event)}</li>`)}</ol>
       ${when(turn >= episode.turns, () => ending(episode))}
     </section>
@@ -125,18 +136,19 @@ function transcript(episode, turn) {
 function view(episodes, { query }) {
   const [{ environment, run_id: run, own_run: own, task_id: task }] = episodes;
   const turns = Math.max(...episodes.map((episode) => episode.turns));
-  const turn = whole(query.turn, 0, turns, turns);
-  const about = html`${when(run, () => html`${own ? runLink(run) : run} · `)}${environment && `${environment} · `}task ${task}`;
+  const turn = clampedInteger(query.turn, 0, turns, turns);
+  const runPart = when(run, () => html`${own ? runLink(run) : run} · `);
+  const about = html`${runPart}${environment && `${environment} · `}task ${task}`;
   return html`
     ${heading(episodes.length > 1 ? "One task, twice" : "Episode", about)} ${when(turns, () => controls(turn, turns))}
-    <div class=${episodes.length > 1 ? "halves" : "column"}>${episodes.map((one) => transcript(one, turn))}</div>
+    <div class=${episodes.length > 1 ? "halves" : "column"}>${episodes.map((episode) => episodeView(episode, turn))}</div>
   `;
 }
 
 export const episodePage = {
   title: () => "Episode",
-  still: true,
-  load: ({ parts }) => Promise.all(parts.slice(1).map((id) => getOnce(path`internal/dashboard/episodes/${id}`))),
+  isStatic: true,
+  load: ({ parts }) => Promise.all(parts.slice(1).map((id) => getCached(path`internal/dashboard/episodes/${id}`))),
   leave: stop,
   view,
 };

@@ -5,8 +5,8 @@ import { section, table, when } from "../parts.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { wrongLink } from "./wrong.js";
 
-// Text that leads to its wrong answers, as long as the run has its episodes.
-const leading = (run, filter, text) =>
+// Text that links to its wrong answers, as long as the run has its episodes.
+const linked = (run, filter, text) =>
   run.files_left === "all" ? html`<a href=${wrongLink(run.run_id, filter)}>${text}</a>` : text;
 
 function accuracy({ tasks, correct }) {
@@ -18,7 +18,7 @@ function accuracy({ tasks, correct }) {
 
 function scoresSection(run, { scores }) {
   const columns = [
-    ["Label", ({ label, tasks, correct }) => (correct < tasks ? leading(run, { label }, label) : label), "long"],
+    ["Label", ({ label, tasks, correct }) => (correct < tasks ? linked(run, { label }, label) : label), "long"],
     ["Right", ({ tasks, correct }) => `${number(correct)} of ${number(tasks)}`, "numeric"],
     ["Accuracy", accuracy, "numeric"],
   ];
@@ -27,7 +27,7 @@ function scoresSection(run, { scores }) {
 }
 
 function confusionsSection(run, { confusions, confused }) {
-  const pair = ({ expected, predicted }) => leading(run, { label: expected, predicted }, `${expected} → ${predicted}`);
+  const pair = ({ expected, predicted }) => linked(run, { label: expected, predicted }, `${expected} → ${predicted}`);
   const columns = [
     ["Expected → predicted", pair, "long"],
     ["Tasks", (confusion) => number(confusion.count), "numeric"],
@@ -42,7 +42,7 @@ function noLabelSection(run, { no_label: total, unfinished, no_label_replies: re
     ["Tasks", (reply) => number(reply.count), "numeric"],
   ];
   const about = total
-    ? html`${leading(run, { no_label: true }, count(total, "task"))}
+    ? html`${linked(run, { no_label: true }, count(total, "task"))}
       ${when(unfinished, () => html`<span class="muted small">${number(unfinished)} unfinished</span>`)}`
     : html`<span class="muted small">None.</span>`;
   return section("Replies that are no label", total ? table(columns, replies) : nothing, about);

@@ -1,13 +1,13 @@
-// The front page: is the mesh well, and what is it doing?
+// The front page: the health of the mesh, and what it is doing.
 
 import { get } from "../api.js";
 import { count, number } from "../format.js";
-import { badge, empty, heading, moment, runLink, section, table, when } from "../parts.js";
+import { badge, empty, heading, runLink, section, table, timeAgo, when } from "../parts.js";
 import { link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { NO_RUNS, progress, RUN_COLUMNS } from "./runs.js";
 
-const JOBS = {
+const ROLES = {
   "evo-controller": "Decides when to train.",
   "rl-coordinator": "Keeps the runs and their episodes.",
   "hf-publisher": "Publishes what passes the gate.",
@@ -16,7 +16,7 @@ const JOBS = {
 const service = (health) => html`
   <div class="tile">
     <div class="spread"><strong>${health.service}</strong>${badge(health.status)}</div>
-    <p class="muted">${health.reason ?? JOBS[health.service]}</p>
+    <p class="muted">${health.reason ?? ROLES[health.service]}</p>
   </div>
 `;
 
@@ -37,7 +37,7 @@ function queue({ queue, counts }) {
     ["Run", (run) => runLink(run.run_id), "name"],
     ["Doing", (run) => run.phase],
     ["Steps", progress],
-    ["Asked", (run) => moment(run.created_at)],
+    ["Asked", (run) => timeAgo(run.created_at)],
   ];
   const none = empty("Nothing waits", "A run stands here from its request to its end, the oldest first.");
   const aside = html`<span class="muted">${number(counts.running)} running, ${number(counts.pending)} waiting</span>`;

@@ -16,16 +16,16 @@ export const planTable = (plan) => table(COLUMNS, plan.lines);
 
 let readRequest = null; // set while the form is shown
 let preview = {}; // `plan` or `error`, and `outdated`
-let changes = 0;
-let asking = false;
-let drawing = false;
+let formVersion = 0;
+let isLoading = false;
+let isDrawing = false;
 let timer;
 
 function show(next) {
   preview = next;
-  drawing = true;
+  isDrawing = true;
   redraw();
-  drawing = false;
+  isDrawing = false;
 }
 
 async function fetchPreview() {
@@ -38,21 +38,21 @@ async function fetchPreview() {
 }
 
 // A worker makes each plan, so only one is asked for at a time.
-async function ask() {
-  if (asking || !readRequest) return;
-  const asked = changes;
-  asking = true;
+async function loadPreview() {
+  if (isLoading || !readRequest) return;
+  const loadedVersion = formVersion;
+  isLoading = true;
   show({ ...preview, outdated: true });
-  const answer = await fetchPreview();
-  asking = false;
-  if (asked === changes) show(answer);
-  else ask();
+  const loaded = await fetchPreview();
+  isLoading = false;
+  if (loadedVersion === formVersion) show(loaded);
+  else loadPreview();
 }
 
 export function refreshPreview() {
-  changes += 1;
+  formVersion += 1;
   clearTimeout(timer);
-  timer = setTimeout(ask, TYPING_PAUSE_MS);
+  timer = setTimeout(loadPreview, TYPING_PAUSE_MS);
 }
 
 export function startPreview(read) {
@@ -63,18 +63,19 @@ export function startPreview(read) {
 export function forgetPreview() {
   readRequest = null;
   preview = {};
-  changes += 1;
+  formVersion += 1;
 }
 
 // An upload ends with a redraw, and may have replaced the tasks under an unchanged name.
 addEventListener("redraw", () => {
-  if (readRequest && !drawing) refreshPreview();
+  if (readRequest && !isDrawing) refreshPreview();
 });
 
 function previewBody({ plan, error, outdated }) {
   if (plan) return planTable(plan);
   if (error) return callout("warn", "No plan yet.", error.message);
-  return html`<p class="muted">${outdated ? "Making the plan…" : "Choose an environment to see how it would be trained."}</p>`;
+  const note = outdated ? "Making the plan…" : "Choose an environment to see how it would be trained.";
+  return html`<p class="muted">${note}</p>`;
 }
 
 export const planPreview = () => html`

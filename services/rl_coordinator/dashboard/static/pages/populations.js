@@ -2,8 +2,8 @@
 
 import { get, path, post } from "../api.js";
 import { fitnessFormat } from "../format.js";
-import { badge, change, empty, heading, moment, runLink, section, table, tile, when } from "../parts.js";
-import { confirming, link } from "../route.js";
+import { badge, change, empty, heading, runLink, section, table, tile, timeAgo, when } from "../parts.js";
+import { confirmHandler, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { agentName } from "./agents.js";
 import { genesOf, lineage } from "./lineage.js";
@@ -11,12 +11,12 @@ import { listPage } from "./list.js";
 
 const COLUMNS = [
   ["Population", ({ population_id: id }) => html`<a href=${link(["populations", id])}>${id}</a>`, "name"],
-  ["Status", (one) => badge(one.status)],
+  ["Status", (population) => badge(population.status)],
   ["Agent", agentName, "name"],
-  ["Generation", (one) => one.generation, "numeric"],
-  ["Best fitness", (one) => fitnessFormat(one.metric)(one.best_fitness), "numeric"],
-  ["Winner's test", (one) => runLink(one.final_run), "name"],
-  ["Asked", (one) => moment(one.created_at), "numeric"],
+  ["Generation", (population) => population.generation, "numeric"],
+  ["Best fitness", (population) => fitnessFormat(population.metric)(population.best_fitness), "numeric"],
+  ["Winner's test", (population) => runLink(population.final_run), "name"],
+  ["Asked", (population) => timeAgo(population.created_at), "numeric"],
 ];
 const memberColumns = (metric) => [
   ["Run", (member) => runLink(member.run_id), "name"],
@@ -46,8 +46,12 @@ function view([population, { members }]) {
     await post(path`agentgym/populations/${id}/cancel`);
     return `Population ${id} is cancelled.`;
   };
-  const button = html`<button class="danger" @click=${confirming(`Stop population ${id} for good?`, cancel)}>Cancel</button>`;
-  const legend = html`<span class="muted small">${FITNESS[metric]} on validation tasks. The best member's line is marked.</span>`;
+  const confirmCancel = confirmHandler(`Stop population ${id} for good?`, cancel);
+  const button = html`<button class="danger" @click=${confirmCancel}>Cancel</button>`;
+  const explanation = `${FITNESS[metric]} on validation tasks. The best member's line is marked.`;
+  const legend = html`<span class="muted small">${explanation}</span>`;
+  const promoted = result?.promoted ? "yes" : "no";
+  const membersTable = table(memberColumns(metric), population.members);
   const waiting = empty("No members yet", "The population begins once its agent has no other run in flight.");
   const about = [population.environment, population.base_model, population.reason].filter(Boolean).join(" · ");
   return html`
@@ -60,10 +64,10 @@ function view([population, { members }]) {
       ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
       ${tile("Best of the ended generations", fitnessFormat(metric)(population.best_fitness), runLink(population.best_run))}
       ${tile("The winner's test", change(metric, result?.baseline_score, result?.score), runLink(population.final_run))}
-      ${tile("Promoted", result ? (result.promoted ? "yes" : "no") : "–", "Only if it beats the champion.")}
+      ${tile("Promoted", result ? promoted : "–", "Only if it beats the champion.")}
     </div>
     ${section("Lineage", members.length ? lineage(members, population.best_run, metric) : waiting, legend)}
-    ${when(members.length, () => section(`Generation ${population.generation}`, table(memberColumns(metric), population.members)))}
+    ${when(members.length, () => section(`Generation ${population.generation}`, membersTable))}
   `;
 }
 

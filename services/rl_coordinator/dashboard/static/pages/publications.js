@@ -1,6 +1,6 @@
 // What the publisher has written, what waits, and what the gate said.
 
-import { address, badge, empty, facts, gateChange, moment, publicationBadge, runLink, verdict } from "../parts.js";
+import { address, badge, empty, facts, gateChange, publicationBadge, runLink, timeAgo, verdict } from "../parts.js";
 import { html } from "../vendor/lit-html.js";
 import { listPage } from "./list.js";
 
@@ -24,7 +24,7 @@ const COLUMNS = [
   ["Gate", (job) => verdict(job.gate)],
   ["Score", ({ gate }) => gateChange(gate), "numeric"],
   ["Result", result, "long"],
-  ["Asked", (job) => moment(job.created_at), "numeric"],
+  ["Asked", (job) => timeAgo(job.created_at), "numeric"],
 ];
 const NONE = empty(
   "Nothing is published yet",

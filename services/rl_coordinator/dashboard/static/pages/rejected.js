@@ -1,8 +1,8 @@
-// The messages that a service could not use, and a form to mend one and send it again.
+// The messages that a service could not use, and a form to correct a message and send it again.
 
 import { get, path, send } from "../api.js";
-import { badge, callout, empty, heading, moment, PAGE, paged, raw, section, when } from "../parts.js";
-import { announce, redraw, submitting } from "../route.js";
+import { badge, callout, empty, heading, PAGE_SIZE, paged, raw, section, timeAgo, when } from "../parts.js";
+import { announce, redraw, submitHandler } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const NONE = empty("Nothing was rejected", "A message that is not JSON or breaks its schema is kept here for 28 days.");
@@ -25,30 +25,31 @@ function close() {
   redraw();
 }
 
-const lines = (text) => text.replace(/\r\n?/g, "\n"); // a text area rewrites them
+const unixLines = (text) => text.replace(/\r\n?/g, "\n"); // a text area rewrites line ends
 
 // Only what was changed is sent: the body may have bytes that are no text.
 async function replay(form) {
-  const own = editing;
-  const { id, subject, body } = own.message;
-  const [topic, payload] = [form.get("subject").trim(), form.get("payload")];
-  const mended = topic === subject ? [] : [`"topic": ${JSON.stringify(topic)}`];
-  if (lines(payload) !== lines(body)) {
+  const edited = editing;
+  const { id, subject, body } = edited.message;
+  const topic = form.get("subject").trim();
+  const payload = form.get("payload");
+  const changes = topic === subject ? [] : [`"topic": ${JSON.stringify(topic)}`];
+  if (unixLines(payload) !== unixLines(body)) {
     try {
       JSON.parse(payload);
     } catch (error) {
       throw new Error(`The message is not JSON. ${error.message}`);
     }
-    mended.push(`"payload": ${payload}`); // as typed, since JavaScript would round large numbers
+    changes.push(`"payload": ${payload}`); // as typed, since JavaScript would round large numbers
   }
-  const sent = await send("POST", path`events/rejected/${id}/replay`, `{${mended.join(", ")}}`);
-  if (editing === own) close();
+  const sent = await send("POST", path`events/rejected/${id}/replay`, `{${changes.join(", ")}}`);
+  if (editing === edited) close();
   announce(`It is sent again, as event ${sent.id}.`);
 }
 
 const dialog = ({ message, busy, error, unsure }) => html`
   <dialog class="card" aria-label="Replay a message" @close=${close}>
-    <form @submit=${submitting(editing, replay)}>
+    <form @submit=${submitHandler(editing, replay)}>
       <h2>Replay a message</h2>
       <p class="muted">${message.reason}</p>
       <label class="field">Subject <input name="subject" required value=${message.subject} /></label>
@@ -66,19 +67,23 @@ const dialog = ({ message, busy, error, unsure }) => html`
   </dialog>
 `;
 
+const replayButton = (message) => html`<button @click=${() => edit(message)}>Replay…</button>`;
+
 const COLUMNS = [
-  ["When", (message) => moment(message.rejected_at)],
+  ["When", (message) => timeAgo(message.rejected_at)],
   ["Subject", (message) => html`${message.subject}<div class="muted small">${message.service}</div>`, "name"],
   ["Reason", (message) => html`<p>${message.reason}</p>${raw(message.body)}`, "long"],
-  ["Replay", (one) => (one.replayed_as ? badge("replayed") : html`<button @click=${() => edit(one)}>Replay…</button>`)],
+  ["Replay", (message) => (message.replayed_as ? badge("replayed") : replayButton(message))],
 ];
 
 export const rejectedPage = {
   title: () => "Rejected",
-  load: ({ query }) => get("events/rejected", { before: query.before, limit: PAGE + 1 }),
-  leave: () => (editing = null),
+  load: ({ query }) => get("events/rejected", { before: query.before, limit: PAGE_SIZE + 1 }),
+  leave() {
+    editing = null;
+  },
   view: ({ rejected, unavailable }) => html`
-    ${heading("Rejected events", "What a service got and could not use. Mend a message, and send it again.")}
+    ${heading("Rejected events", "What a service got and could not use. Correct a message, and send it again.")}
     ${unavailable.map((service) => callout("warn", `The ${service} does not answer.`, "Its messages are missing here."))}
     ${section("Newest first", paged(COLUMNS, rejected, unavailable.length ? UNKNOWN : NONE, { cursor: "rejected_at" }))}
     ${when(editing, () => dialog(editing))}

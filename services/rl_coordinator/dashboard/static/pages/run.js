@@ -1,7 +1,7 @@
 // One run: its scores, its curves, why it came to nothing if it did, and its episodes.
 
-import { getOnce, path, post } from "../api.js";
-import { count, METRICS, number, percent, pValue, span, text } from "../format.js";
+import { getCached, path, post } from "../api.js";
+import { count, duration, METRICS, number, percent, pValue, text } from "../format.js";
 import {
   address,
   badge,
@@ -18,7 +18,7 @@ import {
   verdict,
   when,
 } from "../parts.js";
-import { confirming, link } from "../route.js";
+import { confirmHandler, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { loadBatches, stepSection, testSection } from "./batches.js";
 import { charts, curvesTable, loadRun, scoreTitle } from "./curves.js";
@@ -26,9 +26,18 @@ import { labelSections } from "./labels.js";
 import { planTable } from "./plan.js";
 import { wrongLink } from "./wrong.js";
 
-const NOT_CARRIED = "base_model resume_run tasks_from warm_start seed population_id trigger_reason eval_split gate_level".split(
-  " ",
-);
+// Settings that "Train further" does not carry over.
+const FIRST_RUN_ONLY = [
+  "base_model",
+  "resume_run",
+  "tasks_from",
+  "warm_start",
+  "seed",
+  "population_id",
+  "trigger_reason",
+  "eval_split",
+  "gate_level",
+];
 
 const isOver = (run) => !["pending", "running"].includes(run.status);
 
@@ -64,9 +73,9 @@ export function scores(run) {
   const fitness = run.result?.fitness_metrics;
   const { format, test } = METRICS[run.metric];
   const interval = run.score_low == null ? "" : `; 95% interval ${format(run.score_low)} to ${format(run.score_high)}`;
-  const took = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
+  const seconds = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
   const gate = run.publication?.event?.gate;
-  const judged = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
+  const gateNote = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
   const steps = run.total_epochs == null ? "–" : `${number(run.current_epoch)} of ${number(run.total_epochs)}`;
   return [
     tile(
@@ -76,19 +85,20 @@ export function scores(run) {
     ),
     when(run.breakdown, () => trivialGuess(run.breakdown)),
     tile("Steps", steps, stepsNote(run)),
-    tile("Time", run.started_at ? span(took) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
-    tile("Gate", gate ? verdict(gate) : "–", judged),
+    tile("Time", run.started_at ? duration(seconds) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
+    tile("Gate", gate ? verdict(gate) : "–", gateNote),
   ];
 }
 
 function details(run) {
   const { publication, config } = run;
   const published = publication?.event;
+  const status = publication && publicationBadge(publication.status, published?.model_url);
   const parent = config.from_run ?? config.resume_run;
   const given = Object.entries(config).filter(([, value]) => value != null);
   return html`
     ${facts([
-      ["Publication", publication && html`${publicationBadge(publication.status, published?.model_url)} ${publication.reason}`],
+      ["Publication", publication && html`${status} ${publication.reason}`],
       ["Gate", published?.gate?.reason],
       ["Model", address(published?.model_url)],
       ["Dataset", address(published?.repo_url)],
@@ -103,13 +113,13 @@ function details(run) {
 }
 
 // The settings that the user chose, without those that only fit a first run.
-function further({ run_id: id, config, plan, best_prompt: best }, { properties }) {
-  const leftOut = [...NOT_CARRIED, ...Object.keys(plan?.settings ?? {})];
-  const own = Object.entries({ ...config, ...best }).filter(
+function settingsToTrainFurther({ run_id: id, config, plan, best_prompt: best }, { properties }) {
+  const leftOut = [...FIRST_RUN_ONLY, ...Object.keys(plan?.settings ?? {})];
+  const chosen = Object.entries({ ...config, ...best }).filter(
     ([name, value]) => value != null && value !== properties[name]?.default && !leftOut.includes(name),
   );
   // A prompt that is redacted here is inherited whole from the run.
-  const texts = own.map(([name, value]) => [name, text(value)]).filter(([, value]) => !value.includes("[REDACTED]"));
+  const texts = chosen.map(([name, value]) => [name, text(value)]).filter(([, value]) => !value.includes("[REDACTED]"));
   return { ...Object.fromEntries(texts), from_run: id };
 }
 
@@ -118,19 +128,17 @@ function actions(run, schema) {
     await post(path`agentgym/train/cancel/${run.run_id}`);
     return `Run ${run.run_id} is cancelled.`;
   };
-  const hasWrongAnswers = run.metric === "success_rate" && run.score != null && run.score < 1 && run.files_left === "all";
+  const confirmCancel = confirmHandler(`Stop run ${run.run_id} for good?`, cancel);
+  const madeMistakes = run.metric === "success_rate" && run.score != null && run.score < 1;
+  const hasWrongAnswers = madeMistakes && run.files_left === "all";
   return html`
     ${when(hasWrongAnswers, () => html`<a class="button" href=${wrongLink(run.run_id)}>Wrong answers</a>`)}
     <a class="button" href=${link(["runs"], { pick: run.run_id })}>Compare</a>
     ${when(
       isOver(run) && run.checkpoint_path,
-      () => html`<a class="button" href=${link(["start"], further(run, schema))}>Train further</a>`,
+      () => html`<a class="button" href=${link(["start"], settingsToTrainFurther(run, schema))}>Train further</a>`,
     )}
-    ${when(
-      !isOver(run),
-      () =>
-        html`<button class="danger" @click=${confirming(`Stop run ${run.run_id} for good?`, cancel)}>Cancel run</button>`,
-    )}
+    ${when(!isOver(run), () => html`<button class="danger" @click=${confirmCancel}>Cancel run</button>`)}
   `;
 }
 
@@ -140,7 +148,9 @@ export const runPage = {
   title: ({ parts }) => parts[1],
   async load({ parts, query }) {
     const run = await loadRun(parts[1]);
-    return { run, schema: await getOnce("internal/dashboard/request-schema"), batches: await loadBatches(run, query) };
+    const schema = await getCached("internal/dashboard/request-schema");
+    const batches = await loadBatches(run, query);
+    return { run, schema, batches };
   },
   view: ({ run, batches, schema }, { query }) => html`
     ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run, schema))} ${explanations(run)}

@@ -1,8 +1,20 @@
 // The list of runs, from which two are picked to compare.
 
 import { get } from "../api.js";
-import { badge, namedChange, empty, heading, moment, PAGE, paged, runLink, section, tabs, when } from "../parts.js";
-import { adjust, currentRoute, link } from "../route.js";
+import {
+  badge,
+  empty,
+  heading,
+  namedChange,
+  PAGE_SIZE,
+  paged,
+  runLink,
+  section,
+  tabs,
+  timeAgo,
+  when,
+} from "../parts.js";
+import { currentRoute, link, replaceQuery } from "../route.js";
 import { live } from "../vendor/directives/live.js";
 import { html } from "../vendor/lit-html.js";
 
@@ -26,7 +38,7 @@ export const RUN_COLUMNS = [
   ["Algorithm", (run) => run.config.algorithm],
   ["Steps", progress],
   ["Score", (run) => namedChange(run.metric, run.baseline_score, run.score), "numeric"],
-  ["Asked", (run) => moment(run.created_at), "numeric"],
+  ["Asked", (run) => timeAgo(run.created_at), "numeric"],
 ];
 
 export const NO_RUNS = empty(
@@ -40,13 +52,17 @@ const pickedIn = (query) => query.pick?.split(",") ?? [];
 // From the address, which is ahead of the page while that loads.
 const toggle = (id) => () => {
   const picked = pickedIn(currentRoute().query);
-  adjust({ pick: (picked.includes(id) ? picked.filter((one) => one !== id) : [...picked, id].slice(-2)).join(",") });
+  const toggled = picked.includes(id) ? picked.filter((other) => other !== id) : [...picked, id].slice(-2);
+  replaceQuery({ pick: toggled.join(",") });
 };
+
+function checkbox({ run_id: id }) {
+  const isPicked = pickedIn(currentRoute().query).includes(id);
+  return html`<input type="checkbox" aria-label="Compare ${id}" .checked=${live(isPicked)} @change=${toggle(id)} />`;
+}
 
 function view({ jobs }, { query }) {
   const picked = pickedIn(query);
-  const tick = ({ run_id: id }) =>
-    html`<input type="checkbox" aria-label="Compare ${id}" .checked=${live(pickedIn(currentRoute().query).includes(id))} @change=${toggle(id)} />`;
   const compare =
     picked.length === 2
       ? html`<a class="button primary" href=${link(["runs", ...picked])}>Compare the two</a>`
@@ -55,12 +71,12 @@ function view({ jobs }, { query }) {
   const filter = tabs("Status", "status", [["", "all"], ...STATES.map((state) => [state, state])], { before: null });
   return html`
     ${heading("Runs", "A run tests a model, trains it, and tests it again on the same held-out tasks.", compare)}
-    ${section("Newest first", paged([["Compare", tick], ...RUN_COLUMNS], jobs, none), filter)}
+    ${section("Newest first", paged([["Compare", checkbox], ...RUN_COLUMNS], jobs, none), filter)}
   `;
 }
 
 export const runsPage = {
   title: () => "Runs",
-  load: ({ query }) => get("agentgym/train/jobs", { status: query.status, before: query.before, limit: PAGE + 1 }),
+  load: ({ query }) => get("agentgym/train/jobs", { status: query.status, before: query.before, limit: PAGE_SIZE + 1 }),
   view,
 };

@@ -1,9 +1,9 @@
-// The form that makes files of tasks an environment. Choosing a file sends all that are chosen.
+// The form that makes files of tasks an environment. Choosing a file uploads all chosen files.
 
 import { path, send } from "../api.js";
 import { number } from "../format.js";
 import { callout, when } from "../parts.js";
-import { adjust, submitting } from "../route.js";
+import { replaceQuery, submitHandler } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const FEW_HELD_OUT = 25;
@@ -52,24 +52,26 @@ function optionsIn(form) {
 async function requireUnchanged() {
   for (const input of document.querySelectorAll("input[type=file]")) {
     for (const file of input.files) {
-      await file
-        .slice(0, 1)
-        .arrayBuffer()
-        .catch(() => {
-          input.click();
-          throw new Error(`${file.name} has changed since you chose it. Choose it again.`);
-        });
+      try {
+        await file.slice(0, 1).arrayBuffer();
+      } catch {
+        input.click();
+        throw new Error(`${file.name} has changed since you chose it. Choose it again.`);
+      }
     }
   }
 }
 
 // Otherwise choosing the same file again would be no change.
-const forgetChoice = ({ target }) => (target.value = "");
+function forgetChoice({ target }) {
+  target.value = "";
+}
 
 const upload = (environments) => async (form) => {
   const name = form.get("name").trim() || nameOf(form.get("tasks"));
   const source = form.get("tasks").name;
-  const taken = sources.has(name) || environments.some((one) => one.name === name && ["tasks", "agent"].includes(one.kind));
+  const uploaded = environments.filter(({ kind }) => ["tasks", "agent"].includes(kind));
+  const taken = sources.has(name) || uploaded.some((environment) => environment.name === name);
   await requireUnchanged();
   if (taken && sources.get(name) !== source && !confirm(`Replace the tasks that are stored as ${name}?`)) {
     throw new Error(`There are tasks named ${name} already. Give these another name.`);
@@ -80,10 +82,10 @@ const upload = (environments) => async (form) => {
   });
   sources.set(name, source);
   state.done = { name, ...stored };
-  adjust({ environment: name });
+  replaceQuery({ environment: name });
 };
 
-function stored({ name, sizes, notes }) {
+function storedCallout({ name, sizes, notes }) {
   const split = Object.entries(sizes).map(([split, size]) => `${number(size)} ${split}`);
   const few = sizes.test < FEW_HELD_OUT ? "So few test tasks can hardly show a gain." : "";
   const warned = notes.some((note) => note.includes("Warning:"));
@@ -101,11 +103,14 @@ function sendIfReady({ target }) {
   if (target.form.elements.tasks.files.length) target.form.requestSubmit();
 }
 
-const heldOutFile = (name) =>
-  html`<label class="field">${name.replace("_", " ")} <input type="file" name=${name} multiple @click=${forgetChoice} @change=${sendIfReady} /></label>`;
+const heldOutFile = (name) => html`
+  <label class="field">
+    ${name.replace("_", " ")} <input type="file" name=${name} multiple @click=${forgetChoice} @change=${sendIfReady} />
+  </label>
+`;
 
 export const uploadForm = ({ environments, scorers }) => html`
-  <form @submit=${submitting(state, upload(environments))}>
+  <form @submit=${submitHandler(state, upload(environments))}>
     <div class="field">
       <input type="file" name="tasks" aria-label="file" required multiple @click=${forgetChoice} @change=${sendIfReady} />
       <span class="muted small">CSV, JSON or Parquet files with a prompt and an answer in each row.</span>
@@ -116,7 +121,9 @@ export const uploadForm = ({ environments, scorers }) => html`
       ${heldOutFile("test_file")} ${heldOutFile("validation_file")}
     </details>
     ${when(state.error, () => callout("bad", "Not stored.", state.error))}
-    <div role="status" ?hidden=${!state.done || Boolean(state.error)}>${when(state.done, () => stored(state.done))}</div>
+    <div role="status" ?hidden=${!state.done || Boolean(state.error)}>
+      ${when(state.done, () => storedCallout(state.done))}
+    </div>
     <details ?open=${Boolean(state.error)}>
       <summary>How the file is read</summary>
       <div class="fields">

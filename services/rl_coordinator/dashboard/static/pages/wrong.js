@@ -1,14 +1,14 @@
 // The wrong answers of a run's final test: all, or those of one label or one confusion.
 
-import { getOnce } from "../api.js";
+import { getCached } from "../api.js";
 import { count, number } from "../format.js";
-import { badge, empty, heading, PAGE, runLink, section, table, when } from "../parts.js";
-import { link, linkWith, whole } from "../route.js";
+import { badge, empty, heading, PAGE_SIZE, runLink, section, table, when } from "../parts.js";
+import { clampedInteger, link, linkWith } from "../route.js";
 import { html, nothing } from "../vendor/lit-html.js";
 
 export const wrongLink = (runId, filter = {}) => link(["wrong", runId], filter);
 
-const offsetIn = (query) => whole(query.offset, 0, Number.MAX_SAFE_INTEGER, 0);
+const offsetIn = (query) => clampedInteger(query.offset, 0, Number.MAX_SAFE_INTEGER, 0);
 
 function filterInWords({ label, predicted, no_label: noLabel }) {
   const parts = [];
@@ -36,7 +36,7 @@ function answersTable({ answers, has_labels: hasLabels, matching }, offset) {
     ${table(columns, answers)}
     <nav class="pager" aria-label="Pages">
       <span class="muted">${number(offset + 1)} to ${number(end)} of ${number(matching)}</span>
-      ${when(offset, () => html`<a href=${linkWith({ offset: Math.max(offset - PAGE, 0) || null })}>← Previous</a>`)}
+      ${when(offset, () => html`<a href=${linkWith({ offset: Math.max(offset - PAGE_SIZE, 0) || null })}>← Previous</a>`)}
       ${when(end < matching, () => html`<a href=${linkWith({ offset: end })}>Next →</a>`)}
     </nav>
   `;
@@ -44,7 +44,8 @@ function answersTable({ answers, has_labels: hasLabels, matching }, offset) {
 
 function view(found, { query }) {
   const filter = filterInWords(query);
-  const about = html`${runLink(found.run_id)} got ${number(found.wrong)} of ${count(found.tasks, "task")} wrong in its final test.`;
+  const share = `${number(found.wrong)} of ${count(found.tasks, "task")}`;
+  const about = html`${runLink(found.run_id)} got ${share} wrong in its final test.`;
   const body = found.answers.length ? answersTable(found, offsetIn(query)) : empty("None", "No wrong answer is here.");
   const showAll = when(filter, () => html`<a href=${wrongLink(found.run_id)}>Show all</a>`);
   return html`${heading("Wrong answers", about)} ${section(filter ? `Only ${filter}` : "All", body, showAll)}`;
@@ -52,15 +53,15 @@ function view(found, { query }) {
 
 export const wrongPage = {
   title: () => "Wrong answers",
-  still: true,
+  isStatic: true,
   load: ({ parts, query }) =>
-    getOnce("agentgym/trajectories/wrong", {
+    getCached("agentgym/trajectories/wrong", {
       run_id: parts[1],
       label: query.label,
       predicted: query.predicted,
       no_label: query.no_label,
       offset: offsetIn(query),
-      limit: PAGE,
+      limit: PAGE_SIZE,
     }),
   view,
 };
