@@ -1,7 +1,6 @@
 """The coordinator. It accepts runs, leases them to workers, keeps their trajectories, and serves the HTTP API."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,7 @@ from typing import Any, get_args
 from nats.aio.client import Client
 from sqlalchemy import select
 
-from evomesh.contracts.events.payloads import (
-    GeometryEvent,
-    ModelDownloaded,
-    TokenismGeometryEvent,
-    TrainRequested,
-    TrainStarted,
-)
+from evomesh.contracts.events.payloads import TrainRequested, TrainStarted
 from evomesh.contracts.events.topics import COORDINATOR, PUBLISHER
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.publications import FINISH_PUBLICATION, GET_HUB_STATE, SELECT_TRAJECTORIES
@@ -35,10 +28,9 @@ from evomesh.infra.storage.supabase import connect_supabase
 from rl_coordinator.api import environments, events, openai_attempts, openai_runs, publications, trajectories
 from rl_coordinator.api import rollouts as rollout_routes
 from rl_coordinator.api import runs as run_routes
-from rl_coordinator.dashboard import data as dashboard
+from rl_coordinator.dashboard import routes as dashboard
 from rl_coordinator.dashboard.files import serve_files
-from rl_coordinator.pmoves import sessions
-from rl_coordinator.pmoves.supabase_recorder import Recorder
+from rl_coordinator.pmoves.integration import Pmoves, PmovesTrajectories
 from rl_coordinator.rollouts.manager import RolloutManager
 from rl_coordinator.runs import lifecycle
 from rl_coordinator.runs.manager import RunManager
@@ -51,8 +43,6 @@ from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 from rl_coordinator.trajectories.selections import Selections
 from rl_coordinator.webhook import Webhook
 
-log = logging.getLogger(__name__)
-
 
 class Coordinator(Service):
     def __init__(self, settings: Settings) -> None:
@@ -62,29 +52,27 @@ class Coordinator(Service):
         # Each part registers its own requests and periodic tasks.
         self._rollouts: RolloutManager = RolloutManager(self, on_free_run=self._wake_workers)
         self._dispatcher: Dispatcher = Dispatcher(
-            self, self.artifacts, self._rollouts.present, on_unfit=lambda: self._recovery.watchdog.wake()
+            self, self.artifacts, self._rollouts.agents_with_runners, on_unfit=lambda: self._recovery.watchdog.wake()
         )
         self._recovery: Recovery = Recovery(self, self.artifacts, self._dispatcher)
         self._runs = RunManager(self, self.artifacts, self._wake_workers, self._dispatcher.garbage_collection.wake)
         self._retention = Retention(self, self.artifacts)
         self._webhook = Webhook(self)
 
-        supabase = connect_supabase(settings)
-        self.catalogue = TrajectoryCatalog(self.database, self.artifacts, supabase, self.redactor)
-        self._recorder = Recorder(self, self.catalogue, supabase) if supabase else None
-        self.periodic(partial(asyncio.to_thread, self.catalogue.catch_up), every=2)
-        selections = Selections(self.catalogue)
+        self._supabase = connect_supabase(settings)
+        external_trajectories = PmovesTrajectories(self.database, self._supabase)
+        self._catalog = TrajectoryCatalog(self.database, self.artifacts, self.redactor, external_trajectories)
+        self._pmoves = Pmoves(self, self._catalog, self._supabase, hub_enabled=lambda: self._hub_state != "disabled")
+        self.periodic(partial(asyncio.to_thread, self._catalog.catch_up), every=2)
+        selections = Selections(self._catalog)
         self.rpc.handle(SELECT_TRAJECTORIES, selections.select)
-        self.rpc.handle(FINISH_PUBLICATION, selections.settle)
+        self.rpc.handle(FINISH_PUBLICATION, selections.finish)
 
         self._hub_state = "unknown" if settings.publishes_to_hub else "disabled"
         self.periodic(self._refresh_hub_state, every=2)
 
         self.on(TrainRequested, self._on_train_requested)
         self.on(TrainStarted, self._on_train_started)
-        self.on(GeometryEvent, sessions.add_event)
-        self.on(TokenismGeometryEvent, sessions.add_event)
-        self.on(ModelDownloaded, lambda _, event: log.info("Model %r was downloaded elsewhere", event.payload.model_id))
 
         self._add_routes()
         self._add_metrics()
@@ -111,15 +99,15 @@ class Coordinator(Service):
         task_sets = TaskSets(self.database, self.artifacts)
         routers = [
             controller_router(partial(call_method, self.bus)),
-            run_routes.router(self._runs, self._retention, self.catalogue),
-            environments.router(self.bus, task_sets, self._rollouts.runners_of),
+            run_routes.router(self._runs, self._retention, self._catalog),
+            environments.router(self.bus, task_sets, self._rollouts.count_runners_of),
             rollout_routes.router(self.database, self._rollouts, self.redactor),
             openai_attempts.router(self, self._rollouts),
             openai_runs.router(self, placement.idle_addresses),
             events.router(self.bus, self.mailbox),
-            trajectories.router(self),
+            trajectories.router(self._catalog, self.settings, self._supabase),
             publications.router(self.bus, self.database),
-            dashboard.router(self, self.catalogue, placement, self._rollouts.runners),
+            dashboard.router(self, self._catalog, placement, self._rollouts.count_runners),
         ]
         for router in routers:
             self.api.include_router(router)
@@ -139,32 +127,20 @@ class Coordinator(Service):
 
         self.metrics.before_scrape.append(count_runs)
         self.metrics.reading("workers", "Workers heard from lately.", self._dispatcher.placement.count)
-        pmoves = partial(self.metrics.reading, prefix="agentgym")
-        pmoves("up", "1 while the coordinator runs.", lambda: 1)
-        pmoves("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
-        pmoves("supabase_connected", "1 while Supabase takes the record.", self.supabase_connected)
-        pmoves("hf_configured", "1 if publications go to the Hub.", lambda: self._hub_state != "disabled")
 
     async def prepare(self, client: Client) -> Sequence[Job]:
         jobs = list(await super().prepare(client))
         jobs += await self._webhook.prepare(client)
-        if self._recorder:
-            jobs += await self._recorder.prepare(client)
+        jobs += await self._pmoves.prepare(client)
         return jobs
-
-    def supabase_connected(self) -> bool:
-        return bool(self._recorder and not self._recorder.problem)
 
     async def health(self) -> dict[str, Any]:
         workers = self._dispatcher.placement.count()
-        supabase_state = "disabled"
-        if self._recorder:
-            supabase_state = "connected" if self.supabase_connected() else "disconnected"
         health = await super().health()
         return degraded(
-            health | {"workers": workers, "supabase": supabase_state, "huggingface": self._hub_state},
+            health | {"workers": workers, "supabase": self._pmoves.supabase_state, "huggingface": self._hub_state},
             None if workers else "No worker is connected, so runs wait.",
-            self._recorder.problem if self._recorder else None,
+            self._pmoves.problem,
             self._webhook.problem,
             self._rollouts.queue.problem,
             self._dispatcher.store.problem,

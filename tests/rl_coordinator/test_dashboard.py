@@ -6,6 +6,7 @@ from pathlib import Path
 from playwright.async_api import expect
 from sqlalchemy import insert, update
 
+from evomesh.core.run_config import RunConfig
 from rl_coordinator.tables import batches, runs
 from tests.support.agents import order
 from tests.support.browser import chromium, fits_a_phone, region, shows, tab_to
@@ -56,7 +57,8 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await expect(page).to_have_url(re.compile(r"#/runs/one\?step=1$"))
         await shows(region(page, "Training episodes"), "Step 1", "seek", "1 to 8 of 32")
         await page.get_by_role("link", name="learnt").click()
-        await (chosen := region(page, "Before and after").get_by_role("link", name="Bring the").first).click()
+        chosen = region(page, "Before and after").get_by_role("link", name="Bring the").first
+        await chosen.click()
         await shows(page.locator("h1"), "One task, twice")
         await page.go_back()
         await expect(chosen).to_be_focused()
@@ -83,18 +85,14 @@ async def test_a_run_from_the_form_through_its_curves_to_one_task_before_and_aft
         await page.goto("/#/runs/weak")
         await shows(page.locator("main"), "did not pass the gate", "hardly learns", "dataset only")
         await page.get_by_role("link", name="Train further").click()
-        for label, value in {
-            "environment": "fetch",
-            "from run": "weak",
-            "eval tasks": "16",
-            "learning rate": "1e-9",
-        }.items():
+        carried_over = {"environment": "fetch", "from run": "weak", "eval tasks": "16", "learning rate": "1e-9"}
+        for label, value in carried_over.items():
             await expect(page.get_by_label(label, exact=True)).to_have_value(value)
         await page.get_by_text("More settings").click()
         await page.get_by_label("kl coef").fill("0.125")
         await page.goto("/#/start?algorithm=GRPO")
         await shows(page.get_by_role("note"), "algorithm")
-        assert "0.125" not in await page.evaluate("[...document.querySelectorAll('input')].map((one) => one.value)")
+        assert "0.125" not in await page.evaluate("[...document.querySelectorAll('input')].map((input) => input.value)")
         await page.goto("/#/")
         await shows(region(page, "Queue"), "endless", "It asks for cuda")
         await shows(region(page, "Workers"), "cpu", "idle")
@@ -145,7 +143,8 @@ async def test_a_population_its_champion_and_the_decisions(mesh, outsider, novic
         await outsider.wait("champion.changed")
         await shows(page.locator("h1"), "completed")
         picture = page.get_by_role("group", name="Lineage")
-        assert (await picture.get_by_role("link").count(), await picture.locator("path").count()) == (4, 2)
+        assert await picture.get_by_role("link").count() == 4
+        assert await picture.locator("path").count() == 2
         assert await fits_a_phone(page)
         await tab_to(page, "Generation 2, member 1")
         await page.keyboard.press("Enter")
@@ -157,7 +156,7 @@ async def test_a_population_its_champion_and_the_decisions(mesh, outsider, novic
         assert await fits_a_phone(page)
 
 
-async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
+async def test_text_stays_text_and_a_rejected_event_is_corrected(mesh, outsider):
     await mesh.start(*ROLES)
     messages = [
         {"role": "system", "content": f"system {HOSTILE}"},
@@ -182,7 +181,8 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
             page.locator("main"), *(f"{word} {HOSTILE}" for word in ("system", "result", "answer")), "[image_url]"
         )
         await expect(page.locator(".reasoning pre")).to_have_text([f"pondering {HOSTILE}", "musing"])
-        assert (await page.locator("main img, main script").count(), await fits_a_phone(page)) == (0, True)
+        assert await page.locator("main img, main script").count() == 0
+        assert await fits_a_phone(page)
         await page.go_back()
         await page.get_by_role("link", name=re.compile("^[0-9a-f-]{36}$")).click()
         await shows(region(page, "1 event"), HOSTILE)
@@ -193,16 +193,16 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
         await shows(page.locator("table"), HOSTILE, "unknown key")
         assert await fits_a_phone(page)
         await page.get_by_role("button", name="Replay…").click()
-        for text, complaint in ((None, "still invalid"), ("{", "not JSON")):
-            if text:
-                await page.get_by_label("Message", exact=True).fill(text)
-            await page.get_by_role("button", name="Send again").click()
-            await shows(page.get_by_role("dialog"), complaint)
-        await page.get_by_label("Message", exact=True).fill('{"environment": "fetch", "training_run_id": "mended"}')
+        await page.get_by_role("button", name="Send again").click()
+        await shows(page.get_by_role("dialog"), "still invalid")
+        await page.get_by_label("Message", exact=True).fill("{")
+        await page.get_by_role("button", name="Send again").click()
+        await shows(page.get_by_role("dialog"), "not JSON")
+        await page.get_by_label("Message", exact=True).fill('{"environment": "fetch", "training_run_id": "fixed"}')
         await page.get_by_role("button", name="Send again").click()
         await shows(page.locator("table"), "replayed")
         await page.goto("/#/runs")
-        await shows(page.locator("table"), "mended")
+        await shows(page.locator("table"), "fixed")
 
         await page.goto("/#/start?steps=7")
         Path("my sums.csv").write_text("Note;Sum;answer\n" + "".join(f"-;{n} + 0;{n}\n" for n in range(30)))
@@ -214,8 +214,9 @@ async def test_text_stays_text_and_a_rejected_event_is_mended(mesh, outsider):
         await expect(page.get_by_label("environment", exact=True)).to_have_value("my-sums")
         await page.get_by_role("button", name="Start the run").click()
         await shows(page.locator("main"), "my-sums", "waiting for a worker")
-        (newest, *_) = await mesh.jobs()
-        assert (newest["config"]["steps"], newest["config"]["algorithm"]) == (7, None)
+        newest, *_ = await mesh.jobs()
+        assert newest["config"]["steps"] == 7
+        assert newest["config"]["algorithm"] is None
 
 
 async def test_it_asks_for_the_token_follows_the_scheme_and_says_what_is_down(mesh):
@@ -256,6 +257,19 @@ async def test_a_long_runs_curves_are_thinned_and_keep_their_ends_and_validation
     await mesh.start("coordinator")
     await mesh.train("long", steps=4001, validate_every=7)
     await mesh.coordinator.process.database.run(fill)
-    found = (await mesh.coordinator.http.get("/internal/dashboard/runs/long/curves")).json()
-    steps = [batch["step"] for batch in found["batches"]]
-    assert (steps[:4], steps[-2:], len(steps) < 1000, found["episodes"]) == ([0, 9, 14, 18], [4001, 4001], True, 4003)
+    curves = (await mesh.coordinator.http.get("/internal/dashboard/runs/long/curves")).json()
+    steps = [batch["step"] for batch in curves["batches"]]
+    assert steps[:4] == [0, 9, 14, 18]
+    assert steps[-2:] == [4001, 4001]
+    assert len(steps) < 1000
+    assert curves["episodes"] == 4003
+
+
+async def test_the_form_has_every_setting_of_the_run_config_with_its_help(mesh):
+    await mesh.start("coordinator")
+    async with chromium(mesh.coordinator.url) as page:
+        await page.goto("/#/start")
+        for name, field in RunConfig.model_fields.items():
+            await expect(page.locator(f"#hint-{name}")).to_have_text(field.description.replace("`", ""))
+        default = RunConfig.model_fields["group_size"].default
+        await expect(page.locator("#group_size")).to_have_attribute("placeholder", str(default))

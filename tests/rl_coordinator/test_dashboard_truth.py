@@ -15,7 +15,7 @@ def sums(first):
     return "prompt,answer\n" + "".join(f"{n} + 0,{n}\n" for n in range(first, first + 30))
 
 
-async def lose_one_answer(page, pattern):
+async def lose_next_response(page, pattern):
     async def lose(route):
         await route.fetch()
         await route.abort()
@@ -23,7 +23,7 @@ async def lose_one_answer(page, pattern):
     await page.route(pattern, lose, times=1)
 
 
-async def test_a_mended_event_keeps_its_whole_text_and_a_lost_answer_makes_no_second_run(mesh, outsider):
+async def test_a_corrected_event_keeps_its_whole_text_and_a_lost_response_makes_no_second_run(mesh, outsider):
     await mesh.start(*ROLES)
     prompt = "Log in with password: opensesame1. " + "Be brief. " * 200
     await outsider.send("train.requested", {"environment": "fetch", "system_prompt": prompt, "stepz": 3})
@@ -33,14 +33,14 @@ async def test_a_mended_event_keeps_its_whole_text_and_a_lost_answer_makes_no_se
         await expect(page.locator("table")).not_to_contain_text("opensesame1")
         editor = page.get_by_label("Message", exact=True)
         await editor.fill((await editor.input_value()).replace("stepz", "steps"))
-        await lose_one_answer(page, "**/replay")
+        await lose_next_response(page, "**/replay")
         for words in ("It may have been sent", "replayed already"):
             await page.get_by_role("button", name="Send again").click()
             await shows(page.get_by_role("dialog"), words)
         assert (await outsider.wait("train.requested"))["system_prompt"] == prompt
 
         await page.goto("/#/start?environment=fetch")
-        await lose_one_answer(page, "**/train/start")
+        await lose_next_response(page, "**/train/start")
         await page.get_by_role("button", name="Start the run").click()
         await shows(page.locator("main"), "It may have started")
         await page.get_by_role("button", name="Start the run").click()
@@ -126,8 +126,9 @@ async def test_signing_out_ends_every_tab_and_an_outage_is_not_shown_as_all_well
 
 async def test_training_further_on_a_prompt_search_starts_from_the_best_prompt(mesh):
     def script(body):
-        text = str(body["messages"])
-        return "<prompt>Be SURE.</prompt>" if body["model"] == "critic" else "yes" if "SURE" in text else "no"
+        if body["model"] == "critic":
+            return "<prompt>Be SURE.</prompt>"
+        return "yes" if "SURE" in str(body["messages"]) else "no"
 
     with model_server(script) as server:
         servers = {name: {"url": server.url} for name in ("player", "critic")}

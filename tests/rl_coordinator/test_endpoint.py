@@ -6,7 +6,9 @@ import re
 import sys
 import threading
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -24,43 +26,42 @@ OPENING = models.solved(1)[0][:-6]
 
 
 @pytest.fixture
-async def shared():
+async def base_client():
     async with AsyncOpenAI(api_key="none", max_retries=0) as client:
         yield client
 
 
 @pytest.fixture
-async def attempts(mesh, novice, runners, shared):
-    """Starts a run, and gives a client for each of its two attempts. They last until `finish` is awaited."""
-    contexts, over = [], []
+async def attempts(mesh, novice, runners, base_client):
+    """`start` begins a run, and returns a client for each of its two attempts. They last until `finish`."""
+    contexts = []
+    finishing = threading.Event()
 
-    async def idle(task, context):
+    async def idle_agent(task, context):
         contexts.append(context)
-        await until(lambda: over)
+        await until(finishing.is_set)
         return 1
 
-    async def start(settings=None, **fields):
+    async def start(settings=None, base_model="tiny"):
         await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": novice}, **settings or {})
-        await runners.start(idle, max_new_tokens=8)
-        await start_run(
-            mesh, "run", **{"algorithm": "baseline", "base_model": "tiny", "eval_tasks": 2, "horizon": 99} | fields
-        )
+        await runners.start(idle_agent, max_new_tokens=8)
+        await start_run(mesh, "run", algorithm="baseline", base_model=base_model, eval_tasks=2, horizon=99)
         await until(lambda: len(contexts) == 2)
-        return [shared.with_options(base_url=one.base_url, api_key=one.api_key) for one in contexts]
+        return [base_client.with_options(base_url=context.base_url, api_key=context.api_key) for context in contexts]
 
-    async def finish(only_first=False):
-        over.append(True)
+    async def finish(count=2):
+        """Returns the trajectories of the first `count` attempts."""
+        finishing.set()
         assert (await ended(mesh, "run"))["status"] == "completed"
         rows = {row["metadata"]["rollout_id"]: row for row in await exported(mesh, "run")}
-        return [rows[context.rollout_id] for context in contexts[: 1 if only_first else 2]]
+        return [rows[context.rollout_id] for context in contexts[:count]]
 
-    start.finish = finish
-    return start
+    return SimpleNamespace(start=start, finish=finish)
 
 
 async def test_a_key_is_good_for_its_own_attempt_alone_and_while_it_lasts(attempts):
-    first, second = await attempts()
-    ask = {"model": "gpt-4o", "messages": OPENING}
+    first, second = await attempts.start()
+    arguments = {"model": "gpt-4o", "messages": OPENING}
     later = str(first.base_url).replace("/attempts/1/", "/attempts/2/")
     for client in (
         second.with_options(api_key=first.api_key),
@@ -68,47 +69,54 @@ async def test_a_key_is_good_for_its_own_attempt_alone_and_while_it_lasts(attemp
         first.with_options(api_key="none"),
     ):
         for request in (
-            lambda c: c.chat.completions.create(**ask),
-            lambda c: c.models.list(),
-            lambda c: c.post("/spans", cast_to=object, body=[]),
+            partial(client.chat.completions.create, **arguments),
+            client.models.list,
+            partial(client.post, "/spans", cast_to=object, body=[]),
         ):
             with pytest.raises(openai.AuthenticationError) as refused:
-                await request(client)
+                await request()
             assert refused.value.code == "invalid_api_key"
-    await first.chat.completions.create(**ask)
+    await first.chat.completions.create(**arguments)
     assert [len(row["sampled_ids"]) for row in await attempts.finish()] == [1, 0]
     with pytest.raises(openai.PermissionDeniedError, match="is over"):
-        await first.chat.completions.create(**ask)
+        await first.chat.completions.create(**arguments)
 
 
 async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
-    client, _ = await attempts()
-    create, ask = (
-        client.chat.completions.create,
-        {"model": "gpt-4o", "messages": OPENING, "temperature": 2, "top_p": 0.1},
-    )
-    whole = await create(**ask, extra_body={"anything": 1})
-    verb, thing = (text := whole.choices[0].message.content).split()
-    assert (whole.model, whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("tiny", "stop", 3)
-    assert [one.message.content for one in (await create(**ask, n=3)).choices] == [text] * 3  # the run is greedy
+    client, _ = await attempts.start()
+    create = client.chat.completions.create
+    arguments = {"model": "gpt-4o", "messages": OPENING, "temperature": 2, "top_p": 0.1}
+
+    whole = await create(**arguments, extra_body={"anything": 1})
+    text = whole.choices[0].message.content
+    verb, thing = text.split()
+    assert whole.model == "tiny"
+    assert whole.choices[0].finish_reason == "stop"
+    assert whole.usage.completion_tokens == 3
+    three = await create(**arguments, n=3)
+    assert [choice.message.content for choice in three.choices] == [text] * 3  # the run is greedy
     assert (await client.models.list()).data[0].id == "tiny"
 
-    async with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as stream:
+    async with client.chat.completions.stream(**arguments, stream_options={"include_usage": True}) as stream:
         streamed = await stream.get_final_completion()
-    assert (streamed.choices[0].message.content, streamed.usage) == (text, whole.usage)
-    stopped, cut = await create(**ask, stop=thing[1:]), await create(**ask, max_tokens=1)
-    assert (stopped.choices[0].message.content, stopped.usage.completion_tokens) == (f"{verb} {thing[0]}", 2)
-    assert (stopped.choices[0].finish_reason, cut.choices[0].finish_reason, cut.choices[0].message.content) == (
-        "stop",
-        "length",
-        verb,
-    )
-    odd = [{"properties": {"x": True}, "required": None}, None]
-    await create(**ask, tools=[{"type": "function", "function": {"name": "f", "parameters": one}} for one in odd])
-    parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in OPENING]
-    parts[0]["role"] = "developer"
-    assert (await create(model="x", messages=parts)).usage == whole.usage
-    await create(**ask, extra_headers={"x-stainless-retry-count": "1"})  # the answer to a call that was made already
+    assert streamed.choices[0].message.content == text
+    assert streamed.usage == whole.usage
+
+    stopped = await create(**arguments, stop=thing[1:])
+    assert stopped.choices[0].message.content == f"{verb} {thing[0]}"
+    assert stopped.choices[0].finish_reason == "stop"
+    assert stopped.usage.completion_tokens == 2
+    cut = await create(**arguments, max_tokens=1)
+    assert cut.choices[0].message.content == verb
+    assert cut.choices[0].finish_reason == "length"
+
+    odd_schemas = [{"properties": {"x": True}, "required": None}, None]
+    odd_tools = [{"type": "function", "function": {"name": "f", "parameters": schema}} for schema in odd_schemas]
+    await create(**arguments, tools=odd_tools)
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in OPENING]
+    in_parts[0]["role"] = "developer"
+    assert (await create(model="x", messages=in_parts)).usage == whole.usage
+    await create(**arguments, extra_headers={"x-stainless-retry-count": "1"})  # gets the earlier call's completion
 
     for wrong, words in (
         ({"messages": []}, "messages"),
@@ -120,7 +128,7 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
         ({"messages": [{"role": "user", "content": "x" * 1_000_000}]}, "over the limit"),
     ):
         with pytest.raises(openai.BadRequestError, match=re.escape(words)) as refused:
-            await create(**ask | wrong)
+            await create(**arguments | wrong)
         assert refused.value.type == "invalid_request_error"
     assert refused.value.code == "context_length_exceeded"
     with pytest.raises(openai.NotFoundError, match="Switch the client to chat completions"):
@@ -130,12 +138,12 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
 
 async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_parameters(mesh, attempts):
     given_up = threading.Event()
-    troubles = [(429, {"error": {"message": "slow down"}}), (503, {})]
+    failures = [(429, {"error": {"message": "slow down"}}), (503, {})]
 
     def script(body):
         match body["messages"][-1]["content"]:
-            case "busy" if troubles:
-                return troubles.pop()
+            case "busy" if failures:
+                return failures.pop()
             case "forbidden":
                 return 401, {"error": {"message": "Wrong key: sk-operators-own"}}
             case "slow":
@@ -146,41 +154,39 @@ async def test_an_outside_server_is_fronted_with_the_operators_key_model_and_par
 
     with model_server(script) as server:
         config = {"url": server.url, "model": "big", "api_key": "sk-operators-own", "parameters": {"temperature": None}}
-        good, bad = await attempts({"EVOMESH_MODEL_SERVERS": {"teacher": config}}, base_model="teacher")
-        ask = {"model": "gpt-4o", "temperature": 0.3, "tools": TOOLS, "tool_choice": "required"}
+        good, bad = await attempts.start({"EVOMESH_MODEL_SERVERS": {"teacher": config}}, base_model="teacher")
+        arguments = {"model": "gpt-4o", "temperature": 0.3, "tools": TOOLS, "tool_choice": "required"}
         with pytest.raises(openai.APITimeoutError):
-            await good.chat.completions.create(messages=[{"role": "user", "content": "slow"}], timeout=0.3, **ask)
+            await good.chat.completions.create(messages=[{"role": "user", "content": "slow"}], timeout=0.3, **arguments)
         await until(lambda: server.requests)
         given_up.set()
-        async with good.chat.completions.stream(messages=[{"role": "user", "content": "busy"}], **ask) as stream:
+        async with good.chat.completions.stream(messages=[{"role": "user", "content": "busy"}], **arguments) as stream:
             reply = (await stream.get_final_completion()).choices[0].message
         for content, kind in (("forbidden", openai.BadRequestError), ("odd", openai.InternalServerError)):
             with pytest.raises(kind, match="The model server teacher") as refused:
-                await bad.chat.completions.create(messages=[{"role": "user", "content": content}], **ask)
+                await bad.chat.completions.create(messages=[{"role": "user", "content": content}], **arguments)
             assert "operators-own" not in str(refused.value)
-        (recorded,) = await attempts.finish(only_first=True)
+        (recorded,) = await attempts.finish(count=1)
 
-    assert (reply.content, reply.reasoning_content) == ("So.", "Hm.")
+    assert reply.content == "So."
+    assert reply.reasoning_content == "Hm."
     assert [json.loads(call.function.arguments) for call in reply.tool_calls] == [{"thing": 'a"b'}, {}]
     sent = server.requests[3]
-    assert (sent["headers"]["Authorization"], sent["model"], sent["tool_choice"]) == (
-        "Bearer sk-operators-own",
-        "big",
-        "required",
-    )
+    assert sent["headers"]["Authorization"] == "Bearer sk-operators-own"
+    assert sent["model"] == "big"
+    assert sent["tool_choice"] == "required"
     assert not sent.keys() & {"temperature", "stream", "max_completion_tokens"}
-    assert (recorded["tools"], recorded["messages"][1]["tool_calls"][0]["function"]["arguments"]) == (
-        TOOLS,
-        {"thing": 'a"b'},
-    )
-    assert (recorded["messages"][0]["content"], recorded["branches"]) == ("busy", [])
+    assert recorded["tools"] == TOOLS
+    assert recorded["messages"][0]["content"] == "busy"
+    assert recorded["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"thing": 'a"b'}
+    assert recorded["branches"] == []
     assert len(await exported(mesh, "run")) == 2, "the episode that met the server's outage was played again"
 
 
 async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(mesh, novice, runners, monkeypatch):
     def teacher(body):
         count, item = re.search(r"do (\d+) of the item '(\w+)'", body["messages"][1]["content"]).groups()
-        match [one["content"] for one in body["messages"] if one["role"] == "tool"]:
+        match [message["content"] for message in body["messages"] if message["role"] == "tool"]:
             case []:
                 return {
                     "content": None,
@@ -209,33 +215,36 @@ async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(m
             mesh, "lessons", base_model="teacher", algorithm="baseline", eval_split="train", **shop
         )
         assert "can't be trained" in (await whole_run(mesh, "no", base_model="teacher", **shop))["error_message"]
-    assert (status["task_success_rate"], status["warnings"]) == (1, [])
+    assert status["task_success_rate"] == 1
+    assert status["warnings"] == []
 
     assert (await mesh.command("export", "--run-id", "lessons", "-o", "rows.jsonl")).returncode == 0
     row = json.loads(Path("rows.jsonl").read_text().splitlines()[0])
-    assert (row["system_prompt"].startswith("Use the tools"), row["split"], row["branches"]) == (True, "train", [])
+    assert row["system_prompt"].startswith("Use the tools")
+    assert row["split"] == "train"
+    assert row["branches"] == []
     assert [tool["function"]["name"] for tool in row["tools"]] == ["price", "multiply"]
-    thoughts = [one.get("reasoning_content") for one in row["messages"] if one["role"] == "assistant"]
+    thoughts = [message.get("reasoning_content") for message in row["messages"] if message["role"] == "assistant"]
     assert thoughts == ["First the price.", "Then the product.", None]
     student = await whole_run(
         mesh, "student", base_model="tiny", algorithm="sft", trajectories_from="lessons", steps=1, **shop
     )
-    assert (student["status"], student["metrics"]["trained_tokens"] > 0) == ("completed", True), student[
-        "error_message"
-    ]
+    assert student["status"] == "completed", student["error_message"]
+    assert student["metrics"]["trained_tokens"] > 0
 
 
-async def test_the_plain_endpoint_serves_side_by_side_and_gives_way_to_training(mesh, novice, shared):
+async def test_the_endpoint_of_runs_serves_side_by_side_and_gives_way_to_training(mesh, novice, base_client):
     await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": novice})
     await mesh.train("run", steps=1, eval_tasks=1)
     await ended(mesh, "run")
-    create = shared.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
+    create = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
 
     async def says(**options):
         return (await create(model="run", messages=OPENING, **options)).choices[0].message.content
 
     together = await asyncio.gather(*(says(seed=seed % 6, temperature=2) for seed in range(12)))
-    assert together[:6] == together[6:] != together[:1] * 6
+    assert together[:6] == together[6:], "the same seed gives the same reply"
+    assert len(set(together)) > 1, "other seeds give other replies"
     with pytest.raises(openai.NotFoundError, match="There is no run 'gpt-4o'") as refused:
         await create(model="gpt-4o", messages=OPENING)
     assert refused.value.code == "model_not_found"
@@ -245,7 +254,7 @@ async def test_the_plain_endpoint_serves_side_by_side_and_gives_way_to_training(
         await says()
 
 
-async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, shared, tmp_path):
+async def test_the_endpoint_of_runs_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, base_client, tmp_path):
     tokenizer = await asyncio.to_thread(models.word_tokenizer)
     tokenizer.add_tokens(["<think>"])
     tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
@@ -253,7 +262,7 @@ async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_r
     await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(tmp_path / "model")})
     settings = {"algorithm": "baseline", "eval_tasks": 1, "horizon": 1, "thinking": True, "max_new_tokens": 200}
     assert (await whole_run(mesh, "run", environment="fetch", base_model="tiny", **settings))["status"] == "completed"
-    create = shared.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
+    create = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
 
     as_trained = await create(model="run", messages=OPENING, max_tokens=2)
     without = await create(model="run", messages=OPENING, max_tokens=2, reasoning_effort="none")
@@ -265,12 +274,12 @@ async def test_the_plain_endpoint_follows_the_runs_thinking_and_its_room_for_a_r
 
 async def test_outside_servers_are_bounded_and_understood_in_their_own_dialects(attempts):
     broken = {"index": 0, "message": {"role": "assistant", "content": "Half"}, "finish_reason": "error"}
-    troubles = [(200, {"error": {"code": 502, "message": "Provider error"}}), (200, {"choices": [broken]})]
+    failures = [(200, {"error": {"code": 502, "message": "Provider error"}}), (200, {"choices": [broken]})]
 
     def script(body):
         match body["messages"][-1]["content"]:
-            case "OpenRouter" if troubles:
-                return troubles.pop()
+            case "OpenRouter" if failures:
+                return failures.pop()
             case "OpenAI" if "max_tokens" in body:
                 return 400, {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens'."}}
             case "llama.cpp":
@@ -281,10 +290,13 @@ async def test_outside_servers_are_bounded_and_understood_in_their_own_dialects(
         return client.chat.completions.create(model="any", messages=[{"role": "user", "content": server}], max_tokens=5)
 
     with model_server(script) as server:
-        good, full = await attempts({"EVOMESH_MODEL_SERVERS": {"big": {"url": server.url}}}, base_model="big")
+        good, full = await attempts.start({"EVOMESH_MODEL_SERVERS": {"big": {"url": server.url}}}, base_model="big")
         replies = [(await ask(good, name)).choices[0].message.content for name in ("Ollama", "OpenRouter", "OpenAI")]
         with pytest.raises(openai.BadRequestError) as refused:
             await ask(full, "llama.cpp")
         errors = [row["error"] for row in await attempts.finish()]
-    assert (replies, refused.value.code, errors) == (["Whole"] * 3, "context_length_exceeded", [None, None])
-    assert (server.requests[0]["max_tokens"], server.requests[-2]["max_completion_tokens"]) == (5, 5)
+    assert replies == ["Whole"] * 3
+    assert refused.value.code == "context_length_exceeded"
+    assert errors == [None, None]
+    assert server.requests[0]["max_tokens"] == 5
+    assert server.requests[-2]["max_completion_tokens"] == 5

@@ -77,8 +77,9 @@ async def recorded(postgres, table, count, where="true"):
 
 async def health(mesh, state, words=""):
     async def reached():
-        found = (await mesh.coordinator.health())[1]
-        return found["supabase"] == state and words in found.get("reason", "") and found
+        _, report = await mesh.coordinator.health()
+        matches = report["supabase"] == state and words in report.get("reason", "")
+        return report if matches else None
 
     return await until(reached)
 
@@ -89,7 +90,8 @@ def test_the_migration_keeps_rows_and_lets_only_the_service_role_in(postgres, ea
     postgres.run(f"create database {database}")
     for role in ("anon", "authenticated", "service_role"):
         if not postgres.rows(f"select from pg_roles where rolname = '{role}'"):
-            postgres.run(f"create role {role} {'bypassrls' * (role == 'service_role')}")
+            options = "bypassrls" if role == "service_role" else ""
+            postgres.run(f"create role {role} {options}")
     postgres.run(earlier + MIGRATION.read_text() * 2, database)
     for table, count in zip(TABLES, (1, 1, 0, 2), strict=True):
         rights = [
@@ -97,7 +99,7 @@ def test_the_migration_keeps_rows_and_lets_only_the_service_role_in(postgres, ea
         ]
         facts = f"{' and '.join(rights)}, relrowsecurity, has_table_privilege('anon', '{table}', 'select')"
         assert postgres.run(f"select {facts} from pg_class where relname = '{table}'", database) == "t|t|f\n"
-        assert len(postgres.rows(f"select * from {table}", database)) == count * bool(earlier)
+        assert len(postgres.rows(f"select * from {table}", database)) == (count if earlier else 0)
     writes = (
         f"insert into {EVENTS} (event_type, payload) values ('new', '1'); insert into {RUNS} (run_id) values ('new')"
     )
@@ -116,14 +118,19 @@ async def test_a_run_goes_on_through_an_outage_and_the_record_catches_up(mesh, p
     await mesh.start("coordinator")
 
     [run] = await recorded(postgres, RUNS, 1)
-    assert (run["run_id"], run["status"], run["current_epoch"], run["config"]["steps"]) == ("run", "completed", 5, 5)
+    assert run["run_id"] == "run"
+    assert run["status"] == "completed"
+    assert run["current_epoch"] == 5
+    assert run["config"]["steps"] == 5
     [publication] = await recorded(postgres, PUBLICATIONS, 1)
-    assert [publication[key] for key in ("model_url", "gate")] == [published[key] for key in ("model_url", "gate")]
+    assert publication["model_url"] == published["model_url"]
+    assert publication["gate"] == published["gate"]
     rows = await recorded(postgres, TRAJECTORIES, 192, "published_to_hf")
     assert {row["id"]: row["trajectory_data"] for row in rows} == {row["id"]: row for row in await export(mesh)}
     chain = ["train.started", *["train.progress"] * 5, "train.completed", "model.published", BENCHMARK]
     assert sorted(row["event_type"] for row in await recorded(postgres, EVENTS, 9)) == sorted(map(subject, chain))
-    assert (await health(mesh, "connected"), await mesh.coordinator.metric("agentgym_supabase_connected"))[1] == 1
+    await health(mesh, "connected")
+    assert await mesh.coordinator.metric("agentgym_supabase_connected") == 1
     public = httpx2.get(f"{lite}/rest/v1/{TRAJECTORIES}", headers={"apikey": PUBLIC_KEY}, trust_env=False)
     assert public.is_error or public.json() == []
 
@@ -134,13 +141,15 @@ async def test_a_wrong_key_is_named(mesh):
     assert (await health(mesh, "disconnected", "service role key"))["status"] == "degraded"
 
 
-async def test_p6_a_write_whose_answer_is_lost_leaves_one_row(mesh, proxy, postgres, outsider):
+async def test_a_write_whose_answer_is_lost_leaves_one_row(mesh, proxy, postgres, outsider):
     writes = []
 
     def drop_each_tables_first(request, forward):
-        answer = forward()
-        writes.extend([request.path] * (request.method == "POST"))
-        return None if request.method == "POST" and writes.count(request.path) == 1 else answer
+        response = forward()
+        if request.method != "POST":
+            return response
+        writes.append(request.path)
+        return None if writes.count(request.path) == 1 else response
 
     proxy.meddle = drop_each_tables_first
     await outsider.send("hf.model.downloaded.v1", {"model_id": "org/model"})
@@ -153,17 +162,20 @@ async def test_p6_a_write_whose_answer_is_lost_leaves_one_row(mesh, proxy, postg
 
 
 @pytest.mark.parametrize("cap", [1000, 77])
-async def test_p7_ids_that_only_supabase_holds_are_each_published_once(mesh, proxy, postgres, outsider, cap):
+async def test_ids_that_only_supabase_holds_are_each_published_once(mesh, proxy, postgres, outsider, cap):
     def capped(request, forward):
         status, headers, body = forward()
-        return status, headers, json.dumps(json.loads(body)[:cap]).encode() if request.method == "GET" else body
+        if request.method == "GET":
+            body = json.dumps(json.loads(body)[:cap]).encode()
+        return status, headers, body
 
     # As an object, as a string, and as an array of strings.
     data = "jsonb_build_object('e', jsonb_build_object('n', n))"
     forms = f"case n % 3 when 0 then {data} when 1 then to_jsonb({data}::text) else jsonb_build_array({data}::text) end"
     columns = f"{TRAJECTORIES} (session_id, trajectory_data)"
     postgres.run(f"insert into {columns} select gen_random_uuid(), {forms} from generate_series(1, 2501) n")
-    ids, proxy.meddle = [row["id"] for row in postgres.rows(f"select id from {TRAJECTORIES}")], capped
+    ids = [row["id"] for row in postgres.rows(f"select id from {TRAJECTORIES}")]
+    proxy.meddle = capped
     assert (await mesh.coordinator.http.get(f"/agentgym/trajectories/{ids[0]}")).json()["id"] == ids[0]
     await outsider.send("train.completed", {"training_run_id": "theirs", "trajectory_ids": [*ids, ids[0]]})
     train = load(files_in((await outsider.wait("model.published"))["repo_url"]))["train"]
@@ -171,7 +183,7 @@ async def test_p7_ids_that_only_supabase_holds_are_each_published_once(mesh, pro
     await recorded(postgres, TRAJECTORIES, 2501, "hf_dataset_id = 'local/agentgym-theirs'")
 
 
-async def test_p8_awkward_text_is_stored_by_rule_and_a_refused_row_harms_no_other(mesh, postgres):
+async def test_awkward_text_is_stored_by_rule_and_a_refused_row_harms_no_other(mesh, postgres):
     postgres.run(f"alter table {TRAJECTORIES} add constraint ours check (environment <> 'banned')")
     texts = "a\0b", "a\ud83db", "a\\u0000b", "plain 🙂"
     await upload(
@@ -193,18 +205,21 @@ async def test_p8_awkward_text_is_stored_by_rule_and_a_refused_row_harms_no_othe
 
 
 async def test_a_session_that_began_before_keeps_its_row_and_its_events(mesh, postgres, outsider):
-    session, row_id = uuid4(), str(uuid4())
+    session = uuid4()
+    row_id = str(uuid4())
     values = f"'{row_id}', '{session}', to_jsonb('{{\"first\": {{}}}}'::text), 'hop'"
     postgres.run(f"insert into {TRAJECTORIES} (id, session_id, trajectory_data, task_type) values ({values})")
     await outsider.send("geometry.event.v1", {"session_id": str(session)})
     [row] = await recorded(postgres, TRAJECTORIES, 1, "event_count = 2")
-    assert (row["id"], row["task_type"], "first" in row["trajectory_data"]) == (row_id, "hop", True)
+    assert row["id"] == row_id
+    assert row["task_type"] == "hop"
+    assert "first" in row["trajectory_data"]
     [published] = load(files_in((await publish(mesh, "set", session_id=session)).json()["repo_url"]))["train"]
     assert published["metadata"]["events"] == row["trajectory_data"]
 
 
 async def test_look_ups_that_hang_hold_up_no_other_publication(mesh, proxy, outsider, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.trajectories.selections._ANSWER_SECONDS", 1.2)
+    monkeypatch.setattr("rl_coordinator.trajectories.selections._REPLY_SECONDS", 1.2)
     back = threading.Event()
     proxy.meddle = lambda _, forward: back.wait(90) and forward()
     await upload(mesh, [chat("q", "a")], run_id="ours")
@@ -233,7 +248,8 @@ async def test_the_controller_reads_each_geometry_packet_once_and_in_order(mesh,
         return {"namespace": "ours", "meta": {"fitness": fitness}}
 
     async def heard(count):
-        return len(found := await listed(mesh, "fitness")) == count and [one["fitness"] for one in found[::-1]]
+        reports = await listed(mesh, "fitness")
+        return [report["fitness"] for report in reversed(reports)] if len(reports) == count else None
 
     postgres.run(
         "create table packets (payload jsonb, created_at timestamptz);"
@@ -247,22 +263,25 @@ async def test_the_controller_reads_each_geometry_packet_once_and_in_order(mesh,
         add(*[ours(0.5)] * 4)
         await mesh.start("controller", SUPABASE_URL=url, **often)
         request = await outsider.wait("train.requested")
-        assert (request["environment"], request["trigger_reason"]) == ("pmoves-hirag", "fitness_plateau")
+        assert request["environment"] == "pmoves-hirag"
+        assert request["trigger_reason"] == "fitness_plateau"
         assert (await heard(8))[3:] == [0.5] * 5
     await until(lambda: degraded(mesh))
 
 
 async def degraded(mesh):
     status, health = await mesh.controller.health()
-    return (status, health["status"]) == (200, "degraded") and "Supabase does not answer" in health["reason"]
+    return status == 200 and health["status"] == "degraded" and "Supabase does not answer" in health["reason"]
 
 
 def test_the_doctor_tries_the_key(proxy):
-    anon = f"head.{base64.urlsafe_b64encode(json.dumps({'role': 'anon'}).encode()).decode().rstrip('=')}.signature"
+    claims = base64.urlsafe_b64encode(json.dumps({"role": "anon"}).encode()).decode().rstrip("=")
+    anon = f"head.{claims}.signature"
     keys = {KEY: "takes the key", PUBLIC_KEY: "the public one", anon: "the public one", "": "no key", "x": "answered"}
     for key, words in keys.items():
         finding = doctor.supabase(Settings(SUPABASE_URL=proxy.url, SUPABASE_KEY=key))
-        assert (words in finding.detail, finding.status) == (True, "ok" if key == KEY else "failed")
+        assert words in finding.detail
+        assert finding.status == ("ok" if key == KEY else "failed")
 
 
 async def test_secrets_reach_no_table(mesh, postgres, outsider):

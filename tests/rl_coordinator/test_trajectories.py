@@ -29,15 +29,15 @@ async def test_importing_twice_adds_nothing_and_a_bad_row_stores_none(mesh):
     assert (await get(mesh, "stats"))["total_trajectories"] == 0
     assert await upload(mesh, [*YOUTU, YOUTU[0]]) == {"rows": 3, "added": 2, "known": 1}
     counts = await asyncio.gather(upload(mesh, [*many, *YOUTU]), upload(mesh, many))
-    assert sum(one["added"] for one in counts) == 1200
+    assert sum(reply["added"] for reply in counts) == 1200
     for format in ("jsonl", "parquet"):
         assert await upload(mesh, await export(mesh, format=format)) == {"rows": 1202, "added": 0, "known": 1202}
 
 
 async def test_filters_and_the_training_forms_keep_held_out_episodes_apart(mesh):
-    await upload(
-        mesh, [chat("2+2", a, reward=r, success=r == 1) for a, r in (("5", 0), ("4", 1), ("4?", 0.5))], run_id="a"
-    )
+    rewards = {"5": 0, "4": 1, "4?": 0.5}
+    group = [chat("2+2", reply, reward=reward, success=reward == 1) for reply, reward in rewards.items()]
+    await upload(mesh, group, run_id="a")
     await upload(mesh, [chat("1+1", "2", reward=1), chat("1+1", "two", reward=1), YOUTU[1]], run_id="b")
     await upload(mesh, [chat("3+3", "6", reward=1), chat("3+3", "7", reward=0)], split="test")
     await upload(mesh, [chat("3+3", "six", reward=1), chat("3+3", "seven", reward=0)])  # these lost their label
@@ -73,17 +73,22 @@ async def test_trls_trainers_take_a_step_on_the_exports_of_a_run_and_of_tool_cal
 
     for form, trainer, config in (("sft", SFTTrainer, SFTConfig), ("dpo", DPOTrainer, DPOConfig)):
         for format, builder in (("jsonl", "json"), ("parquet", "parquet")):
-            (file := Path(f"{form}.{format}")).write_bytes(await export(mesh, form=form, format=format))
+            file = Path(f"{form}.{format}")
+            file.write_bytes(await export(mesh, form=form, format=format))
             dataset = load_dataset(builder, data_files=str(file), cache_dir="cache", split="train")
-            assert len(dataset) == successes + 2 if form == "sft" else len(dataset) > 4
+            if form == "sft":
+                assert len(dataset) == successes + 2
+            else:
+                assert len(dataset) > 4
             assert json.loads(dataset[-1]["tools"]) == YOUTU[0]["tools"]
             size = {"per_device_train_batch_size": len(dataset), "max_steps": 1, "save_strategy": "no"}
             arguments = config("out", use_cpu=True, bf16=False, report_to="none", disable_tqdm=True, **size)
             result = await asyncio.to_thread(trainer(str(novice), args=arguments, train_dataset=dataset).train)
-            assert (result.global_step, result.training_loss > 0) == (1, True)
+            assert result.global_step == 1
+            assert result.training_loss > 0
 
 
-async def test_p4_load_dataset_gives_back_unlike_tools_and_arguments(mesh, monkeypatch):
+async def test_load_dataset_gives_back_unlike_tools_and_arguments(mesh, monkeypatch):
     monkeypatch.setattr("hf_publisher.exports.repository_builder._EPISODES_A_FILE", 5000)
     arguments = [{"n": 1}, {"n": "1"}, {}, {"n": 0.1 + 0.2, "m": [None]}]
     tools = [[tool("a", n="integer")], [tool("b", n="string", m="array"), tool("c")]]
@@ -105,7 +110,8 @@ async def test_p4_load_dataset_gives_back_unlike_tools_and_arguments(mesh, monke
 
 
 async def test_events_with_one_session_make_one_trajectory_that_another_trainer_can_publish(mesh, outsider):
-    session, step = str(uuid4()), {"type": "lookup", "ts": "2026-05-01T10:00:00Z", "payload": [1], "task_type": "hop"}
+    session = str(uuid4())
+    step = {"type": "lookup", "ts": "2026-05-01T10:00:00Z", "payload": [1], "task_type": "hop"}
     repeated = envelope("tokenism.geometry.event.v1", {"session": session, "environment": "maps"})
     for body in (step | {"session_id": session}, step | {"session_id": "named"}, step):
         await outsider.send("geometry.event.v1", body)
@@ -115,7 +121,10 @@ async def test_events_with_one_session_make_one_trajectory_that_another_trainer_
     for name in ("geometry.event.v1", "tokenism.geometry.event.v1", "hf.model.downloaded.v1"):
         await outsider.drained("rl-coordinator", name)
     [row] = (await get(mesh, "trajectories", session_id=session))["trajectories"]
-    assert (row["event_count"], row["task_type"], row["environment"], await mesh.rejected()) == (2, "hop", "maps", [])
+    assert row["event_count"] == 2
+    assert row["task_type"] == "hop"
+    assert row["environment"] == "maps"
+    assert await mesh.rejected() == []
     event = {"timestamp": step["ts"], "subject": "geometry.event.v1", "event_type": "lookup"}
     assert event | {"data": step | {"session_id": session}} in row["trajectory_data"].values()
     assert await get(mesh, f"trajectories/{row['id']}") == row
@@ -124,12 +133,11 @@ async def test_events_with_one_session_make_one_trajectory_that_another_trainer_
     for _ in range(2):
         await outsider.send("train.completed", report | {"training_run_id": "theirs", "model_id": "/home/me/model"})
     published = await outsider.wait("model.published")
-    assert [published[key] for key in ("dataset_id", "trajectory_count", "mean_reward")] == [
-        "local/agentgym-theirs",
-        1,
-        0.25,
-    ]
-    assert (len(published["warnings"]), published.keys() & {"gate", "model_url", "hf_id"}) == (2, set())
+    assert published["dataset_id"] == "local/agentgym-theirs"
+    assert published["trajectory_count"] == 1
+    assert published["mean_reward"] == 0.25
+    assert len(published["warnings"]) == 2
+    assert not published.keys() & {"gate", "model_url", "hf_id"}
     files = files_in(published["repo_url"])
     assert b"/home/me" not in files["README.md"]
     assert load(files)["train"][0]["metadata"]["events"] == row["trajectory_data"]
@@ -137,12 +145,11 @@ async def test_events_with_one_session_make_one_trajectory_that_another_trainer_
     assert (await get(mesh, f"trajectories/{row['id']}"))["hf_repo_url"] == published["repo_url"]
     counts = {"total_trajectories": 2, "total_events": 3, "unpublished_count": 1, "published_count": 1}
     assert await get(mesh, "trajectories/stats") == counts
+    assert await get(mesh, "stats") == counts | {"nats_connected": True, "supabase_connected": False}
     assert (await get(mesh, "trajectories", unpublished_only=True))["count"] == 1
     assert (await publish(mesh, "named", session_id="named")).json()["trajectory_count"] == 1
-    assert [one["dataset_id"] for one in (await get(mesh, "datasets"))["datasets"]] == [
-        "local/named",
-        "local/agentgym-theirs",
-    ]
+    datasets = (await get(mesh, "datasets"))["datasets"]
+    assert [dataset["dataset_id"] for dataset in datasets] == ["local/named", "local/agentgym-theirs"]
     assert await until(lambda: not list(mesh.home.glob("artifacts/selections/*")))
     assert len(outsider.events("model.published")) == 1
 
@@ -158,10 +165,8 @@ async def test_a_dataset_grows_under_its_name_and_what_it_drops_is_unpublished(m
         await upload(mesh, [chat(question, "x")], run_id=question)
         assert (await publish(mesh, "set")).json()["trajectory_count"] == count
     await publish(mesh, "set", run_id="b")
-    assert [row["agent_id"] for row in (await get(mesh, "trajectories", unpublished_only=True))["trajectories"]] == [
-        "c",
-        "a",
-    ]
+    unpublished = (await get(mesh, "trajectories", unpublished_only=True))["trajectories"]
+    assert [row["agent_id"] for row in unpublished] == ["c", "a"]
 
 
 async def test_the_routes_say_what_is_wrong(mesh):
@@ -178,4 +183,5 @@ async def test_the_routes_say_what_is_wrong(mesh):
         (await publish(mesh, "set", []), 422, "no such trajectory"),
         (await publish(mesh, "mine"), 422, "did not write it"),
     ):
-        assert (response.status_code, words in response.json()["detail"]) == (status, True), response.text
+        assert response.status_code == status, response.text
+        assert words in response.json()["detail"]

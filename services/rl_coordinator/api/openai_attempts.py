@@ -1,115 +1,116 @@
-"""The endpoint of one attempt at a rollout. Its key is good for that attempt alone, and while it lasts."""
+"""The OpenAI endpoint of one attempt at a rollout. Its API key is valid only for that attempt, and while it lasts."""
 
 import asyncio
 import hmac
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
+from evomesh.chat.openai_requests import ChatRequestBody
 from evomesh.contracts.rollouts import AddSpans, AttemptRef, Span, SpanCounts, endpoint_path
-from evomesh.contracts.workers import AgentCall
+from evomesh.contracts.workers import ANSWER_AGENT, AgentCall
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import retry_during_outage
+from evomesh.infra.service.bodies import described
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import (
+    ChatCompletion,
+    ModelList,
     OpenAiRoute,
-    as_refusal,
-    body_of,
-    complete,
+    as_chat_error,
+    ask_worker,
+    complete_request,
     model_list,
     no_such_route,
-    relay,
+    read_json,
 )
 from rl_coordinator.rollouts import store
 from rl_coordinator.rollouts.manager import RolloutManager
-from rl_coordinator.tables import rollout_attempts, rollouts, runs
+from rl_coordinator.tables import rollouts, runs
 
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.25
 
 
-class _Batch(BaseModel):
+class SpanBatch(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     spans: list[Span]
 
 
-def router(service: Service, desk: RolloutManager) -> APIRouter:
+def router(service: Service, manager: RolloutManager) -> APIRouter:
     routes = APIRouter(prefix=endpoint_path("{rollout}", "{attempt}"), route_class=OpenAiRoute)
-    together = service.database.together
 
-    async def admitted(rollout: str, attempt: str, request: Request) -> AttemptRef:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        ref = AttemptRef(rollout=rollout, attempt=int(attempt) if attempt.isdecimal() and len(attempt) < 9 else 0)
-        stored = await in_record(partial(_key_of, ref))
-        if not (stored and scheme.lower() == "bearer" and hmac.compare_digest(stored, digest(key.strip()))):
-            raise ChatRequestError("This is not the key of this attempt.", status=401, code="invalid_api_key")
-        return ref
-
-    async def in_record(work: Callable[[Connection], T]) -> T:
+    async def transact(work: Callable[[Connection], T]) -> T:
         try:
-            return await retry_during_outage(partial(together, work))
+            return await retry_during_outage(partial(service.database.together, work))
         except (Conflict, NotFound) as error:
             raise ChatRequestError(str(error), status=403, code="attempt_over") from error
 
-    async def answer(ref: AttemptRef, question: ChatRequest) -> Completion:
-        """It outlasts an outage of the broker or the database, and ends when the attempt does."""
-        asked = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, question=question)
+    async def authenticate(rollout: str, attempt: str, request: Request) -> AttemptRef:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        is_number = attempt.isdecimal() and len(attempt) < 9
+        ref = AttemptRef(rollout=rollout, attempt=int(attempt) if is_number else 0)
+        key_digest = await transact(partial(store.key_digest_of, ref=ref))
+        if not (key_digest and scheme.lower() == "bearer" and hmac.compare_digest(key_digest, digest(key.strip()))):
+            raise ChatRequestError("This is not the key of this attempt.", status=401, code="invalid_api_key")
+        return ref
+
+    async def get_completion(ref: AttemptRef, _: ChatRequestBody, chat_request: ChatRequest) -> Completion:
+        """Waits through an outage of the broker or the database, until the attempt ends."""
+        call = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, question=chat_request)
         while True:
-            address = (await in_record(partial(store.live, ref=ref))).address
+            rollout = await transact(partial(store.get_live, ref=ref))
             try:
-                if found := await relay(service.bus, address, "answer", asked):
-                    return found
+                completion = await ask_worker(service.bus, rollout.worker_address, ANSWER_AGENT, call)
             except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
                 await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if completion:
+                return completion
 
-    Admitted = Annotated[AttemptRef, Depends(admitted)]
+    Authenticated = Annotated[AttemptRef, Depends(authenticate)]
 
-    @routes.post("/chat/completions")
-    async def chat_completions(ref: Admitted, request: Request) -> Response:
-        with desk.calling((ref.rollout, ref.attempt)) as was_answered:
+    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=described(ChatRequestBody))
+    async def chat_completions(ref: Authenticated, request: Request) -> Response:
+        with manager.calling_model(ref) as activity:
             try:
-                answers, response = await complete(request, lambda _, question: answer(ref, question))
+                completions, response = await complete_request(request, partial(get_completion, ref))
             except EvomeshError as error:
                 if not await request.is_disconnected():
-                    await in_record(partial(store.note_call, ref=ref, turns=(), refusal=as_refusal(error)))
+                    await transact(partial(store.note_call, ref=ref, turns=(), refusal=as_chat_error(error)))
                 raise
-            if not await request.is_disconnected():  # an answer that the client has given up on is no turn
-                await in_record(partial(store.note_call, ref=ref, turns=[one.turn for one in answers], refusal=None))
-            was_answered()
+            if not await request.is_disconnected():  # a completion that the client has given up on is no turn
+                turns = [completion.turn for completion in completions]
+                await transact(partial(store.note_call, ref=ref, turns=turns, refusal=None))
+            activity.note_completion()
         return response
 
     @routes.get("/models")
-    async def models(ref: Admitted) -> Any:
-        run = (
-            select(runs.c.config).join(rollouts, rollouts.c.run_id == runs.c.run_id).where(rollouts.c.id == ref.rollout)
-        )
-        return model_list([(await together(lambda sql: sql.scalar(run)))["base_model"]])
+    async def list_models(ref: Authenticated) -> ModelList:
+        query = select(runs.c.config).join(rollouts, rollouts.c.run_id == runs.c.run_id)
+        config = await service.database.together(lambda sql: sql.scalar(query.where(rollouts.c.id == ref.rollout)))
+        return model_list([config["base_model"]])
 
-    @routes.post("/spans")
-    async def spans(ref: Admitted, request: Request) -> SpanCounts:
-        body = storable(await body_of(request))
-        batch = validate(_Batch, {"spans": body} if isinstance(body, list) else body)
-        return await desk.add_spans(AddSpans(rollout=ref.rollout, attempt=ref.attempt, spans=batch.spans))
+    @routes.post("/spans", openapi_extra=described(SpanBatch))
+    async def add_spans(ref: Authenticated, request: Request) -> SpanCounts:
+        """The body may also be the bare list."""
+        body = storable(await read_json(request))
+        batch = validate(SpanBatch, {"spans": body} if isinstance(body, list) else body)
+        return await manager.add_spans(AddSpans(rollout=ref.rollout, attempt=ref.attempt, spans=batch.spans))
 
     @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-    async def other(rest: str) -> None:
+    async def unknown_route(rest: str) -> None:
         raise no_such_route(rest)
 
     return routes
-
-
-def _key_of(ref: AttemptRef, sql: Connection) -> str | None:
-    one = rollouts.c.id == ref.rollout, rollout_attempts.c.number == ref.attempt
-    key: str | None = sql.scalar(select(rollout_attempts.c.key).join(rollouts).where(*one))
-    return key

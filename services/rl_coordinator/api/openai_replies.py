@@ -1,8 +1,8 @@
-"""What both kinds of endpoint share: OpenAI's forms for a request, a response and an error."""
+"""What the two OpenAI endpoints share: reading a request, asking a worker, and the forms of responses and errors."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -10,89 +10,125 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from evomesh.chat import openai_responses
 from evomesh.chat.openai_requests import ChatRequestBody, read_request
-from evomesh.chat.openai_responses import completion, error_body, events
 from evomesh.contracts.events.topics import worker_at
+from evomesh.contracts.method import Method
 from evomesh.contracts.workers import POLL_SECONDS, Relayed
 from evomesh.core.completions import CONTEXT_FULL, ChatError, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
+from evomesh.core.messages import Message
 from evomesh.core.validation import parse_json
 from evomesh.infra.messaging.bus import Bus, largest_body
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import whole
 
-_LARGEST_BODY = 16 * 2**20
-_STATUSES: dict[type[EvomeshError], Any] = {NotFound: 404, Unavailable: 503}
+Call = TypeVar("Call", bound=BaseModel)
+
+_MAX_BODY_BYTES = 16 * 2**20
+_STATUSES: dict[type[EvomeshError], Literal[404, 503]] = {NotFound: 404, Unavailable: 503}
 
 
 class OpenAiRoute(APIRoute):
+    """A route whose errors have OpenAI's form."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def with_their_errors(request: Request) -> Response:
+        async def handle_with_openai_errors(request: Request) -> Response:
             try:
                 return await handle(request)
             except EvomeshError as error:
-                refusal = as_refusal(error)
-            return JSONResponse(error_body(refusal), refusal.status)
+                chat_error = as_chat_error(error)
+            return JSONResponse(openai_responses.error_body(chat_error), chat_error.status)
 
-        return with_their_errors
-
-
-def as_refusal(error: EvomeshError) -> ChatError:
-    return (
-        error.refusal
-        if isinstance(error, ChatRequestError)
-        else ChatError(message=str(error), status=_STATUSES.get(type(error), 400))
-    )
+        return handle_with_openai_errors
 
 
-async def body_of(request: Request) -> Any:
-    return parse_json(await whole(request, _LARGEST_BODY, f"The body is over the limit of {_LARGEST_BODY:,} bytes."))
+def as_chat_error(error: EvomeshError) -> ChatError:
+    if isinstance(error, ChatRequestError):
+        return error.refusal
+    return ChatError(message=str(error), status=_STATUSES.get(type(error), 400))
 
 
-async def complete(
-    request: Request, answer: Callable[[ChatRequestBody, ChatRequest], Awaitable[Completion]]
+def no_such_route(path: str) -> ChatRequestError:
+    message = "This endpoint has POST /chat/completions and GET /models."
+    if path.startswith(("responses", "completions", "messages")):
+        message += " Switch the client to chat completions."
+    return ChatRequestError(message, status=404, code="unknown_url")
+
+
+async def read_json(request: Request) -> Any:
+    body = await whole(request, _MAX_BODY_BYTES, f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes.")
+    return parse_json(body)
+
+
+async def complete_request(
+    request: Request, get_completion: Callable[[ChatRequestBody, ChatRequest], Awaitable[Completion]]
 ) -> tuple[list[Completion], Response]:
-    if not isinstance(body := await body_of(request), dict):
+    """`get_completion` is called for each of the request's `n` choices."""
+    document = await read_json(request)
+    if not isinstance(document, dict):
         raise Invalid("The body must be a JSON object.")
-    asked, questions = read_request(body, again=request.headers.get("x-stainless-retry-count", "0") != "0")
-    answers = list[Completion]()
-    for outcome in await asyncio.gather(*(answer(asked, one) for one in questions), return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        answers.append(outcome)
-    if asked.stream:
-        chunks = events(answers, usage=bool(asked.stream_options.include_usage))
-        return answers, Response(
-            b"".join(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
-    return answers, Response(to_json(completion(answers)), media_type="application/json")
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+    body, choices = read_request(document, again=is_retry)
+
+    results = await asyncio.gather(*(get_completion(body, choice) for choice in choices), return_exceptions=True)
+    completions: list[Completion] = []
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        completions.append(result)
+
+    if body.stream:
+        events = openai_responses.events(completions, usage=bool(body.stream_options.include_usage))
+        response = Response(b"".join(events), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    else:
+        response = Response(to_json(openai_responses.completion(completions)), media_type="application/json")
+    return completions, response
 
 
-async def relay(bus: Bus, address: str, method: str, request: BaseModel) -> Completion | None:
-    """None while the worker is still at it."""
-    if len(to_json(request)) > (limit := largest_body(bus.client)):
-        raise ChatRequestError(
-            f"The messages are over the limit of {limit:,} bytes.", code=CONTEXT_FULL, param="messages"
-        )
-    relayed = Relayed.model_validate(await call(bus, worker_at(address), method, request, timeout=POLL_SECONDS + 5))
-    if relayed.refusal:
-        raise ChatRequestError(**relayed.refusal.model_dump())
-    return relayed.answer
+async def ask_worker(bus: Bus, address: str, method: Method[Call, Relayed], call: Call) -> Completion | None:
+    """A long poll. Returns None while the worker is still sampling."""
+    limit = largest_body(bus.client)
+    if len(to_json(call)) > limit:
+        message = f"The messages are over the limit of {limit:,} bytes."
+        raise ChatRequestError(message, code=CONTEXT_FULL, param="messages")
+    reply = await call_method(bus, method, call, timeout=POLL_SECONDS + 5, service=worker_at(address))
+    if reply.refusal:
+        raise ChatRequestError(**reply.refusal.model_dump())
+    return reply.answer
 
 
-def model_list(names: Iterable[str]) -> dict[str, Any]:
-    return {
-        "object": "list",
-        "data": [{"id": one, "object": "model", "created": 0, "owned_by": "evomesh"} for one in names],
-    }
+class Choice(BaseModel):
+    index: int
+    message: Message
+    finish_reason: str
+    logprobs: None
 
 
-def no_such_route(rest: str) -> ChatRequestError:
-    cure = (
-        " Switch the client to chat completions." if rest.startswith(("responses", "completions", "messages")) else ""
-    )
-    return ChatRequestError(
-        f"This endpoint has POST /chat/completions and GET /models.{cure}", status=404, code="unknown_url"
-    )
+class ChatCompletion(BaseModel):
+    """With `stream`, the response is server-sent events with its chunks."""
+
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: dict[Literal["prompt_tokens", "completion_tokens", "total_tokens"], int]
+
+
+class ListedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = 0
+    owned_by: str = "evomesh"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ListedModel]
+
+
+def model_list(names: Iterable[str]) -> ModelList:
+    return ModelList(data=[ListedModel(id=name) for name in names])

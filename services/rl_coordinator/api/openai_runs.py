@@ -1,94 +1,128 @@
-"""The plain endpoint, for trying a run's model or an agent's champion. Nothing is recorded."""
+"""The OpenAI endpoint for trying a run's model, or an agent's champion. Nothing is recorded."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
 from uuid import uuid4
 
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from evomesh.chat.openai_requests import ChatRequestBody
-from evomesh.contracts.controller import AgentsQuery
-from evomesh.contracts.events.topics import CONTROLLER
-from evomesh.contracts.workers import ChatCall, Served
+from evomesh.contracts.controller import LIST_AGENTS, AgentsQuery
+from evomesh.contracts.workers import ANSWER_CHAT, ChatCall, Served
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Conflict, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.text import shorten
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.bus import Bus
+from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import described
 from evomesh.infra.service.service import Service
-from rl_coordinator.api.openai_replies import OpenAiRoute, complete, model_list, no_such_route, relay
+from rl_coordinator.api.openai_replies import (
+    ChatCompletion,
+    ModelList,
+    OpenAiRoute,
+    ask_worker,
+    complete_request,
+    model_list,
+    no_such_route,
+)
 from rl_coordinator.runs import configs, lifecycle, lineage
-from rl_coordinator.tables import Run
-from rl_coordinator.tables import runs as table
+from rl_coordinator.tables import Run, runs
 
-_BUSY = "No worker is free to load the model. Wait for the run to end, or start another worker."
+_LOADING_SETTINGS = {"tune", "lora_rank", "memory_budget_gb", "thinking"}
 
 
 def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=OpenAiRoute)
 
-    async def champions() -> list[dict[str, Any]]:
-        found = await call(service.bus, CONTROLLER, "agents", AgentsQuery(limit=500), timeout=2)
-        return [agent for agent in found["agents"] if agent["champion"]]
-
-    async def run_named(name: str) -> Run:
-        if run := await service.database.run(lambda sql: lifecycle.find(sql, name)):
-            return run
-        crowned, unsure = list[str](), ""
-        try:
-            crowned = [agent["champion"] for agent in await champions() if agent["environment"] == name]
-        except Unavailable as error:
-            unsure = f" {error}"
-        if len(crowned) == 1:
-            return await service.database.run(lambda sql: lifecycle.get(sql, crowned[0]))
-        words = f"There is no run {shorten(name, 100)!r}, and no champion in an environment of that name.{unsure}"
-        several = f"{name} has a champion for each of several base models. Name one: {', '.join(crowned)}."
-        raise ChatRequestError(several if crowned else words, status=404, code="model_not_found", param="model")
-
-    async def answer(request: ChatRequestBody, question: ChatRequest) -> Completion:
-        run = await run_named(request.model)
-        if not (run.setup or run.revision or lineage.weights_of(run)):
-            raise Conflict(f"Run {run.run_id} is {run.status}, and has not loaded its model.")
-        if run.files_left or (run.step and not run.checkpoint):
-            raise Conflict(f"Run {run.run_id} has no checkpoint any more.")
-        recipe, name = configs.config_with_best_prompt(run), uuid4().hex
-        loading = recipe.model_dump(include={"tune", "lora_rank", "memory_budget_gb", "thinking"})
-        model = Served(
-            base_model=run.config["base_model"],
-            revision=run.revision,
-            weights=lineage.weights_of(run),
-            recipe=RunConfig(**loading, max_new_tokens=run.setup.max_new_tokens if run.setup else None),
-        )
-        seed = name if request.seed is None else f"{request.seed}/{question.choice}"
-        question = question.dressed(recipe.system_prompt)
-        asked = ChatCall(id=name, model=model, question=question, temperature=request.temperature, seed=seed)
+    async def get_completion(body: ChatRequestBody, chat_request: ChatRequest) -> Completion:
+        run = await _run_named(service, body.model)
+        call = _chat_call(run, body, chat_request)
         for address in idle_workers():
-            with suppress(Conflict, Unavailable):  # it has just taken a run, or stopped
-                while not (found := await relay(service.bus, address, "chat", asked)):
-                    pass
-                return found.model_copy(update={"model": run.run_id})
-        raise Unavailable(_BUSY)
+            with suppress(Conflict, Unavailable):  # the worker has just taken a run, or stopped
+                completion = None
+                while completion is None:
+                    completion = await ask_worker(service.bus, address, ANSWER_CHAT, call)
+                return completion.model_copy(update={"model": run.run_id})
+        raise Unavailable("No worker is free to load the model. Wait for the run to end, or start another worker.")
 
-    @routes.post("/chat/completions", openapi_extra=described(ChatRequestBody))
+    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=described(ChatRequestBody))
     async def chat_completions(request: Request) -> Response:
         """`model` is a run's id, or an environment's name for its champion."""
-        return (await complete(request, answer))[1]
+        _, response = await complete_request(request, get_completion)
+        return response
 
     @routes.get("/models")
-    async def models() -> Any:
-        """The champions, and the newest completed runs."""
-        names: list[str] = []
+    async def list_models() -> ModelList:
+        """The environments that have a champion, and the newest completed runs."""
+        environments: list[str] = []
         with suppress(Unavailable):
-            names = list(dict.fromkeys(agent["environment"] for agent in await champions()))
-        completed = select(table.c.run_id).where(table.c.status == "completed", table.c.checkpoint.is_not(None))
-        newest = completed.order_by(table.c.number.desc()).limit(100)
-        return model_list([*names, *await service.database.run(lambda sql: sql.scalars(newest).all())])
+            environments = list(await _champions(service.bus))
+        run_ids = await service.database.run(_newest_completed_runs)
+        return model_list([*environments, *run_ids])
 
     @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-    async def other(rest: str) -> None:
+    async def unknown_route(rest: str) -> None:
         raise no_such_route(rest)
 
     return routes
+
+
+async def _run_named(service: Service, name: str) -> Run:
+    """The run with that id, or else the champion of the environment with that name."""
+    run = await service.database.run(partial(lifecycle.find, run_id=name))
+    if run is not None:
+        return run
+
+    message = f"There is no run {shorten(name, 100)!r}, and no champion in an environment of that name."
+    try:
+        run_ids = (await _champions(service.bus)).get(name, [])
+    except Unavailable as error:
+        run_ids = []
+        message += f" {error}"
+    if len(run_ids) == 1:
+        return await service.database.run(partial(lifecycle.get, run_id=run_ids[0]))
+    if run_ids:
+        message = f"{name} has a champion for each of several base models. Name one: {', '.join(run_ids)}."
+    raise ChatRequestError(message, status=404, code="model_not_found", param="model")
+
+
+async def _champions(bus: Bus) -> dict[str, list[str]]:
+    """The champions' run ids, by environment."""
+    reply = await call_method(bus, LIST_AGENTS, AgentsQuery(limit=500), timeout=2)
+    champions: dict[str, list[str]] = {}
+    for agent in reply.agents:
+        if agent.champion:
+            champions.setdefault(agent.environment, []).append(agent.champion)
+    return champions
+
+
+def _newest_completed_runs(sql: Connection) -> list[str]:
+    completed = select(runs.c.run_id).where(runs.c.status == "completed", runs.c.checkpoint.is_not(None))
+    return list(sql.scalars(completed.order_by(runs.c.number.desc()).limit(100)))
+
+
+def _chat_call(run: Run, body: ChatRequestBody, chat_request: ChatRequest) -> ChatCall:
+    weights = lineage.weights_of(run)
+    if not (run.setup or run.revision or weights):
+        raise Conflict(f"Run {run.run_id} is {run.status}, and has not loaded its model.")
+    if run.files_left or (run.step and not run.checkpoint):
+        raise Conflict(f"Run {run.run_id} has no checkpoint any more.")
+
+    config = configs.config_with_best_prompt(run)
+    loading_config = RunConfig(
+        **config.model_dump(include=_LOADING_SETTINGS),
+        max_new_tokens=run.setup.max_new_tokens if run.setup else None,
+    )
+    call_id = uuid4().hex
+    return ChatCall(
+        id=call_id,
+        model=Served(
+            base_model=run.config["base_model"], revision=run.revision, weights=weights, recipe=loading_config
+        ),
+        question=chat_request.dressed(config.system_prompt),
+        temperature=body.temperature,
+        seed=call_id if body.seed is None else f"{body.seed}/{chat_request.choice}",
+    )

@@ -1,96 +1,176 @@
-"""An episode as the dashboard shows it: a line in a list, or turn by turn."""
+"""An episode as the dashboard shows it: as a line in a list, or turn by turn."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel
 
 from evomesh.chat.reasoning import split_reasoning
 from evomesh.contracts.runs import BatchKind
-from evomesh.core.messages import Message, text_of
+from evomesh.core.messages import Message, Tool, text_of
+from evomesh.core.tasks import Ending, Split
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
 
-_PREVIEW = 200
-_FACTS = {"id", "run_id", "environment", "split", "task_id", "reward", "success", "error"}
+_PREVIEW_CHARACTERS = 200
 
 
-def summary(episode: Trajectory) -> dict[str, Any]:
-    asked = [one for one in episode.messages[: episode.prompt_length] if one["role"] == "user"]
-    replies = [_message(episode.messages[index]) for index in episode.reply_indices()[-1:]]
-    said = (one["text"] or ", ".join(f"{call['name']}(…)" for call in one["calls"]) for one in replies)
-    return episode.model_dump(include=_FACTS) | {
-        "prompt": shorten(text_of(asked[-1].get("content")), _PREVIEW) if asked else None,
-        "answer": _answer(episode),
-        "reply": shorten(next(said, episode.final_output or ""), _PREVIEW),
-        "turns": _turns(episode),
-    }
+class _EpisodeFields(BaseModel):
+    id: UUID
+    run_id: str | None
+    environment: str | None
+    split: Split
+    task_id: str
+    reward: float | None
+    success: bool | None
+    error: str | None
+    answer: str | None  # the expected one
+    turns: int
 
 
-def replay(episode: Trajectory, kind: BatchKind | None) -> dict[str, Any]:
-    """`kind` is that of its batch, if a run of this mesh played it."""
-    aside = {turn for branch in episode.branches for turn in branch.turns}
-    turns = [(turn for turn in count() if turn not in aside), *(branch.turns for branch in episode.branches)]
-    threads = [
-        {"tools": thread.tools, "messages": list(_numbered(thread, own, episode.turn_rewards))}
-        for thread, own in zip(conversations_of(episode), turns, strict=True)
-    ]
+class EpisodeSummary(_EpisodeFields):
+    number: int  # in the catalog
+    prompt: str | None
+    reply: str  # the last one
+
+
+class ShownToolCall(BaseModel):
+    """An imported episode may have anything in these fields."""
+
+    name: Any
+    arguments: Any
+
+
+class ShownMessage(BaseModel):
+    role: str
+    text: str
+    reasoning: Any
+    calls: list[ShownToolCall]
+    turn: int = 0  # counted from 1. The messages of the prompt have 0
+    is_reply: bool = False
+    reward: float | None = None
+
+
+class ShownConversation(BaseModel):
+    tools: list[Tool]
+    messages: list[ShownMessage]
+
+
+class EpisodeReplay(_EpisodeFields):
+    task: dict[str, Any]
+    reward_parts: dict[str, float]
+    ending: Ending | None
+    final_output: str | None
+    occasion: str  # when the episode was played, in words
+    own_run: bool  # whether a run of this mesh played it
+    threads: list[ShownConversation]
+    events: dict[str, Any]  # a session's
+    metadata: dict[str, Any]
+
+
+def summary(episode: Trajectory, number: int) -> EpisodeSummary:
+    prompt = None
+    user_messages = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
+    if user_messages:
+        prompt = shorten(text_of(user_messages[-1].get("content")), _PREVIEW_CHARACTERS)
+
+    reply = episode.final_output or ""
+    reply_indices = episode.reply_indices()
+    if reply_indices:
+        last_reply = _show_message(episode.messages[reply_indices[-1]])
+        reply = last_reply.text or ", ".join(f"{call.name}(…)" for call in last_reply.calls)
+    return EpisodeSummary(
+        **_shared_fields(episode), number=number, prompt=prompt, reply=shorten(reply, _PREVIEW_CHARACTERS)
+    )
+
+
+def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
+    """`batch_kind` is None unless a run of this mesh played the episode."""
+    turns_of_branches = {turn for branch in episode.branches for turn in branch.turns}
+    main_turns = (turn for turn in count() if turn not in turns_of_branches)
+    conversations = [_show_conversation(episode, main_turns, episode.turn_rewards)]
+    for branch in episode.branches:
+        conversations.append(_show_conversation(branch, branch.turns, episode.turn_rewards))
+
     metadata = dict(episode.metadata)
-    events = metadata.pop("events") if not episode.messages and isinstance(metadata.get("events"), dict) else {}
+    is_session = not episode.messages and isinstance(metadata.get("events"), dict)
+    events = metadata.pop("events") if is_session else {}
     occasions = {
         "baseline": "Before training",
         "step": f"In step {episode.step}",
         "final": "After training" if episode.step else "In a test",
         None: "From elsewhere",
     }
-    return episode.model_dump(include=_FACTS | {"task", "reward_parts", "ending", "final_output"}) | {
-        "occasion": occasions[kind],
-        "answer": _answer(episode),
-        "own_run": kind is not None,
-        "turns": _turns(episode),
-        "threads": threads,
-        "events": events,
-        "metadata": metadata,
-    }
-
-
-def _answer(episode: Trajectory) -> str | None:
-    """Tasks from a file have one, or several of which any is right."""
-    given = episode.task.get("answer")
-    return (
-        None
-        if given is None
-        else shorten(" or ".join(map(str, given if isinstance(given, list) else [given])), _PREVIEW)
+    return EpisodeReplay(
+        **_shared_fields(episode),
+        task=episode.task,
+        reward_parts=episode.reward_parts,
+        ending=episode.ending,
+        final_output=episode.final_output,
+        occasion=occasions[batch_kind],
+        own_run=batch_kind is not None,
+        threads=conversations,
+        events=events,
+        metadata=metadata,
     )
 
 
-def _turns(episode: Trajectory) -> int:
-    return sum(len(replies_in(thread.messages, thread.prompt_length)) for thread in conversations_of(episode))
+def _shared_fields(episode: Trajectory) -> dict[str, Any]:
+    fields = episode.model_dump(include=set(_EpisodeFields.model_fields))
+    fields["answer"] = _expected_answer(episode)
+    fields["turns"] = sum(
+        len(replies_in(conversation.messages, conversation.prompt_length)) for conversation in conversations_of(episode)
+    )
+    return fields
 
 
-def _numbered(thread: Conversation, turns: Iterable[int], rewards: list[float]) -> Iterator[dict[str, Any]]:
-    """Each message gets the turn in which it came, counted from 1. Those that were given have 0."""
-    numbers, turn = dict(zip(replies_in(thread.messages, thread.prompt_length), turns, strict=False)), 0
-    for index, message in enumerate(thread.messages):
-        turn = numbers[index] + 1 if index in numbers else turn
-        reward = rewards[turn - 1] if index in numbers and turn <= len(rewards) else None
-        yield _message(message) | {"turn": turn, "is_reply": index in numbers, "reward": reward}
+def _expected_answer(episode: Trajectory) -> str | None:
+    """A task from a file has one answer, or several of which any is right."""
+    answer = episode.task.get("answer")
+    if answer is None:
+        return None
+    alternatives = answer if isinstance(answer, list) else [answer]
+    return shorten(" or ".join(map(str, alternatives)), _PREVIEW_CHARACTERS)
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _show_conversation(conversation: Conversation, turns: Iterable[int], rewards: list[float]) -> ShownConversation:
+    """`turns` says which of the episode's turns the conversation's replies are, counted from 0."""
+    reply_indices = replies_in(conversation.messages, conversation.prompt_length)
+    turn_of_reply = dict(zip(reply_indices, turns, strict=False))
+    messages = []
+    turn = 0
+    for index, message in enumerate(conversation.messages):
+        shown = _show_message(message)
+        if index in turn_of_reply:
+            turn = turn_of_reply[index] + 1
+            shown.is_reply = True
+            shown.reward = rewards[turn - 1] if turn <= len(rewards) else None
+        shown.turn = turn
+        messages.append(shown)
+    return ShownConversation(tools=conversation.tools, messages=messages)
+
+
+def _show_message(message: Message) -> ShownMessage:
     content = message.get("content")
-    reasoning, text = None, text_of(content) or str(message.get("refusal") or "")
+    text = text_of(content) or str(message.get("refusal") or "")
+    reasoning = None
     if message["role"] == "assistant":
         reasoning, text = split_reasoning(text)
     if isinstance(content, list):  # pictures and the like are named, and never loaded
-        kinds = (part.get("type") for part in content if isinstance(part, dict) and "text" not in part)
-        text = "\n".join(filter(None, [text, *(f"[{kind}]" for kind in kinds)]))
-    calls = (
-        call["function"] if isinstance(call.get("function"), dict) else {"name": call.get("type"), "arguments": call}
-        for call in message.get("tool_calls") or ()
+        names = [f"[{part.get('type')}]" for part in content if isinstance(part, dict) and "text" not in part]
+        text = "\n".join(filter(None, [text, *names]))
+    return ShownMessage(
+        role=message["role"],
+        text=text,
+        reasoning=message.get("reasoning_content") or reasoning,
+        calls=[_show_tool_call(call) for call in message.get("tool_calls") or ()],
     )
-    return {
-        "role": message["role"],
-        "text": text,
-        "reasoning": message.get("reasoning_content") or reasoning,
-        "calls": [{name: call.get(name) for name in ("name", "arguments")} for call in calls],
-    }
+
+
+def _show_tool_call(call: dict[str, Any]) -> ShownToolCall:
+    function = call.get("function")
+    if isinstance(function, dict):
+        return ShownToolCall(name=function.get("name"), arguments=function.get("arguments"))
+    return ShownToolCall(name=call.get("type"), arguments=call)

@@ -11,18 +11,18 @@ from fastapi.staticfiles import StaticFiles
 from evomesh.infra.service.access import STATIC
 
 _FOLDER = Path(__file__).parent / "static"
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types lit-html"
 )
 _HEADERS = {
-    "Content-Security-Policy": _POLICY,
+    "Content-Security-Policy": _CONTENT_SECURITY_POLICY,
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # asked about each time, so that an upgrade mixes no old file with new ones
+    "Cache-Control": "no-cache",  # revalidated each time, so that an upgrade mixes no old file with new ones
 }
 
 
-class _Files(StaticFiles):
+class _FilesWithHeaders(StaticFiles):
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)
         response.headers.update(_HEADERS)
@@ -36,4 +36,4 @@ def serve_files(api: FastAPI) -> None:
     def page() -> Response:
         return FileResponse(_FOLDER / "index.html", headers=_HEADERS)
 
-    api.mount(STATIC, _Files(directory=_FOLDER))
+    api.mount(STATIC, _FilesWithHeaders(directory=_FOLDER))

@@ -1,1 +1,1 @@
-"""What exists only for PMOVES: sessions, and the record in Supabase."""
+"""What exists only for PMOVES: sessions, the copy in Supabase, and its metrics and statistics."""

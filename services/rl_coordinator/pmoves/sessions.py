@@ -1,96 +1,137 @@
-"""Trajectories that grow from other systems' events: all that share a session are one."""
+"""Sessions: other systems' events that share a session id make one trajectory, which grows with each event."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime
 from uuid import UUID, uuid4, uuid5
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, func, insert, select, update
 
+from evomesh.contracts.events.payloads import GeometryEvent, TokenismGeometryEvent
 from evomesh.core.clock import now
 from evomesh.core.text import storable
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.messaging.mailbox import Event, Transaction
-from rl_coordinator.tables import session_events, trajectories
+from rl_coordinator.tables import JsonObject, session_events, trajectories
 
-_LABELS = ("task_type", "environment")
 _NAMESPACE = UUID("6f1d3c0a-8b5e-4e0f-9d57-2a4c7e91b3d6")
 
 
-def session_uuid(session: str) -> str:
-    """Supabase's column takes nothing else, so any other name stands for one."""
-    with suppress(ValueError):
-        return str(UUID(session))
-    return str(uuid5(_NAMESPACE, session))
+@dataclass
+class NewEvents:
+    """Events to append to a session. A label that is None keeps its value."""
+
+    events: JsonObject  # by their keys
+    task_type: str | None = None
+    environment: str | None = None
 
 
-def add_event(tx: Transaction, event: Event[Any]) -> None:
-    """One without a session belongs to no trajectory."""
+def session_uuid(name: str) -> str:
+    """Supabase's column takes only UUIDs, so any other name is mapped to one."""
+    try:
+        return str(UUID(name))
+    except ValueError:
+        return str(uuid5(_NAMESPACE, name))
+
+
+def add_event(tx: Transaction, event: Event[GeometryEvent] | Event[TokenismGeometryEvent]) -> None:
+    """An event without a session belongs to no trajectory."""
     data = storable(event.payload.as_sent())
-    given = (data.get(key) for key in ("session_id", "session"))
-    if (name := next((one for one in given if isinstance(one, str | int) and one != ""), None)) is None:
+    name = _session_name(data)
+    if name is None:
         return
-    stamp = data.get("ts") or event.stored_at.isoformat()
-    stored = {"timestamp": stamp, "subject": event.payload.subject, "event_type": data.get("type"), "data": data}
-    labels = {key: data[key] for key in _LABELS if isinstance(data.get(key), str)}
-    events = {f"event_{event.origin.parent_id or uuid4()}": stored}
-    tx.gather(_add_all, (session_uuid(str(name)), events, storable(labels, nul=False)))
-
-
-def _add_all(tx: Transaction, additions: list[tuple[str, dict[str, Any], dict[str, str]]]) -> None:
-    ids = {session: str(uuid5(_NAMESPACE, f"trajectory/{session}")) for session, _, _ in additions}
-    known = select(trajectories.c.id, trajectories.c.number).where(trajectories.c.id.in_(ids.values()))
-    numbers = dict(tx.sql.execute(known).all())
-    if new := [
-        {"session_id": session} | dict.fromkeys(("id", "prompt", "siblings"), id_)
-        for session, id_ in ids.items()
-        if id_ not in numbers
-    ]:
-        empty = {"split": "train", "usable": False, "unrecorded": True, "size": 0, "event_count": 0}
-        tx.sql.execute(insert(trajectories).values(created_at=now(), updated_at=now(), **empty), new)
-        numbers = dict(tx.sql.execute(known).all())
-    _extend_all(tx.sql, [(numbers[ids[session]], events, labels) for session, events, labels in additions])
-
-
-def extend(number: int, events: dict[str, Any], labels: dict[str, str], sql: Connection) -> None:
-    _extend_all(sql, [(number, events, labels)])
-
-
-def _extend_all(sql: Connection, additions: list[tuple[int, dict[str, Any], dict[str, str]]]) -> None:
-    """A dataset that a session was in lacks these events, so it counts as unpublished again."""
-    rows = [
-        {"trajectory": number, "key": key, "event": events[key]} for number, events, _ in additions for key in events
-    ]
-    sql.execute(insert(session_events), rows)
-    one = trajectories.c
-    changed = {
-        "publication": None,
-        "unrecorded": True,
-        "updated_at": now(),
-        "size": one.size + bindparam("bytes"),
-        "event_count": one.event_count + bindparam("events"),
-        **{key: func.coalesce(bindparam(f"new_{key}", type_=one[key].type), one[key]) for key in _LABELS},
+    key = f"event_{event.origin.parent_id or uuid4()}"
+    stored = {
+        "timestamp": data.get("ts") or event.stored_at.isoformat(),
+        "subject": event.payload.subject,
+        "event_type": data.get("type"),
+        "data": data,
     }
-    growth = [
-        {"of": number, "bytes": len(to_json(events)), "events": len(events)}
-        | {f"new_{key}": labels.get(key) for key in _LABELS}
-        for number, events, labels in additions
+    new = NewEvents({key: stored}, task_type=_label(data, "task_type"), environment=_label(data, "environment"))
+    tx.gather(_add_events, (session_uuid(name), new))
+
+
+def _session_name(data: JsonObject) -> str | None:
+    for key in ("session_id", "session"):
+        name = data.get(key)
+        if isinstance(name, str | int) and name != "":
+            return str(name)
+    return None
+
+
+def _label(data: JsonObject, key: str) -> str | None:
+    return storable(data[key], nul=False) if isinstance(data.get(key), str) else None
+
+
+def _add_events(tx: Transaction, additions: list[tuple[str, NewEvents]]) -> None:
+    """Each addition names its session. A session that is new gets a trajectory."""
+    trajectory_ids = {session_id: str(uuid5(_NAMESPACE, f"trajectory/{session_id}")) for session_id, _ in additions}
+    query = select(trajectories.c.id, trajectories.c.number).where(trajectories.c.id.in_(trajectory_ids.values()))
+    numbers = dict(tx.sql.execute(query).all())
+    new_rows = [
+        {"id": trajectory_id, "session_id": session_id, "prompt": trajectory_id, "siblings": trajectory_id}
+        for session_id, trajectory_id in trajectory_ids.items()
+        if trajectory_id not in numbers
     ]
-    sql.execute(update(trajectories).where(one.number == bindparam("of")).values(changed), growth)
+    if new_rows:
+        insert_empty = insert(trajectories).values(
+            split="train", usable=False, unrecorded=True, size=0, event_count=0, created_at=now(), updated_at=now()
+        )
+        tx.sql.execute(insert_empty, new_rows)
+        numbers = dict(tx.sql.execute(query).all())
+    append_events(tx.sql, [(numbers[trajectory_ids[session_id]], new) for session_id, new in additions])
 
 
-def events_of(number: int, sql: Connection) -> dict[str, Any]:
-    query = select(session_events.c.key, session_events.c.event).where(session_events.c.trajectory == number)
+def append_events(sql: Connection, additions: list[tuple[int, NewEvents]]) -> None:
+    """Each addition has its trajectory's number. No dataset has the new events, so the session is unpublished again."""
+    event_rows = []
+    changes = []
+    for number, new in additions:
+        for key, event in new.events.items():
+            event_rows.append({"trajectory": number, "key": key, "event": event})
+        changes.append(
+            {
+                "trajectory_number": number,
+                "new_bytes": len(to_json(new.events)),
+                "new_events": len(new.events),
+                "new_task_type": new.task_type,
+                "new_environment": new.environment,
+            }
+        )
+    sql.execute(insert(session_events), event_rows)
+
+    column = trajectories.c
+    grow = update(trajectories).values(
+        publication=None,
+        unrecorded=True,
+        updated_at=now(),
+        size=column.size + bindparam("new_bytes"),
+        event_count=column.event_count + bindparam("new_events"),
+        task_type=func.coalesce(bindparam("new_task_type", type_=column.task_type.type), column.task_type),
+        environment=func.coalesce(bindparam("new_environment", type_=column.environment.type), column.environment),
+    )
+    sql.execute(grow.where(column.number == bindparam("trajectory_number")), changes)
+
+
+def events_of(sql: Connection, trajectory_number: int) -> JsonObject:
+    query = select(session_events.c.key, session_events.c.event).filter_by(trajectory=trajectory_number)
     return dict(sql.execute(query.order_by(session_events.c.number)).all())
 
 
-def as_trajectory(row: Mapping[Any, Any], events: dict[str, Any]) -> Trajectory:
-    """It has no messages: what was said is under `metadata`."""
+def as_trajectory(
+    trajectory_id: str,
+    session_id: str,
+    events: JsonObject,
+    *,
+    task_type: str | None,
+    environment: str | None,
+    created_at: datetime | None,
+) -> Trajectory:
+    """A session has no messages: its events are under `metadata`."""
     return Trajectory(
-        id=row["id"],
-        environment=row["environment"],
-        task_id=row["session_id"],
-        started_at=row["created_at"],
-        metadata={"session_id": row["session_id"], "task_type": row["task_type"], "events": events},
+        id=trajectory_id,
+        environment=environment,
+        task_id=session_id,
+        started_at=created_at,
+        metadata={"session_id": session_id, "task_type": task_type, "events": events},
     )

@@ -1,15 +1,15 @@
-"""Keeping Supabase up to date. Rows come from the database, and events from consumers of its own."""
+"""Keeping a copy in Supabase: runs, publications and trajectories from the database, and events from the broker."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import NoReturn, TypeVar
 from uuid import NAMESPACE_URL, uuid5
 
 from nats.aio.client import Client
 from sqlalchemy import Connection, Table, bindparam, select, update
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from evomesh.contracts.events.fields import Observation
 from evomesh.contracts.events.topics import TOPICS
@@ -24,159 +24,201 @@ from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consume
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, Supabase
 from rl_coordinator.pmoves import sessions, supabase_rows
-from rl_coordinator.tables import Run, publications, runs, trajectories
+from rl_coordinator.tables import JsonObject, PublicationRow, Run, publications, runs, trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
 
 log = logging.getLogger(__name__)
 
-_BATCH, _BATCH_BYTES = 200, 2**20
-_IDLE_ROUNDS = 15  # between two checks that Supabase is still there
-_LONGEST_PAUSE = 15
+T = TypeVar("T")
+
+_BATCH_ROWS = 200
+_BATCH_BYTES = 2**20
+_CHECK_EVERY_ROUNDS = 15  # to notice an outage while there is nothing to copy
+_MAX_BACKOFF_SECONDS = 15
+_TABLES = "rows"  # the source of what is copied from the database. An event's source is its subject
 
 
-class Recorder:
-    def __init__(self, service: Service, catalogue: TrajectoryCatalog, supabase: Supabase) -> None:
-        self._catalogue, self._supabase, self._rounds = catalogue, supabase, 0
-        self._problems = {"rows": "Supabase has not answered yet."}
-        self._refused = service.metrics.counter("supabase_refused", "Rows left out of the record.")
-        service.periodic(self._catch_up, every=1)
+class SupabaseRecorder:
+    def __init__(self, service: Service, catalog: TrajectoryCatalog, supabase: Supabase) -> None:
+        self._catalog = catalog
+        self._database = service.database
+        self._supabase = supabase
+        self._rounds = 0
+        self._problems = {_TABLES: "Supabase has not answered yet."}  # by source
+        self._refused_counter = service.metrics.counter("supabase_refused", "Rows left out of the record.")
+        service.periodic(self._copy_tables, every=1)
 
     @property
     def problem(self) -> str | None:
         return next(iter(self._problems.values()), None)
 
-    async def prepare(self, client: Client) -> list[Job]:
-        """Observations are recorded as trajectories, and not again as events."""
-        jetstream, self._problems = (
-            client.jetstream(timeout=5),
-            {k: v for k, v in self._problems.items() if k == "rows"},
-        )
-        routes = await ensure_streams(jetstream, 1)
-        routes = {subject: routes[subject] for subject in routes if not issubclass(TOPICS[subject].model, Observation)}
-        for subject, route in routes.items():
-            await ensure_consumer(jetstream, consumer_name("supabase", subject), route, None)
-        return [partial(self._consume, client, subject, route) for subject, route in routes.items()]
+    # Events.
 
-    async def _consume(self, client: Client, subject: str, route: Route) -> NoReturn:
+    async def prepare(self, client: Client) -> list[Job]:
+        """Returns a job for each subject. The jobs of an earlier connection are over, and so are their problems."""
+        self._problems = {source: problem for source, problem in self._problems.items() if source == _TABLES}
+        jetstream = client.jetstream(timeout=5)
+        routes = await ensure_streams(jetstream, 1)
+        jobs: list[Job] = []
+        for subject, route in routes.items():
+            if issubclass(TOPICS[subject].model, Observation):
+                continue  # observations are recorded as trajectories, and not again as events
+            await ensure_consumer(jetstream, consumer_name("supabase", subject), route, None)
+            jobs.append(partial(self._copy_events, client, subject, route))
+        return jobs
+
+    async def _copy_events(self, client: Client, subject: str, route: Route) -> NoReturn:
         puller = Puller(client, route.stream, consumer_name("supabase", subject))
         await puller.subscribe()
         while True:
             messages = await puller.fetch()
-            for batch in batched(messages, _BATCH, lambda message: len(message.data), _BATCH_BYTES):
-                found = list(filter(None, (_event_row(delivery_of(message)) for message in batch)))
-                await self._persist(subject, partial(self._write, EVENTS, "event_id", found))
+            for batch in batched(messages, _BATCH_ROWS, lambda message: len(message.data), _BATCH_BYTES):
+                rows = [_event_row(delivery_of(message)) for message in batch]
+                valid_rows = [row for row in rows if row]
+                await self._retry(subject, partial(self._upsert, EVENTS, "event_id", valid_rows))
                 for message in batch:
                     await message.ack()
 
-    async def _catch_up(self) -> None:
-        if not self._rounds:
-            await self._catalogue.database.run(_offer_refused_again)
-        if self._rounds % _IDLE_ROUNDS == 0:
-            await self._persist("rows", self._supabase.check)
+    # Tables.
+
+    async def _copy_tables(self) -> None:
+        if self._rounds == 0:
+            await self._database.run(_retry_refused_rows)
+        if self._rounds % _CHECK_EVERY_ROUNDS == 0:
+            await self._retry(_TABLES, self._supabase.check)
         self._rounds += 1
-        while await self._persist("rows", self._copy_some):
+        while await self._retry(_TABLES, self._copy_batches):
             pass
 
-    async def _persist(self, name: str, work: Callable[[], object]) -> object:
-        pause = 0.5
-        while True:
+    def _copy_batches(self) -> bool:
+        """One batch of each table, so that a long import does not keep runs waiting. Says if more may be left."""
+        run_count = self._copy_runs()
+        self._copy_publications()
+        trajectory_count = self._copy_trajectories()
+        return _BATCH_ROWS in (run_count, trajectory_count)
+
+    def _copy_runs(self) -> int:
+        changed = self._catalog.rows(Run, select(runs).where(runs.c.unrecorded).limit(_BATCH_ROWS))
+        written = self._upsert(RUNS, "run_id", [supabase_rows.run_row(run) for run in changed])
+        self._mark_recorded(runs, changed, "run_id", written)
+        return len(changed)
+
+    def _copy_publications(self) -> None:
+        query = select(publications).where(publications.c.unrecorded).order_by(publications.c.number)
+        for publication in self._catalog.rows(PublicationRow, query.limit(_BATCH_ROWS)):
+            dataset = supabase_rows.dataset_columns(publication.dataset_id, publication.repo_url)
+            self._supabase.update(TRAJECTORIES, publication.borrowed, dataset)
+            written = self._upsert(PUBLICATIONS, "id", [supabase_rows.publication_row(publication)])
+            self._mark_recorded(publications, [publication], "id", written)
+
+    def _copy_trajectories(self) -> int:
+        query = ENTRIES.where(trajectories.c.unrecorded).order_by(trajectories.c.number)
+        changed = self._catalog.entries(query.limit(_BATCH_ROWS))
+        for batch in batched(changed, _BATCH_ROWS, lambda entry: entry.size, _BATCH_BYTES):
+            written = self._upsert(TRAJECTORIES, "session_id", self._trajectory_rows(batch))
+            self._mark_recorded(trajectories, batch, "session_id", written)
+        return len(changed)
+
+    def _trajectory_rows(self, entries: Sequence[Entry]) -> list[JsonObject]:
+        """A trajectory that can't be read is left out."""
+        rows: dict[str, JsonObject] = {}  # by session
+        try:
+            for entry, trajectory in self._catalog.load(entries):
+                rows[entry.session_id] = supabase_rows.trajectory_row(entry, trajectory)
+        except Invalid as error:
+            if len(entries) > 1:
+                return [row for entry in entries for row in self._trajectory_rows([entry])]
+            log.error("%s is left out of the record. %s", entries[0].id, error)
+            self._refused_counter.inc()
+            return []
+
+        session_numbers = {entry.session_id: entry.number for entry in entries if not entry.shard}
+        for existing in self._supabase.find(TRAJECTORIES, "session_id", list(session_numbers)):
+            session_id = existing["session_id"]
+            self._merge_session(session_numbers[session_id], rows[session_id], existing)
+        return list(rows.values())
+
+    def _merge_session(self, number: int, row: JsonObject, existing: JsonObject) -> None:
+        """A session may have begun before this mesh did. Its row keeps its id, and we adopt its earlier events."""
+        our_events = row["trajectory_data"]
+        events = supabase_rows.read_trajectory_data(existing["trajectory_data"]) | our_events
+        earlier_events = {key: event for key, event in events.items() if key not in our_events}
+        if earlier_events:
+            self._database.wait(lambda sql: sessions.append_events(sql, [(number, sessions.NewEvents(earlier_events))]))
+
+        row.update(
+            id=existing["id"], created_at=existing["created_at"], trajectory_data=events, event_count=len(events)
+        )
+        for column in ("task_type", "environment", "agent_id"):
+            if row[column] is None:
+                row[column] = existing[column]
+
+    def _mark_recorded(
+        self, table: Table, sent: Sequence[Run | PublicationRow | Entry], key: str, written: set[str]
+    ) -> None:
+        """A row that has changed in the meantime stays `unrecorded`. For a row that was refused, that becomes null."""
+        if not sent:
+            return
+        changed_at = table.c.get("updated_at", table.c.created_at)
+        unchanged = update(table).where(table.c.number == bindparam("row_number"), changed_at == bindparam("as_of"))
+        parameters = [
+            {
+                "row_number": row.number,
+                "as_of": getattr(row, changed_at.name),
+                "unrecorded": False if getattr(row, key) in written else None,
+            }
+            for row in sent
+        ]
+        self._database.wait(lambda sql: sql.execute(unchanged, parameters))
+
+    # Writing.
+
+    def _upsert(self, table: str, key: str, rows: Sequence[JsonObject]) -> set[str]:
+        """Returns the keys of the rows that Supabase took."""
+        refused = self._supabase.upsert(table, key, [self._redacted(row) for row in rows])
+        self._refused_counter.inc(len(refused))
+        return {row[key] for row in rows} - refused
+
+    def _redacted(self, row: JsonObject) -> JsonObject:
+        """The catalog has redacted trajectories already."""
+        return row | {
+            column: self._catalog.redactor.clean(row[column]) for column in row.keys() & {"config", "payload"}
+        }
+
+    async def _retry(self, source: str, work: Callable[[], T]) -> T:
+        """Run `work` in a thread until Supabase answers. Meanwhile, the error is the problem of that source."""
+
+        async def try_once() -> T:
             try:
                 result = await asyncio.to_thread(work)
             except Unavailable as error:
                 if str(error) not in self._problems.values():
                     log.warning("%s The record will catch up.", error)
-                self._problems[name] = str(error)
-                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-            else:
-                self._problems.pop(name, None)
-                return result
+                self._problems[source] = str(error)
+                raise
+            self._problems.pop(source, None)
+            return result
 
-    def _copy_some(self) -> bool:
-        """One batch of each table, so that a long import does not keep runs waiting. Says if more may be left."""
-        entries = self._catalogue.entries
-        changed = entries(select(runs).where(runs.c.unrecorded).limit(_BATCH))
-        self._mark(
-            runs,
-            changed,
-            "run_id",
-            self._write(RUNS, "run_id", [supabase_rows.run_row(cast(Run, run)) for run in changed]),
-        )
-
-        for one in entries(select(publications).where(publications.c.unrecorded).order_by("number").limit(_BATCH)):
-            self._supabase.update(TRAJECTORIES, one.borrowed, supabase_rows.published(one.dataset_id, one.repo_url))
-            self._mark(publications, [one], "id", self._write(PUBLICATIONS, "id", [supabase_rows.publication_row(one)]))
-
-        waiting = entries(ENTRIES.where(trajectories.c.unrecorded).order_by(trajectories.c.number).limit(_BATCH))
-        for batch in batched(waiting, _BATCH, lambda entry: entry.size, _BATCH_BYTES):
-            written = self._write(TRAJECTORIES, "session_id", self._trajectory_rows(batch))
-            self._mark(trajectories, batch, "session_id", written)
-        return _BATCH in (len(changed), len(waiting))
-
-    def _trajectory_rows(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
-        try:
-            found = {
-                entry.session_id: supabase_rows.trajectory_row(entry, one)
-                for entry, one in self._catalogue.load(entries)
-            }
-        except Invalid as error:
-            if len(entries) > 1:
-                return [row for entry in entries for row in self._trajectory_rows([entry])]
-            log.error("%s is left out of the record. %s", entries[0].id, error)
-            self._refused.inc()
-            return []
-        # A session may have begun before this mesh did. Its row keeps its id, and we take over its earlier events.
-        numbers = {entry.session_id: entry.number for entry in entries if not entry.shard}
-        for earlier in self._supabase.find(TRAJECTORIES, "session_id", list(numbers)):
-            row = found[earlier["session_id"]]
-            events = supabase_rows.read_data(earlier["trajectory_data"]) | row["trajectory_data"]
-            if lacking := {key: events[key] for key in events if key not in row["trajectory_data"]}:
-                self._catalogue.database.wait(partial(sessions.extend, numbers[row["session_id"]], lacking, {}))
-            kept = {key: earlier[key] for key in ("task_type", "environment", "agent_id") if row[key] is None}
-            row |= kept | {key: earlier[key] for key in ("id", "created_at")}
-            row |= {"trajectory_data": events, "event_count": len(events)}
-        return list(found.values())
-
-    def _write(self, table: str, key: str, found: Sequence[dict[str, Any]]) -> set[str]:
-        """The keys of the rows that Supabase took."""
-        refused = self._supabase.upsert(table, key, [self._without_secrets(row) for row in found])
-        self._refused.inc(len(refused))
-        return {row[key] for row in found} - refused
-
-    def _without_secrets(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Trajectories come cleaned from the catalogue."""
-        return row | {name: self._catalogue.redactor.clean(row[name]) for name in row.keys() & {"config", "payload"}}
-
-    def _mark(self, table: Table, tried: Sequence[Entry], key: str, written: set[str]) -> None:
-        """A row that changed in the meantime stays unrecorded. One that was left out becomes null."""
-        stamp = table.c.get("updated_at", table.c.created_at)
-        unchanged = table.c.number == bindparam("which"), stamp == bindparam("as_of")
-        values = [
-            {
-                "which": row.number,
-                "as_of": getattr(row, stamp.name),
-                "unrecorded": False if getattr(row, key) in written else None,
-            }
-            for row in tried
-        ]
-        if values:
-            self._catalogue.database.wait(lambda sql: sql.execute(update(table).where(*unchanged), values))
+        backoff = wait_exponential(max=_MAX_BACKOFF_SECONDS)
+        return await AsyncRetrying(retry=retry_if_exception_type(Unavailable), wait=backoff)(try_once)
 
 
-def _offer_refused_again(sql: Connection) -> None:
+def _retry_refused_rows(sql: Connection) -> None:
     for table in (runs, publications, trajectories):
         sql.execute(update(table).where(table.c.unrecorded.is_(None)).values(unrecorded=True))
 
 
-def _event_row(delivery: Delivery) -> dict[str, Any] | None:
-    """None for a bad message, which is on record as an `event.rejected` if a service takes its subject."""
-    with suppress(Invalid):
+def _event_row(delivery: Delivery) -> JsonObject | None:
+    """None for a bad message. If a service takes its subject, it is recorded as an `event.rejected`."""
+    try:
         envelope, payload = decode(delivery.subject, delivery.body)
-        event_id = envelope.id if envelope else delivery.header_id or uuid5(NAMESPACE_URL, delivery.position)
-        return {
-            "event_id": str(event_id),
-            "event_type": delivery.subject,
-            "payload": payload.as_sent(),
-            "correlation_id": envelope and envelope.correlation_id,
-            "created_at": delivery.stored_at,
-        }
-    return None
+    except Invalid:
+        return None
+    event_id = envelope.id if envelope else delivery.header_id or uuid5(NAMESPACE_URL, delivery.position)
+    return {
+        "event_id": str(event_id),
+        "event_type": delivery.subject,
+        "payload": payload.as_sent(),
+        "correlation_id": envelope.correlation_id if envelope else None,
+        "created_at": delivery.stored_at,
+    }

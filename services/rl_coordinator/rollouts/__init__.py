@@ -1,1 +1,1 @@
-"""Rollouts of outside agents: their record and their queue."""
+"""Rollouts of users' agents: their states in the database, and their queue."""

@@ -1,4 +1,4 @@
-"""The coordinator's side of rollouts: it answers workers and runners, and notices when an attempt stalls."""
+"""The coordinator's side of rollouts: it answers workers and runners, and ends attempts that stall."""
 
 import asyncio
 import logging
@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
 
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection
 
 from evomesh.contracts.rollouts import (
-    LIVE,
+    ADD_SPANS,
+    CLAIM_ROLLOUTS,
+    COUNT_TURNS,
+    FINISH_ATTEMPT,
+    GET_RESOURCES,
     MAX_PAYLOAD_BYTES,
-    WAITING,
+    RUNNER_HEARTBEAT,
     AddSpans,
     AttemptRef,
-    AttemptState,
     ClaimRollouts,
     FailureKind,
     FinishAttempt,
@@ -27,7 +30,15 @@ from evomesh.contracts.rollouts import (
     RunnerHeartbeatReply,
     SpanCounts,
 )
-from evomesh.contracts.workers import POLL_SECONDS, Collect, Enqueue, SpansPage
+from evomesh.contracts.workers import (
+    COLLECT_ROLLOUTS,
+    ENQUEUE_ROLLOUTS,
+    GET_SPANS,
+    POLL_SECONDS,
+    Collect,
+    Enqueue,
+    SpansPage,
+)
 from evomesh.core.clock import now
 from evomesh.core.concurrency import wait_at_most
 from evomesh.core.errors import Conflict, NotFound, Unavailable
@@ -35,197 +46,239 @@ from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.service.grace_period import TICK_SECONDS, GracePeriod
 from evomesh.infra.service.service import Service
 from rl_coordinator.rollouts import outcomes, spans, store, waiting
-from rl_coordinator.rollouts.queue import Queue
+from rl_coordinator.rollouts.queue import RolloutQueue
+from rl_coordinator.rollouts.store import AttemptKey
 from rl_coordinator.runs import task_sets
 from rl_coordinator.scheduling import attempts
-from rl_coordinator.tables import rollouts, runs
 
 log = logging.getLogger(__name__)
 
-Key = tuple[str, int]  # a rollout's id, and an attempt's number
-
-_ORPHANED = ~exists().where(
-    runs.c.run_id == rollouts.c.run_id, runs.c.attempt == rollouts.c.run_attempt, runs.c.worker.is_not(None)
-)
-
 
 @dataclass
-class _Clock:
-    """Of a live attempt. After a restart it begins anew, since nobody could be heard meanwhile."""
+class Activity:
+    """Of a live attempt. After a restart the times begin anew, since no heartbeat could be received meanwhile."""
 
-    heard: float = field(default_factory=time.monotonic)
-    active: float = field(default_factory=time.monotonic)  # when it began, or last had an answer from the model
-    calls: int = 0  # that wait for the model
+    last_heartbeat: float = field(default_factory=time.monotonic)
+    last_completion: float = field(default_factory=time.monotonic)  # or the attempt's start
+    pending_calls: int = 0  # to the model
+
+    def note_completion(self) -> None:
+        self.last_completion = time.monotonic()
 
 
 class RolloutManager:
     def __init__(self, service: Service, on_free_run: Callable[[], None]) -> None:
-        self._service, self._on_free_run, self._together = service, on_free_run, service.database.together
-        self._lease = service.settings.lease_seconds
-        self._hearing = GracePeriod(service.bus, self._lease)
-        self._runners: dict[tuple[str, str], float] = {}  # by agent and runner
-        self._clocks: dict[Key, _Clock] = {}
-        self._ended = asyncio.Event()
-        self.queue = Queue(service, self.present)
-        self._offers = service.periodic(self.queue.offer, every=TICK_SECONDS)
+        """`on_free_run` is called when a run that waited for a runner, or behind such a run, can go to a worker."""
+        self._database = service.database
+        self._mailbox = service.mailbox
+        self._on_free_run = on_free_run
+        self._lease_seconds = service.settings.lease_seconds
+        self._grace_period = GracePeriod(service.bus, self._lease_seconds)
+        self._runner_heartbeats: dict[tuple[str, str], float] = {}  # the latest, by agent and runner
+        self._activities: dict[AttemptKey, Activity] = {}
+        self._rollout_ended = asyncio.Event()
+
+        self.queue = RolloutQueue(service, self.agents_with_runners)
+        self._publisher = service.periodic(self.queue.publish_due, every=TICK_SECONDS)
         self._watchdog = service.periodic(self._watch, every=TICK_SECONDS)
         service.periodic(self._prune, every=3600)
 
-        add, read = service.rpc.add, self._together
-        add("enqueue", Enqueue, self._enqueue)
-        add("collect", Collect, self._collect)
-        add("spans_of", SpansPage, lambda page: read(partial(_spans_of, page)))
-        add("runner_beat", RunnerHeartbeat, self._beat)
-        add("claim_rollouts", ClaimRollouts, self._claim)
-        add("resources", ResourcesRef, lambda ref: read(partial(outcomes.resources_of, version=ref.version)))
-        add("turns", AttemptRef, lambda ref: read(lambda sql: len(store.live(sql, ref).delivered)))
-        add("add_spans", AddSpans, self.add_spans)
-        add("finish", FinishAttempt, self._finish)
+        service.rpc.handle(ENQUEUE_ROLLOUTS, self._enqueue)
+        service.rpc.handle(COLLECT_ROLLOUTS, self._collect)
+        service.rpc.handle(GET_SPANS, self._get_spans)
+        service.rpc.handle(RUNNER_HEARTBEAT, self._heartbeat)
+        service.rpc.handle(CLAIM_ROLLOUTS, self._claim)
+        service.rpc.handle(GET_RESOURCES, self._get_resources)
+        service.rpc.handle(COUNT_TURNS, self._count_turns)
+        service.rpc.handle(ADD_SPANS, self.add_spans)
+        service.rpc.handle(FINISH_ATTEMPT, self._finish)
 
-        metrics, endings = service.metrics, ("succeeded", *get_args(FailureKind))
-        self._attempts = metrics.counter("rollout_attempts", "Attempts at rollouts that have ended.", status=endings)
-        self._spans = metrics.counter("spans", "Spans that were sent.", outcome=SpanCounts.model_fields)
-        self._waiting = metrics.gauge("waiting_rollouts", "Rollouts that wait for a runner.")
-        metrics.reading("runners", "Runners heard from lately.", self.runners)
+        metrics = service.metrics
+        self._attempt_counter = metrics.counter(
+            "rollout_attempts", "Attempts at rollouts that have ended.", status=("succeeded", *get_args(FailureKind))
+        )
+        self._span_counter = metrics.counter("spans", "Spans that were sent.", outcome=SpanCounts.model_fields)
+        self._waiting_gauge = metrics.gauge("waiting_rollouts", "Rollouts that wait for a runner.")
+        metrics.reading("runners", "Runners heard from lately.", self.count_runners)
         metrics.before_scrape.append(self._count_waiting)
 
-    def runners(self) -> int:
-        return len(self._recent())
+    # Which runners there are.
 
-    async def _count_waiting(self) -> None:
-        waiting = select(func.count()).where(rollouts.c.status.in_(WAITING))
-        self._waiting.set(await self._service.database.run(lambda sql: sql.execute(waiting).scalar_one()))
+    def count_runners(self) -> int:
+        return len(self._live_runners())
 
-    def present(self) -> set[str]:
-        """The agents that have a runner."""
-        return {agent for agent, _ in self._recent()}
+    def count_runners_of(self, name: str) -> int:
+        return sum(agent == name for agent, _ in self._live_runners())
 
-    def runners_of(self, name: str) -> int:
-        return sum(agent == name for agent, _ in self._recent())
+    def agents_with_runners(self) -> set[str]:
+        return {agent for agent, _ in self._live_runners()}
 
-    @contextmanager
-    def calling(self, key: Key) -> Iterator[Callable[[], None]]:
-        """Time spent waiting for the model is not the agent's. It yields what to call when there was an answer."""
-        clock = self._clocks.setdefault(key, _Clock())
-        clock.calls += 1
-        try:
-            yield lambda: setattr(clock, "active", time.monotonic())
-        finally:
-            clock.calls -= 1
+    def _live_runners(self) -> list[tuple[str, str]]:
+        cutoff = time.monotonic() - self._lease_seconds
+        self._runner_heartbeats = {runner: at for runner, at in self._runner_heartbeats.items() if at > cutoff}
+        return list(self._runner_heartbeats)
 
-    async def add_spans(self, batch: AddSpans) -> SpanCounts:
-        """A write whose outcome is unknown counts as failed."""
-        try:
-            tally = await self._together(partial(store.add_spans, ref=batch, batch=spans.pack(batch.spans)))
-        except (Conflict, Unavailable):
-            tally = SpanCounts(failed=len(batch.spans))
-        return self._counted(tally)
-
-    async def cancel(self, rollout_id: str) -> None:
-        await self._together(
-            lambda sql: store.cancel(sql, store.find(sql, rollout_id), "It was cancelled on request.", awaited=True)
-        )
-        self._announce_end()
-
-    def _recent(self) -> dict[tuple[str, str], float]:
-        self._runners = {key: at for key, at in self._runners.items() if time.monotonic() - at < self._lease}
-        return self._runners
+    # Requests of workers.
 
     async def _enqueue(self, request: Enqueue) -> None:
         def enqueue(tx: Transaction) -> None:
-            attempts.current(tx, request)
+            attempts.current(tx, request)  # raises if the worker has lost its lease
             store.enqueue(tx.sql, request)
 
-        await self._service.mailbox.transact(enqueue)
-        self._offers.wake()
+        await self._mailbox.transact(enqueue)
+        self._publisher.wake()
 
     async def _collect(self, request: Collect) -> list[RolloutOutcome]:
-        ended = self._ended
-        if found := await self._together(partial(outcomes.collect, request=request)):
-            return found
-        await wait_at_most(ended, POLL_SECONDS)
-        return await self._together(partial(outcomes.collect, request=request))
+        """A long poll."""
+        rollout_ended = self._rollout_ended  # taken before the query, so that no end is missed
+        collect = partial(outcomes.collect, request=request)
+        ended = await self._database.together(collect)
+        if ended:
+            return ended
+        await wait_at_most(rollout_ended, POLL_SECONDS)
+        return await self._database.together(collect)
 
-    async def _beat(self, beat: RunnerHeartbeat) -> RunnerHeartbeatReply:
-        def note(sql: Connection) -> tuple[set[Key], bool]:
-            named = rollouts.c.id.in_([rollout for rollout, _ in beat.held]), rollouts.c.status.in_(LIVE)
-            held = [one for one in store.where(sql, *named) if (one.id, one.attempt) in beat.held]
-            for rollout in held:
-                store.stir(sql, rollout)
-            return {(one.id, one.attempt) for one in held}, bool(task_sets.agents_among(sql, [beat.agent]))
+    async def _get_spans(self, page: SpansPage) -> list[spans.StoredSpan]:
+        def read(sql: Connection) -> list[spans.StoredSpan]:
+            rollout = store.get(sql, page.rollout)
+            return spans.read(sql, rollout.number, page.attempt, page.skip, MAX_PAYLOAD_BYTES)
 
-        for key in self._clocks.keys() & set(beat.held):
-            self._clocks[key].heard = time.monotonic()
-        if not beat.leaving:
-            new = beat.agent not in self.present()
-            self._runners[beat.agent, beat.runner] = time.monotonic()
-            for chore in (self._offers, self._watchdog) if new else ():
-                chore.wake()
-        alive, known = await self._together(note)
-        return RunnerHeartbeatReply(over=list(set(beat.held) - alive), seconds=min(1, self._lease / 4), known=known)
+        return await self._database.together(read)
+
+    # Requests of runners and their agents.
+
+    async def _heartbeat(self, heartbeat: RunnerHeartbeat) -> RunnerHeartbeatReply:
+        held = set(heartbeat.held)
+        for key in self._activities.keys() & held:
+            self._activities[key].last_heartbeat = time.monotonic()
+        if not heartbeat.leaving:
+            is_first_runner = heartbeat.agent not in self.agents_with_runners()
+            self._runner_heartbeats[heartbeat.agent, heartbeat.runner] = time.monotonic()
+            if is_first_runner:
+                self._publisher.wake()
+                self._watchdog.wake()
+
+        def reply(sql: Connection) -> RunnerHeartbeatReply:
+            live = store.note_heartbeat(sql, held)
+            return RunnerHeartbeatReply(
+                over=list(held - live),
+                seconds=min(1, self._lease_seconds / 4),
+                known=bool(task_sets.agents_among(sql, [heartbeat.agent])),
+            )
+
+        return await self._database.together(reply)
 
     async def _claim(self, claims: ClaimRollouts) -> list[int | None]:
-        return await self._together(
-            lambda sql: [store.claim(sql, rollout, claims.runner, key) for rollout, key in claims.keys]
-        )
+        def claim(sql: Connection) -> list[int | None]:
+            return [store.claim(sql, rollout_id, claims.runner, key) for rollout_id, key in claims.keys]
+
+        return await self._database.together(claim)
+
+    async def _get_resources(self, ref: ResourcesRef) -> dict[str, Any]:
+        return await self._database.together(partial(store.get_resources, version=ref.version))
+
+    async def _count_turns(self, ref: AttemptRef) -> int:
+        rollout = await self._database.together(partial(store.get_live, ref=ref))
+        return len(rollout.delivered)
+
+    @contextmanager
+    def calling_model(self, ref: AttemptRef) -> Iterator[Activity]:
+        """While an attempt waits for the model, it can't time out."""
+        activity = self._activities.setdefault((ref.rollout, ref.attempt), Activity())
+        activity.pending_calls += 1
+        try:
+            yield activity
+        finally:
+            activity.pending_calls -= 1
+
+    async def add_spans(self, request: AddSpans) -> SpanCounts:
+        """A write whose outcome is unknown counts as failed."""
+        encoded = spans.encode(request.spans)
+        try:
+            counts = await self._database.together(partial(store.add_spans, ref=request, encoded_spans=encoded))
+        except (Conflict, Unavailable):
+            counts = SpanCounts(failed=len(request.spans))
+        self._count_spans(counts)
+        return counts
 
     async def _finish(self, report: FinishAttempt) -> SpanCounts:
-        rollout, tally = await self._together(partial(store.finish, report=report, batch=spans.pack(report.spans)))
-        self._clocks.pop((report.rollout, report.attempt), None)
-        self._attempts.labels(report.status).inc()
-        self._offers.wake() if rollout.status == "requeuing" else self._announce_end()
-        return self._counted(tally)
+        encoded = spans.encode(report.spans)
+        rollout, counts = await self._database.together(partial(store.finish, report=report, encoded_spans=encoded))
+        self._activities.pop((report.rollout, report.attempt), None)
+        self._attempt_counter.labels(report.status).inc()
+        self._count_spans(counts)
+        if rollout.status == "requeuing":
+            self._publisher.wake()
+        else:
+            self._wake_collectors()
+        return counts
 
-    def _counted(self, tally: SpanCounts) -> SpanCounts:
-        for outcome, count in tally:
-            if count:
-                self._spans.labels(outcome).inc(count)
-        return tally
+    # Ending attempts and rollouts.
 
-    def _announce_end(self) -> None:
-        self._ended.set()
-        self._ended = asyncio.Event()
+    async def cancel(self, rollout_id: str) -> None:
+        def cancel(sql: Connection) -> None:
+            store.cancel(sql, store.get(sql, rollout_id), "It was cancelled on request.", worker_waits=True)
+
+        await self._database.together(cancel)
+        self._wake_collectors()
 
     async def _watch(self) -> None:
-        sure, present = self._hearing.long_enough(), self.present()
+        grace_is_over = self._grace_period.long_enough()
+        agents = self.agents_with_runners()
 
-        def look(tx: Transaction) -> tuple[list[store.Standing], bool]:
-            freed = waiting.review(tx, present, sure=sure)
-            for rollout in store.where(tx.sql, rollouts.c.status.in_((*WAITING, *LIVE)), _ORPHANED):
-                store.cancel(tx.sql, rollout, "Its run has ended, or lost its worker.", awaited=False)
-            return store.where(tx.sql, rollouts.c.status.in_(LIVE)), freed
+        def review(tx: Transaction) -> tuple[list[store.Rollout], bool]:
+            run_is_free = waiting.review_runs(tx, agents, grace_is_over=grace_is_over)
+            store.cancel_orphans(tx.sql)
+            return store.all_live(tx.sql), run_is_free
 
-        with self._hearing.deaf_in_outages():
-            live, freed = await self._service.mailbox.transact(look)
-            if freed:
+        with self._grace_period.deaf_in_outages():
+            live, run_is_free = await self._mailbox.transact(review)
+            if run_is_free:
                 self._on_free_run()
-            keys = {(rollout.id, rollout.attempt) for rollout in live}
-            self._clocks = {key: clock for key, clock in self._clocks.items() if key in keys or clock.calls}
+            live_keys = {rollout.attempt_key for rollout in live}
+            self._activities = {
+                key: activity
+                for key, activity in self._activities.items()
+                if key in live_keys or activity.pending_calls
+            }
             for rollout in live:
-                if verdict := self._stalled(rollout):
-                    await self._end(AttemptRef(rollout=rollout.id, attempt=rollout.attempt), *verdict)
+                await self._end_if_stalled(rollout)
 
-    def _stalled(self, rollout: store.Standing) -> tuple[AttemptState, str] | None:
-        clock, moment = self._clocks.setdefault((rollout.id, rollout.attempt), _Clock()), time.monotonic()
-        if moment - max(clock.heard, self._hearing.since) > self._lease:
-            return "unresponsive", "its runner died or fell silent"
-        if not clock.calls and moment - max(clock.active, self._hearing.since) > (limit := rollout.terms["timeout"]):
-            return "timeout", f"it neither called the model nor ended within {limit:g} s (env_timeout)"
-        return None
+    async def _end_if_stalled(self, rollout: store.Rollout) -> None:
+        activity = self._activities.setdefault(rollout.attempt_key, Activity())
+        silent_seconds = time.monotonic() - max(activity.last_heartbeat, self._grace_period.since)
+        idle_seconds = time.monotonic() - max(activity.last_completion, self._grace_period.since)
+        timeout = rollout.limits["timeout"]
+        if silent_seconds > self._lease_seconds:
+            await self._end_attempt(rollout, "unresponsive", "its runner died or fell silent")
+        elif idle_seconds > timeout and not activity.pending_calls:
+            reason = f"it neither called the model nor ended within {timeout:g} s (env_timeout)"
+            await self._end_attempt(rollout, "timeout", reason)
 
-    async def _end(self, ref: AttemptRef, status: AttemptState, why: str) -> None:
+    async def _end_attempt(self, rollout: store.Rollout, status: FailureKind, reason: str) -> None:
+        ref = AttemptRef(rollout=rollout.id, attempt=rollout.attempt)
         try:
-            await self._together(lambda sql: store.end(sql, store.live(sql, ref), status, why))
-        except (Conflict, NotFound):  # it has just ended by itself
+            await self._database.together(lambda sql: store.end_attempt(sql, store.get_live(sql, ref), status, reason))
+        except (Conflict, NotFound):  # the attempt has just ended by itself
             return
-        log.warning("Rollout %s lost attempt %d: %s", ref.rollout, ref.attempt, why)
-        self._attempts.labels(status).inc()
-        self._announce_end()
+        log.warning("Rollout %s lost attempt %d: %s", ref.rollout, ref.attempt, reason)
+        self._attempt_counter.labels(status).inc()
+        self._wake_collectors()
+
+    def _wake_collectors(self) -> None:
+        self._rollout_ended.set()
+        self._rollout_ended = asyncio.Event()
 
     async def _prune(self) -> None:
-        while await self._service.database.run(partial(outcomes.prune, now())):
+        while await self._database.run(partial(outcomes.prune, current_time=now())):
             pass
 
+    # Metrics.
 
-def _spans_of(page: SpansPage, sql: Connection) -> list[dict[str, Any]]:
-    return spans.of(sql, store.find(sql, page.rollout).number, page.attempt, page.skip, MAX_PAYLOAD_BYTES)
+    def _count_spans(self, counts: SpanCounts) -> None:
+        for outcome, count in counts:
+            if count:
+                self._span_counter.labels(outcome).inc(count)
+
+    async def _count_waiting(self) -> None:
+        self._waiting_gauge.set(await self._database.run(store.count_waiting))

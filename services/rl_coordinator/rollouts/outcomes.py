@@ -1,65 +1,72 @@
-"""What became of rollouts: handing that to the worker that waits for it, and forgetting it at last."""
+"""Rollouts that have ended: handing their outcomes to the worker, and deleting them after a week."""
 
 from datetime import datetime, timedelta
-from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, delete, select, update
 
 from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES, RolloutOutcome
 from evomesh.contracts.workers import Collect
-from evomesh.core.errors import NotFound
-from evomesh.core.text import shorten
 from rl_coordinator.rollouts import spans
-from rl_coordinator.tables import resources, rollout_attempts, rollouts
+from rl_coordinator.rollouts.store import WITH_NEWEST_ATTEMPT
+from rl_coordinator.tables import resources, rollouts
+from rl_coordinator.tables import rollout_attempts as attempts
 from rl_coordinator.tables import spans as span_table
 
-_RETENTION = timedelta(days=7)  # a run's trajectories keep what counted
-_r, _a = rollouts.c, rollout_attempts.c
-NEWEST = rollouts.outerjoin(rollout_attempts, (_a.rollout == _r.number) & (_a.number == _r.attempt))
+_RETENTION = timedelta(days=7)  # a run's trajectories keep what was trained on
+_MAX_OUTCOMES = 200  # in one reply
+_MAX_INLINE_SPAN_BYTES = MAX_PAYLOAD_BYTES // 8  # the worker asks for an attempt's further spans
+_PRUNE_BATCH = 1000
+
+_UNCOLLECTED = (
+    select(
+        *rollouts.c["number", "id", "attempt", "resources", "status"],
+        *attempts.c["result", "error", "spans", "delivered", "refusal"],
+        attempts.c.status.label("attempt_status"),
+    )
+    .select_from(WITH_NEWEST_ATTEMPT)
+    .where(rollouts.c.uncollected)
+    .limit(_MAX_OUTCOMES)
+)
 
 
 def collect(sql: Connection, request: Collect) -> list[RolloutOutcome]:
-    """Each is given again until the worker says that it has taken it."""
+    """Each outcome is sent again until the worker acknowledges it."""
     if request.taken:
-        sql.execute(update(rollouts).where(_r.id.in_(request.taken)).values(uncollected=False))
-    columns: tuple[Any, ...] = _r.number, _r.id, _r.attempt, _r.resources, _r.status, _a.status.label("how")
-    columns += tuple(_a[name] for name in ("result", "error", "spans", "delivered", "refusal"))
-    mine = _r.uncollected, _r.run_id == request.run_id, _r.run_attempt == request.attempt
-    outcomes, room = list[RolloutOutcome](), MAX_PAYLOAD_BYTES
-    for row in sql.execute(select(*columns).select_from(NEWEST).where(*mine).limit(200)).all():
+        sql.execute(update(rollouts).where(rollouts.c.id.in_(request.taken)).values(uncollected=False))
+
+    query = _UNCOLLECTED.where(rollouts.c.run_id == request.run_id, rollouts.c.run_attempt == request.attempt)
+    outcomes: list[RolloutOutcome] = []
+    reply_bytes = 0
+    for row in sql.execute(query).all():
         cancelled = row.status == "cancelled"
         outcome = RolloutOutcome(
             id=row.id,
             attempt=row.attempt,
-            status="cancelled" if cancelled else row.how,
+            status="cancelled" if cancelled else row.attempt_status,
             result=row.result or {},
             error="the rollout was cancelled" if cancelled else row.error,
             delivered=row.delivered or [],
             refusal=row.refusal,
             resources=row.resources,
             span_count=row.spans or 0,
-            spans=spans.of(sql, row.number, row.attempt, room=MAX_PAYLOAD_BYTES // 8) if row.spans else [],
+            spans=spans.read(sql, row.number, row.attempt, max_bytes=_MAX_INLINE_SPAN_BYTES) if row.spans else [],
         )
-        if (room := room - len(to_json(outcome))) < 0 and outcomes:
+        reply_bytes += len(to_json(outcome))
+        if outcomes and reply_bytes > MAX_PAYLOAD_BYTES:
             break
         outcomes.append(outcome)
     return outcomes
 
 
-def resources_of(sql: Connection, version: str) -> dict[str, Any]:
-    content: dict[str, Any] | None = sql.scalar(select(resources.c.content).filter_by(version=version))
-    if content is None:
-        raise NotFound(f"No resources have the version {shorten(version, 60)!r}.")
-    return content
-
-
-def prune(moment: datetime, sql: Connection) -> int:
-    """Deletes some of the old ones, and counts them."""
-    oldest = sql.execute(select(_r.number, _r.ended_at).order_by(_r.number).limit(1000)).all()
-    old = [row.number for row in oldest if row.ended_at and row.ended_at < moment - _RETENTION]
-    for column in (span_table.c.rollout, _a.rollout, _r.number) if old else ():
-        sql.execute(delete(column.table).where(column.in_(old)))
-    if not old:
-        sql.execute(delete(resources).where(resources.c.version.not_in(select(_r.resources))))
-    return len(old)
+def prune(sql: Connection, current_time: datetime) -> int:
+    """Delete a batch of old rollouts, and count them. Once none is left, delete the resources that nothing uses."""
+    oldest = sql.execute(select(*rollouts.c["number", "ended_at"]).order_by(rollouts.c.number).limit(_PRUNE_BATCH))
+    expired = [row.number for row in oldest if row.ended_at and row.ended_at < current_time - _RETENTION]
+    if expired:
+        sql.execute(delete(span_table).where(span_table.c.rollout.in_(expired)))
+        sql.execute(delete(attempts).where(attempts.c.rollout.in_(expired)))
+        sql.execute(delete(rollouts).where(rollouts.c.number.in_(expired)))
+    else:
+        sql.execute(delete(resources).where(resources.c.version.not_in(select(rollouts.c.resources))))
+    return len(expired)

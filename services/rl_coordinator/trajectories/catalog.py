@@ -1,4 +1,4 @@
-"""Which trajectories there are and where they lie: those of runs, those that were imported, and sessions."""
+"""The index of all trajectories, and where each is stored. Those of runs and imports are lines of shard files."""
 
 import hashlib
 import logging
@@ -6,10 +6,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from sqlalchemy import Connection, Row, Select, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, delete, exists, func, insert, select, update
+from sqlalchemy.orm import Mapped
 
+from evomesh.contracts.trajectories import TrajectoryStats
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
 from evomesh.core.errors import Damaged, Invalid
@@ -22,144 +24,225 @@ from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.episodes import lines_in
-from evomesh.infra.storage.supabase import Supabase
-from rl_coordinator.pmoves import sessions
-from rl_coordinator.tables import batches, imported_shards, publications, trajectories
+from evomesh.infra.storage.rows import all_rows
+from rl_coordinator.tables import Base, TrajectoryRow, batches, imported_shards, publications, trajectories
 
 log = logging.getLogger(__name__)
 
-Entry = Row[*tuple[Any, ...]]
+_READ_ERRORS = (OSError, ValueError, Invalid)
+_SHARD_ROWS = 500
+_SHARD_BYTES = 2 * 2**20
+_PAGE_ROWS = 2000
+_PAGE_BYTES = 8 * 2**20
 
 ENTRIES = select(trajectories, publications.c.dataset_id, publications.c.repo_url).outerjoin(publications)
-_UNREADABLE = (OSError, ValueError, Invalid)
-_SHARD_ROWS, _SHARD_BYTES, _PAGE_ROWS, _PAGE_BYTES = 500, 2 * 2**20, 2000, 8 * 2**20
+
+
+class Entry(TrajectoryRow):
+    """A row of `ENTRIES`: a trajectory's row, with the dataset that it was last published in."""
+
+    __abstract__ = True
+
+    dataset_id: Mapped[str | None]
+    repo_url: Mapped[str | None]
+
+
+R = TypeVar("R", bound=Base)
+E = TypeVar("E", bound=Entry)
+Query = Select[*tuple[Any, ...]]
+
+
+class ExternalTrajectories(Protocol):
+    """Trajectories that come from other systems, and are in no shard."""
+
+    def session_id(self, name: str) -> str:
+        """What the column `session_id` holds for a session of this name."""
+
+    def load_session(self, entry: Entry) -> Trajectory: ...
+
+    def find_remote(self, column: str, values: Sequence[str]) -> Iterator[tuple[str, Trajectory]]:
+        """Trajectories that the catalog lacks, each with its id in the other system."""
 
 
 class TrajectoryCatalog:
-    def __init__(self, database: Database, artifacts: Artifacts, supabase: Supabase | None, redactor: Redactor) -> None:
+    def __init__(
+        self, database: Database, artifacts: Artifacts, redactor: Redactor, external: ExternalTrajectories
+    ) -> None:
         self.database = database
         self.artifacts = artifacts
-        self.supabase = supabase
         self.redactor = redactor
-        self._adding = threading.Lock()
-        self._unreadable: set[str] = set()
+        self.external = external
+        self._indexing = threading.Lock()
+        self._unreadable_shards: set[str] = set()
+
+    # Adding.
 
     def catch_up(self) -> None:
-        """Take in what runs and imports have recorded. A reader calls this first, and so misses none."""
-        with self._adding:
-            for key in self.database.wait(_waiting):
-                if key not in self._unreadable:
-                    self._take_in(key)
-
-    def _take_in(self, key: str) -> int:
-        """Returns how many of its trajectories are new."""
-        added = 0
-        try:
-            for rows in batched(_describe(key, lines_in(self.artifacts, key)), _SHARD_ROWS):
-                added += self.database.wait(partial(_insert_new, rows))
-        except _UNREADABLE as error:
-            log.warning("%s is left out of the trajectories until the next start: %r", key, error)
-            self._unreadable.add(key)
-        else:
-            self.database.wait(partial(_mark_taken, key))
-        return added
+        """Index the shards that runs and imports have stored. A reader calls this first, and so misses none."""
+        with self._indexing:
+            for key in self.database.wait(_unindexed_shards):
+                if key not in self._unreadable_shards:
+                    self._index_shard(key)
 
     def add(self, lines: Iterable[tuple[str, bytes]]) -> int:
         """Store the trajectories whose ids are new, and count them. One transaction accepts all of their shards."""
         self.catch_up()
-        keys: dict[str, None] = {}
-        for batch in batched(lines, _SHARD_ROWS, lambda one: len(one[1]), _SHARD_BYTES):
-            by_id = dict(batch)
-            known = self.database.wait(partial(_known, list(by_id)))
-            new = [line for id_, line in by_id.items() if id_ not in known]
-            if new:
-                shard = pack(new)
-                # Named by its content, so that what a crash leaves is written over by the next try.
-                key = f"imports/{hashlib.sha256(shard).hexdigest()[:32]}.jsonl.gz"
-                self.artifacts.write(key, shard)
-                keys[key] = None
-        with self._adding:
-            self.database.wait(partial(_accept, list(keys)))
-            return sum(map(self._take_in, keys))
+        keys: list[str] = []
+        for batch in batched(lines, _SHARD_ROWS, lambda id_and_line: len(id_and_line[1]), _SHARD_BYTES):
+            lines_by_id = dict(batch)
+            known_ids = self.database.wait(partial(_known_ids, list(lines_by_id)))
+            new_lines = [line for trajectory_id, line in lines_by_id.items() if trajectory_id not in known_ids]
+            if not new_lines:
+                continue
+            shard = pack(new_lines)
+            # The name comes from the content, so that a retry overwrites what a crash has left.
+            key = f"imports/{hashlib.sha256(shard).hexdigest()[:32]}.jsonl.gz"
+            self.artifacts.write(key, shard)
+            if key not in keys:
+                keys.append(key)
+        with self._indexing:
+            self.database.wait(partial(_accept_import, keys))
+            return sum(self._index_shard(key) for key in keys)
 
-    def entries(self, query: Select[*tuple[Any, ...]]) -> Sequence[Entry]:
-        return self.database.wait(lambda sql: sql.execute(query).all())
+    def _index_shard(self, key: str) -> int:
+        """Returns how many of the shard's trajectories are new."""
+        added = 0
+        try:
+            for rows in batched(_rows_of_shard(key, lines_in(self.artifacts, key)), _SHARD_ROWS):
+                added += self.database.wait(partial(_insert_new, rows))
+        except _READ_ERRORS as error:
+            log.warning("%s is left out of the trajectories until the next start: %r", key, error)
+            self._unreadable_shards.add(key)
+        else:
+            self.database.wait(partial(_mark_indexed, key))
+        return added
 
-    def load(self, entries: Iterable[Entry], *, raw: bool = False) -> Iterator[tuple[Entry, Trajectory]]:
-        """In their order, reading each shard once for a page of them. Secrets are removed, unless `raw`."""
+    # Querying the index.
+
+    def rows(self, row_type: type[R], query: Query) -> list[R]:
+        return self.database.wait(lambda sql: all_rows(sql, row_type, query))
+
+    def entries(self, query: Query) -> list[Entry]:
+        return self.rows(Entry, query)
+
+    def scan(self, row_type: type[R], query: Query, run_id: str | None) -> Iterator[R]:
+        """The oldest first, up to what is there now. Each query is short, so that other work gets the database too."""
+        number = trajectories.c.number
+        in_run = [trajectories.c.run_id == run_id] if run_id else []
+        first = self.database.wait(lambda sql: sql.scalar(select(func.min(number)).where(*in_run))) or 0
+        last = self.database.wait(lambda sql: sql.scalar(select(func.max(number)).where(*in_run))) or 0
+        for start in range(first, last + 1, _PAGE_ROWS):
+            in_page = number.between(start, min(start + _PAGE_ROWS - 1, last))
+            yield from self.rows(row_type, query.where(in_page, *in_run).order_by(number))
+
+    def stats(self) -> TrajectoryStats:
+        self.catch_up()
+        query = select(func.count(), func.sum(trajectories.c.event_count), func.count(trajectories.c.publication))
+        total, events, published = self.database.wait(lambda sql: sql.execute(query).one())
+        return TrajectoryStats(
+            total_trajectories=total,
+            total_events=int(events or 0),  # PostgreSQL sums into a decimal
+            unpublished_count=total - published,
+            published_count=published,
+        )
+
+    # Loading.
+
+    def load(self, entries: Iterable[E], *, raw: bool = False) -> Iterator[tuple[E, Trajectory]]:
+        """In the order of the entries. Secrets are redacted, unless `raw`."""
         for page in batched(entries, _PAGE_ROWS, lambda entry: entry.size, _PAGE_BYTES):
-            by_shard = defaultdict[str, list[Entry]](list)
+            lines = self._read_lines(page)
             for entry in page:
                 if entry.shard:
-                    by_shard[entry.shard].append(entry)
-            lines = {key: self._lines(wanted) for key, wanted in by_shard.items()}
-            for entry in page:
-                if entry.shard:
-                    trajectory = Trajectory.model_validate_json(lines[entry.shard][entry.position])
+                    trajectory = Trajectory.model_validate_json(lines[entry.shard, entry.position])
                 else:
-                    events = self.database.wait(partial(sessions.events_of, entry.number))
-                    trajectory = sessions.as_trajectory(entry._mapping, events)
+                    trajectory = self.external.load_session(entry)
                 yield entry, trajectory if raw else redact(trajectory, self.redactor)
 
-    def _lines(self, entries: list[Entry]) -> dict[int, bytes]:
-        """Of one shard, by position."""
-        positions = {entry.position for entry in entries}
-        try:
-            lines = zip(range(max(positions) + 1), lines_in(self.artifacts, entries[0].shard), strict=False)
-            return {position: line for position, line in lines if position in positions}
-        except _UNREADABLE as error:
-            raise Damaged(damage_in_words(entries[0].run_id, entries[0].shard)) from error
+    def _read_lines(self, entries: Iterable[Entry]) -> dict[tuple[str, int | None], bytes]:
+        """By shard and position. Each shard is read once, and only as far as needed."""
+        entries_by_shard: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            if entry.shard:
+                entries_by_shard[entry.shard].append(entry)
+
+        lines: dict[tuple[str, int | None], bytes] = {}
+        for key, in_shard in entries_by_shard.items():
+            unread = {entry.position for entry in in_shard}
+            try:
+                for position, line in enumerate(lines_in(self.artifacts, key)):
+                    if position in unread:
+                        lines[key, position] = line
+                        unread.remove(position)
+                    if not unread:
+                        break
+            except _READ_ERRORS as error:
+                raise Damaged(describe_damage(in_shard[0].run_id, key)) from error
+        return lines
 
 
-def damage_in_words(run_id: str | None, key: str) -> str:
-    whose = f"run {run_id}" if run_id else "an import"
-    return f"Some trajectories of {whose} can't be read: the stored file {key} is missing or damaged."
+def is_held_out(table: FromClause) -> ColumnElement[bool]:
+    """Whether any episode with the row's prompt is held out. So a copy that has lost its split is held out too."""
+    other = trajectories.alias()
+    return exists().where(other.c.prompt == table.c.prompt, other.c.split.in_(("validation", "test"))).correlate(table)
 
 
-def _waiting(sql: Connection) -> list[str]:
+def describe_damage(run_id: str | None, key: str) -> str:
+    owner = f"run {run_id}" if run_id else "an import"
+    return f"Some trajectories of {owner} can't be read: the stored file {key} is missing or damaged."
+
+
+def _rows_of_shard(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    indexed_at = now()
+    for position, line in enumerate(lines):
+        trajectory = Trajectory.model_validate_json(line)
+        prompt_digest = trajectory.prompt_digest()
+        yield {
+            "id": str(trajectory.id),
+            "session_id": str(trajectory.id),
+            "run_id": storable(trajectory.run_id and trajectory.run_id[:500], nul=False),
+            "environment": storable(trajectory.environment, nul=False),
+            "split": trajectory.split,
+            "reward": trajectory.reward,
+            "success": trajectory.success,
+            "usable": bool(trajectory.reply_indices()) and not trajectory.error,
+            "prompt": prompt_digest,
+            "siblings": digest(trajectory.run_id, trajectory.step, prompt_digest),
+            "shard": key,
+            "position": position,
+            "size": len(line),
+            "event_count": len(trajectory.messages),
+            "unrecorded": True,
+            "created_at": indexed_at,
+            "updated_at": indexed_at,
+        }
+
+
+def _unindexed_shards(sql: Connection) -> list[str]:
     of_runs = select(batches.c.key).where(~batches.c.catalogued).order_by(batches.c.run, batches.c.step)
-    return [*sql.scalars(of_runs), *sql.scalars(select(imported_shards.c.key))]
+    of_imports = select(imported_shards.c.key)
+    return [*sql.scalars(of_runs), *sql.scalars(of_imports)]
 
 
-def _accept(keys: list[str], sql: Connection) -> None:
-    waiting = set(sql.scalars(select(imported_shards.c.key)))
-    new = [{"key": key} for key in keys if key not in waiting]
-    if new:
-        sql.execute(insert(imported_shards), new)
+def _accept_import(keys: list[str], sql: Connection) -> None:
+    accepted = set(sql.scalars(select(imported_shards.c.key)))
+    rows = [{"key": key} for key in keys if key not in accepted]
+    if rows:
+        sql.execute(insert(imported_shards), rows)
 
 
-def _mark_taken(key: str, sql: Connection) -> None:
+def _mark_indexed(key: str, sql: Connection) -> None:
     sql.execute(delete(imported_shards).filter_by(key=key))
     sql.execute(update(batches).where(~batches.c.catalogued, batches.c.key == key).values(catalogued=True))
 
 
-def _describe(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    moment = now()
-    for position, line in enumerate(lines):
-        one = Trajectory.model_validate_json(line)
-        prompt = one.prompt_digest()
-        yield {
-            **dict.fromkeys(("id", "session_id"), str(one.id)),
-            **storable({"run_id": one.run_id and one.run_id[:500], "environment": one.environment}, nul=False),
-            **one.model_dump(include={"split", "reward", "success"}),
-            "usable": bool(one.reply_indices()) and not one.error,
-            "prompt": prompt,
-            "siblings": digest(one.run_id, one.step, prompt),
-            "shard": key,
-            "position": position,
-            "size": len(line),
-            "event_count": len(one.messages),
-            "unrecorded": True,
-            **dict.fromkeys(("created_at", "updated_at"), moment),
-        }
-
-
-def _known(ids: list[str], sql: Connection) -> set[str]:
+def _known_ids(ids: list[str], sql: Connection) -> set[str]:
     return set(sql.scalars(select(trajectories.c.id).where(trajectories.c.id.in_(ids))))
 
 
 def _insert_new(rows: list[dict[str, Any]], sql: Connection) -> int:
-    known = _known([row["id"] for row in rows], sql)
-    if new := [row for row in rows if row["id"] not in known]:
-        sql.execute(insert(trajectories), new)
-    return len(new)
+    known_ids = _known_ids([row["id"] for row in rows], sql)
+    new_rows = [row for row in rows if row["id"] not in known_ids]
+    if new_rows:
+        sql.execute(insert(trajectories), new_rows)
+    return len(new_rows)

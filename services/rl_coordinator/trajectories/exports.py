@@ -1,11 +1,12 @@
-"""Choosing the trajectories to export. The database gets short questions, so that it stays free for other work."""
+"""Choosing the trajectories to export."""
 
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, FromClause, Select, exists, func, select
+from sqlalchemy import ColumnElement, FromClause, select
+from sqlalchemy.orm import Mapped
 
 from evomesh.core.batching import batched
 from evomesh.core.errors import Damaged, NotFound
@@ -13,18 +14,17 @@ from evomesh.core.tasks import Split
 from evomesh.core.validation import StrictModel
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.infra.storage.episodes import verify_shard
-from rl_coordinator.tables import trajectories
-from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog, damage_in_words
+from rl_coordinator.tables import TrajectoryRow, trajectories
+from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog, describe_damage, is_held_out
 
-_STRIDE = 2000
-_NONE_FOUND = {
+_NOTHING_MATCHES = {
     "rows": "No trajectory matches.",
     "sft": "No trajectory matches. The sft form takes episodes with a reply that did not fail.",
     "dpo": "No pair matches. The dpo form needs episodes with one prompt, other replies and other rewards.",
 }
 
 
-class Export(StrictModel):
+class ExportQuery(StrictModel):
     form: Form = "rows"
     format: Format = "jsonl"
     run_id: str | None = None
@@ -35,87 +35,97 @@ class Export(StrictModel):
     skip_damaged: bool = Field(default=False, description="Leave out what lies in damaged files.")
 
 
-def export(catalogue: TrajectoryCatalog, request: Export) -> Iterator[bytes]:
+class _BestOfGroup(Entry):
+    __abstract__ = True
+
+    worst_number: Mapped[int]  # of the same group
+
+
+def export(catalog: TrajectoryCatalog, query: ExportQuery) -> Iterator[bytes]:
     """Raises here, and not in mid-stream, when there is nothing to export."""
-    catalogue.catch_up()
-    damaged = _damaged_shards(catalogue, request)
-    entries: Iterator[Entry]
-    if request.form == "dpo":
-        pairs = batched(_pairs(catalogue, request), 2)
-        entries = chain.from_iterable(pair for pair in pairs if damaged.isdisjoint(entry.shard for entry in pair))
+    catalog.catch_up()
+    entries = _choose_entries(catalog, query, _damaged_shards(catalog, query))
+    rows = rows_in(query.form, (trajectory for _, trajectory in catalog.load(entries, raw=query.raw)))
+    first_row = next(rows, None)
+    if first_row is None:
+        raise NotFound(_NOTHING_MATCHES[query.form])
+    return encode(chain([first_row], rows), query.form, query.format)
+
+
+def _choose_entries(catalog: TrajectoryCatalog, query: ExportQuery, damaged_shards: set[str]) -> Iterator[Entry]:
+    if query.form == "dpo":
+        for best, worst in _preference_pairs(catalog, query):
+            if best.shard not in damaged_shards and worst.shard not in damaged_shards:
+                yield best
+                yield worst
     else:
-        found = scan(catalogue, ENTRIES.where(*_conditions(trajectories, request)), request.run_id)
-        entries = (entry for entry in found if entry.shard not in damaged)
-    rows = rows_in(request.form, (trajectory for _, trajectory in catalogue.load(entries, raw=request.raw)))
-    if (first := next(rows, None)) is None:
-        raise NotFound(_NONE_FOUND[request.form])
-    return encode(chain([first], rows), request.form, request.format)
+        for entry in catalog.scan(Entry, ENTRIES.where(*_conditions(trajectories, query)), query.run_id):
+            if entry.shard not in damaged_shards:
+                yield entry
 
 
-def _damaged_shards(catalogue: TrajectoryCatalog, request: Export) -> set[str]:
-    """Checked before the first byte goes out, since a stream that breaks off can't say why."""
-    query = select(trajectories.c.shard, trajectories.c.run_id).where(*_conditions(trajectories, request))
-    owners = {entry.shard: entry.run_id for entry in scan(catalogue, query, request.run_id) if entry.shard}
+def _damaged_shards(catalog: TrajectoryCatalog, query: ExportQuery) -> set[str]:
+    """Shards are checked before the first byte goes out, since a stream that breaks off can't say why."""
+    matching = select(trajectories.c.shard, trajectories.c.run_id).where(*_conditions(trajectories, query))
+    run_ids = {row.shard: row.run_id for row in catalog.scan(TrajectoryRow, matching, query.run_id) if row.shard}
     damaged = set()
-    for key, run_id in owners.items():
+    for key, run_id in run_ids.items():
         try:
-            verify_shard(catalogue.artifacts, key)
+            verify_shard(catalog.artifacts, key)
         except (Damaged, FileNotFoundError) as error:
-            if not request.skip_damaged:
-                cure = "To export the rest, set skip_damaged (--skip-damaged)."
-                raise Damaged(f"{damage_in_words(run_id, key)} {cure}") from error
+            if not query.skip_damaged:
+                advice = "To export the rest, set skip_damaged (--skip-damaged)."
+                raise Damaged(f"{describe_damage(run_id, key)} {advice}") from error
             damaged.add(key)
     return damaged
 
 
-def scan(catalogue: TrajectoryCatalog, query: Select[*tuple[Any, ...]], run_id: str | None) -> Iterator[Entry]:
-    """Oldest first, up to what is there now."""
-    number, within = trajectories.c.number, [trajectories.c.run_id == run_id] if run_id else []
-    first, last = (catalogue.entries(select(end(number)).where(*within))[0][0] or 0 for end in (func.min, func.max))
-    for start in range(first, last + 1, _STRIDE):
-        stride = number.between(start, min(start + _STRIDE - 1, last))
-        yield from catalogue.entries(query.where(stride, *within).order_by(number))
+def _conditions(table: FromClause, query: ExportQuery) -> Iterator[ColumnElement[bool]]:
+    is_for_training = query.form != "rows"
+    split = query.split
+    if split is None and is_for_training:
+        split = "train"
 
-
-def _conditions(table: FromClause, request: Export) -> Iterator[ColumnElement[bool]]:
-    split = request.split or (None if request.form == "rows" else "train")
     if split:
         yield table.c.split == split
     if split == "train":
-        yield ~held_out(table)
-    if request.min_reward is not None:
-        yield table.c.reward >= request.min_reward
-    if request.max_reward is not None:
-        yield table.c.reward <= request.max_reward
-    if request.form != "rows":
+        yield ~is_held_out(table)
+    if query.min_reward is not None:
+        yield table.c.reward >= query.min_reward
+    if query.max_reward is not None:
+        yield table.c.reward <= query.max_reward
+    if is_for_training:
         yield table.c.usable
-    if request.form == "sft" and request.min_reward is None and request.max_reward is None:
+    if query.form == "sft" and query.min_reward is None and query.max_reward is None:
         yield table.c.success.is_not(False)
-        # In a run of ours that has no success rate, any reward will do.
+        # In a run of this mesh that has no success rate, any positive reward will do.
         yield table.c.success.is_not(None) | (table.c.reward > 0) | table.c.shard.not_like("runs/%")
 
 
-def held_out(table: FromClause) -> ColumnElement[bool]:
-    """Whether any episode with this prompt is: a copy that lost its label on the way is held out all the same."""
-    other = trajectories.alias()
-    return exists().where(other.c.prompt == table.c.prompt, other.c.split.in_(("validation", "test"))).correlate(table)
-
-
-def _pairs(catalogue: TrajectoryCatalog, request: Export) -> Iterator[Entry]:
-    """The best and then the worst of each group."""
-
-    def extreme(*, best: bool) -> ColumnElement[Any]:
-        other = trajectories.alias()
-        group = other.c.siblings == trajectories.c.siblings, other.c.reward.is_not(None), *_conditions(other, request)
-        order = (column.desc() if best else column for column in (other.c.reward, other.c.number))
-        return select(other.c.number).where(*group).order_by(*order).limit(1).correlate(trajectories).scalar_subquery()
-
+def _preference_pairs(catalog: TrajectoryCatalog, query: ExportQuery) -> Iterator[tuple[Entry, Entry]]:
+    """The best and the worst episode of each group whose rewards differ."""
     # The filters come first, so that a large group which they rule out is not searched for each of its rows.
-    leaders = ENTRIES.where(*_conditions(trajectories, request), trajectories.c.number == extreme(best=True))
-    leaders = leaders.add_columns(extreme(best=False).label("worst"))
-    for page in batched(scan(catalogue, leaders, request.run_id), 500):
-        found = catalogue.entries(ENTRIES.where(trajectories.c.number.in_([best.worst for best in page])))
-        by_number = {entry.number: entry for entry in found}
+    best_of_groups = ENTRIES.where(
+        *_conditions(trajectories, query), trajectories.c.number == _extreme_of_group(query, best=True)
+    ).add_columns(_extreme_of_group(query, best=False).label("worst_number"))
+
+    for page in batched(catalog.scan(_BestOfGroup, best_of_groups, query.run_id), 500):
+        worst_entries = catalog.entries(ENTRIES.where(trajectories.c.number.in_([best.worst_number for best in page])))
+        worst_by_number = {entry.number: entry for entry in worst_entries}
         for best in page:
-            if best.reward > by_number[best.worst].reward:
-                yield from (best, by_number[best.worst])
+            worst = worst_by_number[best.worst_number]
+            if best.reward != worst.reward:
+                yield best, worst
+
+
+def _extreme_of_group(query: ExportQuery, *, best: bool) -> ColumnElement[Any]:
+    """A subquery for the number of the best or the worst episode in the group of the outer row."""
+    sibling = trajectories.alias()
+    group = select(sibling.c.number).where(
+        sibling.c.siblings == trajectories.c.siblings, sibling.c.reward.is_not(None), *_conditions(sibling, query)
+    )
+    if best:
+        ordered = group.order_by(sibling.c.reward.desc(), sibling.c.number.desc())
+    else:
+        ordered = group.order_by(sibling.c.reward, sibling.c.number)
+    return ordered.limit(1).correlate(trajectories).scalar_subquery()

@@ -1,13 +1,11 @@
 """Finding the wrong answers in a run's final test."""
 
 from difflib import get_close_matches
-from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 
+from evomesh.contracts.trajectories import WrongAnswer, WrongAnswerList, WrongAnswersQuery
 from evomesh.core.errors import Conflict, Invalid, NotFound
-from evomesh.core.names import RunId
 from evomesh.core.text import shorten
 from evomesh.gate.wrong_answers import labels_of, wrong_answers
 from evomesh.scorers import plain
@@ -17,60 +15,54 @@ from rl_coordinator.tables import batches, trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
 
 
-class WrongQuery(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    run_id: RunId
-    label: str | None = Field(default=None, description="Only tasks with this expected answer.")
-    predicted: str | None = Field(default=None, description="Only replies that give this label.")
-    no_label: bool = Field(default=False, description="Only replies that are no label.")
-    offset: int = Field(default=0, ge=0)
-    limit: int | None = Field(default=None, ge=1, description="By default all.")
-
-
-def find_wrong(catalogue: TrajectoryCatalog, query: WrongQuery) -> dict[str, Any]:
-    run = catalogue.database.wait(lambda sql: lifecycle.get(sql, query.run_id))
+def find_wrong_answers(catalog: TrajectoryCatalog, query: WrongAnswersQuery) -> WrongAnswerList:
+    run = catalog.database.wait(lambda sql: lifecycle.get(sql, query.run_id))
     if run.status != "completed":
         raise Conflict(f"Run {run.run_id} is {run.status}. Only a completed run has a final test.")
-    if "task_success_rate" not in scores.final_metrics(run):
+    metrics = scores.final_metrics(run)
+    if "task_success_rate" not in metrics:
         raise Conflict(f"The replies of run {run.run_id} are neither right nor wrong. See its episodes instead.")
     if run.files_left:
         raise NotFound("The run's episodes were deleted, to make room.")
-    breakdown = run.breakdown
-    labels = labels_of(breakdown)
+    labels = labels_of(run.breakdown)
     if labels is None and (query.predicted is not None or query.no_label):
         raise Invalid(f"Run {run.run_id} has no closed set of labels, so its replies can't be chosen by label.")
 
-    catalogue.catch_up()
-    shard = select(batches.c.key).filter_by(run=run.number, kind="final").scalar_subquery()
-    failed = ENTRIES.where(trajectories.c.shard == shard, trajectories.c.success.is_(False))
-    entries = catalogue.entries(failed.order_by(trajectories.c.position))
-    found = wrong_answers((episode for _, episode in catalogue.load(entries)), breakdown)
+    catalog.catch_up()
+    final_shard = select(batches.c.key).filter_by(run=run.number, kind="final").scalar_subquery()
+    failed = ENTRIES.where(trajectories.c.shard == final_shard, trajectories.c.success.is_(False))
+    entries = catalog.entries(failed.order_by(trajectories.c.position))
+    episodes = (episode for _, episode in catalog.load(entries))
+    matching = _filter(wrong_answers(episodes, run.breakdown), query, labels)
+    return WrongAnswerList(
+        run_id=run.run_id,
+        tasks=int(metrics["eval_tasks"]),
+        wrong=len(entries),
+        matching=len(matching),
+        has_labels=labels is not None,
+        answers=matching[query.offset :][: query.limit],
+    )
 
+
+def _filter(answers: list[WrongAnswer], query: WrongAnswersQuery, labels: Labels | None) -> list[WrongAnswer]:
     if query.label is not None and labels:
-        expected = _known(query.label, labels)
-        found = [answer for answer in found if answer.expected == expected]
+        expected = _require_label(query.label, labels)
+        answers = [answer for answer in answers if answer.expected == expected]
     elif query.label is not None:
-        found = [answer for answer in found if plain(answer.expected or "") == plain(query.label)]
+        answers = [answer for answer in answers if plain(answer.expected or "") == plain(query.label)]
     if query.predicted is not None and labels:
-        predicted = _known(query.predicted, labels)
-        found = [answer for answer in found if answer.predicted == predicted]
+        predicted = _require_label(query.predicted, labels)
+        answers = [answer for answer in answers if answer.predicted == predicted]
     if query.no_label:
-        found = [answer for answer in found if answer.predicted is None]
-    return {
-        "run_id": run.run_id,
-        "tasks": int(scores.final_metrics(run)["eval_tasks"]),
-        "wrong": len(entries),
-        "matching": len(found),
-        "has_labels": labels is not None,
-        "answers": found[query.offset :][: query.limit],
-    }
+        answers = [answer for answer in answers if answer.predicted is None]
+    return answers
 
 
-def _known(text: str, labels: Labels) -> str:
-    """A mistyped label must not look like one without mistakes."""
+def _require_label(text: str, labels: Labels) -> str:
+    """A mistyped label must not look like a label without wrong answers."""
     label = labels.named(text)
     if label is None:
-        hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(text, labels.names, n=1))
+        nearest = get_close_matches(text, labels.names, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise NotFound(f"There is no label {shorten(text, 100)!r}.{hint}")
     return label

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from evomesh.contracts.runs import RunState, RunSummary
+from evomesh.contracts.runs import RunSummary
 from evomesh.contracts.service import Health
 
 
@@ -31,6 +31,6 @@ class MeshOverview(BaseModel):
     services: list[Health | ServiceDown]
     runners: int
     # These are left out while the coordinator has no database.
-    counts: dict[RunState, int] | None = Field(default=None, exclude_if=_is_none)
+    counts: dict[str, int] | None = Field(default=None, exclude_if=_is_none)  # of runs, by status
     queue: list[RunSummary] | None = Field(default=None, exclude_if=_is_none)
     workers: list[WorkerInfo] | None = Field(default=None, exclude_if=_is_none)
