@@ -22,6 +22,7 @@ from evomesh.core.errors import NotFound
 from evomesh.core.settings import Settings
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
+from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.importing import Labels, read_trajectories
 from evomesh.data.trajectories.shards import as_line
 from evomesh.infra.service.bodies import chunks
@@ -32,8 +33,6 @@ from rl_coordinator.tables import trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
 from rl_coordinator.trajectories.exports import ExportQuery, export
 from rl_coordinator.trajectories.wrong_answers import find_wrong_answers
-
-_MEDIA_TYPES = {"jsonl": "application/x-ndjson", "parquet": "application/vnd.apache.parquet"}
 
 
 def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | None) -> APIRouter:
@@ -88,7 +87,7 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
         """Takes `form` (rows, sft, dpo), `format` (jsonl, parquet), `run_id` and `split` too."""
         parsed = {"min_reward": min_reward, "max_reward": max_reward, "raw": raw, "skip_damaged": skip_damaged}
         query = validate(ExportQuery, {**request.query_params, **parsed})
-        return StreamingResponse(export(catalog, query), media_type=_MEDIA_TYPES[query.format])
+        return StreamingResponse(export(catalog, query), media_type=FORMATS[query.format].media_type)
 
     @routes.get("/wrong")
     def list_wrong_answers(query: Annotated[WrongAnswersQuery, Query()]) -> WrongAnswerList:
