@@ -189,3 +189,31 @@ async def test_health_is_degraded_until_a_worker_comes(http, mesh):
     _, health = await mesh.coordinator.health()
     assert health["status"] == "ok"
     assert START in (await http.get("/openapi.json")).json()["paths"]
+
+
+async def test_openapi_describes_the_reply_of_every_public_json_route(http):
+    document = (await http.get("/openapi.json")).json()
+
+    def is_described(schema):
+        """FastAPI gives an untyped reply an empty schema, and a plain dictionary one that allows any value."""
+        if "$ref" in schema:
+            name = schema["$ref"].rpartition("/")[2]
+            return is_described(document["components"]["schemas"][name])
+        if "anyOf" in schema:
+            return all(is_described(option) for option in schema["anyOf"])
+        if schema.get("type") == "array":
+            return is_described(schema["items"])
+        return "properties" in schema or isinstance(schema.get("additionalProperties"), dict)
+
+    replies = {}
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            content = operation["responses"]["200"].get("content", {})
+            if "application/json" in content and "internal" not in operation.get("tags", []):
+                replies[f"{method.upper()} {path}"] = content["application/json"]["schema"]
+
+    free_form = {route for route, schema in replies.items() if not is_described(schema)}
+    assert free_form == {
+        "GET /agentgym/resources/{version}",  # an agent's own keys and values
+        "GET /agentgym/trajectories/{trajectory_id}",  # our model, or a row that another program wrote to Supabase
+    }

@@ -76,7 +76,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
         async with reading_upload:
             return await asyncio.to_thread(task_sets.register_agent, name, tasks)
 
-    @routes.get("/internal/tasks/{name}", tags=["internal"])
+    @routes.get("/internal/tasks/{name}", tags=["internal"], response_class=Response)
     def get_tasks(name: str) -> Response:
         """The tasks as they are stored."""
         return Response(task_sets.file(name), media_type="application/gzip")
