@@ -95,8 +95,8 @@ class Trial:
             return (await self.http.get(f"/agentgym/train/status/{run_id}")).raise_for_status().json()
         return None
 
-    async def wait(self, run_id: str, *, published: bool, patience: float = 600) -> dict[str, Any] | None:
-        deadline = time.monotonic() + patience
+    async def wait(self, run_id: str, *, published: bool, timeout: float = 600) -> dict[str, Any] | None:
+        deadline = time.monotonic() + timeout
         status = None
         while time.monotonic() < deadline:
             status = await self.status(run_id)
@@ -145,7 +145,7 @@ async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Names
         await asyncio.sleep(0.1)
     stop.set()
     await asyncio.gather(storm, controlling)
-    statuses = {name: await one.wait(name, published=True, patience=120) for name in names}
+    statuses = {name: await one.wait(name, published=True, timeout=120) for name in names}
     await one.witness.catch_up()
 
     expected = {name: right[one.accepted[name]] for name in names if name.startswith("shaken")}

@@ -9,9 +9,9 @@ import sys
 from random import Random
 from typing import get_args
 
-from evo_controller.champions.contests import level_of
+from evo_controller.champions.contests import gate_level_of_try
 from evomesh.core.run_metrics import Metric
-from evomesh.gate.paired import LEVEL, judge
+from evomesh.gate.paired import LEVEL, paired_test
 from evomesh.infra.verdicts import Result, compare
 
 FAULTS = 0.1  # of the episodes that would have scored badly
@@ -53,7 +53,7 @@ def false_promotions(metric: Metric, tasks: int, tries: int, trials: int) -> flo
         eases = [rng.random() for _ in range(tasks)]
         champion = results(metric, eases, rng, is_challenger=False)
         displaced += any(
-            compare(champion, results(metric, eases, rng, is_challenger=True), level_of(number), metric).passed
+            compare(champion, results(metric, eases, rng, is_challenger=True), gate_level_of_try(number), metric).passed
             for number in range(1, tries + 1)
         )
     return displaced / trials
@@ -67,7 +67,7 @@ def false_passes(metric: Metric, tasks: int, trials: int) -> float:
         eases = [rng.random() for _ in range(tasks)]
         before = [score(metric, ease, rng) for ease in eases]
         after = [score(metric, ease, rng) for ease in eases]
-        passed += judge(before, after, LEVEL, metric).passed
+        passed += paired_test(before, after, LEVEL, metric).passed
     return passed / trials
 
 
@@ -81,7 +81,7 @@ def power(metric: Metric, tasks: int, gain: float, trials: int) -> float:
         else:
             pairs = [(0, rng.gauss(-gain if metric == "loss" else gain, 1)) for _ in range(tasks)]
         before, after = zip(*pairs, strict=True)
-        passed += judge(before, after, LEVEL, metric).passed
+        passed += paired_test(before, after, LEVEL, metric).passed
     return passed / trials
 
 

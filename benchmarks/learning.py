@@ -20,7 +20,7 @@ from evomesh.core.run_config import RL, Algorithm, RunConfig
 from evomesh.core.tasks import Split
 from evomesh.envs.fetch import Fetch
 from evomesh.model import hardware
-from evomesh.model.base_models import SMALL_MODEL, obtain
+from evomesh.model.base_models import SMALL_MODEL, fetch_base_model
 from evomesh.model.policy import Policy
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.train.algorithms import make_algorithm
@@ -34,7 +34,7 @@ def learn(algorithm: Algorithm, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     hardware.tune_process()
     config = RunConfig(algorithm=algorithm, seed=seed)
-    policy = Policy(obtain(SMALL_MODEL, None, config, {}, None, lambda: None), config)
+    policy = Policy(fetch_base_model(SMALL_MODEL, None, config, {}, None, lambda: None), config)
     trainer = make_algorithm(RunContext(policy, EnvironmentMixture({"fetch": Fetch()}, config), config))
 
     def success(split: Split) -> float:

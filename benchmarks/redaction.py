@@ -8,7 +8,7 @@ import sys
 import time
 
 from evomesh.core.redaction import Redactor
-from evomesh.core.secret_patterns import MARK
+from evomesh.core.secret_patterns import REDACTED
 
 FORMS = {
     "same_secret": "DB_PASS=plum-tree-river-0042\n",
@@ -22,7 +22,7 @@ def seconds(form: str, count: int) -> float:
     started = time.perf_counter()
     cleaned = Redactor({}).clean(text)
     elapsed = time.perf_counter() - started
-    assert cleaned.count(MARK) == count
+    assert cleaned.count(REDACTED) == count
     return elapsed
 
 

@@ -27,7 +27,7 @@ from benchmarks._local import own_home, running
 from benchmarks.parts.trivial import SPANS
 from evomesh.cli.client import Client
 from evomesh.contracts.rollouts import RolloutSettings, RolloutTask
-from evomesh.contracts.workers import ClaimRun, Enqueue
+from evomesh.contracts.workers import ClaimRun, EnqueueRollouts
 from evomesh.core.batching import batched
 
 SIDES = Path(__file__).parent / "parts"
@@ -54,11 +54,14 @@ async def enqueue(nats_url: str, rollouts: int) -> None:
         return json.loads(reply.data)
 
     client = await nats.connect(nats_url)
-    grant = await ask("claim", ClaimRun(id="bench", worker="bench", device="cpu", default_model="none"))
-    terms = RolloutSettings(agent="trivial", resources={}, timeout=120)
-    for orders in batched((RolloutTask(id=uuid4().hex, task_id=str(n), task=n) for n in range(rollouts)), 500):
+    lease = await ask("claim", ClaimRun(id="bench", worker="bench", device="cpu", default_model="none"))
+    settings = RolloutSettings(agent="trivial", resources={}, timeout=120)
+    for tasks in batched((RolloutTask(id=uuid4().hex, task_id=str(n), task=n) for n in range(rollouts)), 500):
         await ask(
-            "enqueue", Enqueue(run_id=grant["run_id"], attempt=grant["attempt"], address="", terms=terms, orders=orders)
+            "enqueue",
+            EnqueueRollouts(
+                run_id=lease["run_id"], attempt=lease["attempt"], address="", settings=settings, tasks=tasks
+            ),
         )
     await client.close()
 

@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
 from evomesh.cli.main import parser
+from evomesh.contracts.events import schemas
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.events.topics import TOPICS
 from evomesh.core.run_config import ALGORITHMS, RL, USAGE, RunConfig
@@ -218,9 +219,10 @@ def fill_block(block: re.Match[str]) -> str:
 def stale_files() -> dict[Path, str]:
     """The files that differ from the declarations, each with the text that it should have."""
     wanted = {ROOT / "env.example": env_example()}
+    wanted |= {ROOT / "contracts" / path: text for path, text in schemas.render().items()}
     for page in ROOT.glob("docs/*.md"):
         wanted[page] = _GENERATED_BLOCK.sub(fill_block, page.read_text())
-    return {path: text for path, text in wanted.items() if path.read_text() != text}
+    return {path: text for path, text in wanted.items() if not path.exists() or path.read_text() != text}
 
 
 def main() -> None:

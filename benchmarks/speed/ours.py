@@ -10,7 +10,7 @@ from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
-from evomesh.model.base_models import obtain
+from evomesh.model.base_models import fetch_base_model
 from evomesh.model.engines.trie import PrefixTree
 from evomesh.model.policy import Policy
 from evomesh.model.sampling import Turn
@@ -35,7 +35,7 @@ def trainer_for(work: Work, policy: Policy, config: RunConfig) -> Algorithm:
 def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = None) -> None:
     hardware.tune_process()
     config = config_for(work, memory_budget_gb)
-    policy = Policy(obtain(MODEL, None, config, {}, None, lambda: None), config)
+    policy = Policy(fetch_base_model(MODEL, None, config, {}, None, lambda: None), config)
     trainer = trainer_for(work, policy, config)
     counts = count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.

@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=AgentOwned)
 
-_ASK_DIRECTLY_AFTER = timedelta(seconds=10)
+_RESEND_AFTER = timedelta(seconds=10)
 _VERDICT_SECONDS = 120
 
 
@@ -109,7 +109,7 @@ class RunTracker:
             if run.correlation_id != launch.correlation_id:
                 await self._request_run(launch)  # raises if this is someone else's run with the same id
         except NotFound:
-            if launch.to_cancel or now() - launch.sent_at > _ASK_DIRECTLY_AFTER:
+            if launch.to_cancel or now() - launch.sent_at > _RESEND_AFTER:
                 await self._request_missing_run(launch)
             return
         except (Conflict, Invalid) as error:
@@ -182,7 +182,7 @@ class RunTracker:
 def _resolve_completion(completion: UnverifiedCompletion, run: RunRecord | None, sql: Connection) -> None:
     """Someone else's run challenges a champion if it is completed, publishes a model and has one environment."""
     sql.execute(delete(unverified_completions).filter_by(number=completion.number))
-    if run and run.status == "completed" and run.publish in ("both", "model") and not run.recipe.mix:
+    if run and run.status == "completed" and run.publish in ("both", "model") and not run.config.mix:
         agent = _agent_of(sql, run)
         if agent:
             add_challenger(sql, agent, run)

@@ -124,7 +124,7 @@ class Controller(Service):
         return cast(Reply, await self.mailbox.transact(lambda tx: handler(tx, request)))
 
     def _watch(self, tx: Transaction, request: WatchRequest) -> AgentInfo:
-        agent = store.enrol(tx.sql, request.environment, request.base_model or self.settings.base_model)
+        agent = store.get_or_add_agent(tx.sql, request.environment, request.base_model or self.settings.base_model)
         agent = store.change(
             tx.sql,
             Agent,

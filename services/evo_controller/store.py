@@ -29,7 +29,7 @@ from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import OPEN_STATES
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import Transaction
@@ -63,7 +63,7 @@ def find_agent(sql: Connection, environment: str, base_model: str | None) -> Age
     return first_row(sql, Agent, select(agents).filter_by(environment=environment, base_model=base_model or ""))
 
 
-def enrol(sql: Connection, environment: str, base_model: str | None) -> Agent:
+def get_or_add_agent(sql: Connection, environment: str, base_model: str | None) -> Agent:
     """Returns the agent, and adds it first if it is new."""
     known = find_agent(sql, environment, base_model)
     if known:
@@ -146,7 +146,7 @@ def add_decision(sql: Connection, agent: Agent, decision: Decision, run_id: str 
     sql.execute(insert(decisions), values)
     if decision.action != "wait":
         correlation_id = sql.scalar(select(launches.c.correlation_id).filter_by(run_id=run_id))
-        with about(run_id, correlation_id):
+        with log_context(run_id, correlation_id):
             log.info("%s: %s %s. %s", agent.environment, decision.action, run_id or "", decision.explanation)
 
 

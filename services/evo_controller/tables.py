@@ -1,11 +1,10 @@
 """The controller's tables. Each class is the type of a table's rows, and queries use the `Table`s at the end."""
 
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
-from sqlalchemy import JSON, Dialect, Float, ForeignKey, Index, Text, TypeDecorator
+from pydantic import WrapValidator
+from sqlalchemy import JSON, Float, ForeignKey, Index, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from evomesh.contracts.controller import Action, FitnessSource, PopulationConfig
@@ -15,7 +14,7 @@ from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.publications import ChampionRepository
 from evomesh.contracts.runs import RunState
 from evomesh.core.run_config import RunConfig
-from evomesh.infra.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.columns import Int64, ModelJson, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
 from evomesh.infra.storage.rows import table_of
 
@@ -38,21 +37,7 @@ class ChallengerConfig(RunConfig):
         return cls.model_construct(**stored)
 
 
-class ModelJson(TypeDecorator[BaseModel]):
-    """A JSON column that holds a pydantic model."""
-
-    impl = JSON(none_as_null=True)
-    cache_ok = True
-
-    def __init__(self, load: Callable[[dict[str, Any]], BaseModel]) -> None:
-        super().__init__()
-        self.load = load
-
-    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> dict[str, Any] | None:
-        return None if value is None else value.model_dump()
-
-    def process_result_value(self, value: dict[str, Any] | None, dialect: Dialect) -> BaseModel | None:
-        return None if value is None else self.load(value)
+_StoredConfig = Annotated[ChallengerConfig, WrapValidator(lambda stored, _: ChallengerConfig.load(stored))]
 
 
 class Base(DeclarativeBase):
@@ -88,7 +73,7 @@ class Agent(Base):
     fruitless: Mapped[int]  # runs in a row that failed or gained nothing
     reconsider_at: Mapped[datetime | None] = mapped_column(index=True)  # null if only a report can trigger a run
     # It lags behind `champion` while the agent has moves.
-    repository: Mapped[ChampionRepository | None] = mapped_column(ModelJson(ChampionRepository.model_validate))
+    repository: Mapped[ChampionRepository | None] = mapped_column(ModelJson(ChampionRepository, none_as_null=True))
 
 
 class Move(AgentOwned):
@@ -164,13 +149,13 @@ class Contest(AgentOwned):
     __tablename__ = "controller_contests"
 
     run_id: Mapped[str] = mapped_column(unique=True)
-    config: Mapped[ChallengerConfig] = mapped_column("recipe", ModelJson(ChallengerConfig.load), key="config")
+    config: Mapped[ChallengerConfig] = mapped_column("recipe", ModelJson(_StoredConfig), key="config")
     correlation_id: Mapped[str | None]
     status: Mapped[ContestStatus] = mapped_column(Str, index=True)
     incumbent: Mapped[int | None]  # the contest of the champion that it challenges; null for the base model
     # The run that tests the incumbent, unless the challenger's own baseline test did that.
     incumbent_test: Mapped[str | None] = mapped_column("defence", key="incumbent_test")
-    gate: Mapped[Gate | None] = mapped_column(ModelJson(Gate.model_validate))
+    gate: Mapped[Gate | None] = mapped_column(ModelJson(Gate, none_as_null=True))
     decided_at: Mapped[datetime | None]
 
 
@@ -179,7 +164,7 @@ class Population(AgentOwned):
 
     population_id: Mapped[str] = mapped_column(unique=True)
     request: Mapped[dict[str, Any]]  # only the fields that were sent
-    config: Mapped[PopulationConfig] = mapped_column(ModelJson(PopulationConfig.model_validate))
+    config: Mapped[PopulationConfig] = mapped_column(ModelJson(PopulationConfig))
     correlation_id: Mapped[str | None]
     status: Mapped[PopulationState] = mapped_column(Str, index=True)
     reason: Mapped[str | None] = mapped_column(Text)

@@ -39,7 +39,7 @@ from evomesh.contracts.publications import (
 from evomesh.contracts.runs import GET_RUN, RunRecord, RunRef
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.settings import Settings, command_name
 from evomesh.infra.messaging.mailbox import INBOX_RETENTION, Event, Transaction
 from evomesh.infra.messaging.rpc import call_method
@@ -123,7 +123,7 @@ class Publisher(Service):
             await asyncio.to_thread(clear_staging, self.settings.home)
             try:
                 run = await self._find_run(job)
-                with about(job.run_id, (run or job).correlation_id):
+                with log_context(job.run_id, (run or job).correlation_id):
                     await self._attempt(job, run)
             except Unavailable as error:
                 await self._postpone(job, seconds=1)

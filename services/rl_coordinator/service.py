@@ -14,7 +14,7 @@ from evomesh.contracts.events.topics import COORDINATOR, PUBLISHER
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.publications import FINISH_PUBLICATION, GET_HUB_STATE, SELECT_TRAJECTORIES
 from evomesh.contracts.runs import RunState
-from evomesh.core.concurrency import Job
+from evomesh.core.concurrency import AsyncFunction
 from evomesh.core.settings import Settings
 from evomesh.core.validation import StrictModel, validate
 from evomesh.infra.messaging.mailbox import Event, Transaction
@@ -126,9 +126,9 @@ class Coordinator(Service):
             queue_age.set(age(waiting_since))
 
         self.metrics.before_scrape.append(count_runs)
-        self.metrics.reading("workers", "Workers heard from lately.", self._dispatcher.placement.count)
+        self.metrics.callback_gauge("workers", "Workers heard from lately.", self._dispatcher.placement.count)
 
-    async def prepare(self, client: Client) -> Sequence[Job]:
+    async def prepare(self, client: Client) -> Sequence[AsyncFunction]:
         jobs = list(await super().prepare(client))
         jobs += await self._webhook.prepare(client)
         jobs += await self._pmoves.prepare(client)

@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import JsonValue, TypeAdapter
-from sqlalchemy import JSON, Dialect, Float, ForeignKey, Index, Text, TypeDecorator
+from pydantic import JsonValue
+from sqlalchemy import JSON, Float, ForeignKey, Index, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, registry
 
 from evomesh.contracts.breakdown import Breakdown
@@ -13,28 +13,11 @@ from evomesh.contracts.plan import Plan
 from evomesh.contracts.rollouts import AgentSpec, AttemptState, RolloutState
 from evomesh.contracts.runs import Ancestor, BatchKind, FilesLeft, RunResult, RunSetup, RunState
 from evomesh.core.tasks import Split
-from evomesh.infra.storage.columns import Int64, Str, UtcTime
+from evomesh.infra.storage.columns import Int64, ModelJson, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
 from evomesh.infra.storage.rows import table_of
 
 JsonObject = dict[str, Any]
-
-
-class ModelJson(TypeDecorator[object]):
-    """A JSON column that is written and read as a pydantic type."""
-
-    impl = JSON
-    cache_ok = True
-
-    def __init__(self, model: Any, *, none_as_null: bool = False) -> None:
-        super().__init__(none_as_null=none_as_null)
-        self._adapter: TypeAdapter[object] = TypeAdapter(model)
-
-    def process_bind_param(self, value: object, dialect: Dialect) -> object:
-        return None if value is None else self._adapter.dump_python(value)
-
-    def process_result_value(self, value: object, dialect: Dialect) -> object:
-        return None if value is None else self._adapter.validate_python(value)
 
 
 class Base(DeclarativeBase):

@@ -18,10 +18,10 @@ from evomesh.contracts.events.fields import Payload
 from evomesh.contracts.events.payloads import ModelPublished, PublishFailed, TrainFailed
 from evomesh.contracts.events.wire import decode
 from evomesh.core.clock import now
-from evomesh.core.concurrency import Job
+from evomesh.core.concurrency import AsyncFunction
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.hosts import is_local_url
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.text import shorten
 from evomesh.infra.messaging.consumer import delivery_of
 from evomesh.infra.messaging.mailbox import Delivery, retry_during_outage
@@ -86,7 +86,7 @@ class Webhook:
     def problem(self) -> str | None:
         return next(iter(self._problems.values()), None)
 
-    async def prepare(self, client: Client) -> list[Job]:
+    async def prepare(self, client: Client) -> list[AsyncFunction]:
         self._problems = {}
         since = await self._database.run(self._enabled_since)
         if since is None:
@@ -136,7 +136,7 @@ class Webhook:
             correlation_id=envelope.correlation_id if envelope else None,
             payload=self._redactor.clean(event.as_sent()),
         )
-        with about(getattr(event, "training_run_id", None), notification["correlation_id"]):
+        with log_context(getattr(event, "training_run_id", None), notification["correlation_id"]):
             await self._post_unless_posted(subject, notification)
 
     async def _post_unless_posted(self, subject: str, notification: Notification) -> None:

@@ -19,9 +19,9 @@ from evomesh.contracts.workers import (
     ENQUEUE_ROLLOUTS,
     GET_SPANS,
     AgentCall,
-    Collect,
-    Enqueue,
-    Relayed,
+    ChatReply,
+    CollectRollouts,
+    EnqueueRollouts,
     RunAttempt,
     SpansPage,
 )
@@ -67,12 +67,12 @@ class AgentRollouts:
         episode_loop = asyncio.get_running_loop()
         return await _hand_over(self._worker_loop, self._wait_for_outcome(settings, rollout_task, answer, episode_loop))
 
-    async def answer(self, call: AgentCall) -> Relayed:
+    async def answer(self, call: AgentCall) -> ChatReply:
         rollout = self._open.get(call.rollout)
         if rollout is None:
             raise Conflict(ROLLOUT_OVER)
         if call.id not in rollout.calls:
-            rollout.calls[call.id] = _hand_over(rollout.episode_loop, rollout.answer(call.attempt, call.question))
+            rollout.calls[call.id] = _hand_over(rollout.episode_loop, rollout.answer(call.attempt, call.request))
         return await poll_completion(rollout.calls[call.id])
 
     async def exchange(self) -> None:
@@ -103,8 +103,12 @@ class AgentRollouts:
             for settings, pairs in groupby(unsent, key=lambda pair: pair[0]):
                 tasks = [task for _, task in pairs]
                 for batch in batched(tasks, _MAX_ROLLOUTS_PER_REQUEST, _size, MAX_PAYLOAD_BYTES):
-                    request = Enqueue(
-                        run_id=self._run_id, attempt=self._attempt, address=self._address, terms=settings, orders=batch
+                    request = EnqueueRollouts(
+                        run_id=self._run_id,
+                        attempt=self._attempt,
+                        address=self._address,
+                        settings=settings,
+                        tasks=batch,
                     )
                     await call_until_answered(self._bus, ENQUEUE_ROLLOUTS, request)
 
@@ -114,7 +118,7 @@ class AgentRollouts:
             if not (self._open or to_acknowledge):
                 self._has_open.clear()
                 await self._has_open.wait()
-            request = Collect(run_id=self._run_id, attempt=self._attempt, taken=to_acknowledge)
+            request = CollectRollouts(run_id=self._run_id, attempt=self._attempt, taken=to_acknowledge)
             outcomes = await call_until_answered(self._bus, COLLECT_ROLLOUTS, request)
             for outcome in outcomes:
                 while len(outcome.spans) < outcome.span_count:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from evomesh.chat.openai_client import OpenAIClient
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import Batch, RunSetup
-from evomesh.contracts.workers import Planned, Progress, RunLease, attempt_folder, trajectory_id
+from evomesh.contracts.workers import PlanReport, ProgressReport, RunLease, attempt_folder, trajectory_id
 from evomesh.core.errors import Damaged, Invalid
 from evomesh.core.run_config import WITHOUT_GRADIENTS, RunConfig
 from evomesh.core.settings import Settings
@@ -53,7 +53,7 @@ class CoordinatorLink:
     def check_cancelled(self) -> None:
         """Raises when the attempt is over."""
 
-    def report(self, report: Planned | Progress) -> None:
+    def report(self, report: PlanReport | ProgressReport) -> None:
         """Returns once the coordinator has recorded it."""
 
 
@@ -76,7 +76,7 @@ def run_as_follower(settings: Settings, ranks: Ranks) -> NoReturn:
 class _Attempt:
     def __init__(self, lease: RunLease, settings: Settings, ranks: Ranks, link: CoordinatorLink) -> None:
         self._lease = lease
-        self._config = lease.recipe
+        self._config = lease.config
         self._settings = settings
         self._ranks = ranks
         self._link = link
@@ -142,7 +142,7 @@ class _Attempt:
         link.phase = "planning"
         profile = describe_model(self._settings, lease.base_model, lease.revision, self._config, link.check_cancelled)
         plan = make_plan(self._config, lease.given or (), self._mixture, self._task_sets, profile)
-        link.report(Planned(run_id=lease.run_id, attempt=lease.attempt, plan=plan))
+        link.report(PlanReport(run_id=lease.run_id, attempt=lease.attempt, plan=plan))
         return plan
 
     def _load_algorithm(self) -> None:
@@ -259,7 +259,7 @@ class _ArtifactRecorder:
         breakdown = None
         if self.uploaded_tasks and report.kind == "final" and context.metric == "success_rate":
             breakdown = break_down(self.uploaded_tasks, report.episodes)
-        progress = Progress(
+        progress = ProgressReport(
             run_id=self.lease.run_id,
             attempt=self.lease.attempt,
             batch=batch,

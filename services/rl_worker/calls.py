@@ -6,7 +6,7 @@ import logging
 from tenacity import RetryCallState, retry, retry_if_exception_type, wait_fixed
 
 from evomesh.contracts.method import Method, Reply, Request
-from evomesh.contracts.workers import POLL_SECONDS, Relayed
+from evomesh.contracts.workers import POLL_SECONDS, ChatReply
 from evomesh.core.completions import ChatError, ChatRequestError, Completion
 from evomesh.core.errors import Conflict, EvomeshError, Unavailable
 from evomesh.infra.messaging.bus import Bus
@@ -27,20 +27,20 @@ async def call_until_answered(bus: Bus, method: Method[Request, Reply], request:
     return await call_method(bus, method, request)
 
 
-async def poll_completion(completion: asyncio.Future[Completion]) -> Relayed:
+async def poll_completion(completion: asyncio.Future[Completion]) -> ChatReply:
     """A long poll. While the reply is empty, the coordinator asks again under the same id."""
     await asyncio.wait([completion], timeout=POLL_SECONDS)
     if not completion.done():
-        return Relayed()
+        return ChatReply()
     if completion.cancelled():
         raise Conflict(ROLLOUT_OVER)
     error = completion.exception()
     if error is None:
-        return Relayed(answer=completion.result())
+        return ChatReply(answer=completion.result())
     if isinstance(error, ChatRequestError):
-        return Relayed(refusal=error.refusal)
+        return ChatReply(refusal=error.refusal)
     if isinstance(error, EvomeshError):
-        return Relayed(refusal=ChatError(message=str(error), status=503 if isinstance(error, Unavailable) else 400))
+        return ChatReply(refusal=ChatError(message=str(error), status=503 if isinstance(error, Unavailable) else 400))
     log.error("A call to the model failed", exc_info=error)
     message = f"The worker failed with {type(error).__name__}. See its log."
-    return Relayed(refusal=ChatError(message=message, status=502))
+    return ChatReply(refusal=ChatError(message=message, status=502))

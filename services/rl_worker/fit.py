@@ -5,19 +5,19 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from evomesh.contracts.workers import PROBE, RunProposal, Unfit
+from evomesh.contracts.workers import STORE_PROBE_KEY, RunProposal, Unfit
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.envs.catalog import Catalog
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 from evomesh.model import hardware
-from evomesh.model.base_models import Gated, TooBig
+from evomesh.model.base_models import ModelGated, ModelTooLarge
 from evomesh.model.loading import load_base
 
 log = logging.getLogger(__name__)
 
-_LOCAL_ERRORS = (NotFound, Gated, TooBig, Unavailable)  # another worker may not have these
+_LOCAL_ERRORS = (NotFound, ModelGated, ModelTooLarge, Unavailable)  # another worker may not have these
 # How long a model's check is cached: so that a run starts without a request to the Hub, and many runs cost only one.
 _FITS_SECONDS = 3600
 _UNFIT_SECONDS = 20
@@ -41,14 +41,14 @@ class FitChecker:
 
     def check(self, run: RunProposal) -> Unfit | None:
         """It blocks. An error that every worker would meet is left for the attempt to report."""
-        config = run.recipe
+        config = run.config
         unfit = partial(Unfit, run_id=run.run_id)
         try:
             Catalog(self._settings).require(run.environments, run.scorers)
             device = hardware.device().type
             if config.device not in (None, device):
                 return unfit(reason=f"It asks for {config.device}, and this worker trains on {device}.")
-            if not self._artifacts.exists(PROBE):
+            if not self._artifacts.exists(STORE_PROBE_KEY):
                 return unfit(reason=_OTHER_STORE, unknown=True)
             self._check_model(run.base_model, run.revision, config)
             if config.critic_model:
@@ -56,7 +56,7 @@ class FitChecker:
         except StoreDown as error:
             return unfit(reason=str(error), holds_for=2)
         except _LOCAL_ERRORS as error:
-            return unfit(reason=str(error), unknown=isinstance(error, NotFound | Gated))
+            return unfit(reason=str(error), unknown=isinstance(error, NotFound | ModelGated))
         except Exception as error:  # noqa: BLE001
             log.debug("Run %s could not be checked: %r", run.run_id, error)
         return None

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn
 
-from evomesh.contracts.workers import ChatCall, Relayed, Served
+from evomesh.contracts.workers import ChatCall, ChatReply, ServedModel
 from evomesh.core.completions import ChatRequestError, Completion
 from evomesh.core.concurrency import in_thread, wait_at_most
 from evomesh.core.errors import Conflict, Unavailable
@@ -18,7 +18,7 @@ from evomesh.model import hardware
 from evomesh.model.loading import load_base
 from evomesh.model.policy import Policy
 from evomesh.model.sampler import decode_completion, encode_request
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 from rl_worker.calls import poll_completion
 
 _UNLOAD_AFTER_SECONDS = 300
@@ -32,13 +32,13 @@ class InferenceServer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._paused = False
-        self._loaded: tuple[Served, Policy] | None = None
+        self._loaded: tuple[ServedModel, Policy] | None = None
         self._completions: dict[str, asyncio.Future[Completion]] = {}  # by the call's id
         self._waiting: list[ChatCall] = []
         self._has_calls = asyncio.Event()
         self._busy = asyncio.Lock()
 
-    async def answer(self, call: ChatCall) -> Relayed:
+    async def answer(self, call: ChatCall) -> ChatReply:
         if call.id not in self._completions:
             if self._paused:
                 raise Conflict(_PAUSED)
@@ -92,13 +92,13 @@ class InferenceServer:
         policy = self._load(first.model)
         default_tokens = _default_max_tokens(policy, first.model)
         temperature = max(first.temperature, _MIN_TEMPERATURE) if first.temperature else 0
-        max_new_tokens = max(call.question.max_tokens or default_tokens for call in batch)
-        sampling = Sampling(temperature, max_new_tokens, policy.chat.stop_ids)
+        max_new_tokens = max(call.request.max_tokens or default_tokens for call in batch)
+        sampling = SamplingParams(temperature, max_new_tokens, policy.chat.stop_ids)
 
         turns: dict[str, Turn] = {}
         answers: dict[str, Completion | Exception] = {}
         for call in batch:
-            request = call.question.model_copy(update={"max_tokens": call.question.max_tokens or default_tokens})
+            request = call.request.model_copy(update={"max_tokens": call.request.max_tokens or default_tokens})
             try:
                 turns[call.id] = encode_request(policy, request, call.seed, sampling)
             except ChatRequestError as error:
@@ -109,21 +109,21 @@ class InferenceServer:
             policy.sampler.release_memory()
         for call in batch:
             if call.id in turns:
-                completion = decode_completion(policy, call.question, turns[call.id], sampling)
+                completion = decode_completion(policy, call.request, turns[call.id], sampling)
                 completion.name_calls(call.id)
                 answers[call.id] = completion
         return [answers[call.id] for call in batch]
 
-    def _load(self, model: Served) -> Policy:
+    def _load(self, model: ServedModel) -> Policy:
         self._check_cancelled()
         if self._loaded and self._loaded[0] == model:
             return self._loaded[1]
         self._unload()
         hardware.tune_process()
-        base = load_base(self._settings, model.base_model, model.revision, model.recipe, self._check_cancelled)
+        base = load_base(self._settings, model.base_model, model.revision, model.config, self._check_cancelled)
         try:
             with Artifacts.of(self._settings).reading(model.weights) if model.weights else nullcontext() as weights:
-                policy = Policy(base, model.recipe, weights)
+                policy = Policy(base, model.config, weights)
         except FileNotFoundError as error:
             raise Unavailable("The run's checkpoint has just been replaced. Ask again.") from error
         self._loaded = (model, policy)
@@ -140,9 +140,9 @@ class InferenceServer:
             raise Unavailable(_PAUSED)
 
 
-def _default_max_tokens(policy: Policy, model: Served) -> int:
+def _default_max_tokens(policy: Policy, model: ServedModel) -> int:
     """For a caller who sets no limit."""
     tokens = _DEFAULT_MAX_TOKENS
     if policy.context_limit:
         tokens = min(tokens, policy.context_limit // 4)
-    return max(tokens, model.recipe.max_new_tokens or 0)  # a model that reasons needs as many as in its run
+    return max(tokens, model.config.max_new_tokens or 0)  # a model that reasons needs as many as in its run

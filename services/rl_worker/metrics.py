@@ -16,8 +16,10 @@ _STEP_SECONDS = (1, 2.5, 5, 10, 30, 60, 180, 600, 1800)
 class WorkerMetrics:
     def __init__(self, metrics: Metrics) -> None:
         self._progressed_at: float | None = None
-        metrics.reading("worker_busy", "1 while the worker holds a run.", lambda: self._progressed_at is not None)
-        metrics.reading(
+        metrics.callback_gauge(
+            "worker_busy", "1 while the worker holds a run.", lambda: self._progressed_at is not None
+        )
+        metrics.callback_gauge(
             "worker_progress_age_seconds", "Since it took its run, or recorded a step.", self._seconds_since_progress
         )
         self._steps = metrics.histogram("step_duration_seconds", "Training steps recorded.", _STEP_SECONDS)

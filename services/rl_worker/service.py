@@ -26,7 +26,6 @@ from evomesh.contracts.workers import (
     CLAIM_RUN,
     COMPLETE_RUN,
     FAIL_RUN,
-    OFFERS,
     PREVIEW_PLAN,
     RELEASE_LEASE,
     RENEW_LEASE,
@@ -36,22 +35,23 @@ from evomesh.contracts.workers import (
     REPORT_PLAN,
     REPORT_PROGRESS,
     REPORT_RETRYABLE_FAILURE,
+    WAKE_WORKERS_SUBJECT,
     AgentCall,
+    ChatReply,
     ClaimRun,
+    FailureReport,
     Heartbeat,
-    Planned,
     PlanQuery,
-    Progress,
-    Relayed,
+    PlanReport,
+    ProgressReport,
     RunAttempt,
     RunLease,
     RunProposal,
-    Stop,
     Unfit,
 )
-from evomesh.core.concurrency import Job, in_thread, wait_at_most
+from evomesh.core.concurrency import AsyncFunction, in_thread, wait_at_most
 from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.settings import Settings
 from evomesh.core.text import shorten
 from evomesh.core.validation import StrictModel
@@ -61,11 +61,11 @@ from evomesh.infra.messaging.rpc import RpcServer, call_method
 from evomesh.infra.service.process import Process
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 from evomesh.model import hardware
-from evomesh.model.base_models import TooBig, default_model
+from evomesh.model.base_models import ModelTooLarge, default_model
 from evomesh.model.loading import describe_model
 from evomesh.model.ranks import ALONE, Ranks
 from evomesh.model.sampling import Diverged
-from evomesh.train.planning.preview import preview
+from evomesh.train.planning.preview import preview_plan
 from rl_worker.agent_rollouts import AgentRollouts
 from rl_worker.attempt import CheckpointLost, CoordinatorLink, run_as_leader
 from rl_worker.calls import ROLLOUT_OVER, call_until_answered
@@ -90,7 +90,7 @@ class _Revoked(Exception):
 class _Failure:
     """How to tell the coordinator of an attempt that went wrong."""
 
-    method: Method[Stop, None]
+    method: Method[FailureReport, None]
     reason: str
 
 
@@ -99,7 +99,9 @@ class _LeaderLink(CoordinatorLink):
 
     runners: AgentRollouts
 
-    def __init__(self, send: Callable[[Planned | Progress], Coroutine[Any, Any, None]], runners: AgentRollouts) -> None:
+    def __init__(
+        self, send: Callable[[PlanReport | ProgressReport], Coroutine[Any, Any, None]], runners: AgentRollouts
+    ) -> None:
         self.runners = runners
         self.revoked = threading.Event()
         self.error: str | None = None  # why it was revoked, unless the coordinator did that
@@ -111,7 +113,7 @@ class _LeaderLink(CoordinatorLink):
         if self.revoked.is_set():
             raise Unavailable(self.error) if self.error else _Revoked
 
-    def report(self, report: Planned | Progress) -> None:
+    def report(self, report: PlanReport | ProgressReport) -> None:
         try:
             asyncio.run_coroutine_threadsafe(self._send(report), self._worker_loop).result()
         except (Conflict, NotFound) as error:
@@ -148,11 +150,11 @@ class Worker(Process):
         self._own_rpc.handle(ANSWER_CHAT, self._inference.answer)
         self.jobs += [self._work, self._inference.run]
 
-    async def prepare(self, client: Client) -> Sequence[Job]:
+    async def prepare(self, client: Client) -> Sequence[AsyncFunction]:
         async def wake(_: Msg) -> None:
             self._run_offered.set()
 
-        await client.subscribe(OFFERS, cb=wake)
+        await client.subscribe(WAKE_WORKERS_SUBJECT, cb=wake)
         await self._shared_rpc.subscribe(client)
         await self._own_rpc.subscribe(client)
         return []
@@ -182,11 +184,11 @@ class Worker(Process):
         while True:
             lease = await self._claim()
             self._lease = lease
-            with about(lease.run_id, lease.correlation_id), self._worker_metrics.holding_run():
+            with log_context(lease.run_id, lease.correlation_id), self._worker_metrics.holding_run():
                 log.info("Run %s: attempt %d, from step %d", lease.run_id, lease.attempt, lease.step)
                 failure = await self._run_attempt(lease)
             if failure:
-                stop = Stop(run_id=lease.run_id, attempt=lease.attempt, reason=self._redacted(failure.reason))
+                stop = FailureReport(run_id=lease.run_id, attempt=lease.attempt, reason=self._redacted(failure.reason))
                 with suppress(EvomeshError):  # then the lease expires instead
                     await call_until_answered(self.bus, failure.method, stop)
             self._lease = None
@@ -225,7 +227,7 @@ class Worker(Process):
             self._inference.resume()
         if unfit:
             unfit.reason = self._redacted(unfit.reason)
-            with about(proposal.run_id, None):
+            with log_context(proposal.run_id, None):
                 log.info("Run %s does not fit here: %s", proposal.run_id, unfit.reason)
         return unfit
 
@@ -245,7 +247,7 @@ class Worker(Process):
         except StoreDown as error:
             is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             return _Failure(REPORT_FULL_STORE if is_full else REPORT_RETRYABLE_FAILURE, str(error))
-        except (Unavailable, TooBig) as error:
+        except (Unavailable, ModelTooLarge) as error:
             self._fit.clear_cache()  # memory may have run short since it was checked
             return _Failure(REPORT_RETRYABLE_FAILURE, str(error))
         except EvomeshError as error:
@@ -273,35 +275,37 @@ class Worker(Process):
             except EvomeshError as error:
                 log.debug("No heartbeat: %s", error)
 
-    async def _send_report(self, lease: RunLease, report: Planned | Progress) -> None:
-        if isinstance(report, Planned):
+    async def _send_report(self, lease: RunLease, report: PlanReport | ProgressReport) -> None:
+        if isinstance(report, PlanReport):
             await call_until_answered(self.bus, REPORT_PLAN, report)
             return
         batch = report.batch
         report.warnings = self.redactor.clean(report.warnings)
         await call_until_answered(self.bus, COMPLETE_RUN if batch.kind == "final" else REPORT_PROGRESS, report)
-        self._worker_metrics.count(batch, "train" if batch.kind == "step" else lease.recipe.eval_split)
+        self._worker_metrics.count(batch, "train" if batch.kind == "step" else lease.config.eval_split)
         shown = ", ".join(f"{name} {batch.metrics[name]:.3g}" for name in _LOGGED_METRICS if name in batch.metrics)
         log.info("Run %s: %s %d, %s", report.run_id, batch.kind, batch.step, shown)
 
     def _redacted(self, reason: str) -> str:
         return shorten(self.redactor.clean(reason), _MAX_REASON_CHARACTERS)
 
-    async def _answer_agent(self, call: AgentCall) -> Relayed:
+    async def _answer_agent(self, call: AgentCall) -> ChatReply:
         if self._link is None:
             raise Conflict(ROLLOUT_OVER)
         return await self._link.runners.answer(call)
 
     async def _list_catalog(self, _: StrictModel) -> CatalogListing:
-        return await asyncio.to_thread(Catalog(self.settings).offer)
+        return await asyncio.to_thread(Catalog(self.settings).listing)
 
     async def _preview_plan(self, query: PlanQuery) -> Plan:
         def make_plan() -> Plan:
             artifacts = Artifacts.of(self.settings)
             task_sets = {name: TaskSet.unpack(artifacts.read(key)) for name, key in query.task_sets.items()}
             base_model = query.base_model or self._default_model
-            profile = describe_model(self.settings, base_model, query.revision, query.recipe)
-            return preview(Catalog(self.settings), query.environment, query.recipe, query.given, task_sets, profile)
+            profile = describe_model(self.settings, base_model, query.revision, query.config)
+            return preview_plan(
+                Catalog(self.settings), query.environment, query.config, query.given, task_sets, profile
+            )
 
         async with self._previewing:
             return await in_thread(make_plan)

@@ -16,8 +16,8 @@ from tests.support.hub import TOKEN
 def status_of(check, words, **settings):
     """Run a check, whose finding must have these words. A warning or a failure must also say what to do."""
     finding = check(Settings(**settings))
-    assert words in f"{finding.detail} {finding.cure}"
-    assert finding.cure or finding.status in ("ok", "skipped")
+    assert words in f"{finding.detail} {finding.fix}"
+    assert finding.fix or finding.status in ("ok", "skipped")
     return finding.status
 
 

@@ -22,7 +22,7 @@ def read(name, document):
 
 def test_contracts_are_fresh():
     found = {path.relative_to(CONTRACTS).as_posix(): path.read_text() for path in CONTRACTS.rglob("*.json")}
-    assert found == schemas.render(), "Run: .venv/bin/python -m evomesh.contracts.events.schemas contracts"
+    assert found == schemas.render(), "Run: .venv/bin/python docs/generate.py"
 
 
 def test_every_schema_is_valid_and_asyncapi_points_at_it():

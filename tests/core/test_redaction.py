@@ -7,7 +7,7 @@ from openai import OpenAI
 
 from evomesh.core.logs import _Formatter
 from evomesh.core.redaction import Redactor
-from evomesh.core.secret_patterns import MARK
+from evomesh.core.secret_patterns import REDACTED
 from evomesh.data.trajectories.redaction import redact, redact_and_count
 from evomesh.data.trajectories.trajectory import Trajectory
 from tests.support.episodes import calling, chat, export, files_in, jsonl, load, publish, read, tool, upload
@@ -62,7 +62,7 @@ NAMED = [
 )
 def test_a_secret_goes_and_the_text_around_it_stays(text, secret):
     redactor = Redactor({"MAIL_PASSWORD": "quite-unremarkable", "HOME": "unremarkable"})
-    assert redactor.clean(text) == text.replace(secret, f":{MARK}@" if secret == ":pw@" else MARK)
+    assert redactor.clean(text) == text.replace(secret, f":{REDACTED}@" if secret == ":pw@" else REDACTED)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_ordinary_text_is_left_alone(value):
 def test_a_password_that_is_a_plain_word_goes_only_where_it_is_named():
     given = [{"password": "content", "pin_password": 123456}, {"content": "password='assistant'", "role": "assistant"}]
     assert Redactor({}).clean(given) == [
-        {"password": MARK, "pin_password": MARK},
-        {"content": f"password='{MARK}'", "role": "assistant"},
+        {"password": REDACTED, "pin_password": REDACTED},
+        {"content": f"password='{REDACTED}'", "role": "assistant"},
     ]
 
 
@@ -101,12 +101,12 @@ def test_token_ids_go_with_a_secret_and_stay_without():
     rows = [chat("q", answer, sampled_ids=[[1, 2]], logprobs=[[-1, -2]]) for answer in (KEYS[0], "a")]
     cleaned = [redact(one, Redactor({})) for one in read(jsonl(rows))]
     assert [(one.final_output, one.sampled_ids, len(one.logprobs)) for one in cleaned] == [
-        (MARK, [], 0),
+        (REDACTED, [], 0),
         ("a", [[1, 2]], 1),
     ]
 
 
-async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
+async def test_no_key_is_in_a_published_file(mesh, outsider):
     await mesh.start("coordinator", "publisher", HF_TOKEN="the-operators-own")
     messages = [
         {"role": "system", "content": "Log in with the-operators-own."},
@@ -120,7 +120,9 @@ async def test_p5_no_key_is_in_a_published_file(mesh, outsider):
     rows = list(load(files)["train"])
     everything = json.dumps(rows) + files["README.md"].decode()
     assert [key for key in (*KEYS, "the-operators-own", "plainwords", "hunter22") if key in everything] == []
-    assert rows[0]["messages"][1] == calling("login", {"password": MARK, "url": MARK}, reasoning_content=f"Try {MARK}")
+    assert rows[0]["messages"][1] == calling(
+        "login", {"password": REDACTED, "url": REDACTED}, reasoning_content=f"Try {REDACTED}"
+    )
     assert rows[1]["sampled_ids"] == []
     assert (await publish(mesh, "again", run_id="theirs")).json()["trajectory_count"] == 2
 
@@ -135,7 +137,7 @@ def test_a_secret_in_a_branch_alone_goes_too():
 def test_each_of_many_secrets_in_one_text_is_removed_and_counted():
     text = "".join(f"password: pw{number:05}x\n" for number in range(16_000))
     cleaned, count = redact_and_count(Trajectory(id=uuid4(), task_id="t", final_output=text), Redactor({}))
-    assert cleaned.final_output == f"password: {MARK}\n" * 16_000
+    assert cleaned.final_output == f"password: {REDACTED}\n" * 16_000
     assert count == 16_000
 
 
@@ -146,15 +148,15 @@ async def test_every_way_out_is_redacted_and_an_export_can_be_raw(mesh, outsider
     for path in ("trajectories", f"trajectories/{row['id']}", "trajectories/export"):
         answer = (await mesh.coordinator.http.get(f"/agentgym/{path}")).text
         assert BODY not in answer, path
-        assert MARK in answer, path
+        assert REDACTED in answer, path
     assert KEYS[0] in (await mesh.command("export", "--raw")).stdout
     await mesh.train("prompted", system_prompt=f"Use {KEYS[0]}.")
     for shown in (await mesh.status("prompted"), *await mesh.jobs()):
-        assert shown["config"]["system_prompt"] == f"Use {MARK}."
+        assert shown["config"]["system_prompt"] == f"Use {REDACTED}."
 
     await outsider.send("publish.requested", {"training_run_id": "run"})
     published = await outsider.wait("model.published")
-    count = json.dumps(row).count(MARK)
+    count = json.dumps(row).count(REDACTED)
     assert published["secrets_removed"] == count >= 2
     assert f"there are {count}." in files_in(published["repo_url"])["README.md"].decode()
 
@@ -179,7 +181,7 @@ async def test_a_runners_own_key_does_not_leave_its_machine(mesh, runners, monke
     logged = "".join(record.getMessage() for record in caplog.records if record.name == "evomesh.sdk.runner")
     for text in (repr(server.requests), json.dumps(rows), logged):
         assert key not in text
-        assert MARK in text
+        assert REDACTED in text
         assert "\x1b" not in text
 
 

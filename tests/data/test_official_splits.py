@@ -25,7 +25,7 @@ def sources(train=TRAIN, **held_out):
 
 
 def answers_in(tasks, split):
-    rows = [tasks.rows[number] for number in tasks.pool().draw(split, 10**6, Random(0))]
+    rows = [tasks.rows[number] for number in tasks.splits().draw(split, 10**6, Random(0))]
     return {row.prompt: row.answer for row in rows}
 
 
@@ -43,7 +43,7 @@ def test_a_test_file_is_the_whole_test_and_validation_is_drawn_as_without_it():
 
 def test_with_both_files_every_training_row_is_trained_on():
     tasks, _ = task_set(test=TEST, validation=VALIDATION)
-    assert tasks.pool().sizes() == {"train": 200, "validation": 1, "test": 2}
+    assert tasks.splits().sizes() == {"train": 200, "validation": 1, "test": 2}
 
 
 def test_a_validation_file_alone_leaves_the_test_as_it_was():

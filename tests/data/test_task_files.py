@@ -239,7 +239,7 @@ def test_any_file_is_read_or_refused_in_words(start, pieces):
 
 def splits(lines):
     tasks = parse("\n".join(["prompt,answer,split", *lines])).task_set()[0]
-    task_splits = tasks.pool()
+    task_splits = tasks.splits()
     return {
         split: {tasks.rows[number].prompt for number in task_splits.draw(split, 10**6, Random(0))}
         for split in ("train", "validation", "test")

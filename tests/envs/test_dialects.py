@@ -11,7 +11,7 @@ from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.settings import Settings, load_settings
 from evomesh.core.tasks import Task
 from evomesh.envs.catalog import Catalog
-from tests.support.courses import heard, play, served
+from tests.support.environments import heard, play, served
 from tests.support.web import website
 
 SEVENTH = Task("t", {"index": 7})
@@ -168,7 +168,7 @@ def test_a_close_that_gets_no_answer_is_sent_again():
     create, reset, *_, close = EPISODES["textcraft"][1]
     with replaying([create, reset, (*close[:2], None), close]) as url, served("textcraft", url) as mixture:
         play(mixture, task=SEVENTH)
-    assert mixture.referees["textcraft"].trouble_closing is None
+    assert mixture.episode_runners["textcraft"].close_error is None
 
 
 def test_an_instance_that_cannot_be_closed_is_used_again_until_the_server_forgets_it():
@@ -212,7 +212,7 @@ def test_held_out_tasks():
 
 
 def descriptions(**settings):
-    return {entry.name: entry.description for entry in Catalog(Settings(**settings)).offer().environments}
+    return {entry.name: entry.description for entry in Catalog(Settings(**settings)).listing().environments}
 
 
 def test_names_and_addresses_settle_the_dialect_and_no_password_is_shown():

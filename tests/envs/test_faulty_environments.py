@@ -17,11 +17,11 @@ from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import check
-from evomesh.rollout.transcript import Transcript
-from tests.support.courses import heard, play, reply, served
+from evomesh.rollout.record import EpisodeRecord
 from tests.support.crafting import Crafting
+from tests.support.environments import heard, play, reply, served
 from tests.support.models import random_model
-from tests.support.toys import Scripted, Watched, piece_tokenizer
+from tests.support.toys import Scripted, WatchedTrainer, piece_tokenizer
 from tests.support.web import application
 
 
@@ -55,7 +55,7 @@ def make_trainer(server, toy, monkeypatch):
         servers = {"textcraft": {"url": server.url, "concurrency": concurrency, "max_new_tokens": 2, "tasks": [0, 39]}}
         source = Catalog(Settings(EVOMESH_ENV_SERVERS=servers)).load("textcraft")
         settings = {"horizon": 2, "entropy_coef": 0.01} | settings
-        return Watched(toy, {"textcraft": source}, **settings)
+        return WatchedTrainer(toy, {"textcraft": source}, **settings)
 
     return build
 
@@ -77,9 +77,9 @@ def plan(prompt):
 def test_the_real_game_is_won_over_pooled_connections(server):
     with served("textcraft", {"url": server.url, "concurrency": 4}) as mixture:
         tasks = mixture.draw("test", 12, "")
-        prompts = [episode.messages[1]["content"] for episode in mixture.perform([(*pair, []) for pair in tasks])]
+        prompts = [episode.messages[1]["content"] for episode in mixture.replay([(*pair, []) for pair in tasks])]
         scripts = [[reply(f"Thought: next.\nAction: {command}") for command in plan(prompt)] for prompt in prompts]
-        played = mixture.perform([(*pair, script) for pair, script in zip(tasks, scripts, strict=True)])
+        played = mixture.replay([(*pair, script) for pair, script in zip(tasks, scripts, strict=True)])
     won = [episode for episode in played if episode.success]
     assert len(won) >= 6  # the planner knows nothing of recipes that name a kind of item
     assert all(episode.reward == 1 and heard(episode)[-1].startswith("Crafted") for episode in won)
@@ -188,10 +188,10 @@ def completion(text):
 
 def test_after_a_restart_an_old_handle_does_not_reach_a_new_episode(server):
     with served("textcraft", server.url) as mixture:
-        episode_runner = mixture.referees["textcraft"]
+        episode_runner = mixture.episode_runners["textcraft"]
         name, task = mixture.draw("train", 1, "")[0]
-        old = Transcript(name, task)
-        new = Transcript(name, task)
+        old = EpisodeRecord(name, task)
+        new = EpisodeRecord(name, task)
         restarted = asyncio.Event()
 
         async def both():
@@ -232,7 +232,7 @@ def test_code_that_no_timeout_can_reach_fails_the_run_by_name(toy, monkeypatch, 
                     await asyncio.sleep(0.01)
 
     with pytest.raises(EvomeshError, match="The environment toy blocks"):
-        Watched(toy, Scripted([stuck]), env_timeout=0.1).step(1)
+        WatchedTrainer(toy, Scripted([stuck]), env_timeout=0.1).step(1)
     over.append(True)
 
 
@@ -246,6 +246,6 @@ def test_a_cancellation_is_heard_while_every_episode_waits(toy):
         await asyncio.Event().wait()
 
     waiting = []
-    trainer = Watched(toy, Scripted([never]), check_cancelled=check_cancelled, env_timeout=86_400)
+    trainer = WatchedTrainer(toy, Scripted([never]), check_cancelled=check_cancelled, env_timeout=86_400)
     with pytest.raises(Cancelled):
         trainer.step(1)

@@ -15,7 +15,7 @@ from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import check
-from tests.support.courses import heard, play, reply, served
+from tests.support.environments import heard, play, reply, served
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_a_full_server_is_waited_for_and_errors_leave_no_session_open(url):
     with open_mixture(url, "parrot", concurrency=6) as mixture:
         tasks = mixture.draw("train", 24, "seed")
         words = ["break" if n % 4 == 0 else f"word{task.data['index']}" for n, (_, task) in enumerate(tasks)]
-        played = mixture.perform([(*pair, [reply(word)]) for pair, word in zip(tasks, words, strict=True)])
+        played = mixture.replay([(*pair, [reply(word)]) for pair, word in zip(tasks, words, strict=True)])
     assert [episode.reward for episode in played] == [None, 1, 1, 1] * 6
     assert played[0].error == "the server gave the error EXECUTION_ERROR: It broke."
     assert open_sessions(url) == 0

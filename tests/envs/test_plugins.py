@@ -16,7 +16,7 @@ from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import check
 from evomesh.rollout.mixture import EnvironmentMixture
 from tests.support.commands import evomesh
-from tests.support.courses import heard, play, uploaded
+from tests.support.environments import heard, play, uploaded
 
 ROOT = Path(__file__).parents[2]
 ECHO = '''
@@ -196,7 +196,7 @@ def test_a_scorer_gets_every_column_and_needs_no_answer(tmp_path):
     environment = uploaded("prompt,Must say\nx,sun\ny,sun", plugins=tmp_path, scorer="judge")
     with closing(EnvironmentMixture({"mine": environment}, RunConfig())) as mine:
         assert [play(mine, text).success for text in ("sunny", "rain")] == [True, False]
-    assert len(Catalog(Settings(EVOMESH_PLUGINS=tmp_path)).offer().environments) == 2
+    assert len(Catalog(Settings(EVOMESH_PLUGINS=tmp_path)).listing().environments) == 2
 
 
 def test_a_system_prompt_and_worked_examples_open_every_prompt_and_are_not_trained_on(catalog):
@@ -221,7 +221,9 @@ def test_listing_runs_no_code_and_an_edit_needs_no_restart(catalog):
     write_plugin("max_new_tokens = 5")
     Path("_shared.py").write_text("class Helper(dict): pass")
     Path("boom.py").write_text('"""Loud."""\nraise SystemExit("boom")\nclass Boom(dict): pass')
-    descriptions = {entry.name: entry.description for entry in catalog.offer().environments if entry.kind == "plug-in"}
+    descriptions = {
+        entry.name: entry.description for entry in catalog.listing().environments if entry.kind == "plug-in"
+    }
     assert descriptions == {"boom": "Loud.", "echo": "Say it back."}
     assert catalog.load("echo").max_new_tokens == 5
     write_plugin("max_new_tokens = 6")

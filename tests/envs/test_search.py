@@ -15,7 +15,7 @@ from evomesh.envs.search.environment import Search
 from evomesh.envs.search.index import Index
 from evomesh.envs.search.world import generate
 from evomesh.rollout.mixture import EnvironmentMixture
-from tests.support.courses import heard, play, uploaded
+from tests.support.environments import heard, play, uploaded
 
 CORPUS = [
     Document(title="Kettles", text="The K2 kettle is made by Brenner."),

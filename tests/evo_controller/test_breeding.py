@@ -15,7 +15,7 @@ from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.validation import validate
 from evomesh.envs.fetch import Fetch
-from tests.support.toys import Watched
+from tests.support.toys import WatchedTrainer
 
 RANGES = ranges_for({"learning_rate": [1e-6, 1e-2], "reward_weights.style": [-1, 1], "temperature": [1, 1]}, {})
 
@@ -68,7 +68,7 @@ def test_truncation_gives_the_weakest_third_to_the_strongest():
 
 @pytest.fixture(scope="module")
 def parent(novice, tmp_path_factory):
-    trainer = Watched(novice, Fetch(), learning_rate=1e-3)
+    trainer = WatchedTrainer(novice, Fetch(), learning_rate=1e-3)
     folder = tmp_path_factory.mktemp("parent")
     for number in (1, 2, 3):
         trainer.step(number)
@@ -78,7 +78,7 @@ def parent(novice, tmp_path_factory):
 
 def child(novice, parent, **genes):
     """How far its first step moves each weight, and that step's episodes and metrics."""
-    trainer = Watched(novice, Fetch(), **express({"learning_rate": 1e-3} | genes, RANGES, {}))
+    trainer = WatchedTrainer(novice, Fetch(), **express({"learning_rate": 1e-3} | genes, RANGES, {}))
     trainer.restore(parent)
     before = trainer.weights()
     rollouts, metrics = trainer.step(4)

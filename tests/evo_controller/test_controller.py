@@ -302,7 +302,7 @@ async def test_reports_from_a_clock_that_is_ahead_start_only_one_run(mesh, outsi
     await mesh.start("controller", "coordinator")
 
     def add(sql):
-        agent = store.enrol(sql, "fetch", None).number
+        agent = store.get_or_add_agent(sql, "fetch", None).number
         row = {"agent": agent, "source": "report", "fitness": 0.5, "reported_at": now() + timedelta(hours=1)}
         sql.execute(insert(reports), [row] * 5)
 
@@ -341,7 +341,7 @@ async def test_time_alone_triggers_a_scheduled_run(mesh, outsider):
 
 
 async def test_a_request_that_never_arrived_is_made_again(mesh, outsider, monkeypatch):
-    monkeypatch.setattr(run_tracker, "_ASK_DIRECTLY_AFTER", timedelta())
+    monkeypatch.setattr(run_tracker, "_RESEND_AFTER", timedelta())
     await mesh.start("controller")
     await report(outsider, [0.5] * 5)
     run_id = (await outsider.wait("train.requested"))["training_run_id"]
@@ -357,7 +357,7 @@ async def test_neither_a_broken_launch_nor_a_refused_one_holds_up_the_others(mes
     def add(sql):
         common = {"kind": "retrain", "to_cancel": False, "sent_at": now() - timedelta(hours=1)}
         for name, request in requests.items():
-            own = {"agent": store.enrol(sql, "fetch", name).number, "run_id": name}
+            own = {"agent": store.get_or_add_agent(sql, "fetch", name).number, "run_id": name}
             sql.execute(insert(launches), common | own | {"request": {"training_run_id": name} | request})
 
     await mesh.controller.process.database.run(add)
@@ -372,7 +372,7 @@ async def test_old_reports_go_but_each_agent_keeps_two_windows(mesh):
 
     def add(sql):
         for model, ages in {"busy": [31, 29, 4, 3, 2, 1], "seldom": [40, 90, 60, 50, 70]}.items():
-            common = {"agent": store.enrol(sql, "fetch", model).number, "source": "report"}
+            common = {"agent": store.get_or_add_agent(sql, "fetch", model).number, "source": "report"}
             rows = [common | {"fitness": days, "reported_at": now() - timedelta(days)} for days in ages]
             sql.execute(insert(reports), rows)
 

@@ -4,14 +4,14 @@ from random import Random
 
 import pytest
 
-from evo_controller.champions.contests import level_of
+from evo_controller.champions.contests import gate_level_of_try
 from evo_controller.monitoring.triggers import AgentState, cooldown_seconds, decide, is_plateau
 from evo_controller.pmoves import packets
 from evo_controller.run_configs import for_check, for_retraining, from_champion
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
-from evomesh.gate.paired import judge
+from evomesh.gate.paired import paired_test
 
 FLAT = [0.5] * 5
 RISING = [0.1, 0.2, 0.3, 0.4, 0.5]
@@ -125,12 +125,12 @@ def test_twenty_tries_of_an_equal_model_hold_the_level():
     p_values = []
     for _ in range(trials):
         champion = model()
-        p_values.append([judge(champion, model()).p_value for _ in range(20)])
+        p_values.append([paired_test(champion, model()).p_value for _ in range(20)])
     naive = sum(min(tries) <= 0.05 for tries in p_values) / trials
-    held = sum(any(p <= level_of(n) for n, p in enumerate(tries, 1)) for tries in p_values) / trials
+    held = sum(any(p <= gate_level_of_try(n) for n, p in enumerate(tries, 1)) for tries in p_values) / trials
     assert held <= 0.05
     assert naive > 0.25
-    assert sum(map(level_of, range(1, 10_000))) < 0.05
+    assert sum(map(gate_level_of_try, range(1, 10_000))) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from evomesh.core.tasks import Task
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 from evomesh.gate.breakdown import break_down
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.scorers import MATCH_CASE
-from evomesh.scorers.labels import MOST_LABELS, accepts
+from evomesh.scorers.labels import MAX_LABELS, accepts
 
 PETS = ["cat"] * 5 + ["dog"] * 4 + ["fish"] * 3
 
@@ -24,7 +24,7 @@ def play_test(training, tested, scorer="exact"):
         rows.append(row)
         task = row.task()
         success = scorer in ("exact", "number") and accepts(scorer, reply, task.data)
-        episodes.append(Transcript("file", task, answer=reply, success=success))
+        episodes.append(EpisodeRecord("file", task, answer=reply, success=success))
     return TaskSet(scorer=scorer, rows=rows), episodes
 
 
@@ -114,13 +114,13 @@ def test_there_is_no_breakdown_without_a_built_in_scorer_of_answers(scorer):
 def test_an_agents_own_tasks_are_broken_down():
     agent_tasks = [{"n": n, "answer": answer} for n, answer in enumerate(PETS * 3)]
     rows = [TaskRow(prompt=json.dumps(task), answer=None, more={"task": task}) for task in agent_tasks]
-    episode = Transcript("agent", Task("id", rows[0].more), answer="fish")
+    episode = EpisodeRecord("agent", Task("id", rows[0].more), answer="fish")
     breakdown = break_down(TaskSet(scorer="exact", rows=rows, verbatim=True), [episode])
     assert confusions_in(breakdown.labels) == [("cat", "fish", 1)]
 
 
 def test_a_breakdown_stays_small():
-    names = [f"{n:0100}" for n in range(MOST_LABELS)]
+    names = [f"{n:0100}" for n in range(MAX_LABELS)]
     tested = []
     for n in range(5000):
         reply = names[n % 499] if n % 2 else f"{n} " * 500  # a label, or a long text that is none

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.gate import false_passes, false_promotions, power
 from evomesh.core.errors import Invalid
 from evomesh.core.number_format import percent
-from evomesh.gate.paired import LEVEL, fewest_tasks, judge
+from evomesh.gate.paired import LEVEL, min_test_tasks, paired_test
 from evomesh.infra.verdicts import Result, compare
 
 METRICS = ("success_rate", "mean_reward", "loss")
@@ -22,21 +22,21 @@ def outcomes(won, lost, tied=0):
     [(0, 0, 1), (4, 0, 1 / 16), (5, 0, 1 / 32), (8, 2, 56 / 1024), (9, 1, 11 / 1024), (0, 9, 1)],
 )
 def test_the_gate_is_an_exact_sign_test(won, lost, p_value):
-    gate = judge(*outcomes(won, lost, tied=20))
+    gate = paired_test(*outcomes(won, lost, tied=20))
     assert gate.p_value == pytest.approx(p_value)
     assert gate.passed == (p_value <= 0.05)
     assert gate.tasks == won + lost + 20
 
 
 def test_the_gate_needs_enough_tasks():
-    before, after = outcomes(fewest_tasks(LEVEL), 0)
-    assert judge(before, after).passed
-    assert not judge(before[1:], after[1:]).passed
-    assert judge(*outcomes(10_000, 0)).passed
+    before, after = outcomes(min_test_tasks(LEVEL), 0)
+    assert paired_test(before, after).passed
+    assert not paired_test(before[1:], after[1:]).passed
+    assert paired_test(*outcomes(10_000, 0)).passed
 
 
 def test_a_p_value_is_never_zero():
-    gate = judge(*outcomes(4500, 20))
+    gate = paired_test(*outcomes(4500, 20))
     assert gate.p_value > 0
     assert gate.reason.endswith("(sign test, p < 1e-12).")
 
@@ -52,16 +52,16 @@ def test_a_score_has_the_decimals_that_it_needs(right, tasks, shown):
 def test_a_mean_is_judged_by_the_size_of_its_changes_and_a_lower_loss_is_better():
     before = [0.3, 0.2, 0.4, 0.3, 0.3, 0.3]
     after = [0.9, 0.9, 0.9, 0.8, 1.0, 0.9]
-    gate = judge(before, after, metric="mean_reward")
+    gate = paired_test(before, after, metric="mean_reward")
     assert gate.passed
     assert gate.p_value == 1 / 64
     assert gate.metric == "mean_reward"
     assert gate.effect == pytest.approx(0.6, abs=1e-4)
     assert (gate.effect_low, gate.effect_high) == pytest.approx((0.5061, 0.6939), abs=1e-4)
-    assert not judge(before, after, metric="loss").passed
-    assert judge(after, before, metric="loss").passed
+    assert not paired_test(before, after, metric="loss").passed
+    assert paired_test(after, before, metric="loss").passed
     # One large loss outweighs ten small gains.
-    assert not judge([5] * 11, [5.1] * 10 + [0], metric="mean_reward").passed
+    assert not paired_test([5] * 11, [5.1] * 10 + [0], metric="mean_reward").passed
 
 
 def test_the_verdict_names_the_rival_and_the_tasks_that_it_did_not_meet():

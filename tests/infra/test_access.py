@@ -17,7 +17,7 @@ from pyarrow import parquet
 from evomesh.core.errors import EvomeshError
 from evomesh.core.settings import Settings, load_settings
 from evomesh.infra.messaging.bus import connect
-from evomesh.infra.service.access import refuse_open_door
+from evomesh.infra.service.access import require_token_off_loopback
 from tests.support.broker import Broker, free_port, until
 from tests.support.commands import EVOMESH, evomesh
 from tests.support.mesh import Reachable
@@ -98,7 +98,7 @@ def test_listening_beyond_loopback_is_refused_without_a_token():
     assert done.returncode == 1
     assert "Set EVOMESH_API_TOKEN" in done.stderr
     for way in ({"EVOMESH_API_TOKEN": TOKEN}, {"EVOMESH_PRIVATE_NETWORK": "true"}, {"EVOMESH_HOST": "::1"}):
-        assert refuse_open_door(Settings(**{"EVOMESH_HOST": "0.0.0.0"} | way)) is None
+        assert require_token_off_loopback(Settings(**{"EVOMESH_HOST": "0.0.0.0"} | way)) is None
 
 
 @pytest.mark.parametrize("word", ["Ab3/xYz9", "Ab3,xYz9", "Ab3#xYz9"])

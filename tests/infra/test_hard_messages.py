@@ -6,12 +6,11 @@ import json
 import pytest
 from nats.js.api import DiscardPolicy
 
-from evomesh.contracts.events.topics import COORDINATOR
-from evomesh.contracts.runs import JobsQuery
+from evomesh.contracts.runs import LIST_RUNS, RunsQuery
 from evomesh.core.errors import Unavailable
 from evomesh.core.settings import Settings
 from evomesh.infra.messaging.bus import Bus
-from evomesh.infra.messaging.rpc import call
+from evomesh.infra.messaging.rpc import call_method
 from tests.infra.test_messaging import FETCH, has_runs, named
 from tests.support.broker import subject, until
 
@@ -161,4 +160,4 @@ async def test_a_streams_acknowledgement_is_no_answer(mesh, outsider):
     await outsider.jetstream.add_stream(name="THEIRS", subjects=["evomesh.>"])
     await mesh.start("worker")
     with pytest.raises(Unavailable, match="No stream may capture"):
-        await call(mesh.worker.process.bus, COORDINATOR, "jobs", JobsQuery())
+        await call_method(mesh.worker.process.bus, LIST_RUNS, RunsQuery())

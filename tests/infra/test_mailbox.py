@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import insert, literal_column, select, update
 
-from evo_controller.store import enrol
+from evo_controller.store import get_or_add_agent
 from evo_controller.tables import fitness
 from evomesh.contracts.events.payloads import FitnessReported, TrainRequested
 from evomesh.core.clock import now
@@ -30,7 +30,7 @@ def delivery(document, position):
 
 def handler(tx, event):
     """Changes state and sends, and only then finds out whether it can go on."""
-    agent = enrol(tx.sql, "fetch", None).number
+    agent = get_or_add_agent(tx.sql, "fetch", None).number
     row = {"agent": agent, "source": "report", "fitness": event.payload.fitness, "reported_at": now()}
     tx.sql.execute(insert(fitness), row)
     tx.send(TrainRequested(environment="fetch"), event.origin)

@@ -98,9 +98,7 @@ async def test_accepted_means_committed_even_with_the_broker_down(mesh, broker, 
 
 @pytest.mark.parametrize("wire", ["envelope", "bare"])
 @pytest.mark.parametrize("loss", ["store", "stream"])
-async def test_l9_a_stream_made_anew_gets_the_outbox_again_and_nothing_happens_twice(
-    mesh, broker, outsider, wire, loss
-):
+async def test_a_stream_made_anew_gets_the_outbox_again_and_nothing_happens_twice(mesh, broker, outsider, wire, loss):
     await mesh.start("coordinator", EVOMESH_WIRE=wire)
     await outsider.send("train.requested", named("first"))
     event = {"topic": subject("train.requested"), "payload": FETCH}  # without a run id, a repeat would be a new run
@@ -136,7 +134,7 @@ async def test_a_new_stream_reuses_sequence_numbers_and_its_messages_are_new(mes
         await mesh.coordinator.wait_health(200)
 
 
-async def test_l9_a_restarted_broker_keeps_its_stream_and_gets_nothing_again(mesh, broker, outsider):
+async def test_a_restarted_broker_keeps_its_stream_and_gets_nothing_again(mesh, broker, outsider):
     await mesh.start("coordinator")
     await mesh.coordinator.http.post(
         "/events/publish", json={"topic": subject("train.requested"), "payload": named("a")}
@@ -210,7 +208,7 @@ async def test_a_stream_that_we_cannot_live_with_is_named(mesh, outsider, stream
     assert await until(explained)
 
 
-async def test_l8_a_database_outage_turns_health_red_and_parks_nothing(mesh, outsider):
+async def test_a_database_outage_turns_health_red_and_parks_nothing(mesh, outsider):
     mesh.settings.pop("DATABASE_URL", None)  # it locks the file
     await mesh.start("coordinator")
     with closing(sqlite3.connect(mesh.home / "databases" / "coordinator.sqlite3", isolation_level=None)) as other:

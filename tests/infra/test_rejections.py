@@ -6,7 +6,7 @@ FETCH = {"environment": "fetch"}
 SERVICES = ("coordinator", "publisher", "controller")
 
 
-async def test_l8_bad_events_are_rejected_and_kept_and_hold_up_nothing(mesh, outsider):
+async def test_bad_events_are_rejected_and_kept_and_hold_up_nothing(mesh, outsider):
     await mesh.start(*SERVICES)
     bad = [
         ("train.requested", b"{oops", "not JSON"),

@@ -74,7 +74,9 @@ async def test_work_that_shares_a_commit_fails_alone_and_odd_values_are_stored(t
     def add(name, sql):
         sql.execute(insert(jobs), row | {"id": name, "request": {"text": "\0", "n": float("nan")}, "reason": "a\0b"})
 
-    outcomes = await asyncio.gather(*(database.together(partial(add, name)) for name in "aBab"), return_exceptions=True)
+    outcomes = await asyncio.gather(
+        *(database.run_grouped(partial(add, name)) for name in "aBab"), return_exceptions=True
+    )
     found = await database.run(lambda sql: sql.execute(select(jobs).order_by(jobs.c.id)).all())
     assert [outcome is None for outcome in outcomes] == [True, True, False, True]
     assert [one.id for one in found] == ["B", "a", "b"]
@@ -118,7 +120,7 @@ def test_the_doctor_tries_postgresql_and_s3_and_leaves_nothing(postgres_server, 
     assert postgres_server.rows("select * from pg_tables where schemaname = 'public'", url.rpartition("/")[2]) == []
     assert list(Artifacts.of(Settings(**store)).files()) == []
     postgres_server.run("create role guest login")
-    assert "GRANT CREATE" in doctor.database(Settings(DATABASE_URL=url.replace("postgres@", "guest@"))).cure
+    assert "GRANT CREATE" in doctor.database(Settings(DATABASE_URL=url.replace("postgres@", "guest@"))).fix
     assert doctor.store(Settings(**store | {"AWS_SECRET_ACCESS_KEY": "wrong"})).status == "failed"
 
 

@@ -211,7 +211,7 @@ async def test_a_full_disk_uses_up_no_attempts_of_a_run_or_of_a_publication(mesh
 
         return call
 
-    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 1)
+    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MAX_LOST_ATTEMPTS", 1)
     monkeypatch.setattr(Learner, "save", full_at_first(Learner.save))
     monkeypatch.setattr(Artifacts, "verify", full_at_first(Artifacts.verify))
     await mesh.start("coordinator", "worker", "publisher", EVOMESH_PUBLISH_ATTEMPTS=1)

@@ -217,7 +217,7 @@ async def test_the_logs_are_json_and_follow_a_report_from_its_trigger_to_the_pub
     await outsider.send("fitness.reported", envelope("fitness.reported", report, correlation_id="the-chain"))
     requested = await outsider.wait("train.requested")
     run_id = requested["training_run_id"]
-    wait_for_line(up.log, f"Announcing agentgym.model.published.v1 for {run_id}", up.process)
+    wait_for_line(up.log, f"Sending agentgym.model.published.v1 for {run_id}", up.process)
 
     records = [json.loads(line) for line in up.log.read_text().splitlines() if run_id in line]
     assert {record.get("run_id") for record in records} == {run_id}

@@ -186,7 +186,7 @@ async def test_pmoves_environment_is_its_server_and_a_stopping_worker_closes_its
 
 
 async def test_an_environment_that_always_fails_is_named_when_the_run_fails(mesh, outsider, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 2)
+    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MAX_LOST_ATTEMPTS", 2)
     server = Crafting()
     server.trouble = lambda path, number: "500"
     with application(server.app) as url:

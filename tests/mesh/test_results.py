@@ -14,7 +14,7 @@ from evomesh.contracts.breakdown import Breakdown, LabelReport, ReplyCount
 from evomesh.core.redaction import Redactor
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.breakdown import excerpt
-from hf_publisher.cards.errors import redact_breakdown
+from hf_publisher.cards.error_analysis import redact_breakdown
 from hf_publisher.cards.markdown import literal, prose, table
 from tests.support.browser import chromium, fits_a_phone, region, shows
 from tests.support.episodes import folder, jsonl

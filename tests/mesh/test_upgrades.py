@@ -64,8 +64,18 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
     await check_score_is_reproduced(mesh, "champion", new_run_id="again")
     on_uploaded_tasks = await whole_run(mesh, "sums", environment="sums", algorithm="baseline", base_model="tiny")
     assert on_uploaded_tasks["status"] == "completed"
-    event_ids = {event["id"] for event in outsider.documents("model.published")}
-    assert len(event_ids) == 2  # the old event again, and the new one
+    publications = {event["id"]: event["payload"] for event in outsider.documents("model.published")}
+    published_runs = [payload["training_run_id"] for payload in publications.values()]
+    assert published_runs.count("champion") == 1  # the old event, sent again to the new stream
+    assert published_runs.count("unfinished") == 1
+    assert all(run_id in ("champion", "unfinished") or run_id.startswith("pop-") for run_id in published_runs)
+
+    if "/agentgym/populations/pop/lineage" in old_replies:
+        assert (await ended(mesh, "queued"))["status"] == "completed"
+        population = await outsider.wait("evolution.completed")
+        assert population["status"] == "completed"
+        assert population["generations"] == 2
+        assert population["score"] > 0.8
     if "/agentgym/train/status/collapsed" in old_replies:  # from version 2 on, with its best weights beside its last
         await check_score_is_reproduced(mesh, "collapsed", new_run_id="best")
 

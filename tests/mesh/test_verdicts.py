@@ -19,12 +19,12 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.envs.causes import cause_of
 from evomesh.rollout.failures import give_lowest_reward
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from tests.support.agents import decided, listed, order, report
 from tests.support.broker import until
 from tests.support.episodes import folder
 from tests.support.runners import exported, whole_run
-from tests.support.toys import Scripted, Watched, piece_model
+from tests.support.toys import Scripted, WatchedTrainer, piece_model
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box".split()  # noqa: SIM905
 PAIRS = [(first, second) for first in THINGS for second in THINGS]
@@ -122,7 +122,7 @@ async def test_a_model_whose_replies_raise_on_most_tasks_has_failed_them(mesh, o
 @pytest.mark.parametrize("others", [[0], [-1, -1]], ids=["all have 0", "each turn costs"])
 def test_training_pushes_away_from_the_reply_that_raises(toy, algorithm, others):
     environment = Scripted(others, [raising(KeyError())])
-    trainer = Watched(toy, environment, batch_size=1, group_size=2, algorithm=algorithm)
+    trainer = WatchedTrainer(toy, environment, batch_size=1, group_size=2, algorithm=algorithm)
     finished, raised = trainer.credits(trainer.step(1)[0])
     assert raised[0] < min(0, finished[0])
 
@@ -130,7 +130,7 @@ def test_training_pushes_away_from_the_reply_that_raises(toy, algorithm, others)
 def rewards_of_a_test(toy, *errors):
     """For a test of four tasks, of which the last raises each of the errors in turn."""
     scripts = [[1]] * 3 + [[raising(*errors)]] * 3
-    episodes = Watched(toy, Scripted(*scripts), eval_tasks=4).context.evaluate()
+    episodes = WatchedTrainer(toy, Scripted(*scripts), eval_tasks=4).context.evaluate()
     return [episode.reward for episode in episodes]
 
 
@@ -167,9 +167,9 @@ def test_the_cause_of_an_error(error, cause):
 
 
 def test_a_missing_answer_scores_no_better_than_a_penalised_wrong_answer():
-    wrong = Transcript("any", None, turn_rewards=[-1])
-    cut_off = Transcript("any", None, turn_rewards=[0], ending="unfinished")
-    stalled = Transcript("any", None, turn_rewards=[0], metadata={"failed_at_limit": True})
+    wrong = EpisodeRecord("any", None, turn_rewards=[-1])
+    cut_off = EpisodeRecord("any", None, turn_rewards=[0], ending="unfinished")
+    stalled = EpisodeRecord("any", None, turn_rewards=[0], metadata={"failed_at_limit": True})
     give_lowest_reward([wrong, cut_off, stalled], lowest=-1)
     assert [episode.reward for episode in (wrong, cut_off, stalled)] == [-1] * 3
 
@@ -283,7 +283,7 @@ def read_errands(**options):
 def pairs_in(tasks, split):
     """The pairs of things that a split's prompts name, whatever their wording."""
     pairs = set()
-    for number in tasks.pool().draw(split, 1000, Random(0)):
+    for number in tasks.splits().draw(split, 1000, Random(0)):
         words = re.findall(r"\w+", tasks.rows[number].messages[-1]["content"])
         pairs.add(tuple(word for word in words if word in THINGS))
     return pairs
@@ -346,7 +346,7 @@ async def test_each_change_of_champion_has_its_event_and_no_descendant_of_a_roll
 
 
 async def test_a_retraining_that_meets_a_full_queue_is_asked_for_again(mesh, outsider, monkeypatch):
-    monkeypatch.setattr("evo_controller.run_tracker._ASK_DIRECTLY_AFTER", timedelta())
+    monkeypatch.setattr("evo_controller.run_tracker._RESEND_AFTER", timedelta())
     await mesh.start("coordinator", "controller", EVOMESH_MAX_QUEUE=1)
     await mesh.train("ahead")
     await report(outsider, [0.3] * 5, base_model="tiny")

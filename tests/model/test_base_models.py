@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.infra.storage.artifacts import Artifacts
-from evomesh.model.base_models import SMALL_MODEL, default_model, obtain
+from evomesh.model.base_models import SMALL_MODEL, default_model, fetch_base_model
 from evomesh.model.policy import Policy
 from tests.support.hub import refusal
 from tests.support.models import CHATML, load_policy, random_model, word_tokenizer
@@ -35,7 +35,7 @@ def start_outage(hub):
 
 
 def find_model(name, revision=None):
-    return obtain(name, revision, RunConfig(), {}, None, lambda: None)
+    return fetch_base_model(name, revision, RunConfig(), {}, None, lambda: None)
 
 
 def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub, tmp_path):

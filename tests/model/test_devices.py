@@ -20,11 +20,11 @@ from evomesh.model import hardware, memory, ranks
 from evomesh.model.base_models import SMALL_MODEL, default_model
 from evomesh.model.engines import PlainEngine, TreeEngine, blocks
 from tests.support.models import load_policy, random_model
-from tests.support.toys import Watched
+from tests.support.toys import WatchedTrainer
 
 
 def test_a_merged_model_gives_what_the_adapter_does(novice, tmp_path):
-    trainer = Watched(novice, Fetch(), merge=True, learning_rate=0.01)
+    trainer = WatchedTrainer(novice, Fetch(), merge=True, learning_rate=0.01)
     ids = torch.tensor([trainer.step(3)[0][0].turns[0].context])
     adapter = tmp_path / "adapter"
     adapter.mkdir()

@@ -16,7 +16,7 @@ from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, li
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
 from evomesh.model.sampler import draw_tokens
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.train.learner import Example, Learner
 from tests.support.models import load_policy, random_model
 
@@ -125,7 +125,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episod
 @given(st.lists(TOKENS, min_size=1, max_size=6))
 def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(pair, prompts):
     policy, stock, _ = pair
-    sampling = Sampling(0.7, 4, frozenset(range(3, 40)))
+    sampling = SamplingParams(0.7, 4, frozenset(range(3, 40)))
     played = []
     policy.engine.clear_caches()
     for number in range(3):
@@ -151,7 +151,7 @@ def test_the_sampler_scores_given_tokens_as_a_plain_computation_does(pair):
 @given(st.lists(TOKENS, min_size=1, max_size=4), st.sampled_from([8, 20, 200]), st.integers(1, 2))
 def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, prompts, room, kept_turns):
     policy, stock, _ = pair
-    sampling = Sampling(1.0, 3, frozenset({2}))
+    sampling = SamplingParams(1.0, 3, frozenset({2}))
     played = []
     policy.engine.clear_caches()
     policy.engine.limits = replace(SMALL, chunk_nodes=room, cached_nodes=2 * room)
@@ -185,7 +185,7 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
     def play():
         turns = [Turn([3, 4, *range(5 + index, 8 + 2 * index)], Random(index)) for index in range(7)]
         policy.engine.clear_caches()
-        policy.engine.sample(turns, Sampling(1.0, 6, frozenset()), lambda: None, keep=True)
+        policy.engine.sample(turns, SamplingParams(1.0, 6, frozenset()), lambda: None, keep=True)
         learner = Learner(policy, RunConfig(), ALONE, lambda: None)
         return [turn.logprobs for turn in turns], gradients(learner, policy, [Example(t, 1.0) for t in turns])[1]
 
@@ -212,7 +212,7 @@ def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):
         draw_tokens(drawing, *arguments)
 
     monkeypatch.setattr(tree, "draw_tokens", watch)
-    policy.engine.sample(turns, Sampling(1.0, 30, frozenset(stop_ids)), lambda: None)
+    policy.engine.sample(turns, SamplingParams(1.0, 30, frozenset(stop_ids)), lambda: None)
     return turns, rows, max(nodes)
 
 
@@ -242,7 +242,7 @@ def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a
     computed = []
     compute = linear._Adapted.compute
     turns = [Turn([3] * 20, Random(index)) for index in range(4)]
-    policy.engine.sample(turns, Sampling(1.0, 4, frozenset()), lambda: None, keep=keep)
+    policy.engine.sample(turns, SamplingParams(1.0, 4, frozenset()), lambda: None, keep=keep)
 
     monkeypatch.setattr(linear._Adapted, "compute", lambda *given: computed.append(1) or compute(*given))
     policy.parameters["model.layers.2.self_attn.v_proj.lora_B.default.weight"].data.normal_()
@@ -295,7 +295,7 @@ def test_a_shared_prefix_is_computed_once(tmp_path):
     computed = []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     turns = [Turn([3] * 20 + [4 + index % 2], Random(index)) for index in range(8)]
-    policy.engine.sample(turns, Sampling(1.0, 1, frozenset({2})), lambda: None)
+    policy.engine.sample(turns, SamplingParams(1.0, 1, frozenset({2})), lambda: None)
     policy.engine.score(turns, 1.0)
     assert sum(computed[:-1]) == 22
     assert computed[-1] == 22

@@ -22,11 +22,11 @@ from evomesh.envs.agent_env import AgentEnvironment
 from evomesh.envs.search.environment import Search
 from evomesh.model.renderer import ChatRenderer
 from evomesh.model.sampler import decode_completion, encode_request
-from evomesh.model.sampling import Sampling
+from evomesh.model.sampling import SamplingParams
 from evomesh.rollout.metrics import summarize, unfinished_warning
 from evomesh.rollout.mixture import EnvironmentMixture
-from evomesh.rollout.transcript import Transcript
-from tests.support.courses import uploaded
+from evomesh.rollout.record import EpisodeRecord
+from tests.support.environments import uploaded
 from tests.support.models import load_policy, random_model, word_tokenizer
 from tests.support.runners import calls, model_server
 from tests.support.toys import Scripted, piece_tokenizer
@@ -92,7 +92,7 @@ def local(family, text, *, ends=True, **fields):
     chat = chat_of(family)
     policy = SimpleNamespace(chat=chat, context_limit=None, name="scripted")
     script = tokens_of(chat, text) + ([chat.tokenizer.eos_token_id] if ends else [])
-    sampling = Sampling(0, len(script), chat.stop_ids)
+    sampling = SamplingParams(0, len(script), chat.stop_ids)
     asked = ChatRequest(messages=ASKED, **fields)
     turn = encode_request(policy, asked, "seed", sampling)
     while not sampling.finished(turn):
@@ -122,8 +122,8 @@ def played(source, *answers, runners=None):
 
     with closing(EnvironmentMixture({"mine": source}, RunConfig(), runners=runners)) as mixture:
         name, task = mixture.draw("train", 1, "seed")[0]
-        episode = Transcript(name, task, seed="seed")
-        mixture.loop.run(mixture.referees[name].play(episode, model, len(answers)))
+        episode = EpisodeRecord(name, task, seed="seed")
+        mixture.loop.run(mixture.episode_runners[name].play(episode, model, len(answers)))
     return episode
 
 
@@ -255,14 +255,14 @@ def test_unfinished_replies_stay_in_the_denominator_and_are_warned_of():
     assert "1 of 4 replies ended with their reasoning still open" in figures
     assert "final test" in unfinished_warning(episodes, "final", 64)[0]
     assert unfinished_warning(episodes[:1], "step", 64) is None
-    assert unfinished_warning([Transcript("mine", Task("1", {}))], "step", 64) is None
+    assert unfinished_warning([EpisodeRecord("mine", Task("1", {}))], "step", 64) is None
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe", "mistral_medium_3_5", "smollm2"])
 def test_a_call_that_is_cut_anywhere_is_whole_or_none(family):
     chat = chat_of(family)
     tokens = chat.encode_reply(ASKED, number_calls(tool_call_message([CALL]), []), TOOLS)
-    read = [calls_in(chat.read(tokens[:length], TOOLS)) for length in range(len(tokens) + 1)]
+    read = [calls_in(chat.parse(tokens[:length], TOOLS).message) for length in range(len(tokens) + 1)]
     assert read[-1] == [CALL]
     assert all(found in ([], [CALL]) for found in read)
 
@@ -274,7 +274,7 @@ def test_a_tokenizers_own_parser_completes_no_call(family):
     tokenizer = add_response_schema(tokenizer_of(family))
     chat = ChatRenderer(tokenizer, {tokenizer.eos_token_id})
     tokens = chat.encode_reply(ASKED, number_calls(tool_call_message([CALL]), []), TOOLS)
-    read = [calls_in(chat.read(tokens[:length], TOOLS)) for length in range(len(tokens) + 1)]
+    read = [calls_in(chat.parse(tokens[:length], TOOLS).message) for length in range(len(tokens) + 1)]
     assert read[-1] == [CALL]
     assert all(found in ([], [CALL]) for found in read)
 
@@ -288,7 +288,7 @@ def test_a_call_with_an_argument_left_open_is_no_call(value, own_parser):
     chat = ChatRenderer(add_response_schema(tokenizer) if own_parser else tokenizer, {tokenizer.eos_token_id})
     whole = tokenizer.decode(chat.encode_reply(ASKED, number_calls(tool_call_message([CALL]), []), TOOLS))
     broken = whole.replace(f"{value}\n</parameter>", value)
-    assert calls_in(chat.read(tokens_of(chat, broken), TOOLS)) == []
+    assert calls_in(chat.parse(tokens_of(chat, broken), TOOLS).message) == []
 
 
 DRAFT = '<tool_call>\n{"name": "trim", "arguments": {"path": "draft"}}\n</tool_call>'
@@ -351,7 +351,7 @@ def test_sampled_calls_and_reasoning_reach_the_agent_apart_from_the_text(tmp_pat
     tokenizer.add_tokens(["<think>", "</think>", 'find(thing="key")'])
     random_model(tmp_path, tokenizer=tokenizer)
     policy = load_policy(tmp_path)
-    sampling = Sampling(1, 16, policy.chat.stop_ids)
+    sampling = SamplingParams(1, 16, policy.chat.stop_ids)
     tool = {
         "type": "function",
         "function": {"name": "find", "parameters": {"properties": {"thing": {"type": "string"}}}},
@@ -439,7 +439,7 @@ def test_an_imitated_reply_is_read_back_as_a_finished_answer(family, thinking):
 def test_a_call_is_imitated_without_its_reasoning_when_thinking_is_off():
     chat = chat_of("qwen3")
     reply = number_calls(tool_call_message([CALL], "<think>It is too long.</think>"), [])
-    assert chat.read(chat.encode_reply(ASKED, reply, TOOLS), TOOLS) == tool_call_message([CALL])
+    assert chat.parse(chat.encode_reply(ASKED, reply, TOOLS), TOOLS).message == tool_call_message([CALL])
 
 
 def test_which_models_reason_with_thinking_off():
@@ -488,5 +488,5 @@ def test_the_exported_tokenizer_gives_the_trained_prompt_and_a_caller_may_ask_fo
 def test_an_agents_request_for_thinking_wins_over_the_runs(parameters, expected, of_the_run):
     _, (request,) = read_request({"messages": ASKED} | parameters, again=False)
     policy = SimpleNamespace(chat=chat_of("qwen3", of_the_run), context_limit=None)
-    turn = encode_request(policy, request, "seed", Sampling(0, 8, policy.chat.stop_ids))
+    turn = encode_request(policy, request, "seed", SamplingParams(0, 8, policy.chat.stop_ids))
     assert turn.context == chat_of("qwen3", of_the_run if expected is None else expected).encode(ASKED)

@@ -6,7 +6,7 @@ import pytest
 
 from evomesh.contracts.workers import attempt_folder
 from evomesh.infra.storage.artifacts import Artifacts
-from rl_coordinator.scheduling.attempts import MOST_SETBACKS
+from rl_coordinator.scheduling.attempts import MAX_LOST_ATTEMPTS
 from tests.support.broker import until
 
 
@@ -108,17 +108,17 @@ async def test_the_coordinators_own_absence_does_not_count_against_a_worker(mesh
 
 
 async def test_a_run_that_kills_every_worker_fails(mesh, outsider):
-    for number in range(MOST_SETBACKS):
+    for number in range(MAX_LOST_ATTEMPTS):
         await until(lambda number=number: claim(outsider, f"w{number}"))
     assert "run out of memory" in (await outsider.wait("train.failed"))["reason"]
     assert (await mesh.coordinator.http.post("/agentgym/train/cancel/run")).status_code == 409
 
 
 async def test_a_released_lease_is_no_lost_attempt(outsider):
-    for number in range(MOST_SETBACKS + 1):
+    for number in range(MAX_LOST_ATTEMPTS + 1):
         lease = await claim(outsider, f"w{number}")
         await outsider.ask("hand_back", attempt(lease))
-    assert lease["attempt"] == MOST_SETBACKS + 1
+    assert lease["attempt"] == MAX_LOST_ATTEMPTS + 1
 
 
 async def test_garbage_collection_spares_a_checkpoint_that_another_run_starts_from_and_stray_files(mesh, outsider):

@@ -50,7 +50,7 @@ async def test_a_config_that_an_earlier_version_stored_without_later_settings_st
     assert status["metric"] == "success_rate"
     assert "early_stopping" not in status["config"]
     record = await outsider.ask("record", {"run_id": "old"})
-    assert record["recipe"]["early_stopping"] == 0
+    assert record["config"]["early_stopping"] == 0
 
 
 async def test_a_request_with_no_id_of_any_kind_is_a_new_run(http, mesh, outsider):

@@ -16,13 +16,13 @@ from evomesh.core.hashing import digest
 from rl_coordinator.rollouts import outcomes
 from rl_coordinator.tables import resources
 from tests.support.broker import until
-from tests.support.runners import Employer, history, start_run
+from tests.support.runners import FakeWorker, history, start_run
 
 
 @pytest.fixture
 async def worker(mesh, outsider):
     await mesh.start("coordinator", EVOMESH_LEASE_SECONDS=2)
-    worker = await Employer(mesh, outsider).hire()
+    worker = await FakeWorker(mesh, outsider).claim_run()
     yield worker
     worker.beating.cancel()
 

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from evomesh.cli.checks import storage as doctor
-from evomesh.core.secret_patterns import MARK
+from evomesh.core.secret_patterns import REDACTED
 from evomesh.core.settings import Settings
 from evomesh.infra.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, connect_supabase
 from tests.support import supabase as servers
@@ -291,4 +291,4 @@ async def test_secrets_reach_no_table(mesh, postgres, outsider):
     for table in (TRAJECTORIES, EVENTS):
         stored = json.dumps(await recorded(postgres, table, 1))
         assert secret not in stored
-        assert MARK in stored
+        assert REDACTED in stored

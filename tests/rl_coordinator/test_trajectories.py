@@ -89,7 +89,7 @@ async def test_trls_trainers_take_a_step_on_the_exports_of_a_run_and_of_tool_cal
 
 
 async def test_load_dataset_gives_back_unlike_tools_and_arguments(mesh, monkeypatch):
-    monkeypatch.setattr("hf_publisher.exports.repository_builder._EPISODES_A_FILE", 5000)
+    monkeypatch.setattr("hf_publisher.exports.repository_builder._MAX_EPISODES_PER_FILE", 5000)
     arguments = [{"n": 1}, {"n": "1"}, {}, {"n": 0.1 + 0.2, "m": [None]}]
     tools = [[tool("a", n="integer")], [tool("b", n="string", m="array"), tool("c")]]
     rows = [

@@ -118,7 +118,7 @@ async def test_a_deadline_ends_a_run_and_does_not_count_a_shutdown(mesh, outside
     assert "deadline of 3 s" in (await outsider.wait("train.failed"))["reason"]
 
 
-async def test_l7_a_step_may_block_past_the_lease_and_sigterm_keeps_it(mesh, outsider, monkeypatch):
+async def test_a_step_may_block_past_the_lease_and_sigterm_keeps_it(mesh, outsider, monkeypatch):
     updates = []
     update = Learner.update
 
@@ -141,7 +141,7 @@ async def test_l7_a_step_may_block_past_the_lease_and_sigterm_keeps_it(mesh, out
 
 
 async def test_attempts_that_fail_in_an_outage_of_the_store_do_not_count_as_lost(mesh, outsider, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 1)
+    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MAX_LOST_ATTEMPTS", 1)
     mesh.home.mkdir()
     (mesh.home / "store").mkdir()
     (mesh.home / "file").touch()

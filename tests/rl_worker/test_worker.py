@@ -123,7 +123,7 @@ async def test_a_full_disk_during_a_save_leaves_the_old_checkpoint_to_resume_fro
 
 
 async def test_a_worker_with_another_home_is_told_so(mesh, outsider, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MOST_SETBACKS", 1)
+    monkeypatch.setattr("rl_coordinator.scheduling.attempts.MAX_LOST_ATTEMPTS", 1)
     await mesh.stop("worker")
     await mesh.start("worker", EVOMESH_HOME=tmp_path / "elsewhere")
     await mesh.train("run")

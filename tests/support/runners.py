@@ -56,17 +56,17 @@ class Runners:
         await asyncio.gather(*(one.task for one in self._running), return_exceptions=True)
 
 
-class Employer:
+class FakeWorker:
     """Holds a run as a worker would, and queues rollouts for it."""
 
     def __init__(self, mesh, outsider):
         self._mesh = mesh
         self._ask = outsider.ask
 
-    async def hire(self):
+    async def claim_run(self):
         await self._mesh.train("run")
-        grant = await self._ask("claim", {"id": "a", "worker": "a", "device": "cpu", "default_model": "m"})
-        self.attempt = {"run_id": "run", "attempt": grant["attempt"]}
+        lease = await self._ask("claim", {"id": "a", "worker": "a", "device": "cpu", "default_model": "m"})
+        self.attempt = {"run_id": "run", "attempt": lease["attempt"]}
         self.beating = asyncio.create_task(self._beat())
         return self
 
@@ -77,10 +77,10 @@ class Employer:
                 self._ask("heartbeat", self.attempt | {"worker": "a", "phase": ""}), return_exceptions=True
             )
 
-    async def enqueue(self, *ids, **terms):
-        orders = [{"id": name, "task_id": name, "task": name} for name in ids]
-        terms = {"agent": "mine", "resources": {}, "timeout": 60} | terms
-        assert await self._ask("enqueue", self.attempt | {"address": "a", "terms": terms, "orders": orders}) is None
+    async def enqueue(self, *ids, **settings):
+        tasks = [{"id": name, "task_id": name, "task": name} for name in ids]
+        settings = {"agent": "mine", "resources": {}, "timeout": 60} | settings
+        assert await self._ask("enqueue", self.attempt | {"address": "a", "settings": settings, "tasks": tasks}) is None
 
     async def collect(self, *taken):
         return await self._ask("collect", self.attempt | {"taken": list(taken)})

@@ -69,7 +69,7 @@ class _Episode(Episode):
         return Feedback(self._observation, reward=rewards, done=done, success=done and reward == 1)
 
 
-class Watched:
+class WatchedTrainer:
     """A trainer that takes one step at a time, and keeps the examples of its latest update."""
 
     def __init__(self, folder, environment, start=None, check_cancelled=lambda: None, **settings):

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from evomesh.envs.fetch import Fetch
 from evomesh.train.selection import Selection, Validation
-from tests.support.courses import uploaded
+from tests.support.environments import uploaded
 from tests.support.episodes import folder
 from tests.support.runners import ended, exported, whole_run
-from tests.support.toys import Watched
+from tests.support.toys import WatchedTrainer
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box".split()  # noqa: SIM905
 CSV = "\n".join(["prompt;answer", *(f"Bring the {first}, {second}.;go cave" for first in THINGS for second in THINGS)])
@@ -31,7 +31,7 @@ async def mesh(mesh, novice, tmp_path):
 def test_each_epoch_takes_every_training_task_once_in_a_new_order(novice):
     source = uploaded(CSV)
     seen = []
-    trainer = Watched(novice, source, algorithm="sft", epochs=2, steps=3, batch_size=8, lr_schedule="linear")
+    trainer = WatchedTrainer(novice, source, algorithm="sft", epochs=2, steps=3, batch_size=8, lr_schedule="linear")
     update = trainer.learner.update
     rates = []
 
@@ -56,7 +56,7 @@ def test_each_epoch_takes_every_training_task_once_in_a_new_order(novice):
 
 def test_rl_in_epochs_plays_every_training_task(novice):
     source = uploaded(CSV)
-    trainer = Watched(novice, source, epochs=1, steps=3, batch_size=50, group_size=2, max_new_tokens=2)
+    trainer = WatchedTrainer(novice, source, epochs=1, steps=3, batch_size=50, group_size=2, max_new_tokens=2)
     played = Counter(episode.task.id for number in (1, 2, 3) for episode in trainer.step(number)[0])
     assert list(played.values()) == [2] * source.sizes()["train"]
 
@@ -66,7 +66,7 @@ def test_a_restart_in_the_middle_of_an_epoch_changes_nothing(novice, tmp_path):
         return [trainer.step(n)[1]["loss"] + trainer.validate(n)["validation_loss"] for n in numbers]
 
     settings = {"algorithm": "sft", "epochs": 1, "steps": 4, "batch_size": 8, "lr_schedule": "linear"}
-    unbroken, first, second = (Watched(novice, uploaded(CSV), **settings) for _ in range(3))
+    unbroken, first, second = (WatchedTrainer(novice, uploaded(CSV), **settings) for _ in range(3))
     expected = run(unbroken, (1, 2, 3, 4))
     before = run(first, (1, 2))
     first.save(tmp_path)
@@ -84,7 +84,7 @@ def test_the_best_weights_outlive_a_collapse_and_a_restart(novice, tmp_path, set
     checkpoint = tmp_path / "checkpoint"
     checkpoint.mkdir()
     settings |= {"eval_tasks": 16, "early_stopping": 2}
-    trainer = Watched(novice, Fetch(), **settings)
+    trainer = WatchedTrainer(novice, Fetch(), **settings)
     for number in range(1, 7):
         trainer.step(number)
     assert trainer.validate(6)["validation_success_rate"] > 0.8
@@ -98,8 +98,8 @@ def test_the_best_weights_outlive_a_collapse_and_a_restart(novice, tmp_path, set
     last = trainer.weights()
     trainer.save(checkpoint)
 
-    restarted = Watched(novice, Fetch(), **settings)
-    child = Watched(novice, Fetch(), checkpoint, **settings)
+    restarted = WatchedTrainer(novice, Fetch(), **settings)
+    child = WatchedTrainer(novice, Fetch(), checkpoint, **settings)
     restarted.restore(checkpoint)
     torch.testing.assert_close(restarted.weights(), last, atol=0, rtol=0)
     assert restarted.should_stop
@@ -110,7 +110,7 @@ def test_the_best_weights_outlive_a_collapse_and_a_restart(novice, tmp_path, set
 
     # A run that goes on keeps its parent's best only where the scores can be compared.
     for change, kept in (({}, True), ({"eval_tasks": 8}, False), ({"validate_every": 0}, False)):
-        resumed = Watched(novice, Fetch(), **settings | change)
+        resumed = WatchedTrainer(novice, Fetch(), **settings | change)
         resumed.restore(checkpoint, inherited=True)
         torch.testing.assert_close(resumed.weights(), last, atol=0, rtol=0)
         assert not resumed.should_stop
@@ -144,7 +144,7 @@ def test_on_few_tasks_the_loss_chooses():
 
 
 def test_a_collapse_before_the_first_validation_gets_its_warning(novice):
-    trainer = Watched(novice, Fetch(), learning_rate=5e-3)
+    trainer = WatchedTrainer(novice, Fetch(), learning_rate=5e-3)
     assert max(trainer.step(number)[1]["success_rate"] for number in range(1, 6)) > 0.5
     wreck(trainer)
     for number in range(6, 11):

@@ -9,7 +9,7 @@ from evomesh.core.errors import Unavailable
 from evomesh.core.run_config import RL
 from evomesh.train.advantages import against_peers, against_values, leave_one_out, normalized
 from tests.support.models import random_model
-from tests.support.toys import Scripted, Watched, piece_tokenizer
+from tests.support.toys import Scripted, WatchedTrainer, piece_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def toy(tmp_path_factory):
 
 def credits(toy, *scripts, observation="lo", **settings):
     one_group = {"batch_size": 1, "group_size": len(scripts)}
-    trainer = Watched(toy, Scripted(*scripts, observation=observation), **one_group | settings)
+    trainer = WatchedTrainer(toy, Scripted(*scripts, observation=observation), **one_group | settings)
     return trainer.credits(trainer.step(1)[0])
 
 
@@ -62,7 +62,7 @@ async def outage():
 
 
 def test_a_missing_or_nan_reward_that_does_not_recur_is_no_zero(toy):
-    trainer = Watched(toy, Scripted([1], [None], [0], [math.nan], [1], [1], [1]), batch_size=1, group_size=4)
+    trainer = WatchedTrainer(toy, Scripted([1], [None], [0], [math.nan], [1], [1], [1]), batch_size=1, group_size=4)
     episodes, metrics = trainer.step(1)
     assert trainer.credits(episodes) == [[1], [None], [-1], [None]]
     assert metrics["mean_reward"] == 0.5
@@ -71,7 +71,7 @@ def test_a_missing_or_nan_reward_that_does_not_recur_is_no_zero(toy):
 
 
 def test_a_missing_reward_that_recurs_while_others_finish_is_the_replys_doing(toy):
-    trainer = Watched(toy, Scripted([0], [None]), batch_size=1, group_size=2)
+    trainer = WatchedTrainer(toy, Scripted([0], [None]), batch_size=1, group_size=2)
     episodes, metrics = trainer.step(1)
     assert trainer.credits(episodes) == [[1], [-1]]
     assert metrics["reply_errors"] == 1
@@ -92,7 +92,7 @@ def test_per_turn_credit_tells_an_early_reward_from_a_late_one(toy, algorithm):
 def test_reward_parts_are_weighted_and_reported(toy):
     scripts = [{"score": 1, "style": 0}], [{"score": 0, "style": 1}]
     assert credits(toy, *scripts, algorithm="rloo") == [[1], [-1]]
-    trainer = Watched(toy, Scripted(*scripts), algorithm="rloo", group_size=2, reward_weights={"style": 3})
+    trainer = WatchedTrainer(toy, Scripted(*scripts), algorithm="rloo", group_size=2, reward_weights={"style": 3})
     episodes, metrics = trainer.step(1)
     assert trainer.credits(episodes)[:2] == [[-2], [2]]
     assert metrics["reward_score"] == 0.5
@@ -102,7 +102,7 @@ def test_reward_parts_are_weighted_and_reported(toy):
 
 def test_an_episode_without_a_trained_token_changes_nothing_and_a_step_of_them_is_skipped(toy):
     def after(*scripts):
-        trainer = Watched(toy, Scripted(*scripts), batch_size=1, group_size=len(scripts))
+        trainer = WatchedTrainer(toy, Scripted(*scripts), batch_size=1, group_size=len(scripts))
         before = trainer.weights()
         metrics = trainer.step(1)[1]
         return before, trainer.weights(), metrics
@@ -118,28 +118,28 @@ def test_an_episode_without_a_trained_token_changes_nothing_and_a_step_of_them_i
     ("scripts", "played", "trained"), [([[0], [0], [1], [0]], 4 + 2 + 2, 4), ([[0]], 4 * 4, 0), ([[1], [0]], 4, 4)]
 )
 def test_groups_without_signal_are_replaced_a_bounded_number_of_times(toy, scripts, played, trained):
-    trainer = Watched(toy, Scripted(*scripts), batch_size=2, group_size=2, resample_rounds=3)
+    trainer = WatchedTrainer(toy, Scripted(*scripts), batch_size=2, group_size=2, resample_rounds=3)
     assert len(trainer.step(1)[0]) == played
     assert len(trainer.examples) == trained
 
 
 def test_a_step_needs_only_some_episodes_without_a_fault(toy):
     sizes = {"batch_size": 2, "group_size": 2, "resample_rounds": 1}
-    assert Watched(toy, Scripted([1], [0], *[[outage]] * 4), **sizes).step(1)[1]["episode_errors"] == 4
+    assert WatchedTrainer(toy, Scripted([1], [0], *[[outage]] * 4), **sizes).step(1)[1]["episode_errors"] == 4
     with pytest.raises(
         Unavailable, match="Every episode failed, the first in the environment toy: a reward must be a finite number"
     ):
-        Watched(toy, Scripted([None]), **sizes).step(1)
+        WatchedTrainer(toy, Scripted([None]), **sizes).step(1)
 
 
 def test_the_turn_limit_grows_on_its_schedule(toy):
-    trainer = Watched(toy, Scripted([0] * 9), batch_size=1, group_size=2, horizon_schedule=[[0, 1], [2, 3]])
+    trainer = WatchedTrainer(toy, Scripted([0] * 9), batch_size=1, group_size=2, horizon_schedule=[[0, 1], [2, 3]])
     assert [len(trainer.step(number)[0][0].turns) for number in (1, 2, 3)] == [1, 1, 3]
     assert {(len(episode.turns), episode.ending) for episode in trainer.context.evaluate()} == {(3, "horizon")}
 
 
 def test_the_value_head_learns_the_reward_to_come(toy):
-    trainer = Watched(toy, Scripted([1], [1], [1], [0]), algorithm="ppo", learning_rate=1e-9)
+    trainer = WatchedTrainer(toy, Scripted([1], [1], [1], [0]), algorithm="ppo", learning_rate=1e-9)
     losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 31)]
     assert losses[0] == pytest.approx(0.75)
     assert losses[-1] == pytest.approx(0.75 * 0.25, abs=0.06)

@@ -15,7 +15,7 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.envs.catalog import Catalog
 from evomesh.model.profile import ModelProfile
-from evomesh.train.planning.preview import preview
+from evomesh.train.planning.preview import preview_plan
 from tests.support.commands import evomesh
 from tests.support.toys import piece_model
 
@@ -59,7 +59,7 @@ def plan_for(tasks, model=MODEL, scorer=None, plugins=None, **given):
         task_set = read_tasks(content, TaskFileOptions(scorer=scorer)).task_set()[0]
         uploaded = {environment: task_set}
     catalog = Catalog(Settings(EVOMESH_PLUGINS=plugins))
-    plan = preview(catalog, environment, RunConfig(**given), list(given), uploaded, model)
+    plan = preview_plan(catalog, environment, RunConfig(**given), list(given), uploaded, model)
     return plan, RunConfig(**given | plan.settings)
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from evomesh.model import hardware
 from evomesh.model.renderer import ChatRenderer, _with_parsed_calls
 from tests.support.models import random_model
-from tests.support.toys import PIECES, TEMPLATE, Scripted, Watched, piece_tokenizer
+from tests.support.toys import PIECES, TEMPLATE, Scripted, WatchedTrainer, piece_tokenizer
 
 END, NEWLINE, HEL, LO, THINK = map(PIECES.index, ("<|end|>", "\n", "hel", "lo", "</think>"))
 
@@ -24,7 +24,7 @@ def step(folder, *scripts, kind="llama", template=TEMPLATE, generation=None, obs
     random_model(folder, kind, piece_tokenizer(template), **sizes or {})
     if generation:
         GenerationConfig(**generation).save_pretrained(folder)
-    trainer = Watched(folder, Scripted(*scripts, observation=observation), **settings)
+    trainer = WatchedTrainer(folder, Scripted(*scripts, observation=observation), **settings)
     return trainer, *trainer.step(1)
 
 

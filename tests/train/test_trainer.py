@@ -14,7 +14,7 @@ from evomesh.envs.fetch import Fetch
 from evomesh.model import hardware
 from evomesh.model.sampling import Diverged
 from tests.support.models import random_model
-from tests.support.toys import Scripted, Watched, piece_tokenizer
+from tests.support.toys import Scripted, WatchedTrainer, piece_tokenizer
 
 FAST = {"learning_rate": 2e-3, "eval_tasks": 16}
 
@@ -29,7 +29,7 @@ def success(trainer):
     ids=str,
 )
 def test_held_out_success_rises(novice, settings):
-    trainer = Watched(novice, Fetch(), **FAST | settings)
+    trainer = WatchedTrainer(novice, Fetch(), **FAST | settings)
     before = success(trainer)
     for number in range(1, 7):
         trainer.step(number)
@@ -44,7 +44,7 @@ def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings):
         steps = [trainer.step(number) for number in numbers]
         return [([episode.task.id for episode in episodes], metrics["learning_rate"]) for episodes, metrics in steps]
 
-    unbroken, first, second = (Watched(novice, Fetch(), **settings) for _ in range(3))
+    unbroken, first, second = (WatchedTrainer(novice, Fetch(), **settings) for _ in range(3))
     expected = run(unbroken, range(1, 7))
     before = run(first, range(1, 4))
     first.save(tmp_path)
@@ -56,11 +56,11 @@ def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings):
 def test_a_run_from_a_saved_adapter_trains_it_and_keeps_it_as_the_kl_reference(novice, tmp_path):
     start = tmp_path / "start"
     start.mkdir()
-    parent = Watched(novice, Fetch(), learning_rate=5e-3)
+    parent = WatchedTrainer(novice, Fetch(), learning_rate=5e-3)
     parent.step(1)
     parent.save(start)
 
-    child, resumed = (Watched(novice, Fetch(), start, kl_coef=0.1, seed=1) for _ in range(2))
+    child, resumed = (WatchedTrainer(novice, Fetch(), start, kl_coef=0.1, seed=1) for _ in range(2))
     torch.testing.assert_close(child.weights(), parent.weights(), atol=0, rtol=0)
     assert child.step(1)[1]["kl"] == 0
     assert all(not torch.equal(weight, parent.weights()[name]) for name, weight in child.weights().items())
@@ -70,13 +70,13 @@ def test_a_run_from_a_saved_adapter_trains_it_and_keeps_it_as_the_kl_reference(n
 
 
 def test_later_passes_are_clipped(novice):
-    shares = [Watched(novice, Fetch(), passes=n, learning_rate=0.02).step(3)[1]["clipped_share"] for n in (1, 4)]
+    shares = [WatchedTrainer(novice, Fetch(), passes=n, learning_rate=0.02).step(3)[1]["clipped_share"] for n in (1, 4)]
     assert shares[0] == 0 < shares[1]
 
 
 def test_the_kl_penalty_holds_the_policy_back(novice):
     def drift(kl_coef):
-        trainer = Watched(novice, Fetch(), kl_coef=kl_coef, **FAST)
+        trainer = WatchedTrainer(novice, Fetch(), kl_coef=kl_coef, **FAST)
         return [trainer.step(number)[1]["kl"] for number in range(1, 7)][-1]
 
     assert drift(10) < drift(1e-6) / 2
@@ -84,13 +84,13 @@ def test_the_kl_penalty_holds_the_policy_back(novice):
 
 def test_the_entropy_bonus_spreads_the_policy_even_where_all_episodes_fail(tmp_path):
     random_model(tmp_path, "llama", piece_tokenizer(), initializer_range=0.4)
-    trainer = Watched(tmp_path, Scripted([0]), entropy_coef=0.1, tune="all", learning_rate=0.02, group_size=32)
+    trainer = WatchedTrainer(tmp_path, Scripted([0]), entropy_coef=0.1, tune="all", learning_rate=0.02, group_size=32)
     entropies = [trainer.step(number)[1]["entropy"] for number in range(1, 13)]
     assert entropies[-1] > 1.5 * entropies[0]
 
 
 def test_a_run_without_signal_says_why_with_counts(novice):
-    trainer = Watched(novice, Fetch(), max_new_tokens=1)
+    trainer = WatchedTrainer(novice, Fetch(), max_new_tokens=1)
     for number in (1, 2):
         trainer.step(number)
     assert trainer.zero_variance.explain() == (
@@ -102,7 +102,7 @@ def test_a_run_without_signal_says_why_with_counts(novice):
 
 @pytest.mark.parametrize("when", ["sampling", "updating"])
 def test_a_loss_or_output_that_is_not_finite_stops_before_it_reaches_the_weights(novice, when):
-    trainer = Watched(novice, Fetch())
+    trainer = WatchedTrainer(novice, Fetch())
     before = trainer.weights()
     trainer.policy.model.get_output_embeddings().register_forward_hook(
         lambda _, __, logits: logits * math.nan if torch.is_grad_enabled() == (when == "updating") else logits
@@ -124,7 +124,7 @@ def test_a_slow_environment_does_not_hold_up_the_other_episodes(tmp_path):
         others_done.set()
         return 1
 
-    trainer = Watched(tmp_path, Scripted([slow, 0], [0, 0, 0, last]), batch_size=1, group_size=2)
+    trainer = WatchedTrainer(tmp_path, Scripted([slow, 0], [0, 0, 0, last]), batch_size=1, group_size=2)
     assert [episode.reward for episode in trainer.step(1)[0]] == [0, 1]
 
 
@@ -135,7 +135,7 @@ def test_the_timing_of_a_slow_environment_has_no_say_in_the_weights(tmp_path):
         scripts = [
             [partial(asyncio.sleep, delay, 0), 0, reward] for delay, reward in zip(delays, (1, 0, 0), strict=True)
         ]
-        trainer = Watched(tmp_path, Scripted(*scripts), batch_size=2, group_size=3)
+        trainer = WatchedTrainer(tmp_path, Scripted(*scripts), batch_size=2, group_size=3)
         for number in (1, 2):
             trainer.step(number)
         return trainer.weights()
@@ -146,7 +146,7 @@ def test_the_timing_of_a_slow_environment_has_no_say_in_the_weights(tmp_path):
 def test_mixed_precision_and_activation_checkpointing_learn_too(novice, monkeypatch):
     """What a GPU runs. Without one, the same code takes the CPU's bf16."""
     monkeypatch.setattr(hardware, "precision", lambda: torch.bfloat16)
-    trainer = Watched(novice, Fetch(), **FAST)
+    trainer = WatchedTrainer(novice, Fetch(), **FAST)
     trainer.policy.engine.limits = replace(trainer.policy.engine.limits, recompute=True)
     gaps = [trainer.step(number)[1].get("sampler_gap", 0) for number in range(1, 7)]
     assert trainer.policy.model.dtype == torch.bfloat16
@@ -156,7 +156,7 @@ def test_mixed_precision_and_activation_checkpointing_learn_too(novice, monkeypa
 
 def test_measuring_changes_nothing_and_its_kl_is_the_penaltys(novice):
     def run(measuring, **settings):
-        trainer = Watched(novice, Fetch(), **FAST | settings)
+        trainer = WatchedTrainer(novice, Fetch(), **FAST | settings)
         found = []
         for number in range(1, 5):
             episodes, metrics = trainer.step(number)

@@ -16,7 +16,7 @@ from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
 from evomesh.core.run_config import PROMPTING, RunConfig
 from evomesh.core.run_metrics import Metric
-from evomesh.gate.paired import LEVEL, STARTING_MODEL, fewest_tasks
+from evomesh.gate.paired import LEVEL, STARTING_MODEL, min_test_tasks
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
 
@@ -30,7 +30,7 @@ class _TestConditions:
     env_timeout: float
 
 
-def level_of(try_number: int) -> float:
+def gate_level_of_try(try_number: int) -> float:
     """These levels add up to LEVEL, which therefore bounds the chance that any equally good challenger wins."""
     return LEVEL / (try_number * (try_number + 1))
 
@@ -39,7 +39,7 @@ def next_level(sql: Connection, agent: Agent) -> float:
     tries = select(func.count()).where(
         contests.c.agent == agent.number, contests.c.incumbent == agent.champion, contests.c.gate.is_not(None)
     )
-    return level_of(sql.execute(tries).scalar_one() + 1)
+    return gate_level_of_try(sql.execute(tries).scalar_one() + 1)
 
 
 def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:
@@ -51,7 +51,7 @@ def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:
         "geometry_config": run.geometry_config,
         "descends_from": run.descends_from,
     }
-    config = ChallengerConfig.load(run.recipe.model_dump() | facts)
+    config = ChallengerConfig.load(run.config.model_dump() | facts)
     add = insert(contests).values(
         agent=agent.number, run_id=run.run_id, config=config, correlation_id=run.correlation_id, status="pending"
     )
@@ -183,7 +183,7 @@ def decide_contest(sql: Connection, number: int, gate: Gate) -> None:
     agent = store.get(sql, Agent, contest.agent)
     if contest.incumbent != agent.champion:  # a rollback came in between, so the contest is prepared again
         return
-    wins_needed = fewest_tasks(gate.level)
+    wins_needed = min_test_tasks(gate.level)
     if gate.tasks < wins_needed:  # the challenger had no chance, so it does not use up a try
         void_contest(sql, number, f"It was tested on {gate.tasks} tasks, and must win {wins_needed}. Raise eval_tasks.")
         return

@@ -50,7 +50,7 @@ class FitnessMonitor:
             by_agent[report.payload.environment, base_model].append(report)
         for (environment, base_model), remaining in by_agent.items():
             while remaining:
-                agent = store.enrol(tx.sql, environment, base_model)
+                agent = store.get_or_add_agent(tx.sql, environment, base_model)
                 remaining = self._add_leading_reports(tx, agent, remaining)
 
     def _add_leading_reports(self, tx: Transaction, agent: Agent, reports: list[Report]) -> list[Report]:

@@ -1,6 +1,6 @@
 """What a PMOVES geometry packet says about fitness and content. A packet may hold any JSON."""
 
-from evomesh.chat.messages import decoded
+from evomesh.chat.messages import parse_if_json
 from evomesh.core.text import storable
 
 
@@ -32,6 +32,6 @@ def _list_at(value: object, key: str) -> list[object]:
 def _lookup(value: object, *path: str) -> object:
     """Each level may be an object, or an object's JSON as text."""
     for key in path:
-        parent = decoded(value)
+        parent = parse_if_json(value)
         value = parent.get(key) if isinstance(parent, dict) else None
     return value

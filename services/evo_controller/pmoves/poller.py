@@ -48,7 +48,7 @@ class PacketPoller:
             key = digest(row)
             if not row["created_at"] or tx.sql.scalar(select(fitness.c.number).filter_by(key=key)) is not None:
                 continue
-            agent = store.enrol(tx.sql, PMOVES, self._settings.base_model)
+            agent = store.get_or_add_agent(tx.sql, PMOVES, self._settings.base_model)
             created_at = as_utc(datetime.fromisoformat(row["created_at"]))
             add_fitness(tx.sql, agent, packets.fitness_in(row["payload"]), "packet", created_at, key)
             for constellation_id in packets.constellations_in(row["payload"]):

@@ -16,7 +16,7 @@ from evomesh.contracts.runs import OPEN_STATES
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
-from evomesh.infra.service.bodies import Body, described
+from evomesh.infra.service.bodies import Body, openapi_body
 from evomesh.infra.service.controller_routes import Call
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.rows import first_row
@@ -75,7 +75,7 @@ def router(settings: Settings, database: Database, call: Call) -> APIRouter:
     async def status() -> SwarmStatus:
         return await database.run(_swarm_status)
 
-    @routes.post("/swarm/force-evolution", openapi_extra=described(EvolutionRequested))
+    @routes.post("/swarm/force-evolution", openapi_extra=openapi_body(EvolutionRequested))
     async def force(body: Body) -> PopulationDetail:
         """Takes the fields of `evolution.requested`. The default agent is the one with the latest decision."""
         if "environment" not in body:

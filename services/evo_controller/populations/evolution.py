@@ -83,7 +83,7 @@ def gene_ranges(config: PopulationConfig) -> Ranges:
 
 def accept(sql: Connection, request: EvolutionRequested, origin: Origin, settings: Settings) -> Population:
     """Idempotent for a request with an id. The population stays pending while its agent is busy."""
-    agent = store.enrol(sql, request.environment, request.base_model or settings.base_model)
+    agent = store.get_or_add_agent(sql, request.environment, request.base_model or settings.base_model)
     sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
     population_id = request.population_id or f"population-{uuid4().hex[:12]}"
     known = _find(sql, population_id)

@@ -14,7 +14,7 @@ from evomesh.core.run_config import ASKS_FOR_RL, RL, RunConfig
 from evomesh.core.run_metrics import METRICS, score_text
 from evomesh.core.tasks import Split
 from evomesh.data.trajectories.trajectory import Trajectory
-from hf_publisher.cards.errors import label_sections, wrong_answers_section
+from hf_publisher.cards.error_analysis import label_sections, wrong_answers_section
 from hf_publisher.cards.markdown import code_block, prose, table
 from hf_publisher.cards.scores import scores_table
 
@@ -79,7 +79,7 @@ class CardRepository:
 
 def model_card(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> str:
     run = trained.run
-    config = run.recipe
+    config = run.config
     is_adapter = _is_adapter(config)
     library = "peft" if is_adapter else "transformers"
     metadata: dict[str, object] = {"library_name": library, "pipeline_tag": "text-generation", "tags": _tags(trained)}
@@ -113,7 +113,7 @@ def model_card(trained: TrainedRun, repository: CardRepository, example: Traject
 
 def prompt_card(trained: TrainedRun, repository: CardRepository, *, has_weights: bool) -> str:
     run = trained.run
-    config = run.recipe
+    config = run.config
     model = f"`{run.base_model}`"
     if has_weights:
         model += f" with the weights in this repository, which are those of the run `{config.from_run}`"
@@ -182,7 +182,7 @@ def _champion_note(trained: TrainedRun) -> list[str]:
 
 def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> list[str]:
     run = trained.run
-    is_adapter = _is_adapter(run.recipe)
+    is_adapter = _is_adapter(run.config)
     prompt = example.messages[: example.prompt_length]
     tools = example.tools
     if tools and trained.setup.plain_tools:
@@ -194,7 +194,7 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
         repository=f'"{repository.id}"' if repository.loads_by_id else '"."  # this folder',
         messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
         tools=f"tools={tools!r}, " if tools else "",
-        thinking=run.recipe.thinking,
+        thinking=run.config.thinking,
         max_new_tokens=trained.setup.max_new_tokens,
     )
 
@@ -215,12 +215,12 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
 
 
 def _environments(run: RunRecord) -> str:
-    names = dict.fromkeys([run.environment, *(run.recipe.mix or ())])
+    names = dict.fromkeys([run.environment, *(run.config.mix or ())])
     return ", ".join(f"`{name}`" for name in names)
 
 
 def _method(trained: TrainedRun) -> str:
-    config = trained.run.recipe
+    config = trained.run.config
     teacher = f"the run `{config.trajectories_from}`" if config.trajectories_from else "the tasks' solutions"
     if not _had_rl(trained):
         return f"by imitating {teacher}"
@@ -234,7 +234,7 @@ def _steps_taken(run: RunRecord) -> int:
 
 def _had_rl(trained: TrainedRun) -> bool:
     """False if the published checkpoint is from the warm start."""
-    config = trained.run.recipe
+    config = trained.run.config
     best_step = trained.setup.best_step
     step = _steps_taken(trained.run) if best_step is None else best_step
     return config.algorithm in RL and not (config.warm_start and step <= config.warm_start)
@@ -251,7 +251,7 @@ def _wrong_answers(trained: TrainedRun, repository: CardRepository) -> list[str]
 
 
 def _tags(trained: TrainedRun) -> list[str]:
-    algorithm = trained.run.recipe.algorithm
+    algorithm = trained.run.config.algorithm
     if _had_rl(trained):
         return ["evomesh", "reinforcement-learning", algorithm]
     return ["evomesh", "sft" if algorithm in RL else algorithm]
@@ -280,7 +280,7 @@ def _results(trained: TrainedRun) -> list[str]:
     elif trained.single_turn:
         method = "Both were evaluated with greedy decoding."
     else:
-        method = f"Both were evaluated with greedy decoding, for at most {trained.run.recipe.horizon} turns."
+        method = f"Both were evaluated with greedy decoding, for at most {trained.run.config.horizon} turns."
     paragraphs = [
         "## Results",
         f"{verdict} {gate.reason} {method}",
@@ -295,7 +295,7 @@ def _results(trained: TrainedRun) -> list[str]:
 
 def _checkpoint(trained: TrainedRun) -> list[str]:
     taken = _steps_taken(trained.run)
-    planned = trained.run.recipe.total_steps
+    planned = trained.run.config.total_steps
     sentences = []
     if taken < planned:
         sentences.append(f"Training stopped early, after {taken} of {planned} steps.")
@@ -309,7 +309,7 @@ def _checkpoint(trained: TrainedRun) -> list[str]:
 def _training(trained: TrainedRun) -> list[str]:
     run = trained.run
     setup = trained.setup
-    settings = {name: value for name, value in run.recipe.model_dump().items() if _applies(name, trained)}
+    settings = {name: value for name, value in run.config.model_dump().items() if _applies(name, trained)}
     facts = {
         "steps_taken": _steps_taken(run),
         "best_step": setup.best_step,
@@ -321,7 +321,7 @@ def _training(trained: TrainedRun) -> list[str]:
 
 
 def _applies(setting: str, trained: TrainedRun) -> bool:
-    config = trained.run.recipe
+    config = trained.run.config
     if setting == "horizon":
         return not trained.single_turn
     if setting == "group_size" and config.trajectories_from:  # it sizes the batch of episodes to imitate

@@ -29,7 +29,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import episodes_in
 from evomesh.infra.verdicts import batches_of, verdict
 from hf_publisher.cards import picture
-from hf_publisher.cards.errors import redact_breakdown
+from hf_publisher.cards.error_analysis import redact_breakdown
 from hf_publisher.cards.readme import (
     PICTURE,
     PROMPT,
@@ -44,7 +44,7 @@ from hf_publisher.destinations import repositories
 from hf_publisher.destinations.base import Destination, File, RepoType, Upload, WrittenRepository
 from hf_publisher.tables import JobResult
 
-_EPISODES_A_FILE = 50_000
+_MAX_EPISODES_PER_FILE = 50_000
 _PROMPT_SETTINGS = {"system_prompt", "resources"}
 
 
@@ -69,7 +69,7 @@ class RepositoryBuilder:
     def publish_run(self, run: RunRecord, *, override_gate: bool, overwrite: bool) -> JobResult:
         """Writes the dataset of a run of this mesh, and its model if that passes the gate."""
         assert run.result
-        gate = verdict(self._artifacts, run, run.recipe.gate_level)
+        gate = verdict(self._artifacts, run, run.config.gate_level)
         wants_model = run.publish != "dataset"
         gate = gate.model_copy(update={"overridden": wants_model and override_gate and not gate.passed})
         has_model = wants_model and (gate.passed or gate.overridden)
@@ -153,8 +153,8 @@ class RepositoryBuilder:
         """Reads the test episodes, and redacts the parts of the run that cards quote."""
         assert run.setup
         test_episodes = list(self._episodes(batch.key for batch in self._batches(run) if batch.kind == "final"))
-        prompts = self._redactor.clean(run.recipe.model_dump(include=_PROMPT_SETTINGS))
-        redacted = run.model_copy(update={"recipe": run.recipe.model_copy(update=prompts)})
+        prompts = self._redactor.clean(run.config.model_dump(include=_PROMPT_SETTINGS))
+        redacted = run.model_copy(update={"config": run.config.model_copy(update=prompts)})
         if run.breakdown:
             redacted.breakdown = redact_breakdown(run.breakdown, test_episodes, self._redactor)
         if redacted.breakdown and run.publish == "model":  # labels may be named, but no reply or answer
@@ -171,8 +171,8 @@ class RepositoryBuilder:
         assert run.result
         weights = self._artifacts.contents(run.result.model_key) if run.result.model_key else ()
         files = [self._picture(trained)]
-        if run.recipe.algorithm == "apo":
-            files.append((PROMPT, [run.recipe.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
+        if run.config.algorithm == "apo":
+            files.append((PROMPT, [run.config.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
             card = prompt_card(trained, repository, has_weights=bool(run.result.model_key))
         else:
             card = model_card(trained, repository, self._usage_example(trained))
@@ -205,7 +205,7 @@ class RepositoryBuilder:
         sizes: Counter[Split] = Counter()
         for split in get_args(Split):
             of_split = [part for part in parts if part.split == split and part.episodes]
-            groups = batched(of_split, len(of_split), lambda part: part.episodes, _EPISODES_A_FILE)
+            groups = batched(of_split, len(of_split), lambda part: part.episodes, _MAX_EPISODES_PER_FILE)
             for number, group in enumerate(groups):
                 sizes[split] += _count_episodes(group)
                 rows = rows_in("rows", map(clean, self._episodes(part.key for part in group)))

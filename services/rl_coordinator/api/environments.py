@@ -20,12 +20,12 @@ from evomesh.core.text import shorten, storable
 from evomesh.core.validation import StrictModel, parse_json, validate
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
-from evomesh.data.task_files.tables import LARGEST_FILE, LARGEST_TOTAL, TOO_LARGE
+from evomesh.data.task_files.tables import MAX_FILE_BYTES, MAX_TOTAL_BYTES, TOO_LARGE
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import BUILT_IN
 from evomesh.infra.messaging.bus import Bus
 from evomesh.infra.messaging.rpc import call_method
-from evomesh.infra.service.bodies import chunks, whole
+from evomesh.infra.service.bodies import read_body, stream_body
 from evomesh.scorers import NO_SCORER
 from rl_coordinator.runs.task_sets import TaskSets
 
@@ -68,7 +68,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
     @routes.put("/internal/agents/{name}", tags=["internal"])
     async def put_agent(name: str, request: Request) -> StoredTasks:
         """A runner registers its agent, and the agent's tasks."""
-        body = await whole(request, 4 * LARGEST_FILE, TOO_LARGE)
+        body = await read_body(request, 4 * MAX_FILE_BYTES, TOO_LARGE)
         tasks = await asyncio.to_thread(lambda: validate(TaskSet, parse_json(body)))
         if tasks.agent is None:
             raise Invalid("agent: required")
@@ -84,7 +84,7 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
     @routes.post("/agentgym/corpora")
     async def post_corpus(request: Request, encoding: str | None = None) -> UploadedCorpus:
         """The body is a file of documents. The reply's `corpus` goes into an upload of tasks."""
-        data = await whole(request, LARGEST_FILE, TOO_LARGE)
+        data = await read_body(request, MAX_FILE_BYTES, TOO_LARGE)
         async with reading_upload:
             return await asyncio.to_thread(task_sets.add_corpus, data, encoding)
 
@@ -122,9 +122,11 @@ def _task_file_options(request: Request) -> TaskFileOptions:
 async def _task_files(request: Request) -> list[Source]:
     content_type = request.headers.get("content-type", "").lower()
     if not content_type.startswith("multipart/form-data"):
-        return [Source(await whole(request, LARGEST_FILE, TOO_LARGE))]
+        return [Source(await read_body(request, MAX_FILE_BYTES, TOO_LARGE))]
 
-    body = (chunk async for chunk in chunks(request, LARGEST_TOTAL, TOTAL_TOO_LARGE))  # the parser wants a generator
+    body = (
+        chunk async for chunk in stream_body(request, MAX_TOTAL_BYTES, TOTAL_TOO_LARGE)
+    )  # the parser wants a generator
     try:
         form = await MultiPartParser(request.headers, body).parse()
     except (MultiPartException, ValueError) as error:

@@ -26,13 +26,13 @@ from evomesh.core.validation import validate
 from evomesh.infra.messaging.bus import Bus
 from evomesh.infra.messaging.mailbox import Mailbox
 from evomesh.infra.messaging.rpc import call_method
-from evomesh.infra.service.bodies import Body, described
+from evomesh.infra.service.bodies import Body, openapi_body
 
 
 def router(bus: Bus, mailbox: Mailbox) -> APIRouter:
     routes = APIRouter(prefix="/events")
 
-    @routes.post("/publish", openapi_extra=described(Envelope))
+    @routes.post("/publish", openapi_extra=openapi_body(Envelope))
     async def publish(body: Body) -> SentEvent:
         """Send an envelope, of which only `topic` and `payload` are required.
 

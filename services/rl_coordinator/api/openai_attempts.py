@@ -20,7 +20,7 @@ from evomesh.core.hashing import digest
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import retry_during_outage
-from evomesh.infra.service.bodies import described
+from evomesh.infra.service.bodies import openapi_body
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import (
     ChatCompletion,
@@ -53,7 +53,7 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
 
     async def transact(work: Callable[[Connection], T]) -> T:
         try:
-            return await retry_during_outage(partial(service.database.together, work))
+            return await retry_during_outage(partial(service.database.run_grouped, work))
         except (Conflict, NotFound) as error:
             raise ChatRequestError(str(error), status=403, code="attempt_over") from error
 
@@ -68,7 +68,7 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
 
     async def get_completion(ref: AttemptRef, _: ChatRequestBody, chat_request: ChatRequest) -> Completion:
         """Waits through an outage of the broker or the database, until the attempt ends."""
-        call = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, question=chat_request)
+        call = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, request=chat_request)
         while True:
             rollout = await transact(partial(store.get_live, ref=ref))
             try:
@@ -81,7 +81,7 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
 
     Authenticated = Annotated[AttemptRef, Depends(authenticate)]
 
-    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=described(ChatRequestBody))
+    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=openapi_body(ChatRequestBody))
     async def chat_completions(ref: Authenticated, request: Request) -> Response:
         with manager.calling_model(ref) as activity:
             try:
@@ -99,10 +99,10 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
     @routes.get("/models")
     async def list_models(ref: Authenticated) -> ModelList:
         query = select(runs.c.config).join(rollouts, rollouts.c.run_id == runs.c.run_id)
-        config = await service.database.together(lambda sql: sql.scalar(query.where(rollouts.c.id == ref.rollout)))
+        config = await service.database.run_grouped(lambda sql: sql.scalar(query.where(rollouts.c.id == ref.rollout)))
         return model_list([config["base_model"]])
 
-    @routes.post("/spans", openapi_extra=described(SpanBatch))
+    @routes.post("/spans", openapi_extra=openapi_body(SpanBatch))
     async def add_spans(ref: Authenticated, request: Request) -> SpanCounts:
         """The body may also be the bare list."""
         body = storable(await read_json(request))

@@ -14,14 +14,14 @@ from evomesh.chat import openai_responses
 from evomesh.chat.openai_requests import ChatRequestBody, read_request
 from evomesh.contracts.events.topics import worker_at
 from evomesh.contracts.method import Method
-from evomesh.contracts.workers import POLL_SECONDS, Relayed
+from evomesh.contracts.workers import POLL_SECONDS, ChatReply
 from evomesh.core.completions import CONTEXT_FULL, ChatError, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
 from evomesh.core.messages import Message
 from evomesh.core.validation import parse_json
-from evomesh.infra.messaging.bus import Bus, largest_body
+from evomesh.infra.messaging.bus import Bus, max_body_bytes
 from evomesh.infra.messaging.rpc import call_method
-from evomesh.infra.service.bodies import whole
+from evomesh.infra.service.bodies import read_body
 
 Call = TypeVar("Call", bound=BaseModel)
 
@@ -59,7 +59,7 @@ def no_such_route(path: str) -> ChatRequestError:
 
 
 async def read_json(request: Request) -> Any:
-    body = await whole(request, _MAX_BODY_BYTES, f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes.")
+    body = await read_body(request, _MAX_BODY_BYTES, f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes.")
     return parse_json(body)
 
 
@@ -81,16 +81,16 @@ async def complete_request(
         completions.append(result)
 
     if body.stream:
-        events = openai_responses.events(completions, usage=bool(body.stream_options.include_usage))
+        events = openai_responses.stream_events(completions, usage=bool(body.stream_options.include_usage))
         response = Response(b"".join(events), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
     else:
-        response = Response(to_json(openai_responses.completion(completions)), media_type="application/json")
+        response = Response(to_json(openai_responses.completion_body(completions)), media_type="application/json")
     return completions, response
 
 
-async def ask_worker(bus: Bus, address: str, method: Method[Call, Relayed], call: Call) -> Completion | None:
+async def ask_worker(bus: Bus, address: str, method: Method[Call, ChatReply], call: Call) -> Completion | None:
     """A long poll. Returns None while the worker is still sampling."""
-    limit = largest_body(bus.client)
+    limit = max_body_bytes(bus.client)
     if len(to_json(call)) > limit:
         message = f"The messages are over the limit of {limit:,} bytes."
         raise ChatRequestError(message, code=CONTEXT_FULL, param="messages")

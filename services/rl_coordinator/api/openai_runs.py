@@ -10,14 +10,14 @@ from sqlalchemy import Connection, select
 
 from evomesh.chat.openai_requests import ChatRequestBody
 from evomesh.contracts.controller import LIST_AGENTS, AgentsQuery
-from evomesh.contracts.workers import ANSWER_CHAT, ChatCall, Served
+from evomesh.contracts.workers import ANSWER_CHAT, ChatCall, ServedModel
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Conflict, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.text import shorten
 from evomesh.infra.messaging.bus import Bus
 from evomesh.infra.messaging.rpc import call_method
-from evomesh.infra.service.bodies import described
+from evomesh.infra.service.bodies import openapi_body
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import (
     ChatCompletion,
@@ -48,7 +48,7 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
                 return completion.model_copy(update={"model": run.run_id})
         raise Unavailable("No worker is free to load the model. Wait for the run to end, or start another worker.")
 
-    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=described(ChatRequestBody))
+    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=openapi_body(ChatRequestBody))
     async def chat_completions(request: Request) -> Response:
         """`model` is a run's id, or an environment's name for its champion."""
         _, response = await complete_request(request, get_completion)
@@ -119,10 +119,10 @@ def _chat_call(run: Run, body: ChatRequestBody, chat_request: ChatRequest) -> Ch
     call_id = uuid4().hex
     return ChatCall(
         id=call_id,
-        model=Served(
-            base_model=run.config["base_model"], revision=run.revision, weights=weights, recipe=loading_config
+        model=ServedModel(
+            base_model=run.config["base_model"], revision=run.revision, weights=weights, config=loading_config
         ),
-        question=chat_request.dressed(config.system_prompt),
+        request=chat_request.with_system_prompt(config.system_prompt),
         temperature=body.temperature,
         seed=call_id if body.seed is None else f"{body.seed}/{chat_request.choice}",
     )

@@ -7,11 +7,11 @@ from fastapi import APIRouter
 
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.plan import Plan
-from evomesh.contracts.runs import AcceptedRun, CancelledRun, GcReport, GcRequest, JobsQuery, RunList, RunRef, RunStatus
+from evomesh.contracts.runs import AcceptedRun, CancelledRun, GcReport, GcRequest, RunList, RunRef, RunsQuery, RunStatus
 from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
-from evomesh.infra.service.bodies import Body, described
+from evomesh.infra.service.bodies import Body, openapi_body
 from rl_coordinator.runs.manager import RunManager
 from rl_coordinator.runs.retention import Retention
 from rl_coordinator.trajectories.catalog import TrajectoryCatalog
@@ -24,13 +24,13 @@ _Fields = dict[str, Any]  # a request's body before validation
 def router(runs: RunManager, retention: Retention, catalog: TrajectoryCatalog) -> APIRouter:
     routes = APIRouter(prefix="/agentgym")
 
-    @routes.post("/train/start", openapi_extra=described(TrainRequested))
+    @routes.post("/train/start", openapi_extra=openapi_body(TrainRequested))
     async def start(body: Body, run_id: str | None = None) -> AcceptedRun:
         """Start a run. The body has the fields of `train.requested`, which may also stand under `training_config`."""
         request, notes = _read_request(body, run_id)
         return await runs.start(request, notes)
 
-    @routes.post("/train/plan", openapi_extra=described(TrainRequested))
+    @routes.post("/train/plan", openapi_extra=openapi_body(TrainRequested))
     async def plan(body: Body) -> Plan:
         """The plan that a run with this request would get, from a worker. Nothing is started."""
         request, _ = _read_request(body, run_id=None)
@@ -43,14 +43,14 @@ def router(runs: RunManager, retention: Retention, catalog: TrajectoryCatalog) -
     @routes.get("/train/jobs")
     async def jobs(status: str | None = None, limit: int = 50, before: int | None = None) -> RunList:
         """The newest runs first."""
-        query = validate(JobsQuery, {"status": status or None, "limit": limit, "before": before})
+        query = validate(RunsQuery, {"status": status or None, "limit": limit, "before": before})
         return await runs.list_runs(query)
 
     @routes.post("/train/cancel/{run_id:path}")
     async def cancel(run_id: str) -> CancelledRun:
         return await runs.cancel(_run_ref(run_id))
 
-    @routes.post("/gc", openapi_extra=described(GcRequest))
+    @routes.post("/gc", openapi_extra=openapi_body(GcRequest))
     async def gc(body: Body) -> GcReport:
         """Delete the files of old runs. Give `older_than_days`, `budget_gb` or both."""
         if body.get("older_than_days") is None and body.get("budget_gb") is None:

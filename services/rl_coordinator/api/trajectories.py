@@ -23,9 +23,9 @@ from evomesh.core.settings import Settings
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
-from evomesh.data.trajectories.importing import Labels, read_trajectories
+from evomesh.data.trajectories.importing import ImportDefaults, read_trajectories
 from evomesh.data.trajectories.shards import as_line
-from evomesh.infra.service.bodies import chunks
+from evomesh.infra.service.bodies import stream_body
 from evomesh.infra.storage.supabase import TRAJECTORIES, Supabase
 from rl_coordinator.pmoves.sessions import session_uuid
 from rl_coordinator.pmoves.supabase_rows import trajectory_row
@@ -65,13 +65,13 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
     @routes.post("/import")
     async def import_trajectories(request: Request) -> ImportCounts:
         """The body is the file. If one row is bad, no row is stored."""
-        labels = validate(Labels, dict(request.query_params))
+        labels = validate(ImportDefaults, dict(request.query_params))
         max_bytes = int(settings.max_import_gb * 1e9)
         too_large = f"The file is over the limit of {max_bytes / 1e9:g} GB (EVOMESH_MAX_IMPORT_GB). Import it in parts."
         folder = settings.home / "uploads"  # on disk, whereas the system's temporary folder may be in memory
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryFile(dir=folder) as upload, TemporaryFile(dir=folder) as spool:
-            async for chunk in chunks(request, max_bytes, too_large):
+            async for chunk in stream_body(request, max_bytes, too_large):
                 upload.write(chunk)
             upload.seek(0)
             return await asyncio.to_thread(_import_file, catalog, upload, spool, labels, max_bytes)
@@ -121,7 +121,7 @@ def _load(catalog: TrajectoryCatalog, entries: list[Entry]) -> list[StoredTrajec
 
 
 def _import_file(
-    catalog: TrajectoryCatalog, upload: IO[bytes], spool: IO[bytes], labels: Labels, max_bytes: int
+    catalog: TrajectoryCatalog, upload: IO[bytes], spool: IO[bytes], labels: ImportDefaults, max_bytes: int
 ) -> ImportCounts:
     """Every row is checked, and written to `spool` behind its id, before the first row is stored."""
     rows = 0

@@ -9,7 +9,7 @@ from nats.aio.client import Client
 
 from evomesh.contracts.events.payloads import GeometryEvent, ModelDownloaded, TokenismGeometryEvent
 from evomesh.contracts.trajectories import CoordinatorStats
-from evomesh.core.concurrency import Job
+from evomesh.core.concurrency import AsyncFunction
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.messaging.mailbox import Event, Transaction
 from evomesh.infra.service.service import Service
@@ -62,13 +62,13 @@ class Pmoves:
         service.on(ModelDownloaded, _log_download)
         service.api.get("/agentgym/stats")(self.stats)
 
-        metric = partial(service.metrics.reading, prefix="agentgym")
+        metric = partial(service.metrics.callback_gauge, prefix="agentgym")
         metric("up", "1 while the coordinator runs.", lambda: 1)
         metric("nats_connected", "1 while the broker is usable.", lambda: self._bus.problem is None)
         metric("supabase_connected", "1 while Supabase takes the record.", lambda: self.supabase_state == "connected")
         metric("hf_configured", "1 if publications go to the Hub.", hub_enabled)
 
-    async def prepare(self, client: Client) -> list[Job]:
+    async def prepare(self, client: Client) -> list[AsyncFunction]:
         return await self._recorder.prepare(client) if self._recorder else []
 
     @property

@@ -15,7 +15,7 @@ from evomesh.contracts.events.fields import Observation
 from evomesh.contracts.events.topics import TOPICS
 from evomesh.contracts.events.wire import decode
 from evomesh.core.batching import batched
-from evomesh.core.concurrency import Job
+from evomesh.core.concurrency import AsyncFunction
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.infra.messaging.consumer import delivery_of
 from evomesh.infra.messaging.mailbox import Delivery
@@ -54,12 +54,12 @@ class SupabaseRecorder:
 
     # Events.
 
-    async def prepare(self, client: Client) -> list[Job]:
+    async def prepare(self, client: Client) -> list[AsyncFunction]:
         """Returns a job for each subject. The jobs of an earlier connection are over, and so are their problems."""
         self._problems = {source: problem for source, problem in self._problems.items() if source == _TABLES}
         jetstream = client.jetstream(timeout=5)
         routes = await ensure_streams(jetstream, 1)
-        jobs: list[Job] = []
+        jobs: list[AsyncFunction] = []
         for subject, route in routes.items():
             if issubclass(TOPICS[subject].model, Observation):
                 continue  # observations are recorded as trajectories, and not again as events

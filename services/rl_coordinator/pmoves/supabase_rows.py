@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from evomesh.chat.messages import decoded
+from evomesh.chat.messages import parse_if_json
 from evomesh.core.text import storable
 from evomesh.data.trajectories.trajectory import Trajectory
 from rl_coordinator.pmoves import sessions
@@ -87,10 +87,10 @@ def read_trajectory(row: JsonObject) -> Trajectory:
 
 def read_trajectory_data(stored: object) -> JsonObject:
     """Old rows hold their object as a string, or as an array of such strings."""
-    value = decoded(stored)
+    value = parse_if_json(stored)
     pieces = value if isinstance(value, list) else [value]
     merged: JsonObject = {}
-    for index, piece in enumerate(map(decoded, pieces)):
+    for index, piece in enumerate(map(parse_if_json, pieces)):
         if isinstance(piece, dict):
             merged.update(piece)
         else:

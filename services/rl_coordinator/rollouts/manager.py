@@ -35,8 +35,8 @@ from evomesh.contracts.workers import (
     ENQUEUE_ROLLOUTS,
     GET_SPANS,
     POLL_SECONDS,
-    Collect,
-    Enqueue,
+    CollectRollouts,
+    EnqueueRollouts,
     SpansPage,
 )
 from evomesh.core.clock import now
@@ -99,7 +99,7 @@ class RolloutManager:
         )
         self._span_counter = metrics.counter("spans", "Spans that were sent.", outcome=SpanCounts.model_fields)
         self._waiting_gauge = metrics.gauge("waiting_rollouts", "Rollouts that wait for a runner.")
-        metrics.reading("runners", "Runners heard from lately.", self.count_runners)
+        metrics.callback_gauge("runners", "Runners heard from lately.", self.count_runners)
         metrics.before_scrape.append(self._count_waiting)
 
     # Which runners there are.
@@ -120,7 +120,7 @@ class RolloutManager:
 
     # Requests of workers.
 
-    async def _enqueue(self, request: Enqueue) -> None:
+    async def _enqueue(self, request: EnqueueRollouts) -> None:
         def enqueue(tx: Transaction) -> None:
             attempts.current(tx, request)  # raises if the worker has lost its lease
             store.enqueue(tx.sql, request)
@@ -128,22 +128,22 @@ class RolloutManager:
         await self._mailbox.transact(enqueue)
         self._publisher.wake()
 
-    async def _collect(self, request: Collect) -> list[RolloutOutcome]:
+    async def _collect(self, request: CollectRollouts) -> list[RolloutOutcome]:
         """A long poll."""
         rollout_ended = self._rollout_ended  # taken before the query, so that no end is missed
         collect = partial(outcomes.collect, request=request)
-        ended = await self._database.together(collect)
+        ended = await self._database.run_grouped(collect)
         if ended:
             return ended
         await wait_at_most(rollout_ended, POLL_SECONDS)
-        return await self._database.together(collect)
+        return await self._database.run_grouped(collect)
 
     async def _get_spans(self, page: SpansPage) -> list[spans.StoredSpan]:
         def read(sql: Connection) -> list[spans.StoredSpan]:
             rollout = store.get(sql, page.rollout)
             return spans.read(sql, rollout.number, page.attempt, page.skip, MAX_PAYLOAD_BYTES)
 
-        return await self._database.together(read)
+        return await self._database.run_grouped(read)
 
     # Requests of runners and their agents.
 
@@ -166,19 +166,19 @@ class RolloutManager:
                 known=bool(task_sets.agents_among(sql, [heartbeat.agent])),
             )
 
-        return await self._database.together(reply)
+        return await self._database.run_grouped(reply)
 
     async def _claim(self, claims: ClaimRollouts) -> list[int | None]:
         def claim(sql: Connection) -> list[int | None]:
             return [store.claim(sql, rollout_id, claims.runner, key) for rollout_id, key in claims.keys]
 
-        return await self._database.together(claim)
+        return await self._database.run_grouped(claim)
 
     async def _get_resources(self, ref: ResourcesRef) -> dict[str, Any]:
-        return await self._database.together(partial(store.get_resources, version=ref.version))
+        return await self._database.run_grouped(partial(store.get_resources, version=ref.version))
 
     async def _count_turns(self, ref: AttemptRef) -> int:
-        rollout = await self._database.together(partial(store.get_live, ref=ref))
+        rollout = await self._database.run_grouped(partial(store.get_live, ref=ref))
         return len(rollout.delivered)
 
     @contextmanager
@@ -195,7 +195,7 @@ class RolloutManager:
         """A write whose outcome is unknown counts as failed."""
         encoded = spans.encode(request.spans)
         try:
-            counts = await self._database.together(partial(store.add_spans, ref=request, encoded_spans=encoded))
+            counts = await self._database.run_grouped(partial(store.add_spans, ref=request, encoded_spans=encoded))
         except (Conflict, Unavailable):
             counts = SpanCounts(failed=len(request.spans))
         self._count_spans(counts)
@@ -203,7 +203,7 @@ class RolloutManager:
 
     async def _finish(self, report: FinishAttempt) -> SpanCounts:
         encoded = spans.encode(report.spans)
-        rollout, counts = await self._database.together(partial(store.finish, report=report, encoded_spans=encoded))
+        rollout, counts = await self._database.run_grouped(partial(store.finish, report=report, encoded_spans=encoded))
         self._activities.pop((report.rollout, report.attempt), None)
         self._attempt_counter.labels(report.status).inc()
         self._count_spans(counts)
@@ -219,11 +219,11 @@ class RolloutManager:
         def cancel(sql: Connection) -> None:
             store.cancel(sql, store.get(sql, rollout_id), "It was cancelled on request.", worker_waits=True)
 
-        await self._database.together(cancel)
+        await self._database.run_grouped(cancel)
         self._wake_collectors()
 
     async def _watch(self) -> None:
-        grace_is_over = self._grace_period.long_enough()
+        grace_is_over = self._grace_period.has_passed()
         agents = self.agents_with_runners()
 
         def review(tx: Transaction) -> tuple[list[store.Rollout], bool]:
@@ -231,7 +231,7 @@ class RolloutManager:
             store.cancel_orphans(tx.sql)
             return store.all_live(tx.sql), run_is_free
 
-        with self._grace_period.deaf_in_outages():
+        with self._grace_period.restart_on_outage():
             live, run_is_free = await self._mailbox.transact(review)
             if run_is_free:
                 self._on_free_run()
@@ -258,7 +258,9 @@ class RolloutManager:
     async def _end_attempt(self, rollout: store.Rollout, status: FailureKind, reason: str) -> None:
         ref = AttemptRef(rollout=rollout.id, attempt=rollout.attempt)
         try:
-            await self._database.together(lambda sql: store.end_attempt(sql, store.get_live(sql, ref), status, reason))
+            await self._database.run_grouped(
+                lambda sql: store.end_attempt(sql, store.get_live(sql, ref), status, reason)
+            )
         except (Conflict, NotFound):  # the attempt has just ended by itself
             return
         log.warning("Rollout %s lost attempt %d: %s", ref.rollout, ref.attempt, reason)

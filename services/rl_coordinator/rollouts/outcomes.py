@@ -6,7 +6,7 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, delete, select, update
 
 from evomesh.contracts.rollouts import MAX_PAYLOAD_BYTES, RolloutOutcome
-from evomesh.contracts.workers import Collect
+from evomesh.contracts.workers import CollectRollouts
 from rl_coordinator.rollouts import spans
 from rl_coordinator.rollouts.store import WITH_NEWEST_ATTEMPT
 from rl_coordinator.tables import resources, rollouts
@@ -30,7 +30,7 @@ _UNCOLLECTED = (
 )
 
 
-def collect(sql: Connection, request: Collect) -> list[RolloutOutcome]:
+def collect(sql: Connection, request: CollectRollouts) -> list[RolloutOutcome]:
     """Each outcome is sent again until the worker acknowledges it."""
     if request.taken:
         sql.execute(update(rollouts).where(rollouts.c.id.in_(request.taken)).values(uncollected=False))

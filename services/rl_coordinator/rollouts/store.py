@@ -18,7 +18,7 @@ from evomesh.contracts.rollouts import (
     RolloutState,
     SpanCounts,
 )
-from evomesh.contracts.workers import Enqueue
+from evomesh.contracts.workers import EnqueueRollouts
 from evomesh.core.clock import now
 from evomesh.core.completions import HORIZON, LIMITS, ChatError
 from evomesh.core.errors import Conflict, NotFound
@@ -138,9 +138,9 @@ def _as_rollout(row: Iterable[Any]) -> Rollout:
 # The life of a rollout, in order.
 
 
-def enqueue(sql: Connection, request: Enqueue) -> None:
+def enqueue(sql: Connection, request: EnqueueRollouts) -> None:
     """Idempotent, since the worker chooses the ids."""
-    settings = request.terms
+    settings = request.settings
     version = digest(settings.resources)
     if sql.scalar(select(resources.c.version).filter_by(version=version)) is None:
         sql.execute(insert(resources), {"version": version, "content": settings.resources})
@@ -161,9 +161,9 @@ def enqueue(sql: Connection, request: Enqueue) -> None:
         "offered": False,
         "uncollected": False,
     }
-    ids = [task.id for task in request.orders]
+    ids = [task.id for task in request.tasks]
     known_ids = set(sql.scalars(select(rollouts.c.id).where(rollouts.c.id.in_(ids))))
-    rows = [shared_columns | task.model_dump() for task in request.orders if task.id not in known_ids]
+    rows = [shared_columns | task.model_dump() for task in request.tasks if task.id not in known_ids]
     if rows:
         sql.execute(insert(rollouts), rows)
 

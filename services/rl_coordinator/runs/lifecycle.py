@@ -17,11 +17,11 @@ from evomesh.contracts.runs import FINAL_STATES, Batch, RunState
 from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Full, Invalid, NotFound
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.run_config import LEARNING_RATES, WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
-from evomesh.gate.paired import fewest_tasks
+from evomesh.gate.paired import min_test_tasks
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows, first_row, one_row
 from rl_coordinator.runs import lineage, task_sets
@@ -222,7 +222,7 @@ def _warnings(config: TrainRequested) -> list[str]:
         warnings.append(
             f"The rate {rate:g} can wreck a model when all weights are tuned. The default is {LEARNING_RATES['all']:g}."
         )
-    min_tasks = fewest_tasks(config.gate_level)
+    min_tasks = min_test_tasks(config.gate_level)
     if config.eval_tasks < min_tasks and config.publish in ("both", "model"):
         warnings.append(
             f"With fewer than {min_tasks} eval_tasks no model can pass the gate, so no weights will be published."
@@ -231,5 +231,5 @@ def _warnings(config: TrainRequested) -> list[str]:
 
 
 def _log(run: Run, level: int, message: str) -> None:
-    with about(run.run_id, run.correlation_id):
+    with log_context(run.run_id, run.correlation_id):
         log.log(level, "Run %s %s", run.run_id, message)

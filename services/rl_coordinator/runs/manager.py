@@ -23,12 +23,12 @@ from evomesh.contracts.runs import (
     AcceptedRun,
     CancelledRun,
     GateRequest,
-    JobsQuery,
     PublicationStatus,
     RunIds,
     RunList,
     RunRecord,
     RunRef,
+    RunsQuery,
     RunStatus,
 )
 from evomesh.contracts.workers import PREVIEW_PLAN, PlanQuery
@@ -83,7 +83,7 @@ class RunManager:
             environment=config.environment,
             base_model=config.base_model,
             revision=resolved.inherited.revision,
-            recipe=RunConfig(**config.model_dump(include=set(RunConfig.model_fields))),
+            config=RunConfig(**config.model_dump(include=set(RunConfig.model_fields))),
             given=resolved.given,
             task_sets=resolved.task_sets,
         )
@@ -100,7 +100,7 @@ class RunManager:
             publication=await self._publication(run),
         )
 
-    async def list_runs(self, query: JobsQuery) -> RunList:
+    async def list_runs(self, query: RunsQuery) -> RunList:
         newest = select(runs).order_by(runs.c.number.desc()).limit(query.limit)
         if query.status:
             newest = newest.filter_by(status=query.status)

@@ -16,7 +16,7 @@ from evomesh.contracts.events.topics import SERVICES
 from evomesh.contracts.publications import GET_LATEST_PUBLICATION, NOTHING_TO_PUBLISH, VERIFY_PUBLICATION
 from evomesh.contracts.runs import FilesLeft, GcReport, GcRequest, RunIds, RunRef, SparedBecause
 from evomesh.contracts.service import GET_HEALTH
-from evomesh.contracts.workers import PROBE, run_folder, run_uuid_of
+from evomesh.contracts.workers import STORE_PROBE_KEY, run_folder, run_uuid_of
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
 from evomesh.core.errors import Unavailable
@@ -196,7 +196,7 @@ class Retention:
 
 def _measure(artifacts: Artifacts, run_uuids: list[str]) -> _DiskUsage:
     """Only this mesh's files count, since the store may hold others."""
-    own_folders = {*map(run_folder, run_uuids), *_UPLOAD_FOLDERS, "selections", PROBE}
+    own_folders = {*map(run_folder, run_uuids), *_UPLOAD_FOLDERS, "selections", STORE_PROBE_KEY}
     usage = _DiskUsage()
     for key, size, written_at in artifacts.files():
         parts = key.split("/")

@@ -98,7 +98,7 @@ class TaskSets:
         return Corpus.unpack(self._artifacts.read(key))
 
     def _store(self, name: str, tasks: TaskSet, previous: TaskSetRow | None) -> StoredTasks:
-        sizes = tasks.pool().sizes() if tasks.rows else dict.fromkeys(get_args(Split), 0)
+        sizes = tasks.splits().sizes() if tasks.rows else dict.fromkeys(get_args(Split), 0)
         documents = len(tasks.corpus)
         digest, packed = tasks.pack()
         key = f"tasks/{digest}.json.gz"

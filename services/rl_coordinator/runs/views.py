@@ -94,7 +94,7 @@ def record(sql: Connection, run: Run) -> RunRecord:
         status=run.status,
         environment=config.environment,
         base_model=config.base_model,
-        recipe=configs.config_with_best_prompt(run),
+        config=configs.config_with_best_prompt(run),
         geometry_config=config.geometry_config,
         publish=config.publish,
         plan=run.plan,

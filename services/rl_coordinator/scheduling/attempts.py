@@ -16,14 +16,14 @@ from evomesh.contracts.runs import OPEN_STATES, Batch, Manifest
 from evomesh.contracts.workers import (
     CLAIM_RUN,
     COMPLETE_RUN,
-    OFFERS,
     RENEW_LEASE,
     REPORT_PLAN,
     REPORT_PROGRESS,
+    WAKE_WORKERS_SUBJECT,
     ClaimRun,
     Heartbeat,
-    Planned,
-    Progress,
+    PlanReport,
+    ProgressReport,
     RunAttempt,
     RunLease,
     RunProposal,
@@ -32,7 +32,7 @@ from evomesh.contracts.workers import (
 )
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.run_metrics import RewardScale
 from evomesh.infra.messaging.bus import NATS_ERRORS
 from evomesh.infra.messaging.mailbox import Transaction
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 Report = TypeVar("Report", bound=RunAttempt)
 RunFilter = Callable[[str, list[str]], bool]  # takes a run's id and its agents
 
-MOST_SETBACKS = 5  # a run fails after so many lost attempts in a row
+MAX_LOST_ATTEMPTS = 5  # a run fails after so many lost attempts in a row
 _MAX_LISTED_TRAJECTORIES = 1000
 
 
@@ -95,7 +95,7 @@ class Dispatcher:
 
     async def _wake_idle_workers(self) -> None:
         with suppress(*NATS_ERRORS):  # idle workers also poll
-            await self._bus.client.publish(OFFERS)
+            await self._bus.client.publish(WAKE_WORKERS_SUBJECT)
 
     async def _on_claim(self, claim: ClaimRun) -> RunLease | RunProposal | None:
         self.placement.note_claim(claim)
@@ -120,17 +120,17 @@ class Dispatcher:
         self.placement.note_heartbeat(heartbeat.worker)
         await self._transact(lambda tx: _renew_lease(tx, heartbeat))
 
-    async def _on_progress(self, report: Progress) -> None:
+    async def _on_progress(self, report: ProgressReport) -> None:
         await self._require_files(report)
         await self.apply(_record_batch, report)
 
-    async def _on_complete(self, report: Progress) -> None:
+    async def _on_complete(self, report: ProgressReport) -> None:
         await self._require_files(report)
         manifest_key, manifest = await self._transact(lambda tx: _manifest(tx.sql, report))
         await asyncio.to_thread(self._artifacts.write, manifest_key, manifest.model_dump_json().encode())
         await self.apply(partial(_complete, manifest_key=manifest_key), report)
 
-    async def _require_files(self, report: Progress) -> None:
+    async def _require_files(self, report: ProgressReport) -> None:
         if not await asyncio.to_thread(self._artifacts.exists, report.batch.key):
             await self.apply(current, report)  # raises for an old attempt, whose files are deleted on purpose
             raise Invalid(
@@ -178,7 +178,7 @@ def _proposal(sql: Connection, run: Run, claim: ClaimRun) -> RunProposal:
         scorers=list(sql.scalars(select(task_sets.c.scorer).where(task_sets.c.name.in_(uploaded)))),
         base_model=config.base_model or claim.default_model,
         revision=run.revision,
-        recipe=configs.training_config(run),
+        config=configs.training_config(run),
     )
 
 
@@ -195,7 +195,7 @@ def _start_attempt(tx: Transaction, run: Run, claim: ClaimRun) -> Run:
         unfit=None,
         unfit_since=None,
     )
-    with about(run.run_id, run.correlation_id):
+    with log_context(run.run_id, run.correlation_id):
         log.info("Run %s: attempt %d goes to %s", run.run_id, run.attempt, claim.worker)
     if run.status == "running":  # an earlier attempt has started the run
         return run
@@ -218,7 +218,7 @@ def _lease(sql: Connection, run: Run, lease_seconds: float) -> RunLease:
         correlation_id=run.correlation_id,
         environment=config.environment,
         base_model=config.base_model,
-        recipe=configs.training_config(run),
+        config=configs.training_config(run),
         given=run.given,
         max_new_tokens=decided.max_new_tokens if decided else None,
         task_sets=run.task_sets or {},
@@ -260,7 +260,7 @@ def _renew_lease(tx: Transaction, heartbeat: Heartbeat) -> None:
     lifecycle.change(tx, current(tx, heartbeat), heard_at=now(), phase=heartbeat.phase)
 
 
-def _adopt_plan(tx: Transaction, report: Planned) -> None:
+def _adopt_plan(tx: Transaction, report: PlanReport) -> None:
     """The first plan is stored, and every later attempt follows it."""
     run = current(tx, report)
     if run.given is None:
@@ -271,7 +271,7 @@ def _adopt_plan(tx: Transaction, report: Planned) -> None:
         _announce_start(tx, run)
 
 
-def _record_batch(tx: Transaction, report: Progress) -> Run:
+def _record_batch(tx: Transaction, report: ProgressReport) -> Run:
     """A batch and its checkpoint count only once this has committed."""
     run = current(tx, report)
     batch = report.batch
@@ -308,7 +308,7 @@ def _record_batch(tx: Transaction, report: Progress) -> Run:
     return lifecycle.announce(tx, run, event)
 
 
-def _advance(tx: Transaction, run: Run, report: Progress) -> Run:
+def _advance(tx: Transaction, run: Run, report: ProgressReport) -> Run:
     return lifecycle.change(
         tx,
         run,
@@ -322,7 +322,7 @@ def _advance(tx: Transaction, run: Run, report: Progress) -> Run:
     )
 
 
-def _manifest(sql: Connection, report: Progress) -> tuple[str, Manifest]:
+def _manifest(sql: Connection, report: ProgressReport) -> tuple[str, Manifest]:
     """The list of all the run's batches, which ends with the reported final test, and the key to store it under."""
     run = lifecycle.get(sql, report.run_id)
     earlier_batches = [batch for batch in lifecycle.batches_of(sql, run) if batch.kind != "final"]
@@ -330,7 +330,7 @@ def _manifest(sql: Connection, report: Progress) -> tuple[str, Manifest]:
     return key, Manifest(batches=[*earlier_batches, report.batch])
 
 
-def _complete(tx: Transaction, report: Progress, manifest_key: str) -> None:
+def _complete(tx: Transaction, report: ProgressReport, manifest_key: str) -> None:
     run = _record_batch(tx, report)
     config = configs.stored_config(run)
     fitness = scores.fitness_metrics(run.baseline, report.batch.metrics)
@@ -380,11 +380,11 @@ def hand_back(tx: Transaction, attempt: RunAttempt) -> None:
 
 
 def retry_or_fail(tx: Transaction, run: Run, reason: str, delay: timedelta) -> None:
-    with about(run.run_id, run.correlation_id):
+    with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
     lost_attempts = run.setbacks + 1
-    if lost_attempts >= MOST_SETBACKS:
-        lifecycle.fail(tx, run, f"{MOST_SETBACKS} attempts in a row made no progress. The last one: {reason}")
+    if lost_attempts >= MAX_LOST_ATTEMPTS:
+        lifecycle.fail(tx, run, f"{MAX_LOST_ATTEMPTS} attempts in a row made no progress. The last one: {reason}")
     else:
         run = lifecycle.change(tx, run, setbacks=lost_attempts, not_before=now() + delay)
         end_lease(tx, run)

@@ -15,11 +15,11 @@ from evomesh.contracts.workers import (
     REPORT_FULL_STORE,
     REPORT_LOST_CHECKPOINT,
     REPORT_RETRYABLE_FAILURE,
+    FailureReport,
     RunAttempt,
-    Stop,
 )
 from evomesh.core.clock import now
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.service.grace_period import TICK_SECONDS, GracePeriod
 from evomesh.infra.service.service import Service
@@ -62,13 +62,13 @@ class Recovery:
         await self._dispatcher.apply(attempts.hand_back, attempt)
         self._dispatcher.offers.wake()
 
-    async def _on_retryable_failure(self, report: Stop) -> None:
+    async def _on_retryable_failure(self, report: FailureReport) -> None:
         if await self._dispatcher.store.check():
             await self._dispatcher.apply(_retry_with_backoff, report)
         else:
             await self._dispatcher.apply(attempts.hand_back, report)
 
-    async def _on_lost_checkpoint(self, report: Stop) -> None:
+    async def _on_lost_checkpoint(self, report: FailureReport) -> None:
         recorded = await self._transact(lambda tx: lifecycle.batches_of(tx.sql, lifecycle.get(tx.sql, report.run_id)))
         if recorded and not await asyncio.to_thread(self._artifacts.exists, recorded[-1].key):
             # The run's other files are missing too, so its volume is away, and a step back would only lose work.
@@ -77,13 +77,13 @@ class Recovery:
             await self._dispatcher.apply(_retry_from_earlier_checkpoint, report)
         self._dispatcher.offers.wake()
 
-    async def _on_full_store(self, report: Stop) -> None:
+    async def _on_full_store(self, report: FailureReport) -> None:
         await self._dispatcher.store.check()
         await self._dispatcher.apply(_wait_for_store, report)
 
     async def _watch(self) -> None:
-        with self._grace_period.deaf_in_outages():
-            if self._grace_period.long_enough():
+        with self._grace_period.restart_on_outage():
+            if self._grace_period.has_passed():
                 await self._expire_leases()
             if time.monotonic() - self._grace_period.since > _ALL_WORKERS_HEARD_SECONDS:
                 await self._review_unfit_runs()
@@ -117,22 +117,22 @@ class Recovery:
             self._dispatcher.garbage_collection.wake()
 
 
-def _fail(tx: Transaction, report: Stop) -> None:
+def _fail(tx: Transaction, report: FailureReport) -> None:
     lifecycle.fail(tx, attempts.current(tx, report), report.reason)
 
 
-def _fail_diverged(tx: Transaction, report: Stop) -> None:
+def _fail_diverged(tx: Transaction, report: FailureReport) -> None:
     """The run keeps the last checkpoint that was seen to work."""
     run = _step_back(tx, attempts.current(tx, report))
     lifecycle.fail(tx, run, report.reason)
 
 
-def _retry_with_backoff(tx: Transaction, report: Stop) -> None:
+def _retry_with_backoff(tx: Transaction, report: FailureReport) -> None:
     run = attempts.current(tx, report)
     attempts.retry_or_fail(tx, run, report.reason, delay=timedelta(seconds=2**run.setbacks))
 
 
-def _retry_from_earlier_checkpoint(tx: Transaction, report: Stop) -> None:
+def _retry_from_earlier_checkpoint(tx: Transaction, report: FailureReport) -> None:
     """The latest checkpoint is damaged or missing. Go on from the previous checkpoint, or else from the start."""
     run = attempts.current(tx, report)
     lost_step = run.step
@@ -148,7 +148,7 @@ def _retry_from_earlier_checkpoint(tx: Transaction, report: Stop) -> None:
             lifecycle.fail(tx, run, f"The run has no good checkpoint left. {report.reason}")
             return
     warning = f"The checkpoint of step {lost_step} was damaged or missing, so the run went on from step {run.step}."
-    with about(run.run_id, run.correlation_id):
+    with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s: %s %s", run.run_id, warning, report.reason)
     run = lifecycle.change(tx, run, warnings=list(dict.fromkeys([*run.warnings, warning])))
     attempts.end_lease(tx, run)
@@ -165,10 +165,10 @@ def _step_back(tx: Transaction, run: Run) -> Run:
     )
 
 
-def _wait_for_store(tx: Transaction, report: Stop) -> None:
+def _wait_for_store(tx: Transaction, report: FailureReport) -> None:
     """The store may have room for the health check's file and none for a checkpoint. No attempt counts as lost."""
     run = attempts.current(tx, report)
-    with about(run.run_id, run.correlation_id):
+    with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s waits: %s", run.run_id, report.reason)
     run = lifecycle.change(tx, run, not_before=now() + _FULL_STORE_DELAY)
     attempts.end_lease(tx, run)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from evomesh.contracts.workers import PROBE
+from evomesh.contracts.workers import STORE_PROBE_KEY
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 
 _CHECK_INTERVAL_SECONDS = 30  # while the store is healthy
@@ -23,7 +23,9 @@ class StoreHealth:
     async def check(self) -> bool:
         """Write a small file, and return whether that worked."""
         try:
-            await asyncio.to_thread(self._artifacts.write, PROBE, b"The coordinator writes this to try the store.\n")
+            await asyncio.to_thread(
+                self._artifacts.write, STORE_PROBE_KEY, b"The coordinator writes this to try the store.\n"
+            )
         except (StoreDown, FileNotFoundError) as error:
             self.problem = f"{str(error).rstrip('.')}."
         else:

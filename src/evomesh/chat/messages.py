@@ -32,7 +32,7 @@ def without_empty_keys(message: Message) -> Message:
     return {key: value for key, value in message.items() if value not in (None, [])}
 
 
-def decoded(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """Parse a string that holds a JSON object or list, as tables and APIs often do. Other values stay as they are."""
     if not isinstance(value, str):
         return value
@@ -44,9 +44,9 @@ def decoded(value: Any) -> Any:
 
 
 def _read_objects(value: object, field: str) -> list[JsonObject]:
-    items = decoded(value) or []
+    items = parse_if_json(value) or []
     if isinstance(items, list):
-        items = [decoded(item) for item in items]
+        items = [parse_if_json(item) for item in items]
         if all(isinstance(item, dict) for item in items):
             return items
     raise Invalid(f"{field}: must be a list of objects")
@@ -77,7 +77,7 @@ def _read_tool_call(raw: JsonObject) -> JsonObject:
     if not isinstance(function, dict):
         return call
     written = function.get("arguments") or {}
-    arguments = decoded(written)
+    arguments = parse_if_json(written)
     if not isinstance(arguments, dict):  # the model's mistake, which is kept as the model wrote it
         arguments = written
     return call | {"function": function | {"arguments": arguments}}

@@ -36,7 +36,7 @@ def to_wire_format(message: Message) -> Message:
     return message | {"content": message.get("content") or None, "tool_calls": calls}
 
 
-def completion(completions: Sequence[Completion]) -> JsonObject:
+def completion_body(completions: Sequence[Completion]) -> JsonObject:
     """The body of a response, with one choice for each completion."""
     choices = [
         {
@@ -50,7 +50,7 @@ def completion(completions: Sequence[Completion]) -> JsonObject:
     return {**_header(completions, "chat.completion"), "choices": choices, "usage": _usage(completions)}
 
 
-def events(completions: Sequence[Completion], *, usage: bool) -> Iterator[bytes]:
+def stream_events(completions: Sequence[Completion], *, usage: bool) -> Iterator[bytes]:
     """The body of a streamed response, as server-sent events."""
     header = _header(completions, "chat.completion.chunk")
 

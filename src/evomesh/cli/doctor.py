@@ -37,7 +37,7 @@ def doctor(arguments: Namespace, settings: Settings) -> int:
     findings = asyncio.run(_run_checks(settings))
     ok = all(finding.status != "failed" for finding in findings)
     reports = [
-        {"check": name, "status": finding.status, "detail": finding.detail, "cure": finding.cure}
+        {"check": name, "status": finding.status, "detail": finding.detail, "cure": finding.fix}
         for name, finding in zip(_CHECKS, findings, strict=True)
     ]
     reports = redactor_for(settings).clean(reports)

@@ -39,7 +39,7 @@ def list_environments(arguments: Namespace, settings: Settings) -> None:
         document = {"environments": [], "worker_answered": False, "scorers": []}
     if not parse_reply(EnvironmentList, document).worker_answered:
         say("No worker answers, so this is what one would have with the settings here.")
-        local = Catalog(settings).offer().model_dump()
+        local = Catalog(settings).listing().model_dump()
         document["environments"] = local["environments"] + document["environments"]
         document["scorers"] = local["scorers"]
 
@@ -58,7 +58,7 @@ def check_environment(arguments: Namespace, settings: Settings) -> int:
         raise Invalid("--env-timeout: must be 1 to 86400 seconds")
     name = arguments.name
     catalog = Catalog(settings)
-    is_local = any(entry.name == name for entry in catalog.offer().environments)
+    is_local = any(entry.name == name for entry in catalog.listing().environments)
     uploaded = None if is_local else _download_tasks(settings, name)
     with redirect_stdout(sys.stderr):  # a plug-in may print
         report = check(name, partial(catalog.load, name, uploaded), arguments.env_timeout)

@@ -19,7 +19,7 @@ from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
 from evomesh.contracts.service import RejectionList, SentEvent
 from evomesh.core.clock import now
-from evomesh.core.concurrency import Job, race
+from evomesh.core.concurrency import AsyncFunction, race
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings, expand
 from evomesh.core.text import printable, shorten
@@ -63,7 +63,7 @@ async def _tail(settings: Settings, subjects: list[str], *, as_json: bool) -> No
     await disconnect(await connect(settings, "evomesh"))
     messages: asyncio.Queue[Msg] = asyncio.Queue()
 
-    async def subscribe(client: NatsClient) -> list[Job]:
+    async def subscribe(client: NatsClient) -> list[AsyncFunction]:
         for subject in subjects:
             await client.subscribe(any_version(subject), cb=messages.put)
         await client.flush()

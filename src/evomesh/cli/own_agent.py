@@ -29,7 +29,7 @@ from evomesh.core.validation import StrictModel, validate
 from evomesh.data.task_files.for_agents import as_given
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.python_env import as_plain, each_task
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.scorers import NO_SCORER
 from evomesh.sdk.commands import CommandAgent
 from evomesh.sdk.functions import FunctionAgent
@@ -76,7 +76,7 @@ class OwnAgent:
     def print_tasks(self) -> None:
         verbatim = self.tasks.verbatim
         print_json_lines(row.more["task"] if verbatim else row.task().data for row in self.tasks.rows)
-        self._report(self.tasks.pool().sizes() if self.tasks.rows else {})
+        self._report(self.tasks.splits().sizes() if self.tasks.rows else {})
 
     def register(self, client: Client) -> None:
         document = client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")
@@ -139,7 +139,7 @@ def _read_tasks(arguments: Namespace, declared_tasks: Any, scorer: str | None) -
         source = declared_tasks() if callable(declared_tasks) else declared_tasks
         tasks = [(storable(as_plain(task)), split) for task, split in each_task(source)]
     except Exception as error:
-        raise Invalid(f"The agent's tasks can't be read. {blame(error)}") from error
+        raise Invalid(f"The agent's tasks can't be read. {describe_error(error)}") from error
     if not tasks:
         raise Invalid("@agent: `tasks` is empty.")
     return as_given(tasks, scorer or NO_SCORER).task_set()

@@ -12,7 +12,7 @@ from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.model.profile import ModelProfile
-from evomesh.train.planning.preview import preview
+from evomesh.train.planning.preview import preview_plan
 
 
 def print_plan(plan: Plan) -> None:
@@ -40,7 +40,7 @@ def print_dry_run_plan(fields: Json, tasks: TaskSet | None, settings: Settings) 
     uploaded = {request.environment: tasks} if tasks else {}
     try:
         model = _profile_model(request.base_model or settings.base_model, config, settings)
-        plan = preview(Catalog(settings), request.environment, config, list(fields), uploaded, model)
+        plan = preview_plan(Catalog(settings), request.environment, config, list(fields), uploaded, model)
     except NotFound as error:
         if tasks is None:
             raise

@@ -87,7 +87,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     client = Client(mesh.settings)
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
-    with mesh.running(log_to_files=True, patience=arguments.health_timeout), request.prepared(client):
+    with mesh.running(log_to_files=True, health_timeout=arguments.health_timeout), request.prepared(client):
         say(f"Sending {event.subject} for run {run_id}. Watch it at {client.dashboard_url('runs', run_id)}")
         client.post("/events/publish", {"topic": event.subject, "payload": event.as_sent(), "source": "demo"})
         try:

@@ -25,7 +25,7 @@ from evomesh.core.tasks import Split
 from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
-from evomesh.data.trajectories.importing import Labels, read_trajectories
+from evomesh.data.trajectories.importing import ImportDefaults, read_trajectories
 
 _EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
 _POLL_SECONDS = 0.25
@@ -87,7 +87,7 @@ def _wait_for_job(client: Client, job_id: str) -> JobState:
 
 def import_file(arguments: Namespace, settings: Settings) -> None:
     """bring in trajectories: evomesh's own rows, Youtu-agent's, or OpenAI `messages`"""
-    labels = validate(Labels, {name: getattr(arguments, name) for name in Labels.model_fields})
+    labels = validate(ImportDefaults, {name: getattr(arguments, name) for name in ImportDefaults.model_fields})
     with _open_seekable(arguments.file) as file:
         if arguments.dry_run:
             rows = rows_in("rows", read_trajectories(file, labels))

@@ -63,7 +63,7 @@ class RunRequest:
             return
         self._source.print_tasks()
         try:
-            self._source.tasks.pool()
+            self._source.tasks.splits()
         except Invalid:  # too few tasks for a plan, which has just been said
             return
         print_dry_run_plan(self.fields, self._source.tasks, settings)

@@ -24,12 +24,12 @@ from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
-from evomesh.data.task_files.tables import LARGEST_FILE
+from evomesh.data.task_files.tables import MAX_FILE_BYTES
 from evomesh.data.task_files.task_set import Document
 from evomesh.scorers import NO_SCORER
 
 _FLAGS_THAT_NEED_TASKS = ("test_file", "validation_file", "corpus", *TaskFileOptions.model_fields)
-_METAVARS = {"answer_column": "NAME", "header": "NAMES", "rows": "PATH", "encoding": "NAME", "decimal_mark": "MARK"}
+_METAVARS = {"answer_column": "NAME", "header": "NAMES", "rows": "PATH", "encoding": "NAME", "decimal_mark": "REDACTED"}
 
 
 def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
@@ -82,13 +82,13 @@ class TaskFile:
         else:
             print_json_lines(row.model_dump(include={"prompt", "answer"}) for row in self._parsed.rows)
         try:
-            self._report(format_sizes(self.tasks.pool().sizes()))
+            self._report(format_sizes(self.tasks.splits().sizes()))
         except Invalid as error:
             self._report(f"Warning: {error}")
 
     def check_size(self) -> None:
         """Raise an error if there are too few tasks to split."""
-        self.tasks.pool()
+        self.tasks.splits()
 
     def upload(self, client: Client) -> None:
         query = self._options.model_dump()
@@ -125,7 +125,7 @@ def _read_files(arguments: Namespace) -> list[tuple[str, Source]]:
     files = []
     for flag, path in paths:
         with _path_in_errors(path), sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)  # one byte more shows that it is too large
+            data = file.read(MAX_FILE_BYTES + 1)  # one byte more shows that it is too large
             files.append((flag, Source(data, path, SPLIT_OF_FILE[flag])))
     return files
 

@@ -39,7 +39,7 @@ class RunRef(StrictModel):
     run_id: RunId
 
 
-class JobsQuery(StrictModel):
+class RunsQuery(StrictModel):
     status: RunState | None = None
     limit: int = Field(default=50, ge=1, le=1000)
     before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last run
@@ -132,7 +132,7 @@ class RunRecord(BaseModel):
     status: RunState
     environment: str
     base_model: str | None
-    recipe: RunConfig
+    config: RunConfig
     geometry_config: dict[str, Any] | None = None
     publish: Publish
     plan: Plan | None = None
@@ -236,7 +236,7 @@ class CancelledRun(BaseModel):
 
 START_RUN = Method[TrainRequested, AcceptedRun](COORDINATOR, "start")
 GET_RUN_STATUS = Method[RunRef, RunStatus](COORDINATOR, "status")
-LIST_RUNS = Method[JobsQuery, RunList](COORDINATOR, "jobs")
+LIST_RUNS = Method[RunsQuery, RunList](COORDINATOR, "jobs")
 CANCEL_RUN = Method[RunRef, CancelledRun](COORDINATOR, "cancel")
 GET_RUN = Method[RunRef, RunRecord](COORDINATOR, "record")
 GET_VERDICT = Method[GateRequest, Gate](COORDINATOR, "verdict")

@@ -15,9 +15,11 @@ from evomesh.core.completions import ChatError, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
 
-OFFERS = "evomesh.rpc.idle.wake"  # tells idle workers to claim now. It is only a hint: the queue is the database
+WAKE_WORKERS_SUBJECT = (
+    "evomesh.rpc.idle.wake"  # tells idle workers to claim now. It is only a hint: the queue is the database
+)
 POLL_SECONDS = 2  # a long poll is answered after this time, and then made again
-PROBE = "probe"  # the file that the coordinator writes to check the artifact store
+STORE_PROBE_KEY = "probe"  # the file that the coordinator writes to check the artifact store
 
 
 class Unfit(BaseModel):
@@ -49,7 +51,7 @@ class RunProposal(BaseModel):
     scorers: list[str]
     base_model: str
     revision: str | None
-    recipe: RunConfig
+    config: RunConfig
 
 
 class RunAttempt(BaseModel):
@@ -66,7 +68,7 @@ class RunLease(RunAttempt):
     correlation_id: str
     environment: str
     base_model: str
-    recipe: RunConfig
+    config: RunConfig
     given: list[str] | None = None  # the settings to keep, if the others are still to be derived
     max_new_tokens: int | None = None  # once it is decided
     task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
@@ -88,11 +90,11 @@ class Heartbeat(RunAttempt):
     phase: str
 
 
-class Planned(RunAttempt):
+class PlanReport(RunAttempt):
     plan: Plan
 
 
-class Progress(RunAttempt):
+class ProgressReport(RunAttempt):
     """A finished batch. Every file named here is in the artifact store already."""
 
     batch: Batch
@@ -102,7 +104,7 @@ class Progress(RunAttempt):
     breakdown: Breakdown | None = None
 
 
-class Stop(RunAttempt):
+class FailureReport(RunAttempt):
     """An attempt that can't go on."""
 
     reason: str
@@ -111,26 +113,26 @@ class Stop(RunAttempt):
 # A worker takes a run, and reports on it. Each request is idempotent.
 CLAIM_RUN = Method[ClaimRun, RunLease | RunProposal | None](COORDINATOR, "claim")
 RENEW_LEASE = Method[Heartbeat, None](COORDINATOR, "heartbeat")
-REPORT_PLAN = Method[Planned, None](COORDINATOR, "planned")
-REPORT_PROGRESS = Method[Progress, None](COORDINATOR, "progress")
-COMPLETE_RUN = Method[Progress, None](COORDINATOR, "complete")
+REPORT_PLAN = Method[PlanReport, None](COORDINATOR, "planned")
+REPORT_PROGRESS = Method[ProgressReport, None](COORDINATOR, "progress")
+COMPLETE_RUN = Method[ProgressReport, None](COORDINATOR, "complete")
 
 # A worker ends its attempt early.
 RELEASE_LEASE = Method[RunAttempt, None](COORDINATOR, "hand_back")
-FAIL_RUN = Method[Stop, None](COORDINATOR, "fail")
-REPORT_DIVERGENCE = Method[Stop, None](COORDINATOR, "diverge")
-REPORT_RETRYABLE_FAILURE = Method[Stop, None](COORDINATOR, "stumble")
-REPORT_LOST_CHECKPOINT = Method[Stop, None](COORDINATOR, "fall_back")
-REPORT_FULL_STORE = Method[Stop, None](COORDINATOR, "wait_for_store")
+FAIL_RUN = Method[FailureReport, None](COORDINATOR, "fail")
+REPORT_DIVERGENCE = Method[FailureReport, None](COORDINATOR, "diverge")
+REPORT_RETRYABLE_FAILURE = Method[FailureReport, None](COORDINATOR, "retryable_failure")
+REPORT_LOST_CHECKPOINT = Method[FailureReport, None](COORDINATOR, "fall_back")
+REPORT_FULL_STORE = Method[FailureReport, None](COORDINATOR, "wait_for_store")
 
 
-class Enqueue(RunAttempt):
+class EnqueueRollouts(RunAttempt):
     address: str  # of the worker that answers the rollouts' chat requests
-    terms: RolloutSettings
-    orders: list[RolloutTask]
+    settings: RolloutSettings
+    tasks: list[RolloutTask]
 
 
-class Collect(RunAttempt):
+class CollectRollouts(RunAttempt):
     taken: list[str]  # acknowledges the rollouts of the previous reply
 
 
@@ -139,8 +141,8 @@ class SpansPage(AttemptRef):
 
 
 # A worker has a user's agent play its tasks.
-ENQUEUE_ROLLOUTS = Method[Enqueue, None](COORDINATOR, "enqueue")
-COLLECT_ROLLOUTS = Method[Collect, list[RolloutOutcome]](COORDINATOR, "collect")
+ENQUEUE_ROLLOUTS = Method[EnqueueRollouts, None](COORDINATOR, "enqueue")
+COLLECT_ROLLOUTS = Method[CollectRollouts, list[RolloutOutcome]](COORDINATOR, "collect")
 GET_SPANS = Method[SpansPage, list[dict[str, Any]]](COORDINATOR, "spans_of")
 
 
@@ -150,7 +152,7 @@ class PlanQuery(BaseModel):
     environment: str
     base_model: str | None
     revision: str | None
-    recipe: RunConfig
+    config: RunConfig
     given: list[str]
     task_sets: dict[str, str]
 
@@ -159,29 +161,29 @@ class AgentCall(AttemptRef):
     """A chat request of an agent to the model in training."""
 
     id: str
-    question: ChatRequest
+    request: ChatRequest
 
 
-class Served(BaseModel):
+class ServedModel(BaseModel):
     """The model that is to answer a chat request."""
 
     base_model: str
     revision: str | None
     weights: str | None
-    recipe: RunConfig
+    config: RunConfig
 
 
 class ChatCall(BaseModel):
     """A chat request to a run's stored model."""
 
     id: str
-    model: Served
-    question: ChatRequest
+    model: ServedModel
+    request: ChatRequest
     temperature: float
     seed: str
 
 
-class Relayed(BaseModel):
+class ChatReply(BaseModel):
     """A completion or an error. With neither, the worker is still sampling, and the caller asks again."""
 
     answer: Completion | None = None
@@ -192,8 +194,8 @@ class Relayed(BaseModel):
 PREVIEW_PLAN = Method[PlanQuery, Plan](WORKERS, "plan")
 
 # The coordinator asks one worker, with `service=worker_at(address)`.
-ANSWER_AGENT = Method[AgentCall, Relayed](WORKERS, "answer")
-ANSWER_CHAT = Method[ChatCall, Relayed](WORKERS, "chat")
+ANSWER_AGENT = Method[AgentCall, ChatReply](WORKERS, "answer")
+ANSWER_CHAT = Method[ChatCall, ChatReply](WORKERS, "chat")
 
 
 def run_folder(run_uuid: UUID | str) -> str:

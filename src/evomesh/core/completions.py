@@ -30,14 +30,14 @@ class ChatRequest(BaseModel):
     def digest(self) -> str:
         return digest(self.messages, self.tools, self.stop, self.max_tokens, self.choice)
 
-    def dressed(self, preamble: str | None) -> "ChatRequest":
+    def with_system_prompt(self, system_prompt: str | None) -> "ChatRequest":
         """With the run's system prompt before the caller's, and the schema of its reply after."""
         response_format = self.parameters.get("response_format") or {}
         schema = (response_format.get("json_schema") or {}).get("schema")
-        if not (preamble or schema):
+        if not (system_prompt or schema):
             return self
 
-        parts = [preamble]
+        parts = [system_prompt]
         messages = self.messages
         if messages[0]["role"] in SYSTEM_ROLES:
             parts.append(text_of(messages[0].get("content")))

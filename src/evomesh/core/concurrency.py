@@ -10,10 +10,10 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Job = Callable[[], Coroutine[Any, Any, object]]
+AsyncFunction = Callable[[], Coroutine[Any, Any, object]]
 
 
-async def race(*jobs: Job) -> None:
+async def race(*jobs: AsyncFunction) -> None:
     """Run the jobs until one ends, then stop the rest. Its error, if any, is raised here."""
     tasks = [asyncio.create_task(job()) for job in jobs]
     try:

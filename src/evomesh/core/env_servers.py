@@ -7,13 +7,14 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from evomesh.core.env_dialects import DIALECTS, Ranges
+from evomesh.core.env_dialects import Ranges
+from evomesh.core.env_protocols import PROTOCOL_OF_DIALECT
 from evomesh.core.errors import Invalid
 from evomesh.core.names import Name
 from evomesh.core.tasks import MAX_TASKS
 
 PMOVES = "pmoves-hirag"
-_KNOWN = (*DIALECTS, "openenv")
+_KNOWN = tuple(PROTOCOL_OF_DIALECT)
 
 
 def _check_url(url: str) -> str:

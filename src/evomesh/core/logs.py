@@ -30,7 +30,7 @@ _CONTEXT: ContextVar[Mapping[str, str]] = ContextVar("log_context", default=Mapp
 
 
 @contextmanager
-def about(run_id: str | None, correlation_id: str | None) -> Iterator[Mapping[str, str]]:
+def log_context(run_id: str | None, correlation_id: str | None) -> Iterator[Mapping[str, str]]:
     """Add these ids to every line that is logged inside, also by the tasks and threads that start there."""
     fields = dict(_CONTEXT.get())
     if run_id:

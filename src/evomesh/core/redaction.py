@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from evomesh.core import secret_patterns as patterns
-from evomesh.core.secret_patterns import MARK, Kind, Span
+from evomesh.core.secret_patterns import REDACTED, Kind, Span
 
 _MIN_LENGTH = 7  # of a secret that is looked for everywhere
 
@@ -94,7 +94,7 @@ def _marked(item: str | int, spans: list[Span]) -> str | int:
     text = str(item)
     starts = [0, *(end for _, end in spans)]
     ends = [*(start for start, _ in spans), len(text)]
-    return MARK.join(text[start:end] for start, end in zip(starts, ends, strict=True))
+    return REDACTED.join(text[start:end] for start, end in zip(starts, ends, strict=True))
 
 
 def _is_text(value: Any, kind: Kind | None) -> bool:

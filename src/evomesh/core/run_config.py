@@ -46,7 +46,7 @@ WITH_GRADIENTS = _algorithms_of("group_rl", "rl", "imitation")
 WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
 
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}  # by `tune`
-MOST_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
+MAX_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
 
 _DEFAULT_HORIZON = 10
 _DEFAULT_APO_ROUNDS = 3
@@ -176,7 +176,7 @@ class RunConfig(StrictModel):
     eval_tasks: int = _setting(
         64,
         "The number of held-out tasks on which the model is evaluated before and after training.",
-        derived=f"the whole split of a task file, up to {MOST_TEST_TASKS:,}, otherwise 64.",
+        derived=f"the whole split of a task file, up to {MAX_TEST_TASKS:,}, otherwise 64.",
         for_eval=True,
         ge=1,
         le=10_000,

@@ -9,7 +9,7 @@ Span = tuple[int, int]
 # Nearly any value of a `password` or a `key` is a secret. The value of a `token` must look random.
 Kind = Literal["password", "key", "token", "cookie"]
 
-MARK = "[REDACTED]"
+REDACTED = "[REDACTED]"
 
 # Where a word may begin: also after an escape, as in JSON that a tool returned or in a URL.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"

@@ -53,7 +53,7 @@ def sniff_encoding(data: bytes) -> str:
     return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def refuse_beyond(limit: float, size: int) -> None:
+def check_file_size(limit: float, size: int) -> None:
     if size > limit:
         raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
 

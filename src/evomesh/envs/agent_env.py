@@ -11,7 +11,7 @@ from evomesh.core.tasks import Split, Task
 from evomesh.data.task_files.cells import as_answer
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.base import Episode, TaskSource
-from evomesh.scorers import Scorer, scored
+from evomesh.scorers import Scorer, run_scorer
 
 # Answers an agent's call to the model. The number is that of the attempt which calls.
 AnswerCall = Callable[[int, ChatRequest], Coroutine[Any, Any, Completion]]
@@ -31,7 +31,7 @@ class AgentEnvironment(TaskSource):
         self.max_new_tokens = spec.max_new_tokens
         self.reward_weights = spec.reward_weights
         self._task_set = task_set
-        self._splits = task_set.pool()
+        self._splits = task_set.splits()
 
     def sizes(self) -> dict[Split, int]:
         return self._splits.sizes()
@@ -52,4 +52,4 @@ class AgentEnvironment(TaskSource):
         data = dict(given if isinstance(given, dict) else task.data)
         if self._task_set.verbatim:
             data["answer"] = as_answer(data.get("answer"))
-        return await scored(self.scorer, self._task_set.scorer, reply, data)
+        return await run_scorer(self.scorer, self._task_set.scorer, reply, data)

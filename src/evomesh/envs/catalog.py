@@ -5,8 +5,7 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from evomesh.contracts.environments import CatalogEntry
-from evomesh.contracts.environments import CatalogListing as CatalogListing
+from evomesh.contracts.environments import CatalogEntry, CatalogListing
 from evomesh.core.env_protocols import PROTOCOL_OF_DIALECT
 from evomesh.core.env_servers import PMOVES, EnvServer, with_pmoves
 from evomesh.core.errors import Invalid, NotFound
@@ -40,7 +39,7 @@ class Catalog:
         self._plugins = Plugins(settings.plugins)
         self._servers = with_pmoves(settings.env_servers, settings.env_url)
 
-    def offer(self) -> CatalogListing:
+    def listing(self) -> CatalogListing:
         return CatalogListing(environments=self._entries(), scorers=self._scorer_names())
 
     def load(self, name: str, uploaded: TaskSet | None = None) -> TaskSource:

@@ -13,7 +13,7 @@ from evomesh.core.errors import Invalid
 from evomesh.core.names import is_name
 from evomesh.envs.interface import Environment
 from evomesh.envs.python_env import PythonEnvironment
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 
 Kind = Literal["environments", "scorers"]
 
@@ -47,14 +47,14 @@ class Plugins:
                 raise Invalid("It is no subclass of evomesh.Environment.")
             return PythonEnvironment(plugin)
         except (Exception, SystemExit) as error:
-            raise Invalid(f"The environment {name} can't be loaded. {blame(error)}") from error
+            raise Invalid(f"The environment {name} can't be loaded. {describe_error(error)}") from error
 
     def scorer(self, name: str) -> Callable[..., Any]:
         try:
             plugin = self._load("scorers", name)
             score: Callable[..., Any] = plugin.score if isinstance(plugin, ModuleType) else plugin
         except (Exception, SystemExit) as error:
-            raise Invalid(f"The scorer {name} can't be loaded. {blame(error)}") from error
+            raise Invalid(f"The scorer {name} can't be loaded. {describe_error(error)}") from error
         return score
 
     def _files(self) -> dict[str, Path]:

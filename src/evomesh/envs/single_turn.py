@@ -7,7 +7,7 @@ from evomesh.core.messages import Message
 from evomesh.core.tasks import Action, Split, Task
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 from evomesh.envs.base import Episode, Feedback, TaskSource
-from evomesh.scorers import SCORERS, Scorer, as_reply, scored
+from evomesh.scorers import SCORERS, Scorer, as_reply, run_scorer
 
 _MAX_REPLY_TOKENS = 2048
 _MIN_FREE_REPLY_TOKENS = 64  # for a scorer that allows more in a reply than the answer
@@ -18,7 +18,7 @@ class SingleTurnEnvironment(TaskSource):
 
     def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
         self._uploaded = uploaded
-        self._splits = uploaded.pool()
+        self._splits = uploaded.splits()
         self._scorer = scorer
         built_in = SCORERS.get(uploaded.scorer)
         self.is_instant = built_in is not None and built_in.is_instant
@@ -45,7 +45,7 @@ class SingleTurnEnvironment(TaskSource):
         return [as_reply(answer)]
 
     async def score(self, reply: str, task: dict[str, Any]) -> float:
-        return await scored(self._scorer, self._uploaded.scorer, reply, task)
+        return await run_scorer(self._scorer, self._uploaded.scorer, reply, task)
 
 
 class _SingleTurnEpisode(Episode):

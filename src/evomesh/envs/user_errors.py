@@ -10,7 +10,7 @@ from evomesh.core.errors import EvomeshError
 _LIBRARY_PATHS = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
-def blame(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """The error, and the last line of the user's code that it passed. No path is given, since this may be published."""
     if isinstance(error, EvomeshError):
         return str(error)

@@ -9,16 +9,16 @@ from evomesh.contracts.breakdown import Breakdown, Confusion, LabelReport, Label
 from evomesh.core.text import shorten, storable
 from evomesh.data.task_files.cells import as_answer
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.scorers import MATCH_CASE, SCORERS, as_reply
-from evomesh.scorers.labels import LONGEST_LABEL, Labels, accepts
+from evomesh.scorers.labels import MAX_LABEL_LENGTH, Labels, accepts
 from evomesh.scorers.marks import marked_result
 
 _MAX_CONFUSIONS = 20
 _MAX_REPLIES = 10
 
 
-def break_down(tasks: TaskSet, episodes: Sequence[Transcript]) -> Breakdown | None:
+def break_down(tasks: TaskSet, episodes: Sequence[EpisodeRecord]) -> Breakdown | None:
     """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
     scored = [episode for episode in episodes if not episode.is_lost]
     if tasks.scorer not in SCORERS or not SCORERS[tasks.scorer].answer_is_reply:
@@ -58,7 +58,7 @@ def _answer_of(row: TaskRow) -> Any:
 
 
 def _commonest_training_answer(tasks: TaskSet) -> str:
-    training_rows = tasks.pool().draw("train", len(tasks.rows), Random(0))
+    training_rows = tasks.splits().draw("train", len(tasks.rows), Random(0))
     answers = [as_reply(_answer_of(tasks.rows[index])) for index in sorted(training_rows)]
     results = [_final_result(answer, tasks.scorer) for answer in answers]
     commonest = Counter(results).most_common(1)[0][0]
@@ -72,7 +72,7 @@ def _final_result(answer: str, scorer: str) -> str:
     return answer
 
 
-def _label_report(labels: Labels, scored: Sequence[Transcript]) -> LabelReport | None:
+def _label_report(labels: Labels, scored: Sequence[EpisodeRecord]) -> LabelReport | None:
     scores = {name: LabelScore(label=name, tasks=0, correct=0) for name in labels.names}
     confusions: Counter[tuple[str, str]] = Counter()
     no_label: Counter[str] = Counter()
@@ -115,4 +115,4 @@ def _worst_first(score: LabelScore) -> tuple[bool, float, int, str]:
 
 
 def excerpt(text: str) -> str:
-    return str(storable(shorten(text.strip(), LONGEST_LABEL), nul=False))
+    return str(storable(shorten(text.strip(), MAX_LABEL_LENGTH), nul=False))

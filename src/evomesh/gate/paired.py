@@ -17,12 +17,12 @@ _RESAMPLES = 9999
 _MAX_VALUES_PER_BATCH = 1_000_000
 
 
-def fewest_tasks(level: float) -> int:
+def min_test_tasks(level: float) -> int:
     """The smallest test that can pass at this significance level. With fewer tasks, winning all could be luck."""
     return ceil(-log2(level))
 
 
-def judge(
+def paired_test(
     before: Sequence[float],
     after: Sequence[float],
     level: float = LEVEL,

@@ -43,7 +43,7 @@ class Metrics:
     def histogram(self, name: str, description: str, buckets: Sequence[float], **labels: Iterable[str]) -> Histogram:
         return self._create(Histogram, name, description, labels, buckets=buckets)
 
-    def reading(self, name: str, description: str, read: Callable[[], float], prefix: str = "evomesh") -> None:
+    def callback_gauge(self, name: str, description: str, read: Callable[[], float], prefix: str = "evomesh") -> None:
         Gauge(name, description, namespace=prefix, registry=self.registry).set_function(read)
 
     async def scrape(self) -> bytes:

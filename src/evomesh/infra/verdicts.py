@@ -9,7 +9,7 @@ from evomesh.core.hashing import digest
 from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import is_unjudged
 from evomesh.data.trajectories.trajectory import Trajectory
-from evomesh.gate.paired import STARTING_MODEL, judge
+from evomesh.gate.paired import STARTING_MODEL, paired_test
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
 
@@ -57,7 +57,7 @@ def compare(
         new_score = worst if new.score is None or has_failed else new.score
         new_scores.append(new_score)
         old_scores.append(new_score if old.score is None else old.score)
-    gate = judge(old_scores, new_scores, level, metric, rival_name)
+    gate = paired_test(old_scores, new_scores, level, metric, rival_name)
 
     left_out = len(after) - len(pairs)
     if not left_out:

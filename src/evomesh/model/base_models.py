@@ -43,11 +43,11 @@ _METADATA_FILES = (
 )
 
 
-class Gated(Invalid):
+class ModelGated(Invalid):
     """This worker's token may not read the model. Another worker's might."""
 
 
-class TooBig(Invalid):
+class ModelTooLarge(Invalid):
     """The model does not fit in this worker's free memory. It might fit later, or on another worker."""
 
 
@@ -74,12 +74,12 @@ class BaseModelFiles:
 
 
 def default_model() -> str:
-    if hardware.on_gpu() and memory.needed(_LARGE_MODEL_PARAMETERS, RunConfig()) <= hardware.free_memory():
+    if hardware.on_gpu() and memory.required_bytes(_LARGE_MODEL_PARAMETERS, RunConfig()) <= hardware.free_memory():
         return _LARGE_MODEL
     return SMALL_MODEL
 
 
-def obtain(
+def fetch_base_model(
     name: str,
     revision: str | None,
     config: RunConfig,
@@ -97,7 +97,7 @@ def obtain(
     except HFValidationError as error:
         raise NotFound(f"{name!r} is neither a model's name on the Hugging Face Hub nor an alias: {error}") from error
     except GatedRepoError as error:
-        raise Gated(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
+        raise ModelGated(f"The model {name!r} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from error
     except HfHubHTTPError as error:
         if error.response.status_code not in (401, 403, 404):
             return _from_cache(name, revision, config)
@@ -107,7 +107,7 @@ def obtain(
         ) from error
     except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError) as error:
         if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 403:
-            raise Gated(
+            raise ModelGated(
                 f"HF_TOKEN may not read the files of {name!r}. If the model is gated, a fine-grained token needs the "
                 "permission to read public gated repositories."
             ) from error
@@ -193,11 +193,11 @@ def _require_fit(name: str, folder: Path, config: RunConfig) -> None:
             f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
             f"one that is, such as {SMALL_MODEL}."
         ) from error
-    needed = memory.needed(parameters, config)
+    needed = memory.required_bytes(parameters, config)
     free = hardware.free_memory()
     if needed > free:
         advice = "Tune an adapter" if config.tune == "all" else "Lower memory_budget_gb"
-        raise TooBig(
+        raise ModelTooLarge(
             f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
             f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {advice}, name a "
             f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."

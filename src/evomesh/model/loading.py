@@ -6,7 +6,7 @@ from evomesh.chat.openai_client import OpenAIClient
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
-from evomesh.model.base_models import BaseModelFiles, obtain
+from evomesh.model.base_models import BaseModelFiles, fetch_base_model
 from evomesh.model.profile import ModelProfile
 from evomesh.model.profiling import profile_model
 
@@ -46,4 +46,4 @@ def load_base(
             "apo, and criticise."
         )
     token = settings.hf_token.get_secret_value() if settings.hf_token else None
-    return obtain(name, revision, config, settings.model_aliases, token, check_cancelled, weights=weights)
+    return fetch_base_model(name, revision, config, settings.model_aliases, token, check_cancelled, weights=weights)

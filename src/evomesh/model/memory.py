@@ -31,7 +31,7 @@ def weights_dtype(config: RunConfig) -> torch.dtype:
     return torch.float32 if config.tune == "all" else hardware.precision()
 
 
-def needed(parameters: int, config: RunConfig) -> int:
+def required_bytes(parameters: int, config: RunConfig) -> int:
     """The least memory with which a model of this size trains."""
     if config.tune == "all":
         copies = 4.0  # the weights, their gradients and Adam's two moments
@@ -54,7 +54,7 @@ def budget(model: PreTrainedModel, config: RunConfig) -> int:
     if config.memory_budget_gb or not hardware.on_gpu():
         return minimum
     loaded = parameters * weights_dtype(config).itemsize
-    still_to_allocate = needed(parameters, config) - minimum - loaded
+    still_to_allocate = required_bytes(parameters, config) - minimum - loaded
     return max(minimum, int(_GPU_SHARE * (hardware.free_memory() - still_to_allocate)))
 
 
@@ -123,5 +123,5 @@ def hold_to_budget(model: PreTrainedModel, config: RunConfig) -> None:
             module.register_forward_pre_hook(check)
 
 
-def ran_out(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -102,7 +102,7 @@ class ChatRenderer:
                 return tokens[: index + 1]
         return [*tokens, self.tokenizer.eos_token_id]
 
-    def watch_for(self, stops: Sequence[str], prompt: Sequence[int] = ()) -> Callable[[list[int]], bool]:
+    def stop_string_check(self, stops: Sequence[str], prompt: Sequence[int] = ()) -> Callable[[list[int]], bool]:
         """A function that tells whether the last sampled token has completed a stop string, outside reasoning."""
         # A token is at least a byte, and the first may lose its space.
         window = max(len(stop.encode()) for stop in stops) + 4
@@ -115,10 +115,6 @@ class ChatRenderer:
             return self._first_stop(self._decode(sampled), stops, opened) is not None
 
         return has_stopped
-
-    def read(self, sampled: list[int], tools: Sequence[Tool] = (), stops: Sequence[str] = ()) -> Message:
-        """The message of `parse`, for tokens whose prompt is not at hand."""
-        return self.parse(sampled, tools, stops).message
 
     def parse(
         self, sampled: list[int], tools: Sequence[Tool] = (), stops: Sequence[str] = (), prompt: Sequence[int] = ()

@@ -13,7 +13,7 @@ from evomesh.chat.messages import for_template
 from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion
 from evomesh.core.messages import Message
 from evomesh.model.renderer import ChatRenderer
-from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, Sampling, Turn
+from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, SamplingParams, Turn
 
 
 class Sampler(Protocol):
@@ -23,7 +23,12 @@ class Sampler(Protocol):
     """
 
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+        self,
+        turns: Sequence[Turn],
+        sampling: SamplingParams,
+        check_cancelled: Callable[[], None],
+        *,
+        keep: bool = False,
     ) -> None:
         """Fill in each turn's `sampled`, `logprobs` and `weights_version`.
 
@@ -48,7 +53,7 @@ class ChatCodec(Protocol):
     context_limit: int | None
 
 
-def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: Sampling) -> Turn:
+def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: SamplingParams) -> Turn:
     """The turn that a sampler has to fill in to answer the request."""
     max_new_tokens = min(sampling.max_new_tokens, request.max_tokens or sampling.max_new_tokens)
     try:
@@ -66,7 +71,7 @@ def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: 
         )
     turn = Turn(context, Random(seed), max_new_tokens=max_new_tokens)
     if request.stop:
-        turn.ends_in_stop_string = model.chat.watch_for(request.stop, context)
+        turn.ends_in_stop_string = model.chat.stop_string_check(request.stop, context)
     return turn
 
 
@@ -90,7 +95,7 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
         turn.logprobs.append(logprob)
 
 
-def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampling: Sampling) -> Completion:
+def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampling: SamplingParams) -> Completion:
     """The answer to the request. It carries the turn, so that training gets the very tokens that were sampled."""
     tools = () if request.parameters.get("tool_choice") == "none" else request.tools
     reply = model.chat.parse(turn.sampled, tools, request.stop, turn.context)

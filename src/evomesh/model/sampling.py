@@ -33,7 +33,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The sampling parameters of a batch of turns."""
 
     temperature: float  # 0 is greedy

@@ -10,13 +10,13 @@ from evomesh.contracts.rollouts import Result, Reward, RolloutOutcome, RolloutSe
 from evomesh.core.completions import CONTEXT_FULL, HORIZON, ChatModel, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import Fault
 from evomesh.core.tasks import SUCCESS, Cause, Ending, Resources
-from evomesh.data.trajectories.conversations import threads
+from evomesh.data.trajectories.conversations import group_into_branches
 from evomesh.envs.agent_env import AgentEnvironment, Runners
 from evomesh.envs.causes import OUTAGE_STATUSES, cause_of
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.rollout.episode_runner import EpisodeRunner
 from evomesh.rollout.event_loop import EnvironmentTimeout, EventLoopThread
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 _LIMIT_ENDINGS: dict[str | None, Ending] = {HORIZON: "horizon", CONTEXT_FULL: "context_full"}
 
@@ -41,7 +41,7 @@ class _AttemptCalls:
 
 
 class AgentEpisodeRunner(EpisodeRunner):
-    gym: AgentEnvironment
+    source: AgentEnvironment
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class AgentEpisodeRunner(EpisodeRunner):
         self._runners = runners
         self._warn = warn
 
-    async def play(self, episode: Transcript, model: ChatModel, horizon: int) -> None:
+    async def play(self, episode: EpisodeRecord, model: ChatModel, horizon: int) -> None:
         started = time.monotonic()
         try:
             outcome, calls = await self._run_rollout(episode, model, horizon)
@@ -75,10 +75,10 @@ class AgentEpisodeRunner(EpisodeRunner):
         except _AttemptFailed as error:
             episode.fail("error", self._log_once(error, str(error)), error.cause)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
-            episode.fail("error", self._log_once(error, blame(error)), cause_of(error))
+            episode.fail("error", self._log_once(error, describe_error(error)), cause_of(error))
 
     async def _run_rollout(
-        self, episode: Transcript, model: ChatModel, horizon: int
+        self, episode: EpisodeRecord, model: ChatModel, horizon: int
     ) -> tuple[RolloutOutcome, list[_Call]]:
         """Returns how the rollout ended, and the calls whose answers reached its last attempt."""
         assert self._runners
@@ -87,7 +87,7 @@ class AgentEpisodeRunner(EpisodeRunner):
 
         async def answer(attempt: int, request: ChatRequest) -> Completion:
             calls = attempts[attempt]
-            request = request.dressed(self.preamble)
+            request = request.with_system_prompt(self.system_prompt)
             digest = request.digest()
             earlier = calls.latest.get(digest)
             can_repeat = earlier is not None and not (earlier.done() and earlier.exception())
@@ -101,12 +101,12 @@ class AgentEpisodeRunner(EpisodeRunner):
             agent=self.name,
             resources=self.resources,
             timeout=self._timeout,
-            attempts=self.gym.spec.attempts,
-            retry_on=self.gym.spec.retry_on,
+            attempts=self.source.spec.attempts,
+            retry_on=self.source.spec.retry_on,
         )
         try:
             with self._loop.interruptible():
-                rollout = self._runners.run(settings, episode.task.id, self.gym.task_for_agent(episode.task), answer)
+                rollout = self._runners.run(settings, episode.task.id, self.source.task_for_agent(episode.task), answer)
                 outcome = await self._loop.wait_for(self.name, rollout, None)
         finally:
             for task in answering:
@@ -116,8 +116,10 @@ class AgentEpisodeRunner(EpisodeRunner):
                     task.exception()  # or asyncio logs that nobody looked at it
         return outcome, [attempts[outcome.attempt].answered[turn] for turn in outcome.delivered]
 
-    def _record(self, episode: Transcript, calls: list[_Call], outcome: RolloutOutcome) -> None:
-        conversations = threads((request.messages, request.tools, completion.message) for request, completion in calls)
+    def _record(self, episode: EpisodeRecord, calls: list[_Call], outcome: RolloutOutcome) -> None:
+        conversations = group_into_branches(
+            (request.messages, request.tools, completion.message) for request, completion in calls
+        )
         if conversations:
             episode.messages = conversations[0].messages
             episode.tools = conversations[0].tools
@@ -128,7 +130,7 @@ class AgentEpisodeRunner(EpisodeRunner):
             episode.add_completion(completion)
 
         result = outcome.result
-        if self.gym.scorer and result.printed:  # or a model whose words are printed would write its own reward
+        if self.source.scorer and result.printed:  # or a model whose words are printed would write its own reward
             result.answer = result.printed
             result.reward = None
         episode.answer = result.answer
@@ -139,7 +141,7 @@ class AgentEpisodeRunner(EpisodeRunner):
         episode.turn_rewards = [0.0] * max(1, len(calls))
         episode.metadata = {"rollout_id": outcome.id} | outcome.model_dump(include={"attempt", "resources", "spans"})
 
-    async def _judge(self, episode: Transcript, outcome: RolloutOutcome) -> None:
+    async def _judge(self, episode: EpisodeRecord, outcome: RolloutOutcome) -> None:
         result = outcome.result
         limit = self._limit_reached(outcome)
         turns = len(episode.turn_rewards)
@@ -154,7 +156,7 @@ class AgentEpisodeRunner(EpisodeRunner):
 
         episode.set_success(result.success)
         episode.ending = "done"
-        scorer_decides = self.gym.scorer and result.reward is None and result.success is None
+        scorer_decides = self.source.scorer and result.reward is None and result.success is None
         if not episode.success and limit:
             episode.ending = limit
         elif not episode.success and scorer_decides and episode.unfinished:
@@ -184,17 +186,17 @@ class AgentEpisodeRunner(EpisodeRunner):
             )
         return limit
 
-    async def _final_reward(self, episode: Transcript, result: Result) -> Reward:
+    async def _final_reward(self, episode: EpisodeRecord, result: Result) -> Reward:
         if result.reward is not None:
-            if self.gym.scorer and isinstance(result.reward, float) and abs(result.reward) > 1:
+            if self.source.scorer and isinstance(result.reward, float) and abs(result.reward) > 1:
                 self._warn(f"{self.name} returned a number, which is its reward. To have it scored, return it as text.")
             return result.reward
         if result.success is not None:
             return float(result.success) if SUCCESS in self._weights else 0.0
-        if self.gym.scorer and episode.unfinished:
+        if self.source.scorer and episode.unfinished:
             return 0.0
-        if self.gym.scorer:
-            return await self.with_timeout(self.gym.score(episode.answer or "", episode.task))
+        if self.source.scorer:
+            return await self.with_timeout(self.source.score(episode.answer or "", episode.task))
         if not result.turn_rewards:
             self._warn(f"{self.name} returned no reward, and its tasks have no scorer. That counts as 0.")
         return 0.0

@@ -21,11 +21,11 @@ from evomesh.core.text import shorten
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
 from evomesh.model.sampler import decode_completion, encode_request
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.rollout import failures
 from evomesh.rollout.event_loop import POLL_SECONDS, EventLoopThread, wait_for_all
 from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 Model = Policy | OpenAIClient
 _Caller = Callable[[ChatModel], Awaitable[None]]  # a coroutine that calls the model, such as an episode
@@ -56,17 +56,17 @@ class Collector:
         horizon: int = 0,
         temperature: float = 0,
         held_out: bool = False,
-    ) -> list[Transcript]:
+    ) -> list[EpisodeRecord]:
         """Play each task `samples` times. By default greedily, and up to the run's horizon."""
         play_share = partial(self._play_share, horizon=horizon or self.config.horizon, temperature=temperature)
 
-        def play_on_all_ranks(episodes: list[Transcript]) -> list[Transcript]:
+        def play_on_all_ranks(episodes: list[EpisodeRecord]) -> list[EpisodeRecord]:
             if self.mixture.agents:  # only the first rank reaches the runners
                 return self.ranks.on_first(lambda: play_share(episodes))
             return self.ranks.split(episodes, play_share)
 
         unplayed = [
-            Transcript(environment, task, sample, seed=f"{seed}/{task.id}/{sample}")
+            EpisodeRecord(environment, task, sample, seed=f"{seed}/{task.id}/{sample}")
             for environment, task in tasks
             for sample in range(samples)
         ]
@@ -103,12 +103,12 @@ class Collector:
 
         return self.ranks.on_first(ask_all)
 
-    def _play_share(self, episodes: Sequence[Transcript], horizon: int, temperature: float) -> list[Transcript]:
+    def _play_share(self, episodes: Sequence[EpisodeRecord], horizon: int, temperature: float) -> list[EpisodeRecord]:
         mixture = self.mixture
         local: list[_Caller] = []
         on_runners: list[_Caller] = []  # the runners decide how many of these are played at a time
         for episode in episodes:
-            caller = partial(mixture.referees[episode.environment].play, episode, horizon=horizon)
+            caller = partial(mixture.episode_runners[episode.environment].play, episode, horizon=horizon)
             if episode.environment in mixture.agents:
                 on_runners.append(caller)
             else:
@@ -142,7 +142,7 @@ class Collector:
     ) -> None:
         """The callers run on the episode thread, while this thread samples the batches that they ask for."""
         loop = self.mixture.loop
-        sampling = Sampling(temperature, max_new_tokens, policy.chat.stop_ids)
+        sampling = SamplingParams(temperature, max_new_tokens, policy.chat.stop_ids)
         batcher = _RequestBatcher(policy, sampling, loop, calls_trickle=calls_trickle)
         with loop.running(batcher.run(callers)) as outcome:
             outcome.add_done_callback(lambda _: batcher.batches.put(None))
@@ -160,7 +160,7 @@ class Collector:
                 policy.sampler.release_memory()
         outcome.result()
 
-    def _warn_of_lost(self, episodes: Sequence[Transcript]) -> None:
+    def _warn_of_lost(self, episodes: Sequence[EpisodeRecord]) -> None:
         for episode in episodes:
             if episode.is_lost:
                 self.mixture.warn(
@@ -169,7 +169,7 @@ class Collector:
                     shorten(episode.error or "", 300),
                 )
 
-    def _note_rewards(self, episodes: Sequence[Transcript]) -> None:
+    def _note_rewards(self, episodes: Sequence[EpisodeRecord]) -> None:
         for episode in episodes:
             if episode.error:
                 continue
@@ -197,7 +197,7 @@ class _TurnBatch:
 class _RequestBatcher:
     """A `ChatModel` that holds requests back until every caller waits, or until waiting any longer does not pay."""
 
-    def __init__(self, policy: Policy, sampling: Sampling, loop: EventLoopThread, *, calls_trickle: bool) -> None:
+    def __init__(self, policy: Policy, sampling: SamplingParams, loop: EventLoopThread, *, calls_trickle: bool) -> None:
         self.batches: SimpleQueue[_TurnBatch | None] = SimpleQueue()  # None only wakes the training thread
         self._policy = policy
         self._sampling = sampling

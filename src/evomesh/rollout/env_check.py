@@ -15,7 +15,7 @@ from evomesh.core.tasks import SUCCESS, Split, Task
 from evomesh.core.text import shorten
 from evomesh.envs.base import TaskSource
 from evomesh.rollout.mixture import EnvironmentMixture
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 _TASKS_PLAYED = 4
 _MAX_TASKS_COUNTED = 10_000
@@ -64,8 +64,8 @@ def _examine(name: str, mixture: EnvironmentMixture, report: Report) -> None:
     report.warnings = list(mixture.warnings)
     tasks = [task for _, task in mixture.draw("train", _TASKS_PLAYED, "check")]
 
-    def play(scripts: Iterable[tuple[Task, list[Message]]]) -> list[Transcript]:
-        episodes = mixture.perform([(name, task, replies) for task, replies in scripts])
+    def play(scripts: Iterable[tuple[Task, list[Message]]]) -> list[EpisodeRecord]:
+        episodes = mixture.replay([(name, task, replies) for task, replies in scripts])
         report.episodes += len(episodes)
         report.problems += [f"{_last_action(episode)}: {episode.error}" for episode in episodes if episode.error]
         return episodes
@@ -103,12 +103,12 @@ def _examine(name: str, mixture: EnvironmentMixture, report: Report) -> None:
         report.example = nonsense_episodes[0].messages
         if SUCCESS not in report.reward_weights:
             report.warnings.append(f"It has no reward part {SUCCESS}, so only `Feedback(success=True)` is a success.")
-    close_error = mixture.referees[name].trouble_closing
+    close_error = mixture.episode_runners[name].close_error
     if close_error:
         report.problems.append(f"On {close_error}")
 
 
-def _examine_solutions(episodes: list[Transcript], report: Report) -> None:
+def _examine_solutions(episodes: list[EpisodeRecord], report: Report) -> None:
     report.example = episodes[0].messages
     unsolved = [episode for episode in episodes if not (episode.is_worth_imitating or episode.error)]
     if unsolved:
@@ -137,7 +137,7 @@ def _blank_call(tool: Tool) -> Message:
     return tool_call_message([{"name": function["name"], "arguments": arguments}])
 
 
-def _last_action(episode: Transcript) -> str:
+def _last_action(episode: EpisodeRecord) -> str:
     replies = episode.reply_indices()
     if not replies:
         return "On reset"

@@ -18,10 +18,10 @@ from evomesh.core.tasks import SUCCESS, Ending, Task
 from evomesh.core.text import shorten, storable
 from evomesh.envs.base import Episode, Feedback, TaskSource
 from evomesh.envs.causes import cause_of
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.model.sampling import TEMPLATE_REFUSES
 from evomesh.rollout.event_loop import EnvironmentTimeout, EventLoopThread
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,10 @@ class EpisodeRunner:
         timeout: float,
     ) -> None:
         self.name = name
-        self.gym = source
-        self.preamble: str | None = None  # the run's system prompt
+        self.source = source
+        self.system_prompt: str | None = None
         self.worked_examples: list[Message] = []
-        self.trouble_closing: str | None = None
+        self.close_error: str | None = None
         self._loop = loop
         self._timeout = timeout
         self._weights = {part: reward_weights.get(part, weight) for part, weight in source.reward_weights.items()}
@@ -65,11 +65,11 @@ class EpisodeRunner:
         self._finished = 0
         self._logged: set[str] = set()
 
-    async def play(self, episode: Transcript, model: ChatModel, horizon: int) -> None:
+    async def play(self, episode: EpisodeRecord, model: ChatModel, horizon: int) -> None:
         """Have the model play for up to `horizon` turns, and fill in the record. An error ends this episode alone."""
         await self._run(episode, partial(_ask_model, model, episode), horizon)
 
-    async def replay(self, episode: Transcript, replies: Sequence[Message]) -> None:
+    async def replay(self, episode: EpisodeRecord, replies: Sequence[Message]) -> None:
         """The same, with replies that are written already."""
         remaining = iter(replies)
 
@@ -81,7 +81,7 @@ class EpisodeRunner:
     async def with_timeout(self, answer: Awaitable[T]) -> T:
         return await self._loop.wait_for(self.name, answer, self._timeout)
 
-    async def _run(self, episode: Transcript, next_reply: _NextReply, horizon: int) -> None:
+    async def _run(self, episode: EpisodeRecord, next_reply: _NextReply, horizon: int) -> None:
         started = time.monotonic()
         async with AsyncExitStack() as cleanup:
             try:
@@ -104,20 +104,20 @@ class EpisodeRunner:
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # a plug-in may raise any of these
                 if self._loop.stopping:
                     raise asyncio.CancelledError from error
-                episode.fail("error", self._log_once(error, blame(error)), cause_of(error))
+                episode.fail("error", self._log_once(error, describe_error(error)), cause_of(error))
         episode.elapsed = time.monotonic() - started
 
     async def _open(self, task: Task) -> Episode:
         """A coroutine, so that a constructor which blocks is noticed like any other call."""
-        return self.gym.episode(task)
+        return self.source.episode(task)
 
     async def _close(self, env: Episode) -> None:
         try:
             await self.with_timeout(env.close())
         except (Exception, SystemExit) as error:  # noqa: BLE001 (what was played still counts)
-            self.trouble_closing = self._log_once(error, f"closing: {blame(error)}")
+            self.close_error = self._log_once(error, f"closing: {describe_error(error)}")
 
-    async def _take_turns(self, env: Episode, episode: Transcript, next_reply: _NextReply, horizon: int) -> None:
+    async def _take_turns(self, env: Episode, episode: EpisodeRecord, next_reply: _NextReply, horizon: int) -> None:
         episode.messages = self._prompt(await self.with_timeout(env.reset()))
         episode.prompt_length = len(episode.messages)
         episode.tools = list(env.tools)
@@ -125,7 +125,7 @@ class EpisodeRunner:
             reply = number_calls(await next_reply(), episode.messages)
             episode.messages.append(reply)
             episode.turn_rewards.append(0.0)
-            if self.gym.has_scorer and episode.unfinished and not reply.get("tool_calls"):
+            if self.source.has_scorer and episode.unfinished and not reply.get("tool_calls"):
                 self._add_reward(episode, 0.0)
                 episode.ending = "unfinished"
                 return
@@ -161,7 +161,7 @@ class EpisodeRunner:
             raise Fault(f"an observation must be a text, not {_brief(feedback.observation)}")
         return feedback
 
-    def _add_reward(self, episode: Transcript, reward: float | Mapping[str, float], turn: int = -1) -> None:
+    def _add_reward(self, episode: EpisodeRecord, reward: float | Mapping[str, float], turn: int = -1) -> None:
         parts = reward if isinstance(reward, Mapping) else {SUCCESS: reward}
         for part, given in parts.items():
             is_finite = hasattr(given, "__float__") and abs(float(given)) < 1e100
@@ -183,7 +183,7 @@ class EpisodeRunner:
             raise Fault(f"`reset` must return a text or chat messages, not {_brief(given)}") from error
         if not any(message["content"] for message in messages):
             raise Fault(f"`reset` must return a prompt, not {_brief(given)}")
-        instructions = [self.preamble]
+        instructions = [self.system_prompt]
         if messages[0]["role"] in SYSTEM_ROLES:
             instructions.append(text_of(messages.pop(0)["content"]))
         system_prompt = "\n\n".join(filter(None, instructions))
@@ -199,7 +199,7 @@ class EpisodeRunner:
         return shorten(description, 1000)
 
 
-async def _ask_model(model: ChatModel, episode: Transcript) -> Message:
+async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
     try:
         request = ChatRequest(messages=episode.messages, tools=episode.tools)
         completion = await model(request, f"{episode.seed}/{episode.replies}")
@@ -209,7 +209,7 @@ async def _ask_model(model: ChatModel, episode: Transcript) -> Message:
             raise _ModelCannotContinue("context_full") from error
         if code == TEMPLATE_REFUSES and episode.replies:  # such as two tool calls at once
             raise _ModelCannotContinue("invalid_action") from error
-        raise Outage(blame(error)) from error  # the model's server failed, and not a reply
+        raise Outage(describe_error(error)) from error  # the model's server failed, and not a reply
     episode.add_completion(completion)
     episode.unfinished = completion.unfinished
     return completion.message

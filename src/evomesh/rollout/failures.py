@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from evomesh.core.tasks import is_unjudged
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
-Play = Callable[[list[Transcript]], list[Transcript]]
+Play = Callable[[list[EpisodeRecord]], list[EpisodeRecord]]
 
 _RETRY_DELAYS = (0.5, 2)  # seconds, before each retry of held-out tasks
 
 
-def retry_held_out(episodes: list[Transcript], play: Play) -> list[Transcript]:
+def retry_held_out(episodes: list[EpisodeRecord], play: Play) -> list[EpisodeRecord]:
     """Held-out episodes, with the lost ones played again.
 
     The last retry also takes those that a reply seems to have broken, since an outage of an unknown kind would
@@ -35,7 +35,7 @@ def retry_held_out(episodes: list[Transcript], play: Play) -> list[Transcript]:
     return episodes
 
 
-def find_causes(episodes: list[Transcript], play: Play) -> None:
+def find_causes(episodes: list[EpisodeRecord], play: Play) -> None:
     """Mark those unclear errors of a training batch that the reply caused. The other episodes stay lost."""
     working = {episode.environment for episode in episodes if not episode.error}
     unclear = [episode for episode in episodes if episode.cause == "unclear" and episode.environment in working]
@@ -45,7 +45,7 @@ def find_causes(episodes: list[Transcript], play: Play) -> None:
                 episode.cause = "reply"
 
 
-def _play_again(failed: Sequence[Transcript], others: Sequence[Transcript], play: Play) -> list[Transcript]:
+def _play_again(failed: Sequence[EpisodeRecord], others: Sequence[EpisodeRecord], play: Play) -> list[EpisodeRecord]:
     """Play the failed episodes with their seeds, and so with the same replies.
 
     A finished episode among `others` is played beside them, as a control. If the control finishes again the environment
@@ -65,7 +65,7 @@ def _play_again(failed: Sequence[Transcript], others: Sequence[Transcript], play
     return retries
 
 
-def give_lowest_reward(episodes: Sequence[Transcript], lowest: float) -> None:
+def give_lowest_reward(episodes: Sequence[EpisodeRecord], lowest: float) -> None:
     """Where rewards can be negative, raising early or giving no answer would otherwise pay. `lowest` is 0 or less."""
     for episode in episodes:
         if episode.cause == "reply":

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from evomesh.contracts.runs import BatchKind
 from evomesh.core.statistics import student
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 _PER_ENVIRONMENT = ("success_rate", "mean_reward", "episodes", "episode_errors", "reply_errors")
 _STEPS_OF_ERRORS = 3
@@ -19,7 +19,7 @@ _UNFINISHED_WARNINGS = {
 }
 
 
-def summarize(episodes: Sequence[Transcript], *, per_environment: bool = False) -> dict[str, float]:
+def summarize(episodes: Sequence[EpisodeRecord], *, per_environment: bool = False) -> dict[str, float]:
     """The metrics of a batch in which at least one episode was scored."""
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = [sum(episode.turn_rewards) for episode in scored]
@@ -46,14 +46,14 @@ def summarize(episodes: Sequence[Transcript], *, per_environment: bool = False) 
     return metrics
 
 
-def _environment_metrics(episodes: Sequence[Transcript]) -> dict[str, float]:
+def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
     if all(episode.is_lost for episode in episodes):
         return {"episodes": float(len(episodes)), "episode_errors": float(len(episodes))}
     metrics = summarize(episodes)
     return {name: metrics[name] for name in _PER_ENVIRONMENT}
 
 
-def held_out_metrics(episodes: Sequence[Transcript]) -> dict[str, float]:
+def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
     """What a test reports beyond `summarize`: its loss, if that was measured, and the intervals of its means."""
     metrics = {}
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
@@ -67,14 +67,16 @@ def held_out_metrics(episodes: Sequence[Transcript]) -> dict[str, float]:
     return metrics
 
 
-def _unfinished_rate(episodes: Sequence[Transcript]) -> float:
+def _unfinished_rate(episodes: Sequence[EpisodeRecord]) -> float:
     """The share of replies that were cut off, or whose reasoning never closed."""
     replies = sum(episode.replies for episode in episodes)
     unfinished = sum(episode.cut_off + episode.unclosed for episode in episodes)
     return unfinished / replies if replies else 0.0
 
 
-def unfinished_warning(episodes: Sequence[Transcript], kind: BatchKind, max_new_tokens: int) -> tuple[str, str] | None:
+def unfinished_warning(
+    episodes: Sequence[EpisodeRecord], kind: BatchKind, max_new_tokens: int
+) -> tuple[str, str] | None:
     """The warning about a batch's unfinished replies: a text that is the same for its kind, and then its figures."""
     replies = sum(episode.replies for episode in episodes)
     cut_off = sum(episode.cut_off for episode in episodes)
@@ -118,7 +120,7 @@ class ZeroVarianceStreak(BaseModel):
     raised: int = 0  # the reply caused an error
     first_error: str | None = None
 
-    def extend(self, episodes: Sequence[Transcript]) -> None:
+    def extend(self, episodes: Sequence[EpisodeRecord]) -> None:
         self.steps += 1
         self.episodes += len(episodes)
         for episode in episodes:

@@ -14,11 +14,11 @@ from evomesh.core.tasks import Resources, Split, Task
 from evomesh.core.text import shorten
 from evomesh.envs.agent_env import AgentEnvironment, Runners
 from evomesh.envs.base import TaskSource
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.rollout.agent_episode_runner import AgentEpisodeRunner
 from evomesh.rollout.episode_runner import EpisodeRunner
 from evomesh.rollout.event_loop import EventLoopThread, wait_for_all
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 NamedTask = tuple[str, Task]  # with the name of its environment
 
@@ -48,14 +48,14 @@ class EnvironmentMixture:
         self.resources = self._checked_resources()
 
         self.loop = EventLoopThread()
-        self.referees: dict[str, EpisodeRunner] = {}
+        self.episode_runners: dict[str, EpisodeRunner] = {}
         for name, source in sources.items():
             if isinstance(source, AgentEnvironment):
-                self.referees[name] = AgentEpisodeRunner(
+                self.episode_runners[name] = AgentEpisodeRunner(
                     name, source, self.loop, weights, config.env_timeout, runners, self.warn
                 )
             else:
-                self.referees[name] = EpisodeRunner(name, source, self.loop, weights, config.env_timeout)
+                self.episode_runners[name] = EpisodeRunner(name, source, self.loop, weights, config.env_timeout)
         self.set_prompts(config.system_prompt, config.resources or {})
         try:
             self._open_sources()
@@ -68,7 +68,7 @@ class EnvironmentMixture:
         if not self.loop.stuck:
             for name, source in self.sources.items():
                 with suppress(Exception):
-                    self.loop.run(self.referees[name].with_timeout(source.close()))
+                    self.loop.run(self.episode_runners[name].with_timeout(source.close()))
         self.loop.close()
 
     def warn(self, warning: str, example: str = "") -> None:
@@ -78,14 +78,14 @@ class EnvironmentMixture:
 
     def set_prompts(self, system_prompt: str | None, resources: Resources) -> None:
         """For the episodes from now on. Each agent gets those of the resources that it has declared."""
-        for name, episode_runner in self.referees.items():
-            episode_runner.preamble = system_prompt
+        for name, episode_runner in self.episode_runners.items():
+            episode_runner.system_prompt = system_prompt
             if isinstance(episode_runner, AgentEpisodeRunner):
                 declared = self.agents[name].resources
                 episode_runner.resources = {key: resources.get(key, default) for key, default in declared.items()}
 
     def begin_batch(self) -> None:
-        for episode_runner in self.referees.values():
+        for episode_runner in self.episode_runners.values():
             episode_runner.begin_batch()
 
     def draw(self, split: Split, count: int, seed: str, among: Collection[str] = ()) -> list[NamedTask]:
@@ -110,11 +110,11 @@ class EnvironmentMixture:
         assert sizes
         return self.draw("train", sizes["train"], seed)
 
-    def demonstrations(self, count: int, seed: str) -> list[Transcript]:
+    def demonstrations(self, count: int, seed: str) -> list[EpisodeRecord]:
         """A sample of training tasks, played by their own solutions."""
         return self.successful_solutions(self.draw("train", count, seed, self._solvable))
 
-    def successful_solutions(self, tasks: Sequence[NamedTask]) -> list[Transcript]:
+    def successful_solutions(self, tasks: Sequence[NamedTask]) -> list[EpisodeRecord]:
         """The episodes of those tasks whose own solution succeeds. There must be at least one."""
         episodes = self.solve(tasks)
         solved = [episode for episode in episodes if episode.is_worth_imitating]
@@ -125,9 +125,9 @@ class EnvironmentMixture:
             self.warn("Some tasks are not imitated. The first: ", str(_unsolved(failed[0])))
         return solved
 
-    def solve(self, tasks: Sequence[NamedTask]) -> list[Transcript]:
+    def solve(self, tasks: Sequence[NamedTask]) -> list[EpisodeRecord]:
         """Play each task with its own solution."""
-        return self.perform([(name, task, self.solution(name, task) or []) for name, task in tasks])
+        return self.replay([(name, task, self.solution(name, task) or []) for name, task in tasks])
 
     def solution(self, name: str, task: Task) -> list[Message] | None:
         try:
@@ -138,13 +138,13 @@ class EnvironmentMixture:
                 actions = [actions]
             return [_as_reply(action) for action in actions]
         except Exception as error:
-            raise Invalid(f"The environment {name} can't give a solution: {blame(error)}") from error
+            raise Invalid(f"The environment {name} can't give a solution: {describe_error(error)}") from error
 
-    def perform(self, scripts: Sequence[tuple[str, Task, Sequence[Message]]]) -> list[Transcript]:
+    def replay(self, scripts: Sequence[tuple[str, Task, Sequence[Message]]]) -> list[EpisodeRecord]:
         """Play each task with replies that are written already."""
-        episodes = [Transcript(name, task) for name, task, _ in scripts]
+        episodes = [EpisodeRecord(name, task) for name, task, _ in scripts]
         replays = [
-            self.referees[name].replay(episode, replies)
+            self.episode_runners[name].replay(episode, replies)
             for episode, (name, _, replies) in zip(episodes, scripts, strict=True)
         ]
         self.begin_batch()
@@ -179,12 +179,12 @@ class EnvironmentMixture:
     def _open_sources(self) -> None:
         for name, source in self.sources.items():
             try:
-                self.loop.run(self.referees[name].with_timeout(source.open()), self._check_cancelled)
+                self.loop.run(self.episode_runners[name].with_timeout(source.open()), self._check_cancelled)
             except Invalid:
                 raise
             except Exception as error:
                 self._check_cancelled()
-                raise Unavailable(f"The environment {name} can't be used: {blame(error)}") from error
+                raise Unavailable(f"The environment {name} can't be used: {describe_error(error)}") from error
 
     def _prepare_solutions(self) -> None:
         """If the run needs solutions: find the environments that have some, and add their worked examples."""
@@ -218,7 +218,7 @@ class EnvironmentMixture:
                 messages.pop(0)
             if messages[-1]["role"] == "user":  # the next prompt follows the last reply
                 messages.pop()
-            self.referees[name].worked_examples = messages
+            self.episode_runners[name].worked_examples = messages
             self._example_task_ids[name].add(task.id)
 
 
@@ -244,7 +244,7 @@ def _as_reply(action: object) -> Message:
     raise Invalid(f"a reply must be a text, or a call with `name` and `arguments`, not {shorten(repr(action), 80)}")
 
 
-def _unsolved(episode: Transcript) -> EvomeshError:
+def _unsolved(episode: EpisodeRecord) -> EvomeshError:
     if episode.error:
         return Unavailable(f"The environment {episode.environment} failed: {episode.error}")
     task = shorten(str(episode.task.data), 200)

@@ -131,7 +131,7 @@ SCORERS: Mapping[str, BuiltInScorer] = {
 }
 
 
-async def scored(scorer: Scorer, name: str, reply: str, task: dict[str, Any]) -> float:
+async def run_scorer(scorer: Scorer, name: str, reply: str, task: dict[str, Any]) -> float:
     """Call a scorer. A plug-in may be async, and gets a copy of the task so that it can't change it."""
     score = await maybe_await(scorer(reply, deepcopy(task)))
     if not hasattr(score, "__float__"):

@@ -7,8 +7,8 @@ from typing import Any, Self
 from evomesh.core.errors import Fault
 from evomesh.scorers import SCORERS, plain
 
-MOST_LABELS = 500
-LONGEST_LABEL = 100
+MAX_LABELS = 500
+MAX_LABEL_LENGTH = 100
 _MIN_TASKS_PER_LABEL = 3  # on average
 # The share of answers that occur once estimates how often a new task has a new answer (Good-Turing).
 _MAX_SINGLETON_SHARE = 0.05
@@ -36,7 +36,7 @@ class Labels:
 
         Spellings that the scorer takes as equal are one label, named by the commonest of them.
         """
-        if not all(isinstance(answer, str) and len(answer) <= LONGEST_LABEL for answer in answers):
+        if not all(isinstance(answer, str) and len(answer) <= MAX_LABEL_LENGTH for answer in answers):
             return None
         names: dict[str, str] = {}
         counts: Counter[str] = Counter()
@@ -45,7 +45,7 @@ class Labels:
             name = names.setdefault(normalized, spelling)
             counts[name] += count
 
-        max_labels = min(MOST_LABELS, len(answers) / _MIN_TASKS_PER_LABEL)
+        max_labels = min(MAX_LABELS, len(answers) / _MIN_TASKS_PER_LABEL)
         if not 2 <= len(counts) <= max_labels:
             return None
         singletons = sum(count == 1 for count in counts.values())

@@ -14,7 +14,7 @@ from typing import Any
 
 from evomesh.core.concurrency import in_thread
 from evomesh.core.errors import Invalid
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.sdk.interface import AGENT_MARK, Context
 
 # If an agent's code raised one of these unchecked, it would end more than its own attempt.
@@ -57,14 +57,14 @@ def _call_guarded(call: Callable[[], object]) -> object:
     try:
         return call()
     except (*_EXITS, StopIteration) as error:  # a future can't carry StopIteration
-        raise Invalid(blame(error)) from error
+        raise Invalid(describe_error(error)) from error
 
 
 async def _await_guarded(work: Awaitable[object]) -> object:
     try:
         return await work
     except _EXITS as error:
-        raise Invalid(blame(error)) from error
+        raise Invalid(describe_error(error)) from error
 
 
 def _split_target(target: str) -> tuple[str, str]:
@@ -91,7 +91,7 @@ def _load_module(location: str) -> ModuleType:
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise Invalid(f"{location} can't be loaded. {blame(error)}") from error
+        raise Invalid(f"{location} can't be loaded. {describe_error(error)}") from error
     return module
 
 

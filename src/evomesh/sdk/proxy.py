@@ -18,7 +18,7 @@ from starlette.routing import Route
 from evomesh.contracts.rollouts import endpoint_path
 from evomesh.core.hosts import is_local_url
 from evomesh.core.redaction import Redactor
-from evomesh.core.secret_patterns import MARK
+from evomesh.core.secret_patterns import REDACTED
 
 _HOP_BY_HOP_HEADERS = ("host", "connection", "content-length", "transfer-encoding", "expect", "accept-encoding")
 _RESPONSE_HEADERS = ("content-type", "cache-control")
@@ -83,5 +83,5 @@ def _redact(body: bytes, redactor: Redactor) -> bytes:
         escaped = {json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
         escaped_twice = {json.dumps(form)[1:-1] for form in escaped}  # as in the JSON that a tool returned
         for form in sorted(escaped | escaped_twice, key=len, reverse=True):
-            body = body.replace(form.encode(errors="replace"), MARK.encode())
+            body = body.replace(form.encode(errors="replace"), REDACTED.encode())
     return body

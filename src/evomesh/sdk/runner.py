@@ -41,14 +41,14 @@ from evomesh.contracts.rollouts import (
     endpoint_path,
     queue_of,
 )
-from evomesh.core.concurrency import Job, race
+from evomesh.core.concurrency import AsyncFunction, race
 from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.operator_secrets import redactor_for
 from evomesh.core.settings import Settings
 from evomesh.core.text import indented, printable, shorten, storable
 from evomesh.envs.causes import cause_of
-from evomesh.envs.user_errors import blame
+from evomesh.envs.user_errors import describe_error
 from evomesh.infra.messaging.bus import NATS_ERRORS, Bus
 from evomesh.infra.messaging.pull import Puller
 from evomesh.infra.messaging.rpc import call_method
@@ -135,7 +135,7 @@ class Runner:
 
     # Taking rollouts from the queue
 
-    async def _on_connect(self, client: Client) -> Sequence[Job]:
+    async def _on_connect(self, client: Client) -> Sequence[AsyncFunction]:
         async def consume_until_leaving() -> None:
             await race(self._leaving.wait, partial(self._consume, client))
             await asyncio.Future()  # keep the connection open for the attempts that are still held
@@ -225,7 +225,7 @@ class Runner:
             returned = await self._agent(rollout.task, context)
             return _Outcome("succeeded", recorder.result(returned))
         except Exception as error:  # noqa: BLE001 (whatever an agent raises ends only its attempt)
-            message = shorten(storable(self._redactor.clean(blame(error))), 1000)
+            message = shorten(storable(self._redactor.clean(describe_error(error))), 1000)
             self._warn_once(f"An attempt failed: {message}", None if isinstance(error, EvomeshError) else error)
             result = recorder.result()
             result.cause = cause_of(error)

@@ -6,12 +6,12 @@ from typing import Any
 
 from evomesh.core.errors import Invalid
 from evomesh.model.sampling import Turn
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.context import RunContext
 from evomesh.train.learner import Example
 
 Metrics = dict[str, float]
-Group = list[Transcript]  # episodes that are compared with one another
+Group = list[EpisodeRecord]  # episodes that are compared with one another
 
 
 @dataclass
@@ -19,7 +19,7 @@ class StepBatch:
     """What one step learns from. `collect` makes it, and `score` adds the examples."""
 
     step: int  # from 1, counting those of the runs that this run continues
-    episodes: list[Transcript] = field(default_factory=list)  # all that the model played, which are recorded
+    episodes: list[EpisodeRecord] = field(default_factory=list)  # all that the model played, which are recorded
     groups: list[Group] = field(default_factory=list)  # those to learn from
     demonstrations: list[list[Turn]] = field(default_factory=list)  # or the turns to imitate, by episode
     examples: list[Example] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Algorithm:
     def load_weights(self, step: int) -> None:
         """Hand the weights of this step to the sampler."""
 
-    def measure(self, episodes: list[Transcript]) -> Metrics:
+    def measure(self, episodes: list[EpisodeRecord]) -> Metrics:
         """Further metrics of the step that played these, which cost too much for every step."""
         return {}
 

@@ -16,7 +16,7 @@ from evomesh.model.sampling import Turn
 from evomesh.rollout.collector import Collector, Model
 from evomesh.rollout.metrics import summarize
 from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.imitation import reply_tokens, turns_to_imitate
 
 
@@ -60,10 +60,10 @@ class RunContext:
     def draw(self, split: Split, count: int, seed: str) -> list[NamedTask]:
         return self.ranks.on_all(lambda: self.mixture.draw(split, count, seed))
 
-    def play_greedily(self, split: Split, count: int, seed: str) -> list[Transcript]:
+    def play_greedily(self, split: Split, count: int, seed: str) -> list[EpisodeRecord]:
         return self.collector.play(self.draw(split, count, seed), seed, held_out=split != "train")
 
-    def evaluate(self, split: Split = "test") -> list[Transcript]:
+    def evaluate(self, split: Split = "test") -> list[EpisodeRecord]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
         seed = f"{split}/{self.config.seed}" if split == "train" else split
         episodes = self.play_greedily(split, self.config.eval_tasks, seed)
@@ -106,13 +106,13 @@ class RunContext:
 
         return self.ranks.split(turns, losses)
 
-    def summarize(self, episodes: Sequence[Transcript]) -> dict[str, float]:
+    def summarize(self, episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
         metrics = summarize(episodes, per_environment=len(self.mixture.sources) > 1)
         if self.has_success_rate:
             return metrics
         return {name: value for name, value in metrics.items() if not name.startswith("success_rate")}
 
-    def check_scorable(self, episodes: list[Transcript]) -> None:
+    def check_scorable(self, episodes: list[EpisodeRecord]) -> None:
         """Raises if none of the episodes can be scored, and warns of replies that caused errors."""
         first = episodes[0]
         if all(episode.is_lost for episode in episodes):
@@ -139,7 +139,7 @@ class RunContext:
                     shorten(episode.error or "", 300),
                 )
 
-    def _why_context_is_full(self, episodes: Sequence[Transcript]) -> str:
+    def _why_context_is_full(self, episodes: Sequence[EpisodeRecord]) -> str:
         limit = None
         shortest = 0
         if isinstance(self.model, Policy):

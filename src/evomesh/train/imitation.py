@@ -7,12 +7,12 @@ from random import Random
 from evomesh.data.trajectories.trajectory import Trajectory, conversations_of, replies_in
 from evomesh.model.sampler import ChatCodec, as_text
 from evomesh.model.sampling import Turn
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 
 _UNUSED_RNG = Random(0)  # nothing is sampled
 
 
-def turns_to_imitate(model: ChatCodec, episode: Trajectory | Transcript) -> list[Turn]:
+def turns_to_imitate(model: ChatCodec, episode: Trajectory | EpisodeRecord) -> list[Turn]:
     """Each reply in its context, unless that is too long for the model."""
     turns = []
     for conversation in conversations_of(episode):

@@ -64,7 +64,7 @@ class Learner:
                     self._check_cancelled()
                     self._loss(examples[chunk], tokens, turns, metrics).backward()
             except (RuntimeError, MemoryError) as error:
-                if not (memory.ran_out(error) and self._engine.shrink()):
+                if not (memory.is_out_of_memory(error) and self._engine.shrink()):
                     raise
             else:
                 return metrics

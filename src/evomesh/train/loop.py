@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from evomesh.contracts.runs import BatchKind
-from evomesh.gate.paired import fewest_tasks
+from evomesh.gate.paired import min_test_tasks
 from evomesh.rollout.metrics import held_out_metrics, unfinished_warning
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import Algorithm, Metrics
 from evomesh.train.context import RunContext
 
@@ -21,7 +21,7 @@ class BatchReport:
 
     kind: BatchKind
     step: int
-    episodes: list[Transcript]
+    episodes: list[EpisodeRecord]
     metrics: Metrics
     save_weights: Callable[[Path], None] | None  # writes a step's checkpoint, or the final model, into a folder
 
@@ -46,7 +46,7 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
     _warn_of_too_few_test_tasks(context)
 
     def record(
-        kind: BatchKind, step: int, episodes: list[Transcript], metrics: Metrics, save: Callable[[Path], None] | None
+        kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics, save: Callable[[Path], None] | None
     ) -> None:
         warning = unfinished_warning(episodes, kind, context.mixture.max_new_tokens)
         if warning:
@@ -91,7 +91,7 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
     record("final", step, episodes, _test_metrics(context, episodes), export)
 
 
-def train_step(algorithm: Algorithm, step: int) -> tuple[list[Transcript], Metrics]:
+def train_step(algorithm: Algorithm, step: int) -> tuple[list[EpisodeRecord], Metrics]:
     """Returns the episodes that the model played, and the step's metrics."""
     started = time.monotonic()
     batch = algorithm.collect(step)
@@ -101,12 +101,12 @@ def train_step(algorithm: Algorithm, step: int) -> tuple[list[Transcript], Metri
     return batch.episodes, metrics | {"seconds": time.monotonic() - started}
 
 
-def _test_metrics(context: RunContext, episodes: list[Transcript]) -> Metrics:
+def _test_metrics(context: RunContext, episodes: list[EpisodeRecord]) -> Metrics:
     return context.summarize(episodes) | held_out_metrics(episodes)
 
 
 def _warn_of_too_few_test_tasks(context: RunContext) -> None:
-    needed = fewest_tasks(context.config.gate_level)
+    needed = min_test_tasks(context.config.gate_level)
     held_out = len(context.draw("test", needed, "test"))
     if held_out < needed and held_out <= context.config.eval_tasks:
         context.mixture.warn(

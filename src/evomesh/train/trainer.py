@@ -14,7 +14,7 @@ from evomesh.core.run_config import GROUP_RL
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.sampling import Turn
 from evomesh.rollout.metrics import ZeroVarianceStreak
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
 from evomesh.train.base import Algorithm, Group, Metrics, StepBatch, check_format
 from evomesh.train.context import RunContext
@@ -151,7 +151,7 @@ class Trainer(Algorithm):
             self.context.mixture.warn("Some episodes don't fit in the model's context, and are not imitated.")
         return fitting
 
-    def _episodes_to_imitate(self, step: int) -> Sequence[Trajectory | Transcript]:
+    def _episodes_to_imitate(self, step: int) -> Sequence[Trajectory | EpisodeRecord]:
         """The step's share of the epochs; or else a sample of another run's episodes, or of the tasks' solutions."""
         context = self.context
         config = self.config
@@ -213,7 +213,7 @@ class Trainer(Algorithm):
 
     # Validation and stopping
 
-    def measure(self, episodes: list[Transcript]) -> Metrics:
+    def measure(self, episodes: list[EpisodeRecord]) -> Metrics:
         turns = [turn for episode in episodes for turn in episode.turns]
         if turns and self.policy.has_reference and not self.config.kl_coef:  # with a penalty, the update reports it
             return _finite({"kl": self.learner.kl_from_reference(turns)})
@@ -271,7 +271,7 @@ class Trainer(Algorithm):
         self._peak_success_rate = 0.0 if inherited else state.peak_success_rate
 
 
-def _trainable(episodes: Sequence[Transcript]) -> Group:
+def _trainable(episodes: Sequence[EpisodeRecord]) -> Group:
     """An episode that met an outage neither counts nor is trained."""
     return [episode for episode in episodes if not episode.is_lost and episode.turns]
 

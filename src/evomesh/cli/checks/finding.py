@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class Finding(NamedTuple):
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
-    cure: str | None = None  # what the user should do about it
+    fix: str | None = None  # what the user should do about it
 
 
 def sentence(error: object) -> str:

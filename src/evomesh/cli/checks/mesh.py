@@ -10,8 +10,8 @@ from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import Settings, command_name
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
-from evomesh.infra.messaging.streams import list_streams, refuse_captors
-from evomesh.infra.service.access import refuse_open_door
+from evomesh.infra.messaging.streams import list_streams, refuse_rpc_capture
+from evomesh.infra.service.access import require_token_off_loopback
 
 
 def broker(settings: Settings) -> Finding:
@@ -27,7 +27,7 @@ async def _check_broker(settings: Settings) -> Finding:
         version = client.connected_server_version
         if (version.major, version.minor) < MIN_NATS_VERSION:
             return Finding("failed", f"It is NATS {version.major}.{version.minor}.", "Upgrade it to 2.9 or later.")
-        refuse_captors(await list_streams(client.jetstream(timeout=5)))
+        refuse_rpc_capture(await list_streams(client.jetstream(timeout=5)))
         url = without_secrets(settings.broker_url)
         return Finding("ok", f"NATS {version.major}.{version.minor} at {url} has JetStream.")
     except Unavailable as error:
@@ -60,7 +60,7 @@ def _failure_with_fix(error: EvomeshError) -> Finding:
 
 def api_token(settings: Settings) -> Finding:
     try:
-        refuse_open_door(settings)
+        require_token_off_loopback(settings)
     except Invalid as error:
         return _failure_with_fix(error)
     try:

@@ -22,7 +22,7 @@ from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import NATS_PORT, PORTS, Role, Settings, command_name
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.rpc import is_answer, rpc_subject
-from evomesh.infra.messaging.streams import list_streams, refuse_captors
+from evomesh.infra.messaging.streams import list_streams, refuse_rpc_capture
 from evomesh.infra.service.ports import listen
 from evomesh.infra.storage.disk import is_full
 
@@ -82,8 +82,8 @@ class LocalMesh:
         self.settings = settings.model_copy(update={"nats_url": self.nats_url, "url": self.urls["coordinator"]})
 
     @contextmanager
-    def running(self, *, log_to_files: bool, patience: float | None = None) -> Iterator[None]:
-        """Enters once every process is healthy. Both this and `watch` give up on a process after `patience` seconds."""
+    def running(self, *, log_to_files: bool, health_timeout: float | None = None) -> Iterator[None]:
+        """Enters once all processes are healthy. This and `watch` give up on one after `health_timeout` seconds."""
         if self._workers:  # first, because this extra includes the other
             require_extra(*_WORKER_MODULES, extra="train", purpose="A mesh with workers")
         commands = {process.name: command_for(process.role) for process in self._processes}
@@ -100,7 +100,7 @@ class LocalMesh:
             for name, _, port in self._processes:
                 log = self.logs / f"{name}.log" if log_to_files else None
                 self.children[name] = Child(name, commands[name], self._environment(port), log)
-            self._health = stack.enter_context(closing(HealthMonitor(self.urls, self._say, patience)))
+            self._health = stack.enter_context(closing(HealthMonitor(self.urls, self._say, health_timeout)))
             self._wait_until_healthy()
             yield
 
@@ -147,7 +147,7 @@ class LocalMesh:
             return
         try:
             with suppress(*NATS_ERRORS):
-                refuse_captors(await list_streams(client.jetstream()))
+                refuse_rpc_capture(await list_streams(client.jetstream()))
                 subject = rpc_subject(LIST_RUNS.service, LIST_RUNS.name)
                 reply = await client.request(subject, b'{"limit": 1}', timeout=2)
                 if is_answer(reply):

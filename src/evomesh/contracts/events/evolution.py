@@ -41,9 +41,13 @@ class EvolutionRequested(Payload):
 
     subject = "agentgym.evolution.requested.v1"
 
-    population_id: PopulationId | None = Field(default=None, description="Choose one, and asking twice is harmless.")
+    population_id: PopulationId | None = Field(
+        default=None, description="The population's id. If you choose it, the request is idempotent."
+    )
     environment: EnvironmentName
-    base_model: ModelName | None = Field(default=None, description="By default, what suits the worker.")
+    base_model: ModelName | None = Field(
+        default=None, description="The model to train. By default the worker chooses a model that suits it."
+    )
     population_size: int | None = Field(
         default=None, ge=1, le=128, description="Members. By default AGENTGYM_PBT_POPULATION_SIZE, or 8."
     )
@@ -113,7 +117,7 @@ class Member(Report):
 
 
 class EvolutionGeneration(Report):
-    """Every member has ended its interval."""
+    """A generation is over: every member has trained and has been validated."""
 
     subject = "agentgym.evolution.generation.v1"
 
@@ -147,7 +151,7 @@ class EvolutionCompleted(Report):
 
 
 class ChampionChanged(Report):
-    """An agent's repository has moved to another model."""
+    """An agent's repository now holds another model, after a promotion or a rollback."""
 
     subject = "agentgym.champion.changed.v1"
 

@@ -32,8 +32,10 @@ def geometry_weights(config: dict[str, Any] | None) -> dict[str, Any]:
 
 class RunSettings(RunConfig):
     environment: EnvironmentName
-    base_model: ModelName | None = Field(default=None, description="By default, what suits the worker.")
-    num_epochs: int | None = Field(default=None, ge=1, le=100_000, description="Another name for steps.")
+    base_model: ModelName | None = Field(
+        default=None, description="The model to train. By default the worker chooses a model that suits it."
+    )
+    num_epochs: int | None = Field(default=None, ge=1, le=100_000, description="PMOVES's name for `steps`.")
     publish: Publish = Field(default="both", description="Which repositories to publish.")
     population_id: Label | None = Field(default=None, description="A label, passed on in the run's events.")
     trigger_reason: Label | None = Field(default=None, description="Why the run was asked for.")
@@ -64,7 +66,9 @@ class TrainRequested(RunSettings, Payload):
 
     subject = "agentgym.train.requested.v1"
 
-    training_run_id: RunId | None = Field(default=None, description="Choose one, and asking twice is harmless.")
+    training_run_id: RunId | None = Field(
+        default=None, description="The run's id. If you choose it, the request is idempotent."
+    )
 
 
 class TrainStarted(RunSettings, Report):
@@ -109,7 +113,7 @@ class TrainCompleted(Report):
     trajectory_ids: list[str] | None = Field(default=None, description="Empty when there are more than 1,000.")
     trajectory_count: int | None = None
     trajectories_key: ArtifactKey | None = Field(default=None, description="Opaque: what it points to is internal.")
-    model_key: ArtifactKey | None = Field(default=None, description="Opaque, too.")
+    model_key: ArtifactKey | None = Field(default=None, description="Opaque: what it points to is internal.")
     epoch: int | None = Field(default=None, description="The steps taken.")
     generation: int | None = None
     timestamp: Time | None = None
@@ -134,7 +138,7 @@ class TrainCancelled(_Stopped):
 
 
 class PublishRequested(Payload):
-    """Asks to publish what the publisher's destination still lacks of a run."""
+    """Asks to publish a run. Only the repositories that the destination lacks are written."""
 
     subject = "agentgym.publish.requested.v1"
 
@@ -203,7 +207,7 @@ class BenchmarkRequested(Report):
 
 
 class GeometryEvent(Observation):
-    """A step of an agent elsewhere. Those with one `session_id` (or `session`) make up one trajectory."""
+    """A step of an agent in another system. Events with the same `session_id` (or `session`) form a trajectory."""
 
     subject = "geometry.event.v1"
 

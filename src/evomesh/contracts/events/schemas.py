@@ -1,9 +1,6 @@
-"""Writes `contracts/` from the models: `python -m evomesh.contracts.events.schemas FOLDER`."""
+"""Renders the JSON Schemas and the AsyncAPI document of the events. `docs/generate.py` writes them to `contracts/`."""
 
 import json
-import shutil
-import sys
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -59,14 +56,3 @@ def _asyncapi() -> dict[str, Any]:
         "channels": channels,
         "operations": operations,
     }
-
-
-def write(folder: Path) -> None:
-    shutil.rmtree(folder / "schemas", ignore_errors=True)
-    (folder / "schemas").mkdir(parents=True)
-    for path, text in render().items():
-        (folder / path).write_text(text)
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))

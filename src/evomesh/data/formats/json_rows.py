@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid, TooLarge
-from evomesh.core.validation import refuse_beyond
+from evomesh.core.validation import check_file_size
 
 _MAX_ROW_SIZE = 64 * 2**20
 _CHUNK_SIZE = 2**20
@@ -117,7 +117,7 @@ class _Scanner:
         except UnicodeError as error:
             raise Invalid(f"The text is damaged after line {self._line}: {error}") from error
         self._size += len(chunk)
-        refuse_beyond(self._max_size, self._size)
+        check_file_size(self._max_size, self._size)
         if not chunk:
             return False
         self._buffer = unread + chunk

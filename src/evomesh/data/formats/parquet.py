@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 
 from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
-from evomesh.core.validation import refuse_beyond
+from evomesh.core.validation import check_file_size
 
 _MAX_GROUP_ROWS = 2000
 _MAX_GROUP_BYTES = 8 * 2**20
@@ -96,12 +96,12 @@ def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any
     try:
         table = parquet.ParquetFile(file, pre_buffer=False)
         groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
-        refuse_beyond(max_bytes, sum(group.total_byte_size for group in groups))
+        check_file_size(max_bytes, sum(group.total_byte_size for group in groups))
         size = 0
         number = 0
         for batch in table.iter_batches(200, use_threads=False):
             size += batch.nbytes
-            refuse_beyond(max_bytes, size)  # dictionary encoding hides repeats from the first check
+            check_file_size(max_bytes, size)  # dictionary encoding hides repeats from the first check
             for row in from_json(to_json(batch.to_pylist(), bytes_mode="base64")):
                 number += 1
                 yield f"row {number}", row

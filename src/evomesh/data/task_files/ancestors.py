@@ -44,7 +44,7 @@ def without_trained(tasks: TaskSet, split: Split, ancestors: Iterable[TaskSet]) 
 
 
 def _rows_of(tasks: TaskSet, split: Split) -> list[TaskRow]:
-    return [tasks.rows[index] for index in tasks.pool().draw(split, len(tasks.rows), Random(0))]
+    return [tasks.rows[index] for index in tasks.splits().draw(split, len(tasks.rows), Random(0))]
 
 
 def _words(row: TaskRow) -> list[str]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS, Split
-from evomesh.data.task_files.tables import LARGEST_TOTAL, TOO_MANY_ROWS, Record, Table
+from evomesh.data.task_files.tables import MAX_TOTAL_BYTES, TOO_MANY_ROWS, Record, Table
 
 # The split of a file's rows, by the name of the file's flag or of its part in an upload.
 SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
 
-TOTAL_TOO_LARGE = f"The files together are over the limit of {LARGEST_TOTAL // 10**6} MB. Take a part of them."
+TOTAL_TOO_LARGE = f"The files together are over the limit of {MAX_TOTAL_BYTES // 10**6} MB. Take a part of them."
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list
             tables.append(table)
             if sum(len(table.records) for table in tables) > MAX_TASKS:
                 raise TooLarge(TOO_MANY_ROWS)
-        if len(tables) > 1 and sum(table.size for table in tables) > LARGEST_TOTAL:
+        if len(tables) > 1 and sum(table.size for table in tables) > MAX_TOTAL_BYTES:
             raise TooLarge(TOTAL_TOO_LARGE)
         table.records = [Record(source.place(place), values) for place, values in table.records]
         if len(sources) > 1:

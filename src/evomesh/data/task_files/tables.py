@@ -21,9 +21,9 @@ from evomesh.core.text import shorten
 from evomesh.data.formats import GZIP_ERRORS, GZIP_MAGIC, ZIP_MAGIC, find_format, read_rows
 from evomesh.data.task_files.nesting import find_rows, rows_at
 
-LARGEST_FILE = 100 * 10**6
-LARGEST_TOTAL = 3 * LARGEST_FILE  # of all the files of one set of tasks
-TOO_LARGE = f"The file is over the limit of {LARGEST_FILE // 10**6} MB, unpacked. Take a part of it."
+MAX_FILE_BYTES = 100 * 10**6
+MAX_TOTAL_BYTES = 3 * MAX_FILE_BYTES  # of all the files of one set of tasks
+TOO_LARGE = f"The file is over the limit of {MAX_FILE_BYTES // 10**6} MB, unpacked. Take a part of it."
 TOO_MANY_ROWS = f"There are over {MAX_TASKS:,} rows. Take a part of them."
 
 NO_HEADER = "?"  # see read_table
@@ -95,10 +95,10 @@ def read_table(
     shape = shape or Shape()
     if data.startswith(GZIP_MAGIC):
         try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_FILE + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
         except GZIP_ERRORS as error:
             raise Invalid(f"The gzip file is cut short or damaged: {error}") from error
-    if len(data) > LARGEST_FILE:
+    if len(data) > MAX_FILE_BYTES:
         raise TooLarge(TOO_LARGE)
     if find_format(data):
         table = _read_objects(data, is_header, shape)
@@ -127,7 +127,7 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     """The text with plain line ends, and a note if its encoding was a guess. `encoding` is the value of --encoding."""
     detected = None
     if not encoding or data.startswith(_BYTE_ORDER_MARKS):  # one flag covers all files, so a file's mark overrides it
-        detection = chardet.detect(data, max_bytes=LARGEST_FILE, include_encodings=_DETECTABLE, compat_names=False)
+        detection = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_DETECTABLE, compat_names=False)
         detected = detection["encoding"]
         encoding = detected if detected and detected in _READ_WITHOUT_FLAG else "utf-8"
     try:
@@ -150,7 +150,7 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
 
 def _read_objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
     """A file whose rows are values and not lines of cells: JSON, Parquet and the like."""
-    rows = list(islice(read_rows(io.BytesIO(data), LARGEST_FILE), MAX_TASKS + 1))
+    rows = list(islice(read_rows(io.BytesIO(data), MAX_FILE_BYTES), MAX_TASKS + 1))
     if len(rows) > MAX_TASKS:
         raise TooLarge(TOO_MANY_ROWS)
     if not rows:
@@ -198,8 +198,8 @@ def _read_nested(documents: list[tuple[str, Any]], path: list[str]) -> Table:
                 place = inner_place if len(documents) == 1 else f"{outer_place}, {inner_place}"
                 table.records.append(Record(place, row))
                 table.size += len(str(row))  # each row repeats what is around it
-                if table.size > LARGEST_TOTAL:
-                    raise TooLarge(f"--rows: the rows come to over {LARGEST_TOTAL // 10**6} MB. Take a part of them.")
+                if table.size > MAX_TOTAL_BYTES:
+                    raise TooLarge(f"--rows: the rows come to over {MAX_TOTAL_BYTES // 10**6} MB. Take a part of them.")
     return table
 
 
@@ -302,7 +302,7 @@ def _read_headerless(lines: list[str], names: list[str]) -> Table:
 
 
 def _header_candidates(lines: list[str]) -> list[_Candidate]:
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     candidates = []
     for index in range(min(len(lines), _MAX_HEADER_LINE)):
         for separator in _SEPARATORS:

@@ -84,5 +84,5 @@ class TaskSet(_Stored):
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
     free_text: bool = False  # no scorer was named, and none suits the answers
 
-    def pool(self) -> TaskSplits[int]:
+    def splits(self) -> TaskSplits[int]:
         return TaskSplits((index, row.content(), row.split) for index, row in enumerate(self.rows))

@@ -6,7 +6,7 @@ from evomesh.core.messages import Message, Tool, text_of
 from evomesh.data.trajectories.trajectory import Branch
 
 
-def threads(calls: Iterable[tuple[list[Message], list[Tool], Message]]) -> list[Branch]:
+def group_into_branches(calls: Iterable[tuple[list[Message], list[Tool], Message]]) -> list[Branch]:
     """Each call is its messages, its tools and its reply, and ends up in exactly one branch."""
     branches: list[Branch] = []
     for turn, (messages, tools, reply) in enumerate(calls):

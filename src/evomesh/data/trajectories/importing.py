@@ -8,7 +8,7 @@ from uuid import UUID
 
 from pydantic import ValidationError
 
-from evomesh.chat.messages import decoded, read_messages, read_tools
+from evomesh.chat.messages import parse_if_json, read_messages, read_tools
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
 from evomesh.core.messages import SYSTEM_ROLES, Message, text_message, text_of
@@ -26,7 +26,7 @@ _OWN_KEYS = {"id", "split", "task_id", "prompt_length"}  # a row with all of the
 _ESSENTIAL_KEYS = {"split", "reward", "success"}
 
 
-class Labels(StrictModel):
+class ImportDefaults(StrictModel):
     """Defaults for the rows that lack these fields."""
 
     run_id: RunId | None = None
@@ -34,7 +34,7 @@ class Labels(StrictModel):
     split: Split | None = None
 
 
-def read_trajectories(file: IO[bytes], labels: Labels, largest: float = math.inf) -> Iterator[Trajectory]:
+def read_trajectories(file: IO[bytes], labels: ImportDefaults, largest: float = math.inf) -> Iterator[Trajectory]:
     """`largest` is the limit on the file's unpacked size, in bytes."""
     defaults = labels.model_dump(exclude_none=True)
     is_empty = True
@@ -95,7 +95,7 @@ def _read_trajectory(value: object, defaults: Row) -> Trajectory:
     row["tools"] = tools
     for key in ("task", "reward_parts", "metadata"):  # Parquet holds them as JSON strings
         if key in row:
-            row[key] = decoded(row[key])
+            row[key] = parse_if_json(row[key])
     split_name = row.get("split")
     if not split_name and isinstance(row.get("metadata"), dict):
         split_name = row["metadata"].get("split")
@@ -136,7 +136,7 @@ def _has_system_message(messages: list[Message]) -> bool:
 
 def _from_own_row(row: Row, defaults: Row) -> Trajectory:
     if isinstance(row.get("branches"), list):
-        row["branches"] = [_read_branch(decoded(branch)) for branch in row["branches"]]
+        row["branches"] = [_read_branch(parse_if_json(branch)) for branch in row["branches"]]
     return _validated(row, defaults, lenient=False)
 
 

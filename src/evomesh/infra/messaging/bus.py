@@ -11,7 +11,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from evomesh.contracts.events.wire import MAX_BODY_BYTES
-from evomesh.core.concurrency import Job, race
+from evomesh.core.concurrency import AsyncFunction, race
 from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import Settings
@@ -42,7 +42,7 @@ class _TolerantClient(Client):
         return message
 
 
-def largest_body(client: Client) -> int:
+def max_body_bytes(client: Client) -> int:
     """The server counts headers too, and hangs up on a client that goes over its limit."""
     return min(MAX_BODY_BYTES, client.max_payload - _HEADER_BYTES)
 
@@ -104,7 +104,7 @@ class Bus:
             raise Unavailable(self.problem)
         return self._client
 
-    async def run(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> NoReturn:
+    async def run(self, prepare: Callable[[Client], Awaitable[Sequence[AsyncFunction]]]) -> NoReturn:
         """Stay connected for ever. `prepare` sets up each connection, and returns the jobs to run while it lasts."""
         while True:
             try:
@@ -119,7 +119,7 @@ class Bus:
                 self.problem = f"The {self._name} failed with {type(error).__name__}. See its log."
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _session(self, prepare: Callable[[Client], Awaitable[Sequence[Job]]]) -> None:
+    async def _session(self, prepare: Callable[[Client], Awaitable[Sequence[AsyncFunction]]]) -> None:
         closed = asyncio.Event()
         client = await connect(self._settings, self._name, closed)
         try:

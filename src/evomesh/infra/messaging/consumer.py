@@ -14,7 +14,7 @@ from nats.js import JetStreamContext
 from sqlalchemy import Connection, insert, select, update
 
 from evomesh.core.clock import now
-from evomesh.core.concurrency import Job
+from evomesh.core.concurrency import AsyncFunction
 from evomesh.core.errors import Unavailable
 from evomesh.infra.messaging.bus import NATS_ERRORS
 from evomesh.infra.messaging.mailbox import Delivery, Handler, Mailbox, Outcome, retry_during_outage
@@ -48,7 +48,7 @@ class EventConsumer:
         for metric in (self._redelivered, self._latency, self._lag):
             metric.labels(subject)
 
-    async def prepare(self, client: Client, replicas: int) -> list[Job]:
+    async def prepare(self, client: Client, replicas: int) -> list[AsyncFunction]:
         jetstream = client.jetstream(timeout=5)
         routes = await ensure_streams(jetstream, replicas)
         since = await self._mailbox.database.run(self._consumed_since)

@@ -23,7 +23,7 @@ from evomesh.contracts.events.topics import TOPICS, ServiceName, find_topic
 from evomesh.contracts.events.wire import Envelope, Origin, decode, encode, peek_origin, unwrap
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, Unavailable
-from evomesh.core.logs import about
+from evomesh.core.logs import log_context
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.streams import RETENTION
@@ -115,9 +115,9 @@ class Transaction:
 
 
 def _log_sent(payload: Payload, event_id: UUID, origin: Origin) -> None:
-    with about(getattr(payload, "training_run_id", None), origin.correlation_id or str(event_id)) as fields:
+    with log_context(getattr(payload, "training_run_id", None), origin.correlation_id or str(event_id)) as fields:
         level = logging.DEBUG if isinstance(payload, TrainProgress | EventRejected) else logging.INFO
-        log.log(level, "Announcing %s%s", payload.subject, f" for {fields['run_id']}" if "run_id" in fields else "")
+        log.log(level, "Sending %s%s", payload.subject, f" for {fields['run_id']}" if "run_id" in fields else "")
 
 
 Handler = Callable[[Transaction, Event[Any]], None]
@@ -194,7 +194,7 @@ class Mailbox:
         await self.database.purge(outbox.number, outbox.sent_to.is_not(None), outbox.created_at < moment - RETENTION)
         await self.database.purge(rejected.id, rejected.rejected_at < moment - INBOX_RETENTION)
 
-    def shown(self, body: bytes, limit: int) -> str:
+    def redacted_excerpt(self, body: bytes, limit: int) -> str:
         """Cut only after cleaning, or the start of a secret would stay."""
         return shorten(self.clean(body[: 4 * SHOWN_BODY].decode(errors="replace")), limit)
 
@@ -229,7 +229,7 @@ class Mailbox:
                 raise
             if isinstance(error, Invalid | Conflict):
                 return self._reject(tx, delivery, message.event.origin, str(error))
-            with about(None, message.event.origin.correlation_id):
+            with log_context(None, message.event.origin.correlation_id):
                 log.exception("Handling %s failed", subject)
             reason = f"the {self.service} failed with {type(error).__name__}"
             return self._reject(tx, delivery, message.event.origin, reason)
@@ -242,12 +242,12 @@ class Mailbox:
         reason = self.clean(reason)
         row = {"id": uuid4().hex[:12], "subject": delivery.subject, "reason": reason}
         tx.sql.execute(insert(self.tables.rejected), row | {"body": delivery.body, "rejected_at": now()})
-        body = self.shown(delivery.body, SHOWN_BODY)
+        body = self.redacted_excerpt(delivery.body, SHOWN_BODY)
         event = EventRejected(
             rejection_id=row["id"], subject=delivery.subject, reason=reason, body=body, timestamp=now()
         )
         tx.send(event, origin)
-        with about(None, origin.correlation_id):
+        with log_context(None, origin.correlation_id):
             log.warning("Rejected a message on %r as %s: %r", delivery.subject, row["id"], reason)
         return "rejected"
 

@@ -7,10 +7,7 @@ from sqlalchemy import func, insert, select, update
 from evomesh.contracts.events.fields import Payload
 from evomesh.contracts.events.topics import find_topic
 from evomesh.contracts.events.wire import Envelope, Origin, decode, is_enveloped, peek_origin
-from evomesh.contracts.service import RejectedBody, Rejection, SentEvent
-from evomesh.contracts.service import RejectionRef as RejectionRef
-from evomesh.contracts.service import RejectionsQuery as RejectionsQuery
-from evomesh.contracts.service import ReplayRequest as ReplayRequest
+from evomesh.contracts.service import RejectedBody, Rejection, RejectionRef, RejectionsQuery, ReplayRequest, SentEvent
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
 from evomesh.core.validation import parse_json, sniff_encoding, validate
@@ -30,7 +27,7 @@ async def list_rejected(mailbox: Mailbox, query: RejectionsQuery) -> list[Reject
 
     rejections = []
     for row in rows:
-        body = mailbox.shown(row["body"] or b"", _LISTED_BODY_CHARACTERS)
+        body = mailbox.redacted_excerpt(row["body"] or b"", _LISTED_BODY_CHARACTERS)
         rejections.append(Rejection.model_validate({**row, "service": mailbox.service, "body": body}))
     return rejections
 

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Row, func, or_, select, update
 
 from evomesh.contracts.events.topics import TOPICS
 from evomesh.core.concurrency import wait_at_most
-from evomesh.infra.messaging.bus import largest_body
+from evomesh.infra.messaging.bus import max_body_bytes
 from evomesh.infra.messaging.mailbox import Mailbox, retry_during_outage
 from evomesh.infra.messaging.streams import Route
 from evomesh.infra.metrics import Metrics
@@ -83,7 +83,7 @@ class OutboxRelay:
             sql.execute(update(self._outbox).where(self._outbox.c.number.in_(numbers)).values(sent_to=identity))
 
     async def _send(self, client: Client, row: _OutboxRow, stream: str) -> bool:
-        if len(row.body) > largest_body(client):
+        if len(row.body) > max_body_bytes(client):
             cause = f"an event is too large for the server's max_payload of {client.max_payload:,}"
             self._hold(row, stream, cause, too_large=True)
             return False

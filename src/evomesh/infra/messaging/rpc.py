@@ -4,21 +4,20 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from evomesh.contracts.method import Method, Reply, Request
 from evomesh.core.errors import Conflict, EvomeshError, Full, Invalid, NotFound, Unavailable
-from evomesh.core.validation import M, parse_json, validate
-from evomesh.infra.messaging.bus import NATS_ERRORS, Bus, largest_body
+from evomesh.core.validation import parse_json, validate
+from evomesh.infra.messaging.bus import NATS_ERRORS, Bus, max_body_bytes
 
 log = logging.getLogger(__name__)
 
-_ERROR_CODE, _ERROR = "Nats-Service-Error-Code", "Nats-Service-Error"  # the convention of NATS services
+_ERROR_CODE = "Nats-Service-Error-Code"  # the convention of NATS services
+_ERROR = "Nats-Service-Error"
 _ANSWERED_BY = "Evomesh-Service"  # a stream that captures a request replies too, but without this
 _ERRORS = {str(kind.status): kind for kind in (Invalid, NotFound, Conflict, Full, Unavailable)}
 
@@ -34,44 +33,38 @@ def is_answer(reply: Msg) -> bool:
 async def call_method(
     bus: Bus, method: Method[Request, Reply], request: Request, timeout: float = 5, *, service: str | None = None
 ) -> Reply:
-    """`service` names the process to ask, for a method that several have."""
-    document = await call(bus, service or method.service, method.name, request, timeout)
-    return method.reply_adapter.validate_json(to_json(document))
+    """Send a request, and raise the server's error if it replies with one.
 
-
-async def call(bus: Bus, service: str, method: str, request: BaseModel, timeout: float = 5) -> Any:
-    """Ask a service. Its error is raised here; no answer is `Unavailable`, and the request may have had its effect."""
+    No reply raises `Unavailable`, although the request may have had its effect.
+    `service` names the process to ask, for a method that several serve.
+    """
+    service = service or method.service
     body = request.model_dump_json(exclude_unset=True).encode()
-    if len(body) > (limit := largest_body(bus.client)):
+    limit = max_body_bytes(bus.client)
+    if len(body) > limit:
         raise Invalid(f"The request has {len(body):,} bytes, and the limit is {limit:,}.")
     try:
-        reply = await bus.client.request(rpc_subject(service, method), body, timeout=timeout)
+        reply = await bus.client.request(rpc_subject(service, method.name), body, timeout=timeout)
     except NATS_ERRORS as error:
         raise Unavailable(f"The {service} does not answer.") from error
     if not is_answer(reply):
         raise Unavailable(f"Something other than the {service} answered. No stream may capture evomesh.rpc.>.")
-    document = from_json(reply.data)
-    if code := (reply.headers or {}).get(_ERROR_CODE):
-        raise _ERRORS.get(code, EvomeshError)(document["detail"])
-    return document
+    error_code = (reply.headers or {}).get(_ERROR_CODE)
+    if error_code:
+        raise _ERRORS.get(error_code, EvomeshError)(from_json(reply.data)["detail"])
+    return method.reply_adapter.validate_json(reply.data)
 
 
 class RpcServer:
     def __init__(self, service: str, clean: Callable[[str], str]) -> None:
         """`clean` takes secrets out of an error."""
-        self._service, self._clean = service, clean
+        self._service = service
+        self._clean = clean
         self._methods: dict[str, Callable[[object], Awaitable[object]]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
-    def add(self, method: str, model: type[M], answer: Callable[[M], Awaitable[object]]) -> None:
-        self._methods[method] = lambda document: answer(validate(model, document))
-
     def handle(self, method: Method[Request, Reply], handler: Callable[[Request], Awaitable[Reply]]) -> None:
-        self.add(method.name, method.request_model, handler)
-
-    async def answer(self, method: str, request: BaseModel) -> object:
-        """The same as a call, from inside the process."""
-        return await self._methods[method](request.model_dump(exclude_unset=True))
+        self._methods[method.name] = lambda document: handler(validate(method.request_model, document))
 
     async def subscribe(self, client: Client) -> None:
         async def dispatch(message: Msg) -> None:
@@ -84,7 +77,7 @@ class RpcServer:
     async def _answer(self, client: Client, message: Msg) -> None:
         headers: dict[str, str] = {_ANSWERED_BY: self._service}
         try:
-            body = await self._result(message, largest_body(client))
+            body = await self._result(message, max_body_bytes(client))
         except EvomeshError as error:
             body = to_json({"detail": self._clean(str(error)), "status": error.status})
             headers |= {_ERROR_CODE: str(error.status), _ERROR: type(error).__name__}

@@ -58,7 +58,7 @@ async def list_streams(jetstream: JetStreamContext) -> list[StreamInfo]:
     return streams
 
 
-def refuse_captors(streams: list[StreamInfo]) -> None:
+def refuse_rpc_capture(streams: list[StreamInfo]) -> None:
     for stream in streams:
         for pattern in stream.config.subjects or []:
             rest = ".".join(pattern.split(".")[2:])  # capturing a single method is enough
@@ -72,7 +72,7 @@ def refuse_captors(streams: list[StreamInfo]) -> None:
 async def ensure_streams(jetstream: JetStreamContext, replicas: int) -> dict[str, Route]:
     """Streams may not overlap, so one that covers a subject already is used as it is, and ours takes the rest."""
     streams = await list_streams(jetstream)
-    refuse_captors(streams)
+    refuse_rpc_capture(streams)
     ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
     uncovered = [_widest_free_pattern(streams, subject) for subject in TOPICS if not _route(streams, subject)]
     if uncovered or (ours and (ours.num_replicas or 1) < replicas):

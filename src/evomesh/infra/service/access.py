@@ -27,7 +27,7 @@ _ATTEMPT_PATH = re.compile(
 )  # a client sends one key, and there it is the attempt's
 
 
-def refuse_open_door(settings: Settings) -> None:
+def require_token_off_loopback(settings: Settings) -> None:
     if not (is_loopback(settings.host) or settings.api_token or settings.private_network):
         raise Invalid(
             f"EVOMESH_HOST is {settings.host}, where others can reach it. Set EVOMESH_API_TOKEN, or, if you trust all "

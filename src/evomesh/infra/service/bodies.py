@@ -12,7 +12,7 @@ from evomesh.core.errors import Invalid, TooLarge
 from evomesh.core.validation import inline_refs, parse_json
 
 
-async def chunks(request: Request, limit: int, too_large_message: str) -> AsyncIterator[bytes]:
+async def stream_body(request: Request, limit: int, too_large_message: str) -> AsyncIterator[bytes]:
     announced = request.headers.get("content-length", "")
     if announced.isdecimal() and int(announced) > limit:
         raise TooLarge(too_large_message)
@@ -27,21 +27,21 @@ async def chunks(request: Request, limit: int, too_large_message: str) -> AsyncI
         raise Invalid("The connection closed before the body was complete.") from error
 
 
-async def whole(request: Request, limit: int, too_large_message: str) -> bytes:
+async def read_body(request: Request, limit: int, too_large_message: str) -> bytes:
     body = bytearray()
-    async for chunk in chunks(request, limit, too_large_message):
+    async for chunk in stream_body(request, limit, too_large_message):
         body += chunk
     return bytes(body)
 
 
-def described(model: type[BaseModel]) -> dict[str, Any]:
+def openapi_body(model: type[BaseModel]) -> dict[str, Any]:
     """For `openapi_extra`, since FastAPI does not see a body that we read ourselves."""
     return {"requestBody": {"content": {"application/json": {"schema": inline_refs(model.model_json_schema())}}}}
 
 
 async def json_value(request: Request) -> Any:
     """None for an empty body."""
-    body = await whole(request, MAX_BODY_BYTES, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    body = await read_body(request, MAX_BODY_BYTES, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
     return parse_json(body) if body.strip() else None
 
 

@@ -29,7 +29,7 @@ from evomesh.contracts.method import Method, Reply, Request
 from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
-from evomesh.infra.service.bodies import Body, described
+from evomesh.infra.service.bodies import Body, openapi_body
 
 
 class Call(Protocol):
@@ -65,23 +65,23 @@ def controller_router(call: Call) -> APIRouter:
         """The newest first."""
         return await call(controller.LIST_POPULATIONS, query)
 
-    @routes.post("/agents/watch", openapi_extra=described(WatchRequest))
+    @routes.post("/agents/watch", openapi_extra=openapi_body(WatchRequest))
     async def watch(body: Body) -> AgentInfo:
         return await call(controller.WATCH_AGENT, validate(WatchRequest, body))
 
-    @routes.post("/agents/unwatch", openapi_extra=described(AgentRef))
+    @routes.post("/agents/unwatch", openapi_extra=openapi_body(AgentRef))
     async def unwatch(body: Body) -> AgentInfo:
         return await call(controller.UNWATCH_AGENT, validate(AgentRef, body))
 
-    @routes.post("/agents/remove", openapi_extra=described(AgentRef))
+    @routes.post("/agents/remove", openapi_extra=openapi_body(AgentRef))
     async def remove(body: Body) -> AgentInfo:
         return await call(controller.REMOVE_AGENT, validate(AgentRef, body))
 
-    @routes.post("/champions/rollback", openapi_extra=described(RollbackRequest))
+    @routes.post("/champions/rollback", openapi_extra=openapi_body(RollbackRequest))
     async def rollback(body: Body) -> AgentInfo:
         return await call(controller.ROLL_BACK, validate(RollbackRequest, body))
 
-    @routes.post("/populations", openapi_extra=described(EvolutionRequested))
+    @routes.post("/populations", openapi_extra=openapi_body(EvolutionRequested))
     async def evolve(body: Body) -> PopulationDetail:
         return await call(controller.START_POPULATION, validate(EvolutionRequested, body))
 

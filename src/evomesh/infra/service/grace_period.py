@@ -17,7 +17,7 @@ class GracePeriod:
         self.since = time.monotonic()  # heartbeats could be received from then on
         self._last_tick = self.since
 
-    def long_enough(self) -> bool:
+    def has_passed(self) -> bool:
         """Whether we have listened for a whole lease. Call it at each tick: a gap means that we were frozen."""
         tick = time.monotonic()
         previous = self._last_tick
@@ -27,7 +27,7 @@ class GracePeriod:
         return tick - self.since >= self._lease
 
     @contextmanager
-    def deaf_in_outages(self) -> Iterator[None]:
+    def restart_on_outage(self) -> Iterator[None]:
         try:
             yield
         except Unavailable:

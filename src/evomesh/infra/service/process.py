@@ -21,7 +21,7 @@ from nats.aio.client import Client
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from evomesh.contracts.service import Health
-from evomesh.core.concurrency import Job, race
+from evomesh.core.concurrency import AsyncFunction, race
 from evomesh.core.errors import EvomeshError, Superseded
 from evomesh.core.logs import start_logging
 from evomesh.core.operator_secrets import redactor_for
@@ -30,7 +30,7 @@ from evomesh.core.settings import PORTS, Role, Settings, load_settings
 from evomesh.core.text import storable
 from evomesh.infra.messaging.bus import Bus
 from evomesh.infra.metrics import Metrics
-from evomesh.infra.service.access import AccessMiddleware, refuse_open_door
+from evomesh.infra.service.access import AccessMiddleware, require_token_off_loopback
 from evomesh.infra.service.ports import listen
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ class Process:
         self.settings = settings
         self.bus = Bus(settings, name)
         self.redactor = redactor_for(settings)
-        self.jobs: list[Job] = []  # each runs for the life of the process
+        self.jobs: list[AsyncFunction] = []  # each runs for the life of the process
 
         self.metrics = Metrics()
-        self.metrics.reading("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
+        self.metrics.callback_gauge("nats_connected", "1 while the broker is usable.", lambda: self.bus.problem is None)
         self._status = self.metrics.gauge("health", "1 for the status that /healthz gives.", status=_STATUSES)
         self.metrics.before_scrape.append(self._update_status_metric)
 
@@ -59,7 +59,7 @@ class Process:
         self.api.get("/healthz", response_model=Health)(self._healthz)
         self.api.get("/metrics", response_class=Response)(self._metrics)
 
-    async def prepare(self, client: Client) -> Sequence[Job]:
+    async def prepare(self, client: Client) -> Sequence[AsyncFunction]:
         """Runs on each new connection. The jobs that it returns run while that lasts."""
         return []
 
@@ -143,7 +143,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
     try:
         settings = load_settings()
         start_logging(role, settings.log_level, settings.log_format, redactor_for(settings).clean)
-        refuse_open_door(settings)
+        require_token_off_loopback(settings)
         port = settings.port or PORTS[role]
         listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
         log.info("Serving on http://%s:%d", settings.host, port)

@@ -14,7 +14,7 @@ from sqlalchemy import func, select
 from evomesh.contracts.events.topics import ServiceName
 from evomesh.contracts.service import GET_HEALTH, GET_REJECTED_BODY, LIST_REJECTIONS, REPLAY_REJECTION, Health
 from evomesh.core.clock import now
-from evomesh.core.concurrency import Job, race
+from evomesh.core.concurrency import AsyncFunction, race
 from evomesh.core.errors import Unavailable
 from evomesh.core.settings import Settings
 from evomesh.infra.messaging.bus import replicas
@@ -87,7 +87,7 @@ class Service(Process):
         finally:
             await self._lease.release()
 
-    async def prepare(self, client: Client) -> Sequence[Job]:
+    async def prepare(self, client: Client) -> Sequence[AsyncFunction]:
         jobs = await self._consumer.prepare(client, replicas(client, self.settings))
         await self.rpc.subscribe(client)
         return jobs

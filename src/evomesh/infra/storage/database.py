@@ -65,7 +65,7 @@ class Database:
         self._fence = fence
         self._paused_because = None
 
-    async def together(self, work: Callable[[Connection], T]) -> T:
+    async def run_grouped(self, work: Callable[[Connection], T]) -> T:
         """Like `run`, with a group commit: calls that wait at the same time share one transaction."""
         outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiting.append((work, outcome))

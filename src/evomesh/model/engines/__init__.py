@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from evomesh.model.engines.base import Engine
-from evomesh.model.engines.linear import Linears
-from evomesh.model.engines.parity import obstacle_in_trial
+from evomesh.model.engines.linear import FastLinears
+from evomesh.model.engines.parity import parity_problem
 from evomesh.model.engines.plain import PlainEngine
 from evomesh.model.engines.tree import TreeEngine
 from evomesh.model.memory import Limits
@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 
 
 def choose_engine(model: Any, limits: Limits) -> Engine:
-    linears = Linears(model)
+    linears = FastLinears(model)
     original_attention = model.config._attn_implementation
-    obstacle = _obstacle_in_config(model.config) or obstacle_in_trial(model, linears, limits)
+    obstacle = _obstacle_in_config(model.config) or parity_problem(model, linears, limits)
     if obstacle is None:
         return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)

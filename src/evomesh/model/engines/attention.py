@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.blocks import Block
-from evomesh.model.engines.kv_cache import KeyValues
+from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.trie import PrefixTree
 
 TREE_ATTENTION = "evomesh_tree"
@@ -24,7 +24,7 @@ def tree_states(
     tree: PrefixTree,
     wanted: Sequence[int],
     activations: ActivationCache | None,
-    kv_cache: KeyValues | None = None,
+    kv_cache: KeyValueCache | None = None,
 ) -> Tensor:
     """One forward pass over the nodes that `kv_cache` lacks. Returns the last hidden state at the wanted nodes."""
     start = kv_cache.nodes if kv_cache else 0
@@ -60,7 +60,7 @@ def _attend(
     attention_mask: Tensor | None,
     *,
     tree_blocks: list[Block],
-    tree_kv_cache: KeyValues | None,
+    tree_kv_cache: KeyValueCache | None,
     tree_activations: ActivationCache | None,
     scaling: float | None = None,
     **options: object,

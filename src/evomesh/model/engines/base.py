@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,12 @@ class Engine(ABC):
 
     @abstractmethod
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+        self,
+        turns: Sequence[Turn],
+        sampling: SamplingParams,
+        check_cancelled: Callable[[], None],
+        *,
+        keep: bool = False,
     ) -> None: ...
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class KeyValues:
+class KeyValueCache:
     """Each layer's keys and values for the nodes computed so far. The buffers grow as needed."""
 
     def __init__(self, expected_nodes: int) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from evomesh.model.engines.activation_cache import ActivationCache
 
 
-class Linears:
+class FastLinears:
     """Replaces the forward pass of a model's adapted linear layers, and of its output layer."""
 
     def __init__(self, model: Any) -> None:

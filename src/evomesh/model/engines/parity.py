@@ -11,16 +11,16 @@ from torch import nn
 
 from evomesh.model import hardware
 from evomesh.model.engines.attention import TREE_ATTENTION
-from evomesh.model.engines.linear import Linears
+from evomesh.model.engines.linear import FastLinears
 from evomesh.model.engines.plain import PlainEngine
 from evomesh.model.engines.tree import TreeEngine
 from evomesh.model.memory import Limits
-from evomesh.model.sampling import Diverged, Sampling, Turn
+from evomesh.model.sampling import Diverged, SamplingParams, Turn
 
 _TOLERANCE = 1e-3  # in a log-probability
 
 
-def obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | None:
+def parity_problem(model: Any, linears: FastLinears, limits: Limits) -> str | None:
     """Why the tree engine can't be used, or None if it can. Either way the model is left set up for the tree."""
     try:
         # In bf16, rounding alone can move a trained model's log-probabilities by more than 1, as a fault would.
@@ -33,7 +33,7 @@ def obstacle_in_trial(model: Any, linears: Linears, limits: Limits) -> str | Non
 
 
 @torch.no_grad()
-def _largest_gap(model: Any, linears: Linears, limits: Limits) -> float:
+def _largest_gap(model: Any, linears: FastLinears, limits: Limits) -> float:
     """Score two sequences that share a prefix with both engines. Then sample with the tree, and score the samples."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
     plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
@@ -45,7 +45,7 @@ def _largest_gap(model: Any, linears: Linears, limits: Limits) -> float:
     model.set_attn_implementation(TREE_ATTENTION)
 
     sampled = [Turn(turn.context, Random(0)) for turn in turns]
-    tree.sample(sampled, Sampling(1.0, 2, frozenset()), lambda: None, keep=True)
+    tree.sample(sampled, SamplingParams(1.0, 2, frozenset()), lambda: None, keep=True)
     reported_T = plain_T.new_tensor([logprob for turn in sampled for logprob in turn.logprobs])
     all_T = tree.score(turns + sampled, 1.0).logprobs_T
     tree_T, sampled_T = all_T.split([len(plain_T), len(reported_T)])

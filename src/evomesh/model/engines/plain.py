@@ -14,7 +14,7 @@ from evomesh.model import hardware
 from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
 from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 
 
 class PlainEngine(Engine):
@@ -24,7 +24,12 @@ class PlainEngine(Engine):
 
     @torch.no_grad()
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+        self,
+        turns: Sequence[Turn],
+        sampling: SamplingParams,
+        check_cancelled: Callable[[], None],
+        *,
+        keep: bool = False,
     ) -> None:
         for turn in turns:
             turn.weights_version = self.weights_version
@@ -34,7 +39,7 @@ class PlainEngine(Engine):
             for start in range(0, len(equally_long), batch_size):
                 self._generate(equally_long[start : start + batch_size], sampling, check_cancelled)
 
-    def _generate(self, turns: list[Turn], sampling: Sampling, check_cancelled: Callable[[], None]) -> None:
+    def _generate(self, turns: list[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
         ids_RN = torch.tensor([turn.context for turn in turns], device=self._model.device)
         with hardware.mixed_precision():
             self._model.generate(
@@ -88,7 +93,7 @@ class PlainEngine(Engine):
 class _DrawTokens(LogitsProcessor):
     """Draws each token with the turn's own generator, and leaves greedy `generate` no other choice."""
 
-    def __init__(self, turns: list[Turn], sampling: Sampling, check_cancelled: Callable[[], None]) -> None:
+    def __init__(self, turns: list[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
         self._turns = turns
         self._sampling = sampling
         self._check_cancelled = check_cancelled

@@ -14,18 +14,18 @@ from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.attention import tree_states
 from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
-from evomesh.model.engines.kv_cache import KeyValues
-from evomesh.model.engines.linear import Linears
+from evomesh.model.engines.kv_cache import KeyValueCache
+from evomesh.model.engines.linear import FastLinears
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
-from evomesh.model.sampling import Sampling, Turn
+from evomesh.model.sampling import SamplingParams, Turn
 
 _RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorter than their limit.
 
 
 class TreeEngine(Engine):
-    def __init__(self, model: Any, linears: Linears, limits: Limits) -> None:
+    def __init__(self, model: Any, linears: FastLinears, limits: Limits) -> None:
         self._model = model
         self._linears = linears
         self.limits = limits
@@ -39,11 +39,16 @@ class TreeEngine(Engine):
 
     def release_memory(self) -> None:
         self._tree = PrefixTree()
-        self._cache = KeyValues(self.limits.cached_nodes)
+        self._cache = KeyValueCache(self.limits.cached_nodes)
 
     @torch.inference_mode()
     def sample(
-        self, turns: Sequence[Turn], sampling: Sampling, check_cancelled: Callable[[], None], *, keep: bool = False
+        self,
+        turns: Sequence[Turn],
+        sampling: SamplingParams,
+        check_cancelled: Callable[[], None],
+        *,
+        keep: bool = False,
     ) -> None:
         for turn in turns:
             turn.weights_version = self.weights_version
@@ -86,7 +91,12 @@ class TreeEngine(Engine):
         return node
 
     def _decode(
-        self, tips: list[tuple[Turn, int]], sampling: Sampling, check_cancelled: Callable[[], None], *, at_least: int
+        self,
+        tips: list[tuple[Turn, int]],
+        sampling: SamplingParams,
+        check_cancelled: Callable[[], None],
+        *,
+        at_least: int,
     ) -> None:
         """Until the turns are finished or the cache is full. Each tip is a turn with the node that it has reached."""
         for drawn in count():

@@ -10,11 +10,11 @@ from typing import Any
 
 from evomesh.contracts.plan import Plan, PlanLine
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MOST_TEST_TASKS, WITH_GRADIENTS, WITHOUT_GRADIENTS, RunConfig
+from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MAX_TEST_TASKS, WITH_GRADIENTS, WITHOUT_GRADIENTS, RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
-from evomesh.gate.paired import fewest_tasks
+from evomesh.gate.paired import min_test_tasks
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.scorers import SCORERS
@@ -136,13 +136,13 @@ def _plan_test(draft: _Draft) -> None:
 
     reason = "A sample, which is the same for every run."
     if draft.tasks.file and available and split != "train":
-        draft.derive("eval_tasks", min(available, MOST_TEST_TASKS))
-        is_whole = available <= MOST_TEST_TASKS
+        draft.derive("eval_tasks", min(available, MAX_TEST_TASKS))
+        is_whole = available <= MAX_TEST_TASKS
         reason = f"The whole {split} split." if is_whole else f"The most by default, of {available:,}."
     reason = draft.reason_for("eval_tasks", reason)
 
     count = _test_tasks(draft)
-    wins_needed = fewest_tasks(draft.config.gate_level)
+    wins_needed = min_test_tasks(draft.config.gate_level)
     if split == "test" and count < 2 * wins_needed:
         reason += f" So few can hardly show a gain: the gate needs {wins_needed} more right than before."
     draft.add_line("Test", f"{_plural(count, f'{split} task')} (eval_tasks)", reason)

@@ -12,7 +12,7 @@ from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.train.planning.planner import make_plan
 
 
-def preview(
+def preview_plan(
     catalog: Catalog,
     environment: str,
     config: RunConfig,

@@ -13,7 +13,7 @@ from evomesh.core.tasks import Split
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.scorers import SCORERS, answers, as_reply, is_worked_out
 from evomesh.scorers.labels import Labels
 from evomesh.scorers.marks import asks_for_mark
@@ -73,21 +73,21 @@ class TaskProfile:
 def profile_tasks(
     mixture: EnvironmentMixture, uploaded: Mapping[str, TaskSet], model: ModelProfile | None, *, mixed: bool
 ) -> TaskProfile:
-    main_runner = next(iter(mixture.referees.values()))
+    main_runner = next(iter(mixture.episode_runners.values()))
     files = {name: tasks for name, tasks in uploaded.items() if name not in mixture.agents}
     played = _play_sample(mixture, files)
     episode_size = _episode_size(played, model)
-    instructions = main_runner.preamble or ""
+    instructions = main_runner.system_prompt or ""
     profiles = [_profile_file(tasks, played, instructions, episode_size, model) for tasks in files.values()]
     if mixed:
         return TaskProfile(None, episode_size, mixture.max_new_tokens, file=None, mixed_files=profiles)
-    sizes = main_runner.gym.sizes()
+    sizes = main_runner.source.sizes()
     file = profiles[0] if profiles else None
     return TaskProfile(sizes, episode_size, mixture.max_new_tokens, file=file, mixed_files=[])
 
 
 def _profile_file(
-    tasks: TaskSet, played: Sequence[Transcript], instructions: str, size: EpisodeSize, model: ModelProfile | None
+    tasks: TaskSet, played: Sequence[EpisodeRecord], instructions: str, size: EpisodeSize, model: ModelProfile | None
 ) -> FileProfile:
     sample = tasks.rows[:: max(1, len(tasks.rows) // _INSPECTED_ROWS)]
     solved = sum(episode.success for episode in played)
@@ -144,9 +144,9 @@ def _has_worked_solutions(scorer: str, rows: Sequence[TaskRow]) -> bool:
     return median(len(text.split()) for text in texts) >= min_words
 
 
-def _play_sample(mixture: EnvironmentMixture, files: Collection[str]) -> list[Transcript]:
+def _play_sample(mixture: EnvironmentMixture, files: Collection[str]) -> list[EpisodeRecord]:
     """Training tasks, played with their solutions. A file's task without a solution still shows its prompt."""
-    only_files = all(name in files for name in mixture.referees)
+    only_files = all(name in files for name in mixture.episode_runners)
     count = _SAMPLED_ROWS if only_files else _SAMPLED_EPISODES
     scripts = []
     for name, task in mixture.draw("train", count, "plan"):
@@ -158,7 +158,7 @@ def _play_sample(mixture: EnvironmentMixture, files: Collection[str]) -> list[Tr
             scripts.append((name, task, solution or []))
     if not scripts:
         return []
-    return [episode for episode in mixture.perform(scripts) if episode.messages]
+    return [episode for episode in mixture.replay(scripts) if episode.messages]
 
 
 def _shared_prefix_length(sequences: Sequence[list[int]]) -> int:
@@ -170,7 +170,7 @@ def _shared_prefix_length(sequences: Sequence[list[int]]) -> int:
     return min(map(len, sequences))
 
 
-def _episode_size(played: Sequence[Transcript], model: ModelProfile | None) -> EpisodeSize:
+def _episode_size(played: Sequence[EpisodeRecord], model: ModelProfile | None) -> EpisodeSize:
     if not played:
         return EpisodeSize(shared=0, prompt=_ASSUMED_PROMPT_TOKENS, reply=None, turns=1, measured=False)
 
@@ -187,7 +187,7 @@ def _episode_size(played: Sequence[Transcript], model: ModelProfile | None) -> E
     return EpisodeSize(shared, prompt=max(total - shared - reply, 1), reply=reply or None, turns=max(turns, 1))
 
 
-def _replies_of(episode: Transcript) -> list[Message]:
+def _replies_of(episode: EpisodeRecord) -> list[Message]:
     return [episode.messages[index] for index in episode.reply_indices()]
 
 

@@ -15,7 +15,7 @@ from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.model.policy import Policy
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import Algorithm, Group, Metrics, StepBatch, check_format
 from evomesh.train.context import RunContext
 from evomesh.train.prompt_search import critic
@@ -177,7 +177,7 @@ class PromptSearch(Algorithm):
             return _WORST_SCORE
         return fmean(self._state.worst_reward if episode.reward is None else episode.reward for episode in group)
 
-    def _play(self, prompt: str, split: Split, tasks: int, seed: str) -> list[Transcript]:
+    def _play(self, prompt: str, split: Split, tasks: int, seed: str) -> list[EpisodeRecord]:
         self._use(prompt)
         return self.context.play_greedily(split, tasks, seed)
 

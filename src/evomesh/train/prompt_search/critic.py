@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from evomesh.core.completions import ChatRequest
 from evomesh.core.messages import Message, text_message, text_of
 from evomesh.core.text import shorten
-from evomesh.rollout.transcript import Transcript
+from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.prompt_search.templates import placeholders
 
 _MAX_MESSAGE_CHARACTERS = 600
 _MAX_MESSAGES = 12
 
 
-def critique_request(prompt: str, episodes: Sequence[Transcript]) -> ChatRequest:
+def critique_request(prompt: str, episodes: Sequence[EpisodeRecord]) -> ChatRequest:
     described = "\n\n".join(f"Episode {number}\n{_describe(episode)}" for number, episode in enumerate(episodes, 1))
     return _request(
         f"A language model was given this prompt:\n\n<prompt>\n{prompt}\n</prompt>\n\n"
@@ -48,7 +48,7 @@ def _request(text: str) -> ChatRequest:
     return ChatRequest(messages=[text_message("user", text)])
 
 
-def _describe(episode: Transcript) -> str:
+def _describe(episode: EpisodeRecord) -> str:
     played = episode.messages[max(episode.prompt_length - 1, 0) :]
     lines = [_line(message) for message in played]
     if len(lines) > _MAX_MESSAGES:

@@ -15,7 +15,7 @@ from evomesh.model.sampling import Turn
 
 
 @dataclass
-class Transcript:
+class EpisodeRecord:
     environment: str
     task: Task
     sample: int = 0  # its number among the episodes of its task
@@ -94,9 +94,9 @@ class Transcript:
             self.success = bool(stated)
             self.states_success = True
 
-    def unplayed(self) -> "Transcript":
+    def unplayed(self) -> "EpisodeRecord":
         """An empty record for playing the same episode again."""
-        return Transcript(self.environment, self.task, self.sample, self.seed)
+        return EpisodeRecord(self.environment, self.task, self.sample, self.seed)
 
     def to_trajectory(self, id: UUID, run_id: str, split: Split, step: int, *, has_success: bool) -> Trajectory:
         return Trajectory(

@@ -32,7 +32,7 @@ def reply(action):
 
 def play(mixture, *actions, task=None):
     name, drawn = mixture.draw("train", 1, "seed")[0]
-    return mixture.perform([(name, task or drawn, list(map(reply, actions)))])[0]
+    return mixture.replay([(name, task or drawn, list(map(reply, actions)))])[0]
 
 
 def heard(episode):
