@@ -121,15 +121,15 @@ class Trial:
 
 
 async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Namespace) -> dict[str, Any]:
-    async def revive() -> None:
+    async def supervise() -> None:
         while True:
-            mesh.revive(lambda _: None)
+            mesh.restart_exited(lambda _: None)
             await asyncio.sleep(0.1)
 
     one = Trial(mesh, around, arguments.seed)
     seeds = min(arguments.runs, arguments.seeds)
     await one.witness.connect()
-    reviving = asyncio.create_task(revive())
+    supervising = asyncio.create_task(supervise())
     calm = [await one.wait(name, published=True) for name in await one.train("calm", seeds, seeds)]
     right = [weights_of(one.artifacts, status) for status in calm]
     assert len(set(right)) == seeds, "Each seed must give weights of its own."
@@ -158,7 +158,7 @@ async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Names
     stored = Counter(await one.reports_stored(len(one.accepted)))
     for number in range(1, len(one.accepted) + 1)[-400:]:
         found.count("the controller", f"reports of {number}", stored[number], 1)
-    reviving.cancel()
+    supervising.cancel()
     await one.witness.client.close()
     for problem in (*found.lost, *found.duplicated, *found.damaged):
         print(problem, file=sys.stderr)

@@ -319,6 +319,21 @@ async def test_reports_from_a_clock_that_is_ahead_start_only_one_run(mesh, outsi
     assert await runs_in_flight(mesh) == 1, "later reports count, though they are dated before the old ones"
 
 
+async def test_a_new_champion_does_not_show_the_fitness_of_reports_that_are_dated_ahead(mesh, outsider):
+    await mesh.start(*ALL)
+
+    def add(sql):
+        agent = store.get_or_add_agent(sql, "fetch", "tiny").number
+        row = {"agent": agent, "source": "report", "fitness": 0.3, "reported_at": now() + timedelta(hours=1)}
+        sql.execute(insert(reports), row)
+
+    await mesh.controller.process.database.run(add)
+    await mesh.train("run")
+    await decided(mesh, "gate_passed")
+    (agent,) = await listed(mesh, "agents")
+    assert agent["fitness"] is None
+
+
 async def test_a_constellation_stays_new_until_a_run_has_trained_on_it_and_the_budget_holds(
     mesh, outsider, monkeypatch
 ):

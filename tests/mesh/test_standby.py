@@ -154,11 +154,11 @@ async def test_a_local_broker_that_has_lost_jetstream_or_met_a_full_disk_is_star
         command = broker._command
 
         def restarted_without_jetstream():
-            broker.revive(print)
+            broker.restart_exited(print)
             return has_lost_jetstream("127.0.0.1", 4222 + offset)
 
         def restarted_with_jetstream():
-            local.revive()
+            local.restart_exited()
             return "-js" in broker.process.args
 
         broker._command = command[: command.index("-js")]  # as it is after a full disk
@@ -170,7 +170,7 @@ async def test_a_local_broker_that_has_lost_jetstream_or_met_a_full_disk_is_star
         before_full_disk = broker.process
 
         def restarted_again():
-            local.revive()
+            local.restart_exited()
             return broker.process is not before_full_disk
 
         disk_is_full = iter([True, True])

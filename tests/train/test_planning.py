@@ -15,6 +15,7 @@ from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from evomesh.envs.catalog import Catalog
 from evomesh.model.profile import ModelProfile
+from evomesh.scorers import SCORERS
 from evomesh.train.planning.preview import preview_plan
 from tests.support.commands import evomesh
 from tests.support.toys import piece_model
@@ -177,6 +178,14 @@ def test_a_wider_model_gets_a_lower_rate_and_a_larger_one_takes_longer():
     assert small_config.learning_rate == 1e-3
     assert large_config.learning_rate == 5e-4
     assert large_plan.seconds > 10 * small_plan.seconds
+
+
+def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):
+    graded = replace(SCORERS["contains"], is_graded=True)
+    monkeypatch.setattr("evomesh.train.planning.planner.SCORERS", {"contains": graded})
+    config = planned_config(labels(100), scorer="contains")
+    assert config.algorithm == "grpo"
+    assert config.warm_start > 0
 
 
 def test_answers_are_imitated_only_if_a_plug_in_scorer_accepts_them(tmp_path):

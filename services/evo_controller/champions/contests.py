@@ -69,9 +69,9 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
     launch = store.find_launch(tx.sql, contest.run_id)
     is_retraining = launch is not None and launch.kind == "retrain"
     conditions = _test_conditions(agent, contest.config, champion, is_retraining)
-    objection = _lineage_objection(tx.sql, agent, contest.config, champion)
+    objection = _lineage_blocker(tx.sql, agent, contest.config, champion)
     if objection is None and not is_retraining:
-        objection = _metric_objection(contest.config, champion, conditions.metric)
+        objection = _metric_blocker(contest.config, champion, conditions.metric)
     if objection:
         void_contest(tx.sql, number, objection)
         return None
@@ -79,7 +79,7 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
     if _baseline_tested_champion(contest.config, champion, conditions):
         rival = None
     elif contest.incumbent_test is None:
-        _launch_incumbent_test(tx, agent, contest, champion, conditions)
+        _launch_champion_test(tx, agent, contest, champion, conditions)
         return None
     else:
         test = store.get_launch(tx.sql, contest.incumbent_test)
@@ -113,7 +113,7 @@ def _test_conditions(
     )
 
 
-def _lineage_objection(
+def _lineage_blocker(
     sql: Connection, agent: Agent, challenger: ChallengerConfig, champion: Contest | None
 ) -> str | None:
     ancestors = {challenger.from_run, *challenger.descends_from} - {None}
@@ -127,7 +127,7 @@ def _lineage_objection(
     return None
 
 
-def _metric_objection(challenger: ChallengerConfig, champion: Contest | None, metric: Metric) -> str | None:
+def _metric_blocker(challenger: ChallengerConfig, champion: Contest | None, metric: Metric) -> str | None:
     if metric != challenger.metric and "loss" in (metric, challenger.metric):
         return f"Its metric is {challenger.metric}, and the agent's is {metric}."
     if metric == "mean_reward" and champion and _reward_weights(challenger) != _reward_weights(champion.config):
@@ -151,7 +151,7 @@ def _baseline_tested_champion(
     return challenger.from_run == champion.run_id and same_prompt
 
 
-def _launch_incumbent_test(
+def _launch_champion_test(
     tx: Transaction, agent: Agent, contest: Contest, champion: Contest | None, conditions: _TestConditions
 ) -> None:
     """Tests the champion, or else the base model, on the challenger's tasks."""
@@ -198,8 +198,8 @@ def decide_contest(sql: Connection, number: int, gate: Gate) -> None:
     store.change(sql, Contest, number, status="won" if gate.passed else "lost", gate=gate, decided_at=now())
     numbers = gate.model_dump(exclude={"reason", "overridden", "metric"}, exclude_none=True)
     if gate.passed:
-        store.add_decision(sql, agent, Decision("promote", "gate_passed", gate.reason, numbers), contest.run_id)
         _set_champion(sql, agent, number, "promoted")
+        store.add_decision(sql, agent, Decision("promote", "gate_passed", gate.reason, numbers), contest.run_id)
     else:
         store.add_decision(sql, agent, Decision("keep", "gate_failed", gate.reason, numbers), contest.run_id)
     _cool_down_after(sql, contest, gained=gate.passed)
@@ -224,11 +224,12 @@ def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
     store.change(sql, Contest, champion.number, status="rolled_back")
     sql.execute(update(launches).filter_by(agent=agent.number, kind="retrain", outcome=None).values(to_cancel=True))
     decision = Decision("roll_back", "requested", "It was rolled back on request.", {})
-    store.add_decision(sql, agent, decision, champion.run_id)
     _set_champion(sql, agent, champion.incumbent, "rolled_back")
+    store.add_decision(sql, agent, decision, champion.run_id)
 
 
 def _set_champion(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
+    """Store the decision after this. Reports from after the decision are shown as the new champion's fitness."""
     store.change(sql, Agent, agent.number, champion=contest, fruitless=0)
     store.reset_fitness_history(sql, agent.number)
     queue_move(sql, agent, contest, reason)

@@ -48,7 +48,7 @@ def decide(state: AgentState, settings: Settings) -> Decision:
     trigger, explanation = _first_matching_rule(state, settings)
     if trigger in _NO_TRIGGER:
         return Decision("wait", trigger, explanation, numbers)
-    obstacle = _obstacle(state, settings)
+    obstacle = _blocker(state, settings)
     if obstacle:
         reason, details = obstacle
         return Decision("wait", reason, f"{explanation} {details}", numbers | {"trigger": trigger})
@@ -97,7 +97,7 @@ def _first_matching_rule(state: AgentState, settings: Settings) -> tuple[str, st
     return "no_trigger", f"No rule matches, at a fitness of {mean:.3g}."
 
 
-def _obstacle(state: AgentState, settings: Settings) -> tuple[str, str] | None:
+def _blocker(state: AgentState, settings: Settings) -> tuple[str, str] | None:
     """Why a triggered run has to wait: a reason, and an explanation."""
     if not settings.triggers_enabled:
         return "disabled", "AGENTGYM_ENABLE is off."

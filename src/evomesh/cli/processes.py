@@ -61,7 +61,7 @@ def up(arguments: Namespace, settings: Settings) -> None:
         say(f"The dashboard is at {mesh.urls['coordinator']}/")
         say(f"In another terminal, try: {mesh.command('train fetch')}")
         while True:
-            mesh.revive()
+            mesh.restart_exited()
             time.sleep(0.2)
 
 

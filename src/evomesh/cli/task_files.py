@@ -29,7 +29,7 @@ from evomesh.data.task_files.task_set import Document
 from evomesh.scorers import NO_SCORER
 
 _FLAGS_THAT_NEED_TASKS = ("test_file", "validation_file", "corpus", *TaskFileOptions.model_fields)
-_METAVARS = {"answer_column": "NAME", "header": "NAMES", "rows": "PATH", "encoding": "NAME", "decimal_mark": "REDACTED"}
+_METAVARS = {"answer_column": "NAME", "header": "NAMES", "rows": "PATH", "encoding": "NAME", "decimal_mark": "MARK"}
 
 
 def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:

@@ -21,7 +21,8 @@ _MAX_REPLIES = 10
 def break_down(tasks: TaskSet, episodes: Sequence[EpisodeRecord]) -> Breakdown | None:
     """None for a mix of environments, and where the answers are patterns or the scorer is not built in."""
     scored = [episode for episode in episodes if not episode.is_lost]
-    if tasks.scorer not in SCORERS or not SCORERS[tasks.scorer].answer_is_reply:
+    scorer = SCORERS.get(tasks.scorer)
+    if scorer is None or scorer.is_graded or not scorer.answer_is_reply:
         return None
     if len({episode.environment for episode in scored}) != 1:
         return None

@@ -80,6 +80,7 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
     if temperature not in (0, 1):
         logits_RV = logits_RV / temperature
     logprobs_RV = logits_RV.log_softmax(-1)
+    del logits_RV  # a scaled copy would add to the peak of memory below
     if temperature == 0:
         tokens = logprobs_RV.argmax(-1)[rows].tolist()
     else:
@@ -87,7 +88,7 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
         # Each row looks up all turns' numbers: that costs less than a call for each turn, or a copy of its row.
         uniform_U = cumulative_RV.new_tensor([turn.rng.random() for turn in turns])
         drawn_RU = torch.searchsorted(cumulative_RV, uniform_U * cumulative_RV[:, -1:], right=True)
-        tokens = drawn_RU[rows, range(len(turns))].clamp(max=logits_RV.shape[1] - 1).tolist()
+        tokens = drawn_RU[rows, range(len(turns))].clamp(max=logprobs_RV.shape[1] - 1).tolist()
     for turn, token, logprob in zip(turns, tokens, logprobs_RV[rows, tokens].tolist(), strict=True):
         if math.isnan(logprob):
             raise Diverged("The model's output is not finite.")

@@ -46,6 +46,7 @@ class BuiltInScorer:
     # Takes each of a file's answers, and says why the scorer can't use it, as in "holds no number". None if it can.
     check_answer: Callable[[object], str | None] | None = None
     is_instant: bool = True  # False if it may wait, such as for another process
+    is_graded: bool = False  # True if it gives partial credit
     answer_is_reply: bool = True  # whether an answer is itself a right reply, which a model can imitate
 
     def __call__(self, reply: str, task: Mapping[str, Any]) -> Any:

@@ -37,7 +37,7 @@ class Algorithm:
     def collect(self, step: int) -> StepBatch:
         raise NotImplementedError
 
-    def score(self, batch: StepBatch) -> None:
+    def assign_advantages(self, batch: StepBatch) -> None:
         """Turn the batch's rewards into what the update needs."""
 
     def update(self, batch: StepBatch) -> Metrics:

@@ -95,7 +95,7 @@ def train_step(algorithm: Algorithm, step: int) -> tuple[list[EpisodeRecord], Me
     """Returns the episodes that the model played, and the step's metrics."""
     started = time.monotonic()
     batch = algorithm.collect(step)
-    algorithm.score(batch)
+    algorithm.assign_advantages(batch)
     metrics = algorithm.update(batch)
     algorithm.load_weights(step)
     return batch.episodes, metrics | {"seconds": time.monotonic() - started}

@@ -64,7 +64,7 @@ class Trainer(Algorithm):
             return StepBatch(step, demonstrations=self._demonstrations(step))
         return self._play_groups(step)
 
-    def score(self, batch: StepBatch) -> None:
+    def assign_advantages(self, batch: StepBatch) -> None:
         if batch.demonstrations:
             return
         assert self._estimator

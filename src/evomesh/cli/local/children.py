@@ -43,7 +43,7 @@ class Child:
             )
         self._started_at = time.monotonic()
 
-    def revive(self, say: Callable[[str], None]) -> None:
+    def restart_exited(self, say: Callable[[str], None]) -> None:
         """Restart the process if it has ended, with exponential backoff. It never blocks, so call it often."""
         exit_code = self.process.poll()
         if exit_code is None:

@@ -104,17 +104,17 @@ class LocalMesh:
             self._wait_until_healthy()
             yield
 
-    def revive(self, say: Callable[[str], None] | None = None) -> None:
+    def restart_exited(self, say: Callable[[str], None] | None = None) -> None:
         """Restart the processes that have ended. Call this often."""
         if "broker" in self.children and time.monotonic() >= self._next_broker_check:
             self._next_broker_check = time.monotonic() + _BROKER_CHECK_SECONDS
             self._restart_broker_after_full_disk()
         for child in self.children.values():
-            child.revive(say or self._say)
+            child.restart_exited(say or self._say)
 
     def watch(self) -> None:
-        """Like `revive`, for a caller that waits for a run. It also checks health: a degraded process blocks runs."""
-        self.revive()
+        """Like `restart_exited`, while a run is awaited. It also checks health: a degraded process blocks runs."""
+        self.restart_exited()
         if time.monotonic() >= self._next_health_check:
             self._health.check(allow_degraded=False)
             self._next_health_check = time.monotonic() + _HEALTH_CHECK_SECONDS
@@ -202,7 +202,7 @@ class LocalMesh:
                     log = child.log.read_text(errors="replace") if child.log else "see above"
                     last_line = log.strip().rpartition("\n")[2]
                     raise EvomeshError(f"The {child.name} did not start: {last_line}")
-            self.revive()
+            self.restart_exited()
             time.sleep(0.1)
 
     def _restart_broker_after_full_disk(self) -> None:

@@ -34,13 +34,14 @@ class UtcTime(TypeDecorator[datetime]):
 
 
 class ModelJson(TypeDecorator[object]):
-    """A JSON column that is written and read as a pydantic type."""
+    """A JSON column that is written and read as a pydantic type. A new field needs a default, for the stored rows."""
 
     impl = JSON
     cache_ok = True
 
     def __init__(self, model: Any, *, none_as_null: bool = False) -> None:
         super().__init__(none_as_null=none_as_null)
+        self.model = model  # SQLAlchemy builds its cache key from this
         self._adapter: TypeAdapter[object] = TypeAdapter(model)
 
     def process_bind_param(self, value: object, dialect: Dialect) -> object:

@@ -158,7 +158,7 @@ def _plan_metric(draft: _Draft) -> None:
         reason = "The answers are free text, which no scorer can judge."
     elif file and file.free_text:
         reason = "This run can't measure a loss, so a reply must be the answer to the letter."
-    elif file and file.scorer in SCORERS:
+    elif file and file.scorer in SCORERS and not SCORERS[file.scorer].is_graded:
         reason = "A reply is right or wrong."
     else:
         reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
@@ -235,7 +235,7 @@ def _why_rl(file: FileProfile, given: Collection[str]) -> str | None:
         return "RL then learns which searches find them."
     if file.worked_solutions:
         return "RL then rewards any working that reaches the result."
-    if file.scorer not in SCORERS:
+    if file.scorer not in SCORERS or SCORERS[file.scorer].is_graded:
         return "RL then learns what else your scorer rewards."
     return None
 
