@@ -21,7 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
 
-SLOW_FIXTURES = {"nats_server", "novice", "postgres_server", "s3", "hub"}
+SLOW_FIXTURES = {"nats_server", "novice", "postgres_server", "postgres", "database_url", "store", "s3", "hub"}
 
 
 def pytest_addoption(parser):

@@ -110,6 +110,7 @@ def test_an_agents_rows_take_official_splits():
     assert notes[-1].endswith("taken out of training: 1.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "eval", "demo"])
 def test_a_command_reads_every_file(tmp_path, command):
     flags = []

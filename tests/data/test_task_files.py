@@ -276,6 +276,7 @@ def test_even_two_tasks_can_be_split(texts):
     assert min(sizes["train"], sizes["test"]) > 0
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_tasks_and_needs_no_mesh(tmp_path):
     file = tmp_path / "my tasks.CSV"
     file.write_bytes(SAVED["excel, ansi"])

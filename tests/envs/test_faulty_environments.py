@@ -141,6 +141,7 @@ class Cancelled(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_five_hundred_episodes_with_errors_and_cancellations_are_all_closed(server, make_trainer):
     rng = Random(0)
     stop_at = []

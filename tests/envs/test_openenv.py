@@ -46,6 +46,7 @@ def open_mixture(url, name, config=(), **more):
     return served(name, {"url": f"{url}/{name}", "dialect": "openenv", **more}, **dict(config))
 
 
+@pytest.mark.slow
 def test_an_action_of_one_text_is_the_reply_itself(url):
     with open_mixture(url, "parrot", instructions="Obey.", reward_weights={"style": 0.1}) as mixture:
         _, task = mixture.draw("train", 1, "seed")[0]
@@ -120,6 +121,7 @@ def test_a_server_that_is_no_openenv_is_named(url):
         open_mixture(url, "corridor", tasks=[0, 9])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parrot", "corridor", "calculator"])
 def test_they_pass_the_check(url, name):
     catalog = Catalog(Settings(EVOMESH_ENV_SERVERS={name: {"url": f"{url}/{name}", "dialect": "openenv"}}))

@@ -88,6 +88,7 @@ def test_a_task_without_a_score_stays_in_and_never_favours_the_later_model(metri
         assert not gate.passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_model_that_is_no_better_seldom_passes_with_errors_changed_files_and_repeated_attempts(metric):
     assert 0 < false_promotions(metric, tasks=48, tries=3, trials=400) <= LEVEL

@@ -134,6 +134,7 @@ def rewards_of_a_test(toy, *errors):
     return [episode.reward for episode in episodes]
 
 
+@pytest.mark.slow
 def test_an_outage_in_a_test_is_retried_and_then_fails_the_whole_test(toy):
     assert rewards_of_a_test(toy, ConnectionError(), ConnectionError()) == [1] * 4
     with pytest.raises(Unavailable, match="The test is not complete: 1 of 4"):

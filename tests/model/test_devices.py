@@ -57,6 +57,7 @@ def test_a_process_group_sums_on_the_device_and_gathers_objects(monkeypatch):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tune", ["lora", "all"])
 @pytest.mark.parametrize(("kind", "engine"), [("qwen3", TreeEngine), ("llama", TreeEngine), ("diffllama", PlainEngine)])
 def test_the_parity_check_tells_a_fault_from_the_rounding_of_bf16(tmp_path, monkeypatch, kind, engine, tune):
@@ -124,6 +125,7 @@ def test_expanded_heads_attend_as_grouped_queries_do():
     torch.testing.assert_close(with_gradients(found), with_gradients(expected), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_passes_its_checks_at_a_tiny_size():
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--steps", "1"]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}

@@ -96,6 +96,7 @@ def gradients(learner, policy, examples):
     return metrics, found
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(EPISODES, st.integers(0, 1000))
 def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episodes, seed):
@@ -121,6 +122,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_padded_computation(pair, episod
     torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(TOKENS, min_size=1, max_size=6))
 def test_the_sampler_reports_what_a_plain_computation_gives_over_several_turns(pair, prompts):
@@ -147,6 +149,7 @@ def test_the_sampler_scores_given_tokens_as_a_plain_computation_does(pair):
     torch.testing.assert_close(torch.cat(logprobs), padded(stock, turns, 1.0)[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(TOKENS, min_size=1, max_size=4), st.sampled_from([8, 20, 200]), st.integers(1, 2))
 def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, prompts, room, kept_turns):
@@ -216,6 +219,7 @@ def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):
     return turns, rows, max(nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached_nodes", [40, 70, 150])
 def test_turns_that_outgrow_the_cache_take_turns_and_sample_the_same_tokens(tmp_path, monkeypatch, cached_nodes):
     random_model(tmp_path)
@@ -257,6 +261,7 @@ def uneven_examples():
     return [Example(Turn(ids[: len(ids) // 2], rng, ids[len(ids) // 2 :]), rng.uniform(-1, 1)) for ids in tokens]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [SMALL, replace(SMALL, chunk_nodes=50), replace(SMALL, recompute=True)])
 def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(pair, limits, monkeypatch):
     policy, *_ = pair
@@ -267,6 +272,7 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(pair, limits, monk
     torch.testing.assert_close(gradients(learner, policy, uneven_examples())[1], whole, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_smaller_chunks_and_the_same_update(tmp_path, caplog):
     random_model(tmp_path)
     policy = load_policy(tmp_path)

@@ -235,6 +235,7 @@ def process():
     process.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endless", ["9^{9^{9^9}}", "2^{2^{40}} + 1"])
 def test_an_endless_comparison_is_wrong_on_any_thread_and_the_next_one_works(process, endless):
     with ThreadPoolExecutor(2) as threads:
@@ -256,6 +257,7 @@ def test_without_math_verify_the_error_names_the_extra(process, monkeypatch):
         process.compare("8", "2^3")
 
 
+@pytest.mark.slow
 def test_the_child_evaluates_no_text_but_numerals():
     code = """
 import sympy

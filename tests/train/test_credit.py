@@ -38,6 +38,7 @@ def test_grpo_compares_within_a_task_and_reinforce_within_the_batch(toy):
     assert credits(toy, *scripts, batch_size=2, group_size=2, algorithm="reinforce++") == [[1], [1], [-1], [-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", RL)
 def test_both_actions_get_credit_however_long_the_observation_between_them(toy, algorithm):
     short, long = (
@@ -138,6 +139,7 @@ def test_the_turn_limit_grows_on_its_schedule(toy):
     assert {(len(episode.turns), episode.ending) for episode in trainer.context.evaluate()} == {(3, "horizon")}
 
 
+@pytest.mark.slow
 def test_the_value_head_learns_the_reward_to_come(toy):
     trainer = WatchedTrainer(toy, Scripted([1], [1], [1], [0]), algorithm="ppo", learning_rate=1e-9)
     losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 31)]

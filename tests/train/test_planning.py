@@ -78,6 +78,7 @@ def line_about(plan, topic):
     return next(f"{line.choice}. {line.reason}" for line in plan.lines if line.topic == topic)
 
 
+@pytest.mark.slow
 def test_a_large_file_of_labels_is_imitated_in_whole_epochs_and_tested_whole():
     plan, config = plan_for(labels(10_000, words=30))
     assert config.algorithm == "sft"
@@ -263,6 +264,7 @@ def test_a_split_with_no_task_is_refused():
     assert planned_config(labels(2)).validate_every == 0
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_plan_on_standard_error(tmp_path):
     piece_model(tmp_path / "model")
     Path("sums.jsonl").write_text("\n".join(map(json.dumps, sums(50, "Show each step."))))
@@ -275,6 +277,7 @@ def test_a_dry_run_prints_the_plan_on_standard_error(tmp_path):
     assert "For tiny on" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_what_it_cannot_know_without_the_model():
     done = evomesh(
         "train", "fetch", "--base-model", "no/such", "--dry-run", HF_HUB_OFFLINE="1", EVOMESH_URL="http://127.0.0.1:1"

@@ -77,6 +77,7 @@ def test_a_tool_call_is_escaped_once_and_null_content_is_nothing(arguments):
     ) == {"q": 'a"b'}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sizes"), [("gpt2", {"resid_pdrop": 0.1}), ("mistral", {"sliding_window": 4, "attention_dropout": 0.1})]
 )
@@ -118,6 +119,7 @@ def test_an_observation_longer_than_the_context_ends_the_episode_and_clips_nothi
     )
 
 
+@pytest.mark.slow
 def test_a_reply_that_the_template_refuses_is_the_models_failure_and_no_fault(tmp_path):
     template = "{% for m in messages if not m.content %}{{ raise_exception('Say something.') }}{% endfor %}" + TEMPLATE
     _, episodes, _ = step(tmp_path, [0, 1], template=template, batch_size=16)
