@@ -53,14 +53,9 @@ class CommandAgent:
         return _parse_result(process.output(_STDOUT))
 
     async def _start(self, context: Context) -> tuple[asyncio.SubprocessTransport, "_Process"]:
+        """All three standard streams are pipes."""
         start = asyncio.get_running_loop().subprocess_exec(
-            _Process,
-            *self._command,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            env=_environment_variables(context),
-            start_new_session=True,
+            _Process, *self._command, env=_environment_variables(context), start_new_session=True
         )
         starting = asyncio.ensure_future(start)
         try:

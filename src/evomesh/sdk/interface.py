@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol, TypeVar, overload
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,28 +48,19 @@ class _Recorder(Protocol):
     def add_reward(self, reward: Any, turn: int | None) -> None: ...
 
 
+@dataclass(eq=False, repr=False)  # a repr would show the key
 class Context:
     """One attempt at one task. Only the runner creates a context. Its methods may be called from any thread."""
 
-    def __init__(
-        self,
-        recorder: _Recorder,
-        *,
-        base_url: str,
-        api_key: str,
-        resources: Mapping[str, Any],
-        run_id: str,
-        rollout_id: str,
-        attempt: int,
-    ) -> None:
-        self._recorder = recorder
-        # For an OpenAI client. They are valid while the attempt lasts.
-        self.base_url = base_url
-        self.api_key = api_key
-        self.resources = resources
-        self.run_id = run_id
-        self.rollout_id = rollout_id
-        self.attempt = attempt
+    _recorder: _Recorder
+    _: KW_ONLY
+    # For an OpenAI client. They are valid while the attempt lasts.
+    base_url: str
+    api_key: str
+    resources: Mapping[str, Any]
+    run_id: str
+    rollout_id: str
+    attempt: int
 
     def reward(self, reward: float | Mapping[str, float], /, *, turn: int | None = None) -> None:
         """Add to the reward for one answer of the model: the latest, or the one with this number, counted from 0."""

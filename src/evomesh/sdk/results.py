@@ -1,9 +1,9 @@
 """What an agent produces in one attempt: spans and rewards as it goes, and the value that it returns."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -26,11 +26,6 @@ class PrintedNumber:
     text: str
 
 
-class _SizedSpan(NamedTuple):
-    span: Span
-    size: int
-
-
 class AttemptRecorder:
     """Collects one attempt's spans and rewards, from any thread."""
 
@@ -39,7 +34,7 @@ class AttemptRecorder:
         self._redact = redact
         self._lock = threading.Lock()
         self._turn_rewards: list[dict[str, float]] = []
-        self._unsent: list[_SizedSpan] = []
+        self._unsent: list[Span] = []
         self._span_count = 0
         self.dropped_spans = 0
 
@@ -48,26 +43,23 @@ class AttemptRecorder:
         span = validate(Span, self._redact(_jsonable(given)), "span")
         with self._lock:
             span.id = span.id or f"#{self._span_count}"
-            size = len(to_json(span))
-            if size > MAX_SPAN_BYTES or self._span_count >= MAX_SPANS:
+            if _size(span) > MAX_SPAN_BYTES or self._span_count >= MAX_SPANS:
                 self.dropped_spans += 1
             else:
                 self._span_count += 1
-                self._unsent.append(_SizedSpan(span, size))
+                self._unsent.append(span)
 
     @property
     def has_unsent_spans(self) -> bool:
         return bool(self._unsent)
 
-    def unsent_batches(self) -> list[list[Span]]:
+    def unsent_batches(self) -> Iterator[list[Span]]:
         """The spans that the coordinator may lack, in batches that each fit in one request."""
-        batches = batched(self._unsent.copy(), MAX_SPANS, lambda entry: entry.size, MAX_PAYLOAD_BYTES)
-        return [[entry.span for entry in batch] for batch in batches]
+        return batched(self._unsent.copy(), MAX_SPANS, _size, MAX_PAYLOAD_BYTES)
 
     def mark_sent(self, batch: list[Span]) -> None:
         """Two requests may have carried the same batch, and only the first to end removes it."""
-        oldest = [entry.span for entry in self._unsent[: len(batch)]]
-        if oldest == batch:
+        if self._unsent[: len(batch)] == batch:
             del self._unsent[: len(batch)]
 
     def add_reward(self, reward: object, turn: int | None) -> None:
@@ -111,6 +103,10 @@ class AttemptRecorder:
         return AgentResult(**dict(result), printed=printed)
 
 
+def _size(span: Span) -> int:
+    return len(to_json(span))
+
+
 def _result_fields(returned: object) -> dict[str, Any]:
     match returned:
         case None:
@@ -130,9 +126,7 @@ def _result_fields(returned: object) -> dict[str, Any]:
 def _reward_parts(reward: Reward | None) -> dict[str, float]:
     if reward is None:
         return {}
-    if isinstance(reward, dict):
-        return reward
-    return {SUCCESS: reward}
+    return reward if isinstance(reward, dict) else {SUCCESS: reward}
 
 
 def _jsonable(value: object, *, keep_nan: bool = False, depth: int = 0) -> Any:

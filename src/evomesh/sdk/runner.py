@@ -197,7 +197,7 @@ class Runner:
                 outcome = _Outcome("cancelled", AgentResult(), "its runner was stopped")
             else:
                 outcome = agent_task.result()
-            await self._finish(rollout.id, number, outcome, recorder.unsent_batches())
+            await self._finish(rollout.id, number, outcome, list(recorder.unsent_batches()))
         except (Conflict, NotFound):
             log.debug("The coordinator had already ended attempt %d of rollout %s", number, rollout.id)
         except EvomeshError as error:
@@ -286,14 +286,14 @@ class Runner:
 
     async def _send_spans(self, rollout_id: str, number: int, recorder: AttemptRecorder) -> None:
         """Sent while the attempt runs, so that they outlive its runner. Those that may be lost are sent again."""
-        batches = recorder.unsent_batches()
-        if not batches:
+        spans = next(recorder.unsent_batches(), None)
+        if not spans:
             return
-        request = AddSpans(rollout=rollout_id, attempt=number, spans=batches[0])
+        request = AddSpans(rollout=rollout_id, attempt=number, spans=spans)
         with suppress(EvomeshError):
             counts = await call_method(self._bus, ADD_SPANS, request)
             if not counts.failed:
-                recorder.mark_sent(batches[0])
+                recorder.mark_sent(spans)
 
     # Helpers
 
