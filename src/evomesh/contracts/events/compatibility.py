@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -21,40 +22,46 @@ Schema = dict[str, Any]
 _UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _FIXED = ("pattern", "format", "const", "default", "multipleOf", "uniqueItems")
+_ENVELOPE = {"envelope": {"schema": "schemas/envelope.schema.json"}}
 
 
 def breaks(read_old: Callable[[str], str], read_new: Callable[[str], str]) -> Iterator[str]:
     """Each function gives a file's text, by its path inside `contracts/`."""
-    old, new = (json.loads(read("topics.json"))["topics"] for read in (read_old, read_new))
-    envelope = {"envelope": {"schema": "schemas/envelope.schema.json"}}
-    for subject, topic in (old | envelope).items():
-        if (new | envelope).get(subject) != topic:
+    old_topics = json.loads(read_old("topics.json"))["topics"] | _ENVELOPE
+    new_topics = json.loads(read_new("topics.json"))["topics"] | _ENVELOPE
+    for subject, topic in old_topics.items():
+        if new_topics.get(subject) != topic:
             yield f"{subject}: it is gone, or its schema has moved"
-        else:
-            before, after = (json.loads(read(topic["schema"])) for read in (read_old, read_new))
-            yield from compare(inline_refs(before), inline_refs(after), subject)
+            continue
+        old = inline_refs(json.loads(read_old(topic["schema"])))
+        new = inline_refs(json.loads(read_new(topic["schema"])))
+        yield from compare(old, new, subject)
 
 
 def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
     if "anyOf" in old or "anyOf" in new:
-        before, after = (
-            {str(option.get("type")): option for option in schema.get("anyOf", [schema])} for schema in (old, new)
-        )
+        before = _options_by_type(old)
+        after = _options_by_type(new)
         if before.keys() != after.keys():
             yield f"{place}: its types were {sorted(before)}, and are {sorted(after)}"
         for kind in before.keys() & after.keys():
             yield from compare(before[kind], after[kind], place)
     elif old.get("type") != new.get("type"):
         yield f"{place}: its type was {old.get('type')}, and is {new.get('type')}"
-    changed = [key for key in _FIXED if old.get(key) != new.get(key)]
-    if "default" in changed and "default" not in new and place.rpartition(".")[2] in DERIVED:
-        changed.remove("default")
-    yield from (f"{place}: its {key} has changed" for key in changed)
-    for keys, sign in ((_UPPER, 1), (_LOWER, -1)):
-        tighter = (key for key in keys if key in new and (key not in old or sign * new[key] < sign * old[key]))
-        yield from (f"{place}: its {key} is tighter" for key in tighter)
+
+    for key in _FIXED:
+        became_derived = key == "default" and key not in new and place.rpartition(".")[2] in DERIVED
+        if old.get(key) != new.get(key) and not became_derived:
+            yield f"{place}: its {key} has changed"
+    for key in _UPPER:
+        if new.get(key, inf) < old.get(key, inf):
+            yield f"{place}: its {key} is tighter"
+    for key in _LOWER:
+        if new.get(key, -inf) > old.get(key, -inf):
+            yield f"{place}: its {key} is tighter"
     if "enum" in new and ("enum" not in old or any(value not in new["enum"] for value in old["enum"])):
         yield f"{place}: it has lost a value"
+
     for name in sorted(set(old.get("required", ())) ^ set(new.get("required", ()))):
         yield f"{place}.{name}: it is {'now' if name in new.get('required', ()) else 'no longer'} required"
     for section in ("properties", "patternProperties"):
@@ -70,6 +77,10 @@ def compare(old: Schema, new: Schema, place: str) -> Iterator[str]:
             yield f"{place}: it no longer takes other keys"
         elif was is not False and (was, now) != (True, True):
             yield from compare({} if was is True else was, {} if now is True else now, f"{place}.*")
+
+
+def _options_by_type(schema: Schema) -> dict[str, Schema]:
+    return {str(option.get("type")): option for option in schema.get("anyOf", [schema])}
 
 
 def _git(*words: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 from pydantic_core import to_json
 
 from evomesh.contracts.events.fields import Label, Observation, Payload
@@ -17,6 +17,7 @@ from evomesh.core.validation import StrictModel, parse_json, validate
 
 # The broker's limit is 1 MiB, and a client whose headers take a message over it is disconnected.
 MAX_BODY_BYTES = 900 * 1024
+_LABEL = TypeAdapter[str](Label)
 
 
 class Envelope(StrictModel):
@@ -40,10 +41,6 @@ class Origin:
 
     correlation_id: str | None = None
     parent_id: str | None = None
-
-
-class _Correlated(StrictModel):
-    correlation_id: Label | None
 
 
 def encode(payload: Payload, event_id: UUID, source: str, origin: Origin, *, bare: bool, **given: Any) -> bytes:
@@ -106,6 +103,6 @@ def peek_origin(body: bytes, event_id: str | None = None) -> Origin:
     correlation_id = None
     with suppress(ValueError):
         event_id = str(UUID(str(fields.get("id"))))
-    with suppress(Invalid):
-        correlation_id = validate(_Correlated, {"correlation_id": fields.get("correlation_id")}).correlation_id
+    with suppress(ValueError):
+        correlation_id = _LABEL.validate_python(fields.get("correlation_id"))
     return Origin(correlation_id or event_id, event_id)
