@@ -8,7 +8,7 @@ A page marks the place of a table with `<!-- generated: NAME -->` and `<!-- end 
 import argparse
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,11 @@ from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.events.topics import TOPICS
 from evomesh.core.run_config import ALGORITHMS, RL, USAGE, RunConfig
 from evomesh.core.settings import Settings
+from evomesh.core.validation import field_schemas
 from evomesh.data.task_files.layout import TaskFileOptions
 
 ROOT = Path(__file__).parents[1]
-Schema = dict[str, Any]
+Schema = Mapping[str, Any]
 
 _GENERATED_BLOCK = re.compile(r"<!-- generated: (\S+) -->\n.*?<!-- end generated -->", re.DOTALL)
 _ENV_EXAMPLE_HEADER = """\
@@ -64,12 +65,6 @@ def as_written(value: object) -> str:
 # The run config
 
 
-def request_schemas() -> dict[str, Schema]:
-    """The JSON Schema of each field of a request for a run. An optional field has the schema of its value."""
-    properties = TrainRequested.model_json_schema()["properties"]
-    return {name: schema.get("anyOf", [{}])[0] | schema for name, schema in properties.items()}
-
-
 def allowed_values(schema: Schema) -> str:
     if "enum" in schema:
         return code(*schema["enum"])
@@ -99,7 +94,7 @@ def readers(name: str) -> str:
 def run_config_table() -> str:
     rows = [
         (code(name), default_value(name, schema), allowed_values(schema), readers(name), schema["description"])
-        for name, schema in request_schemas().items()
+        for name, schema in field_schemas(TrainRequested).items()
         if name in RunConfig.model_fields
     ]
     return markdown_table(("Setting", "Default", "Values", "Algorithms", "Description"), rows)
@@ -108,7 +103,7 @@ def run_config_table() -> str:
 def request_fields_table() -> str:
     rows = [
         (code(name), default_value(name, schema), allowed_values(schema), schema["description"])
-        for name, schema in request_schemas().items()
+        for name, schema in field_schemas(TrainRequested).items()
         if name not in RunConfig.model_fields and "description" in schema
     ]
     return markdown_table(("Field", "Default", "Values", "Description"), rows)

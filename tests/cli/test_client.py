@@ -51,6 +51,16 @@ def test_unknown_fields_are_ignored_in_a_table_and_kept_in_json(capsys):
     assert capsys.readouterr().out == json.dumps(reply) + "\n"
 
 
+def test_a_list_has_a_header_unless_it_is_empty(capsys):
+    list_champions({"champions": [CHAMPION], "count": 1})
+    header, row = capsys.readouterr().out.splitlines()
+    assert header.index("RUN") == row.index("best")
+    list_champions({"champions": [], "count": 0})
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert "There is no champion yet" in printed.err
+
+
 def test_a_reply_that_lacks_a_field_gets_one_sentence():
     older = {name: value for name, value in CHAMPION.items() if name != "gate"}
     with pytest.raises(EvomeshError, match=r"champions\.0\.gate.*same version"):

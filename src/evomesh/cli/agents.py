@@ -4,15 +4,15 @@ from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
 from evomesh.cli.client import Client, parse_reply
-from evomesh.cli.output import format_score, format_time, print_json, print_result, print_table, say
+from evomesh.cli.output import Row, format_score, format_time, print_json, print_list, print_result, say
 from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import RunConfig, read_by_rl
+from evomesh.core.run_config import READ_BY_RL, RunConfig
 from evomesh.core.settings import Settings, command_name
 
 # The settings that a user may choose for the runs that the controller starts.
-TRAINING_FLAGS = tuple(name for name in RunConfig.model_fields if name not in DECIDED and read_by_rl(name))
+TRAINING_FLAGS = tuple(name for name in READ_BY_RL if name not in DECIDED)
 _AGENT_FLAGS = ("environment", "base_model")
 
 
@@ -74,23 +74,18 @@ def _list_agents(client: Client, arguments: Namespace) -> None:
     if arguments.json:
         print_json(document)
         return
-    agents = parse_reply(AgentList, document).agents
-    if not agents:
-        say(f"There is no agent yet. Try `{command_name()} watch fetch`.")
-        return
-    header = ("ENVIRONMENT", "BASE MODEL", "EVERY (S)", "FITNESS", "CHAMPION", "IN FLIGHT")
-    print_table([header, *map(_agent_row, agents)])
-
-
-def _agent_row(agent: AgentInfo) -> list[object]:
-    return [
-        agent.environment,
-        agent.base_model,
-        None if agent.every is None else f"{agent.every:.4g}",
-        None if agent.fitness is None else f"{agent.fitness:.4g}",
-        agent.champion,
-        agent.in_flight,
+    rows = [
+        {
+            "ENVIRONMENT": agent.environment,
+            "BASE MODEL": agent.base_model,
+            "EVERY (S)": None if agent.every is None else f"{agent.every:.4g}",
+            "FITNESS": None if agent.fitness is None else f"{agent.fitness:.4g}",
+            "CHAMPION": agent.champion,
+            "IN FLIGHT": agent.in_flight,
+        }
+        for agent in parse_reply(AgentList, document).agents
     ]
+    print_list(rows, if_empty=f"There is no agent yet. Try `{command_name()} watch fetch`.")
 
 
 def champions(arguments: Namespace, settings: Settings) -> None:
@@ -112,30 +107,28 @@ def champions(arguments: Namespace, settings: Settings) -> None:
     for info in parse_reply(AgentList, client.get("/agentgym/agents", limit=500, **agent)).agents:
         if not info.repository_is_current:
             say(f"The repository of {info.environment} has not moved yet. {info.repository_problem or ''}")
-    listed = parse_reply(ChampionList, document).champions
-    if not listed:
-        say(f"There is no champion yet. Try `{command_name()} watch fetch` or `{command_name()} evolve fetch`.")
-        return
-    header = ("ENVIRONMENT", "BASE MODEL", "RUN", "STATUS", "METRIC", "RIVAL", "SCORE", "PROMOTED (UTC)", "REPOSITORY")
-    print_table([header, *map(_champion_row, listed)])
+    print_list(
+        [_champion_row(champion) for champion in parse_reply(ChampionList, document).champions],
+        if_empty=f"There is no champion yet. Try `{command_name()} watch fetch` or `{command_name()} evolve fetch`.",
+    )
 
 
-def _champion_row(champion: ChampionInfo) -> list[object]:
+def _champion_row(champion: ChampionInfo) -> Row:
     repository = champion.repository.model_url if champion.repository else champion.repository_problem
     if not repository and champion.status == "champion":
         repository = "being written"
     gate = champion.gate
-    return [
-        champion.environment,
-        champion.base_model,
-        champion.run_id,
-        champion.status,
-        gate.metric,
-        format_score(gate.metric, gate.baseline),
-        format_score(gate.metric, gate.trained),
-        format_time(champion.promoted_at),
-        repository,
-    ]
+    return {
+        "ENVIRONMENT": champion.environment,
+        "BASE MODEL": champion.base_model,
+        "RUN": champion.run_id,
+        "STATUS": champion.status,
+        "METRIC": gate.metric,
+        "RIVAL": format_score(gate.metric, gate.baseline),
+        "SCORE": format_score(gate.metric, gate.trained),
+        "PROMOTED (UTC)": format_time(champion.promoted_at),
+        "REPOSITORY": repository,
+    }
 
 
 def decisions(arguments: Namespace, settings: Settings) -> None:
@@ -145,10 +138,14 @@ def decisions(arguments: Namespace, settings: Settings) -> None:
         print_json(document)
         return
     rows = [
-        (format_time(entry.decided_at), entry.environment, entry.action, entry.reason, entry.run_id, entry.explanation)
-        for entry in parse_reply(DecisionList, document).decisions
+        {
+            "TIME (UTC)": format_time(decision.decided_at),
+            "ENVIRONMENT": decision.environment,
+            "ACTION": decision.action,
+            "REASON": decision.reason,
+            "RUN": decision.run_id,
+            "WHY": decision.explanation,
+        }
+        for decision in parse_reply(DecisionList, document).decisions
     ]
-    if not rows:
-        say(f"Nothing has been decided yet. Report fitness, or try `{command_name()} watch fetch`.")
-        return
-    print_table([("TIME (UTC)", "ENVIRONMENT", "ACTION", "REASON", "RUN", "WHY"), *rows])
+    print_list(rows, if_empty=f"Nothing has been decided yet. Report fitness, or try `{command_name()} watch fetch`.")

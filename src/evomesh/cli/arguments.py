@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings
-from evomesh.core.validation import parse_json
+from evomesh.core.validation import field_schemas, parse_json
 
 # A command returns its exit status, or None for success.
 Command = Callable[[argparse.Namespace, Settings], int | None]
@@ -34,18 +34,14 @@ def add_fields(
     metavars: Mapping[str, str] | None = None,
 ) -> None:
     """Add a flag for each of these fields. A flag that is not given stays None, so the receiver's default applies."""
-    properties = model.model_json_schema()["properties"]
     for name in names:
-        schema = properties[name]
-        if "anyOf" in schema:  # an optional field: its own type comes first
-            schema = schema["anyOf"][0] | schema
-        options = _flag_options(schema)
+        options = _flag_options(field_schemas(model)[name])
         if metavars and name in metavars:
             options["metavar"] = metavars[name]
         parser.add_argument(flag_name(name), **options)
 
 
-def _flag_options(schema: dict[str, Any]) -> dict[str, Any]:
+def _flag_options(schema: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `add_argument` for a field with this JSON schema."""
     description = schema["description"].replace("%", "%%")
     if schema["type"] != "boolean" and schema.get("default") not in (None, {}):

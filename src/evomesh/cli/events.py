@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client, Json, parse_reply, path_segment
-from evomesh.cli.output import format_time, print_json, print_result, print_table, say
+from evomesh.cli.output import format_time, print_json, print_list, print_result, say
 from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
 from evomesh.contracts.service import RejectionList, SentEvent
@@ -111,13 +111,16 @@ def rejected(arguments: Namespace, settings: Settings) -> None:
         print_json(document)
         return
     rows = [
-        (entry.id, format_time(entry.rejected_at), entry.subject, "yes" if entry.replayed_as else "no", entry.reason)
+        {
+            "ID": entry.id,
+            "TIME (UTC)": format_time(entry.rejected_at),
+            "SUBJECT": entry.subject,
+            "REPLAYED": "yes" if entry.replayed_as else "no",
+            "REASON": entry.reason,
+        }
         for entry in listing.rejected
     ]
-    if not rows:
-        say("No rejected messages.")
-        return
-    print_table([("ID", "TIME (UTC)", "SUBJECT", "REPLAYED", "REASON"), *rows])
+    print_list(rows, if_empty="No rejected messages.")
 
 
 def replay(arguments: Namespace, settings: Settings) -> None:

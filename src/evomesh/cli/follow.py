@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from evomesh.cli.client import Client, Json, parse_reply
-from evomesh.cli.output import format_score, say
+from evomesh.cli.output import StatusLine, format_score
 from evomesh.cli.plans import print_plan
 from evomesh.contracts.runs import FINAL_STATES, RunStatus, RunSummary
 from evomesh.core.errors import Unavailable
@@ -23,7 +23,7 @@ def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: No
     document = client.status(run_id)
     coordinator_answers = True
     plan_printed = False
-    last_line = ""
+    status = StatusLine()
 
     console = Console(stderr=True)
     description = TextColumn("{task.description}", markup=False)
@@ -41,10 +41,8 @@ def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: No
             activity = printable(_activity(run)) if coordinator_answers else "waiting for the coordinator"
             bar.update(task, completed=run.current_epoch, total=run.total_epochs, description=activity)
             bar.tasks[0].finished_time = None  # the last step is not the end, so keep the clock running
-            line = f"{format_steps(run)} {activity}"
-            if not console.is_terminal and line != last_line:
-                say(line)
-                last_line = line
+            if not console.is_terminal:
+                status.say(f"{format_steps(run)} {activity}")
 
             time.sleep(_POLL_SECONDS)
             on_poll()
@@ -62,9 +60,8 @@ def format_steps(run: RunSummary) -> str:
 
 
 def succeeded(run: RunStatus) -> bool:
-    if run.publication and run.publication.status == "failed":
-        return False
-    return run.status == "completed"
+    publication_failed = run.publication and run.publication.status == "failed"
+    return run.status == "completed" and not publication_failed
 
 
 def _has_ended(run: RunStatus) -> bool:

@@ -2,18 +2,44 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 
 from pydantic_core import to_json
 
 from evomesh.core.run_metrics import Metric, score_text
+from evomesh.core.settings import command_name
 from evomesh.core.text import printable
+
+Row = Mapping[str, object]  # its cells, by the headers of their columns
 
 
 def say(text: str) -> None:
     """Print progress or an error, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+class StatusLine:
+    """For a loop that polls: a line is printed only if it differs from the last."""
+
+    _last = ""
+
+    def say(self, line: str) -> None:
+        if line != self._last:
+            say(line)
+            self._last = line
+
+
+@contextmanager
+def hint_on_interrupt(name: str, state: str) -> Iterator[None]:
+    """After Ctrl-C, say how to get back to the run or the population with this id."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        evomesh = command_name()
+        say(f"{state} See `{evomesh} show {name} --follow` or `{evomesh} cancel {name}`.")
+        raise
 
 
 def print_text(text: str) -> None:
@@ -44,6 +70,13 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     for row in cells:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  ".join(padded).rstrip(), flush=True)
+
+
+def print_list(rows: Sequence[Row], if_empty: str) -> None:
+    if rows:
+        print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+    else:
+        say(if_empty)
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:

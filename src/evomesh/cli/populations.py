@@ -9,11 +9,14 @@ from evomesh.cli.arguments import Commands, add_command, add_fields, count, give
 from evomesh.cli.client import Client, Json, parse_reply, path_segment
 from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.output import (
+    StatusLine,
     format_change,
     format_score,
     format_time,
+    hint_on_interrupt,
     print_fields,
     print_json,
+    print_list,
     print_result,
     print_table,
     say,
@@ -69,23 +72,18 @@ def _list_populations(client: Client, arguments: Namespace) -> None:
     if arguments.json:
         print_json(document)
         return
-    populations = parse_reply(PopulationList, document).populations
-    if not populations:
-        say(f"There is no population yet. Try `{command_name()} evolve fetch`.")
-        return
-    header = ("POPULATION", "STATUS", "ENVIRONMENT", "GENERATION", "BEST", "CREATED (UTC)")
-    print_table([header, *map(_population_row, populations)])
-
-
-def _population_row(population: PopulationInfo) -> list[object]:
-    return [
-        population.population_id,
-        population.status,
-        population.environment,
-        population.generation,
-        _format_fitness(population, population.best_fitness),
-        format_time(population.created_at),
+    rows = [
+        {
+            "POPULATION": population.population_id,
+            "STATUS": population.status,
+            "ENVIRONMENT": population.environment,
+            "GENERATION": population.generation,
+            "BEST": _format_fitness(population, population.best_fitness),
+            "CREATED (UTC)": format_time(population.created_at),
+        }
+        for population in parse_reply(PopulationList, document).populations
     ]
+    print_list(rows, if_empty=f"There is no population yet. Try `{command_name()} evolve fetch`.")
 
 
 def population_path(population_id: str) -> str:
@@ -95,16 +93,12 @@ def population_path(population_id: str) -> str:
 def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> int:
     """With `wait`, the exit status says whether the population ended in a published winner."""
     winner = None
-    try:
+    with hint_on_interrupt(population_id, "It goes on."):
         document = _follow_population(client, population_id) if wait else client.get(population_path(population_id))
         population = parse_reply(PopulationDetail, document)
         if population.status == "completed" and population.final_run:
             status = follow(client, population.final_run) if wait else client.status(population.final_run)
             winner = parse_reply(RunStatus, status)
-    except KeyboardInterrupt:
-        evomesh = command_name()
-        say(f"It goes on. See `{evomesh} show {population_id} --follow` or `{evomesh} cancel {population_id}`.")
-        raise
 
     published = winner.publication.event if winner and winner.publication else None
     if as_json:
@@ -119,15 +113,12 @@ def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> in
 def _follow_population(client: Client, population_id: str) -> Json:
     path = population_path(population_id)
     document = client.get(path)
-    last_line = ""
+    status = StatusLine()
     while True:
         population = parse_reply(PopulationDetail, document)
         if population.status in FINAL_STATES:
             return document
-        line = _activity(population)
-        if line != last_line:
-            say(line)
-            last_line = line
+        status.say(_activity(population))
         time.sleep(_POLL_SECONDS)
         with suppress(Unavailable):
             document = client.get(path)

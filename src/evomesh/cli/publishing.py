@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from evomesh.cli.arguments import Commands, add_command, given
 from evomesh.cli.client import Client, parse_reply
-from evomesh.cli.output import print_fields, print_json, print_result, say
+from evomesh.cli.output import StatusLine, print_fields, print_json, print_result, say
 from evomesh.cli.summary import published_fields
 from evomesh.contracts.events.payloads import PublishRequested
 from evomesh.contracts.publications import JobState
@@ -71,7 +71,7 @@ def publish(arguments: Namespace, settings: Settings) -> None:
 
 
 def _wait_for_job(client: Client, job_id: str) -> JobState:
-    last_reason = None
+    status = StatusLine()
     while True:
         time.sleep(_POLL_SECONDS)
         try:
@@ -80,9 +80,8 @@ def _wait_for_job(client: Client, job_id: str) -> JobState:
             job = JobState(status="pending", reason=str(error))
         if job.status != "pending":
             return job
-        if job.reason and job.reason != last_reason:
-            say(f"{job.reason} Waiting; the request stands after Ctrl-C too.")
-            last_reason = job.reason
+        if job.reason:
+            status.say(f"{job.reason} Waiting; the request stands after Ctrl-C too.")
 
 
 def import_file(arguments: Namespace, settings: Settings) -> None:

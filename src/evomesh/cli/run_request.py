@@ -13,12 +13,12 @@ from evomesh.cli.task_files import TaskFile
 from evomesh.contracts.environments import EnvironmentList
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.core.errors import EvomeshError, Invalid
-from evomesh.core.run_config import RunConfig, read_by_eval
+from evomesh.core.run_config import READ_BY_EVAL, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
 
 TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
-EVAL_FLAGS = ("base_model", *filter(read_by_eval, RunConfig.model_fields))
+EVAL_FLAGS = ("base_model", *READ_BY_EVAL)
 
 
 def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
@@ -54,7 +54,7 @@ class RunRequest:
         if self._source and not arguments.dry_run:
             validate(TrainRequested, self.fields)
             if isinstance(self._source, TaskFile):
-                self._source.check_size()
+                self._source.tasks.splits()  # raises if there are too few tasks to split
 
     def print_dry_run(self, settings: Settings) -> None:
         """Print the tasks on standard output, and the plan on standard error."""

@@ -14,9 +14,9 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fix
 from evomesh.cli import own_agent, task_files
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client, parse_reply, path_segment
-from evomesh.cli.output import format_time, print_json, print_table, say
+from evomesh.cli.output import StatusLine, format_time, print_json, print_list, say
 from evomesh.cli.own_agent import DEFAULT_CONCURRENCY, OwnAgent
-from evomesh.contracts.rollouts import RolloutList, RolloutState, RolloutSummary
+from evomesh.contracts.rollouts import RolloutList, RolloutState
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.text import shorten
@@ -94,15 +94,11 @@ def _start_logging(settings: Settings) -> None:
 
 
 def _register_when_mesh_is_up(agent: OwnAgent, client: Client) -> None:
-    last_problem = None
+    status = StatusLine()
 
     def report(state: RetryCallState) -> None:
-        nonlocal last_problem
         assert state.outcome
-        problem = str(state.outcome.exception())
-        if problem != last_problem:
-            say(f"{problem} Waiting for it.")
-            last_problem = problem
+        status.say(f"{state.outcome.exception()} Waiting for it.")
 
     retrying = Retrying(retry=retry_if_exception_type(Unavailable), wait=wait_fixed(0.5), before_sleep=report)
     retrying(agent.register, client)
@@ -149,22 +145,17 @@ def list_rollouts(arguments: Namespace, settings: Settings) -> None:
     if arguments.json:
         print_json(document)
         return
-    rollouts = parse_reply(RolloutList, document).rollouts
-    if not rollouts:
-        say("There are no such rollouts.")
-        return
-    header = ("ROLLOUT", "RUN", "STATUS", "ATTEMPTS", "TURNS", "RETURNED", "CREATED (UTC)", "ERROR")
-    print_table([header, *map(_rollout_row, rollouts)])
-
-
-def _rollout_row(rollout: RolloutSummary) -> list[object]:
-    return [
-        rollout.id,
-        rollout.run_id,
-        rollout.status,
-        rollout.attempt,
-        rollout.turns,
-        rollout.reward,
-        format_time(rollout.created_at),
-        shorten(rollout.error, 100) if rollout.error else None,
+    rows = [
+        {
+            "ROLLOUT": rollout.id,
+            "RUN": rollout.run_id,
+            "STATUS": rollout.status,
+            "ATTEMPTS": rollout.attempt,
+            "TURNS": rollout.turns,
+            "RETURNED": rollout.reward,
+            "CREATED (UTC)": format_time(rollout.created_at),
+            "ERROR": shorten(rollout.error, 100) if rollout.error else None,
+        }
+        for rollout in parse_reply(RolloutList, document).rollouts
     ]
+    print_list(rows, if_empty="There are no such rollouts.")

@@ -10,10 +10,19 @@ from evomesh.cli import populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count
 from evomesh.cli.client import Client, Json, parse_reply
 from evomesh.cli.follow import follow, format_steps, succeeded
-from evomesh.cli.output import format_score, format_time, print_json, print_result, print_table, say
+from evomesh.cli.output import (
+    format_score,
+    format_time,
+    hint_on_interrupt,
+    print_json,
+    print_list,
+    print_result,
+    print_table,
+    say,
+)
 from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
-from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus, RunSummary
+from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.settings import Settings, command_name
 
@@ -77,16 +86,12 @@ def _start(arguments: Namespace, settings: Settings, algorithm: str | None = Non
 
 
 def _follow(client: Client, run_id: str, runner_arguments: list[str] | None = None) -> Json:
-    """After Ctrl-C, say how to get back to the run. `runner_arguments` would start the runner that has ended too."""
-    try:
+    """With `--agent`, Ctrl-C also ends the runner, which `runner_arguments` would start again."""
+    state = "The run goes on."
+    if runner_arguments:
+        state = f"The run now waits for `{command_name()} runner {shlex.join(runner_arguments)}`."
+    with hint_on_interrupt(run_id, state):
         return follow(client, run_id)
-    except KeyboardInterrupt:
-        evomesh = command_name()
-        state = "The run goes on."
-        if runner_arguments:
-            state = f"The run now waits for `{evomesh} runner {shlex.join(runner_arguments)}`."
-        say(f"{state} See `{evomesh} show {run_id} --follow` or `{evomesh} cancel {run_id}`.")
-        raise
 
 
 def _print_outcome(document: Json, *, as_json: bool) -> int:
@@ -104,26 +109,21 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
     if arguments.json:
         print_json(document)
         return
-    runs = parse_reply(RunList, document).jobs
-    if not runs:
-        say(f"There are no such runs. Start one with `{command_name()} train fetch`.")
-        return
-    header = ("RUN", "STATUS", "ENVIRONMENT", "STEP", "METRIC", "BEFORE", "AFTER", "CREATED (UTC)", "BASE MODEL")
-    print_table([header, *map(_run_row, runs)])
-
-
-def _run_row(run: RunSummary) -> list[object]:
-    return [
-        run.run_id,
-        run.status,
-        run.environment,
-        format_steps(run),
-        run.metric,
-        format_score(run.metric, run.baseline_score),
-        format_score(run.metric, run.score),
-        format_time(run.created_at),
-        run.base_model,
+    rows = [
+        {
+            "RUN": run.run_id,
+            "STATUS": run.status,
+            "ENVIRONMENT": run.environment,
+            "STEP": format_steps(run),
+            "METRIC": run.metric,
+            "BEFORE": format_score(run.metric, run.baseline_score),
+            "AFTER": format_score(run.metric, run.score),
+            "CREATED (UTC)": format_time(run.created_at),
+            "BASE MODEL": run.base_model,
+        }
+        for run in parse_reply(RunList, document).jobs
     ]
+    print_list(rows, if_empty=f"There are no such runs. Start one with `{command_name()} train fetch`.")
 
 
 def show(arguments: Namespace, settings: Settings) -> int:

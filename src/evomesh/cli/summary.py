@@ -36,8 +36,7 @@ def print_summary(run: RunStatus) -> None:
             (METRICS[run.metric].title, _score(run, fitness)),
             *_scores_by_environment(run.metric, fitness),
             ("Trivial guess", _trivial_guess(run.breakdown)),
-            ("Wrong answers", _wrong_answers(run, fitness)),
-            ("Mean reward", _mean_reward(run, fitness)),
+            *_beside_success_rate(run, fitness),
             *_best_prompts(run.best_prompt or {}),
             *_publication(run.publication),
             *(("Warning", warning) for warning in run.warnings),
@@ -130,22 +129,15 @@ def _trivial_guess(breakdown: Breakdown | None) -> str | None:
     return f"{score}, by always giving the commonest training answer, {breakdown.trivial_guess!r}"
 
 
-def _wrong_answers(run: RunStatus, fitness: Metrics) -> str | None:
+def _beside_success_rate(run: RunStatus, fitness: Metrics) -> Fields:
     if run.metric != "success_rate" or not fitness:
-        return None
-    if fitness["task_success_rate"] == 1 or run.files_left != "all":
-        return None
-    wrong = round(fitness["eval_tasks"] * (1 - fitness["task_success_rate"]))
-    return f"{wrong:,}; see `{command_name()} show {run.run_id} --wrong`"
-
-
-def _mean_reward(run: RunStatus, fitness: Metrics) -> str | None:
-    """Shown beside a success rate, and only where it differs."""
-    if run.metric != "success_rate" or not fitness:
-        return None
-    if fitness["avg_reward"] == fitness["task_success_rate"]:
-        return None
-    return format_change("mean_reward", fitness.get("baseline_avg_reward"), fitness["avg_reward"])
+        return
+    success_rate = fitness["task_success_rate"]
+    if success_rate != 1 and run.files_left == "all":
+        wrong = round(fitness["eval_tasks"] * (1 - success_rate))
+        yield "Wrong answers", f"{wrong:,}; see `{command_name()} show {run.run_id} --wrong`"
+    if fitness["avg_reward"] != success_rate:
+        yield "Mean reward", format_change("mean_reward", fitness.get("baseline_avg_reward"), fitness["avg_reward"])
 
 
 def _best_prompts(best_prompt: Json) -> Fields:

@@ -86,10 +86,6 @@ class TaskFile:
         except Invalid as error:
             self._report(f"Warning: {error}")
 
-    def check_size(self) -> None:
-        """Raise an error if there are too few tasks to split."""
-        self.tasks.splits()
-
     def upload(self, client: Client) -> None:
         query = self._options.model_dump()
         if self._documents:
@@ -116,10 +112,7 @@ def format_sizes(sizes: Mapping[Split, int]) -> str:
 
 def _read_files(arguments: Namespace) -> list[tuple[str, Source]]:
     """Each file, with the flag that named it."""
-    paths = []
-    for flag in SPLIT_OF_FILE:
-        flag_paths = getattr(arguments, flag) or []
-        paths += [(flag, path) for path in flag_paths]
+    paths = [(flag, path) for flag in SPLIT_OF_FILE for path in getattr(arguments, flag) or ()]
     if sum(path == "-" for _, path in paths) > 1:
         raise Invalid("Only one file can come from standard input (-).")
     files = []

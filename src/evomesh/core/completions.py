@@ -22,7 +22,7 @@ class ChatRequest(BaseModel):
     stop: list[str] = []
     max_tokens: int | None = None
     thinking: bool | None = None  # by default, as the run has it
-    request: str = ""  # an id, which its `choices` share
+    request: str = ""  # an id that all choices of one call share
     choices: int = 1
     choice: int = 0
     again: bool = False  # the client says that it is retrying
@@ -56,7 +56,7 @@ class Completion(BaseModel):
     model: str = ""
     cut_off: bool = False  # by the limit on tokens
     unclosed: bool = False  # its reasoning never closed
-    turn: int = 0  # its number among the answers to its attempt
+    turn: int = 0  # its number among the attempt's completions, from 0
     tokens: Any = Field(default=None, exclude=True)  # as sampled, if the model is ours
 
     @property

@@ -39,22 +39,22 @@ def _gives_an_answer(reply: str) -> bool:
 @dataclass(frozen=True)
 class Dialect:
     instructions: str
-    action: Callable[[str], str | None]  # in a reply
+    action: Callable[[str], str | None]  # finds the action in a reply, or None if there is none
     tasks: Ranges
-    period: int | None = None  # task numbers that differ by this name one task
-    prefix: str = ""  # of its routes
-    handle: str = "id"
-    task_key: str = "data_idx"
+    period: int | None = None  # task numbers that are this far apart are the same task
+    prefix: str = ""  # of the server's routes
+    handle: str = "id"  # the key that identifies an instance of the environment
+    task_key: str = "data_idx"  # the key of the task's number in a request
     create: Literal["nothing", "object", "task"] = "nothing"  # what the body of /create holds
-    closes: bool = True
-    opening: tuple[str, ...] = ("observation",)
+    closes: bool = True  # whether the server has a route that closes an instance
+    opening: tuple[str, ...] = ("observation",)  # the keys of the texts that open an episode
     listing: str | None = None  # a route with words that belong in the prompt
     observation: str = "observation"
     reward: str = "reward"
-    running_sum: bool = False
+    running_sum: bool = False  # the server reports the episode's total so far, and not the step's reward
     ends_on_reward: bool = False  # the server may go on after a win, and pay for it again
     is_last: Callable[[str], bool] = lambda _: False  # whether an action ends the episode, whatever the server says
-    scale: float = 1.0
+    scale: float = 1.0  # multiplies each reward
     success_at: float = 1.0  # for the last step's reward, as the server gives it
     max_new_tokens: int = 128
 

@@ -44,6 +44,14 @@ class Superseded(Unavailable):
     """Another copy of the service has taken its lease."""
 
 
+class Fault(EvomeshError):
+    """The environment broke its contract, or its server gave an error. The model's reply may have caused that."""
+
+
+class Outage(Fault):
+    """Something is down, whatever the model replied."""
+
+
 @contextmanager
 def located(place: object) -> Iterator[None]:
     """Prefix the message of an `Invalid` with the bad input's location."""
@@ -51,11 +59,3 @@ def located(place: object) -> Iterator[None]:
         yield
     except Invalid as error:
         raise type(error)(f"{place}: {error}") from error
-
-
-class Fault(EvomeshError):
-    """The environment broke its contract, or its server gave an error. The model's reply may have caused that."""
-
-
-class Outage(Fault):
-    """Something is down, whatever the model replied."""

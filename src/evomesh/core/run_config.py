@@ -43,6 +43,7 @@ def _algorithms_of(*kinds: AlgorithmKind) -> tuple[Algorithm, ...]:
 GROUP_RL = _algorithms_of("group_rl")
 RL = _algorithms_of("group_rl", "rl")
 WITH_GRADIENTS = _algorithms_of("group_rl", "rl", "imitation")
+PROMPT_SEARCH = _algorithms_of("prompt_search")
 WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
 
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}  # by `tune`
@@ -144,7 +145,7 @@ class RunConfig(StrictModel):
         24,
         "The number of training steps. Each step stores a checkpoint.",
         derived=f"computed from `epochs`, otherwise 24, or {_DEFAULT_APO_ROUNDS} for `apo`.",
-        read_by=(*WITH_GRADIENTS, "apo"),
+        read_by=WITH_GRADIENTS + PROMPT_SEARCH,
         ge=0,
         le=100_000,
     )
@@ -160,7 +161,7 @@ class RunConfig(StrictModel):
         4,
         "The number of tasks in one update.",
         derived="chosen by the size of a task file that is imitated, otherwise 4.",
-        read_by=(*WITH_GRADIENTS, "apo"),
+        read_by=WITH_GRADIENTS + PROMPT_SEARCH,
         ge=1,
         le=1024,
     )
@@ -395,23 +396,25 @@ class RunConfig(StrictModel):
     apo_resource: Name | None = _setting(
         None,
         "The prompt that `apo` improves. By default the agent's only text resource, otherwise `system_prompt`.",
-        read_by=("apo",),
+        read_by=PROMPT_SEARCH,
     )
     critic_model: ModelName | None = _setting(
-        None, "The model that critiques and rewrites the prompt. By default the base model.", read_by=("apo",)
+        None, "The model that critiques and rewrites the prompt. By default the base model.", read_by=PROMPT_SEARCH
     )
     beam_width: int = _setting(
-        4, "The number of prompts that `apo` keeps after a round.", read_by=("apo",), ge=1, le=32
+        4, "The number of prompts that `apo` keeps after a round.", read_by=PROMPT_SEARCH, ge=1, le=32
     )
-    branches: int = _setting(4, "The number of rewrites of each kept prompt in a round.", read_by=("apo",), ge=1, le=32)
+    branches: int = _setting(
+        4, "The number of rewrites of each kept prompt in a round.", read_by=PROMPT_SEARCH, ge=1, le=32
+    )
     validation_batch: int = _setting(
-        16, "The number of validation tasks on which `apo` ranks the prompts.", read_by=("apo",), ge=1, le=10_000
+        16, "The number of validation tasks on which `apo` ranks the prompts.", read_by=PROMPT_SEARCH, ge=1, le=10_000
     )
 
     @model_validator(mode="before")
     @classmethod
     def _default_apo_rounds(cls, data: object) -> object:
-        if isinstance(data, dict) and data.get("algorithm") == "apo" and not data.get("num_epochs"):
+        if isinstance(data, dict) and data.get("algorithm") in PROMPT_SEARCH and not data.get("num_epochs"):
             return {"steps": _DEFAULT_APO_ROUNDS} | data
         return data
 
@@ -450,8 +453,8 @@ class RunConfig(StrictModel):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
         if self.epochs and (self.mix or self.trajectories_from or self.steps == 0):
             raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
-        if self.metric == "loss" and self.algorithm == "apo":
-            raise ValueError("metric: apo ranks prompts by their rewards, so it can't be judged by loss")
+        if self.metric == "loss" and self.searches_prompts:
+            raise ValueError(f"metric: {self.algorithm} ranks prompts by their rewards, so it can't be judged by loss")
         if self.tasks_from and self.resume_run:
             raise ValueError("tasks_from: not with resume_run, which keeps the tasks of its own run")
         if self.eval_split == "train" and self.algorithm != "baseline":
@@ -469,6 +472,11 @@ class RunConfig(StrictModel):
         limits_are_valid = limits == sorted(limits) and limits[0] >= 1 and limits[-1] <= self.horizon
         if not (starts_are_valid and limits_are_valid):
             raise ValueError("horizon_schedule: must start at 0 steps, and grow from 1 turn or more up to horizon")
+
+    @property
+    def searches_prompts(self) -> bool:
+        """The run improves a prompt, and trains no weights."""
+        return self.algorithm in PROMPT_SEARCH
 
     @property
     def total_steps(self) -> int:
@@ -502,19 +510,11 @@ class RunConfig(StrictModel):
         return reached[-1]
 
 
-def _usage_of(name: str) -> Usage:
-    return next(item for item in RunConfig.model_fields[name].metadata if isinstance(item, Usage))
-
-
-USAGE: Mapping[str, Usage] = {name: _usage_of(name) for name in RunConfig.model_fields}
+USAGE: Mapping[str, Usage] = {
+    name: item for name, field in RunConfig.model_fields.items() for item in field.metadata if isinstance(item, Usage)
+}
 DERIVED = tuple(name for name, usage in USAGE.items() if usage.derived)
 ASKS_FOR_RL = tuple(name for name, usage in USAGE.items() if usage.implies_rl)
 PROMPTING = tuple(name for name, usage in USAGE.items() if usage.shapes_prompt)
-
-
-def read_by_rl(name: str) -> bool:
-    return any(algorithm in RL for algorithm in USAGE[name].read_by)
-
-
-def read_by_eval(name: str) -> bool:
-    return USAGE[name].for_eval
+READ_BY_RL = tuple(name for name, usage in USAGE.items() if set(usage.read_by) & set(RL))
+READ_BY_EVAL = tuple(name for name, usage in USAGE.items() if usage.for_eval)

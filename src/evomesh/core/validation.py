@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -56,6 +57,13 @@ def sniff_encoding(data: bytes) -> str:
 def check_file_size(limit: float, size: int) -> None:
     if size > limit:
         raise TooLarge(f"The file is over the limit of {limit / 1e6:,.0f} MB, unpacked. Take a part of it at a time.")
+
+
+@cache
+def field_schemas(model: type[BaseModel]) -> Mapping[str, Mapping[str, Any]]:
+    """The JSON Schema of each field. An optional field has the schema of its value."""
+    properties = model.model_json_schema()["properties"]
+    return {name: schema.get("anyOf", [{}])[0] | schema for name, schema in properties.items()}
 
 
 def inline_refs(schema: dict[str, Any]) -> dict[str, Any]:

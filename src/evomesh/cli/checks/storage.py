@@ -71,10 +71,6 @@ def _check_postgres(url: str) -> Finding:
 def store(settings: Settings) -> Finding:
     if not settings.artifacts_url:
         return _check_folder(settings.home / "artifacts")
-    return _check_bucket(settings)
-
-
-def _check_bucket(settings: Settings) -> Finding:
     key = f"doctor-{uuid4().hex}"
     try:
         artifacts = Artifacts.of(settings)
