@@ -71,8 +71,24 @@ def test_one_accent_in_a_file_from_excel_is_read_rightly(encoding, answer):
     assert read(text.encode(encoding)) == [("What does the sign say?", answer)]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "name", "prompt", "answer"),
+    [
+        ("cp1252", "Windows-1252", "Où est la gare?", "Près du marché"),
+        ("cp1250", "Windows-1250", "Gdzie leży Łódź?", "W środkowej Polsce"),
+        ("cp1251", "Windows-1251", "Чьи дни?", "Пляж"),
+        ("cp932", "cp932", "日本の首都はどこですか", "東京です"),
+    ],
+)
+def test_a_code_page_is_read_with_a_note_that_names_it(encoding, name, prompt, answer):
+    parsed = parse(f"prompt,answer\n{prompt},{answer}".encode(encoding))
+    assert [(row.prompt, row.answer) for row in parsed.rows] == [(prompt, answer)]
+    assert f"it was read as {name}. If " in parsed.notes[0]
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=20))
 @example('<meta charset="windows-1252"> é')
+@example('<meta charset="koi8-r"> é')
 @example("\x1b[0m")
 def test_valid_utf8_is_read_as_utf8(answer):
     text = f"q,a\n{answer},1"
@@ -206,7 +222,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         ("prompt;answer\na;1,5\nb;2.5", {}, "line 2 has the answer '1,5' and line 3 has '2.5'"),
         (CSV, {"scorer": "number"}, "line 2: the answer 'yes' holds no number"),
         (f"{HEADER}\na,(b", {"scorer": "regex"}, "line 2: .* is no regular expression"),
-        ("prompt,answer\nЧьи дни?,Пляж".encode("cp1251"), {}, "line 2: the text is not utf-8.*--encoding"),
+        ("prompt,answer\nЧьи дни?,Пляж".encode("cp1251"), {"encoding": "utf-8"}, "line 2: the text is not utf-8.*--encoding"),
         (CSV, {"encoding": "klingon"}, "no text encoding named 'klingon'"),
         ("prompt,answer,split\na,b,other", {}, "line 2: the split 'other' is not train"),
         ("prompt,review,answer\nMood?,great,good\nMood?,awful,bad", {}, "a part of them may be in 'review'"),

@@ -30,10 +30,11 @@ NO_HEADER = "?"  # see read_table
 
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_READ_WITHOUT_FLAG = (*_UNICODE, "cp1252")  # Excel's plain CSV is cp1252 in Western locales
-# These others are detected only so that such a file is refused, and not misread as cp1252.
-_DETECTABLE = (*_READ_WITHOUT_FLAG, "cp1251", "cp932", "cp949", "gb18030")
+# Excel saves plain CSV in the locale's code page. Rarer ones are left out, since chardet takes short texts for them.
+_ENCODINGS = (
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be "
+    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5 euc-jp koi8-r"
+)
 
 _SEPARATORS = ",\t;|"
 _MAX_HEADER_LINE = 30
@@ -125,11 +126,13 @@ def read_table(
 
 def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     """The text with plain line ends, and a note if its encoding was a guess. `encoding` is the value of --encoding."""
-    detected = None
+    is_guess = False
     if not encoding or data.startswith(_BYTE_ORDER_MARKS):  # one flag covers all files, so a file's mark overrides it
-        detection = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_DETECTABLE, compat_names=False)
-        detected = detection["encoding"]
-        encoding = detected if detected and detected in _READ_WITHOUT_FLAG else "utf-8"
+        detected = chardet.detect(
+            data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS.split(), compat_names=False
+        )
+        encoding = detected["encoding"] or "utf-8"  # None is for binary data
+        is_guess = not encoding.startswith("utf")
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
@@ -140,11 +143,10 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
         raise Invalid(f"--encoding: there is no text encoding named {encoding!r}. Try cp1252 or cp932.") from error
 
     notes = []
-    if detected == "cp1252":
-        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
-        if word:
-            advice = f"If {word[0]!r} is wrong, give --encoding."
-            notes.append(f"The file is not UTF-8, so it was read as Windows-1252. {advice}")
+    word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text) if is_guess and not text.isascii() else None
+    if word:
+        name = encoding.replace("cp125", "Windows-125")
+        notes.append(f"The file is not UTF-8, so it was read as {name}. If {word[0]!r} is wrong, give --encoding.")
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
