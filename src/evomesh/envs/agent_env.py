@@ -1,16 +1,15 @@
 """An agent that someone else wrote, as an environment: runners play its tasks, and call back for the model."""
 
 from collections.abc import Callable, Coroutine
-from random import Random
 from typing import Any, Protocol
 
 from evomesh.contracts.rollouts import AgentSpec, RolloutOutcome, RolloutSettings
 from evomesh.core.completions import ChatRequest, Completion
 from evomesh.core.errors import Fault, Invalid
-from evomesh.core.tasks import Split, Task
+from evomesh.core.tasks import Task
 from evomesh.data.task_files.cells import as_answer
 from evomesh.data.task_files.task_set import TaskSet
-from evomesh.envs.base import Episode, TaskSource
+from evomesh.envs.base import Episode, FiniteTaskSource
 from evomesh.scorers import Scorer, run_scorer
 
 # Answers an agent's call to the model. The number is that of the attempt which calls.
@@ -22,7 +21,7 @@ class Runners(Protocol):
         """Have one rollout run to its end. `answer` runs on the caller's event loop."""
 
 
-class AgentEnvironment(TaskSource):
+class AgentEnvironment(FiniteTaskSource[int]):
     def __init__(self, name: str, spec: AgentSpec, task_set: TaskSet, scorer: Scorer | None) -> None:
         if not task_set.rows:
             raise Invalid(f"The agent {name} has no tasks. Give it some with --tasks FILE, or with @agent(tasks=…).")
@@ -31,14 +30,11 @@ class AgentEnvironment(TaskSource):
         self.max_new_tokens = spec.max_new_tokens
         self.reward_weights = spec.reward_weights
         self._task_set = task_set
-        self._splits = task_set.splits()
+        self.splits = task_set.splits()
 
-    def sizes(self) -> dict[Split, int]:
-        return self._splits.sizes()
-
-    def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        rows = (self._task_set.rows[number] for number in self._splits.draw(split, count, rng))
-        return [Task(row.task().id, row.more) if self._task_set.verbatim else row.task() for row in rows]
+    def task(self, index: int) -> Task:
+        row = self._task_set.rows[index]
+        return Task(row.task().id, row.more) if self._task_set.verbatim else row.task()
 
     def episode(self, task: Task) -> Episode:
         raise Fault("it is an agent, which only its runners can play. Try it with `eval`")

@@ -1,13 +1,16 @@
 """What the trainer needs from an environment of any kind: text or tool calls in, text and rewards out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from random import Random
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from evomesh.core.messages import Message, Tool
 from evomesh.core.tasks import ONLY_SUCCESS, Action, Split, Task
+from evomesh.data.splits import TaskSplits
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,18 @@ class TaskSource(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Called last."""
+
+
+class FiniteTaskSource(TaskSource, Generic[Key]):
+    """A source with a fixed list of tasks. Its `splits` hold a key for each."""
+
+    splits: TaskSplits[Key]
+
+    @abstractmethod
+    def task(self, key: Key, /) -> Task: ...
+
+    def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
+        return [self.task(key) for key in self.splits.draw(split, count, rng)]
+
+    def sizes(self) -> dict[Split, int]:
+        return self.splits.sizes()

@@ -1,7 +1,7 @@
 """Fetch: find where a thing is, go there and take it. Three commands, and reward 1 only for holding the thing."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from types import MappingProxyType
 
@@ -67,19 +67,19 @@ class Fetch(TaskSource):
         return [command.format(**task.data) for command in ("find {thing}", "go {room}", "take {thing}")]
 
 
+@dataclass
 class _FetchEpisode(Episode):
-    def __init__(self, thing: str, room: str, rooms: list[str], things: list[str]) -> None:
-        self._thing = thing
-        self._room = room
-        self._rooms = rooms
-        self._things = things
-        self._inside = False
-        self._command_count = 0
+    thing: str
+    room: str
+    rooms: list[str]
+    things: list[str]
+    inside: bool = False
+    command_count: int = 0
 
     async def reset(self) -> list[Message]:
         return [
             *(text_message(role, content) for role, content in _WORKED_EXAMPLES),
-            text_message("user", f"Bring the {self._thing}. Rooms: {', '.join(self._rooms)}."),
+            text_message("user", f"Bring the {self.thing}. Rooms: {', '.join(self.rooms)}."),
         ]
 
     async def step(self, reply: str) -> Feedback:
@@ -88,19 +88,19 @@ class _FetchEpisode(Episode):
         return replace(feedback, success=success, reward={SUCCESS: success, "valid_action": feedback.understood})
 
     def _execute(self, reply: str) -> Feedback:
-        self._command_count += 1
-        is_last = self._command_count == _MAX_COMMANDS
+        self.command_count += 1
+        is_last = self.command_count == _MAX_COMMANDS
         match reply.strip().removesuffix(".").lower().split():
-            case ["find", self._thing]:
-                return Feedback(f"It is in the {self._room}.", done=is_last)
-            case ["go", self._room] if not self._inside:
-                self._inside = True
-                return Feedback(f"You see: {', '.join(self._things)}.", done=is_last)
-            case ["go", room] if room in self._rooms and not self._inside:
+            case ["find", self.thing]:
+                return Feedback(f"It is in the {self.room}.", done=is_last)
+            case ["go", self.room] if not self.inside:
+                self.inside = True
+                return Feedback(f"You see: {', '.join(self.things)}.", done=is_last)
+            case ["go", room] if room in self.rooms and not self.inside:
                 return Feedback("It is not here, and you may enter only one room.", done=True)
-            case ["take", self._thing] if self._inside:
-                return Feedback(f"You have the {self._thing}.", done=True, success=True)
-            case ["take", thing] if thing in self._things and self._inside:
+            case ["take", self.thing] if self.inside:
+                return Feedback(f"You have the {self.thing}.", done=True, success=True)
+            case ["take", thing] if thing in self.things and self.inside:
                 return Feedback("That is the wrong thing.", done=True)
             case _:
                 return Feedback("You can't do that.", done=True, understood=False)

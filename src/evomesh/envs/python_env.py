@@ -4,7 +4,6 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from random import Random
 from typing import Annotated, Any, get_args, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -19,7 +18,7 @@ from evomesh.core.tasks import MAX_TASKS, Action, Split, Task
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.data.splits import TaskSplits
-from evomesh.envs.base import Episode, Feedback, TaskSource
+from evomesh.envs.base import Episode, Feedback, FiniteTaskSource
 from evomesh.envs.interface import TOOL_MARK, Environment
 from evomesh.envs.schemas import compact_schema
 
@@ -32,7 +31,7 @@ class _Attributes(BaseModel):
     concurrency: Annotated[int, Field(ge=1)] | None
 
 
-class PythonEnvironment(TaskSource):
+class PythonEnvironment(FiniteTaskSource[str]):
     def __init__(self, environment_class: type[Environment]) -> None:
         self._class = environment_class
         self._instance = environment_class()  # for the tasks and solutions; each episode gets its own
@@ -51,14 +50,10 @@ class PythonEnvironment(TaskSource):
             task_id = digest(content)
             self._tasks.setdefault(task_id, deepcopy(task))
             to_split.append((task_id, content, split))
-        self._splits = TaskSplits(to_split)
+        self.splits = TaskSplits(to_split)
 
-    def sizes(self) -> dict[Split, int]:
-        return self._splits.sizes()
-
-    def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        task_ids = self._splits.draw(split, count, rng)
-        return [Task(task_id, {"task": as_plain(self._tasks[task_id])}) for task_id in task_ids]
+    def task(self, task_id: str) -> Task:
+        return Task(task_id, {"task": as_plain(self._tasks[task_id])})
 
     def episode(self, task: Task) -> Episode:
         return PythonEpisode(self._class(), self._toolbox, self._as_given(task))

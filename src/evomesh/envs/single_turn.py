@@ -1,24 +1,23 @@
 """The environment of uploaded tasks: one prompt, one reply, one score."""
 
-from random import Random
 from typing import Any
 
 from evomesh.core.messages import Message
-from evomesh.core.tasks import Action, Split, Task
+from evomesh.core.tasks import Action, Task
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
-from evomesh.envs.base import Episode, Feedback, TaskSource
+from evomesh.envs.base import Episode, Feedback, FiniteTaskSource
 from evomesh.scorers import SCORERS, Scorer, as_reply, run_scorer
 
 _MAX_REPLY_TOKENS = 2048
 _MIN_FREE_REPLY_TOKENS = 64  # for a scorer that allows more in a reply than the answer
 
 
-class SingleTurnEnvironment(TaskSource):
+class SingleTurnEnvironment(FiniteTaskSource[int]):
     has_scorer = True
 
     def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
         self._uploaded = uploaded
-        self._splits = uploaded.splits()
+        self.splits = uploaded.splits()
         self._scorer = scorer
         built_in = SCORERS.get(uploaded.scorer)
         self.is_instant = built_in is not None and built_in.is_instant
@@ -29,11 +28,8 @@ class SingleTurnEnvironment(TaskSource):
         if uploaded.scorer != "exact":
             self.max_new_tokens = max(self.max_new_tokens, _MIN_FREE_REPLY_TOKENS)
 
-    def sizes(self) -> dict[Split, int]:
-        return self._splits.sizes()
-
-    def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        return [self._uploaded.rows[index].task() for index in self._splits.draw(split, count, rng)]
+    def task(self, index: int) -> Task:
+        return self._uploaded.rows[index].task()
 
     def episode(self, task: Task) -> Episode:
         return _SingleTurnEpisode(self, task.data)

@@ -1,7 +1,6 @@
 """What the clients of all servers share: numbered tasks, pooled connections and extra reward parts."""
 
 from collections.abc import Iterator
-from random import Random
 from typing import Any, NamedTuple
 
 import httpx2
@@ -12,8 +11,7 @@ from evomesh.core.errors import Fault, Outage
 from evomesh.core.hosts import is_local_url
 from evomesh.core.tasks import ONLY_SUCCESS, Split, Task
 from evomesh.core.text import shorten
-from evomesh.data.splits import TaskSplits
-from evomesh.envs.base import TaskSource
+from evomesh.envs.base import FiniteTaskSource
 from evomesh.envs.causes import OUTAGE_STATUSES
 
 # Under uvicorn's five seconds, or a step could go out on a connection that the server is just closing.
@@ -29,10 +27,8 @@ class ServerError(Fault):
     """The server answered, with an error."""
 
 
-class RemoteEnvironment(TaskSource):
+class RemoteEnvironment(FiniteTaskSource[TaskNumber]):
     """A subclass sets `splits` and `max_new_tokens`, at the latest in `open`, and implements `episode`."""
-
-    splits: TaskSplits[TaskNumber]
 
     def __init__(self, server: EnvServer, base_url: str) -> None:
         self.server = server
@@ -50,17 +46,10 @@ class RemoteEnvironment(TaskSource):
     async def close(self) -> None:
         await self._http.aclose()
 
-    def sizes(self) -> dict[Split, int]:
-        return self.splits.sizes()
-
-    def tasks(self, split: Split, count: int, rng: Random) -> list[Task]:
-        tasks = []
-        for server_split, number in self.splits.draw(split, count, rng):
-            if server_split:
-                tasks.append(Task(f"{server_split}_{number}", {"index": number, "split": server_split}))
-            else:
-                tasks.append(Task(f"{self.server.dialect}_{number}", {"index": number}))
-        return tasks
+    def task(self, key: TaskNumber) -> Task:
+        if key.server_split:
+            return Task(f"{key.server_split}_{key.number}", {"index": key.number, "split": key.server_split})
+        return Task(f"{self.server.dialect}_{key.number}", {"index": key.number})
 
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
         """Never retried: a step has no idempotency key, so the server could apply it twice."""
