@@ -222,7 +222,11 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         ("prompt;answer\na;1,5\nb;2.5", {}, "line 2 has the answer '1,5' and line 3 has '2.5'"),
         (CSV, {"scorer": "number"}, "line 2: the answer 'yes' holds no number"),
         (f"{HEADER}\na,(b", {"scorer": "regex"}, "line 2: .* is no regular expression"),
-        ("prompt,answer\nЧьи дни?,Пляж".encode("cp1251"), {"encoding": "utf-8"}, "line 2: the text is not utf-8.*--encoding"),
+        (
+            "prompt,answer\nЧьи дни?,Пляж".encode("cp1251"),
+            {"encoding": "utf-8"},
+            "line 2: the text is not utf-8.*--encoding",
+        ),
         (CSV, {"encoding": "klingon"}, "no text encoding named 'klingon'"),
         ("prompt,answer,split\na,b,other", {}, "line 2: the split 'other' is not train"),
         ("prompt,review,answer\nMood?,great,good\nMood?,awful,bad", {}, "a part of them may be in 'review'"),

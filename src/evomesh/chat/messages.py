@@ -4,11 +4,13 @@ import json
 from typing import Any
 
 from evomesh.core.errors import Invalid
-from evomesh.core.messages import Message, Tool, is_text_part, text_of
+from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, is_text_part, text_of
 from evomesh.core.text import storable
 
 JsonObject = dict[str, Any]
 Call = JsonObject  # a tool call's `name` and `arguments`
+
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
 
 def read_messages(value: object) -> list[Message]:
@@ -41,6 +43,10 @@ def parse_if_json(value: Any) -> Any:
         return storable(parsed) if isinstance(parsed, dict | list) else value
     except (ValueError, RecursionError):
         return value
+
+
+def text_or_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _read_objects(value: object, field: str) -> list[JsonObject]:

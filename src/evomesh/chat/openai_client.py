@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import httpx2
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from evomesh.chat.messages import JsonObject, read_messages, without_empty_keys
 from evomesh.chat.openai_responses import to_wire_format
@@ -28,8 +28,15 @@ _CONTEXT_FULL_PHRASES = ("context length", "context_length", "context window", "
 
 class _RetryableError(Exception):
     def __init__(self, problem: str, retry_after: float | None = None) -> None:
-        self.problem = problem
+        super().__init__(problem)
         self.retry_after = retry_after  # seconds, in place of the backoff
+
+
+def _retry_delay(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    if isinstance(error, _RetryableError) and error.retry_after is not None:
+        return error.retry_after
+    return _BACKOFF(state)
 
 
 class OpenAIClient:
@@ -59,25 +66,22 @@ class OpenAIClient:
             "stop": request.stop or None,
             "temperature": temperature,
         }
-        async with self._slots:
-            response = await self._post_with_retries(fields, min(limits, default=None))
+        try:
+            async with self._slots:
+                response = await self._post(fields, min(limits, default=None))
+        except _RetryableError as error:  # of the last attempt
+            raise self._server_error(str(error)) from None
         try:
             return self._read_completion(storable(response.json()))
         except (ValueError, LookupError, TypeError, AttributeError, Invalid) as error:
             raise self._server_error(f"answered with no chat completion: {self._error_text(response)}") from error
 
-    async def _post_with_retries(self, fields: JsonObject, max_tokens: int | None) -> httpx2.Response:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(_RetryableError),
-            stop=stop_after_attempt(_MAX_ATTEMPTS),
-            wait=_retry_delay,
-            reraise=True,
-        )
-        try:
-            return await retrying(self._post, fields, max_tokens)
-        except _RetryableError as error:
-            raise self._server_error(error.problem) from None
-
+    @retry(
+        retry=retry_if_exception_type(_RetryableError),
+        stop=stop_after_attempt(_MAX_ATTEMPTS),
+        wait=_retry_delay,
+        reraise=True,
+    )
     async def _post(self, fields: JsonObject, max_tokens: int | None) -> httpx2.Response:
         limit_field = self._limit_field  # a concurrent request may switch it
         body = fields | {limit_field: max_tokens} | self._server.parameters
@@ -147,13 +151,6 @@ class OpenAIClient:
 
     def _server_error(self, problem: str, status: int = 502) -> ChatRequestError:
         return ChatRequestError(f"The model server {self.name} {problem}", status=status, code="model_server_error")
-
-
-def _retry_delay(state: RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    if isinstance(error, _RetryableError) and error.retry_after is not None:
-        return error.retry_after
-    return _BACKOFF(state)
 
 
 def _retry_after(response: httpx2.Response) -> float | None:

@@ -5,14 +5,13 @@ from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from evomesh.chat.messages import JsonObject, read_messages
+from evomesh.chat.messages import ROLES, JsonObject, read_messages
 from evomesh.core.completions import ChatRequest, ChatRequestError
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Every other field goes into a request's `parameters`.
 _NOT_PASSED_ON = {
     "model",
@@ -119,8 +118,8 @@ def _without_nulls(value: Any, *path: str) -> Any:
 
 
 def _check_message(message: Message, field: str) -> None:
-    if message["role"] not in _ROLES:
-        raise Invalid(f"{field}.role: must be one of {', '.join(_ROLES)}")
+    if message["role"] not in ROLES:
+        raise Invalid(f"{field}.role: must be one of {', '.join(ROLES)}")
     for call in message.get("tool_calls") or ():
         function = call.get("function")
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):

@@ -1,6 +1,5 @@
 """Writing completions and errors in the form of OpenAI's API."""
 
-import json
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypedDict
@@ -8,7 +7,7 @@ from uuid import uuid4
 
 from pydantic_core import to_json
 
-from evomesh.chat.messages import JsonObject
+from evomesh.chat.messages import JsonObject, text_or_json
 from evomesh.core.completions import ChatError, Completion
 from evomesh.core.messages import Message
 
@@ -83,10 +82,7 @@ def _deltas(message: Message) -> Iterator[JsonObject]:
 
 
 def _with_arguments_as_text(function: JsonObject) -> JsonObject:
-    arguments = function.get("arguments", {})
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return function | {"arguments": arguments}
+    return function | {"arguments": text_or_json(function.get("arguments", {}))}
 
 
 def _header(completions: Sequence[Completion], kind: str) -> _Header:

@@ -1,6 +1,5 @@
 """Scorers take a reply and its task, and give a score from 0 to 1. `SCORERS` is the one list of built-in ones."""
 
-import json
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import regex
 
+from evomesh.chat.messages import text_or_json
 from evomesh.core.concurrency import maybe_await
 from evomesh.core.errors import Fault
 from evomesh.core.text import shorten
@@ -28,7 +28,7 @@ __all__ = [
     "is_worked_out",
     "mentions",
     "plain",
-    "scored",
+    "run_scorer",
 ]
 
 Scorer = Callable[[str, Mapping[str, Any]], Any]
@@ -60,8 +60,7 @@ def answers(answer: Any) -> list[Any]:
 
 def as_reply(answer: Any) -> str:
     """A task's first answer, as a model would write it."""
-    first = answers(answer)[0]
-    return first if isinstance(first, str) else json.dumps(first, ensure_ascii=False)
+    return text_or_json(answers(answer)[0])
 
 
 def _exact(reply: str, task: Mapping[str, Any]) -> bool:

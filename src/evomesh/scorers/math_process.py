@@ -91,6 +91,7 @@ class MathProcess:
 
 _PROCESS = MathProcess()
 atexit.register(_PROCESS.close)
+_compare = lru_cache(maxsize=4096)(_PROCESS.compare)  # the replies to one task often agree
 
 
 def equivalent(right: str, given: str, evaluated: bool = False) -> bool:
@@ -98,8 +99,3 @@ def equivalent(right: str, given: str, evaluated: bool = False) -> bool:
     if max(len(right), len(given)) > _MAX_FORMULA_LENGTH:
         return False
     return _compare(right, given, evaluated)
-
-
-@lru_cache(maxsize=4096)  # the replies to one task often agree
-def _compare(right: str, given: str, evaluated: bool) -> bool:
-    return _PROCESS.compare(right, given, evaluated)

@@ -44,25 +44,6 @@ _SCHEMAS = {
 }
 
 
-class _Sink(io.RawIOBase):
-    """A file whose bytes can be taken away as they come."""
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.pieces.append(bytes(data))
-        return len(data)
-
-    def take(self) -> bytes:
-        data = b"".join(self.pieces)
-        self.pieces = []
-        return data
-
-
 def write(rows: Iterable[Mapping[str, Any]], form: str) -> Iterator[bytes]:
     schema = _SCHEMAS[form]
     json_columns = [field.name for field in schema if field.type == pa.json_()]
@@ -82,13 +63,21 @@ def write(rows: Iterable[Mapping[str, Any]], form: str) -> Iterator[bytes]:
             cells[name] = [to_json(item) for item in row[name]]
         return cells
 
-    sink = _Sink()
+    sink = io.BytesIO()
     with parquet.ParquetWriter(sink, schema, compression="zstd") as writer:
         for group in batched(rows, _MAX_GROUP_ROWS, lambda row: len(to_json(row)), _MAX_GROUP_BYTES):
             table = pa.Table.from_pylist([to_cells(row) for row in group], storage_schema)
             writer.write_table(table.cast(schema))
-            yield sink.take()
-    yield sink.take()
+            yield _drain(sink)
+    yield _drain(sink)
+
+
+def _drain(sink: io.BytesIO) -> bytes:
+    """Take out what has been written so far. The writer counts its position itself."""
+    data = sink.getvalue()
+    sink.seek(0)
+    sink.truncate()
+    return data
 
 
 def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any]]]:

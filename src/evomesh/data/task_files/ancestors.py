@@ -7,7 +7,6 @@ from random import Random
 
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
-from evomesh.core.messages import SYSTEM_ROLES
 from evomesh.core.tasks import Split
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 
@@ -48,7 +47,7 @@ def _rows_of(tasks: TaskSet, split: Split) -> list[TaskRow]:
 
 
 def _words(row: TaskRow) -> list[str]:
-    question = " ".join(str(message["content"]) for message in row.messages if message["role"] not in SYSTEM_ROLES)
+    question = " ".join(row.texts())
     return re.findall(r"[a-z]+|\d+|\S", question.casefold())
 
 

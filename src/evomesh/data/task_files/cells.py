@@ -8,13 +8,12 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from evomesh.chat.messages import for_template, read_messages
-from evomesh.chat.reasoning import split_reasoning
+from evomesh.chat.messages import ROLES, for_template, read_messages
+from evomesh.chat.reasoning import separate
 from evomesh.core.errors import Invalid
-from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
+from evomesh.core.messages import Message, text_message
 from evomesh.core.text import shorten, storable
 
-_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _TOOL_KEYS = ("tool_calls", "tool_call_id", "name")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # NumPy prints no commas, so Python would read ['a' 'b'] as one text.
@@ -91,7 +90,7 @@ def as_conversation(value: object) -> list[Message] | None:
     conversation = []
     for message in messages:
         role = message["role"]
-        if role not in _ROLES:
+        if role not in ROLES:
             raise Invalid(f"a message has the role {shorten(role, 40)!r}. Use system, user, assistant or tool.")
         tool_fields = {key: message[key] for key in _TOOL_KEYS if key in message}
         conversation.append(text_message(role, clean(message["content"])) | tool_fields)
@@ -149,5 +148,4 @@ def as_answer(value: Any) -> Any:
             if len(distinct) == 1:
                 return distinct[0]
             return distinct or None
-    _, answer = split_reasoning(as_text(value))  # any other list is itself the answer, as JSON
-    return answer or None
+    return separate(as_text(value)).text or None  # any other list is itself the answer, as JSON

@@ -9,11 +9,11 @@ from itertools import islice
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
 from evomesh.data.task_files.cells import as_text
-from evomesh.data.task_files.columns import Values, cell, quoted
+from evomesh.data.task_files.columns import Values, cell, name_key, quoted
 from evomesh.data.task_files.layout import Layout
-from evomesh.data.task_files.tables import name_key
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import answers
+from evomesh.scorers.text import prompt_text
 
 _SAMPLE_ROWS = 500
 _MAX_WARNINGS = 3
@@ -119,7 +119,7 @@ def _is_prose(name: str, layout: Layout, rows: dict[str, TaskRow], records: dict
         repeats_row = as_text(cell(records[place], layout.question)) in text and str(row.answer) in text
         # Chinese and Japanese have no spaces, so each of their characters counts as a word.
         words = len(re.findall(r"[\u3040-\u9fff]|(?<!\S)[^\W\d_]+", text))
-        if words >= _MIN_SENTENCE_WORDS and text not in _whole_prompt(row) and not repeats_row:
+        if words >= _MIN_SENTENCE_WORDS and text not in prompt_text(row.prompt) and not repeats_row:
             sentences += 1
     return 2 * sentences > filled
 
@@ -131,13 +131,9 @@ def _how_to_add(name: str, layout: Layout) -> str:
     return f"If it is a part of the question, give {flags}."
 
 
-def _whole_prompt(row: TaskRow) -> str:
-    return "\n".join(message["content"] for message in row.messages)
-
-
 def _is_in_prompt(answer: object, row: TaskRow) -> bool:
     """As a whole word, so that 4 is not found in 42."""
-    prompt = _whole_prompt(row).casefold()
+    prompt = prompt_text(row.prompt).casefold()
     for alternative in answers(answer):
         text = str(alternative).casefold()
         start = prompt.find(text)

@@ -10,8 +10,7 @@ from evomesh.core.errors import Invalid, located
 from evomesh.core.text import shorten
 from evomesh.data.task_files import columns
 from evomesh.data.task_files.cells import as_choices, as_text
-from evomesh.data.task_files.columns import Values, cell
-from evomesh.data.task_files.tables import name_key
+from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import answers
 

@@ -1,12 +1,13 @@
 """Finding the columns that hold a prompt, an answer or a document, under the names that people give them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
-from evomesh.data.task_files.tables import name_key
 
 # Each rank is a list of names with spaces between them, and likelier ranks come first.
 Ranks = tuple[str, ...]
@@ -36,6 +37,12 @@ SYSTEM: Ranks = ("system systemprompt",)
 SOURCES: Ranks = ("sources supportingtitles",)
 TEXT: Ranks = ("text content contents body passage document",)
 TITLE: Ranks = ("title name", "id")
+
+
+@lru_cache(maxsize=4096)
+def name_key(name: str | None) -> str:
+    """What identifies a column's name or a title, whatever its case and punctuation."""
+    return re.sub(r"[\s_-]+", "", str(name).casefold().strip("\ufeff#*: \n"))
 
 
 def cell(values: Values, name: str | None) -> Any:
@@ -71,11 +78,11 @@ def named(names: Sequence[str], wanted: str, flag: str) -> str:
 
 
 def describe(names: Sequence[str]) -> str:
-    return f"The columns are: {shorten(', '.join(map(repr, names)), 300) or 'none'}."
+    return f"The columns are: {quoted(names, 300) or 'none'}."
 
 
-def quoted(names: Sequence[str]) -> str:
-    return shorten(", ".join(map(repr, names)), 200)
+def quoted(names: Iterable[str], limit: int = 200) -> str:
+    return shorten(", ".join(map(repr, names)), limit)
 
 
 def flattened(values: dict[str, Any], depth: int = _MAX_DEPTH) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from evomesh.core.errors import Invalid, located
 from evomesh.core.text import shorten, storable
 from evomesh.data.task_files import columns
 from evomesh.data.task_files.cells import clean
-from evomesh.data.task_files.tables import decode, name_key, read_table
+from evomesh.data.task_files.columns import name_key
+from evomesh.data.task_files.tables import decode, read_table
 from evomesh.data.task_files.task_set import Document, TaskRow
 
 _EXTENSIONS = (".txt", ".md", ".rst")
@@ -44,9 +45,9 @@ def _read_text_files(folder: Path, files: list[Path], encoding: str | None) -> t
 
 def read_documents(data: bytes, encoding: str | None) -> tuple[list[Document], list[str]]:
     """The documents in a table, and notes on how they were read."""
-    table = read_table(data, encoding, is_header=lambda names: bool(columns.find(names, columns.TEXT)))
+    table = read_table(data, lambda names: bool(columns.find(names, columns.TEXT)), encoding)
     documents = []
-    for place, values in table.records:
+    for place, values in table.records.items():
         names = list(values)
         text_column = columns.find(names, columns.TEXT)
         if not text_column:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from evomesh.core.errors import Invalid, located
@@ -11,10 +13,11 @@ from evomesh.core.text import shorten, storable
 from evomesh.data.splits import marked_split
 from evomesh.data.task_files import columns
 from evomesh.data.task_files.cells import as_answer
+from evomesh.data.task_files.columns import name_key
 from evomesh.data.task_files.layout import TaskFileOptions, is_header
-from evomesh.data.task_files.reading import TOTAL_LABEL, ParsedTasks, read_tasks
+from evomesh.data.task_files.reading import ParsedTasks, read_tasks
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
-from evomesh.data.task_files.tables import NO_HEADER, Table, name_key, read_table
+from evomesh.data.task_files.tables import NO_HEADER, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import NO_SCORER, SCORERS, answer_problem
 
@@ -31,12 +34,12 @@ def read_agent_tasks(files: bytes | Sequence[Source], options: TaskFileOptions) 
     tables = read_each(sources, lambda data: _read_any_table(data, options))
     tasks = []
     for source, table in zip(sources, tables, strict=True):
-        for place, values in table.records:
+        for place, values in table.records.items():
             task = json.loads(json.dumps(storable(values), default=str))
             with located(place):
                 tasks.append((task, source.split or _marked_split(task)))
     parsed = as_given(tasks, NO_SCORER)
-    names = list(tables[0].records[0].values)
+    names = list(_first_record(tables[0]))
     parsed.notes.extend(joined(tables).notes)
     parsed.notes.append(f"The agent gets each row as it is, and must give its own rewards. {columns.describe(names)}")
     return parsed
@@ -61,10 +64,11 @@ def as_given(tasks: Iterable[tuple[Any, Split | None]], scorer: str) -> ParsedTa
 
 
 def _has_answers(source: Source, options: TaskFileOptions) -> bool:
+    is_task_header = partial(is_header, options=options)
     with source.naming_errors():
-        table = read_table(source.data, options.encoding, lambda names: is_header(names, options), options.shape)
-    names = {name for record in table.records[:100] for name in columns.flattened(record.values)}
-    return is_header(list(names), options)
+        table = read_table(source.data, is_task_header, options.encoding, options.header, options.rows)
+    names = {name for values in islice(table.records.values(), 100) for name in columns.flattened(values)}
+    return is_task_header(list(names))
 
 
 def _read_any_table(data: bytes, options: TaskFileOptions) -> Table:
@@ -79,29 +83,28 @@ def _read_any_table(data: bytes, options: TaskFileOptions) -> Table:
         has_merged_cells = any(not name.strip() for name in cells[1:]) and bool(cells[-1].strip())
         return len(filled) > 1 and not has_merged_cells
 
-    table = read_table(data, options.encoding, could_be_header, options.shape)
+    table = read_table(data, could_be_header, options.encoding, options.header, options.rows)
     if not (table.records and table.separator):
         return table
-    first = table.records[0].values
+    first = _first_record(table)
     if set(first.values()) == {NO_HEADER}:
         raise Invalid("The first row must give every column a name. For a file with no header, give --header.")
     names = list(first)
     header = next((tried for tried in tried_headers if set(tried) == set(names)), names)
     if len(header) > len(names):
         raise Invalid(f"Two columns have one name. Rename one. {columns.describe(names)}")
-    for record in table.records:
-        for name, text in record.values.items():
-            record.values[name] = text.strip()
-    _drop_total_row(table)
+    for values in table.records.values():
+        for name, text in values.items():
+            values[name] = text.strip()
+
+    last_place = next(reversed(table.records))
+    label = next(iter(table.records[last_place].values()), "")
+    table.notes += drop_if_total(table.records, last_place, label)
     return table
 
 
-def _drop_total_row(table: Table) -> None:
-    place, values = table.records[-1]
-    label = next(iter(values.values()), "")
-    if len(table.records) > 1 and TOTAL_LABEL.fullmatch(name_key(label)):
-        table.notes.append(f"The last row ({place}, {label!r}) is a spreadsheet's total, and is left out.")
-        table.records.pop()
+def _first_record(table: Table) -> dict[str, Any]:
+    return next(iter(table.records.values()))
 
 
 def _marked_split(task: dict[str, Any]) -> Split | None:

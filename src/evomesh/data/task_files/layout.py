@@ -12,9 +12,8 @@ from evomesh.core.names import Name
 from evomesh.core.validation import StrictModel
 from evomesh.data.task_files import choices, columns
 from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
-from evomesh.data.task_files.columns import Values, cell
+from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.notation import Mark
-from evomesh.data.task_files.tables import Shape, name_key
 from evomesh.scorers import SCORERS
 
 _CONVERSATION = columns.PROMPT[:1]
@@ -49,11 +48,6 @@ class TaskFileOptions(StrictModel):
     def has_plugin_scorer(self) -> bool:
         """Whether the scorer is a plug-in, which gets every column, and may need no answer."""
         return self.scorer is not None and self.scorer not in SCORERS
-
-    @property
-    def shape(self) -> Shape:
-        header = [name.strip() for name in self.header.split(",")] if self.header else None
-        return Shape(header=header, rows=self.rows.split(".") if self.rows else None)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
+from evomesh.data.task_files.columns import quoted
 
 _MAX_SEARCH_DEPTH = 6
 
@@ -18,7 +19,7 @@ def rows_at(value: Any, path: Sequence[str]) -> Iterator[tuple[str, dict[str, An
         return
     name = path[0]
     if name not in value:
-        raise Invalid(f"--rows: there is no {name!r} among {shorten(', '.join(map(repr, value)), 200)}.")
+        raise Invalid(f"--rows: there is no {name!r} among {quoted(value)}.")
     outer_values = {other: item for other, item in value.items() if other != name}
     if isinstance(value[name], list):
         children = [(f"{name}[{index}]", child) for index, child in enumerate(value[name])]

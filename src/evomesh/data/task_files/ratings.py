@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
+from evomesh.core.errors import Invalid
 from evomesh.data.task_files.cells import as_text
-from evomesh.data.task_files.columns import Values, cell
+from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.layout import Layout
-from evomesh.data.task_files.tables import name_key
 
 _RATING_COLUMNS = (
     "label",
@@ -38,8 +38,17 @@ def find_rating(records: dict[str, Values], layout: Layout) -> str | None:
     return None
 
 
-def is_bad(values: Values, rating: str) -> bool:
-    return _rating_of(values, rating) in _BAD
+def drop_rated_bad(records: dict[str, Values], rating: str) -> list[str]:
+    """Remove the records whose reply is rated as bad, and return a note on them."""
+    bad = [place for place, values in records.items() if _rating_of(values, rating) in _BAD]
+    if len(bad) == len(records):
+        raise Invalid(
+            f"{rating!r} rates every reply as bad, so there is no answer to learn. If it is the answer itself, "
+            "name it with --answer-column."
+        )
+    for place in bad:
+        del records[place]
+    return [f"Rows whose reply {rating!r} rates as bad are left out: {len(bad):,}."] if bad else []
 
 
 def _rating_of(values: Values, rating: str) -> str:

@@ -11,18 +11,14 @@ from evomesh.data.task_files import checks, columns, ratings
 from evomesh.data.task_files.assertions import unwrap_assertions
 from evomesh.data.task_files.cells import as_text, parse_literal
 from evomesh.data.task_files.choices import add_choices
-from evomesh.data.task_files.columns import Values, cell
+from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.default_scorer import choose_scorer, is_free_text
 from evomesh.data.task_files.duplicates import drop_leaks, merge_repeats
 from evomesh.data.task_files.layout import Layout, TaskFileOptions, find_layout, is_header, resembles_header
 from evomesh.data.task_files.rows import add_system_message, read_row
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
-from evomesh.data.task_files.tables import Record, Table, name_key, read_table
+from evomesh.data.task_files.tables import Records, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import Document, TaskRow, TaskSet
-
-TOTAL_LABEL = re.compile(
-    "(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计"
-)
 
 
 @dataclass(frozen=True)
@@ -66,11 +62,11 @@ def read_tasks(
     rows: dict[str, TaskRow] = {}
     has_several_files = len(tables) > 1
     for source, table in zip(sources, tables, strict=True):
-        file_records = {place: records[place] for place, _ in table.records}
+        file_records = {place: records[place] for place in table.records}
         with source.naming_errors():
             file_notes = _check_columns(table, layout) if has_several_files else []
             if rating:
-                file_notes += _drop_rated_bad(file_records, rating)
+                file_notes += ratings.drop_rated_bad(file_records, rating)
         if has_several_files:
             file_notes = [source.place(note) for note in file_notes]
         combined.notes += file_notes
@@ -118,10 +114,9 @@ def read_tasks(
 def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     """A file that has no tasks of its own is refused here, where the message can name it."""
     is_task_header = partial(is_header, options=options)
-    table = read_table(
-        data, options.encoding, is_task_header, options.shape, partial(resembles_header, options=options)
-    )
-    table.records = [Record(place, columns.flattened(storable(values))) for place, values in table.records]
+    resembles = partial(resembles_header, options=options)
+    table = read_table(data, is_task_header, options.encoding, options.header, options.rows, resembles)
+    table.records = {place: columns.flattened(storable(values)) for place, values in table.records.items()}
     names = _column_names(table.records)
     if table.records and not is_task_header(names):
         try:
@@ -129,7 +124,7 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
         except Invalid as error:
             if table.nested_rows:
                 raise Invalid(f"The tasks are in nested lists. Read them with --rows {table.nested_rows}") from error
-            if table.separator and not options.header and not resembles_header(names, options):
+            if table.separator and not options.header and not resembles(names):
                 raise Invalid(
                     f"{error} If the first row is a task and no header, name the columns with --header, such as "
                     "--header prompt,answer or --header question,A,B,C,D,answer."
@@ -138,17 +133,17 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     return table
 
 
-def _column_names(records: Sequence[Record]) -> list[str]:
+def _column_names(records: Records) -> list[str]:
     """Each name as it is first spelt."""
     names: dict[str, str] = {}
-    for _, values in records:
+    for values in records.values():
         for name in values:
             names.setdefault(name_key(name), name)
     return list(names.values())
 
 
-def _by_key(records: Sequence[Record]) -> dict[str, Values]:
-    return {place: {name_key(name): value for name, value in values.items()} for place, values in records}
+def _by_key(records: Records) -> dict[str, Values]:
+    return {place: {name_key(name): value for name, value in values.items()} for place, values in records.items()}
 
 
 def _check_columns(table: Table, layout: Layout) -> list[str]:
@@ -165,26 +160,11 @@ def _check_columns(table: Table, layout: Layout) -> list[str]:
     return [f"Warning: the prompts lack {columns.quoted(missing)}, which another file has."] if missing else []
 
 
-def _drop_rated_bad(records: dict[str, Values], rating: str) -> list[str]:
-    bad = [place for place, values in records.items() if ratings.is_bad(values, rating)]
-    if len(bad) == len(records):
-        raise Invalid(
-            f"{rating!r} rates every reply as bad, so there is no answer to learn. If it is the answer itself, "
-            "name it with --answer-column."
-        )
-    for place in bad:
-        del records[place]
-    return [f"Rows whose reply {rating!r} rates as bad are left out: {len(bad):,}."] if bad else []
-
-
 def _drop_total_row(records: dict[str, Values], layout: Layout) -> list[str]:
     place = next(reversed(records))
-    label = as_text(records[place].get(name_key(layout.prompt[0])))
+    label = as_text(cell(records[place], layout.prompt[0]))
     answer = as_text(records[place].get(name_key(layout.answer)))
-    if len(records) > 1 and TOTAL_LABEL.fullmatch(name_key(label)) and re.search(r"\d", answer):
-        del records[place]
-        return [f"The last row ({place}, {label!r}) is a spreadsheet's total, and is left out."]
-    return []
+    return drop_if_total(records, place, label) if re.search(r"\d", answer) else []
 
 
 def _parse_structured_answers(records: dict[str, Values], name: str | None) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS, Split
-from evomesh.data.task_files.tables import MAX_TOTAL_BYTES, TOO_MANY_ROWS, Record, Table
+from evomesh.data.task_files.tables import MAX_TOTAL_BYTES, TOO_MANY_ROWS, Table
 
 # The split of a file's rows, by the name of the file's flag or of its part in an upload.
 SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
@@ -54,7 +54,7 @@ def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list
                 raise TooLarge(TOO_MANY_ROWS)
         if len(tables) > 1 and sum(table.size for table in tables) > MAX_TOTAL_BYTES:
             raise TooLarge(TOTAL_TOO_LARGE)
-        table.records = [Record(source.place(place), values) for place, values in table.records]
+        table.records = {source.place(place): values for place, values in table.records.items()}
         if len(sources) > 1:
             table.notes = [source.place(note) for note in table.notes]
     return tables
@@ -63,7 +63,7 @@ def read_each(sources: Sequence[Source], read: Callable[[bytes], Table]) -> list
 def joined(tables: Sequence[Table]) -> Table:
     separators = [table.separator for table in tables]
     return Table(
-        records=[record for table in tables for record in table.records],
+        records={place: values for table in tables for place, values in table.records.items()},
         # A semicolon hints at decimal commas, so with it an ambiguous number is asked about.
         separator=";" if ";" in separators else separators[0],
         notes=[note for table in tables for note in table.notes],

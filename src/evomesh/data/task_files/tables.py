@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS
 from evomesh.core.text import shorten
 from evomesh.data.formats import GZIP_ERRORS, GZIP_MAGIC, ZIP_MAGIC, find_format, read_rows
+from evomesh.data.task_files.columns import name_key, quoted
 from evomesh.data.task_files.nesting import find_rows, rows_at
 
 MAX_FILE_BYTES = 100 * 10**6
@@ -41,13 +41,12 @@ _MAX_HEADER_LINE = 30
 _FENCED = re.compile(r"\A\s*```\w*\n(.*)\n```\s*\Z", re.DOTALL)
 _JSON_START = re.compile(r"(?:[\s\x1e]|(?:#|//|```).*\n)*+(?:\{\s*[\"'}]|\[\s*[\[\]{\"]|[\[{]\s*(?://|\Z))")
 _SPACE_AFTER_QUOTE = re.compile(r'(?<=[^",;|\t\n])" +(?=[,;|\t\n]|\Z)')
+_TOTAL_LABEL = re.compile(
+    "(grand|sub)?totals?|sum|summe|gesamt|gesamtergebnis|somme|suma|totale|totaal|итого|合計|合计|总计"
+)
 
 HeaderTest = Callable[[list[str]], bool]
-
-
-class Record(NamedTuple):
-    place: str  # for messages, such as "line 7"
-    values: dict[str, Any]  # by column
+Records = dict[str, dict[str, Any]]  # each row's values by column, under its place for messages, such as "line 7"
 
 
 class _Candidate(NamedTuple):
@@ -60,40 +59,27 @@ class _Candidate(NamedTuple):
 
 @dataclass
 class Table:
-    records: list[Record]
+    records: Records
     separator: str | None = None  # None unless it was delimited text
     notes: list[str] = field(default_factory=list)
     size: int = 0  # roughly, in bytes and unpacked
     nested_rows: str | None = None  # a value for --rows, if the tasks seem to lie deeper than the records
 
 
-@dataclass(frozen=True)
-class Shape:
-    """What the user says of a file that does not show where its table is."""
-
-    header: list[str] | None = None
-    rows: list[str] | None = None  # the path to a nested list
-
-
-@lru_cache(maxsize=4096)
-def name_key(name: str | None) -> str:
-    """What identifies a column's name or a title, whatever its case and punctuation."""
-    return re.sub(r"[\s_-]+", "", str(name).casefold().strip("\ufeff#*: \n"))
-
-
 def read_table(
     data: bytes,
-    encoding: str | None,
     is_header: HeaderTest,
-    shape: Shape | None = None,
+    encoding: str | None,
+    header: str | None = None,
+    rows: str | None = None,
     resembles_header: HeaderTest | None = None,
 ) -> Table:
-    """Read a file's records.
+    """Read a file's records. `encoding`, `header` and `rows` are the values of those flags.
 
     If no row of delimited text passes `is_header`, there is one record, so that the caller can say what is missing.
     Its names are the cells of the likeliest header, and its values are NO_HEADER.
     """
-    shape = shape or Shape()
+    names = [name.strip() for name in header.split(",")] if header else None
     if data.startswith(GZIP_MAGIC):
         try:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
@@ -102,8 +88,8 @@ def read_table(
     if len(data) > MAX_FILE_BYTES:
         raise TooLarge(TOO_LARGE)
     if find_format(data):
-        table = _read_objects(data, is_header, shape)
-        table.size = sum(len(str(record.values)) for record in table.records)
+        table = _read_objects(data, is_header, names, rows)
+        table.size = sum(len(str(values)) for values in table.records.values())
         return table
     if data.startswith((ZIP_MAGIC, _OLD_EXCEL_MAGIC)):
         raise Invalid("This is a workbook or a zip archive. Save the sheet as CSV.")
@@ -112,11 +98,11 @@ def read_table(
     if not text.strip():
         raise Invalid("The file is empty.")
     if _JSON_START.match(text):
-        table = _read_objects(text.encode(errors="replace"), is_header, shape)
+        table = _read_objects(text.encode(errors="replace"), is_header, names, rows)
     else:
         lines = _FENCED.sub(r"\n\1", text).split("\n")  # a code fence leaves an empty line, so line numbers hold
-        if shape.header:
-            table = _read_headerless(lines, shape.header)
+        if names:
+            table = _read_headerless(lines, names)
         else:
             table = _read_delimited(lines, is_header, resembles_header or is_header)
     table.notes = [*notes, *table.notes]
@@ -150,27 +136,35 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
-def _read_objects(data: bytes, is_header: HeaderTest, shape: Shape) -> Table:
+def drop_if_total(records: Records, last_place: str, label: str) -> list[str]:
+    """Remove the last record if its label is that of a spreadsheet's total, and return a note on that."""
+    if len(records) > 1 and _TOTAL_LABEL.fullmatch(name_key(label)):
+        del records[last_place]
+        return [f"The last row ({last_place}, {label!r}) is a spreadsheet's total, and is left out."]
+    return []
+
+
+def _read_objects(data: bytes, is_header: HeaderTest, header: list[str] | None, path: str | None) -> Table:
     """A file whose rows are values and not lines of cells: JSON, Parquet and the like."""
     rows = list(islice(read_rows(io.BytesIO(data), MAX_FILE_BYTES), MAX_TASKS + 1))
     if len(rows) > MAX_TASKS:
         raise TooLarge(TOO_MANY_ROWS)
     if not rows:
-        return Table([])
+        return Table({})
     if len({place for place, _ in rows}) < len(rows):  # an array on one line
         rows = _as_items(row for _, row in rows)
-    if shape.rows:
-        return _read_nested(rows, shape.rows)
+    if path:
+        return _read_nested(rows, path.split("."))
 
     _, first = rows[0]
-    table = Table([], nested_rows=find_rows(first, is_header))
+    table = Table({}, nested_rows=find_rows(first, is_header))
     wrapped = _unwrap(first, is_header) if len(rows) == 1 else None
     if wrapped is not None:
         table.notes += _note_unread_texts(first, table.nested_rows)
         rows = _as_items(wrapped)
     for place, row in rows:
         with located(place):
-            table.records.append(Record(place, _named_values(row, shape.header)))
+            table.records[place] = _named_values(row, header)
     return table
 
 
@@ -193,12 +187,12 @@ def _named_values(row: object, header: list[str] | None) -> dict[str, Any]:
 
 
 def _read_nested(documents: list[tuple[str, Any]], path: list[str]) -> Table:
-    table = Table([])
+    table = Table({})
     for outer_place, document in documents:
         with located(outer_place):
             for inner_place, row in rows_at(document, path):
                 place = inner_place if len(documents) == 1 else f"{outer_place}, {inner_place}"
-                table.records.append(Record(place, row))
+                table.records[place] = row
                 table.size += len(str(row))  # each row repeats what is around it
                 if table.size > MAX_TOTAL_BYTES:
                     raise TooLarge(f"--rows: the rows come to over {MAX_TOTAL_BYTES // 10**6} MB. Take a part of them.")
@@ -210,8 +204,7 @@ def _note_unread_texts(document: dict[str, Any], path: str | None) -> list[str]:
     names = [name for name, value in document.items() if isinstance(value, str) and len(value.split()) > 2]
     if not (names and path):
         return []
-    shown = shorten(", ".join(map(repr, names)), 100)
-    return [f"Not read: {shown} beside the rows. --rows {path} gives each row these."]
+    return [f"Not read: {quoted(names, 100)} beside the rows. --rows {path} gives each row these."]
 
 
 def _unwrap(document: object, is_header: HeaderTest) -> list[Any] | None:
@@ -262,7 +255,7 @@ def _read_delimited(lines: list[str], is_header: HeaderTest, resembles_header: H
         resembling = [candidate for candidate in candidates if resembles_header(candidate.cells)]
         likeliest = _widest_on_first_line(resembling) if resembling else _first_of_usual_width(candidates)
         values = {name: NO_HEADER for name in likeliest.cells if name}
-        return Table([Record(f"line {likeliest.line_index + 1}", values)], likeliest.separator)
+        return Table({f"line {likeliest.line_index + 1}": values}, likeliest.separator)
 
     header_index, separator, names = _widest_on_first_line(headers)
     keys = [name_key(name) for name in names]
@@ -334,7 +327,7 @@ def _first_of_usual_width(candidates: list[_Candidate]) -> _Candidate:
     return max(candidates, key=lambda row: (widths[row.separator, len(row.cells)], len(row.cells)))
 
 
-def _read_records(lines: list[str], start: int, separator: str, names: list[str]) -> list[Record]:
+def _read_records(lines: list[str], start: int, separator: str, names: list[str]) -> Records:
     """`start` is the index of the first line with data."""
     if len(lines) - start > MAX_TASKS:  # counting the rows is much faster than reading them
         with suppress(csv.Error):
@@ -344,7 +337,7 @@ def _read_records(lines: list[str], start: int, separator: str, names: list[str]
 
     header_keys = [name_key(name) for name in names if name]
     width = max((number for number, name in enumerate(names, 1) if name), default=0)
-    records = []
+    records = {}
     for line, cells in _split_rows("\n".join(lines[start:]), separator, start + 1):
         values = [_without_formula_quotes(cell) for cell in cells]
         filled = [value.strip() for value in values if value.strip()]
@@ -357,8 +350,7 @@ def _read_records(lines: list[str], start: int, separator: str, names: list[str]
                 f"line {line}: there are more values than the {width} columns of the header. Put double quotes "
                 f"around a text that holds {separator!r}."
             )
-        by_name = {name: value for name, value in zip_longest(names, values, fillvalue="") if name}
-        records.append(Record(f"line {line}", by_name))
+        records[f"line {line}"] = {name: value for name, value in zip_longest(names, values, fillvalue="") if name}
     return records
 
 
@@ -370,17 +362,17 @@ def _split_rows(text: str, separator: str, first_line: int) -> list[tuple[int, l
         with suppress(Invalid):
             return _parse_csv(_SPACE_AFTER_QUOTE.sub('"', text), separator, first_line)
         if separator in "\t|":  # programs write these without any quoting
-            return _parse_csv(text, separator, first_line, quoted=False)
+            return _parse_csv(text, separator, first_line, has_quotes=False)
         raise
 
 
-def _parse_csv(text: str, separator: str, first_line: int, *, quoted: bool = True) -> list[tuple[int, list[str]]]:
+def _parse_csv(text: str, separator: str, first_line: int, *, has_quotes: bool = True) -> list[tuple[int, list[str]]]:
     reader = csv.reader(
         io.StringIO(text),
         delimiter=separator,
         skipinitialspace=True,
         strict=True,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
     )
     rows = []
     line = first_line

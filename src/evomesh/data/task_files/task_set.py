@@ -41,10 +41,13 @@ class TaskRow(BaseModel):
             data["sources"] = self.sources
         return Task(digest(self.prompt), data)
 
+    def texts(self) -> list[str]:
+        """The texts of its messages, without the system message."""
+        return [str(message["content"]) for message in self.messages if message["role"] not in SYSTEM_ROLES]
+
     def content(self) -> str:
         """What copies of a question share, whatever their case, spacing, closing mark and system message."""
-        texts = [str(message["content"]) for message in self.messages if message["role"] not in SYSTEM_ROLES]
-        text = unicodedata.normalize("NFKC", "\0".join(texts)).casefold()
+        text = unicodedata.normalize("NFKC", "\0".join(self.texts())).casefold()
         return re.sub(r"\s+", "", text).rstrip(".?!:。")
 
 

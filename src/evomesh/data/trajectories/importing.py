@@ -1,6 +1,5 @@
 """From a file's rows to trajectories: our own, Youtu-agent's, and plain OpenAI `messages`."""
 
-import json
 import math
 from collections.abc import Iterator
 from typing import IO
@@ -8,7 +7,7 @@ from uuid import UUID
 
 from pydantic import ValidationError
 
-from evomesh.chat.messages import parse_if_json, read_messages, read_tools
+from evomesh.chat.messages import parse_if_json, read_messages, read_tools, text_or_json
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
 from evomesh.core.messages import SYSTEM_ROLES, Message, text_message, text_of
@@ -192,7 +191,7 @@ def _earliest_reply_index(row: Row) -> int:
 def _as_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer():  # as pandas leaves an id
         value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text_or_json(value)
 
 
 def _validated(fields: Row, defaults: Row, *, lenient: bool) -> Trajectory:

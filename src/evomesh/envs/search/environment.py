@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
 from evomesh.core.tasks import SUCCESS, Action, Task
-from evomesh.data.task_files.tables import name_key
+from evomesh.data.task_files.columns import name_key
 from evomesh.data.task_files.task_set import Document, TaskRow, TaskSet
 from evomesh.envs.base import Episode, Feedback
 from evomesh.envs.interface import Environment, tool

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
+from evomesh.chat.messages import text_or_json
 from evomesh.core.env_servers import EnvServer
 from evomesh.core.errors import Invalid, Outage
 from evomesh.core.messages import Message, function_tool, text_message
@@ -195,13 +196,10 @@ class _OpenEnvEpisode(Episode):
 def _observation_text(observation: dict[str, Any] | None) -> str:
     """A lone text as it is, else a line for each field. Metadata is not meant for the model."""
     shown = {key: value for key, value in (observation or {}).items() if key != "metadata" and value not in (None, "")}
-    lines = []
-    for key, value in shown.items():
-        if isinstance(value, str) and len(shown) == 1:
-            return value
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        lines.append(f"{key}: {text}")
-    return "\n".join(lines)
+    match list(shown.values()):
+        case [str(text)]:
+            return text
+    return "\n".join(f"{key}: {text_or_json(value)}" for key, value in shown.items())
 
 
 def _tool_result(observation: dict[str, Any]) -> str:
