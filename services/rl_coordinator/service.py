@@ -38,7 +38,7 @@ from rl_coordinator.runs.retention import Retention
 from rl_coordinator.runs.task_sets import TaskSets
 from rl_coordinator.scheduling.attempts import Dispatcher
 from rl_coordinator.scheduling.recovery import Recovery
-from rl_coordinator.tables import TIMERS, runs
+from rl_coordinator.tables import TIMERS, Run, runs
 from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 from rl_coordinator.trajectories.selections import Selections
 from rl_coordinator.webhook import Webhook
@@ -55,7 +55,7 @@ class Coordinator(Service):
             self, self.artifacts, self._rollouts.agents_with_runners, on_unfit=lambda: self._recovery.watchdog.wake()
         )
         self._recovery: Recovery = Recovery(self, self.artifacts, self._dispatcher)
-        self._runs = RunManager(self, self.artifacts, self._wake_workers, self._dispatcher.garbage_collection.wake)
+        self._runs = RunManager(self, self.artifacts, self._accept, self._dispatcher.garbage_collection.wake)
         self._retention = Retention(self, self.artifacts)
         self._webhook = Webhook(self)
 
@@ -87,9 +87,10 @@ class Coordinator(Service):
             fields = {name: value for name, value in started.as_sent().items() if name in TrainRequested.model_fields}
             self._accept(tx, validate(TrainRequested, fields), event.origin)
 
-    def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin) -> None:
-        lifecycle.accept(tx, request, origin, self.settings)
+    def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
+        run = lifecycle.accept(tx, request, origin, self.settings, notes)
         tx.after_commit(self._wake_workers)
+        return run
 
     def _wake_workers(self) -> None:
         self._dispatcher.offers.wake()
@@ -141,7 +142,7 @@ class Coordinator(Service):
             health | {"workers": workers, "supabase": self._pmoves.supabase_state, "huggingface": self._hub_state},
             None if workers else "No worker is connected, so runs wait.",
             self._pmoves.problem,
-            self._webhook.problem,
+            self._webhook.outages.problem,
             self._rollouts.queue.problem,
             self._dispatcher.store.problem,
             self._retention.problem,

@@ -24,11 +24,21 @@ class Base(DeclarativeBase):
     registry = registry(type_annotation_map={str: Str, int: Int64, float: Float, datetime: UtcTime})
 
 
-class Run(Base):
+class SyncedRow(Base):
+    """A row that is copied to Supabase."""
+
+    __abstract__ = True
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    created_at: Mapped[datetime]
+    # Whether Supabase lacks the latest change. Null if it has refused the row.
+    needs_sync: Mapped[bool | None] = mapped_column("unrecorded", key="needs_sync", index=True, default=True)
+
+
+class Run(SyncedRow):
     __tablename__ = "coordinator_runs"
     __table_args__ = (Index("ix_coordinator_runs_status", "status", "number"),)
 
-    number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     run_id: Mapped[str] = mapped_column(unique=True)
     status: Mapped[RunState] = mapped_column(Str)
@@ -63,7 +73,7 @@ class Run(Base):
     device: Mapped[str | None]
     phase: Mapped[str | None]
     heard_at: Mapped[datetime | None]
-    setbacks: Mapped[int]  # the retry count: attempts lost since the last progress
+    retry_count: Mapped[int] = mapped_column("setbacks", key="retry_count")  # attempts lost since the last progress
     not_before: Mapped[datetime]
 
     # What workers have reported.
@@ -77,9 +87,7 @@ class Run(Base):
     breakdown: Mapped[Breakdown | None] = mapped_column(ModelJson(Breakdown, none_as_null=True))  # of the final test
     error_message: Mapped[str | None] = mapped_column(Text)
 
-    untidy: Mapped[bool] = mapped_column(index=True)  # the run may have files for the garbage collector
-    unrecorded: Mapped[bool | None] = mapped_column(index=True)  # Supabase lacks the latest change; null if refused
-    created_at: Mapped[datetime]
+    needs_gc: Mapped[bool] = mapped_column("untidy", key="needs_gc", index=True)  # it may have files to delete
     updated_at: Mapped[datetime]
     started_at: Mapped[datetime | None]
     completed_at: Mapped[datetime | None]
@@ -141,7 +149,7 @@ class RolloutRow(Base):
     resources: Mapped[str]
     status: Mapped[RolloutState] = mapped_column(Str, index=True)
     attempt: Mapped[int]  # the newest
-    setbacks: Mapped[int]  # the retry count
+    retry_count: Mapped[int] = mapped_column("setbacks", key="retry_count")
     not_before: Mapped[datetime]
     offered: Mapped[bool]
     uncollected: Mapped[bool] = mapped_column(index=True)  # it has ended, and the worker has not acknowledged that
@@ -177,22 +185,19 @@ class SpanRow(Base):
     body: Mapped[str] = mapped_column(Text)
 
 
-class PublicationRow(Base):
+class PublicationRow(SyncedRow):
     """A publication that the publisher has reported."""
 
     __tablename__ = "coordinator_publications"
 
-    number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     dataset_id: Mapped[str | None]
     repo_url: Mapped[str | None] = mapped_column(index=True)
     facts: Mapped[JsonObject] = mapped_column(JSON)
     borrowed: Mapped[list[str]] = mapped_column(JSON)  # the ids of its trajectories that only Supabase holds
-    unrecorded: Mapped[bool | None] = mapped_column(index=True)
-    created_at: Mapped[datetime]
 
 
-class TrajectoryRow(Base):
+class TrajectoryRow(SyncedRow):
     """An entry of the catalog. An episode is stored in a shard, and a session in `session_events`."""
 
     __tablename__ = "coordinator_trajectories"
@@ -202,7 +207,6 @@ class TrajectoryRow(Base):
         Index("ix_coordinator_trajectories_publication", "publication", "number", "event_count"),
     )
 
-    number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     session_id: Mapped[str] = mapped_column(index=True)  # for an episode, its id
     run_id: Mapped[str | None] = mapped_column(index=True)
@@ -219,8 +223,6 @@ class TrajectoryRow(Base):
     size: Mapped[int]
     event_count: Mapped[int]
     publication: Mapped[int | None] = mapped_column(Int64, ForeignKey("coordinator_publications.number"))  # the latest
-    unrecorded: Mapped[bool | None] = mapped_column(index=True)
-    created_at: Mapped[datetime]
     updated_at: Mapped[datetime]
 
 

@@ -4,14 +4,13 @@ import html
 import logging
 from datetime import datetime
 from functools import partial
-from typing import NoReturn, TypedDict
-from uuid import NAMESPACE_URL, uuid5
+from typing import TypedDict
 
 import httpx2
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 from pydantic import JsonValue
 from sqlalchemy import Connection, delete, insert, select
-from tenacity import retry, retry_if_exception_type, wait_exponential
 
 from evomesh.contracts.events.evolution import ChampionChanged, EvolutionCompleted
 from evomesh.contracts.events.fields import Payload
@@ -25,9 +24,8 @@ from evomesh.core.logs import log_context
 from evomesh.core.text import shorten
 from evomesh.infra.messaging.consumer import delivery_of
 from evomesh.infra.messaging.mailbox import Delivery, retry_during_outage
-from evomesh.infra.messaging.pull import Puller
-from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
 from evomesh.infra.service.service import Service
+from rl_coordinator.forwarding import Outages, consumer_jobs, event_id
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +34,6 @@ _SUBJECTS = [
     event.subject for event in (TrainFailed, PublishFailed, ModelPublished, ChampionChanged, EvolutionCompleted)
 ]
 _PERMANENT_REFUSALS = (400, 413, 422)  # a retry with the same body would be refused too
-_MAX_RETRY_DELAY_SECONDS = 60
 
 
 class Notification(TypedDict):
@@ -78,24 +75,16 @@ class Webhook:
         self._database = service.database
         self._tables = service.mailbox.tables
         self._redactor = service.redactor
-        self._problems: dict[str, str] = {}  # by subject
+        self.outages = Outages(max_backoff_seconds=60, log_suffix="Trying again.")
         outcomes = ("delivered", "failed", "dropped")
         self._posts = service.metrics.counter("webhook_posts", "Tries to post to the webhook.", outcome=outcomes)
 
-    @property
-    def problem(self) -> str | None:
-        return next(iter(self._problems.values()), None)
-
     async def prepare(self, client: Client) -> list[AsyncFunction]:
-        self._problems = {}
+        self.outages.problems.clear()
         since = await self._database.run(self._enabled_since)
         if since is None:
             return []
-        jetstream = client.jetstream(timeout=5)
-        routes = await ensure_streams(jetstream, 1)
-        for subject in _SUBJECTS:
-            await ensure_consumer(jetstream, consumer_name(_CONSUMER, subject), routes[subject], since)
-        return [partial(self._consume, client, subject, routes[subject], since) for subject in _SUBJECTS]
+        return await consumer_jobs(client, _CONSUMER, _SUBJECTS, partial(self._consume, since), since, fetch_size=1)
 
     def _enabled_since(self, sql: Connection) -> datetime | None:
         """Store and return since when a webhook has been configured. Earlier events are not posted."""
@@ -109,13 +98,10 @@ class Webhook:
             sql.execute(insert(subjects).values(subject=_CONSUMER, consumed_since=since))
         return since
 
-    async def _consume(self, client: Client, subject: str, route: Route, since: datetime) -> NoReturn:
-        puller = Puller(client, route.stream, consumer_name(_CONSUMER, subject))
-        await puller.subscribe()
-        while True:
-            for message in await puller.fetch(1):
-                await self._handle(subject, delivery_of(message), since)
-                await message.ack()
+    async def _consume(self, since: datetime, subject: str, messages: list[Msg]) -> None:
+        for message in messages:
+            await self._handle(subject, delivery_of(message), since)
+            await message.ack()
 
     async def _handle(self, subject: str, delivery: Delivery, since: datetime) -> None:
         try:
@@ -127,11 +113,10 @@ class Webhook:
         text = describe(event)
         if not text or any(time and time < since for time in times):
             return
-        event_id = envelope.id if envelope else delivery.header_id
         text = shorten(self._redactor.clean(text).strip(), 1500)
         notification = Notification(
             text=html.escape(text, quote=False),  # chat services read `<…>` as a link or a mention
-            id=str(event_id or uuid5(NAMESPACE_URL, delivery.position)),
+            id=event_id(delivery, envelope),
             topic=delivery.subject,
             correlation_id=envelope.correlation_id if envelope else None,
             payload=self._redactor.clean(event.as_sent()),
@@ -145,21 +130,9 @@ class Webhook:
         was_posted = select(inbox.c.key).filter_by(key=key)
         if await retry_during_outage(lambda: self._database.run(lambda sql: sql.scalar(was_posted))):
             return
-        await self._post_with_retries(subject, notification)
+        await self.outages.retry(subject, partial(self._post, notification))
         mark_posted = insert(inbox).values(key=key, seen_at=now())
         await retry_during_outage(lambda: self._database.run(lambda sql: sql.execute(mark_posted)))
-
-    @retry(retry=retry_if_exception_type(Unavailable), wait=wait_exponential(max=_MAX_RETRY_DELAY_SECONDS))
-    async def _post_with_retries(self, subject: str, notification: Notification) -> None:
-        try:
-            await self._post(notification)
-        except Unavailable as error:
-            self._posts.labels("failed").inc()
-            if str(error) not in self._problems.values():
-                log.warning("%s Trying again.", error)
-            self._problems[subject] = str(error)
-            raise
-        self._problems.pop(subject, None)
 
     async def _post(self, notification: Notification) -> None:
         """Raises `Unavailable` if a retry may help. No error quotes the URL, which is a secret."""
@@ -170,6 +143,7 @@ class Webhook:
             ):
                 status = response.status_code
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            self._posts.labels("failed").inc()
             kind = type(error).__name__
             raise Unavailable(f"The webhook does not answer ({kind}). Check EVOMESH_WEBHOOK_URL.") from None
         if response.is_success:
@@ -178,4 +152,5 @@ class Webhook:
             log.warning("The webhook refuses event %s with HTTP %d, so it is left out.", notification["id"], status)
             self._posts.labels("dropped").inc()
         else:
+            self._posts.labels("failed").inc()
             raise Unavailable(f"The webhook answers with HTTP {status}. Check EVOMESH_WEBHOOK_URL.")

@@ -73,7 +73,7 @@ async def test_a_run_waits_a_bounded_time_for_a_worker_that_fits_and_holds_up_no
 
 
 async def test_an_older_run_outwaits_the_restart_of_the_only_worker_that_knows_its_model(mesh, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW_RUN_AGE", timedelta())
+    monkeypatch.setattr("rl_coordinator.scheduling.recovery._NEW_RUN_AGE", timedelta())
     await mesh.start("coordinator")
     await mesh.train("run", steps=1)
     await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": "nowhere"})
@@ -84,7 +84,7 @@ async def test_an_older_run_outwaits_the_restart_of_the_only_worker_that_knows_i
 
 
 async def test_a_run_with_a_typo_behind_another_run_fails_when_its_turn_comes(mesh, outsider, monkeypatch):
-    monkeypatch.setattr("rl_coordinator.scheduling.placement._NEW_RUN_AGE", timedelta())
+    monkeypatch.setattr("rl_coordinator.scheduling.recovery._NEW_RUN_AGE", timedelta())
     await mesh.start("coordinator", "worker")
     await mesh.train("first", steps=1)
     await outsider.wait("train.started")

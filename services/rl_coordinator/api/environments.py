@@ -124,9 +124,8 @@ async def _task_files(request: Request) -> list[Source]:
     if not content_type.startswith("multipart/form-data"):
         return [Source(await read_body(request, MAX_FILE_BYTES, TOO_LARGE))]
 
-    body = (
-        chunk async for chunk in stream_body(request, MAX_TOTAL_BYTES, TOTAL_TOO_LARGE)
-    )  # the parser wants a generator
+    # The parser wants a generator.
+    body = (chunk async for chunk in stream_body(request, MAX_TOTAL_BYTES, TOTAL_TOO_LARGE))
     try:
         form = await MultiPartParser(request.headers, body).parse()
     except (MultiPartException, ValueError) as error:

@@ -30,8 +30,8 @@ from rl_coordinator.api.openai_replies import (
     ask_worker,
     complete_request,
     model_list,
-    no_such_route,
     read_json,
+    refuse_other_paths,
 )
 from rl_coordinator.rollouts import store
 from rl_coordinator.rollouts.manager import RolloutManager
@@ -109,8 +109,5 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
         batch = validate(SpanBatch, {"spans": body} if isinstance(body, list) else body)
         return await manager.add_spans(AddSpans(rollout=ref.rollout, attempt=ref.attempt, spans=batch.spans))
 
-    @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-    async def unknown_route(rest: str) -> None:
-        raise no_such_route(rest)
-
+    refuse_other_paths(routes)
     return routes

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Literal, TypeVar
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
@@ -51,11 +51,15 @@ def as_chat_error(error: EvomeshError) -> ChatError:
     return ChatError(message=str(error), status=_STATUSES.get(type(error), 400))
 
 
-def no_such_route(path: str) -> ChatRequestError:
-    message = "This endpoint has POST /chat/completions and GET /models."
-    if path.startswith(("responses", "completions", "messages")):
-        message += " Switch the client to chat completions."
-    return ChatRequestError(message, status=404, code="unknown_url")
+def refuse_other_paths(routes: APIRouter) -> None:
+    """Call it after adding the endpoint's own routes."""
+
+    @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown_route(rest: str) -> None:
+        message = "This endpoint has POST /chat/completions and GET /models."
+        if rest.startswith(("responses", "completions", "messages")):
+            message += " Switch the client to chat completions."
+        raise ChatRequestError(message, status=404, code="unknown_url")
 
 
 async def read_json(request: Request) -> Any:

@@ -26,7 +26,7 @@ from rl_coordinator.api.openai_replies import (
     ask_worker,
     complete_request,
     model_list,
-    no_such_route,
+    refuse_other_paths,
 )
 from rl_coordinator.runs import configs, lifecycle, lineage
 from rl_coordinator.tables import Run, runs
@@ -63,10 +63,7 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
         run_ids = await service.database.run(_newest_completed_runs)
         return model_list([*environments, *run_ids])
 
-    @routes.api_route("/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-    async def unknown_route(rest: str) -> None:
-        raise no_such_route(rest)
-
+    refuse_other_paths(routes)
     return routes
 
 

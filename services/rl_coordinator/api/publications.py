@@ -89,13 +89,7 @@ def router(bus: Bus, database: Database) -> APIRouter:
         )
         rows = await database.run(lambda sql: all_rows(sql, PublicationRow, query))
         summaries = [
-            DatasetSummary(
-                dataset_id=row.facts["dataset_id"],
-                repo_url=row.facts["repo_url"],
-                trajectory_count=row.facts["trajectory_count"],
-                number=row.number,
-                created_at=row.created_at,
-            )
+            DatasetSummary.model_validate(row.facts | {"number": row.number, "created_at": row.created_at})
             for row in rows
         ]
         return DatasetList(datasets=summaries, count=len(summaries))

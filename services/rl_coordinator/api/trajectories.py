@@ -28,9 +28,9 @@ from evomesh.data.trajectories.shards import as_line
 from evomesh.infra.service.bodies import stream_body
 from evomesh.infra.storage.supabase import TRAJECTORIES, Supabase
 from rl_coordinator.pmoves.sessions import session_uuid
-from rl_coordinator.pmoves.supabase_rows import trajectory_row
+from rl_coordinator.pmoves.supabase_rows import stored_trajectory
 from rl_coordinator.tables import trajectories
-from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
+from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
 from rl_coordinator.trajectories.exports import ExportQuery, export
 from rl_coordinator.trajectories.wrong_answers import find_wrong_answers
 
@@ -54,8 +54,8 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
             query = query.where(trajectories.c.run_id == run_id)
         if unpublished_only:
             query = query.where(trajectories.c.publication.is_(None))
-        catalog.catch_up()
-        stored = _load(catalog, catalog.entries(query.order_by(trajectories.c.number.desc()).limit(limit)))
+        found = catalog.find(query.order_by(trajectories.c.number.desc()).limit(limit))
+        stored = [stored_trajectory(entry, trajectory) for entry, trajectory in found]
         return TrajectoryList(trajectories=stored, count=len(stored))
 
     @routes.get("/stats")
@@ -101,23 +101,15 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
             trajectory_id = str(UUID(trajectory_id))
         except ValueError as error:
             raise HTTPException(400, f"{shorten(trajectory_id, 100)!r} is not a UUID.") from error
-        catalog.catch_up()
-        stored = _load(catalog, catalog.entries(ENTRIES.where(trajectories.c.id == trajectory_id)))
-        if stored:
-            return stored[0]
+        found = next(catalog.find(ENTRIES.where(trajectories.c.id == trajectory_id)), None)
+        if found:
+            return stored_trajectory(*found)
         row = next(supabase.find(TRAJECTORIES, "id", [trajectory_id]), None) if supabase else None
         if row is None:
             raise NotFound(f"There is no trajectory {trajectory_id}.")
         return dict(catalog.redactor.clean(row))
 
     return routes
-
-
-def _load(catalog: TrajectoryCatalog, entries: list[Entry]) -> list[StoredTrajectory]:
-    return [
-        StoredTrajectory(number=entry.number, **trajectory_row(entry, trajectory))
-        for entry, trajectory in catalog.load(entries)
-    ]
 
 
 def _import_file(

@@ -13,6 +13,7 @@ from evomesh.core.messages import Message, Tool, text_of
 from evomesh.core.tasks import Ending, Split
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
+from rl_coordinator.replies import reply_from
 
 _PREVIEW_CHARACTERS = 200
 
@@ -81,8 +82,14 @@ def summary(episode: Trajectory, number: int) -> EpisodeSummary:
     if reply_indices:
         last_reply = _show_message(episode.messages[reply_indices[-1]])
         reply = last_reply.text or ", ".join(f"{call.name}(…)" for call in last_reply.calls)
-    return EpisodeSummary(
-        **_shared_fields(episode), number=number, prompt=prompt, reply=shorten(reply, _PREVIEW_CHARACTERS)
+    return reply_from(
+        episode,
+        EpisodeSummary,
+        answer=_expected_answer(episode),
+        turns=_count_turns(episode),
+        number=number,
+        prompt=prompt,
+        reply=shorten(reply, _PREVIEW_CHARACTERS),
     )
 
 
@@ -103,12 +110,11 @@ def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
         "final": "After training" if episode.step else "In a test",
         None: "From elsewhere",
     }
-    return EpisodeReplay(
-        **_shared_fields(episode),
-        task=episode.task,
-        reward_parts=episode.reward_parts,
-        ending=episode.ending,
-        final_output=episode.final_output,
+    return reply_from(
+        episode,
+        EpisodeReplay,
+        answer=_expected_answer(episode),
+        turns=_count_turns(episode),
         occasion=occasions[batch_kind],
         own_run=batch_kind is not None,
         threads=conversations,
@@ -117,13 +123,10 @@ def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
     )
 
 
-def _shared_fields(episode: Trajectory) -> dict[str, Any]:
-    fields = episode.model_dump(include=set(_EpisodeFields.model_fields))
-    fields["answer"] = _expected_answer(episode)
-    fields["turns"] = sum(
+def _count_turns(episode: Trajectory) -> int:
+    return sum(
         len(replies_in(conversation.messages, conversation.prompt_length)) for conversation in conversations_of(episode)
     )
-    return fields
 
 
 def _expected_answer(episode: Trajectory) -> str | None:

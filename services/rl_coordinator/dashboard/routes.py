@@ -1,7 +1,7 @@
 """What the dashboard reads beyond the public routes. These routes change with it, and are no part of the interface."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import ceil
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from evomesh.core.errors import NotFound, Unavailable
 from evomesh.core.redaction import Redactor
 from evomesh.core.text import shorten
 from evomesh.core.validation import StrictModel
+from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.rows import all_rows
@@ -28,7 +29,7 @@ from rl_coordinator.dashboard import episodes
 from rl_coordinator.runs import lifecycle, views
 from rl_coordinator.scheduling.placement import Placement
 from rl_coordinator.tables import BatchRow, Run, batches, runs, trajectories
-from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
+from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog, entries_of_batch
 
 _MAX_PENDING_SHOWN = 12
 _MAX_CURVE_POINTS = 500
@@ -105,26 +106,19 @@ def router(
         run_id: str, kind: BatchKind, step: Annotated[int, Query(ge=0, lt=2**31)]
     ) -> EpisodeList:
         run = service.database.wait(lambda sql: lifecycle.get(sql, run_id))
-        if run.files_left:
-            raise NotFound("The run's episodes were deleted, to make room.")
-        catalog.catch_up()
-        shard = select(batches.c.key).filter_by(run=run.number, kind=kind, step=step).scalar_subquery()
-        entries = catalog.entries(ENTRIES.where(trajectories.c.shard == shard).order_by(trajectories.c.position))
-        return _episode_list(catalog, entries)
+        return _episode_list(catalog.find(entries_of_batch(run, kind=kind, step=step)))
 
     @routes.get("/episodes")
     def list_newest_episodes(page: Annotated[Page, Query()]) -> EpisodeList:
-        catalog.catch_up()
         newest_first = ENTRIES.where(trajectories.c.number < page.before).order_by(trajectories.c.number.desc())
-        return _episode_list(catalog, catalog.entries(newest_first.limit(page.limit)))
+        return _episode_list(catalog.find(newest_first.limit(page.limit)))
 
     @routes.get("/episodes/{episode_id}")
     def get_episode(episode_id: str) -> episodes.EpisodeReplay:
-        catalog.catch_up()
-        entries = catalog.entries(ENTRIES.where(trajectories.c.id == episode_id.lower()))
-        if not entries:
+        found = next(catalog.find(ENTRIES.where(trajectories.c.id == episode_id.lower())), None)
+        if found is None:
             raise NotFound(f"There is no episode {shorten(episode_id, 100)!r}.")
-        entry, episode = next(catalog.load(entries))
+        entry, episode = found
         batch_kind = (
             select(batches.c.kind).join(runs).where(runs.c.run_id == entry.run_id, batches.c.key == entry.shard)
         )
@@ -133,8 +127,8 @@ def router(
     return routes
 
 
-def _episode_list(catalog: TrajectoryCatalog, entries: list[Entry]) -> EpisodeList:
-    return EpisodeList(episodes=[episodes.summary(episode, entry.number) for entry, episode in catalog.load(entries)])
+def _episode_list(found: Iterable[tuple[Entry, Trajectory]]) -> EpisodeList:
+    return EpisodeList(episodes=[episodes.summary(episode, entry.number) for entry, episode in found])
 
 
 def _add_work(overview: MeshOverview, devices: dict[str, str], redactor: Redactor, sql: Connection) -> None:

@@ -73,13 +73,13 @@ class Pmoves:
 
     @property
     def problem(self) -> str | None:
-        return self._recorder.problem if self._recorder else None
+        return self._recorder.outages.problem if self._recorder else None
 
     @property
     def supabase_state(self) -> Literal["disabled", "disconnected", "connected"]:
         if self._recorder is None:
             return "disabled"
-        return "disconnected" if self._recorder.problem else "connected"
+        return "disconnected" if self.problem else "connected"
 
     def stats(self) -> CoordinatorStats:
         return CoordinatorStats(

@@ -75,7 +75,7 @@ def _add_events(tx: Transaction, additions: list[tuple[str, NewEvents]]) -> None
     ]
     if new_rows:
         insert_empty = insert(trajectories).values(
-            split="train", usable=False, unrecorded=True, size=0, event_count=0, created_at=now(), updated_at=now()
+            split="train", usable=False, size=0, event_count=0, created_at=now(), updated_at=now()
         )
         tx.sql.execute(insert_empty, new_rows)
         numbers = dict(tx.sql.execute(query).all())
@@ -103,7 +103,7 @@ def append_events(sql: Connection, additions: list[tuple[int, NewEvents]]) -> No
     column = trajectories.c
     grow = update(trajectories).values(
         publication=None,
-        unrecorded=True,
+        needs_sync=True,
         updated_at=now(),
         size=column.size + bindparam("new_bytes"),
         event_count=column.event_count + bindparam("new_events"),

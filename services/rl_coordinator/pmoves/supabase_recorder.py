@@ -4,27 +4,25 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn, TypeVar
-from uuid import NAMESPACE_URL, uuid5
+from typing import TypeVar
 
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 from sqlalchemy import Connection, Table, bindparam, select, update
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from evomesh.contracts.events.fields import Observation
 from evomesh.contracts.events.topics import TOPICS
 from evomesh.contracts.events.wire import decode
 from evomesh.core.batching import batched
 from evomesh.core.concurrency import AsyncFunction
-from evomesh.core.errors import Invalid, Unavailable
+from evomesh.core.errors import Invalid
 from evomesh.infra.messaging.consumer import delivery_of
 from evomesh.infra.messaging.mailbox import Delivery
-from evomesh.infra.messaging.pull import Puller
-from evomesh.infra.messaging.streams import Route, consumer_name, ensure_consumer, ensure_streams
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.supabase import EVENTS, PUBLICATIONS, RUNS, TRAJECTORIES, Supabase
+from rl_coordinator.forwarding import Outages, consumer_jobs, event_id
 from rl_coordinator.pmoves import sessions, supabase_rows
-from rl_coordinator.tables import JsonObject, PublicationRow, Run, publications, runs, trajectories
+from rl_coordinator.tables import JsonObject, PublicationRow, Run, SyncedRow, publications, runs, trajectories
 from rl_coordinator.trajectories.catalog import ENTRIES, Entry, TrajectoryCatalog
 
 log = logging.getLogger(__name__)
@@ -34,8 +32,9 @@ T = TypeVar("T")
 _BATCH_ROWS = 200
 _BATCH_BYTES = 2**20
 _CHECK_EVERY_ROUNDS = 15  # to notice an outage while there is nothing to copy
-_MAX_BACKOFF_SECONDS = 15
 _TABLES = "rows"  # the source of what is copied from the database. An event's source is its subject
+# Observations are recorded as trajectories, and not again as events.
+_SUBJECTS = [subject for subject, topic in TOPICS.items() if not issubclass(topic.model, Observation)]
 
 
 class SupabaseRecorder:
@@ -44,40 +43,26 @@ class SupabaseRecorder:
         self._database = service.database
         self._supabase = supabase
         self._rounds = 0
-        self._problems = {_TABLES: "Supabase has not answered yet."}  # by source
+        self.outages = Outages(max_backoff_seconds=15, log_suffix="The record will catch up.")
+        self.outages.problems[_TABLES] = "Supabase has not answered yet."
         self._refused_counter = service.metrics.counter("supabase_refused", "Rows left out of the record.")
         service.periodic(self._copy_tables, every=1)
-
-    @property
-    def problem(self) -> str | None:
-        return next(iter(self._problems.values()), None)
 
     # Events.
 
     async def prepare(self, client: Client) -> list[AsyncFunction]:
         """Returns a job for each subject. The jobs of an earlier connection are over, and so are their problems."""
-        self._problems = {source: problem for source, problem in self._problems.items() if source == _TABLES}
-        jetstream = client.jetstream(timeout=5)
-        routes = await ensure_streams(jetstream, 1)
-        jobs: list[AsyncFunction] = []
-        for subject, route in routes.items():
-            if issubclass(TOPICS[subject].model, Observation):
-                continue  # observations are recorded as trajectories, and not again as events
-            await ensure_consumer(jetstream, consumer_name("supabase", subject), route, None)
-            jobs.append(partial(self._copy_events, client, subject, route))
-        return jobs
+        for subject in _SUBJECTS:
+            self.outages.problems.pop(subject, None)
+        return await consumer_jobs(client, "supabase", _SUBJECTS, self._copy_events)
 
-    async def _copy_events(self, client: Client, subject: str, route: Route) -> NoReturn:
-        puller = Puller(client, route.stream, consumer_name("supabase", subject))
-        await puller.subscribe()
-        while True:
-            messages = await puller.fetch()
-            for batch in batched(messages, _BATCH_ROWS, lambda message: len(message.data), _BATCH_BYTES):
-                rows = [_event_row(delivery_of(message)) for message in batch]
-                valid_rows = [row for row in rows if row]
-                await self._retry(subject, partial(self._upsert, EVENTS, "event_id", valid_rows))
-                for message in batch:
-                    await message.ack()
+    async def _copy_events(self, subject: str, messages: list[Msg]) -> None:
+        for batch in batched(messages, _BATCH_ROWS, lambda message: len(message.data), _BATCH_BYTES):
+            rows = [_event_row(delivery_of(message)) for message in batch]
+            valid_rows = [row for row in rows if row]
+            await self._retry(subject, partial(self._upsert, EVENTS, "event_id", valid_rows))
+            for message in batch:
+                await message.ack()
 
     # Tables.
 
@@ -98,25 +83,25 @@ class SupabaseRecorder:
         return _BATCH_ROWS in (run_count, trajectory_count)
 
     def _copy_runs(self) -> int:
-        changed = self._catalog.rows(Run, select(runs).where(runs.c.unrecorded).limit(_BATCH_ROWS))
+        changed = self._catalog.rows(Run, select(runs).where(runs.c.needs_sync).limit(_BATCH_ROWS))
         written = self._upsert(RUNS, "run_id", [supabase_rows.run_row(run) for run in changed])
-        self._mark_recorded(runs, changed, "run_id", written)
+        self._mark_synced(runs, changed, "run_id", written)
         return len(changed)
 
     def _copy_publications(self) -> None:
-        query = select(publications).where(publications.c.unrecorded).order_by(publications.c.number)
+        query = select(publications).where(publications.c.needs_sync).order_by(publications.c.number)
         for publication in self._catalog.rows(PublicationRow, query.limit(_BATCH_ROWS)):
             dataset = supabase_rows.dataset_columns(publication.dataset_id, publication.repo_url)
             self._supabase.update(TRAJECTORIES, publication.borrowed, dataset)
             written = self._upsert(PUBLICATIONS, "id", [supabase_rows.publication_row(publication)])
-            self._mark_recorded(publications, [publication], "id", written)
+            self._mark_synced(publications, [publication], "id", written)
 
     def _copy_trajectories(self) -> int:
-        query = ENTRIES.where(trajectories.c.unrecorded).order_by(trajectories.c.number)
-        changed = self._catalog.entries(query.limit(_BATCH_ROWS))
+        query = ENTRIES.where(trajectories.c.needs_sync).order_by(trajectories.c.number)
+        changed = self._catalog.rows(Entry, query.limit(_BATCH_ROWS))
         for batch in batched(changed, _BATCH_ROWS, lambda entry: entry.size, _BATCH_BYTES):
             written = self._upsert(TRAJECTORIES, "session_id", self._trajectory_rows(batch))
-            self._mark_recorded(trajectories, batch, "session_id", written)
+            self._mark_synced(trajectories, batch, "session_id", written)
         return len(changed)
 
     def _trajectory_rows(self, entries: Sequence[Entry]) -> list[JsonObject]:
@@ -153,10 +138,8 @@ class SupabaseRecorder:
             if row[column] is None:
                 row[column] = existing[column]
 
-    def _mark_recorded(
-        self, table: Table, sent: Sequence[Run | PublicationRow | Entry], key: str, written: set[str]
-    ) -> None:
-        """A row that has changed in the meantime stays `unrecorded`. For a row that was refused, that becomes null."""
+    def _mark_synced(self, table: Table, sent: Sequence[SyncedRow], key: str, written: set[str]) -> None:
+        """A row that has changed in the meantime keeps `needs_sync`. For a row that was refused, that becomes null."""
         if not sent:
             return
         changed_at = table.c.get("updated_at", table.c.created_at)
@@ -165,7 +148,7 @@ class SupabaseRecorder:
             {
                 "row_number": row.number,
                 "as_of": getattr(row, changed_at.name),
-                "unrecorded": False if getattr(row, key) in written else None,
+                "needs_sync": False if getattr(row, key) in written else None,
             }
             for row in sent
         ]
@@ -186,26 +169,13 @@ class SupabaseRecorder:
         }
 
     async def _retry(self, source: str, work: Callable[[], T]) -> T:
-        """Run `work` in a thread until Supabase answers. Meanwhile, the error is the problem of that source."""
-
-        async def try_once() -> T:
-            try:
-                result = await asyncio.to_thread(work)
-            except Unavailable as error:
-                if str(error) not in self._problems.values():
-                    log.warning("%s The record will catch up.", error)
-                self._problems[source] = str(error)
-                raise
-            self._problems.pop(source, None)
-            return result
-
-        backoff = wait_exponential(max=_MAX_BACKOFF_SECONDS)
-        return await AsyncRetrying(retry=retry_if_exception_type(Unavailable), wait=backoff)(try_once)
+        """Run `work` in a thread until Supabase answers."""
+        return await self.outages.retry(source, partial(asyncio.to_thread, work))
 
 
 def _retry_refused_rows(sql: Connection) -> None:
     for table in (runs, publications, trajectories):
-        sql.execute(update(table).where(table.c.unrecorded.is_(None)).values(unrecorded=True))
+        sql.execute(update(table).where(table.c.needs_sync.is_(None)).values(needs_sync=True))
 
 
 def _event_row(delivery: Delivery) -> JsonObject | None:
@@ -214,9 +184,8 @@ def _event_row(delivery: Delivery) -> JsonObject | None:
         envelope, payload = decode(delivery.subject, delivery.body)
     except Invalid:
         return None
-    event_id = envelope.id if envelope else delivery.header_id or uuid5(NAMESPACE_URL, delivery.position)
     return {
-        "event_id": str(event_id),
+        "event_id": event_id(delivery, envelope),
         "event_type": delivery.subject,
         "payload": payload.as_sent(),
         "correlation_id": envelope.correlation_id if envelope else None,

@@ -3,9 +3,11 @@
 from contextlib import suppress
 
 from evomesh.chat.messages import parse_if_json
+from evomesh.contracts.trajectories import StoredTrajectory
 from evomesh.core.text import storable
 from evomesh.data.trajectories.trajectory import Trajectory
 from rl_coordinator.pmoves import sessions
+from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import views
 from rl_coordinator.tables import JsonObject, PublicationRow, Run
 from rl_coordinator.trajectories.catalog import Entry
@@ -45,19 +47,18 @@ def run_row(run: Run) -> JsonObject:
     return views.summary(run).model_dump(include=_RUN_COLUMNS)
 
 
-def trajectory_row(entry: Entry, trajectory: Trajectory) -> JsonObject:
-    return {
-        "id": entry.id,
-        "session_id": entry.session_id,
-        "event_count": entry.event_count,
-        "task_type": entry.task_type,
-        "environment": entry.environment,
-        "created_at": entry.created_at,
-        "updated_at": entry.updated_at,
-        "trajectory_data": trajectory.model_dump(mode="json") if entry.shard else trajectory.metadata["events"],
-        "agent_id": entry.run_id,
+def stored_trajectory(entry: Entry, trajectory: Trajectory) -> StoredTrajectory:
+    return reply_from(
+        entry,
+        StoredTrajectory,
+        trajectory_data=trajectory.model_dump(mode="json") if entry.shard else trajectory.metadata["events"],
+        agent_id=entry.run_id,
         **dataset_columns(entry.dataset_id, entry.repo_url),
-    }
+    )
+
+
+def trajectory_row(entry: Entry, trajectory: Trajectory) -> JsonObject:
+    return {column: value for column, value in stored_trajectory(entry, trajectory) if column != "number"}
 
 
 def dataset_columns(dataset_id: str | None, repo_url: str | None) -> JsonObject:

@@ -39,7 +39,7 @@ WITH_NEWEST_ATTEMPT = rollouts.outerjoin(
 )
 # These statements are built once, since they run thousands of times a second.
 _SELECT = select(  # in the order of the fields of `Rollout`
-    *rollouts.c["number", "id", "status", "attempt", "setbacks", "not_before", "terms", "resources", "address"],
+    *rollouts.c["number", "id", "status", "attempt", "retry_count", "not_before", "terms", "resources", "address"],
     *attempts.c["status", "key", "delivered", "spans", "refusal"],
 ).select_from(WITH_NEWEST_ATTEMPT)
 _SELECT_BY_ID = _SELECT.where(rollouts.c.id == bindparam("id"))
@@ -155,7 +155,7 @@ def enqueue(sql: Connection, request: EnqueueRollouts) -> None:
         "status": "queuing",
         "terms": settings.model_dump(exclude={"agent", "resources"}),
         "attempt": 0,
-        "setbacks": 0,
+        "retry_count": 0,
         "not_before": created_at,
         "created_at": created_at,
         "offered": False,
@@ -247,7 +247,7 @@ def end_attempt(sql: Connection, rollout: Rollout, status: AttemptState, error: 
 
     if _should_retry(rollout, status, retry_count):
         not_before = now() + timedelta(seconds=backoff_seconds)
-        _update_rollout(sql, rollout, "requeuing", setbacks=retry_count, not_before=not_before, offered=False)
+        _update_rollout(sql, rollout, "requeuing", retry_count=retry_count, not_before=not_before, offered=False)
     else:
         final_status: RolloutState = "succeeded" if status == "succeeded" else "failed"
         _update_rollout(sql, rollout, final_status, ended_at=now(), uncollected=True)

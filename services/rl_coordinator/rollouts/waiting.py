@@ -6,7 +6,6 @@ from datetime import timedelta
 from sqlalchemy import Connection, select
 
 from evomesh.contracts.runs import OPEN_STATES
-from evomesh.contracts.workers import RunAttempt
 from evomesh.core.clock import now
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
@@ -41,7 +40,7 @@ def review_runs(tx: Transaction, present: Collection[str], *, grace_is_over: boo
             reason = f"No runner of {missing} was there for {runner_wait:g} s (runner_wait)."
             lifecycle.fail(tx, run, f"{reason} Start one with the command `runner`.")
         elif run.worker and _another_run_can_start(tx.sql, present):  # otherwise the worker keeps its episodes
-            attempts.hand_back(tx, RunAttempt(run_id=run.run_id, attempt=run.attempt))
+            attempts.end_lease(tx, run)
             run_is_free = True
     return run_is_free
 

@@ -18,9 +18,9 @@ _PAGE_SIZE = 100
 
 
 async def collect(database: Database, artifacts: Artifacts) -> None:
-    """Go through the runs that are marked `untidy`."""
+    """Go through the runs that are marked `needs_gc`."""
     last_number = 0
-    while page := await database.run(partial(_untidy_runs, after=last_number)):
+    while page := await database.run(partial(_marked_runs, after=last_number)):
         for run, needed in page:
             last_number = run.number
             try:
@@ -28,7 +28,7 @@ async def collect(database: Database, artifacts: Artifacts) -> None:
             except StoreDown as error:  # this costs only disk space, and must not hold up other runs
                 log.warning("Run %s keeps files that nothing needs, for now. %s", run.run_id, error)
             else:
-                await database.run(partial(_mark_tidy, run=run))
+                await database.run(partial(_unmark, run=run))
 
 
 def checkpoints_in_use(sql: Connection, run: Run, *, by_others: bool = False) -> set[str]:
@@ -43,8 +43,8 @@ def checkpoints_in_use(sql: Connection, run: Run, *, by_others: bool = False) ->
     return keys
 
 
-def _untidy_runs(sql: Connection, after: int) -> list[tuple[Run, set[str]]]:
-    page = select(runs).where(runs.c.untidy, runs.c.number > after).order_by(runs.c.number).limit(_PAGE_SIZE)
+def _marked_runs(sql: Connection, after: int) -> list[tuple[Run, set[str]]]:
+    page = select(runs).where(runs.c.needs_gc, runs.c.number > after).order_by(runs.c.number).limit(_PAGE_SIZE)
     return [(run, _needed_files(sql, run)) for run in all_rows(sql, Run, page)]
 
 
@@ -78,9 +78,9 @@ def _delete_unneeded(artifacts: Artifacts, run: Run, needed: set[str]) -> None:
             artifacts.delete(folder)
 
 
-def _mark_tidy(sql: Connection, run: Run) -> None:
+def _unmark(sql: Connection, run: Run) -> None:
     """A run that has changed meanwhile stays marked."""
-    sql.execute(update(runs).filter_by(number=run.number, updated_at=run.updated_at).values(untidy=False))
+    sql.execute(update(runs).filter_by(number=run.number, updated_at=run.updated_at).values(needs_gc=False))
 
 
 def _number_after(prefix: str, name: str) -> int | None:

@@ -50,9 +50,7 @@ class ResolvedRequest:
     inherited: lineage.Inherited
 
 
-def accept(
-    tx: Transaction, request: TrainRequested, origin: Origin, settings: Settings, notes: Sequence[str] = ()
-) -> Run:
+def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: Settings, notes: Sequence[str]) -> Run:
     """Store a request as a pending run. It is idempotent: a repeated request gets the existing run."""
     sent = _as_sent(request)
     run_id = request.training_run_id or f"run-{uuid4().hex[:12]}"
@@ -84,10 +82,9 @@ def accept(
         revision=resolved.inherited.revision,
         ancestry=resolved.inherited.ancestry or null(),
         attempt=0,
-        setbacks=0,
+        retry_count=0,
         step=0,
-        untidy=False,
-        unrecorded=True,
+        needs_gc=False,
         not_before=accepted_at,
         created_at=accepted_at,
         updated_at=accepted_at,
@@ -120,8 +117,8 @@ def change(tx: Transaction, run: Run, status: RunState | None = None, **columns:
             raise Conflict(f"Run {run.run_id} is {run.status}, and can't become {status}.")
         columns["status"] = status
     if status in FINAL_STATES:
-        columns.update(completed_at=now(), worker=None, phase=None, earlier_checkpoint=None, due=None, untidy=True)
-    changed = update(runs).filter_by(number=run.number).values(updated_at=now(), unrecorded=True, **columns)
+        columns.update(completed_at=now(), worker=None, phase=None, earlier_checkpoint=None, due=None, needs_gc=True)
+    changed = update(runs).filter_by(number=run.number).values(updated_at=now(), needs_sync=True, **columns)
     return one_row(tx.sql, Run, changed.returning(runs))
 
 
@@ -154,8 +151,8 @@ def release_checkpoints(tx: Transaction, run_ids: Sequence[str]) -> None:
         config = stored_config(run)
         if run.checkpoint and config.population_id and config.eval_split == "validation":
             owner = run_uuid_of(run.checkpoint)  # the parent run, if this run took no step
-            tx.sql.execute(update(runs).filter_by(id=owner).values(untidy=True, updated_at=now()))
-            change(tx, run, checkpoint=None, untidy=True)
+            tx.sql.execute(update(runs).filter_by(id=owner).values(needs_gc=True, updated_at=now()))
+            change(tx, run, checkpoint=None, needs_gc=True)
 
 
 def find(sql: Connection, run_id: str) -> Run | None:

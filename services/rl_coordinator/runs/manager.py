@@ -34,11 +34,13 @@ from evomesh.contracts.runs import (
 from evomesh.contracts.workers import PREVIEW_PLAN, PlanQuery
 from evomesh.core.errors import Conflict, Unavailable
 from evomesh.core.run_config import RunConfig
+from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.rows import all_rows
 from evomesh.infra.verdicts import verdict
+from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import lifecycle, views
 from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.tables import Run, runs
@@ -52,13 +54,13 @@ class RunManager:
         self,
         service: Service,
         artifacts: Artifacts,
-        wake_workers: Callable[[], None],
+        accept: Callable[[Transaction, TrainRequested, Origin, Sequence[str]], Run],
         collect_garbage: Callable[[], None],
     ) -> None:
         self._service = service
         self._database = service.database
         self._artifacts = artifacts
-        self._wake_workers = wake_workers
+        self._accept = accept
         self._collect_garbage = collect_garbage
 
         service.rpc.handle(START_RUN, self.start)
@@ -71,9 +73,7 @@ class RunManager:
         service.rpc.handle(LIST_COMPLETED_RUNS, self._completed_runs)
 
     async def start(self, request: TrainRequested, notes: Sequence[str] = ()) -> AcceptedRun:
-        settings = self._service.settings
-        run = await self._service.mailbox.transact(lambda tx: lifecycle.accept(tx, request, Origin(), settings, notes))
-        self._wake_workers()
+        run = await self._service.mailbox.transact(lambda tx: self._accept(tx, request, Origin(), notes))
         return views.accepted(run)
 
     async def plan(self, request: TrainRequested) -> Plan:
@@ -90,7 +90,7 @@ class RunManager:
         return await call_method(self._service.bus, PREVIEW_PLAN, query, timeout=_PLAN_TIMEOUT_SECONDS)
 
     async def status(self, ref: RunRef) -> RunStatus:
-        run = await self._get(ref.run_id)
+        run = await self._database.run(lambda sql: lifecycle.get(sql, ref.run_id))
         redactor = self._service.redactor
         return RunStatus(
             **dict(views.redacted_summary(run, redactor)),
@@ -118,9 +118,6 @@ class RunManager:
         self._collect_garbage()
         return CancelledRun(run_id=run.run_id, status=run.status)
 
-    async def _get(self, run_id: str) -> Run:
-        return await self._database.run(lambda sql: lifecycle.get(sql, run_id))
-
     async def _publication(self, run: Run) -> PublicationStatus | None:
         if run.status != "completed" or stored_config(run).publish == "none":
             return None
@@ -128,7 +125,7 @@ class RunManager:
             state = await call_method(self._service.bus, GET_PUBLICATION, RunRef(run_id=run.run_id), timeout=2)
         except Unavailable:
             return PublicationStatus(status="unknown", reason=f"The {PUBLISHER} does not answer.", event=None)
-        return PublicationStatus(status=state.status, reason=state.reason, event=state.event)
+        return reply_from(state, PublicationStatus)
 
     async def _record(self, ref: RunRef) -> RunRecord:
         return await self._database.run(lambda sql: views.record(sql, lifecycle.get(sql, ref.run_id)))

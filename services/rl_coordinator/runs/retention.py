@@ -260,8 +260,8 @@ def _require_unneeded(sql: Connection, run: Run, *, has_supabase: bool) -> None:
     if sql.scalar(select(uncatalogued_batches)):
         raise _Spared("unlisted")
 
-    unrecorded_episodes = exists().where(_is_episode_of(run), trajectories.c.unrecorded)
-    if has_supabase and sql.scalar(select(unrecorded_episodes)):
+    unsynced_episodes = exists().where(_is_episode_of(run), trajectories.c.needs_sync)
+    if has_supabase and sql.scalar(select(unsynced_episodes)):
         raise _Spared("unrecorded")
 
 
@@ -270,9 +270,9 @@ def _forget_files(sql: Connection, run: Run, files_left: FilesLeft) -> None:
     sql.execute(delete(trajectories).where(_is_episode_of(run)))
     checkpoint_owners = [run_uuid_of(key) for key in (run.start_checkpoint, run.checkpoint) if key]
     affected = update(runs).where(runs.c.id.in_([run.id, *checkpoint_owners]))
-    sql.execute(affected.values(untidy=True, updated_at=now()))
+    sql.execute(affected.values(needs_gc=True, updated_at=now()))
     cleared = update(runs).filter_by(number=run.number)
-    sql.execute(cleared.values(files_left=files_left, checkpoint=None, start_checkpoint=None, unrecorded=True))
+    sql.execute(cleared.values(files_left=files_left, checkpoint=None, start_checkpoint=None, needs_sync=True))
 
 
 def _is_episode_of(run: Run) -> ColumnElement[bool]:

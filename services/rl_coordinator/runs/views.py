@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 from pathlib import Path
-from uuid import UUID
 
 from sqlalchemy import Connection
 
@@ -10,6 +9,7 @@ from evomesh.contracts.runs import FINAL_STATES, AcceptedRun, RunRecord, RunSumm
 from evomesh.core.redaction import Redactor
 from evomesh.core.run_config import PROMPTING
 from evomesh.core.run_metrics import METRICS
+from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import configs, lineage, scores
 from rl_coordinator.tables import Run
 
@@ -18,15 +18,14 @@ _EXIT_CODES = {"completed": 0, "failed": 1}
 
 def accepted(run: Run) -> AcceptedRun:
     config = configs.stored_config(run)
-    return AcceptedRun(
+    return reply_from(
+        run,
+        AcceptedRun,
         training_run_id=run.run_id,
-        run_id=run.run_id,
         run_uuid=run.id,
-        status=run.status,
         config=configs.shown_config(run),
         environment=config.environment,
         population_id=config.population_id,
-        warnings=run.warnings,
     )
 
 
@@ -37,21 +36,15 @@ def summary(run: Run) -> RunSummary:
     baseline = run.baseline or {}
     latest = run.metrics or {}
     final = scores.final_metrics(run)
-    return RunSummary(
-        number=run.number,
-        id=run.id,
-        run_id=run.run_id,
-        status=run.status,
+    return reply_from(
+        run,
+        RunSummary,
         phase=_phase(run),
         environment=config.environment,
         base_model=config.base_model,
         task_versions={name: Path(key).name.partition(".")[0] for name, key in (run.task_sets or {}).items()},
         config=configs.shown_config(run),
-        warnings=run.warnings,
         best_prompt=configs.best_prompt(run) or None,
-        correlation_id=run.correlation_id,
-        attempt=run.attempt,
-        device=run.device,
         current_epoch=run.step,
         total_epochs=configs.total_steps(run),
         best_step=run.setup.best_step if run.setup else None,
@@ -68,12 +61,7 @@ def summary(run: Run) -> RunSummary:
         score_high=final.get(f"{names.after}_high"),
         baseline_success_rate=final.get("baseline_success_rate") if final else baseline.get("success_rate"),
         task_success_rate=final.get("task_success_rate"),
-        error_message=run.error_message,
         exit_code=_EXIT_CODES.get(run.status),
-        created_at=run.created_at,
-        started_at=run.started_at,
-        updated_at=run.updated_at,
-        completed_at=run.completed_at,
     )
 
 
@@ -88,27 +76,17 @@ def redacted_summary(run: Run, redactor: Redactor) -> RunSummary:
 
 def record(sql: Connection, run: Run) -> RunRecord:
     config = configs.stored_config(run)
-    return RunRecord(
-        id=UUID(run.id),
-        run_id=run.run_id,
-        status=run.status,
+    return reply_from(
+        run,
+        RunRecord,
         environment=config.environment,
         base_model=config.base_model,
         config=configs.config_with_best_prompt(run),
         geometry_config=config.geometry_config,
         publish=config.publish,
-        plan=run.plan,
-        setup=run.setup,
         ancestry=run.ancestry or [],
         descends_from=list(lineage.ancestors_of(sql, run)),
         model_was_named=any(name in run.request for name in ("base_model", "from_run", "resume_run")),
-        checkpoint=run.checkpoint,
-        files_left=run.files_left,
-        result=run.result,
-        breakdown=run.breakdown,
-        error_message=run.error_message,
-        correlation_id=run.correlation_id,
-        last_event_id=run.last_event_id,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 from sqlalchemy import Connection, insert, select
@@ -39,6 +39,7 @@ from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.rows import first_row
+from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import configs, garbage_collector, lifecycle, lineage, scores
 from rl_coordinator.scheduling.placement import Placement
 from rl_coordinator.scheduling.store_health import StoreHealth
@@ -88,7 +89,7 @@ class Dispatcher:
         try:
             await self._transact(lambda tx: handler(tx, report))
         except Conflict:  # the attempt was fenced off, and may have written files before it learnt so
-            await self._transact(lambda tx: lifecycle.change(tx, lifecycle.get(tx.sql, report.run_id), untidy=True))
+            await self._transact(lambda tx: lifecycle.change(tx, lifecycle.get(tx.sql, report.run_id), needs_gc=True))
             raise
         finally:
             self.garbage_collection.wake()
@@ -208,30 +209,22 @@ def _start_attempt(tx: Transaction, run: Run, claim: ClaimRun) -> Run:
 
 def _lease(sql: Connection, run: Run, lease_seconds: float) -> RunLease:
     config = configs.stored_config(run)
-    assert config.base_model  # the first attempt has chosen it
-    assert run.correlation_id
     decided = run.setup or run.plan
-    return RunLease(
-        run_id=run.run_id,
-        attempt=run.attempt,
-        run_uuid=UUID(run.id),
-        correlation_id=run.correlation_id,
+    return reply_from(
+        run,
+        RunLease,
+        run_uuid=run.id,
         environment=config.environment,
-        base_model=config.base_model,
+        base_model=config.base_model,  # the first attempt has chosen it
         config=configs.training_config(run),
-        given=run.given,
         max_new_tokens=decided.max_new_tokens if decided else None,
         task_sets=run.task_sets or {},
         ancestors_task_sets=lineage.ancestors_task_sets(sql, run),
         geometry=geometry_weights(config.geometry_config),
-        revision=run.revision,
         start=run.start_checkpoint,
-        demonstrations=run.demonstrations,
         has_baseline=run.baseline is not None,
         reward_scale=run.setup.reward_scale if run.setup else RewardScale(),
         steps_before=sum(ancestor.steps for ancestor in run.ancestry or []),
-        step=run.step,
-        checkpoint=run.checkpoint,
         lease_seconds=lease_seconds,
     )
 
@@ -289,9 +282,9 @@ def _record_batch(tx: Transaction, report: ProgressReport) -> Run:
         setup=report.setup,
         revision=report.setup.revision,
         warnings=list(dict.fromkeys([*run.warnings, *report.warnings])),
-        setbacks=0,
+        retry_count=0,
         heard_at=now(),
-        untidy=True,
+        needs_gc=True,
     )
     if batch.kind == "baseline":
         return lifecycle.change(tx, run, baseline=batch.metrics)
@@ -317,8 +310,8 @@ def _advance(tx: Transaction, run: Run, report: ProgressReport) -> Run:
         earlier_checkpoint=run.checkpoint,
         metrics=report.batch.metrics,
         setup=report.setup,
-        setbacks=0,
-        untidy=True,
+        retry_count=0,
+        needs_gc=True,
     )
 
 
@@ -369,9 +362,9 @@ def _trajectory_ids(run: Run, all_batches: list[Batch]) -> list[str]:
 # Ending a lease before the run has ended.
 
 
-def end_lease(tx: Transaction, run: Run) -> None:
-    """Any worker may now claim the run."""
-    lifecycle.change(tx, run, worker=None, phase=None, untidy=True)
+def end_lease(tx: Transaction, run: Run, **columns: Any) -> None:
+    """Any worker may now claim the run. `columns` are further changes to its row."""
+    lifecycle.change(tx, run, worker=None, phase=None, needs_gc=True, **columns)
 
 
 def hand_back(tx: Transaction, attempt: RunAttempt) -> None:
@@ -382,9 +375,8 @@ def hand_back(tx: Transaction, attempt: RunAttempt) -> None:
 def retry_or_fail(tx: Transaction, run: Run, reason: str, delay: timedelta) -> None:
     with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s lost attempt %d: %s", run.run_id, run.attempt, reason)
-    lost_attempts = run.setbacks + 1
+    lost_attempts = run.retry_count + 1
     if lost_attempts >= MAX_LOST_ATTEMPTS:
         lifecycle.fail(tx, run, f"{MAX_LOST_ATTEMPTS} attempts in a row made no progress. The last one: {reason}")
     else:
-        run = lifecycle.change(tx, run, setbacks=lost_attempts, not_before=now() + delay)
-        end_lease(tx, run)
+        end_lease(tx, run, retry_count=lost_attempts, not_before=now() + delay)

@@ -6,17 +6,13 @@ This is kept only in memory, since workers repeat all of it after the coordinato
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 
 from evomesh.contracts.workers import ClaimRun, RunLease, RunProposal, Unfit
 from evomesh.core.clock import now
-from evomesh.infra.messaging.mailbox import Transaction
-from rl_coordinator.runs import lifecycle
 
 _ABSENT_AFTER_SECONDS = 10
 _IDLE_AFTER_CLAIM_SECONDS = 3
 _IDLE_AFTER_PROPOSAL_SECONDS = 30  # the worker is silent while it checks the run
-_NEW_RUN_AGE = timedelta(seconds=30)
 
 UnfitReasons = dict[str, list[Unfit]]  # by run id
 
@@ -50,8 +46,7 @@ class Placement:
         self.stable_since = now()  # when a worker last came or left
 
     def count(self) -> int:
-        self._drop_absent_workers()
-        return len(self._workers)
+        return len(self.devices())
 
     def devices(self) -> dict[str, str]:
         """Each worker's device."""
@@ -122,32 +117,3 @@ class Placement:
             if worker.is_absent:
                 del self._workers[name]
                 self.stable_since = now()
-
-
-def review_unfit_runs(tx: Transaction, reasons: UnfitReasons, stable_since: datetime, wait: float) -> list[str]:
-    """Store why runs wait, and fail those that no worker fits in time. Returns the runs that no longer wait."""
-    no_longer_waiting = []
-    for run_id, unfits in reasons.items():
-        run = lifecycle.find(tx.sql, run_id)
-        if run is None or run.worker or run.completed_at:
-            no_longer_waiting.append(run_id)
-            continue
-        if not unfits:
-            if run.unfit is not None:
-                lifecycle.change(tx, run, unfit=None, unfit_since=None)
-            continue
-
-        # A worker that knows the run's names gives the more useful reason.
-        reason = min(unfits, key=lambda unfit: unfit.unknown).reason
-        unfit_since = run.unfit_since or now()
-        if reason != run.unfit:
-            run = lifecycle.change(tx, run, unfit=reason, unfit_since=unfit_since)
-
-        # A name that no worker knows is a typo. But if workers come and go, a worker that knows it may still come.
-        has_seen_all_workers = run.created_at > stable_since or run.created_at > now() - _NEW_RUN_AGE
-        is_typo = run.status == "pending" and has_seen_all_workers and all(unfit.unknown for unfit in unfits)
-        if is_typo:
-            lifecycle.fail(tx, run, reason)
-        elif now() - unfit_since >= timedelta(seconds=wait):
-            lifecycle.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)
-    return no_longer_waiting

@@ -1,9 +1,9 @@
-"""What happens when an attempt goes wrong: errors that workers report, expired leases, and deadlines."""
+"""When a run goes wrong: errors that workers report, expired leases, deadlines, and unfit runs."""
 
 import asyncio
 import logging
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from sqlalchemy import select, update
@@ -28,7 +28,7 @@ from evomesh.infra.storage.rows import all_rows
 from rl_coordinator.runs import lifecycle
 from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.scheduling import attempts
-from rl_coordinator.scheduling.placement import review_unfit_runs
+from rl_coordinator.scheduling.placement import UnfitReasons
 from rl_coordinator.tables import Run, batches, clock, runs
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _ALL_WORKERS_HEARD_SECONDS = 1.5  # every worker sends a claim or a heartbeat within this time
 _MAX_CLOCK_STEP_SECONDS = 5  # a longer gap means that the machine slept, or the process was frozen
 _FULL_STORE_DELAY = timedelta(seconds=3)
+_NEW_RUN_AGE = timedelta(seconds=30)
 
 
 class Recovery:
@@ -103,7 +104,7 @@ class Recovery:
             return
         stable_since = placement.stable_since
         wait = self._settings.worker_wait
-        no_longer_waiting = await self._transact(lambda tx: review_unfit_runs(tx, reasons, stable_since, wait))
+        no_longer_waiting = await self._transact(lambda tx: _review_unfit_runs(tx, reasons, stable_since, wait))
         placement.forget(no_longer_waiting)
 
     async def _tick_clock(self) -> None:
@@ -129,7 +130,7 @@ def _fail_diverged(tx: Transaction, report: FailureReport) -> None:
 
 def _retry_with_backoff(tx: Transaction, report: FailureReport) -> None:
     run = attempts.current(tx, report)
-    attempts.retry_or_fail(tx, run, report.reason, delay=timedelta(seconds=2**run.setbacks))
+    attempts.retry_or_fail(tx, run, report.reason, delay=timedelta(seconds=2**run.retry_count))
 
 
 def _retry_from_earlier_checkpoint(tx: Transaction, report: FailureReport) -> None:
@@ -150,8 +151,7 @@ def _retry_from_earlier_checkpoint(tx: Transaction, report: FailureReport) -> No
     warning = f"The checkpoint of step {lost_step} was damaged or missing, so the run went on from step {run.step}."
     with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s: %s %s", run.run_id, warning, report.reason)
-    run = lifecycle.change(tx, run, warnings=list(dict.fromkeys([*run.warnings, warning])))
-    attempts.end_lease(tx, run)
+    attempts.end_lease(tx, run, warnings=list(dict.fromkeys([*run.warnings, warning])))
 
 
 def _step_back(tx: Transaction, run: Run) -> Run:
@@ -170,8 +170,7 @@ def _wait_for_store(tx: Transaction, report: FailureReport) -> None:
     run = attempts.current(tx, report)
     with log_context(run.run_id, run.correlation_id):
         log.warning("Run %s waits: %s", run.run_id, report.reason)
-    run = lifecycle.change(tx, run, not_before=now() + _FULL_STORE_DELAY)
-    attempts.end_lease(tx, run)
+    attempts.end_lease(tx, run, not_before=now() + _FULL_STORE_DELAY)
 
 
 def _expire_leases(tx: Transaction, lease_seconds: float) -> bool:
@@ -197,3 +196,32 @@ def _fail_overdue_runs(tx: Transaction, seconds_passed: float) -> bool:
         advice = "Its checkpoint is kept: go on with from_run." if run.checkpoint else "It had not taken a step."
         lifecycle.fail(tx, run, f"It did not end within its deadline of {stored_config(run).deadline:g} s. {advice}")
     return bool(overdue)
+
+
+def _review_unfit_runs(tx: Transaction, reasons: UnfitReasons, stable_since: datetime, wait: float) -> list[str]:
+    """Store why runs wait, and fail those that no worker fits in time. Returns the runs that no longer wait."""
+    no_longer_waiting = []
+    for run_id, unfits in reasons.items():
+        run = lifecycle.find(tx.sql, run_id)
+        if run is None or run.worker or run.completed_at:
+            no_longer_waiting.append(run_id)
+            continue
+        if not unfits:
+            if run.unfit is not None:
+                lifecycle.change(tx, run, unfit=None, unfit_since=None)
+            continue
+
+        # A worker that knows the run's names gives the more useful reason.
+        reason = min(unfits, key=lambda unfit: unfit.unknown).reason
+        unfit_since = run.unfit_since or now()
+        if reason != run.unfit:
+            run = lifecycle.change(tx, run, unfit=reason, unfit_since=unfit_since)
+
+        # A name that no worker knows is a typo. But if workers come and go, a worker that knows it may still come.
+        has_seen_all_workers = run.created_at > stable_since or run.created_at > now() - _NEW_RUN_AGE
+        is_typo = run.status == "pending" and has_seen_all_workers and all(unfit.unknown for unfit in unfits)
+        if is_typo:
+            lifecycle.fail(tx, run, reason)
+        elif now() - unfit_since >= timedelta(seconds=wait):
+            lifecycle.fail(tx, run, f"No worker that fits came within {wait:g} s. {reason}" if wait else reason)
+    return no_longer_waiting

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Mapped
 from evomesh.contracts.trajectories import TrajectoryStats
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
-from evomesh.core.errors import Damaged, Invalid
+from evomesh.core.errors import Damaged, Invalid, NotFound
 from evomesh.core.hashing import digest
 from evomesh.core.redaction import Redactor
 from evomesh.core.text import storable
@@ -25,7 +25,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.episodes import lines_in
 from evomesh.infra.storage.rows import all_rows
-from rl_coordinator.tables import Base, TrajectoryRow, batches, imported_shards, publications, trajectories
+from rl_coordinator.tables import Base, Run, TrajectoryRow, batches, imported_shards, publications, trajectories
 
 log = logging.getLogger(__name__)
 
@@ -122,9 +122,6 @@ class TrajectoryCatalog:
     def rows(self, row_type: type[R], query: Query) -> list[R]:
         return self.database.wait(lambda sql: all_rows(sql, row_type, query))
 
-    def entries(self, query: Query) -> list[Entry]:
-        return self.rows(Entry, query)
-
     def scan(self, row_type: type[R], query: Query, run_id: str | None) -> Iterator[R]:
         """The oldest first, up to what is there now. Each query is short, so that other work gets the database too."""
         number = trajectories.c.number
@@ -147,6 +144,11 @@ class TrajectoryCatalog:
         )
 
     # Loading.
+
+    def find(self, query: Query) -> Iterator[tuple[Entry, Trajectory]]:
+        """Catch up, and load what a query on `ENTRIES` selects."""
+        self.catch_up()
+        return self.load(self.rows(Entry, query))
 
     def load(self, entries: Iterable[E], *, raw: bool = False) -> Iterator[tuple[E, Trajectory]]:
         """In the order of the entries. Secrets are redacted, unless `raw`."""
@@ -181,6 +183,14 @@ class TrajectoryCatalog:
         return lines
 
 
+def entries_of_batch(run: Run, **batch_columns: object) -> Query:
+    """A query for the episodes of one of the run's batches, in the order of its tasks."""
+    if run.files_left:
+        raise NotFound("The run's episodes were deleted, to make room.")
+    shard = select(batches.c.key).filter_by(run=run.number, **batch_columns).scalar_subquery()
+    return ENTRIES.where(trajectories.c.shard == shard).order_by(trajectories.c.position)
+
+
 def is_held_out(table: FromClause) -> ColumnElement[bool]:
     """Whether any episode with the row's prompt is held out. So a copy that has lost its split is held out too."""
     other = trajectories.alias()
@@ -212,7 +222,6 @@ def _rows_of_shard(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]
             "position": position,
             "size": len(line),
             "event_count": len(trajectory.messages),
-            "unrecorded": True,
             "created_at": indexed_at,
             "updated_at": indexed_at,
         }

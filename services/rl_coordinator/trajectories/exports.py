@@ -110,8 +110,8 @@ def _preference_pairs(catalog: TrajectoryCatalog, query: ExportQuery) -> Iterato
     ).add_columns(_extreme_of_group(query, best=False).label("worst_number"))
 
     for page in batched(catalog.scan(_BestOfGroup, best_of_groups, query.run_id), 500):
-        worst_entries = catalog.entries(ENTRIES.where(trajectories.c.number.in_([best.worst_number for best in page])))
-        worst_by_number = {entry.number: entry for entry in worst_entries}
+        worst_entries = ENTRIES.where(trajectories.c.number.in_([best.worst_number for best in page]))
+        worst_by_number = {entry.number: entry for entry in catalog.rows(Entry, worst_entries)}
         for best in page:
             worst = worst_by_number[best.worst_number]
             if best.reward != worst.reward:

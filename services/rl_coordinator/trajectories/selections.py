@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any, TypeVar
 from uuid import UUID
@@ -102,6 +102,7 @@ class Selections:
         """The catalog's trajectories, and then those that only another system holds. Each is added to `members`."""
         column = "id"
         values: list[str] = []
+        candidates: Iterable[_Candidate]
         if query.ids is not None:
             values = sorted({str(trajectory_id) for trajectory_id in query.ids})
             candidates = self._look_up(column, values)
@@ -125,11 +126,11 @@ class Selections:
             members.borrowed.append(remote_id)
             yield trajectory
 
-    def _look_up(self, column: str, values: list[str]) -> Iterator[_Candidate]:
+    def _look_up(self, column: str, values: list[str]) -> list[_Candidate]:
         candidates: list[_Candidate] = []
         for page in batched(values, _IDS_IN_A_QUERY):
             candidates += self._catalog.rows(_Candidate, _CANDIDATES.where(trajectories.c[column].in_(page)))
-        yield from sorted(candidates, key=lambda entry: entry.number)
+        return sorted(candidates, key=lambda entry: entry.number)
 
     def _unpublished(self, dataset_id: str | None) -> Iterator[_Candidate]:
         """With those that the dataset has already, so that they stay in it."""
@@ -193,7 +194,6 @@ def _insert_publication(sql: Connection, job_id: str, result: JsonObject, borrow
             repo_url=result.get("repo_url"),
             facts=result,
             borrowed=borrowed,
-            unrecorded=True,
             created_at=now(),
         )
         number = sql.execute(statement.returning(publications.c.number)).scalar_one()
@@ -216,4 +216,4 @@ def _unpublish_replaced(sql: Connection, repo_url: str, latest: int) -> None:
 
 def _set_publication(sql: Connection, condition: ColumnElement[bool], publication: int | None) -> None:
     statement = update(trajectories).where(condition)
-    sql.execute(statement.values(publication=publication, unrecorded=True, updated_at=now()))
+    sql.execute(statement.values(publication=publication, needs_sync=True, updated_at=now()))

@@ -2,8 +2,6 @@
 
 from difflib import get_close_matches
 
-from sqlalchemy import select
-
 from evomesh.contracts.trajectories import WrongAnswer, WrongAnswerList, WrongAnswersQuery
 from evomesh.core.errors import Conflict, Invalid, NotFound
 from evomesh.core.text import shorten
@@ -11,8 +9,8 @@ from evomesh.gate.wrong_answers import labels_of, wrong_answers
 from evomesh.scorers import plain
 from evomesh.scorers.labels import Labels
 from rl_coordinator.runs import lifecycle, scores
-from rl_coordinator.tables import batches, trajectories
-from rl_coordinator.trajectories.catalog import ENTRIES, TrajectoryCatalog
+from rl_coordinator.tables import trajectories
+from rl_coordinator.trajectories.catalog import Entry, TrajectoryCatalog, entries_of_batch
 
 
 def find_wrong_answers(catalog: TrajectoryCatalog, query: WrongAnswersQuery) -> WrongAnswerList:
@@ -22,16 +20,13 @@ def find_wrong_answers(catalog: TrajectoryCatalog, query: WrongAnswersQuery) -> 
     metrics = scores.final_metrics(run)
     if "task_success_rate" not in metrics:
         raise Conflict(f"The replies of run {run.run_id} are neither right nor wrong. See its episodes instead.")
-    if run.files_left:
-        raise NotFound("The run's episodes were deleted, to make room.")
+    failed = entries_of_batch(run, kind="final").where(trajectories.c.success.is_(False))
     labels = labels_of(run.breakdown)
     if labels is None and (query.predicted is not None or query.no_label):
         raise Invalid(f"Run {run.run_id} has no closed set of labels, so its replies can't be chosen by label.")
 
     catalog.catch_up()
-    final_shard = select(batches.c.key).filter_by(run=run.number, kind="final").scalar_subquery()
-    failed = ENTRIES.where(trajectories.c.shard == final_shard, trajectories.c.success.is_(False))
-    entries = catalog.entries(failed.order_by(trajectories.c.position))
+    entries = catalog.rows(Entry, failed)
     episodes = (episode for _, episode in catalog.load(entries))
     matching = _filter(wrong_answers(episodes, run.breakdown), query, labels)
     return WrongAnswerList(

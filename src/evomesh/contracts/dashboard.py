@@ -2,14 +2,11 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from evomesh.contracts.omitted import OmittedIfNone
 from evomesh.contracts.runs import RunSummary
 from evomesh.contracts.service import Health
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 class ServiceDown(BaseModel):
@@ -23,7 +20,7 @@ class ServiceDown(BaseModel):
 class WorkerInfo(BaseModel):
     name: str
     device: str | None
-    run_id: str | None = Field(default=None, exclude_if=_is_none)  # left out for an idle worker
+    run_id: OmittedIfNone[str] = None  # left out for an idle worker
 
 
 class MeshOverview(BaseModel):
@@ -31,6 +28,6 @@ class MeshOverview(BaseModel):
     services: list[Health | ServiceDown]
     runners: int
     # These are left out while the coordinator has no database.
-    counts: dict[str, int] | None = Field(default=None, exclude_if=_is_none)  # of runs, by status
-    queue: list[RunSummary] | None = Field(default=None, exclude_if=_is_none)
-    workers: list[WorkerInfo] | None = Field(default=None, exclude_if=_is_none)
+    counts: OmittedIfNone[dict[str, int]] = None  # of runs, by status
+    queue: OmittedIfNone[list[RunSummary]] = None
+    workers: OmittedIfNone[list[WorkerInfo]] = None
