@@ -138,6 +138,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         gc.freeze()  # or each full collection would go through all imported modules, and pause the process
+        gc.enable()
         await process.serve(listener, stopping)
 
     try:
@@ -147,6 +148,7 @@ def run(role: Role, build: Callable[[Settings], Process]) -> None:
         port = settings.port or PORTS[role]
         listener = listen(settings.host, port, f"the {role}", "Stop what uses it, or choose another with --port.")
         log.info("Serving on http://%s:%d", settings.host, port)
+        gc.disable()  # a worker imports torch now, and collections would take a quarter of that time
         asyncio.run(serve(build(settings), listener))
     except Superseded as error:
         log.warning("%s This one starts again, as a standby.", error)
