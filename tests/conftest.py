@@ -20,6 +20,7 @@ from tests.support.runners import Runners
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
+gc.set_threshold(50_000)  # one process holds a whole mesh, so the default collects far too often
 
 SLOW_FIXTURES = {"nats_server", "novice", "postgres_server", "postgres", "database_url", "store", "s3", "hub"}
 
@@ -40,14 +41,32 @@ def pytest_collection_modifyitems(config, items):
 
     # The longest files go first, or one process would be left with them at the end.
     longest = [
-        "end_to_end",
-        "local_mesh",
         "manual",
-        "controller",
-        "populations",
+        "end_to_end",
+        "engines",
+        "local_mesh",
+        "standby",
+        "verdicts",
+        "dashboard",
+        "supabase",
         "hub",
+        "dashboard_truth",
+        "controller",
+        "best_checkpoint",
+        "upgrades",
+        "damage",
+        "populations",
+        "own_tasks",
+        "planning",
+        "lineage",
+        "devices",
         "own_agents",
+        "trajectories",
+        "results",
         "upkeep",
+        "ranks",
+        "endpoint",
+        "trainer",
         "worker",
     ]
     places = {f"test_{name}.py": place for place, name in enumerate(longest)}
@@ -72,15 +91,17 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in (*(field.alias for field in Settings.model_fields.values()), "SUPABASE_SERVICE_KEY", "SUPABASE_KEY"):
         monkeypatch.delenv(name, raising=False)
+    if "SSL_CERT_DIR" in os.environ:  # the folder is read as needed, but each new client would parse the whole file
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
 
 
 @pytest.fixture(autouse=True)
 def loggers_left_alone():
     """Or a later test of the same process would miss its lines, in some orders only."""
     yield
-    packages = "evomesh", "evo_controller", "rl_coordinator", "rl_worker", "hf_publisher"
+    packages = ("evomesh", "evo_controller", "rl_coordinator", "rl_worker", "hf_publisher")
     ours = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(packages)]
-    assert [one for one in ours if one.level or one.disabled or not one.propagate] == []
+    assert [logger for logger in ours if logger.level or logger.disabled or not logger.propagate] == []
     assert (logging.root.level, logging.root.manager.disable) == (logging.WARNING, logging.NOTSET)
 
 

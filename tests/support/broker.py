@@ -31,14 +31,15 @@ def is_listening(port):
 
 async def until(check, timeout=60):
     """The first true answer of a plain or async function. The timeout only ends a test that has failed."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while True:
         answer = check()
         answer = await answer if asyncio.iscoroutine(answer) else answer
         if answer:
             return answer
-        assert time.monotonic() < deadline, "It never happened."
-        await asyncio.sleep(0.03)
+        waited = time.monotonic() - started
+        assert waited < timeout, "It never happened."
+        await asyncio.sleep(min(0.03 + waited / 50, 0.2))  # polling takes the CPU from what it waits for
 
 
 def subject(name):
