@@ -1,10 +1,11 @@
 """What a run costs, counted in forward passes of one token, and how long that takes."""
 
+import math
 from dataclasses import dataclass
 
-from evomesh.core.run_config import RunConfig
+from evomesh.core.run_config import ALGORITHMS, RunConfig
 from evomesh.model.profile import ModelProfile
-from evomesh.train.planning.profiles import EpisodeSize
+from evomesh.train.planning.profiles import TaskProfile
 
 # Relative to a token of a prompt. Measured on two CPU cores, with the default model.
 _SAMPLED_TOKEN_COST = 2.2
@@ -17,38 +18,61 @@ _SHORT_REPLY_TOKENS = 64  # a model is expected to use up a limit as low as this
 
 @dataclass(frozen=True)
 class Costs:
-    episode: EpisodeSize
+    tasks: TaskProfile
     max_new_tokens: int
     reasons: bool  # the model reasons before it replies
-    tune: str
 
-    def imitating(self, episodes: float, batch_size: int) -> float:
-        tokens = self.episode.shared / batch_size + self.episode.prompt + self._reply_tokens(imitated=True)
-        return episodes * tokens * _TRAINED_TOKEN_COST[self.tune]
+    def whole_run(self, config: RunConfig) -> float:
+        """The training, its validations, and the tests before and after."""
+        test_tasks = self.tasks.test_tasks(config)
+        cost = self.training(config) + self._playing(test_tasks, imitated=config.imitation_steps > 0)
+        if ALGORITHMS[config.algorithm] != "evaluation" and config.eval_split == "test":  # the starting model's test
+            cost += self._playing(test_tasks, imitated=False)
+        if config.validate_every:
+            cost += math.ceil(config.total_steps / config.validate_every) * self.validation(config)
+        return cost
 
-    def playing(self, tasks: float, *, imitated: bool, samples: int = 1) -> float:
+    def training(self, config: RunConfig) -> float:
+        rl_steps = config.total_steps - config.imitation_steps
+        return config.passes * self._imitation_pass(config) + rl_steps * self._rl_step(config)
+
+    def validation(self, config: RunConfig) -> float:
+        return self._playing(self.tasks.validation_tasks(config), imitated=config.imitation_steps > 0)
+
+    def _imitation_pass(self, config: RunConfig) -> float:
+        if config.epochs and config.imitation_steps:
+            episodes = round(config.epochs * self.tasks.training_tasks(config))
+        else:
+            episodes = config.imitation_steps * config.imitation_batch_size
+        episode = self.tasks.episode
+        tokens = episode.shared / config.imitation_batch_size + episode.prompt + self._reply_tokens(imitated=True)
+        return episodes * tokens * _TRAINED_TOKEN_COST[config.tune]
+
+    def _playing(self, tasks: float, *, imitated: bool, samples: int = 1) -> float:
         """`imitated` says whether the model has imitated the tasks' solutions by then."""
+        episode = self.tasks.episode
         concurrent = min(max(tasks, 1), _CONCURRENT_EPISODES)
-        prompt_tokens = self.episode.shared / concurrent + self.episode.prompt
+        prompt_tokens = episode.shared / concurrent + episode.prompt
         return tasks * (prompt_tokens + samples * self._reply_tokens(imitated) * _SAMPLED_TOKEN_COST)
 
-    def rl_step(self, config: RunConfig) -> float:
+    def _rl_step(self, config: RunConfig) -> float:
+        episode = self.tasks.episode
         imitated = bool(config.warm_start)
-        sampling = self.playing(config.batch_size, imitated=imitated, samples=config.group_size)
-        tokens_per_task = self.episode.prompt + config.group_size * self._reply_tokens(imitated)
-        tokens = self.episode.shared + config.batch_size * tokens_per_task
+        sampling = self._playing(config.batch_size, imitated=imitated, samples=config.group_size)
+        tokens_per_task = episode.prompt + config.group_size * self._reply_tokens(imitated)
+        tokens = episode.shared + config.batch_size * tokens_per_task
         # Halved, because the update reuses the sampler's forward pass, and skips episodes without an advantage.
-        return sampling + config.passes * tokens * _TRAINED_TOKEN_COST[self.tune] / 2
+        return sampling + config.passes * tokens * _TRAINED_TOKEN_COST[config.tune] / 2
 
     def _reply_tokens(self, imitated: bool) -> float:
         """A model that has imitated the solutions is as brief as they are. Any other is assumed to write more."""
-        solution_tokens = self.episode.reply
-        if solution_tokens and imitated and not self.reasons:
-            return solution_tokens
-        limit = self.max_new_tokens * self.episode.turns
-        uses_whole_limit = self.max_new_tokens <= _SHORT_REPLY_TOKENS and self.episode.turns == 1
+        episode = self.tasks.episode
+        if episode.reply and imitated and not self.reasons:
+            return episode.reply
+        limit = self.max_new_tokens * episode.turns
+        uses_whole_limit = self.max_new_tokens <= _SHORT_REPLY_TOKENS and episode.turns == 1
         expected = limit if uses_whole_limit else limit / 3
-        return max(solution_tokens or 0, expected)
+        return max(episode.reply or 0, expected)
 
 
 def seconds_for(cost: float, model: ModelProfile) -> float:

@@ -10,7 +10,15 @@ from typing import Any
 
 from evomesh.contracts.plan import Plan, PlanLine
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MAX_TEST_TASKS, WITH_GRADIENTS, WITHOUT_GRADIENTS, RunConfig
+from evomesh.core.run_config import (
+    ALGORITHMS,
+    ASKS_FOR_RL,
+    DERIVED,
+    MAX_TEST_TASKS,
+    WITH_GRADIENTS,
+    WITHOUT_GRADIENTS,
+    RunConfig,
+)
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
@@ -61,6 +69,10 @@ class _Draft:
     def uses_outside_model(self) -> bool:
         return self.model is None and self.config.algorithm in WITHOUT_GRADIENTS
 
+    @property
+    def searches_prompts(self) -> bool:
+        return ALGORITHMS[self.config.algorithm] == "prompt_search"
+
     def user_value(self, name: str, default: object = None) -> Any:
         return getattr(self.requested, name) if name in self.given else default
 
@@ -98,7 +110,7 @@ def make_plan(
     max_new_tokens = _plan_reply_length(draft)
     _plan_test(draft)
     _plan_metric(draft)
-    costs = Costs(tasks.episode, max_new_tokens, reasons=bool(model and model.reasons), tune=config.tune)
+    costs = Costs(tasks, max_new_tokens, reasons=bool(model and model.reasons))
     if draft.config.algorithm in WITH_GRADIENTS:
         _plan_training(draft)
         _plan_validation(draft, costs)
@@ -141,7 +153,7 @@ def _plan_test(draft: _Draft) -> None:
         reason = f"The whole {split} split." if is_whole else f"The most by default, of {available:,}."
     reason = draft.reason_for("eval_tasks", reason)
 
-    count = _test_tasks(draft)
+    count = draft.tasks.test_tasks(draft.config)
     wins_needed = min_test_tasks(draft.config.gate_level)
     if split == "test" and count < 2 * wins_needed:
         reason += f" So few can hardly show a gain: the gate needs {wins_needed} more right than before."
@@ -152,7 +164,7 @@ def _plan_metric(draft: _Draft) -> None:
     """Free text is judged by its held-out loss, where a loss can be measured."""
     file = draft.tasks.file
     has_answers = bool(file and file.can_imitate and not file.has_corpus)
-    can_measure_loss = has_answers and draft.config.algorithm != "apo" and not draft.uses_outside_model
+    can_measure_loss = has_answers and not draft.searches_prompts and not draft.uses_outside_model
     if file and file.free_text and can_measure_loss:
         draft.derive("metric", "loss")
         reason = "The answers are free text, which no scorer can judge."
@@ -244,7 +256,7 @@ def _plan_imitation_epochs(draft: _Draft, *, before_rl: bool) -> None:
     """The batch size follows the number of tasks. Epochs and steps follow the number of tokens."""
     batch_size_setting = "warm_start_batch_size" if before_rl else "batch_size"
     steps_setting = "warm_start" if before_rl else "steps"
-    tasks = _training_tasks(draft)
+    tasks = draft.tasks.training_tasks(draft.requested)
     episode = draft.tasks.episode
     tokens = round(tasks * (episode.prompt + (episode.reply or 0)))
 
@@ -325,7 +337,7 @@ def _plan_rl(draft: _Draft) -> None:
 
 
 def _derive_rl_steps(draft: _Draft, epochs: float) -> None:
-    tasks = max(1, round(epochs * _training_tasks(draft)))
+    tasks = max(1, round(epochs * draft.tasks.training_tasks(draft.requested)))
     if "steps" in draft.given:
         draft.derive("batch_size", math.ceil(tasks / draft.requested.steps))
     batch_size = draft.config.batch_size
@@ -336,7 +348,7 @@ def _derive_rl_steps(draft: _Draft, epochs: float) -> None:
 
 def _plan_validation(draft: _Draft, costs: Costs) -> None:
     config = draft.config
-    tasks = _validation_tasks(draft)
+    tasks = draft.tasks.validation_tasks(config)
     if not config.total_steps or not tasks:
         draft.derive("validate_every", 0)
         draft.add_line(
@@ -349,7 +361,7 @@ def _plan_validation(draft: _Draft, costs: Costs) -> None:
         return
 
     if draft.tasks.file:
-        draft.derive("validate_every", _affordable_validation_interval(draft, costs))
+        draft.derive("validate_every", _affordable_validation_interval(config, costs))
         config = draft.config
     if not config.validate_every:
         draft.add_line("Validation", "none", f"{_SET_BY_USER} The last checkpoint is tested and published.")
@@ -363,67 +375,29 @@ def _plan_validation(draft: _Draft, costs: Costs) -> None:
     draft.add_line("Validation", f"{_plural(tasks, 'task')}, {interval}", reason)
 
 
-def _affordable_validation_interval(draft: _Draft, costs: Costs) -> int:
+def _affordable_validation_interval(config: RunConfig, costs: Costs) -> int:
     """In steps. Validations take a fixed share of the training's cost, but a run can always afford two."""
-    config = draft.config
-    validation_cost = costs.playing(_validation_tasks(draft), imitated=config.imitation_steps > 0)
-    validations = max(2, math.floor(_VALIDATION_SHARE * _training_cost(draft, costs) / validation_cost))
+    validations = max(2, math.floor(_VALIDATION_SHARE * costs.training(config) / costs.validation(config)))
     min_interval = 1 if config.epochs and config.imitation_steps else _MIN_RL_STEPS_BETWEEN_VALIDATIONS
     return max(min_interval, math.ceil(config.total_steps / validations))
 
 
 def _estimate_time(draft: _Draft, costs: Costs) -> float | None:
-    """In seconds, for the training, its validations, and the tests before and after."""
-    config = draft.config
+    """In seconds."""
     if draft.model is None:
         draft.add_line("Time", "not estimated", "The model's size and tokenizer are not at hand.")
         return None
-    if config.algorithm == "apo":
+    if draft.searches_prompts:
         draft.add_line("Time", "not estimated", "It depends on the critic's rewrites.")
         return None
 
-    imitated = config.imitation_steps > 0
-    cost = _training_cost(draft, costs) + costs.playing(_test_tasks(draft), imitated=imitated)
-    if config.algorithm != "baseline" and config.eval_split == "test":  # the starting model's test
-        cost += costs.playing(_test_tasks(draft), imitated=False)
-    if config.validate_every:
-        validations = math.ceil(config.total_steps / config.validate_every)
-        cost += validations * costs.playing(_validation_tasks(draft), imitated=imitated)
-    seconds = seconds_for(cost, draft.model)
+    seconds = seconds_for(costs.whole_run(draft.config), draft.model)
 
     reason = f"For {draft.model.name} on {draft.model.hardware}, tests included."
     if not draft.tasks.episode.measured:
         reason += " It is a rough guess: the length of an episode is unknown, and so is the environment's own time."
     draft.add_line("Time", duration_text(seconds), reason)
     return round(seconds)
-
-
-def _training_cost(draft: _Draft, costs: Costs) -> float:
-    config = draft.config
-    if config.epochs and config.imitation_steps:
-        imitated_episodes = round(config.epochs * _training_tasks(draft))
-    else:
-        imitated_episodes = config.imitation_steps * config.imitation_batch_size
-    imitation_cost = config.passes * costs.imitating(imitated_episodes, config.imitation_batch_size)
-    rl_steps = config.total_steps - config.imitation_steps
-    return imitation_cost + rl_steps * costs.rl_step(config)
-
-
-def _training_tasks(draft: _Draft) -> int:
-    """The tasks of one epoch. Worked examples are shown in the prompt, and are not trained on."""
-    if not draft.tasks.sizes:
-        raise Invalid("epochs: this environment generates tasks without end, so it has no epochs. Give steps.")
-    available = draft.tasks.sizes["train"]
-    return max(available - draft.requested.worked_examples, 1)
-
-
-def _validation_tasks(draft: _Draft) -> int:
-    return draft.tasks.available("validation", draft.config.validation_tasks)
-
-
-def _test_tasks(draft: _Draft) -> int:
-    config = draft.config
-    return draft.tasks.available(config.eval_split, config.eval_tasks)
 
 
 def _plural(count: float, noun: str) -> str:

@@ -9,6 +9,7 @@ from statistics import fmean, median
 
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message
+from evomesh.core.run_config import RunConfig
 from evomesh.core.tasks import Split
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
 from evomesh.model.profile import ModelProfile
@@ -65,8 +66,19 @@ class TaskProfile:
     file: FileProfile | None  # None unless the run has just one environment, and that is a task file
     mixed_files: Sequence[FileProfile]  # the task files of a mix
 
-    def available(self, split: Split, wanted: int) -> int:
-        """How many of the wanted tasks a split can give."""
+    def training_tasks(self, config: RunConfig) -> int:
+        """The tasks of one epoch. Worked examples are shown in the prompt, and are not trained on."""
+        if not self.sizes:
+            raise Invalid("epochs: this environment generates tasks without end, so it has no epochs. Give steps.")
+        return max(self.sizes["train"] - config.worked_examples, 1)
+
+    def validation_tasks(self, config: RunConfig) -> int:
+        return self._available("validation", config.validation_tasks)
+
+    def test_tasks(self, config: RunConfig) -> int:
+        return self._available(config.eval_split, config.eval_tasks)
+
+    def _available(self, split: Split, wanted: int) -> int:
         return min(wanted, self.sizes[split]) if self.sizes else wanted
 
 
