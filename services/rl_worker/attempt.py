@@ -26,7 +26,7 @@ from evomesh.gate.breakdown import break_down
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
 from evomesh.model import hardware
-from evomesh.model.loading import describe_model, load_base, outside_model
+from evomesh.model.loading import describe_model, load_base
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
 from evomesh.rollout.collector import Model
@@ -187,9 +187,10 @@ class _Attempt:
 
     def _connect(self, name: str) -> OpenAIClient | None:
         """A client for the model, if it is on an outside server."""
-        server = outside_model(self._settings, name)
-        if server:
-            self._cleanup.callback(self._disconnect, server)
+        if name not in self._settings.model_servers:
+            return None
+        server = OpenAIClient(name, self._settings.model_servers[name])
+        self._cleanup.callback(self._disconnect, server)
         return server
 
     def _disconnect(self, server: OpenAIClient) -> None:

@@ -76,7 +76,7 @@ from rl_worker.metrics import WorkerMetrics
 log = logging.getLogger(__name__)
 
 _CLAIM_SECONDS = 1
-_CLOSING_SECONDS = 2
+_CLOSING_SECONDS = 2  # for a revoked attempt to close its episodes on their servers
 _MAX_REASON_CHARACTERS = 2000
 _PHASES_WORTH_FINISHING = ("training", "warming", "testing", "collecting")  # they end in a recorded batch
 _LOGGED_METRICS = ("success_rate", "mean_reward", "validation_success_rate", "loss")
@@ -176,9 +176,7 @@ class Worker(Process):
                 await call_method(self.bus, RELEASE_LEASE, attempt, timeout=2)
         if self._link:
             self._link.revoked.set()
-            await wait_at_most(
-                self._attempt_ended, _CLOSING_SECONDS
-            )  # so that its episodes are closed on their servers
+            await wait_at_most(self._attempt_ended, _CLOSING_SECONDS)
 
     async def _work(self) -> NoReturn:
         while True:

@@ -15,9 +15,8 @@ from evomesh.core.completions import ChatError, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
 
-WAKE_WORKERS_SUBJECT = (
-    "evomesh.rpc.idle.wake"  # tells idle workers to claim now. It is only a hint: the queue is the database
-)
+# Tells idle workers to claim now. It is only a hint: the queue is the database.
+WAKE_WORKERS_SUBJECT = "evomesh.rpc.idle.wake"
 POLL_SECONDS = 2  # a long poll is answered after this time, and then made again
 STORE_PROBE_KEY = "probe"  # the file that the coordinator writes to check the artifact store
 

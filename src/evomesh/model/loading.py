@@ -1,20 +1,13 @@
-"""From a model's name to something that answers: weights that are loaded here, or the operator's outside server."""
+"""From a model's name to its files and its profile, under the operator's settings."""
 
 from collections.abc import Callable
 
-from evomesh.chat.openai_client import OpenAIClient
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.model.base_models import BaseModelFiles, fetch_base_model
 from evomesh.model.profile import ModelProfile
 from evomesh.model.profiling import profile_model
-
-
-def outside_model(settings: Settings, name: str) -> OpenAIClient | None:
-    if name not in settings.model_servers:
-        return None
-    return OpenAIClient(name, settings.model_servers[name])
 
 
 def describe_model(

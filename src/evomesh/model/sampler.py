@@ -1,6 +1,7 @@
 """The `Sampler` protocol, and the way of a chat request through it: messages to tokens, and tokens to a completion."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Protocol
@@ -22,6 +23,7 @@ class Sampler(Protocol):
     `check_cancelled` is called between forward passes, and raises to stop the work.
     """
 
+    @abstractmethod
     def sample(
         self,
         turns: Sequence[Turn],

@@ -1,17 +1,20 @@
 """The base of the local engines: samplers that share the policy's weights, and also compute its gradients."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from evomesh.model.sampling import SamplingParams, Turn
+from evomesh.model.memory import Limits
+from evomesh.model.sampler import Sampler
+from evomesh.model.sampling import Turn
 
 
 @dataclass(frozen=True)
@@ -23,20 +26,13 @@ class Scores:
     states_UD: Tensor  # the last hidden state before each turn's first token
 
 
-class Engine(ABC):
+class Engine(Sampler):
     """A `Sampler`, with what the learner needs on top."""
 
-    weights_version = 0
-
-    @abstractmethod
-    def sample(
-        self,
-        turns: Sequence[Turn],
-        sampling: SamplingParams,
-        check_cancelled: Callable[[], None],
-        *,
-        keep: bool = False,
-    ) -> None: ...
+    def __init__(self, model: Any, limits: Limits) -> None:
+        self._model = model
+        self.limits = limits
+        self.weights_version = 0
 
     @torch.no_grad()
     def logprobs(self, turns: Sequence[Turn], check_cancelled: Callable[[], None]) -> list[Tensor]:
@@ -52,10 +48,10 @@ class Engine(ABC):
         self.clear_caches()
         self.weights_version = version
 
-    def release_memory(self) -> None:  # noqa: B027 (an engine need not keep anything between calls)
-        pass
+    def release_memory(self) -> None:
+        """An engine need not keep anything between calls."""
 
-    def clear_caches(self) -> None:  # noqa: B027
+    def clear_caches(self) -> None:
         """Drop all that sampling has kept. Call it before the weights change."""
 
     @abstractmethod

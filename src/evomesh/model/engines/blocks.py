@@ -43,9 +43,7 @@ class Block:
         if self._is_sparse(query_1HRD, key_1KND):
             output_1HRD, _ = self._pattern(query_1HRD, key_1KND).attend(query_1HRD, key_1KND, value_1KND, scale)
             return output_1HRD
-        key_1KCD = self._select_columns(key_1KND)
-        value_1KCD = self._select_columns(value_1KND)
-        mask_RC = self._mask_for(query_1HRD)
+        key_1KCD, value_1KCD, mask_RC = self._dense_inputs(query_1HRD, key_1KND, value_1KND)
         if query_1HRD.is_cpu:
             return scaled_dot_product_attention(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale=scale, enable_gqa=True)
         return _with_expanded_heads(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale)
@@ -58,9 +56,7 @@ class Block:
             pattern = self._pattern(query_1HRD, key_1KND)
             output_1HRD, scores_HRL = pattern.attend(query_1HRD, key_1KND, value_1KND, scale)
             return output_1HRD, scores_HRL.logsumexp(-1)[None]
-        key_1KCD = self._select_columns(key_1KND)
-        value_1KCD = self._select_columns(value_1KND)
-        mask_RC = self._mask_for(query_1HRD)
+        key_1KCD, value_1KCD, mask_RC = self._dense_inputs(query_1HRD, key_1KND, value_1KND)
         output_1HRD, logsumexp_1HR = _FLASH(query_1HRD, key_1KCD, value_1KCD, attn_mask=mask_RC, scale=scale)
         return output_1HRD, logsumexp_1HR
 
@@ -74,9 +70,7 @@ class Block:
         logsumexp_1HR: Tensor,
     ) -> Tensor:
         """Make the result of `attend_for_reuse` differentiable, without computing it again."""
-        mask_RC = self._mask_for(query_1HRD)
-        key_1KCD = self._select_columns(key_1KND)
-        value_1KCD = self._select_columns(value_1KND)
+        key_1KCD, value_1KCD, mask_RC = self._dense_inputs(query_1HRD, key_1KND, value_1KND)
         apply: Callable[..., Tensor] = _CachedAttention.apply
         return apply(mask_RC, scale, query_1HRD, key_1KCD, value_1KCD, output_1HRD, logsumexp_1HR)
 
@@ -125,10 +119,12 @@ class Block:
         mask_RC[rows_P, columns_P] = 0
         return mask_RC[:, :width].contiguous() if mask_RC.is_cpu else mask_RC[:, :width]
 
-    def _mask_for(self, query: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(query.device.type):
-            return self._mask_RC
-        return self._mask_RC.to(query.dtype)  # the parity check runs a bf16 model in fp32, without autocast
+    def _dense_inputs(self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The columns' keys and values, and the mask."""
+        mask_RC = self._mask_RC
+        if not torch.is_autocast_enabled(query_1HRD.device.type):
+            mask_RC = mask_RC.to(query_1HRD.dtype)  # the parity check runs a bf16 model in fp32, without autocast
+        return self._select_columns(key_1KND), self._select_columns(value_1KND), mask_RC
 
 
 def _with_expanded_heads(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,16 +12,11 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from evomesh.model import hardware
 from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
-from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import SamplingParams, Turn
 
 
 class PlainEngine(Engine):
-    def __init__(self, model: Any, limits: Limits) -> None:
-        self._model = model
-        self.limits = limits
-
     @torch.no_grad()
     def sample(
         self,
@@ -90,21 +85,21 @@ class PlainEngine(Engine):
         return Scores(logprobs_T, entropies_T, states_UD=states[0][0, :1])
 
 
+@dataclass
 class _DrawTokens(LogitsProcessor):
     """Draws each token with the turn's own generator, and leaves greedy `generate` no other choice."""
 
-    def __init__(self, turns: list[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
-        self._turns = turns
-        self._sampling = sampling
-        self._check_cancelled = check_cancelled
+    turns: list[Turn]
+    sampling: SamplingParams
+    check_cancelled: Callable[[], None]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self._check_cancelled()
-        rows = [row for row, turn in enumerate(self._turns) if not self._sampling.finished(turn)]
+        self.check_cancelled()
+        rows = [row for row, turn in enumerate(self.turns) if not self.sampling.finished(turn)]
         if rows:
-            draw_tokens([self._turns[row] for row in rows], scores.float(), rows, self._sampling.temperature)
+            draw_tokens([self.turns[row] for row in rows], scores.float(), rows, self.sampling.temperature)
         forced_RV = torch.full_like(scores, -torch.inf)
-        forced_RV[range(len(self._turns)), [turn.sampled[-1] for turn in self._turns]] = 0
+        forced_RV[range(len(self.turns)), [turn.sampled[-1] for turn in self.turns]] = 0
         return forced_RV
 
 

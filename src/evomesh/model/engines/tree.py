@@ -26,9 +26,8 @@ _RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorte
 
 class TreeEngine(Engine):
     def __init__(self, model: Any, linears: FastLinears, limits: Limits) -> None:
-        self._model = model
+        super().__init__(model, limits)
         self._linears = linears
-        self.limits = limits
         self._long_chunk_factor = 2  # how many times its own length the chunk of an oversized sequence may hold
         self._keeps_activations = False
         self.clear_caches()
