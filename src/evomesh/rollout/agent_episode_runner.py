@@ -12,8 +12,7 @@ from evomesh.core.errors import Fault
 from evomesh.core.tasks import SUCCESS, Cause, Ending, Resources
 from evomesh.data.trajectories.conversations import group_into_branches
 from evomesh.envs.agent_env import AgentEnvironment, Runners
-from evomesh.envs.causes import OUTAGE_STATUSES, cause_of
-from evomesh.envs.user_errors import describe_error
+from evomesh.envs.causes import OUTAGE_STATUSES
 from evomesh.rollout.episode_runner import EpisodeRunner
 from evomesh.rollout.event_loop import EnvironmentTimeout, EventLoopThread
 from evomesh.rollout.record import EpisodeRecord
@@ -63,19 +62,17 @@ class AgentEpisodeRunner(EpisodeRunner):
         try:
             outcome, calls = await self._run_rollout(episode, model, horizon)
         except Fault as error:
-            episode.fail("error", self._log_once(error, str(error)), "outage")
+            self._fail(episode, error, "outage")
             return
         episode.elapsed = time.monotonic() - started
         self._record(episode, calls, outcome)
         try:
             with self._loop.interruptible():
                 await self._judge(episode, outcome)
-        except EnvironmentTimeout as error:
-            episode.fail("timeout", self._log_once(error, str(error)), "unclear")
         except _AttemptFailed as error:
-            episode.fail("error", self._log_once(error, str(error)), error.cause)
+            self._fail(episode, error, error.cause)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a plug-in scorer may raise anything)
-            episode.fail("error", self._log_once(error, describe_error(error)), cause_of(error))
+            self._fail(episode, error)
 
     async def _run_rollout(
         self, episode: EpisodeRecord, model: ChatModel, horizon: int

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -19,7 +19,7 @@ from evomesh.core.run_metrics import RewardScale
 from evomesh.core.tasks import SUCCESS
 from evomesh.core.text import shorten
 from evomesh.model.policy import Policy
-from evomesh.model.ranks import Ranks
+from evomesh.model.ranks import ALONE, Ranks
 from evomesh.model.sampler import decode_completion, encode_request
 from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.rollout import failures
@@ -43,9 +43,10 @@ class Collector:
     model: Model
     mixture: EnvironmentMixture
     config: RunConfig
-    ranks: Ranks
-    check_cancelled: Callable[[], None]
-    reward_scale: RewardScale
+    _: KW_ONLY
+    ranks: Ranks = ALONE
+    check_cancelled: Callable[[], None] = lambda: None  # raises once the run is to stop
+    reward_scale: RewardScale = field(default_factory=RewardScale)
 
     def play(
         self,
@@ -123,9 +124,8 @@ class Collector:
         else:
             is_instant = all(source.is_instant for source in mixture.sources.values())
             callers = _in_slots(local, _MAX_CONCURRENT_INSTANT if is_instant else _MAX_CONCURRENT) + on_runners
-            calls_trickle = bool(on_runners)
             self._run_with_sampler(
-                self.model, callers, temperature, mixture.max_new_tokens, calls_trickle=calls_trickle
+                self.model, callers, temperature, mixture.max_new_tokens, calls_trickle=bool(on_runners)
             )
         return list(episodes)
 

@@ -14,7 +14,7 @@ from evomesh.core.clock import now
 from evomesh.core.completions import CONTEXT_FULL, ChatModel, ChatRequest, ChatRequestError
 from evomesh.core.errors import Fault, Invalid, Outage
 from evomesh.core.messages import SYSTEM_ROLES, Message, number_calls, text_message, text_of
-from evomesh.core.tasks import SUCCESS, Ending, Task
+from evomesh.core.tasks import SUCCESS, Cause, Ending, Task
 from evomesh.core.text import shorten, storable
 from evomesh.envs.base import Episode, Feedback, TaskSource
 from evomesh.envs.causes import cause_of
@@ -100,11 +100,11 @@ class EpisodeRunner:
                 episode.ending = stop.ending
             except EnvironmentTimeout as error:
                 self._timeouts += 1
-                episode.fail("timeout", self._log_once(error, str(error)), "unclear")
+                self._fail(episode, error)
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # a plug-in may raise any of these
                 if self._loop.stopping:
                     raise asyncio.CancelledError from error
-                episode.fail("error", self._log_once(error, describe_error(error)), cause_of(error))
+                self._fail(episode, error)
         episode.elapsed = time.monotonic() - started
 
     async def _open(self, task: Task) -> Episode:
@@ -189,6 +189,13 @@ class EpisodeRunner:
         system_prompt = "\n\n".join(filter(None, instructions))
         opening = [text_message("system", system_prompt)] if system_prompt else []
         return [*opening, *self.worked_examples, *messages]
+
+    def _fail(self, episode: EpisodeRecord, error: BaseException, cause: Cause | None = None) -> None:
+        """End the episode in an error. Unless its cause is given, the error's type decides."""
+        if isinstance(error, EnvironmentTimeout):
+            episode.fail("timeout", self._log_once(error, str(error)), "unclear")
+        else:
+            episode.fail("error", self._log_once(error, describe_error(error)), cause or cause_of(error))
 
     def _log_once(self, error: BaseException, description: str) -> str:
         """Returns the description, short enough for the record."""

@@ -1,17 +1,14 @@
-"""What a batch of episodes says: its metrics, and why nothing is learnt from it."""
+"""What a batch of episodes says: its metrics, and the warning about its unfinished replies."""
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from pydantic import BaseModel
-
+from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.runs import BatchKind
 from evomesh.core.statistics import student
 from evomesh.rollout.record import EpisodeRecord
 
 _PER_ENVIRONMENT = ("success_rate", "mean_reward", "episodes", "episode_errors", "reply_errors")
-_STEPS_OF_ERRORS = 3
-_NEVER_SUCCEEDS = "The model never succeeds. Try warm_start, worked_examples, a system_prompt or a stronger base_model."
 _UNFINISHED_WARNINGS = {
     "baseline": "In the test before training, some replies of the starting model were unfinished, which is common. ",
     "step": "In training, some replies were unfinished. In the first such step, ",
@@ -19,7 +16,7 @@ _UNFINISHED_WARNINGS = {
 }
 
 
-def summarize(episodes: Sequence[EpisodeRecord], *, per_environment: bool = False) -> dict[str, float]:
+def summarize(episodes: Sequence[EpisodeRecord], *, per_environment: bool = False) -> Metrics:
     """The metrics of a batch in which at least one episode was scored."""
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = [sum(episode.turn_rewards) for episode in scored]
@@ -46,14 +43,14 @@ def summarize(episodes: Sequence[EpisodeRecord], *, per_environment: bool = Fals
     return metrics
 
 
-def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
+def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
     if all(episode.is_lost for episode in episodes):
         return {"episodes": float(len(episodes)), "episode_errors": float(len(episodes))}
     metrics = summarize(episodes)
     return {name: metrics[name] for name in _PER_ENVIRONMENT}
 
 
-def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
+def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
     """What a test reports beyond `summarize`: its loss, if that was measured, and the intervals of its means."""
     metrics = {}
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
@@ -105,54 +102,3 @@ def unfinished_warning(
     if unclosed:
         figures.append("Imitating answers (warm_start) teaches a model to close its reasoning.")
     return _UNFINISHED_WARNINGS[kind], " ".join(figures)
-
-
-class ZeroVarianceStreak(BaseModel):
-    """The latest steps in a row whose rewards gave nothing to learn from."""
-
-    steps: int = 0
-    episodes: int = 0
-    successes: int = 0
-    unparsed: int = 0
-    cut_off: int = 0
-    out_of_room: int = 0  # of turns, or of context
-    dropped: int = 0
-    raised: int = 0  # the reply caused an error
-    first_error: str | None = None
-
-    def extend(self, episodes: Sequence[EpisodeRecord]) -> None:
-        self.steps += 1
-        self.episodes += len(episodes)
-        for episode in episodes:
-            self.successes += episode.success
-            self.unparsed += episode.ending == "invalid_action"
-            self.cut_off += bool(episode.cut_off)
-            self.out_of_room += episode.ending in ("horizon", "context_full")
-            self.dropped += episode.is_lost
-            if episode.cause == "reply":
-                self.raised += 1
-                self.first_error = self.first_error or episode.error
-
-    @property
-    def always_raises(self) -> bool:
-        """Then the environment probably has a bug, and waiting for a signal is pointless."""
-        return self.steps >= _STEPS_OF_ERRORS and 0 < self.raised == self.episodes - self.dropped
-
-    def explain(self) -> str:
-        episodes_by_advice = {
-            f"{self.raised} ended in an error after a reply. The first: {self.first_error}": self.raised,
-            "The tasks are too easy for more to be learnt.": self.successes,
-            "Raise max_new_tokens.": self.cut_off,
-            "Try warm_start, worked_examples or a stronger base_model.": self.unparsed,
-            "Raise horizon, or use a model with a longer context.": self.out_of_room,
-            "Look for the environment's errors in the worker's log.": self.dropped,
-        }
-        advice = max(episodes_by_advice, key=lambda advice: episodes_by_advice[advice])
-        if not episodes_by_advice[advice]:
-            advice = _NEVER_SUCCEEDS
-        return (
-            f"In the last {self.steps} steps there was no variance in rewards to learn from. Of {self.episodes} "
-            f"episodes, {self.successes} succeeded, {self.unparsed} ended in an unparsed action, {self.cut_off} had a "
-            f"reply cut off, {self.out_of_room} ran out of turns or context, and {self.dropped} were dropped after an "
-            f"error. {advice}"
-        )

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid
 from evomesh.model.sampling import Turn
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.context import RunContext
 from evomesh.train.learner import Example
 
-Metrics = dict[str, float]
 Group = list[EpisodeRecord]  # episodes that are compared with one another
 
 
@@ -28,7 +28,7 @@ class StepBatch:
 class Algorithm:
     """By itself this is `baseline`, which takes no steps: its run only plays tasks and reports their rewards."""
 
-    has_weights = False  # to publish
+    has_weights = False  # whether the context's policy is to be published
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
@@ -79,10 +79,6 @@ class Algorithm:
     def restore(self, folder: Path, *, inherited: bool = False) -> None:
         """An `inherited` checkpoint is another run's."""
         raise NotImplementedError
-
-    def export(self, folder: Path) -> None:
-        """Write the weights to publish, if it `has_weights`."""
-        self.context.policy.export(folder)
 
 
 def check_format(found: int, known: int) -> None:

@@ -1,43 +1,31 @@
-"""What every algorithm works with: the model, the environments, the run config, and evaluation on held-out tasks."""
+"""What every algorithm works with: a `Collector` of the run's episodes that also evaluates on held-out tasks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid, Unavailable
-from evomesh.core.run_config import ALGORITHMS, RunConfig
-from evomesh.core.run_metrics import Metric, RewardScale
+from evomesh.core.run_config import ALGORITHMS
+from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.policy import Policy
-from evomesh.model.ranks import ALONE, Ranks
 from evomesh.model.sampling import Turn
 from evomesh.rollout.collector import Collector, Model
 from evomesh.rollout.metrics import summarize
-from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
+from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.imitation import reply_tokens, turns_to_imitate
 
 
-@dataclass
-class RunContext:
-    model: Model
-    mixture: EnvironmentMixture
-    config: RunConfig
-    _: KW_ONLY
+@dataclass(kw_only=True)
+class RunContext(Collector):
     demonstrations: Sequence[Trajectory] = ()  # another run's episodes, to imitate in place of the tasks' solutions
     critic: Model | None = None  # rewrites prompts
-    ranks: Ranks = ALONE
-    check_cancelled: Callable[[], None] = lambda: None  # raises once the run is to stop
     has_scored_episodes: bool = False
     steps_before: int = 0  # those of the runs that this run continues
-    reward_scale: RewardScale = field(default_factory=RewardScale)
-
-    def __post_init__(self) -> None:
-        self.collector = Collector(
-            self.model, self.mixture, self.config, self.ranks, self.check_cancelled, self.reward_scale
-        )
 
     @property
     def policy(self) -> Policy:
@@ -61,7 +49,7 @@ class RunContext:
         return self.ranks.on_all(lambda: self.mixture.draw(split, count, seed))
 
     def play_greedily(self, split: Split, count: int, seed: str) -> list[EpisodeRecord]:
-        return self.collector.play(self.draw(split, count, seed), seed, held_out=split != "train")
+        return self.play(self.draw(split, count, seed), seed, held_out=split != "train")
 
     def evaluate(self, split: Split = "test") -> list[EpisodeRecord]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
@@ -106,7 +94,7 @@ class RunContext:
 
         return self.ranks.split(turns, losses)
 
-    def summarize(self, episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
+    def summarize(self, episodes: Sequence[EpisodeRecord]) -> Metrics:
         metrics = summarize(episodes, per_environment=len(self.mixture.sources) > 1)
         if self.has_success_rate:
             return metrics

@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from random import Random
 
 from evomesh.data.trajectories.trajectory import Trajectory, conversations_of, replies_in
-from evomesh.model.sampler import ChatCodec, as_text
+from evomesh.model.policy import Policy
+from evomesh.model.sampler import as_text
 from evomesh.model.sampling import Turn
 from evomesh.rollout.record import EpisodeRecord
 
 _UNUSED_RNG = Random(0)  # nothing is sampled
 
 
-def turns_to_imitate(model: ChatCodec, episode: Trajectory | EpisodeRecord) -> list[Turn]:
+def turns_to_imitate(policy: Policy, episode: Trajectory | EpisodeRecord) -> list[Turn]:
     """Each reply in its context, unless that is too long for the model."""
     turns = []
     for conversation in conversations_of(episode):
         for index in replies_in(conversation.messages, conversation.prompt_length):
             *earlier, reply = [as_text(message) for message in conversation.messages[: index + 1]]
-            context = model.chat.encode(earlier, conversation.tools)
-            turns.append(Turn(context, _UNUSED_RNG, model.chat.encode_reply(earlier, reply, conversation.tools)))
-    return [turn for turn in turns if len(turn.inputs) <= (model.context_limit or math.inf)]
+            context = policy.chat.encode(earlier, conversation.tools)
+            turns.append(Turn(context, _UNUSED_RNG, policy.chat.encode_reply(earlier, reply, conversation.tools)))
+    return [turn for turn in turns if len(turn.inputs) <= (policy.context_limit or math.inf)]
 
 
 def reply_tokens(turns: Sequence[Turn]) -> int:

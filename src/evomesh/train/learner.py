@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory
@@ -45,7 +46,7 @@ class Learner:
         groups = [{"params": list(policy.parameters.values())}, {"params": [self._value_D], "lr": 0.2 / width}]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, fused=True)
 
-    def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> dict[str, float]:
+    def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> Metrics:
         """One pass and one step of the optimiser. The loss is a mean over `tokens`, however the batch is cut."""
         by_rank = self._ranks.each(lambda: self._gradients(self._ranks.share(examples), tokens, len(examples)))
         self._ranks.sum_gradients(self._parameters.values())
@@ -55,7 +56,7 @@ class Learner:
             metrics[name] = max(values) if name == "sampler_gap" else sum(values)
         return self._ranks.on_all(lambda: self._step_optimizer(metrics, learning_rate))
 
-    def _gradients(self, examples: Sequence[Example], tokens: int, turns: int) -> dict[str, float]:
+    def _gradients(self, examples: Sequence[Example], tokens: int, turns: int) -> Metrics:
         """Accumulate them chunk by chunk. `tokens` and `turns` are those of all ranks."""
         while True:
             metrics: defaultdict[str, float] = defaultdict(float)
@@ -72,7 +73,7 @@ class Learner:
             self._optimizer.zero_grad()
             hardware.return_freed_memory()
 
-    def _loss(self, examples: Sequence[Example], tokens: int, turns: int, metrics: dict[str, float]) -> Tensor:
+    def _loss(self, examples: Sequence[Example], tokens: int, turns: int, metrics: Metrics) -> Tensor:
         """One chunk's part of the loss. Its parts of the metrics are added to `metrics`."""
         config = self._config
         if config.kl_coef:
@@ -118,7 +119,7 @@ class Learner:
         for example, reference_T in zip(examples, _by_example(scores.logprobs_T, examples), strict=True):
             example.reference_T = reference_T
 
-    def _step_optimizer(self, metrics: dict[str, float], learning_rate: float) -> dict[str, float]:
+    def _step_optimizer(self, metrics: Metrics, learning_rate: float) -> Metrics:
         metrics["grad_norm"] = nn.utils.clip_grad_norm_(self._policy.parameters.values(), 1.0).item()
         if not math.isfinite(sum(metrics.values())):
             raise Diverged("The loss is not finite.")
@@ -190,7 +191,7 @@ def _by_example(values_T: Tensor, examples: Sequence[Example]) -> Sequence[Tenso
     return parts
 
 
-def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor, metrics: dict[str, float]) -> None:
+def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor, metrics: Metrics) -> None:
     """On a step's first pass. They are not the sampler's, whose last bits depend on which turns shared a batch."""
     for example, own_T in zip(examples, _by_example(logprobs_T, examples), strict=True):
         if example.old_T is None:

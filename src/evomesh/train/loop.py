@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.runs import BatchKind
 from evomesh.gate.paired import min_test_tasks
 from evomesh.rollout.metrics import held_out_metrics, unfinished_warning
 from evomesh.rollout.record import EpisodeRecord
-from evomesh.train.base import Algorithm, Metrics
+from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
 
 
@@ -45,13 +46,11 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
     config = context.config
     _warn_of_too_few_test_tasks(context)
 
-    def record(
-        kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics, save: Callable[[Path], None] | None
-    ) -> None:
-        warning = unfinished_warning(episodes, kind, context.mixture.max_new_tokens)
+    def record(report: BatchReport) -> None:
+        warning = unfinished_warning(report.episodes, report.kind, context.mixture.max_new_tokens)
         if warning:
             context.mixture.warn(*warning)
-        context.ranks.on_first(lambda: recorder.record(BatchReport(kind, step, episodes, metrics, save)))
+        context.ranks.on_first(lambda: recorder.record(report))
 
     def restore_checkpoint() -> None:
         with recorder.open_checkpoint() as folder:
@@ -64,7 +63,7 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
     if is_gated and not has_baseline:
         recorder.set_phase("testing the starting model")
         episodes = context.evaluate("test")
-        record("baseline", 0, episodes, _test_metrics(context, episodes), None)
+        record(BatchReport("baseline", 0, episodes, _test_metrics(context, episodes), None))
 
     context.ranks.each(restore_checkpoint)
 
@@ -81,14 +80,14 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
             if not is_last or algorithm.best_step is not None:  # or there is no other checkpoint to choose
                 metrics |= algorithm.validate(context.steps_before + step)
 
-        record("step", step, episodes, metrics, algorithm.save)
+        record(BatchReport("step", step, episodes, metrics, algorithm.save))
 
     # The final test, with the best weights.
     algorithm.finish(step)
     recorder.set_phase("collecting episodes" if config.eval_split == "train" else "testing")
     episodes = context.evaluate(config.eval_split)
-    export = algorithm.export if is_gated and algorithm.has_weights else None
-    record("final", step, episodes, _test_metrics(context, episodes), export)
+    export = context.policy.export if is_gated and algorithm.has_weights else None
+    record(BatchReport("final", step, episodes, _test_metrics(context, episodes), export))
 
 
 def train_step(algorithm: Algorithm, step: int) -> tuple[list[EpisodeRecord], Metrics]:

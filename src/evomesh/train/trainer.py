@@ -9,20 +9,21 @@ from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import GROUP_RL
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.sampling import Turn
-from evomesh.rollout.metrics import ZeroVarianceStreak
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
-from evomesh.train.base import Algorithm, Group, Metrics, StepBatch, check_format
+from evomesh.train.base import Algorithm, Group, StepBatch, check_format
 from evomesh.train.context import RunContext
 from evomesh.train.epochs import Epochs, even_batches
 from evomesh.train.imitation import reply_tokens, turns_to_imitate
 from evomesh.train.learner import Example, Learner
 from evomesh.train.selection import Selection
 from evomesh.train.validator import COLLAPSED, Validator
+from evomesh.train.zero_variance import ZeroVarianceStreak
 
 _CHECKPOINT_FORMAT = 1
 _WARM_UP_UPDATES = 3
@@ -100,7 +101,7 @@ class Trainer(Algorithm):
                 wanted = len(tasks)
             else:
                 tasks = context.draw("train", wanted - len(batch.groups), seed)
-            episodes = context.collector.play(
+            episodes = context.play(
                 tasks, seed, samples=config.group_size, horizon=config.horizon_at(step), temperature=config.temperature
             )
             batch.episodes += episodes

@@ -7,6 +7,7 @@ from statistics import fmean
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.hashing import digest
 from evomesh.core.run_config import PROMPTING
 from evomesh.model.policy import BEST_WEIGHTS
@@ -39,7 +40,7 @@ class Validator:
     def has_stalled(self) -> bool:
         return 0 < self._config.early_stopping <= self.selection.without_gain
 
-    def validate(self, step: int) -> dict[str, float]:
+    def validate(self, step: int) -> Metrics:
         """Returns the metrics of the weights after this step."""
         context = self._context
         selection = self.selection
@@ -99,7 +100,7 @@ class Validator:
         if self._config.metric == "loss":
             losses = [loss for loss in context.solution_losses(tasks) if loss is not None]
             return Validation(step=step, tasks=len(losses), loss=fmean(losses))
-        episodes = context.collector.play(tasks, _SEED, held_out=True)
+        episodes = context.play(tasks, _SEED, held_out=True)
         if all(episode.is_lost for episode in episodes):
             return None
         # An episode that is still lost counts as the worst, or a checkpoint could win by losing some.

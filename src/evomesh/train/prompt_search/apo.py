@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from evomesh.contracts.events.fields import Metrics
 from evomesh.core.completions import ChatRequest, Completion
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
@@ -16,7 +17,7 @@ from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.model.policy import Policy
 from evomesh.rollout.record import EpisodeRecord
-from evomesh.train.base import Algorithm, Group, Metrics, StepBatch, check_format
+from evomesh.train.base import Algorithm, Group, StepBatch, check_format
 from evomesh.train.context import RunContext
 from evomesh.train.prompt_search import critic
 from evomesh.train.prompt_search.templates import flaw
@@ -144,7 +145,7 @@ class PromptSearch(Algorithm):
     def _ask_critic(self, requests: Sequence[ChatRequest], seed: str, max_new_tokens: int) -> list[Completion | None]:
         context = self.context
         model = context.critic or context.model
-        answers = context.collector.complete(model, requests, seed, _CRITIC_TEMPERATURE, max_new_tokens)
+        answers = context.complete(model, requests, seed, _CRITIC_TEMPERATURE, max_new_tokens)
         errors = [answer for answer in answers if isinstance(answer, Exception)]
         if errors:
             if len(errors) == len(answers):
