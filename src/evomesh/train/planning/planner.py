@@ -10,15 +10,7 @@ from typing import Any
 
 from evomesh.contracts.plan import Plan, PlanLine
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import (
-    ALGORITHMS,
-    ASKS_FOR_RL,
-    DERIVED,
-    MAX_TEST_TASKS,
-    WITH_GRADIENTS,
-    WITHOUT_GRADIENTS,
-    RunConfig,
-)
+from evomesh.core.run_config import ASKS_FOR_RL, DERIVED, MAX_TEST_TASKS, WITH_GRADIENTS, WITHOUT_GRADIENTS, RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
@@ -68,10 +60,6 @@ class _Draft:
     @property
     def uses_outside_model(self) -> bool:
         return self.model is None and self.config.algorithm in WITHOUT_GRADIENTS
-
-    @property
-    def searches_prompts(self) -> bool:
-        return ALGORITHMS[self.config.algorithm] == "prompt_search"
 
     def user_value(self, name: str, default: object = None) -> Any:
         return getattr(self.requested, name) if name in self.given else default
@@ -164,7 +152,7 @@ def _plan_metric(draft: _Draft) -> None:
     """Free text is judged by its held-out loss, where a loss can be measured."""
     file = draft.tasks.file
     has_answers = bool(file and file.can_imitate and not file.has_corpus)
-    can_measure_loss = has_answers and not draft.searches_prompts and not draft.uses_outside_model
+    can_measure_loss = has_answers and not draft.config.searches_prompts and not draft.uses_outside_model
     if file and file.free_text and can_measure_loss:
         draft.derive("metric", "loss")
         reason = "The answers are free text, which no scorer can judge."
@@ -387,7 +375,7 @@ def _estimate_time(draft: _Draft, costs: Costs) -> float | None:
     if draft.model is None:
         draft.add_line("Time", "not estimated", "The model's size and tokenizer are not at hand.")
         return None
-    if draft.searches_prompts:
+    if draft.config.searches_prompts:
         draft.add_line("Time", "not estimated", "It depends on the critic's rewrites.")
         return None
 
