@@ -22,18 +22,13 @@ _USED_IN_A_CHECK = (
     *PROMPTING,
     "memory_budget_gb",
 )
+_REWARD_WEIGHTS = {"task_success_weight", "retrieval_quality_weight", "cgp_fitness_weight", "efficiency_weight"}
 _CONSTELLATION_STEPS = 15
 _CONSTELLATION_MAX_TURNS = 10
 
 
 def operator_defaults(settings: Settings) -> RunFields:
     """Those of `AGENTGYM_DEFAULT_*` and `AGENTGYM_*_WEIGHT` that are set."""
-    weights = {
-        "task_success_weight": settings.task_success_weight,
-        "retrieval_quality_weight": settings.retrieval_quality_weight,
-        "cgp_fitness_weight": settings.cgp_fitness_weight,
-        "efficiency_weight": settings.efficiency_weight,
-    }
     defaults = {
         "algorithm": settings.default_algorithm,
         "horizon": settings.default_horizon,
@@ -41,7 +36,7 @@ def operator_defaults(settings: Settings) -> RunFields:
         "batch_size": settings.default_batch_size,
         "learning_rate": settings.default_learning_rate,
         "kl_coef": settings.default_kl_coef,
-        "geometry_config": without_none(weights) or None,
+        "geometry_config": settings.model_dump(include=_REWARD_WEIGHTS, exclude_none=True) or None,
     }
     return without_none(defaults)
 

@@ -97,43 +97,30 @@ class RunTracker:
         query = select(unverified_completions).order_by("number").limit(100)
         completions = await self._database.run(lambda sql: all_rows(sql, UnverifiedCompletion, query))
         for completion in completions:
-            run = None
-            with suppress(NotFound):
-                run = await call_method(self._bus, GET_RUN, RunRef(run_id=completion.run_id))
+            run = await self._find_run(completion.run_id)
             await self._database.run(partial(_resolve_completion, completion, run))
 
+    async def _find_run(self, run_id: str) -> RunRecord | None:
+        with suppress(NotFound):
+            return await call_method(self._bus, GET_RUN, RunRef(run_id=run_id))
+        return None
+
     async def _follow_launch(self, launch: Launch) -> None:
-        ref = RunRef(run_id=launch.run_id)
         try:
-            run = await call_method(self._bus, GET_RUN, ref)
-            if run.correlation_id != launch.correlation_id:
-                await self._request_run(launch)  # raises if this is someone else's run with the same id
-        except NotFound:
-            if launch.to_cancel or now() - launch.sent_at > _RESEND_AFTER:
-                await self._request_missing_run(launch)
-            return
+            run = await self._find_run(launch.run_id)
+            if _is_in_doubt(launch, run):  # a request with the same run id is idempotent, and its reply ends the doubt
+                await call_method(self._bus, START_RUN, TrainRequested.model_validate(launch.request))
         except (Conflict, Invalid) as error:
-            await self._transact(partial(self._close, launch, None, str(error)))
-            return
-
-        if run.status in FINAL_STATES:
-            await self._transact(partial(self._close, launch, run, run.error_message))
-        elif launch.to_cancel:
-            with suppress(Conflict):
-                await call_method(self._bus, CANCEL_RUN, ref)
-
-    async def _request_run(self, launch: Launch) -> None:
-        await call_method(self._bus, START_RUN, TrainRequested.model_validate(launch.request))
-
-    async def _request_missing_run(self, launch: Launch) -> None:
-        """The event was lost or refused. A request with the same run id is idempotent, and its reply tells which."""
-        try:
-            await self._request_run(launch)
-        except Full as error:  # while the queue is full, each poll requests the run again
-            if launch.to_cancel:
+            # While the queue is full, each poll requests the run again.
+            if launch.to_cancel or not isinstance(error, Full):
                 await self._transact(partial(self._close, launch, None, str(error)))
-        except (Conflict, Invalid) as error:
-            await self._transact(partial(self._close, launch, None, str(error)))
+            return
+
+        if run and run.status in FINAL_STATES:
+            await self._transact(partial(self._close, launch, run, run.error_message))
+        elif run and launch.to_cancel:
+            with suppress(Conflict):
+                await call_method(self._bus, CANCEL_RUN, RunRef(run_id=launch.run_id))
 
     def _close(self, launch: Launch, run: RunRecord | None, error: str | None, tx: Transaction) -> None:
         """`run` is None if the coordinator refused it."""
@@ -177,6 +164,13 @@ class RunTracker:
     async def _count_in_flight(self) -> None:
         count = select(func.count()).where(launches.c.outcome.is_(None), launches.c.kind == "retrain")
         self._in_flight.set(await self._database.run(lambda sql: sql.execute(count).scalar_one()))
+
+
+def _is_in_doubt(launch: Launch, run: RunRecord | None) -> bool:
+    """Whether the run may be someone else's with the same id, or the launch's event may be lost or refused."""
+    if run:
+        return run.correlation_id != launch.correlation_id
+    return launch.to_cancel or now() - launch.sent_at > _RESEND_AFTER
 
 
 def _resolve_completion(completion: UnverifiedCompletion, run: RunRecord | None, sql: Connection) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, select, update
 
 from evo_controller import store, views
 from evo_controller.champions import contests, repositories
@@ -14,7 +14,7 @@ from evo_controller.pmoves import routes as pmoves_routes
 from evo_controller.pmoves.poller import PacketPoller
 from evo_controller.populations import evolution
 from evo_controller.run_tracker import RunTracker
-from evo_controller.tables import TIMERS, Agent, Population, agents, unverified_completions
+from evo_controller.tables import TIMERS, Agent, Launch, Population, UnverifiedCompletion, agents
 from evomesh.contracts import controller
 from evomesh.contracts.controller import (
     AgentInfo,
@@ -106,9 +106,9 @@ class Controller(Service):
     def _on_run_completed(self, tx: Transaction, event: Event[TrainCompleted]) -> None:
         """Someone else's run may challenge a champion, if its environment has an agent."""
         run_id = event.payload.training_run_id
-        any_agent = select(agents.c.number).filter_by(environment=event.payload.environment).limit(1)
-        if store.find_launch(tx.sql, run_id) is None and tx.sql.scalar(any_agent):
-            tx.sql.execute(insert(unverified_completions), {"run_id": run_id})
+        has_agent = store.find(tx.sql, Agent, environment=event.payload.environment)
+        if has_agent and not store.find(tx.sql, Launch, run_id=run_id):
+            store.add(tx.sql, UnverifiedCompletion, run_id=run_id)
         tx.after_commit(self._tracking.wake)
 
     def _on_run_stopped(self, tx: Transaction, _: Event[TrainFailed] | Event[TrainCancelled]) -> None:

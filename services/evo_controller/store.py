@@ -1,7 +1,7 @@
 """The rows that every part of the controller reads and writes: agents, decisions and launched runs."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, delete, insert, select, true, update
@@ -45,12 +45,23 @@ class Decision:
     action: Action
     reason: str
     explanation: str
-    numbers: dict[str, Any]
+    numbers: dict[str, Any] = field(default_factory=dict)
 
 
 def get(sql: Connection, row_type: type[R], number: int) -> R:
     table = table_of(row_type)
     return one_row(sql, row_type, select(table).where(table.c.number == number))
+
+
+def find(sql: Connection, row_type: type[R], /, **values: object) -> R | None:
+    """The oldest row that has these values."""
+    table = table_of(row_type)
+    return first_row(sql, row_type, select(table).filter_by(**values).order_by(*table.primary_key).limit(1))
+
+
+def add(sql: Connection, row_type: type[R], /, **values: object) -> R:
+    table = table_of(row_type)
+    return one_row(sql, row_type, insert(table).values(values).returning(table))
 
 
 def change(sql: Connection, row_type: type[R], number: int, /, **values: object) -> R:
@@ -60,15 +71,13 @@ def change(sql: Connection, row_type: type[R], number: int, /, **values: object)
 
 
 def find_agent(sql: Connection, environment: str, base_model: str | None) -> Agent | None:
-    return first_row(sql, Agent, select(agents).filter_by(environment=environment, base_model=base_model or ""))
+    return find(sql, Agent, environment=environment, base_model=base_model or "")
 
 
 def get_or_add_agent(sql: Connection, environment: str, base_model: str | None) -> Agent:
-    """Returns the agent, and adds it first if it is new."""
-    known = find_agent(sql, environment, base_model)
-    if known:
-        return known
-    add = insert(agents).values(
+    return find_agent(sql, environment, base_model) or add(
+        sql,
+        Agent,
         environment=environment,
         base_model=base_model or "",
         training={},
@@ -76,7 +85,11 @@ def get_or_add_agent(sql: Connection, environment: str, base_model: str | None) 
         launched_at=now(),
         reconsider_at=now(),
     )
-    return one_row(sql, Agent, add.returning(agents))
+
+
+def name_of(agent: Agent) -> dict[str, str | None]:
+    """The fields by which events, requests and replies name the agent."""
+    return {"environment": agent.environment, "base_model": agent.base_model or None}
 
 
 def remove_agent(sql: Connection, agent: Agent) -> None:
@@ -156,10 +169,6 @@ def add_waits(sql: Connection, agent: Agent, waits: list[Decision]) -> None:
         sql.execute(insert(decisions).values(agent=agent.number, decided_at=now()), [vars(wait) for wait in waits])
 
 
-def find_launch(sql: Connection, run_id: str | None) -> Launch | None:
-    return first_row(sql, Launch, select(launches).filter_by(run_id=run_id))
-
-
 def get_launch(sql: Connection, run_id: str) -> Launch:
     return one_row(sql, Launch, select(launches).filter_by(run_id=run_id))
 
@@ -168,10 +177,11 @@ def launch(
     tx: Transaction, agent: Agent, kind: LaunchKind, run_id: str, fields: RunFields, origin: Origin, **columns: object
 ) -> None:
     """Sends `train.requested` and stores the launch. Fields that are None are left out of the request."""
-    identity = {"training_run_id": run_id, "environment": agent.environment, "base_model": agent.base_model or None}
-    request = validate(TrainRequested, without_none(fields | identity))
+    request = validate(TrainRequested, without_none(fields | name_of(agent) | {"training_run_id": run_id}))
     event_id = tx.send(request, origin)
-    add = insert(launches).values(
+    add(
+        tx.sql,
+        Launch,
         agent=agent.number,
         run_id=run_id,
         kind=kind,
@@ -181,4 +191,3 @@ def launch(
         to_cancel=False,
         **columns,
     )
-    tx.sql.execute(add)

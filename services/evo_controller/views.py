@@ -21,7 +21,6 @@ from evo_controller.tables import (
     decisions,
     fitness,
     launches,
-    moves,
 )
 from evomesh.contracts.controller import (
     AgentInfo,
@@ -40,7 +39,7 @@ from evomesh.contracts.controller import (
     PopulationList,
 )
 from evomesh.contracts.runs import OPEN_STATES
-from evomesh.infra.storage.rows import all_rows, first_row, table_of
+from evomesh.infra.storage.rows import all_rows, table_of
 
 R = TypeVar("R", bound=Agent | AgentOwned)
 
@@ -75,36 +74,29 @@ def list_populations(sql: Connection, query: AgentsQuery) -> PopulationList:
 
 def agent_info(sql: Connection, agent: Agent) -> AgentInfo:
     champion = store.champion_of(sql, agent)
-    move = _next_move(sql, agent)
-    return AgentInfo(
-        number=agent.number,
-        environment=agent.environment,
-        base_model=agent.base_model or None,
-        target=agent.target,
-        every=agent.every,
-        next_check_at=agent.next_check_at,
-        training=agent.training,
-        fitness=_latest_fitness(sql, agent),
-        in_flight=store.in_flight(sql, agent),
-        fruitless_runs=agent.fruitless,
-        next_gate_level=next_level(sql, agent),
-        champion=champion.run_id if champion else None,
-        repository=agent.repository,
-        repository_is_current=move is None,
-        repository_problem=move.problem if move else None,
-    )
+    move = store.find(sql, Move, agent=agent.number)
+    derived = {
+        "fitness": _latest_fitness(sql, agent),
+        "in_flight": store.in_flight(sql, agent),
+        "fruitless_runs": agent.fruitless,
+        "next_gate_level": next_level(sql, agent),
+        "champion": champion.run_id if champion else None,
+        "repository_is_current": move is None,
+        "repository_problem": move.problem if move else None,
+    }
+    return AgentInfo.model_validate(_columns(agent) | store.name_of(agent) | derived)
 
 
 def population_info(sql: Connection, population: Population) -> PopulationInfo:
     fields = _with_agent(sql, population)
-    fields["metric"] = evolution.metric_of(population) or "success_rate"
+    fields["metric"] = population.config.metric or "success_rate"
     if population.status in OPEN_STATES:
         fields["result"] = None
     return PopulationInfo.model_validate(fields)
 
 
 def population_detail(sql: Connection, population: Population) -> PopulationDetail:
-    all_genes = {name: list(span) for name, span in evolution.gene_ranges(population.config).items()}
+    all_genes = {name: list(span) for name, span in population.config.gene_ranges.items()}
     return PopulationDetail(
         **dict(population_info(sql, population)),
         config=population.config.model_copy(update={"genes": all_genes}),
@@ -126,8 +118,7 @@ def _champion_info(sql: Connection, contest: Contest) -> ChampionInfo:
     agent = store.get(sql, Agent, contest.agent)
     info = ChampionInfo(
         number=contest.number,
-        environment=agent.environment,
-        base_model=agent.base_model or None,
+        **store.name_of(agent),
         run_id=contest.run_id,
         status="replaced" if contest.status == "won" else "rolled_back",
         gate=contest.gate,
@@ -137,7 +128,7 @@ def _champion_info(sql: Connection, contest: Contest) -> ChampionInfo:
     )
     if agent.champion == contest.number:
         info.status = "champion"
-        move = _next_move(sql, agent)
+        move = store.find(sql, Move, agent=agent.number)
         if move:
             info.repository_problem = move.problem
         else:
@@ -155,10 +146,6 @@ def _latest_fitness(sql: Connection, agent: Agent) -> float | None:
     return latest
 
 
-def _next_move(sql: Connection, agent: Agent) -> Move | None:
-    return first_row(sql, Move, select(moves).filter_by(agent=agent.number).order_by(moves.c.number).limit(1))
-
-
 def _page(sql: Connection, row_type: type[R], query: AgentsQuery, *conditions: ColumnElement[bool]) -> list[R]:
     """The newest rows of the agents that the query names."""
     table = table_of(row_type)
@@ -171,7 +158,9 @@ def _page(sql: Connection, row_type: type[R], query: AgentsQuery, *conditions: C
 
 
 def _with_agent(sql: Connection, row: AgentOwned) -> dict[str, object]:
-    """A row's columns, and its agent's name. A reply model takes those that it has fields for."""
-    agent = store.get(sql, Agent, row.agent)
-    columns = row._asdict()  # type: ignore[attr-defined]
-    return {**columns, "environment": agent.environment, "base_model": agent.base_model or None}
+    return _columns(row) | store.name_of(store.get(sql, Agent, row.agent))
+
+
+def _columns(row: Agent | AgentOwned) -> dict[str, object]:
+    """A reply model takes those that it has fields for."""
+    return dict(row._asdict())  # type: ignore[union-attr]

@@ -1,14 +1,14 @@
 """Who is an agent's champion. A run becomes the champion only by passing the gate against the current one."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from uuid import uuid4
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, func, select, update
 
 from evo_controller import store
 from evo_controller.champions.repositories import queue_move
 from evo_controller.store import Decision
-from evo_controller.tables import Agent, ChallengerConfig, Contest, MoveReason, contests, launches
+from evo_controller.tables import Agent, ChallengerConfig, Contest, Launch, MoveReason, contests, launches
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import GateRequest, RunRecord
@@ -19,6 +19,9 @@ from evomesh.core.run_metrics import Metric
 from evomesh.gate.paired import LEVEL, STARTING_MODEL, min_test_tasks
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
+
+# The champion is tested with these settings of its challenger.
+_FROM_CHALLENGER = ("eval_tasks", "memory_budget_gb", "runner_wait", "reward_weights", "geometry_config")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def next_level(sql: Connection, agent: Agent) -> float:
 
 
 def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:
-    if sql.scalar(select(contests.c.number).filter_by(run_id=run.run_id)) is not None:
+    if store.find(sql, Contest, run_id=run.run_id):
         return
     facts = {
         "base_model": run.base_model,
@@ -52,10 +55,15 @@ def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:
         "descends_from": run.descends_from,
     }
     config = ChallengerConfig.load(run.config.model_dump() | facts)
-    add = insert(contests).values(
-        agent=agent.number, run_id=run.run_id, config=config, correlation_id=run.correlation_id, status="pending"
+    store.add(
+        sql,
+        Contest,
+        agent=agent.number,
+        run_id=run.run_id,
+        config=config,
+        correlation_id=run.correlation_id,
+        status="pending",
     )
-    sql.execute(add)
 
 
 def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
@@ -66,8 +74,7 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
     if contest.incumbent != agent.champion:  # the champion has changed, so a test of the old one is of no use
         contest = store.change(tx.sql, Contest, number, incumbent=agent.champion, incumbent_test=None)
 
-    launch = store.find_launch(tx.sql, contest.run_id)
-    is_retraining = launch is not None and launch.kind == "retrain"
+    is_retraining = store.find(tx.sql, Launch, run_id=contest.run_id, kind="retrain") is not None
     conditions = _test_conditions(agent, contest.config, champion, is_retraining)
     objection = _lineage_blocker(tx.sql, agent, contest.config, champion)
     if objection is None and not is_retraining:
@@ -155,24 +162,15 @@ def _launch_champion_test(
     tx: Transaction, agent: Agent, contest: Contest, champion: Contest | None, conditions: _TestConditions
 ) -> None:
     """Tests the champion, or else the base model, on the challenger's tasks."""
-    challenger = contest.config
-    fields = {
+    fields = asdict(conditions) | {
         "algorithm": "baseline",
         "tasks_from": contest.run_id,
-        "metric": conditions.metric,
-        "horizon": conditions.horizon,
-        "env_timeout": conditions.env_timeout,
-        "eval_tasks": challenger.eval_tasks,
-        "memory_budget_gb": challenger.memory_budget_gb,
-        "runner_wait": challenger.runner_wait,
-        "reward_weights": challenger.reward_weights,
-        "geometry_config": challenger.geometry_config,
+        "from_run": champion.run_id if champion else None,
         "trigger_reason": f"challenged by {contest.run_id}",
     }
-    if champion:
-        fields["from_run"] = champion.run_id  # the champion's prompt is inherited with its weights
-    else:
-        fields |= {name: getattr(challenger, name) for name in PROMPTING}
+    # A champion's prompt is inherited with its weights.
+    copied = _FROM_CHALLENGER if champion else (*_FROM_CHALLENGER, *PROMPTING)
+    fields |= {name: getattr(contest.config, name) for name in copied}
     run_id = f"defence-{uuid4().hex[:12]}"
     store.launch(tx, agent, "defence", run_id, fields, Origin(contest.correlation_id))
     store.change(tx.sql, Contest, contest.number, incumbent_test=run_id)
@@ -208,7 +206,7 @@ def decide_contest(sql: Connection, number: int, gate: Gate) -> None:
 def void_contest(sql: Connection, number: int, explanation: str) -> None:
     contest = store.change(sql, Contest, number, status="void", decided_at=now())
     agent = store.get(sql, Agent, contest.agent)
-    store.add_decision(sql, agent, Decision("keep", "not_judged", explanation, {}), contest.run_id)
+    store.add_decision(sql, agent, Decision("keep", "not_judged", explanation), contest.run_id)
     _cool_down_after(sql, contest, gained=False)
 
 
@@ -223,7 +221,7 @@ def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
         )
     store.change(sql, Contest, champion.number, status="rolled_back")
     sql.execute(update(launches).filter_by(agent=agent.number, kind="retrain", outcome=None).values(to_cancel=True))
-    decision = Decision("roll_back", "requested", "It was rolled back on request.", {})
+    decision = Decision("roll_back", "requested", "It was rolled back on request.")
     _set_champion(sql, agent, champion.incumbent, "rolled_back")
     store.add_decision(sql, agent, decision, champion.run_id)
 
@@ -237,5 +235,5 @@ def _set_champion(sql: Connection, agent: Agent, contest: int | None, reason: Mo
 
 def _cool_down_after(sql: Connection, contest: Contest, *, gained: bool) -> None:
     """Only the controller's own runs start a cooldown. A user's experiment does not."""
-    if store.find_launch(sql, contest.run_id):
+    if store.find(sql, Launch, run_id=contest.run_id):
         store.start_cooldown(sql, contest.agent, gained=gained)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import partial
 from uuid import uuid4
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, delete, func, select, update
 
 from evo_controller import store
 from evo_controller.tables import Agent, Contest, Move, MoveReason, agents, moves
@@ -38,8 +38,7 @@ class _DueMove:
 def queue_move(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
     # An earlier move that waits for its retry becomes due, so that it does not hold up this one.
     sql.execute(update(moves).filter_by(agent=agent.number).values(not_before=now()))
-    add = insert(moves).values(agent=agent.number, job=str(uuid4()), contest=contest, reason=reason, not_before=now())
-    sql.execute(add)
+    store.add(sql, Move, agent=agent.number, job=str(uuid4()), contest=contest, reason=reason, not_before=now())
 
 
 async def publish_moves(service: Service) -> None:
@@ -72,8 +71,7 @@ def _due_moves(sql: Connection) -> list[_DueMove]:
         champion = store.get(sql, Contest, move.contest) if move.contest else None
         request = PublishChampion(
             job=move.job,
-            environment=agent.environment,
-            base_model=agent.base_model or None,
+            **store.name_of(agent),
             champion=champion.run_id if champion else None,
             gate=champion.gate if champion else None,
         )

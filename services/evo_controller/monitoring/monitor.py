@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import get_args
 from uuid import uuid4
 
@@ -13,8 +13,17 @@ from evo_controller import run_configs, store
 from evo_controller.champions.contests import add_challenger, next_level
 from evo_controller.monitoring.triggers import AgentState, Trigger, decide, seconds_until_change
 from evo_controller.store import Decision
-from evo_controller.tables import Agent, Launch, agents, constellations, decisions, fitness, launches
-from evomesh.contracts.controller import FitnessSource
+from evo_controller.tables import (
+    Agent,
+    Constellation,
+    Fitness,
+    Launch,
+    agents,
+    constellations,
+    decisions,
+    fitness,
+    launches,
+)
 from evomesh.contracts.events.payloads import FitnessReported
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import RunRecord
@@ -171,13 +180,12 @@ class FitnessMonitor:
         tx.sql.execute(update(constellations).filter_by(run_id=launch.run_id).values(run_id=None))  # new again
         store.start_cooldown(tx.sql, agent.number, gained=False)
         explanation = f"The run is {launch.outcome}. {launch.error or ''}".strip()
-        store.add_decision(tx.sql, agent, Decision("keep", f"run_{launch.outcome}", explanation, {}), launch.run_id)
+        store.add_decision(tx.sql, agent, Decision("keep", f"run_{launch.outcome}", explanation), launch.run_id)
 
     def start_due_checks(self, tx: Transaction) -> None:
         """A check is a run that measures the fitness of a watched agent's champion."""
         for agent in all_rows(tx.sql, Agent, select(agents).where(agents.c.next_check_at <= now())):
-            open_launch = select(launches.c.number).filter_by(agent=agent.number, outcome=None).limit(1)
-            if tx.sql.scalar(open_launch) or store.in_flight(tx.sql, agent):
+            if store.find(tx.sql, Launch, agent=agent.number, outcome=None) or store.in_flight(tx.sql, agent):
                 continue
             fields = run_configs.for_check(agent.training, self._settings) | {"trigger_reason": "watch"}
             champion = store.champion_of(tx.sql, agent)
@@ -192,13 +200,13 @@ class FitnessMonitor:
         agent = store.get(tx.sql, Agent, launch.agent)
         if run is None or run.result is None:  # a failed check is not a fitness of 0
             explanation = f"The champion could not be tested. {launch.error or 'It was cancelled.'}"
-            store.add_decision(tx.sql, agent, Decision("wait", "check_failed", explanation, {}), launch.run_id)
+            store.add_decision(tx.sql, agent, Decision("wait", "check_failed", explanation), launch.run_id)
             return
         if run.metric == "loss":  # so that retraining imitates, and does not try RL
             agent = store.change(tx.sql, Agent, agent.number, training=agent.training | {"metric": "loss"})
         value = fitness_of(run.metric, run.result.fitness_metrics or {})
         # It is dated at its launch, because the champion may have changed since.
-        add_fitness(tx.sql, agent, value, "check", launch.sent_at)
+        store.add(tx.sql, Fitness, agent=agent.number, fitness=value, source="check", reported_at=launch.sent_at)
         self.consider(tx, agent, Origin(launch.correlation_id))
 
     def prune(self, sql: Connection) -> None:
@@ -221,16 +229,9 @@ class FitnessMonitor:
             sql.execute(delete(constellations).filter_by(agent=agent).where(constellations.c.seen_at < oldest_kept))
 
 
-def add_fitness(
-    sql: Connection, agent: Agent, value: float | None, source: FitnessSource, time: datetime, key: str | None = None
-) -> None:
-    row = {"agent": agent.number, "fitness": value, "source": source, "reported_at": time, "key": key}
-    sql.execute(insert(fitness), row)
-
-
 def add_constellation(sql: Connection, agent: Agent, constellation_id: str) -> None:
-    if sql.scalar(select(constellations.c.id).filter_by(agent=agent.number, id=constellation_id)) is None:
-        sql.execute(insert(constellations), {"agent": agent.number, "id": constellation_id, "seen_at": now()})
+    if not store.find(sql, Constellation, agent=agent.number, id=constellation_id):
+        store.add(sql, Constellation, agent=agent.number, id=constellation_id, seen_at=now())
 
 
 def _last_reason(sql: Connection, agent: Agent) -> str | None:

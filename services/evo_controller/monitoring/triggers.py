@@ -32,12 +32,11 @@ class AgentState:
 def decide(state: AgentState, settings: Settings) -> Decision:
     window = settings.plateau_window
     newer = state.fitness[-window:]
-    older = state.fitness[-2 * window : -window]
     numbers = {
         "window": list(newer),
         "mean": fmean(newer) if newer else None,
         "variance": _variance(newer) if newer else None,
-        "earlier_mean": fmean(older) if len(older) == window else None,
+        "earlier_mean": _earlier_mean(state.fitness, window),
         "target": state.target,
         "new_constellations": len(state.new_constellations),
         "seconds_since_launch": round(state.since_launch),
@@ -89,8 +88,9 @@ def _first_matching_rule(state: AgentState, settings: Settings) -> tuple[str, st
     # An agent with no recent report under its target gets no scheduled run.
     if 0 < period <= state.since_launch and any(value < state.target for value in recent):
         return "scheduled", f"{state.since_launch:.0f} s have passed since the last launch."
-    if has_degraded(state.fitness, window):
-        earlier_mean = fmean(state.fitness[-2 * window : -window])
+    earlier_mean = _earlier_mean(state.fitness, window)
+    # A fall of over a tenth from one window to the next. This form works for negative values too.
+    if earlier_mean is not None and mean < earlier_mean - 0.1 * abs(earlier_mean):
         return "fitness_degradation", f"Fitness fell from {earlier_mean:.3g} to {mean:.3g}."
     if len(state.fitness) < window:
         return "no_trigger", f"It has {len(state.fitness)} of the {window} reports that show a trend."
@@ -123,12 +123,10 @@ def is_plateau(fitness: Sequence[float], window: int) -> bool:
     return _variance(recent) < 0.01 and abs(recent[-1] - recent[0]) <= max_change
 
 
-def has_degraded(fitness: Sequence[float], window: int) -> bool:
-    """Whether the mean fell by over a tenth from one window to the next. It works for negative values too."""
-    if len(fitness) < 2 * window:
-        return False
-    older = fmean(fitness[-2 * window : -window])
-    return fmean(fitness[-window:]) < older - 0.1 * abs(older)
+def _earlier_mean(fitness: Sequence[float], window: int) -> float | None:
+    """Of the window before the last. None until that is full."""
+    older = fitness[-2 * window : -window]
+    return fmean(older) if len(older) == window else None
 
 
 def cooldown_seconds(configured: float, fruitless: int) -> float:

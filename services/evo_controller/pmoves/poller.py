@@ -6,12 +6,10 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import select
-
 from evo_controller import store
-from evo_controller.monitoring.monitor import FitnessMonitor, add_constellation, add_fitness
+from evo_controller.monitoring.monitor import FitnessMonitor, add_constellation
 from evo_controller.pmoves import packets
-from evo_controller.tables import fitness
+from evo_controller.tables import Fitness
 from evomesh.contracts.events.wire import Origin
 from evomesh.core.clock import as_utc
 from evomesh.core.env_servers import PMOVES
@@ -46,11 +44,14 @@ class PacketPoller:
         agent = None
         for row in rows:
             key = digest(row)
-            if not row["created_at"] or tx.sql.scalar(select(fitness.c.number).filter_by(key=key)) is not None:
+            if not row["created_at"] or store.find(tx.sql, Fitness, key=key):
                 continue
             agent = store.get_or_add_agent(tx.sql, PMOVES, self._settings.base_model)
             created_at = as_utc(datetime.fromisoformat(row["created_at"]))
-            add_fitness(tx.sql, agent, packets.fitness_in(row["payload"]), "packet", created_at, key)
+            value = packets.fitness_in(row["payload"])
+            store.add(
+                tx.sql, Fitness, agent=agent.number, fitness=value, source="packet", reported_at=created_at, key=key
+            )
             for constellation_id in packets.constellations_in(row["payload"]):
                 add_constellation(tx.sql, agent, constellation_id)
         if agent:

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 from sqlalchemy import Connection, func, select
 
-from evo_controller import run_configs
+from evo_controller import run_configs, store
 from evo_controller.run_configs import RunFields
 from evo_controller.tables import Agent, Population, agents, decisions, populations
 from evomesh.contracts.controller import START_POPULATION, PopulationDetail
@@ -83,7 +83,7 @@ def router(settings: Settings, database: Database, call: Call) -> APIRouter:
             agent = await database.run(lambda sql: first_row(sql, Agent, latest))
             if agent is None:
                 raise Invalid("environment: required, since no agent has been heard of")
-            body = {"environment": agent.environment, "base_model": agent.base_model or None} | body
+            body = store.name_of(agent) | body
         return await call(START_POPULATION, validate(EvolutionRequested, body))
 
     return routes
@@ -98,15 +98,10 @@ def _config_of(settings: Settings) -> ControllerConfig:
         "periodic_training_interval": settings.periodic_cycles,
         "horizon_schedule": settings.horizon_schedule,
         "defaults": run_configs.operator_defaults(settings),
-        "pbt": PopulationDefaults.model_validate(values),
+        "pbt": values,
     }
-    return ControllerConfig(
-        poll_seconds=settings.poll_seconds,
-        sample_limit=settings.sample_limit,
-        namespace=settings.namespace,
-        rest_url_configured=bool(settings.supabase_url),
-        agentgym=AgentGymConfig.model_validate(agentgym),
-    )
+    derived = {"rest_url_configured": bool(settings.supabase_url), "agentgym": agentgym}
+    return ControllerConfig.model_validate(values | derived)
 
 
 def _swarm_status(sql: Connection) -> SwarmStatus:

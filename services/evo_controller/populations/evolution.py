@@ -5,17 +5,23 @@ A population is accepted, started, advanced one generation at a time, and ended 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from random import Random
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, func, select, update
 
 from evo_controller import run_configs, store
 from evo_controller.champions.contests import add_challenger, next_level
-from evo_controller.populations import breeding
-from evo_controller.run_configs import RunFields
+from evo_controller.populations.rules import (
+    NewMember,
+    breed,
+    check_metric,
+    exceeds_budget,
+    first_generation,
+    reason_to_stop,
+    run_fields,
+    total_steps,
+)
 from evo_controller.store import Decision
 from evo_controller.tables import Agent, Launch, Population, contests, launches, populations
 from evomesh.contracts.controller import PopulationConfig
@@ -26,29 +32,22 @@ from evomesh.contracts.events.evolution import (
     Member,
     PopulationState,
 )
-from evomesh.contracts.events.genes import WEIGHT, Genes, Ranges, express, ranges_for
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import OPEN_STATES, RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
-from evomesh.core.run_metrics import METRICS, Metric, fitness_of
+from evomesh.core.run_metrics import METRICS, fitness_of
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import Transaction
-from evomesh.infra.storage.rows import all_rows, first_row, one_row
+from evomesh.infra.storage.rows import all_rows
 
 # A population does not take these from the agent's settings or the operator's defaults.
 _NOT_INHERITED = ("steps", "epochs", "patience", "horizon_schedule", "learning_rate", "kl_coef")
 
 
-@dataclass(frozen=True)
-class _NewMember:
-    genes: Genes
-    parent: str | None  # the run whose weights and optimiser it continues from
-
-
 def get(sql: Connection, population_id: str) -> Population:
-    population = _find(sql, population_id)
+    population = store.find(sql, Population, population_id=population_id)
     if population is None:
         raise NotFound(f"There is no population {population_id!r}.")
     return population
@@ -71,22 +70,12 @@ def as_member(launch: Launch) -> Member:
     )
 
 
-def metric_of(population: Population) -> Metric | None:
-    """None until the first member has ended, unless the request named a metric."""
-    metric: Metric | None = population.config.training.get("metric")
-    return metric
-
-
-def gene_ranges(config: PopulationConfig) -> Ranges:
-    return ranges_for(config.genes, config.training)
-
-
 def accept(sql: Connection, request: EvolutionRequested, origin: Origin, settings: Settings) -> Population:
     """Idempotent for a request with an id. The population stays pending while its agent is busy."""
     agent = store.get_or_add_agent(sql, request.environment, request.base_model or settings.base_model)
     sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
     population_id = request.population_id or f"population-{uuid4().hex[:12]}"
-    known = _find(sql, population_id)
+    known = store.find(sql, Population, population_id=population_id)
     if known:
         differing = sorted(key for key in sent | known.request if sent.get(key) != known.request.get(key))
         if differing:
@@ -107,11 +96,13 @@ def accept(sql: Connection, request: EvolutionRequested, origin: Origin, setting
     }
     filled = validate(EvolutionRequested, defaults | sent | {"training": inherited | request.training})
     config = PopulationConfig(**filled.model_dump(), geometry_config=geometry_config)
-    if _exceeds_budget(config, generations=1):
-        raise Invalid(f"budget_steps: one generation alone takes {_total_steps(config, generations=1)} steps")
+    if exceeds_budget(config, generations=1):
+        raise Invalid(f"budget_steps: one generation alone takes {total_steps(config, generations=1)} steps")
 
     created_at = now()
-    add = insert(populations).values(
+    return store.add(
+        sql,
+        Population,
         agent=agent.number,
         population_id=population_id,
         request=sent,
@@ -123,7 +114,6 @@ def accept(sql: Connection, request: EvolutionRequested, origin: Origin, setting
         created_at=created_at,
         updated_at=created_at,
     )
-    return one_row(sql, Population, add.returning(populations))
 
 
 def advance(tx: Transaction, number: int) -> None:
@@ -159,7 +149,7 @@ def member_ended(sql: Connection, launch: Launch, run: RunRecord | None) -> None
     population = store.get(sql, Population, launch.population)
     fitness = None
     if run and run.result and run.checkpoint:
-        metric = metric_of(population)
+        metric = population.config.metric
         if metric is None:  # the first member to end decides the metric for all
             metric = run.metric
             training = population.config.training | {"metric": metric}
@@ -192,17 +182,16 @@ def _start(tx: Transaction, population: Population, agent: Agent) -> None:
     config.training = run_configs.from_champion(champion.config if champion else None, config.training)
     if champion and "horizon" not in config.training and "horizon_schedule" not in config.training:
         # The contest gives both models at least the champion's turns, so the winner is tested with as many.
-        min_turns, max_turns = gene_ranges(config)["horizon"]
+        min_turns, max_turns = config.gene_ranges["horizon"]
         config.genes["horizon"] = [min_turns, max_turns]
         config.training["horizon"] = max(int(max_turns), champion.config.horizon)
     from_run = champion.run_id if champion else None
     population = _change(tx.sql, population, status="running", config=config, from_run=from_run)
 
-    all_genes = breeding.initial_genes(gene_ranges(config), config.population_size, _rng(population))
-    _launch_generation(tx, population, agent, [_NewMember(genes, parent=None) for genes in all_genes])
+    _launch_generation(tx, population, agent, first_generation(population))
     store.change(tx.sql, Agent, agent.number, launched_at=now())
     explanation = f"The population {population.population_id} begins, with {config.population_size} members."
-    numbers = {"steps": _total_steps(config, config.generations)}
+    numbers = {"steps": total_steps(config, config.generations)}
     store.add_decision(tx.sql, agent, Decision("train", "evolution", explanation, numbers))
 
 
@@ -211,7 +200,7 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
     members = current_members(tx.sql, population)
     if not all(member.outcome for member in members):
         return
-    _check_metric(population)
+    check_metric(population.config)
     population = _update_best(tx.sql, population)
     scores = [member.fitness for member in members if member.fitness is not None]
     event = EvolutionGeneration(
@@ -228,21 +217,13 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
         first_error = next((member.error for member in members if member.error), "Their runs were cancelled.")
         _end(tx, population, "failed", f"Every member failed. {first_error}")
         return
-    reason = _reason_to_stop(population, any_scored=bool(scores))
+    reason = reason_to_stop(population, any_scored=bool(scores))
     if reason:
         _test_winner(tx, population, agent, store.get_launch(tx.sql, population.best_run), reason)
         return
-    children = _breed(population, members)
+    children = breed(population, members)
     _release_checkpoints(tx.sql, population, keep={population.best_run, *(child.parent for child in children)})
     _launch_generation(tx, population, agent, children)
-
-
-def _check_metric(population: Population) -> None:
-    metric = metric_of(population)
-    if metric == "mean_reward" and any(name.startswith(WEIGHT) for name in population.config.genes):
-        raise Invalid("reward weights can't evolve while the mean reward is the fitness. Set training.metric")
-    if metric == "loss" and not population.config.training.get("warm_start"):
-        raise Invalid("members train with RL, and free text has no reward. Upload the tasks with a scorer")
 
 
 def _update_best(sql: Connection, population: Population) -> Population:
@@ -260,43 +241,10 @@ def _update_best(sql: Connection, population: Population) -> Population:
     return _change(sql, population, best_run=leader, best_fitness=scores[leader], improved_in=improved_in)
 
 
-def _reason_to_stop(population: Population, *, any_scored: bool) -> str | None:
-    config = population.config
-    generation = population.generation
-    if not any_scored:
-        return f"Every member of generation {generation} failed."
-    # A mean reward has no upper bound, so the default target does not apply to it.
-    has_target = metric_of(population) != "mean_reward" or "target" in population.request
-    if has_target and population.best_fitness is not None and population.best_fitness >= config.target:
-        return f"A member reached the target of {config.target:g}."
-    if generation >= config.generations:
-        return f"It has had its {generation} generations."
-    if _exceeds_budget(config, generation + 1):
-        return "Its budget of steps is spent."
-    if generation - population.improved_in >= config.patience:
-        return f"{config.patience} generations had no new best."
-    return None
-
-
-def _breed(population: Population, members: Sequence[Launch]) -> list[_NewMember]:
-    """A member that continues from its own weights keeps its genes. The others get their parent's genes, mutated."""
-    config = population.config
-    rng = _rng(population)
-    parent_slots = breeding.choose_parents([member.fitness for member in members], config.exploit, rng)
-    children = []
-    for slot, parent_slot in enumerate(parent_slots):
-        parent = members[parent_slot]
-        genes = parent.genes or {}
-        if parent_slot != slot:
-            genes = breeding.mutate(genes, gene_ranges(config), config.explore, rng)
-        children.append(_NewMember(genes, parent.run_id))
-    return children
-
-
-def _launch_generation(tx: Transaction, population: Population, agent: Agent, members: Sequence[_NewMember]) -> None:
+def _launch_generation(tx: Transaction, population: Population, agent: Agent, members: Sequence[NewMember]) -> None:
     generation = population.generation + 1
     for slot, member in enumerate(members):
-        fields = _run_fields(population, member) | {
+        fields = run_fields(population, member) | {
             "eval_split": "validation",
             "eval_tasks": population.config.validation_tasks,
             "steps": population.config.interval,
@@ -322,7 +270,7 @@ def _launch_generation(tx: Transaction, population: Population, agent: Agent, me
 
 def _test_winner(tx: Transaction, population: Population, agent: Agent, winner: Launch, reason: str) -> None:
     """The winner is tested on the test tasks, which played no part in choosing it."""
-    fields = _run_fields(population, _NewMember(winner.genes or {}, parent=winner.run_id))
+    fields = run_fields(population, NewMember(winner.genes or {}, parent=winner.run_id))
     fields |= {"steps": 0, "gate_level": next_level(tx.sql, agent)}
     run_id = f"{population.population_id}-winner"
     store.launch(tx, agent, "final", run_id, fields, Origin(population.correlation_id), population=population.number)
@@ -358,7 +306,7 @@ def _end(
         status=status,
         reason=reason,
         generations=population.generation,
-        metric=metric_of(population),
+        metric=population.config.metric,
         best_fitness=population.best_fitness,
         promoted=promoted,
         timestamp=now(),
@@ -375,44 +323,11 @@ def _end(
         store.start_cooldown(tx.sql, population.agent, gained=False)
 
 
-def _run_fields(population: Population, member: _NewMember) -> RunFields:
-    config = population.config
-    fields: RunFields = {"algorithm": "grpo"}  # also on a task file, since the genes and the budget are those of RL
-    fields |= express(member.genes, gene_ranges(config), config.training)
-    if member.parent:
-        fields |= {"resume_run": member.parent, "warm_start": None}
-    else:
-        fields["from_run"] = population.from_run
-    return fields | {
-        "seed": config.seed,  # with one seed, all members meet the same tasks
-        "geometry_config": config.geometry_config,
-        "population_id": population.population_id,
-        "trigger_reason": "evolution",
-    }
-
-
 def _release_checkpoints(sql: Connection, population: Population, keep: set[str | None]) -> None:
     """Marks the members that have ended. The run tracker then tells the coordinator."""
     unreleased = update(launches).filter_by(population=population.number, kind="member", to_release=None)
     unneeded = unreleased.where(launches.c.outcome.is_not(None), launches.c.run_id.not_in(keep - {None}))
     sql.execute(unneeded.values(to_release=True))
-
-
-def _total_steps(config: PopulationConfig, generations: int) -> int:
-    steps_per_member = config.interval * generations + config.training.get("warm_start", 0)
-    return int(config.population_size * steps_per_member)
-
-
-def _exceeds_budget(config: PopulationConfig, generations: int) -> bool:
-    return config.budget_steps is not None and _total_steps(config, generations) > config.budget_steps
-
-
-def _rng(population: Population) -> Random:
-    return Random(f"{population.config.seed}/{population.generation}")
-
-
-def _find(sql: Connection, population_id: str) -> Population | None:
-    return first_row(sql, Population, select(populations).filter_by(population_id=population_id))
 
 
 def _change(sql: Connection, population: Population, **values: object) -> Population:

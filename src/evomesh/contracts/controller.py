@@ -13,6 +13,7 @@ from evomesh.contracts.events.evolution import (
     PopulationState,
     check_training,
 )
+from evomesh.contracts.events.genes import Ranges, ranges_for
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.topics import CONTROLLER
 from evomesh.contracts.method import Method
@@ -147,6 +148,15 @@ class PopulationConfig(BaseModel):
     seed: int
     training: dict[str, Any]
     geometry_config: dict[str, float] | None
+
+    @property
+    def metric(self) -> Metric | None:
+        """None until the first member has ended, unless the request named a metric."""
+        return self.training.get("metric")
+
+    @property
+    def gene_ranges(self) -> Ranges:
+        return ranges_for(self.genes, self.training)
 
 
 class PopulationInfo(AgentEntry):

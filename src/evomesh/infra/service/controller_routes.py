@@ -9,7 +9,6 @@ from evomesh.contracts import controller
 from evomesh.contracts.controller import (
     AgentInfo,
     AgentList,
-    AgentRef,
     AgentsQuery,
     ChampionList,
     DecisionList,
@@ -21,10 +20,7 @@ from evomesh.contracts.controller import (
     PopulationInfo,
     PopulationList,
     PopulationRef,
-    RollbackRequest,
-    WatchRequest,
 )
-from evomesh.contracts.events.evolution import EvolutionRequested
 from evomesh.contracts.method import Method, Reply, Request
 from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.text import shorten
@@ -40,50 +36,28 @@ def controller_router(call: Call) -> APIRouter:
     """`call` passes a request to the controller, over NATS or within its own process."""
     routes = APIRouter(prefix="/agentgym")
 
-    @routes.get("/agents")
-    async def agents(query: _ListQuery) -> AgentList:
-        """The newest first."""
-        return await call(controller.LIST_AGENTS, query)
+    def add_list(method: Method[AgentsQuery, Reply], reply: type[Reply]) -> None:
+        @routes.get(f"/{method.name}", name=method.name, response_model=reply)
+        async def forward(query: Annotated[AgentsQuery, Depends(_list_query)]) -> object:
+            """The newest first."""
+            return await call(method, query)
 
-    @routes.get("/champions")
-    async def champions(query: _ListQuery) -> ChampionList:
-        """The newest first."""
-        return await call(controller.LIST_CHAMPIONS, query)
+    def add_post(path: str, method: Method[Request, Reply], reply: type[Reply]) -> None:
+        @routes.post(path, name=method.name, response_model=reply, openapi_extra=openapi_body(method.request_model))
+        async def forward(body: Body) -> object:
+            return await call(method, validate(method.request_model, body))
 
-    @routes.get("/decisions")
-    async def decisions(query: _ListQuery) -> DecisionList:
-        """The newest first."""
-        return await call(controller.LIST_DECISIONS, query)
+    add_list(controller.LIST_AGENTS, AgentList)
+    add_list(controller.LIST_CHAMPIONS, ChampionList)
+    add_list(controller.LIST_DECISIONS, DecisionList)
+    add_list(controller.LIST_FITNESS, FitnessList)
+    add_list(controller.LIST_POPULATIONS, PopulationList)
 
-    @routes.get("/fitness")
-    async def fitness(query: _ListQuery) -> FitnessList:
-        """The newest first."""
-        return await call(controller.LIST_FITNESS, query)
-
-    @routes.get("/populations")
-    async def populations(query: _ListQuery) -> PopulationList:
-        """The newest first."""
-        return await call(controller.LIST_POPULATIONS, query)
-
-    @routes.post("/agents/watch", openapi_extra=openapi_body(WatchRequest))
-    async def watch(body: Body) -> AgentInfo:
-        return await call(controller.WATCH_AGENT, validate(WatchRequest, body))
-
-    @routes.post("/agents/unwatch", openapi_extra=openapi_body(AgentRef))
-    async def unwatch(body: Body) -> AgentInfo:
-        return await call(controller.UNWATCH_AGENT, validate(AgentRef, body))
-
-    @routes.post("/agents/remove", openapi_extra=openapi_body(AgentRef))
-    async def remove(body: Body) -> AgentInfo:
-        return await call(controller.REMOVE_AGENT, validate(AgentRef, body))
-
-    @routes.post("/champions/rollback", openapi_extra=openapi_body(RollbackRequest))
-    async def rollback(body: Body) -> AgentInfo:
-        return await call(controller.ROLL_BACK, validate(RollbackRequest, body))
-
-    @routes.post("/populations", openapi_extra=openapi_body(EvolutionRequested))
-    async def evolve(body: Body) -> PopulationDetail:
-        return await call(controller.START_POPULATION, validate(EvolutionRequested, body))
+    add_post("/agents/watch", controller.WATCH_AGENT, AgentInfo)
+    add_post("/agents/unwatch", controller.UNWATCH_AGENT, AgentInfo)
+    add_post("/agents/remove", controller.REMOVE_AGENT, AgentInfo)
+    add_post("/champions/rollback", controller.ROLL_BACK, AgentInfo)
+    add_post("/populations", controller.START_POPULATION, PopulationDetail)
 
     @routes.get("/populations/{population_id}")
     async def population(population_id: str) -> PopulationDetail:
@@ -113,9 +87,6 @@ async def _list_query(
 ) -> AgentsQuery:
     given = {"environment": environment, "base_model": base_model, "limit": limit, "before": before}
     return validate(AgentsQuery, given)
-
-
-_ListQuery = Annotated[AgentsQuery, Depends(_list_query)]
 
 
 def _population_ref(population_id: str) -> PopulationRef:
