@@ -51,8 +51,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.lease import Timers
 from hf_publisher.destinations import open_destination
 from hf_publisher.destinations.base import AccessDenied, Destination, RateLimited, TransientError, clear_staging
-from hf_publisher.destinations.folder import LocalFolder
-from hf_publisher.destinations.hub import Hub
+from hf_publisher.destinations.local import LocalFolder
 from hf_publisher.destinations.repositories import repository_named
 from hf_publisher.exports.repository_builder import RepositoryBuilder
 from hf_publisher.jobs import datasets, store
@@ -149,7 +148,7 @@ class Publisher(Service):
             origin = Origin(job.correlation_id, job.parent_id)
 
         if job.result is None:
-            job = await self.database.run(partial(store.change, job=job, own_run=run is not None))
+            job = await self._change(job, own_run=run is not None)
             try:
                 result = await self._publish(job, run)
             except NothingToPublish as nothing:
@@ -162,8 +161,7 @@ class Publisher(Service):
                 return
             self._destination.problem = None
             self._has_checked_access = True
-            address = self._destination.address
-            job = await self.database.run(partial(store.change, job=job, result=result, destination=address))
+            job = await self._change(job, result=result, destination=self._destination.address)
 
         await self._tell_coordinator(job)
         await self.mailbox.transact(partial(self._announce, job, origin))
@@ -242,6 +240,9 @@ class Publisher(Service):
         tx.after_commit(self._outcomes.labels("with_weights" if "model_url" in result else "dataset_only").inc)
         log.info("Published %s", " ".join([result.get("model_url", url), *result.get("warnings", ())]))
 
+    async def _change(self, job: Job, **values: object) -> Job:
+        return await self.database.run(lambda sql: store.change(sql, job, **values))
+
     async def _new_builder(self, destination: Destination) -> RepositoryBuilder:
         def is_our_job(job_id: str) -> bool:
             return self.database.wait(partial(store.exists, job_id=job_id))
@@ -277,17 +278,15 @@ class Publisher(Service):
             return
         if not isinstance(error, EvomeshError):
             if job.failures + 1 < self.settings.publish_attempts:
-                await self._postpone(job, min(2**job.failures, _MAX_RETRY_SECONDS), reason, count_failure=True)
+                await self._postpone(job, min(2**job.failures, _MAX_RETRY_SECONDS), reason, failures=job.failures + 1)
                 return
             if job.run_id:
                 reason += f" Nothing is lost: try again with `{command_name()} publish {job.run_id}`."
         await self._tell_coordinator(job)
         await self.mailbox.transact(partial(self._fail, job, origin, reason, "failed"))
 
-    async def _postpone(
-        self, job: Job, seconds: float, reason: str | None = None, *, count_failure: bool = False
-    ) -> None:
-        await self.database.run(lambda sql: store.postpone(sql, job, seconds, reason, count_failure=count_failure))
+    async def _postpone(self, job: Job, seconds: float, reason: str | None = None, **values: object) -> None:
+        await self._change(job, not_before=now() + timedelta(seconds=seconds), reason=reason, **values)
 
     def _fail(self, job: Job, origin: Origin, reason: str, status: JobStatus, tx: Transaction) -> None:
         store.change(tx.sql, job, status=status, reason=reason)
@@ -335,7 +334,7 @@ class Publisher(Service):
         return self._destination.address
 
     async def _hub_state(self, _: object = None) -> HubState:
-        if not isinstance(self._destination, Hub):
+        if not self.settings.publishes_to_hub:
             return "disabled"
         return "disconnected" if self._destination.problem else "connected"
 

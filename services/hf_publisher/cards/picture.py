@@ -37,7 +37,8 @@ class _Axis:
         return (score - self._low) / self._span
 
 
-def draw(steps: Sequence[Batch], gate: Gate, run: RunRecord) -> str:
+def draw(batches: Sequence[Batch], gate: Gate, run: RunRecord) -> str:
+    steps = [batch for batch in batches if batch.kind == "step"]
     parts = [*_learning_curve(steps, run, gate.metric), *_bars(gate, run)]
     if gate.metric == "success_rate":
         parts.append(_CURVE.text(0, 0, "Bands and whiskers are 95% intervals.", "start", below=44))

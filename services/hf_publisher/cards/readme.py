@@ -9,7 +9,7 @@ import yaml
 
 from evomesh.chat.plain_tools import without_tools
 from evomesh.contracts.events.payloads import Gate
-from evomesh.contracts.runs import RunRecord, RunSetup
+from evomesh.contracts.runs import Batch, RunRecord, RunSetup
 from evomesh.core.run_config import ASKS_FOR_RL, RL, RunConfig
 from evomesh.core.run_metrics import METRICS, score_text
 from evomesh.core.tasks import Split
@@ -53,6 +53,7 @@ class TrainedRun:
     run: RunRecord
     setup: RunSetup
     gate: Gate
+    batches: Sequence[Batch]
     test_episodes: Sequence[Trajectory]  # of the test after training; not redacted
     is_champion: bool = False  # then the gate compared it with the previous champion
 
@@ -106,7 +107,7 @@ def model_card(trained: TrainedRun, repository: CardRepository, example: Traject
         *_champion_note(trained),
         *_results(trained),
         *_usage(trained, repository, example),
-        *_wrong_answers(trained, repository),
+        *_wrong_answers(trained, repository, f"../../../datasets/{repository.id}"),
         *_training(trained),
     )
 
@@ -127,7 +128,7 @@ def prompt_card(trained: TrainedRun, repository: CardRepository, *, has_weights:
         *_champion_note(trained),
         *(f"## `{name}`\n\n{code_block('text', text)}" for name, text in prompts.items() if isinstance(text, str)),
         *_results(trained),
-        *_wrong_answers(trained, repository),
+        *_wrong_answers(trained, repository, f"../../../datasets/{repository.id}"),
         *_training(trained),
     )
 
@@ -148,9 +149,7 @@ def dataset_card(
             "rewards. Held-out tasks were played greedily, before training (`step` 0) and after."
         )
         sections += _results(source)
-        if source.gate.metric == "success_rate":
-            dataset = repository.id if repository.loads_by_id else f"../{repository.name}"  # load_dataset refuses "."
-            sections += wrong_answers_section(run.run_id, source.test_episodes, dataset)
+        sections += _wrong_answers(source, repository, f"../{repository.name}")  # load_dataset refuses "."
         sections += _training(source)
     elif source:
         sections += ["## The run", "As its trainer reported it. evomesh has not checked this.", _json(source)]
@@ -240,13 +239,13 @@ def _had_rl(trained: TrainedRun) -> bool:
     return config.algorithm in RL and not (config.warm_start and step <= config.warm_start)
 
 
-def _wrong_answers(trained: TrainedRun, repository: CardRepository) -> list[str]:
+def _wrong_answers(trained: TrainedRun, repository: CardRepository, dataset_folder: str) -> list[str]:
+    """`dataset_folder` leads from the card's folder to the dataset, for a destination that does not load by id."""
     if trained.gate.metric != "success_rate":
         return []
     dataset = None
     if repository.has_dataset:
-        from_model_folder = f"../../../datasets/{repository.id}"
-        dataset = repository.id if repository.loads_by_id else from_model_folder
+        dataset = repository.id if repository.loads_by_id else dataset_folder
     return wrong_answers_section(trained.run.run_id, trained.test_episodes, dataset)
 
 

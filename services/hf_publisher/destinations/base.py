@@ -80,7 +80,7 @@ class WrittenRepository:
 class Destination(ABC):
     """A place for repositories, whose ids are `ORG/NAME`. Its methods block."""
 
-    name: ClassVar[str]  # the value of EVOMESH_PUBLISH_TO that chooses it
+    name: ClassVar[str]  # of its module, and the value of EVOMESH_PUBLISH_TO that chooses it
     loads_by_id: ClassVar[bool] = False  # whether a card's snippets can load a repository by its id, or need a folder
     org = "local"
     problem: str | None = None  # shown in /healthz

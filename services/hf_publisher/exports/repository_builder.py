@@ -90,12 +90,11 @@ class RepositoryBuilder:
             "trajectory_count": 0,
         }
         if has_dataset:
-            parts = [Part(split=batch.split, key=batch.key, episodes=batch.episodes) for batch in self._batches(run)]
-            files = chain([self._picture(trained)], self._dataset_files(card_repository, parts, trained))
+            files = chain([_picture(trained)], self._dataset_files(card_repository, trained.batches, trained))
             written = self._write_dataset(repository, Upload(run.id, self._mesh_id, files, overwrite=overwrite))
             result["dataset_id"] = repository
             result["repo_url"] = written.url
-            result["trajectory_count"] = _count_episodes(parts)
+            result["trajectory_count"] = _count_episodes(trained.batches)
             result["secrets_removed"] = self._secrets_removed
         if has_model:
             upload = Upload(run.id, self._mesh_id, self._model_files(trained, card_repository), overwrite=overwrite)
@@ -140,7 +139,8 @@ class RepositoryBuilder:
         repository = published.get("dataset_id") or repositories.repository_of_run(self.destination, run.run_id, run.id)
         required: dict[RepoType, list[str]] = {}
         if "repo_url" in published:
-            required["dataset"] = [_data_path(batch.split, 0) for batch in self._batches(run) if batch.episodes]
+            batches = batches_of(self._artifacts, run)
+            required["dataset"] = [_data_path(batch.split, 0) for batch in batches if batch.episodes]
         if "model_url" in published:
             required["model"] = self._artifacts.files_of(run.result.model_key) if run.result.model_key else []
         for repo_type, paths in required.items():
@@ -152,7 +152,8 @@ class RepositoryBuilder:
     def _prepare_for_cards(self, run: RunRecord, gate: Gate) -> TrainedRun:
         """Reads the test episodes, and redacts the parts of the run that cards quote."""
         assert run.setup
-        test_episodes = list(self._episodes(batch.key for batch in self._batches(run) if batch.kind == "final"))
+        batches = batches_of(self._artifacts, run)
+        test_episodes = list(self._episodes(batch for batch in batches if batch.kind == "final"))
         prompts = self._redactor.clean(run.config.model_dump(include=_PROMPT_SETTINGS))
         redacted = run.model_copy(update={"config": run.config.model_copy(update=prompts)})
         if run.breakdown:
@@ -164,13 +165,13 @@ class RepositoryBuilder:
                 redacted.breakdown.trivial_guess = "…"
         if run.plan:
             redacted.plan = run.plan.model_validate(self._redactor.clean(run.plan.model_dump()))
-        return TrainedRun(redacted, run.setup, gate, test_episodes)
+        return TrainedRun(redacted, run.setup, gate, batches, test_episodes)
 
     def _model_files(self, trained: TrainedRun, repository: CardRepository) -> Iterable[File]:
         run = trained.run
         assert run.result
         weights = self._artifacts.contents(run.result.model_key) if run.result.model_key else ()
-        files = [self._picture(trained)]
+        files = [_picture(trained)]
         if run.config.algorithm == "apo":
             files.append((PROMPT, [run.config.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
             card = prompt_card(trained, repository, has_weights=bool(run.result.model_key))
@@ -192,7 +193,7 @@ class RepositoryBuilder:
         return example.model_copy(update={"messages": prompt, "prompt_length": len(prompt)})
 
     def _dataset_files(
-        self, repository: CardRepository, parts: Sequence[Part], source: TrainedRun | dict[str, Any]
+        self, repository: CardRepository, parts: Sequence[Part | Batch], source: TrainedRun | dict[str, Any]
     ) -> Iterator[File]:
         """Lazy, so that a large dataset is never in memory. The card comes last, once the secrets are counted."""
 
@@ -208,7 +209,7 @@ class RepositoryBuilder:
             groups = batched(of_split, len(of_split), lambda part: part.episodes, _MAX_EPISODES_PER_FILE)
             for number, group in enumerate(groups):
                 sizes[split] += _count_episodes(group)
-                rows = rows_in("rows", map(clean, self._episodes(part.key for part in group)))
+                rows = rows_in("rows", map(clean, self._episodes(group)))
                 yield _data_path(split, number), encode(rows, "rows", "parquet")
         yield _readme(dataset_card(repository, sizes, source, self._secrets_removed))
 
@@ -220,16 +221,13 @@ class RepositoryBuilder:
                 pass
         return written
 
-    def _picture(self, trained: TrainedRun) -> File:
-        steps = [batch for batch in self._batches(trained.run) if batch.kind == "step"]
-        return PICTURE, [picture.draw(steps, trained.gate, trained.run).encode()]
+    def _episodes(self, parts: Iterable[Part | Batch]) -> Iterator[Trajectory]:
+        for part in parts:
+            yield from episodes_in(self._artifacts, part.key)
 
-    def _batches(self, run: RunRecord) -> list[Batch]:
-        return batches_of(self._artifacts, run)
 
-    def _episodes(self, keys: Iterable[str]) -> Iterator[Trajectory]:
-        for key in keys:
-            yield from episodes_in(self._artifacts, key)
+def _picture(trained: TrainedRun) -> File:
+    return PICTURE, [picture.draw(trained.batches, trained.gate, trained.run).encode()]
 
 
 def _data_path(split: Split, number: int) -> str:
@@ -246,5 +244,5 @@ def _readme(card: str) -> File:
     return "README.md", [card.encode()]
 
 
-def _count_episodes(parts: Iterable[Part]) -> int:
+def _count_episodes(parts: Iterable[Part | Batch]) -> int:
     return sum(part.episodes for part in parts)

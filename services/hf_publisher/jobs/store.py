@@ -1,6 +1,6 @@
 """The stored jobs: which is next, and what became of each."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 from uuid import uuid4
 
@@ -87,11 +87,6 @@ def next_due(sql: Connection) -> Job | None:
 def change(sql: Connection, job: Job, **values: object) -> Job:
     """Returns the job as it is afterwards."""
     return one_row(sql, Job, update(jobs).filter_by(number=job.number).values(values).returning(jobs))
-
-
-def postpone(sql: Connection, job: Job, seconds: float, reason: str | None, *, count_failure: bool) -> None:
-    failures = job.failures + 1 if count_failure else job.failures
-    change(sql, job, not_before=now() + timedelta(seconds=seconds), reason=reason, failures=failures)
 
 
 def history(sql: Connection, run_id: str, *, own_run: bool) -> list[Job]:
