@@ -328,7 +328,7 @@ def _applies(setting: str, trained: TrainedRun) -> bool:
     if setting in ASKS_FOR_RL:
         return config.algorithm in RL
     if setting in _APO_SETTINGS:
-        return config.algorithm == "apo"
+        return config.searches_prompts
     return True
 
 

@@ -172,7 +172,7 @@ class RepositoryBuilder:
         assert run.result
         weights = self._artifacts.contents(run.result.model_key) if run.result.model_key else ()
         files = [_picture(trained)]
-        if run.config.algorithm == "apo":
+        if run.config.searches_prompts:
             files.append((PROMPT, [run.config.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
             card = prompt_card(trained, repository, has_weights=bool(run.result.model_key))
         else:

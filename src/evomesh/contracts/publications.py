@@ -1,7 +1,7 @@
 """Requests about publications: those that the publisher serves, and those that it sends to the coordinator."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 from uuid import UUID
 
 from pydantic import BaseModel, Field
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.topics import COORDINATOR, PUBLISHER
 from evomesh.contracts.method import Method
+from evomesh.contracts.omitted import OmittedIfNone
 from evomesh.contracts.runs import RunRef
 from evomesh.core.names import ArtifactKey
 from evomesh.core.tasks import Split
@@ -18,7 +19,6 @@ from evomesh.core.validation import StrictModel
 NOTHING_TO_PUBLISH = "The model did not pass the gate, and its dataset was not asked for."
 
 HubState = Literal["connected", "disconnected", "disabled"]
-_OmittedIfNone = Annotated[str | None, Field(exclude_if=lambda value: value is None)]
 
 
 class TrajectoryQuery(BaseModel):
@@ -88,8 +88,8 @@ class ChampionRepository(BaseModel):
     """The result of a `PublishChampion` job. Only a repository on the Hub has an id and a revision."""
 
     model_url: str
-    hf_id: _OmittedIfNone = None
-    revision: _OmittedIfNone = None
+    hf_id: OmittedIfNone[str] = None
+    revision: OmittedIfNone[str] = None
     destination: str
 
 
@@ -126,8 +126,8 @@ class PublicationInfo(BaseModel):
     subject: str
     gate: Gate | None
     holds_weights: bool
-    model_url: _OmittedIfNone = None
-    repo_url: _OmittedIfNone = None
+    model_url: OmittedIfNone[str] = None
+    repo_url: OmittedIfNone[str] = None
 
 
 # A run's successful publication if it has one, and otherwise the state of its other jobs.
