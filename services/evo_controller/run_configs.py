@@ -7,6 +7,7 @@ from typing import Any
 
 from evomesh.core.run_config import LEARNING_RATES, PROMPTING, RunConfig
 from evomesh.core.settings import Settings
+from evomesh.core.validation import without_none
 
 RunFields = dict[str, Any]  # some of the fields of `train.requested`
 
@@ -80,7 +81,3 @@ def for_check(training: RunFields, settings: Settings) -> RunFields:
     retraining = for_retraining(None, training, settings)
     fields = {name: value for name, value in retraining.items() if name in _USED_IN_A_CHECK}
     return fields | {"algorithm": "baseline", "eval_split": "validation"}
-
-
-def without_none(fields: RunFields) -> RunFields:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, delete, insert, select, true, update
 
-from evo_controller.run_configs import RunFields, without_none
+from evo_controller.run_configs import RunFields
 from evo_controller.tables import (
     Agent,
     Base,
@@ -31,7 +31,7 @@ from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
 from evomesh.core.logs import log_context
 from evomesh.core.text import storable
-from evomesh.core.validation import validate
+from evomesh.core.validation import validate, without_none
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import first_row, one_row, table_of
 

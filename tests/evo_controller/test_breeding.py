@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evo_controller.populations.breeding import choose_parents, initial_genes, mutate
 from evomesh.contracts.events.evolution import EvolutionRequested
-from evomesh.contracts.events.genes import WHOLE, express, ranges_for
+from evomesh.contracts.events.genes import INTEGER_GENES, member_settings, ranges_for
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.validation import validate
@@ -30,9 +30,9 @@ def test_ten_thousand_mutations_stay_in_range_and_type_and_reach_all_of_it(explo
         values = [genes[name] for genes in generations]
         assert low <= min(values) <= low + (high - low) / 50
         assert high - (high - low) / 10 <= max(values) <= high
-        assert name not in WHOLE or {type(value) for value in values} == {int}
+        assert name not in INTEGER_GENES or {type(value) for value in values} == {int}
     assert 0.4 < sum(genes["learning_rate"] < 1e-4 for genes in generations) / len(generations) < 0.6
-    assert all(RunConfig(**express(genes, RANGES, {})).horizon == 10 for genes in generations[:500])
+    assert all(RunConfig(**member_settings(genes, RANGES, {})).horizon == 10 for genes in generations[:500])
 
 
 def test_initial_genes_cover_every_part_of_a_range_and_are_seeded():
@@ -78,7 +78,7 @@ def parent(novice, tmp_path_factory):
 
 def child(novice, parent, **genes):
     """How far its first step moves each weight, and that step's episodes and metrics."""
-    trainer = WatchedTrainer(novice, Fetch(), **express({"learning_rate": 1e-3} | genes, RANGES, {}))
+    trainer = WatchedTrainer(novice, Fetch(), **member_settings({"learning_rate": 1e-3} | genes, RANGES, {}))
     trainer.restore(parent)
     before = trainer.weights()
     rollouts, metrics = trainer.step(4)

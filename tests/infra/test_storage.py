@@ -14,7 +14,7 @@ from evomesh.cli.checks import storage as doctor
 from evomesh.core.clock import now
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.settings import Settings
-from evomesh.data.trajectories.shards import unpack
+from evomesh.data.trajectories.shards import lines_of
 from evomesh.infra.storage import engines
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
@@ -109,7 +109,7 @@ def test_a_wrong_database_url_is_named_and_not_shown(tmp_path, url):
 
 def test_newer_trajectories_are_refused():
     with pytest.raises(Invalid, match="newer evomesh"):
-        list(unpack(io.BytesIO(gzip.compress(b'{"format": 99}\n'))))
+        list(lines_of(io.BytesIO(gzip.compress(b'{"format": 99}\n'))))
 
 
 def test_the_doctor_tries_postgresql_and_s3_and_leaves_nothing(postgres_server, s3):

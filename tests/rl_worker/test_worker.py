@@ -6,8 +6,8 @@ import os
 import pytest
 
 from evomesh.contracts.runs import Manifest
-from evomesh.data.trajectories.shards import unpack
 from evomesh.infra.storage.artifacts import Artifacts
+from evomesh.infra.storage.episodes import episodes_in
 from evomesh.train.learner import Learner
 from tests.support.broker import until
 
@@ -34,7 +34,7 @@ async def test_it_learns_and_stores_every_trajectory(mesh, outsider):
 
     store = Artifacts(mesh.home)
     batches = Manifest.model_validate_json(store.read(completed["trajectories_key"])).batches
-    stored = [trajectory for batch in batches for trajectory in unpack(store.open(batch.key))]
+    stored = [trajectory for batch in batches for trajectory in episodes_in(store, batch.key)]
     assert [str(trajectory.id) for trajectory in stored] == completed["trajectory_ids"]
     assert len(set(completed["trajectory_ids"])) == completed["trajectory_count"] == 16 + 5 * 32 + 16
     assert sum(trajectory.success for trajectory in stored[-16:]) / 16 == scores["task_success_rate"]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from random import Random
 
 from evomesh.contracts.events.evolution import Exploit, Explore
-from evomesh.contracts.events.genes import WHOLE, Genes, Ranges
+from evomesh.contracts.events.genes import INTEGER_GENES, Genes, Ranges
 
 _PERTURBATION = 0.15  # the standard deviation of a change of position
 
@@ -71,7 +71,7 @@ def _is_logarithmic(low: float, high: float) -> bool:
 
 def _value_at(name: str, span: tuple[float, float], position: float) -> float:
     low, high = span
-    if name in WHOLE:
+    if name in INTEGER_GENES:
         return min(int(high), int(low) + int(position * (high - low + 1)))
     if _is_logarithmic(low, high):
         value = math.exp(math.log(low) + position * (math.log(high) - math.log(low)))
@@ -82,7 +82,7 @@ def _value_at(name: str, span: tuple[float, float], position: float) -> float:
 
 def _position_of(name: str, span: tuple[float, float], value: float) -> float:
     low, high = span
-    if name in WHOLE:
+    if name in INTEGER_GENES:
         return (value - low + 0.5) / (high - low + 1)
     if _is_logarithmic(low, high):
         return (math.log(value) - math.log(low)) / (math.log(high) - math.log(low))

@@ -8,7 +8,7 @@ from evo_controller.populations import breeding
 from evo_controller.run_configs import RunFields
 from evo_controller.tables import Launch, Population
 from evomesh.contracts.controller import PopulationConfig
-from evomesh.contracts.events.genes import WEIGHT, Genes, express
+from evomesh.contracts.events.genes import REWARD_WEIGHT_PREFIX, Genes, member_settings
 from evomesh.core.errors import Invalid
 
 
@@ -42,7 +42,7 @@ def breed(population: Population, members: Sequence[Launch]) -> list[NewMember]:
 def run_fields(population: Population, member: NewMember) -> RunFields:
     config = population.config
     fields: RunFields = {"algorithm": "grpo"}  # also on a task file, since the genes and the budget are those of RL
-    fields |= express(member.genes, config.gene_ranges, config.training)
+    fields |= member_settings(member.genes, config.gene_ranges, config.training)
     if member.parent:
         fields |= {"resume_run": member.parent, "warm_start": None}
     else:
@@ -56,7 +56,7 @@ def run_fields(population: Population, member: NewMember) -> RunFields:
 
 
 def check_metric(config: PopulationConfig) -> None:
-    if config.metric == "mean_reward" and any(name.startswith(WEIGHT) for name in config.genes):
+    if config.metric == "mean_reward" and any(name.startswith(REWARD_WEIGHT_PREFIX) for name in config.genes):
         raise Invalid("reward weights can't evolve while the mean reward is the fitness. Set training.metric")
     if config.metric == "loss" and not config.training.get("warm_start"):
         raise Invalid("members train with RL, and free text has no reward. Upload the tasks with a scorer")

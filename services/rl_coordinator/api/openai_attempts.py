@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
 from evomesh.chat.openai_requests import ChatRequestBody
+from evomesh.chat.openai_responses import ChatCompletion
 from evomesh.contracts.rollouts import AddSpans, AttemptRef, Span, SpanCounts, endpoint_path
 from evomesh.contracts.workers import ANSWER_AGENT, AgentCall
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
@@ -23,7 +24,6 @@ from evomesh.infra.messaging.mailbox import retry_during_outage
 from evomesh.infra.service.bodies import openapi_body
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import (
-    ChatCompletion,
     ModelList,
     OpenAiRoute,
     as_chat_error,

@@ -17,7 +17,6 @@ from evomesh.contracts.method import Method
 from evomesh.contracts.workers import POLL_SECONDS, ChatReply
 from evomesh.core.completions import CONTEXT_FULL, ChatError, ChatRequest, ChatRequestError, Completion
 from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.core.messages import Message
 from evomesh.core.validation import parse_json
 from evomesh.infra.messaging.bus import Bus, max_body_bytes
 from evomesh.infra.messaging.rpc import call_method
@@ -84,11 +83,12 @@ async def complete_request(
             raise result
         completions.append(result)
 
+    whole = openai_responses.chat_completion(completions)
     if body.stream:
-        events = openai_responses.stream_events(completions, usage=bool(body.stream_options.include_usage))
+        events = openai_responses.stream_events(whole, usage=bool(body.stream_options.include_usage))
         response = Response(b"".join(events), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
     else:
-        response = Response(to_json(openai_responses.completion_body(completions)), media_type="application/json")
+        response = Response(whole.model_dump_json(), media_type="application/json")
     return completions, response
 
 
@@ -102,24 +102,6 @@ async def ask_worker(bus: Bus, address: str, method: Method[Call, ChatReply], ca
     if reply.refusal:
         raise ChatRequestError(**reply.refusal.model_dump())
     return reply.answer
-
-
-class Choice(BaseModel):
-    index: int
-    message: Message
-    finish_reason: str
-    logprobs: None
-
-
-class ChatCompletion(BaseModel):
-    """With `stream`, the response is server-sent events with its chunks."""
-
-    id: str
-    object: Literal["chat.completion"]
-    created: int
-    model: str
-    choices: list[Choice]
-    usage: dict[Literal["prompt_tokens", "completion_tokens", "total_tokens"], int]
 
 
 class ListedModel(BaseModel):

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection, select
 
 from evomesh.chat.openai_requests import ChatRequestBody
+from evomesh.chat.openai_responses import ChatCompletion
 from evomesh.contracts.controller import LIST_AGENTS, AgentsQuery
 from evomesh.contracts.workers import ANSWER_CHAT, ChatCall, ServedModel
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
@@ -20,7 +21,6 @@ from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import openapi_body
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_replies import (
-    ChatCompletion,
     ModelList,
     OpenAiRoute,
     ask_worker,

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, PROMPTING
+from evomesh.core.run_config import ASKS_FOR_RL, PROMPT_SEARCH, PROMPTING
 from evomesh.core.run_metrics import METRICS
 from evomesh.infra.storage.rows import first_row, one_row
 from rl_coordinator.runs import scores
@@ -65,7 +65,7 @@ def inherit(sql: Connection, request: TrainRequested) -> Inherited:
 
 def weights_of(run: Run) -> str | None:
     """The checkpoint with the run's best weights, or None for the base model's."""
-    if stored_config(run).algorithm == "apo":  # a prompt search's checkpoint holds no weights
+    if stored_config(run).searches_prompts:  # a prompt search's checkpoint holds no weights
         return run.start_checkpoint
     return run.checkpoint or run.start_checkpoint
 
@@ -96,7 +96,7 @@ def ancestors_task_sets(sql: Connection, run: Run) -> list[str]:
 
 def _resume(request: TrainRequested, parent: Run) -> Inherited:
     algorithm = stored_config(parent).algorithm
-    if algorithm == "apo":
+    if algorithm in PROMPT_SEARCH:
         raise Invalid(f"resume_run: {parent.run_id} trained no weights. Use from_run")
     if parent.status != "completed":
         raise Invalid(f"resume_run: {parent.run_id} is {parent.status}, not completed")

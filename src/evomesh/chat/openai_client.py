@@ -15,6 +15,7 @@ from evomesh.core.hosts import is_local_url
 from evomesh.core.messages import text_of
 from evomesh.core.model_servers import ModelServer
 from evomesh.core.text import shorten, storable
+from evomesh.core.validation import without_none
 
 _MAX_ATTEMPTS = 5
 _BACKOFF = wait_exponential(multiplier=0.5)  # 0.5, 1, 2 and 4 seconds
@@ -85,7 +86,7 @@ class OpenAIClient:
     async def _post(self, fields: JsonObject, max_tokens: int | None) -> httpx2.Response:
         limit_field = self._limit_field  # a concurrent request may switch it
         body = fields | {limit_field: max_tokens} | self._server.parameters
-        body = {key: value for key, value in body.items() if value is not None}
+        body = without_none(body)
         try:
             response = await self._http.post(f"{self._server.url}/chat/completions", json=body)
         except httpx2.HTTPError as error:

@@ -10,7 +10,7 @@ from evomesh.core.completions import ChatRequest, ChatRequestError
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message
 from evomesh.core.text import storable
-from evomesh.core.validation import validate
+from evomesh.core.validation import validate, without_none
 
 # Every other field goes into a request's `parameters`.
 _NOT_PASSED_ON = {
@@ -111,7 +111,7 @@ def _without_nulls(value: Any, *path: str) -> Any:
     """Drop an object's nulls, and those of each object down the path. Deeper in a schema, null may be meant."""
     if not isinstance(value, dict):
         return value
-    kept = {key: item for key, item in value.items() if item is not None}
+    kept = without_none(value)
     if path and path[0] in kept:
         kept[path[0]] = _without_nulls(kept[path[0]], *path[1:])
     return kept

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypedDict
+from typing import Literal
 from uuid import uuid4
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from evomesh.chat.messages import JsonObject, text_or_json
@@ -14,17 +15,28 @@ from evomesh.core.messages import Message
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 502: "server_error", 503: "server_error"}
 
 
-class _Header(TypedDict):
-    id: str
-    object: str
-    created: int
-    model: str
+class Choice(BaseModel):
+    index: int
+    message: Message
+    finish_reason: str
+    logprobs: None
 
 
-class _Usage(TypedDict):
+class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+
+
+class ChatCompletion(BaseModel):
+    """With `stream`, the response is server-sent events with its chunks."""
+
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: Usage
 
 
 def to_wire_format(message: Message) -> Message:
@@ -35,33 +47,40 @@ def to_wire_format(message: Message) -> Message:
     return message | {"content": message.get("content") or None, "tool_calls": calls}
 
 
-def completion_body(completions: Sequence[Completion]) -> JsonObject:
+def chat_completion(completions: Sequence[Completion]) -> ChatCompletion:
     """The body of a response, with one choice for each completion."""
     choices = [
-        {
-            "index": index,
-            "message": to_wire_format(choice.message),
-            "finish_reason": choice.finish_reason,
-            "logprobs": None,
-        }
+        Choice(index=index, message=to_wire_format(choice.message), finish_reason=choice.finish_reason, logprobs=None)
         for index, choice in enumerate(completions)
     ]
-    return {**_header(completions, "chat.completion"), "choices": choices, "usage": _usage(completions)}
+    prompt_tokens = completions[0].prompt_tokens  # the choices share their prompt
+    completion_tokens = sum(choice.completion_tokens for choice in completions)
+    usage = Usage(
+        prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, total_tokens=prompt_tokens + completion_tokens
+    )
+    return ChatCompletion(
+        id=f"chatcmpl-{uuid4().hex}",
+        object="chat.completion",
+        created=int(time.time()),
+        model=completions[0].model,
+        choices=choices,
+        usage=usage,
+    )
 
 
-def stream_events(completions: Sequence[Completion], *, usage: bool) -> Iterator[bytes]:
+def stream_events(whole: ChatCompletion, *, usage: bool) -> Iterator[bytes]:
     """The body of a streamed response, as server-sent events."""
-    header = _header(completions, "chat.completion.chunk")
+    header = {"id": whole.id, "object": "chat.completion.chunk", "created": whole.created, "model": whole.model}
 
     def event(**fields: object) -> bytes:
-        return b"data: %s\n\n" % to_json({**header, **fields})
+        return b"data: %s\n\n" % to_json(header | fields)
 
-    for index, choice in enumerate(completions):
-        for delta in _deltas(to_wire_format(choice.message)):
-            yield event(choices=[{"index": index, "delta": delta, "finish_reason": None}])
-        yield event(choices=[{"index": index, "delta": {}, "finish_reason": choice.finish_reason}])
+    for choice in whole.choices:
+        for delta in _deltas(choice.message):
+            yield event(choices=[{"index": choice.index, "delta": delta, "finish_reason": None}])
+        yield event(choices=[{"index": choice.index, "delta": {}, "finish_reason": choice.finish_reason}])
     if usage:
-        yield event(choices=[], usage=_usage(completions))
+        yield event(choices=[], usage=whole.usage)
     yield b"data: [DONE]\n\n"
 
 
@@ -83,15 +102,3 @@ def _deltas(message: Message) -> Iterator[JsonObject]:
 
 def _with_arguments_as_text(function: JsonObject) -> JsonObject:
     return function | {"arguments": text_or_json(function.get("arguments", {}))}
-
-
-def _header(completions: Sequence[Completion], kind: str) -> _Header:
-    return _Header(id=f"chatcmpl-{uuid4().hex}", object=kind, created=int(time.time()), model=completions[0].model)
-
-
-def _usage(completions: Sequence[Completion]) -> _Usage:
-    prompt_tokens = completions[0].prompt_tokens  # the choices share their prompt
-    completion_tokens = sum(choice.completion_tokens for choice in completions)
-    return _Usage(
-        prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, total_tokens=prompt_tokens + completion_tokens
-    )

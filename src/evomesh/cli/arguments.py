@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings
-from evomesh.core.validation import field_schemas, parse_json
+from evomesh.core.validation import field_schemas, parse_json, without_none
 
 # A command returns its exit status, or None for success.
 Command = Callable[[argparse.Namespace, Settings], int | None]
@@ -82,4 +82,4 @@ def count(text: str) -> int:
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of those of these flags that the user gave."""
     values = {name: getattr(arguments, name, None) for name in names}
-    return {name: value for name, value in values.items() if value is not None}
+    return without_none(values)

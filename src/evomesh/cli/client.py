@@ -16,6 +16,7 @@ from pydantic_core import to_json
 from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
 from evomesh.core.hosts import is_local_url, without_secrets
 from evomesh.core.settings import Settings, command_name
+from evomesh.core.validation import without_none
 
 Json = dict[str, Any]
 M = TypeVar("M", bound=BaseModel)
@@ -99,7 +100,7 @@ class Client:
 
     @contextmanager
     def _stream(self, method: str, path: str, query: Json, **options: Any) -> Iterator[httpx2.Response]:
-        params = {name: value for name, value in query.items() if value is not None}
+        params = without_none(query)
         try:
             with self._http.stream(method, path, params=params, **options) as response:
                 if not response.is_success:

@@ -15,7 +15,7 @@ from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import READ_BY_EVAL, RunConfig
 from evomesh.core.settings import Settings
-from evomesh.core.validation import validate
+from evomesh.core.validation import validate, without_none
 
 TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
 EVAL_FLAGS = ("base_model", *READ_BY_EVAL)
@@ -43,7 +43,7 @@ class RunRequest:
     def __init__(self, arguments: Namespace, settings: Settings | None, **defaults: str | None) -> None:
         """`settings` lead to the mesh, if it is running already."""
         self._source = _load_source(arguments, settings)
-        self.fields = {name: value for name, value in defaults.items() if value is not None}
+        self.fields = without_none(defaults)
         self.fields |= given(arguments, (*arguments.request_flags, "environment"))
         if self._source:
             self.fields["environment"] = self._source.name

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from evomesh.contracts.events.topics import COORDINATOR
 from evomesh.contracts.method import Method
+from evomesh.contracts.omitted import OmittedIfNone
 from evomesh.core.clock import Time
 from evomesh.core.validation import StrictModel
 
@@ -20,7 +21,7 @@ class Health(BaseModel):
 
     status: Literal["ok", "degraded", "unhealthy"]
     service: str
-    reason: str | None = Field(default=None, exclude_if=lambda reason: reason is None)
+    reason: OmittedIfNone[str] = None
 
 
 class RejectionsQuery(StrictModel):

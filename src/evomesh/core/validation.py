@@ -101,3 +101,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -
         case _ if not isinstance(problem["input"], dict | list):
             message = f"{message[0].lower()}{message[1:]} (got {shorten(repr(problem['input']), 60)})"
     return f"{field}: {message}" if field else message
+
+
+def without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

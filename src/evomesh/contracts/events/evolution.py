@@ -5,7 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from evomesh.contracts.events.fields import Payload, Report
-from evomesh.contracts.events.genes import DEFAULT_RANGES, WEIGHT, WHOLE, express, ranges_for
+from evomesh.contracts.events.genes import (
+    DEFAULT_RANGES,
+    INTEGER_GENES,
+    REWARD_WEIGHT_PREFIX,
+    member_settings,
+    ranges_for,
+)
 from evomesh.contracts.events.payloads import Gate
 from evomesh.core.clock import Time
 from evomesh.core.errors import Invalid
@@ -89,15 +95,20 @@ class EvolutionRequested(Payload):
     def _check_genes(self) -> Self:
         check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
         for name, (low, high) in self.genes.items():
-            if name not in DEFAULT_RANGES and not name.startswith(WEIGHT):
-                raise ValueError(f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {WEIGHT}PART")
-            if low > high or (name in WHOLE and (low % 1 or high % 1)):
-                kind = "whole value" if name in WHOLE else "value"
+            if name not in DEFAULT_RANGES and not name.startswith(REWARD_WEIGHT_PREFIX):
+                raise ValueError(
+                    f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {REWARD_WEIGHT_PREFIX}PART"
+                )
+            if low > high or (name in INTEGER_GENES and (low % 1 or high % 1)):
+                kind = "whole value" if name in INTEGER_GENES else "value"
                 raise ValueError(f"genes.{name}: must be the lowest and the highest {kind}")
         ranges = ranges_for(self.genes, self.training)
         for end in (0, 1):
             try:
-                validate(RunConfig, express({name: span[end] for name, span in ranges.items()}, ranges, self.training))
+                validate(
+                    RunConfig,
+                    member_settings({name: span[end] for name, span in ranges.items()}, ranges, self.training),
+                )
             except Invalid as error:
                 raise ValueError(f"genes: {error}") from error
         return self

@@ -9,8 +9,8 @@ from evomesh.core.run_config import RunConfig
 Genes = dict[str, float]
 Ranges = Mapping[str, tuple[float, float]]
 
-WHOLE = ("group_size", "horizon")
-WEIGHT = "reward_weights."
+INTEGER_GENES = ("group_size", "horizon")
+REWARD_WEIGHT_PREFIX = "reward_weights."
 DEFAULT_RANGES: Ranges = MappingProxyType(
     {
         "learning_rate": (2e-5, 2e-3),
@@ -36,15 +36,17 @@ def ranges_for(given: Mapping[str, list[float]], training: Mapping[str, Any]) ->
     return ranges | {name: (low, high) for name, (low, high) in given.items()}
 
 
-def express(genes: Genes, ranges: Ranges, training: Mapping[str, Any]) -> dict[str, Any]:
+def member_settings(genes: Genes, ranges: Ranges, training: Mapping[str, Any]) -> dict[str, Any]:
     """A member's settings. Its horizon limits training alone: in a test, more turns would inflate its fitness."""
     settings = dict(training)
     for name, value in genes.items():
         if name == "horizon":
             longest = training.get("horizon") or max(int(ranges[name][1]), RunConfig().horizon)
             settings |= {"horizon": longest, "horizon_schedule": [[0, int(value)]]}
-        elif name.startswith(WEIGHT):
-            settings["reward_weights"] = (settings.get("reward_weights") or {}) | {name.removeprefix(WEIGHT): value}
+        elif name.startswith(REWARD_WEIGHT_PREFIX):
+            settings["reward_weights"] = (settings.get("reward_weights") or {}) | {
+                name.removeprefix(REWARD_WEIGHT_PREFIX): value
+            }
         else:
-            settings[name] = int(value) if name in WHOLE else value
+            settings[name] = int(value) if name in INTEGER_GENES else value
     return settings

@@ -14,7 +14,7 @@ from evomesh.core.messages import SYSTEM_ROLES, Message, text_message, text_of
 from evomesh.core.names import EnvironmentName, RunId
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten, storable
-from evomesh.core.validation import StrictModel, validate
+from evomesh.core.validation import StrictModel, validate, without_none
 from evomesh.data.formats import Row, read_rows
 from evomesh.data.splits import split_named
 from evomesh.data.trajectories.shards import as_line
@@ -85,7 +85,7 @@ def _read_trajectory(value: object, defaults: Row) -> Trajectory:
         value = {"messages": value}
     if not isinstance(value, dict):
         raise Invalid("a row must be a JSON object")
-    row = {key: item for key, item in storable(value).items() if item is not None}
+    row = without_none(storable(value))
     is_own = row.keys() >= _OWN_KEYS
 
     messages = _pop_messages(row, may_be_empty=is_own)

@@ -26,7 +26,3 @@ def lines_of(shard: IO[bytes]) -> Iterator[bytes]:
         if version > _FORMAT_VERSION:
             raise Invalid(f"These trajectories have format {version}, from a newer evomesh. Upgrade to read them.")
         yield from lines
-
-
-def unpack(shard: IO[bytes]) -> Iterator[Trajectory]:
-    return map(Trajectory.model_validate_json, lines_of(shard))

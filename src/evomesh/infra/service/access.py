@@ -22,9 +22,8 @@ from evomesh.core.text import shorten
 STATIC = "/dashboard/static"  # with the page at `/`, the same for everyone
 
 _PUBLIC_PATHS = ("/healthz", "/health", "/metrics")
-_ATTEMPT_PATH = re.compile(
-    endpoint_path("[^/]+", "[^/]+") + "/"
-)  # a client sends one key, and there it is the attempt's
+# A client sends one key, and under this path it is the attempt's.
+_ATTEMPT_PATH = re.compile(endpoint_path("[^/]+", "[^/]+") + "/")
 
 
 def require_token_off_loopback(settings: Settings) -> None:

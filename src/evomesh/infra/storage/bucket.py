@@ -103,9 +103,8 @@ class Bucket:
 
     @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:
-        self._scratch.mkdir(
-            parents=True, exist_ok=True
-        )  # on disk, while the system's temporary folder may be in memory
+        # It is on disk, while the system's temporary folder may be in memory.
+        self._scratch.mkdir(parents=True, exist_ok=True)
         for leftover in self._scratch.iterdir():  # from a killed process; others may be in use
             with suppress(OSError):
                 if leftover.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
