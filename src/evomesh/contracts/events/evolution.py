@@ -96,19 +96,16 @@ class EvolutionRequested(Payload):
         check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
         for name, (low, high) in self.genes.items():
             if name not in DEFAULT_RANGES and not name.startswith(REWARD_WEIGHT_PREFIX):
-                raise ValueError(
-                    f"genes.{name}: the genes are {', '.join(DEFAULT_RANGES)} and {REWARD_WEIGHT_PREFIX}PART"
-                )
+                known = ", ".join(DEFAULT_RANGES)
+                raise ValueError(f"genes.{name}: the genes are {known} and {REWARD_WEIGHT_PREFIX}PART")
             if low > high or (name in INTEGER_GENES and (low % 1 or high % 1)):
                 kind = "whole value" if name in INTEGER_GENES else "value"
                 raise ValueError(f"genes.{name}: must be the lowest and the highest {kind}")
         ranges = ranges_for(self.genes, self.training)
         for end in (0, 1):
+            genes = {name: span[end] for name, span in ranges.items()}
             try:
-                validate(
-                    RunConfig,
-                    member_settings({name: span[end] for name, span in ranges.items()}, ranges, self.training),
-                )
+                validate(RunConfig, member_settings(genes, ranges, self.training))
             except Invalid as error:
                 raise ValueError(f"genes: {error}") from error
         return self
