@@ -30,10 +30,9 @@ NO_HEADER = "?"  # see read_table
 
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# Excel saves plain CSV in the locale's code page. Rarer ones are left out, since chardet takes short texts for them.
+# Excel saves plain CSV in the locale's code page. Other Latin ones are left out, since chardet takes cp1252 for them.
 _ENCODINGS = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be "
-    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5 euc-jp koi8-r"
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 cp1251 cp932 cp949 gb18030"
 )
 
 _SEPARATORS = ",\t;|"
@@ -118,6 +117,8 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
             data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS.split(), compat_names=False
         )
         encoding = detected["encoding"] or "utf-8"  # None is for binary data
+        if detected["confidence"] < chardet.MINIMUM_THRESHOLD:  # as for Western text with a few signs such as £
+            encoding = "cp1252"
         is_guess = not encoding.startswith("utf")
     try:
         text = data.decode(encoding)
