@@ -130,6 +130,11 @@ def test_bare_answers_are_not_imitated_where_the_prompt_asks_for_working(instruc
     assert planned_config(sums(100)).algorithm == "sft"
 
 
+def test_labels_are_imitated_even_if_the_prompt_asks_for_working():
+    rows = [{"prompt": f"Is {n} even? Think step by step.", "answer": ["yes", "no"][n % 2]} for n in range(100)]
+    assert planned_config(rows).algorithm == "sft"
+
+
 def test_a_reasoning_model_gets_longer_replies_and_is_not_taught_to_skip_its_reasoning():
     reasoning_model = replace(MODEL, reasons=True)
     plan, config = plan_for(labels(100), reasoning_model)

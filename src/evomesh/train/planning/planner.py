@@ -221,7 +221,7 @@ def _why_not_imitate(file: FileProfile, model: ModelProfile | None) -> str | Non
     has_bare_answers = not (file.worked_solutions or file.free_text)
     if has_bare_answers and model and model.reasons:
         return "Imitating bare answers would teach the model to skip its reasoning."
-    if has_bare_answers and file.asks_for_work:
+    if has_bare_answers and file.asks_for_work and file.scorer != "exact":  # `exact` would reject any working
         return "The prompts ask for working, which imitating bare answers would teach the model to skip."
     return None
 
