@@ -284,6 +284,24 @@ def test_copies_never_leak_and_a_task_keeps_its_split_when_the_file_grows():
     assert 40 < len(many["test"]) == len(numbers["test"]) < 80
 
 
+@pytest.mark.parametrize("variants", [[("", "ab"), ("", "AB")], [("In French", "ab"), ("In German", "ab")]])
+def test_near_copies_with_other_answers_share_a_split_and_are_all_tested(variants):
+    lines = [
+        f"{system},{word} {number},answer {kind}"
+        for number in range(100)
+        for kind, (system, word) in enumerate(variants)
+    ]
+    tasks, _ = parse("\n".join(["system,prompt,answer", *lines])).task_set()
+    assert sum(tasks.splits().sizes().values()) == 200
+    tested = [tasks.rows[index] for index in tasks.splits().draw("test", 200, Random(0))]
+    assert len(tested) == 2 * len({row.content() for row in tested})
+
+
+def test_near_copies_are_counted_in_a_note():
+    _, notes = parse("q,a\nWhy?,so\nwhy,so\nHow?,thus").task_set()
+    assert notes[-1].endswith("in a test count once: 1.")
+
+
 def test_one_prompt_with_two_answers_is_one_task():
     tasks, notes = parse("q,a\nx,up\ny,in\nx,down\nx,up").task_set()
     assert [(row.prompt, row.answer) for row in tasks.rows] == [("x", ["up", "down"]), ("y", "in")]

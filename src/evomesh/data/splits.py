@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from random import Random
 from typing import Generic, TypeVar, get_args
 
@@ -31,10 +31,13 @@ _DONORS: Mapping[Split, tuple[Split, ...]] = {
 
 
 class TaskSplits(Generic[T]):
-    def __init__(self, tasks: Iterable[tuple[T, str, Split | None]]) -> None:
+    def __init__(
+        self, tasks: Iterable[tuple[T, str, Split | None]], answer_of: Callable[[T], str] = lambda _: ""
+    ) -> None:
         """Each task comes with its content, and the split that the user has marked it for, if any.
 
         Tasks with the same content stay together, and are held out if any of them is.
+        Held-out ones count once for each different answer.
         """
         copies: dict[float, dict[T, None]] = {}  # by position; the inner dicts are ordered sets
         marks: dict[float, Split] = {}
@@ -63,8 +66,9 @@ class TaskSplits(Generic[T]):
         for split in positions:
             for position in positions[split]:
                 same_content = list(copies[position])
-                # Near-copies would count twice in a test.
-                self._tasks[split] += same_content if split == "train" else same_content[:1]
+                self._tasks[split] += (
+                    same_content if split == "train" else _one_for_each_answer(same_content, answer_of)
+                )
 
     def sizes(self) -> dict[Split, int]:
         return {split: len(tasks) for split, tasks in self._tasks.items()}
@@ -100,6 +104,14 @@ def marked_split(mark: str | None) -> Split | None:
             f"the split {shorten(mark, 40)!r} is not train, validation or test. Correct it, or rename the column."
         )
     return split
+
+
+def _one_for_each_answer(copies: list[T], answer_of: Callable[[T], str]) -> list[T]:
+    """Near-copies would count twice in a test. With another answer, the small difference is what is asked about."""
+    first: dict[str, T] = {}
+    for task in copies:
+        first.setdefault(answer_of(task), task)
+    return list(first.values())
 
 
 def _hash_position(content: str) -> float:

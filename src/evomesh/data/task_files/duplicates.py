@@ -62,12 +62,11 @@ def merge_repeats(rows: Sequence[TaskRow], *, official_test: bool) -> tuple[list
         notes.append(
             f"Test prompts with several answers, of which the first counts: {_count_and_example(first_answer_only)}."
         )
-    tests = [row.content() for row in merged.values() if row.split == "test"]
-    near_copies = len(tests) - len(set(tests))
+    near_copies = len(merged) - len({(row.content(), repr(row.answer)) for row in merged.values()})
     if near_copies:
         notes.append(
-            "Test rows that differ from an earlier one only in case, spacing, closing mark or system message "
-            f"count once: {near_copies:,}."
+            "Rows that differ from an earlier one only in case, spacing, closing mark or system message "
+            f"share its split, and in a test count once: {near_copies:,}."
         )
     return list(merged.values()), notes
 

@@ -88,4 +88,5 @@ class TaskSet(_Stored):
     free_text: bool = False  # no scorer was named, and none suits the answers
 
     def splits(self) -> TaskSplits[int]:
-        return TaskSplits((index, row.content(), row.split) for index, row in enumerate(self.rows))
+        tasks = ((index, row.content(), row.split) for index, row in enumerate(self.rows))
+        return TaskSplits(tasks, answer_of=lambda index: repr(self.rows[index].answer))
