@@ -297,6 +297,15 @@ def test_near_copies_with_other_answers_share_a_split_and_are_all_tested(variant
     assert len(tested) == 2 * len({row.content() for row in tested})
 
 
+def test_worked_solutions_take_the_place_of_bare_answers_that_they_all_end_in():
+    lines = [rf"Double {n}.,Add {n} to itself and get $\boxed{{{2 * n}}}$.,{2 * n}" for n in range(5)]
+    text = "\n".join(["problem,solution,answer", *lines])
+    assert read(text)[1] == ("Double 1.", r"Add 1 to itself and get $\boxed{2}$.")
+    assert read(text, answer_column="answer")[1] == ("Double 1.", "2")
+    assert read(text, scorer="exact")[1] == ("Double 1.", "2")
+    assert read(text + "\nDouble 9.,It is $\\boxed{17}$.,18")[1] == ("Double 1.", "2")
+
+
 def test_near_copies_are_counted_in_a_note():
     _, notes = parse("q,a\nWhy?,so\nwhy,so\nHow?,thus").task_set()
     assert notes[-1].endswith("in a test count once: 1.")

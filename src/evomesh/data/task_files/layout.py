@@ -15,6 +15,7 @@ from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
 from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.notation import Mark
 from evomesh.scorers import SCORERS
+from evomesh.scorers.marks import worked_result
 
 _CONVERSATION = columns.PROMPT[:1]
 _NO_CHOICES = ["none"]
@@ -83,6 +84,8 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
     filled_keys = {key for row in rows for key, value in row.items() if value not in (None, "", [])}
     filled = [name for name in names if name_key(name) in filled_keys]
     answer = _find_answer(names, filled, options)
+    if not (options.answer_column or options.scorer or options.prompt_column or searched):
+        answer = _find_working(filled, rows, answer) or answer
     filled = [name for name in filled if not _is_within(name, answer)]
 
     if options.prompt_column:
@@ -157,6 +160,18 @@ def _find_answer(names: list[str], filled: list[str], options: TaskFileOptions) 
     if name_key(answer) == "a" and columns.find(names, ("b",)):  # the first of several choices
         return None
     return answer
+
+
+def _find_working(filled: list[str], rows: Sequence[Values], answer: str | None) -> str | None:
+    """The column of worked solutions, if each ends in its row's answer. Bare answers would teach a model to guess."""
+    solution = columns.find(filled, ("solution",))
+    if not (solution and answer):
+        return None
+    for row in rows:
+        result = worked_result(as_text(cell(row, solution)))
+        if result is None or result.split() != as_text(cell(row, answer)).split():
+            return None
+    return solution
 
 
 def _find_question(names: list[str], filled: list[str], rows: Sequence[Values], answer: str | None) -> str:
