@@ -17,7 +17,7 @@ _WORD = re.compile(r"(?<![^\W\d_])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)(?:[^\W\
 # As mathematics, a date would be a difference, and "listen" the same product as "silent".
 _NO_FORMULA = re.compile(
     r"""
-    [^\W\d_]{3}[^\d\\^=+*/<>(){}]*  # words and labels
+    [^\W\d_]{3}[^\d\\^=+*/<>(){}]* | [Nn]o  # words and labels
     | v?\d+(?:[-./]\d+){2,} | v\d+\.\d+ | \d{4}-\d\d  # dates and versions
     | \d\d?:\d\d(?::\d\d)?(?:\ *[aApP]\.?[mM]\.?)?  # times
     | [A-Z]{2,}[-_]?\d[-\w.]* | [A-Z]\d[\w.]*  # codes

@@ -45,6 +45,7 @@ _UNIT = rf"(?:(?!{_NO_UNIT})[^\W\d_]{{3,}}+|(?:{_LENGTH_UNIT}|[km]?g|m[lL]|[LCFs
 _AFTER_NUMBER = re.compile(rf"[$€£%°*]*+(?:[ /]++{_UNIT}\.?|[^\x00-\u2e7f]++)*+[ .$€£%*]*+")
 _BEFORE_NUMBER = re.compile(r"(?:(?:(?!\bor\b|\band\b)[^,;<>!])*(?:=|:|\bis\b))?[ $€£¥*+]*+")
 _INSIDE_FORMULA = re.compile(r"(?:\\sqrt|\\[dt]?frac|\^)[\s{}\d-]*$")
+_DENIAL = re.compile(r"(?:\bnot|n['\u2019]t)(?: be)?[ *$€£]+$", re.IGNORECASE)
 _OR = re.compile(r"[$*]*,? or [$*]*")
 _CLAUSE_END = re.compile(r", | \(| (?:because|since|as)\b")
 _ANOTHER_NUMBER = re.compile(r", (?:(?:or|and) )?(?:maybe )?\$?-?\d| \(or \$?-?[\d.]+\)")
@@ -80,9 +81,9 @@ def as_number(result: str) -> Fraction | None:
 
 
 def last_number(text: str) -> Fraction | None:
-    """None if the last number is a part of a formula, or one of two guesses."""
+    """The last that is not denied. None if it is a part of a formula, or one of two guesses."""
     text = _without_latex(text)
-    numbers = list(_NUMBER.finditer(text))
+    numbers = [number for number in _NUMBER.finditer(text) if not _is_denied(number)]
     if not numbers:
         return None
     last = numbers[-1]
@@ -100,6 +101,10 @@ def is_close(given: Fraction, right: Fraction) -> bool:
     if right.denominator == 1:
         return given == right
     return abs(given - right) <= abs(right) / 10**6
+
+
+def _is_denied(number: re.Match[str]) -> bool:
+    return bool(_DENIAL.search(number.string, max(number.start() - 20, 0), number.start()))
 
 
 def _without_latex(text: str) -> str:
