@@ -162,6 +162,32 @@ def test_a_fall_on_few_tasks_is_no_collapse():
     assert collapses(32)
 
 
+@pytest.mark.parametrize(
+    ("metric", "best", "new", "collapses"),
+    [
+        ("loss", {"loss": 1.0}, {"loss": 2.5}, True),
+        ("loss", {"loss": 1.0}, {"loss": 1.5}, False),
+        ("mean_reward", {"mean_reward": 0.8}, {"mean_reward": -0.5, "reward_error": 0.1}, True),
+        ("mean_reward", {"mean_reward": 0.8}, {"mean_reward": 0.1, "reward_error": 0.1}, False),
+        ("mean_reward", {"mean_reward": -0.8}, {"mean_reward": -0.95, "reward_error": 0.1}, False),
+    ],
+)
+def test_a_collapse_is_seen_in_every_metric(metric, best, new, collapses):
+    selection = Selection(best=Validation(step=1, tasks=32, **best))
+    assert selection.has_collapsed(Validation(step=2, tasks=32, **new), metric, lowest_reward=-1) == collapses
+
+
+def test_a_run_that_is_judged_by_its_mean_reward_is_warned_of_a_collapse(novice):
+    trainer = WatchedTrainer(novice, Fetch(), learning_rate=5e-3, eval_tasks=16, metric="mean_reward")
+    for number in range(1, 7):
+        trainer.step(number)
+    trainer.validate(6)
+    wreck(trainer)
+    trainer.validate(7)
+    (warning,) = trainer.context.mixture.warnings
+    assert "Its mean reward in validation went from" in warning
+
+
 async def test_a_file_with_no_settings_is_planned_trained_and_published(mesh, outsider):
     await mesh.coordinator.http.put("/agentgym/tasks/mine", content=CSV)
     request = {"environment": "mine", "base_model": "tiny", "learning_rate": 0.01}

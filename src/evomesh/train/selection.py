@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from evomesh.core.run_metrics import Metric
+from evomesh.core.run_metrics import Metric, score_text
 from evomesh.core.statistics import wilson
 
 _LOSS_GAIN = 0.99  # a loss must fall below this share of the lowest so far, to count as a gain
@@ -14,7 +14,11 @@ class Validation(BaseModel):
     tasks: int
     success_rate: float = 0.0
     mean_reward: float = 0.0
+    reward_error: float = 0.0  # the standard error of `mean_reward`
     loss: float | None = None  # on the tasks' own solutions, while they are imitated
+
+    def score_text(self, metric: Metric) -> str:
+        return score_text(metric, getattr(self, metric), self.tasks)
 
     def score(self, metric: Metric) -> tuple[float, ...]:
         """Higher is better."""
@@ -52,12 +56,19 @@ class Selection(BaseModel):
         self.best = new
         return True
 
-    def has_collapsed(self, new: Validation) -> bool:
-        """Under half of the best, and by more than chance."""
+    def has_collapsed(self, new: Validation, metric: Metric = "success_rate", lowest_reward: float = 0.0) -> bool:
+        """Less than half as good as the best, and by more than chance."""
         best = self.best
-        if best is None or new.success_rate >= best.success_rate / 2:
+        if best is None:
             return False
-        return wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]
+        if metric == "loss":
+            assert new.loss is not None and best.loss is not None
+            return new.loss > 2 * best.loss and new.tasks >= _FEW_TASKS
+        if metric == "mean_reward":
+            has_halved = new.mean_reward - lowest_reward < (best.mean_reward - lowest_reward) / 2
+            return has_halved and best.mean_reward - new.mean_reward > 2 * (best.reward_error + new.reward_error)
+        has_halved = new.success_rate < best.success_rate / 2
+        return has_halved and wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]
 
 
 def _is_worse(new: Validation, best: Validation, metric: Metric) -> bool:

@@ -1,8 +1,9 @@
 """Playing the validation tasks during a run, and keeping the weights that did best on them."""
 
+import math
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.hashing import digest
 from evomesh.core.run_config import PROMPTING
+from evomesh.core.run_metrics import METRICS
 from evomesh.model.policy import BEST_WEIGHTS
 from evomesh.model.sampling import Turn
 from evomesh.rollout.mixture import NamedTask
@@ -48,11 +50,13 @@ class Validator:
         result = self._evaluate(step, is_imitating=own_step <= self._config.imitation_steps)
         if result is None:
             return {}
-        if context.metric == "success_rate" and selection.best and selection.has_collapsed(result):
+        metric = context.metric
+        if selection.best and selection.has_collapsed(result, metric, context.reward_scale.lowest):
             context.mixture.warn(
                 COLLAPSED,
-                f"Its validation success fell from {selection.best.success_rate:.0%} at step {self.best_step} "
-                f"to {result.success_rate:.0%} at step {own_step}, so the best checkpoint is used.",
+                f"Its {METRICS[metric].title.lower()} in validation went from {selection.best.score_text(metric)} at "
+                f"step {self.best_step} to {result.score_text(metric)} at step {own_step}, "
+                "so the best checkpoint is used.",
             )
         selection.terms = context.ranks.on_all(self._conditions_digest)
         if selection.add(result, context.metric):
@@ -105,11 +109,13 @@ class Validator:
             return None
         # An episode that is still lost counts as the worst, or a checkpoint could win by losing some.
         lowest = context.reward_scale.lowest
+        rewards = [lowest if episode.reward is None else episode.reward for episode in episodes]
         return Validation(
             step=step,
             tasks=len(episodes),
             success_rate=fmean(episode.success for episode in episodes),
-            mean_reward=fmean(lowest if episode.reward is None else episode.reward for episode in episodes),
+            mean_reward=fmean(rewards),
+            reward_error=pstdev(rewards) / math.sqrt(len(rewards)),
             loss=self._solution_loss() if is_imitating else None,
         )
 
