@@ -72,7 +72,7 @@ def test_a_split_column_keeps_training_answers_out_of_the_test_too():
 
 
 def test_repeats_in_a_test_file_count_once_and_add_no_answer():
-    tasks, notes = task_set(test=f"{TEST}It broke,delay\nwhere is it,delay\n")
+    tasks, notes = task_set(test=f"{TEST}It broke,delay\nwhere is it,tracking\n")
     assert answers_in(tasks, "test") == {"Where is it?": "tracking", "It broke": "damage"}
     assert "of which the first counts: 1, such as 'It broke'" in notes[-2]
     assert notes[-1].endswith("count once: 1.")

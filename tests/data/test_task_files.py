@@ -83,7 +83,7 @@ def test_western_signs_are_not_taken_for_another_script(prompt, rows):
     ("encoding", "name", "prompt", "answer"),
     [
         ("cp1252", "Windows-1252", "Où est la gare?", "Près du marché"),
-        ("cp1251", "Windows-1251", "Чьи дни?", "Пляж"),
+        ("cp1251", "Windows-1251", "Где находится этот город?", "Франция"),
         ("cp932", "cp932", "日本の首都はどこですか", "東京です"),
     ],
 )

@@ -13,7 +13,9 @@ _MATH_SPAN = re.compile(
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"(?<![^\W\d_])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)(?:[^\W\d_]{4}|is\b|[Ss]o\b|[Tt]he\b|get\b)")
+_WORD = re.compile(
+    r"(?<![^\W\d_])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)(?:[^\W\d_]{4}|is\b|[Ss]o\b|[Nn]ot\b|[Tt]he\b|get\b)"
+)
 # As mathematics, a date would be a difference, and "listen" the same product as "silent".
 _NO_FORMULA = re.compile(
     r"""

@@ -62,7 +62,8 @@ class Selection(BaseModel):
         if best is None:
             return False
         if metric == "loss":
-            assert new.loss is not None and best.loss is not None
+            assert new.loss is not None
+            assert best.loss is not None
             return new.loss > 2 * best.loss and new.tasks >= _FEW_TASKS
         if metric == "mean_reward":
             has_halved = new.mean_reward - lowest_reward < (best.mean_reward - lowest_reward) / 2
