@@ -42,7 +42,9 @@ AGENT_EVERY = 4
 AHEAD = 3  # runs that wait, so that requests arrive among the faults too
 
 
-class Trial:
+class ChaosClient:
+    """Requests runs, injects faults, and watches what the mesh does."""
+
     def __init__(self, mesh: LocalMesh, around: Surroundings, seed: int) -> None:
         self.mesh = mesh
         self.rng = Random(seed)
@@ -120,51 +122,51 @@ class Trial:
         return names
 
 
-async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Namespace) -> dict[str, Any]:
+async def run_chaos(mesh: LocalMesh, around: Surroundings, arguments: argparse.Namespace) -> dict[str, Any]:
     async def supervise() -> None:
         while True:
             mesh.restart_exited(lambda _: None)
             await asyncio.sleep(0.1)
 
-    one = Trial(mesh, around, arguments.seed)
+    client = ChaosClient(mesh, around, arguments.seed)
     seeds = min(arguments.runs, arguments.seeds)
-    await one.witness.connect()
+    await client.witness.connect()
     supervising = asyncio.create_task(supervise())
-    calm = [await one.wait(name, published=True) for name in await one.train("calm", seeds, seeds)]
-    right = [weights_of(one.artifacts, status) for status in calm]
+    calm = [await client.wait(name, published=True) for name in await client.train("calm", seeds, seeds)]
+    right = [weights_of(client.artifacts, status) for status in calm]
     assert len(set(right)) == seeds, "Each seed must give weights of its own."
 
     started = time.monotonic()
     stop = asyncio.Event()
-    storm = asyncio.create_task(one.faults.rage(stop))
+    storm = asyncio.create_task(client.faults.rage(stop))
     storm.add_done_callback(lambda task: task.result())
-    controlled = champions.Champions(one.http)
+    controlled = champions.Champions(client.http)
     controlling = asyncio.create_task(controlled.work(stop))
-    names = await one.train("shaken", arguments.runs, seeds, arguments.faults)
-    while one.faults.made.total() < arguments.faults and not storm.done():
+    names = await client.train("shaken", arguments.runs, seeds, arguments.faults)
+    while client.faults.made.total() < arguments.faults and not storm.done():
         await asyncio.sleep(0.1)
     stop.set()
     await asyncio.gather(storm, controlling)
-    statuses = {name: await one.wait(name, published=True, timeout=120) for name in names}
-    await one.witness.catch_up()
+    statuses = {name: await client.wait(name, published=True, timeout=120) for name in names}
+    await client.witness.catch_up()
 
-    expected = {name: right[one.accepted[name]] for name in names if name.startswith("shaken")}
-    found = audit(one.artifacts, around.hub, one.witness, statuses, expected, one.damage.with_damaged_weights)
-    listed = (await one.http.get("/agentgym/train/jobs", params={"limit": 1000}, timeout=60)).json()["jobs"]
-    controlled.audit(found, one.artifacts, around.hub, one.witness, listed)
+    expected = {name: right[client.accepted[name]] for name in names if name.startswith("shaken")}
+    found = audit(client.artifacts, around.hub, client.witness, statuses, expected, client.damage.with_damaged_weights)
+    listed = (await client.http.get("/agentgym/train/jobs", params={"limit": 1000}, timeout=60)).json()["jobs"]
+    controlled.audit(found, client.artifacts, around.hub, client.witness, listed)
     for run in listed:
-        if run["run_id"] not in one.accepted and run["base_model"] not in champions.MODELS:
+        if run["run_id"] not in client.accepted and run["base_model"] not in champions.MODELS:
             found.duplicated.append(f"{run['run_id']} was never asked for")
-    stored = Counter(await one.reports_stored(len(one.accepted)))
-    for number in range(1, len(one.accepted) + 1)[-400:]:
+    stored = Counter(await client.reports_stored(len(client.accepted)))
+    for number in range(1, len(client.accepted) + 1)[-400:]:
         found.count("the controller", f"reports of {number}", stored[number], 1)
     supervising.cancel()
-    await one.witness.client.close()
+    await client.witness.client.close()
     for problem in (*found.lost, *found.duplicated, *found.damaged):
         print(problem, file=sys.stderr)
     return {
         "runs": len(listed) - seeds,
-        "faults": one.faults.made.total(),
+        "faults": client.faults.made.total(),
         "lost": len(found.lost),
         "duplicated": len(found.duplicated),
         "damaged_models_published": len(found.damaged),
@@ -175,7 +177,7 @@ async def trial(mesh: LocalMesh, around: Surroundings, arguments: argparse.Names
         "retrainings": len(controlled.retrained),
         "populations": len(controlled.evolved),
         "rollbacks": len(controlled.promoted),
-        "faults_by_kind": dict(sorted(one.faults.made.items())),
+        "faults_by_kind": dict(sorted(client.faults.made.items())),
         "seconds": round(time.monotonic() - started),
         "seed": arguments.seed,
     }
@@ -230,7 +232,7 @@ def main() -> None:
         mesh = stack.enter_context(running(arguments.port_offset, arguments.workers))
         mesh.children |= around.cluster.brokers if around.cluster else {}
         start_runner(mesh, home)
-        figures = asyncio.run(trial(mesh, around, arguments))
+        figures = asyncio.run(run_chaos(mesh, around, arguments))
     print(json.dumps(figures))
     sys.exit(bool(figures["lost"] or figures["duplicated"] or figures["damaged_models_published"]))
 

@@ -27,9 +27,10 @@ from tests.support.web import application
 
 # These pages go first and in this order, because other pages use the agents and runs that they create.
 FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "controller")
-# These need Docker or other machines, or start a mesh of their own, which other tests do. Their flags are still parsed.
+# These need Docker or other machines, never end, or start a mesh of their own, which other tests do. Their flags are
+# still parsed.
 NOT_RUN = re.compile(
-    r"docker compose (?!exec)|deploy/check_stack|\./run (up|test|bench)|evomesh (up|serve)"
+    r"docker compose (?!exec)|deploy/check_stack|\./run (up|test|bench|events tail)|evomesh (up|serve)"
     r"|export (NATS_URL|EVOMESH_ARTIFACTS)"
 )
 
@@ -49,7 +50,6 @@ SHRUNK_IF_GIVEN = {
 def pages():
     first = [ROOT / f"docs/{name}.md" for name in FIRST_PAGES]
     others = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
-    others.remove(ROOT / "docs/architecture.md")  # its code blocks are diagrams and excerpts
     return first + [page for page in others if page not in first]
 
 
@@ -71,6 +71,16 @@ def shrink(arguments):
         flags |= {"batch_size": 1, "group_size": 2}
     if flags.get("environment") == "textcraft":  # its prompts are long
         flags["base_model"] = "long-context"
+
+
+def parse_without_running(words):
+    match words:
+        case ["./run", "test" | "bench", *_]:  # the script's own commands
+            pass
+        case ["./run", *rest]:
+            parser().parse_args(rest)
+        case _ if "evomesh" in words:
+            parser().parse_args(words[words.index("evomesh") + 1 :])
 
 
 async def run_program(*command):
@@ -116,8 +126,7 @@ class Reader:
     async def run_shell_line(self, line):
         words = shlex.split(line, comments=True)
         if NOT_RUN.search(" ".join(words)):
-            if "evomesh" in words:
-                parser().parse_args(words[words.index("evomesh") + 1 :])
+            parse_without_running(words)
             return
         if words[:1] == ["docker"]:
             words = words[words.index("evomesh") :]

@@ -128,7 +128,7 @@ def test_a_slow_environment_does_not_hold_up_the_other_episodes(tmp_path):
     assert [episode.reward for episode in trainer.step(1)[0]] == [0, 1]
 
 
-def test_the_timing_of_a_slow_environment_has_no_say_in_the_weights(tmp_path):
+def test_the_weights_do_not_depend_on_the_timing_of_a_slow_environment(tmp_path):
     random_model(tmp_path, "llama", piece_tokenizer())
 
     def weights(*delays):

@@ -171,7 +171,7 @@ def _launch_champion_test(
     # A champion's prompt is inherited with its weights.
     copied = _FROM_CHALLENGER if champion else (*_FROM_CHALLENGER, *PROMPTING)
     fields |= {name: getattr(contest.config, name) for name in copied}
-    run_id = f"defence-{uuid4().hex[:12]}"
+    run_id = f"champion-test-{uuid4().hex[:12]}"
     store.launch(tx, agent, "defence", run_id, fields, Origin(contest.correlation_id))
     store.change(tx.sql, Contest, contest.number, incumbent_test=run_id)
 

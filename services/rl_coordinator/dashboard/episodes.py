@@ -66,7 +66,7 @@ class EpisodeReplay(_EpisodeFields):
     final_output: str | None
     occasion: str  # when the episode was played, in words
     own_run: bool  # whether a run of this mesh played it
-    threads: list[ShownConversation]
+    conversations: list[ShownConversation]
     events: dict[str, Any]  # a session's
     metadata: dict[str, Any]
 
@@ -117,7 +117,7 @@ def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
         turns=_count_turns(episode),
         occasion=occasions[batch_kind],
         own_run=batch_kind is not None,
-        threads=conversations,
+        conversations=conversations,
         events=events,
         metadata=metadata,
     )

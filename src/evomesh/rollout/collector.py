@@ -23,6 +23,7 @@ from evomesh.model.ranks import ALONE, Ranks
 from evomesh.model.sampler import decode_completion, encode_request
 from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.rollout import failures
+from evomesh.rollout.episode_runner import EpisodeRunner
 from evomesh.rollout.event_loop import POLL_SECONDS, EventLoopThread, wait_for_all
 from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
 from evomesh.rollout.record import EpisodeRecord
@@ -109,7 +110,9 @@ class Collector:
         local: list[_Caller] = []
         on_runners: list[_Caller] = []  # the runners decide how many of these are played at a time
         for episode in episodes:
-            caller = partial(mixture.episode_runners[episode.environment].play, episode, horizon=horizon)
+            # The mixture has made one for each environment.
+            episode_runner: EpisodeRunner = mixture.episode_runners[episode.environment]
+            caller = partial(episode_runner.play, episode, horizon=horizon)
             if episode.environment in mixture.agents:
                 on_runners.append(caller)
             else:
@@ -190,7 +193,7 @@ class _PendingRequest:
 @dataclass
 class _TurnBatch:
     turns: list[Turn]
-    is_reproducible: bool  # timing had no say in which turns it holds
+    is_reproducible: bool  # which turns it holds does not depend on timing
     sampled: Future[None] = field(default_factory=Future)
 
 

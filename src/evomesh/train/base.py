@@ -16,7 +16,7 @@ Group = list[EpisodeRecord]  # episodes that are compared with one another
 
 @dataclass
 class StepBatch:
-    """What one step learns from. `collect` makes it, and `score` adds the examples."""
+    """What one step learns from. `collect` makes it, and `assign_advantages` adds the examples."""
 
     step: int  # from 1, counting those of the runs that this run continues
     episodes: list[EpisodeRecord] = field(default_factory=list)  # all that the model played, which are recorded

@@ -41,7 +41,10 @@ class Recorder(Protocol):
 
 
 def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_baseline: bool = False) -> None:
-    """Take a run to its end. An earlier attempt may have recorded its baseline test, and some steps."""
+    """Take a run to its end. An earlier attempt may have recorded its baseline test, and some steps.
+
+    `algorithm` is a `Trainer`, of `train/trainer.py`, for RL and for imitation: whenever weights are trained.
+    """
     context = algorithm.context
     config = context.config
     _warn_of_too_few_test_tasks(context)

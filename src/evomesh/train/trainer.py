@@ -14,6 +14,7 @@ from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import GROUP_RL
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.sampling import Turn
+from evomesh.rollout.collector import Collector
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
 from evomesh.train.base import Algorithm, Group, StepBatch, check_format
@@ -91,6 +92,7 @@ class Trainer(Algorithm):
     def _play_groups(self, step: int) -> StepBatch:
         """With `resample_rounds`, groups that give no signal are replaced by those of new tasks."""
         context = self.context
+        collector: Collector = context  # a `RunContext` is one
         config = self.config
         batch = StepBatch(step)
         wanted = config.batch_size
@@ -101,7 +103,7 @@ class Trainer(Algorithm):
                 wanted = len(tasks)
             else:
                 tasks = context.draw("train", wanted - len(batch.groups), seed)
-            episodes = context.play(
+            episodes = collector.play(
                 tasks, seed, samples=config.group_size, horizon=config.horizon_at(step), temperature=config.temperature
             )
             batch.episodes += episodes

@@ -124,9 +124,9 @@ function episodeView(episode, turn) {
   const events = Object.values(episode.events);
   const title = events.length ? count(events.length, "event") : episode.occasion;
   return html`
-    <section class="card transcript" aria-label=${title}>
+    <section class="card episode" aria-label=${title}>
       <header><h2>${title}</h2>${when(turn >= episode.turns, () => outcome(episode))}</header>
-      ${episode.threads.map((conversation, index) => conversationView(conversation, index, turn))}
+      ${episode.conversations.map((conversation, index) => conversationView(conversation, index, turn))}
       <ol class="messages">${events.map((event) => html`<li class="message">${raw(event)}</li>`)}</ol>
       ${when(turn >= episode.turns, () => ending(episode))}
     </section>
