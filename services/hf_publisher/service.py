@@ -12,7 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection
 
@@ -170,7 +170,7 @@ class Publisher(Service):
         builder = await self._new_builder(self._destination)
         if job.run_id:
             result = await self._publish_run(builder, job, job.run_id, run)
-            common = {"training_run_id": job.run_id, "run_id": job.run_id, "source": PUBLISHER}
+            common: JobResult = {"training_run_id": job.run_id, "run_id": job.run_id, "source": PUBLISHER}
             return result | common | {"timestamp": now().isoformat()}
         if store.is_for_champion(job):
             request = PublishChampion.model_validate(job.request)
@@ -178,9 +178,9 @@ class Publisher(Service):
             if request.champion:
                 champion = await call_method(self.bus, GET_RUN, RunRef(run_id=request.champion))
             repository = await asyncio.to_thread(builder.publish_champion, request, champion)
-            return repository.model_dump()
+            return cast(JobResult, repository.model_dump())
         dataset = await datasets.publish_named_dataset(self.bus, builder, PublishDataset.model_validate(job.request))
-        return dataset.model_dump()
+        return cast(JobResult, dataset.model_dump())
 
     async def _publish_run(self, builder: RepositoryBuilder, job: Job, run_id: str, run: RunRecord | None) -> JobResult:
         """Publishes what the destination still lacks of the run. `run` is None if this mesh did not train it."""
@@ -221,12 +221,13 @@ class Publisher(Service):
         """The coordinator marks the trajectories as published, and deletes the job's selection."""
         if store.is_for_champion(job):  # it has no trajectories
             return
-        finished = PublicationFinished(job=job.id, own_run=job.run_id if job.own_run else None, facts=job.result)
+        facts = None if job.result is None else dict(job.result)
+        finished = PublicationFinished(job=job.id, own_run=job.run_id if job.own_run else None, facts=facts)
         await call_method(self.bus, publications.FINISH_PUBLICATION, finished)
 
     def _announce(self, job: Job, origin: Origin, tx: Transaction) -> None:
         """Ends the job in the same transaction that sends its events."""
-        result = dict(job.result or {})
+        result: dict[str, Any] = dict(job.result or {})
         url = result.get("repo_url") or result["model_url"]
         if job.run_id:
             shared = ("training_run_id", "model_id", "picture_url", "gate", "source")

@@ -1,7 +1,7 @@
 """The publisher's tables. Each class is the type of a table's rows, and queries use the `Table`s at the end."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from sqlalchemy import JSON, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
@@ -11,9 +11,34 @@ from evomesh.infra.storage.rows import table_of
 
 # A job that had nothing to do is `repeated` if its run is published already, and otherwise `refused`.
 JobStatus = Literal["pending", "published", "failed", "repeated", "refused"]
-# What a job wrote: a `PublishedDataset`, a `ChampionRepository`, or for a run the payload of `model.published`.
-# Until that event is sent, a run's result also holds the `picture_url` for the benchmark event.
-JobResult = dict[str, Any]
+
+
+class JobResult(TypedDict, total=False):
+    """What a job wrote: a `PublishedDataset`, a `ChampionRepository`, or for a run the payload of `model.published`."""
+
+    # The weights
+    model_url: str
+    hf_id: str
+    revision: str
+    # The dataset
+    dataset_id: str
+    repo_url: str
+    trajectory_count: int
+    secrets_removed: int
+    warnings: list[str]
+    # Only for a run
+    training_run_id: str
+    run_id: str
+    model_id: str | None
+    mean_reward: float | None
+    gate: dict[str, Any]
+    source: str
+    timestamp: str
+    picture_url: str | None  # for the benchmark event, and only until that is sent
+    # Only for a named dataset
+    private: bool
+    # Only for a champion
+    destination: str
 
 
 class Base(DeclarativeBase):

@@ -113,7 +113,8 @@ class RepositoryBuilder:
             card_repository = CardRepository(repository, self.destination.loads_by_id, has_dataset=False)
             files = self._model_files(trained, card_repository)
         written = self.destination.write("model", repository, Upload(request.job, self._mesh_id, files))
-        return ChampionRepository(**_model_location(repository, written), destination=self.destination.address)
+        location = _model_location(repository, written)
+        return ChampionRepository.model_validate({**location, "destination": self.destination.address})
 
     def publish_selection(
         self, repository: str, owner: UUID, selection: Selection, report: dict[str, Any], private: bool | None = None
@@ -234,7 +235,7 @@ def _data_path(split: Split, number: int) -> str:
     return f"data/{split}-{number:05}.parquet"
 
 
-def _model_location(repository: str, written: WrittenRepository) -> dict[str, str]:
+def _model_location(repository: str, written: WrittenRepository) -> JobResult:
     if written.revision:
         return {"model_url": written.url, "hf_id": repository, "revision": written.revision}
     return {"model_url": written.url}

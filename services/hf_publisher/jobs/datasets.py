@@ -3,7 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 from uuid import NAMESPACE_URL, UUID, uuid5
 
 from pydantic import TypeAdapter, ValidationError
@@ -61,10 +61,11 @@ async def publish_external_run(
     dataset.warnings = _warnings(malformed=len(listed_ids) - len(ids), missing=selection.missing)
 
     scores = report.get("fitness_metrics") or {}
-    return dataset.model_dump(exclude={"private"}) | {
+    result = dataset.model_dump(exclude={"private"}) | {
         "model_id": report.get("model_id"),
         "mean_reward": scores.get("avg_reward", report.get("mean_reward")),
     }
+    return cast(JobResult, result)
 
 
 async def _select(bus: Bus, job_id: UUID | str, query: TrajectoryQuery, error_if_empty: str) -> Selection:

@@ -151,7 +151,7 @@ def _state_of_first(candidates: list[Job]) -> JobState:
     if not candidates:
         return JobState(status="pending")
     job = candidates[0]
-    event = None if job.status == "pending" else job.result
+    event = None if job.status == "pending" or job.result is None else dict(job.result)
     return JobState(status=_SHOWN_AS.get(job.status, job.status), reason=job.reason, event=event)
 
 

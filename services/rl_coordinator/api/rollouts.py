@@ -80,6 +80,6 @@ def _read_detail(sql: Connection, rollout_id: str) -> JsonObject:
         attempt = row._asdict()
         del attempt["key"]
         attempt["turns"] = len(attempt.pop("delivered"))
-        attempt["spans"] = spans.read(sql, number, row.number)
+        attempt["spans"] = [span.model_dump() for span in spans.read(sql, number, row.number)]
         detail["attempts"].append(attempt)
     return detail

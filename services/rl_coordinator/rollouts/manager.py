@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_args
+from typing import get_args
 
 from sqlalchemy import Connection
 
@@ -29,6 +29,7 @@ from evomesh.contracts.rollouts import (
     RunnerHeartbeat,
     RunnerHeartbeatReply,
     SpanCounts,
+    StoredSpan,
 )
 from evomesh.contracts.workers import (
     COLLECT_ROLLOUTS,
@@ -42,6 +43,7 @@ from evomesh.contracts.workers import (
 from evomesh.core.clock import now
 from evomesh.core.concurrency import wait_at_most
 from evomesh.core.errors import Conflict, NotFound, Unavailable
+from evomesh.core.tasks import Resources
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.service.grace_period import TICK_SECONDS, GracePeriod
 from evomesh.infra.service.service import Service
@@ -138,8 +140,8 @@ class RolloutManager:
         await wait_at_most(rollout_ended, POLL_SECONDS)
         return await self._database.run_grouped(collect)
 
-    async def _get_spans(self, page: SpansPage) -> list[spans.StoredSpan]:
-        def read(sql: Connection) -> list[spans.StoredSpan]:
+    async def _get_spans(self, page: SpansPage) -> list[StoredSpan]:
+        def read(sql: Connection) -> list[StoredSpan]:
             rollout = store.get(sql, page.rollout)
             return spans.read(sql, rollout.number, page.attempt, page.skip, MAX_PAYLOAD_BYTES)
 
@@ -174,7 +176,7 @@ class RolloutManager:
 
         return await self._database.run_grouped(claim)
 
-    async def _get_resources(self, ref: ResourcesRef) -> dict[str, Any]:
+    async def _get_resources(self, ref: ResourcesRef) -> Resources:
         return await self._database.run_grouped(partial(store.get_resources, version=ref.version))
 
     async def _count_turns(self, ref: AttemptRef) -> int:

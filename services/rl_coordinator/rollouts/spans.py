@@ -1,18 +1,16 @@
 """An attempt's spans in the database. They are deduplicated by rollout, attempt and id, and the first copy stays."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 from uuid import uuid4
 
 from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, insert, select
 
-from evomesh.contracts.rollouts import MAX_SPAN_BYTES, MAX_SPANS, Span, SpanCounts
+from evomesh.contracts.rollouts import MAX_SPAN_BYTES, MAX_SPANS, Span, SpanCounts, StoredSpan
 from evomesh.core.batching import batched
 from rl_coordinator.tables import spans
 
 EncodedSpan = tuple[str, bytes]  # the id, and the other fields as JSON
-StoredSpan = dict[str, Any]  # the fields of a `Span`, passed on without validating them again
 
 _INSERT = insert(spans)
 
@@ -51,4 +49,4 @@ def read(sql: Connection, rollout: int, attempt: int, skip: int = 0, max_bytes: 
     with sql.execute(query.order_by(spans.c.position)) as rows:
         pages = batched(rows, MAX_SPANS, lambda row: len(row.body.encode()) + len(row.id) + 10, max_bytes)
         first_page = next(pages, [])
-    return [{"id": row.id} | from_json(row.body) for row in first_page]
+    return [StoredSpan(id=row.id, **from_json(row.body)) for row in first_page]

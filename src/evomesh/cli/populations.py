@@ -23,7 +23,8 @@ from evomesh.cli.output import (
 )
 from evomesh.cli.summary import published_fields
 from evomesh.contracts.controller import PopulationDetail, PopulationInfo, PopulationList
-from evomesh.contracts.events.evolution import EvolutionCompleted, EvolutionRequested
+from evomesh.contracts.events.evolution import EvolutionRequested
+from evomesh.contracts.events.payloads import ModelPublished
 from evomesh.contracts.runs import FINAL_STATES, RunStatus
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.run_config import RunConfig
@@ -102,7 +103,7 @@ def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> in
 
     published = winner.publication.event if winner and winner.publication else None
     if as_json:
-        print_json(document | {"published": published})
+        print_json(document | {"published": published.as_sent() if published else None})
     else:
         _print_population(population, published)
     if not wait:
@@ -135,7 +136,7 @@ def _activity(population: PopulationDetail) -> str:
     return f"{generation}: {done} of {len(population.members)} members done, best so far {best}"
 
 
-def _print_population(population: PopulationDetail, published: Json | None) -> None:
+def _print_population(population: PopulationDetail, published: ModelPublished | None) -> None:
     fields: list[tuple[str, object]] = [
         ("Population", population.population_id),
         ("Status", f"{population.status}. {population.reason or ''}"),
@@ -146,7 +147,7 @@ def _print_population(population: PopulationDetail, published: Json | None) -> N
         best_fitness = _format_fitness(population, population.best_fitness)
         fields.append(("Best", f"{population.best_run}, {best_fitness} on validation"))
     fields.append(("Metric", METRICS[population.metric].title.lower()))
-    result = parse_reply(EvolutionCompleted, population.result) if population.result else None
+    result = population.result
     if result and result.training_run_id:
         fields.append(("Test", format_change(population.metric, result.baseline_score, result.score)))
         fields.append(("Champion", result.training_run_id if result.promoted else "unchanged"))

@@ -16,7 +16,7 @@ from evomesh.cli.arguments import Commands, add_command, given
 from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import StatusLine, print_fields, print_json, print_result, say
 from evomesh.cli.summary import published_fields
-from evomesh.contracts.events.payloads import PublishRequested
+from evomesh.contracts.events.payloads import ModelPublished, PublishRequested
 from evomesh.contracts.publications import JobState
 from evomesh.contracts.trajectories import ImportCounts
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
@@ -67,7 +67,7 @@ def publish(arguments: Namespace, settings: Settings) -> None:
     if arguments.json:
         print_json(job.event)
     elif job.event:
-        print_fields(published_fields(job.event))
+        print_fields(published_fields(parse_reply(ModelPublished, job.event)))
 
 
 def _wait_for_job(client: Client, job_id: str) -> JobState:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evomesh.cli.client import Json, parse_reply
+from evomesh.cli.client import Json
 from evomesh.cli.output import format_change, format_score, print_fields, print_table
 from evomesh.contracts.breakdown import Breakdown, LabelReport
 from evomesh.contracts.events.fields import Metrics
@@ -46,9 +46,7 @@ def print_summary(run: RunStatus) -> None:
         _print_labels(run.breakdown.labels)
 
 
-def published_fields(event: Json) -> Fields:
-    """`event` is the payload of `model.published`."""
-    published = parse_reply(ModelPublished, event)
+def published_fields(published: ModelPublished) -> Fields:
     if published.gate:
         override = " The operator overrode it." if published.gate.overridden else ""
         yield "Gate", published.gate.reason + override

@@ -1,11 +1,12 @@
 """Requests to the controller about agents, champions and populations, and its replies."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, PlainSerializer, model_validator
 
 from evomesh.contracts.events.evolution import (
+    EvolutionCompleted,
     EvolutionRequested,
     Exploit,
     Explore,
@@ -159,6 +160,10 @@ class PopulationConfig(BaseModel):
         return ranges_for(self.genes, self.training)
 
 
+# With only the keys that were sent.
+PopulationResult = Annotated[EvolutionCompleted, PlainSerializer(lambda event: event.as_sent())]
+
+
 class PopulationInfo(AgentEntry):
     population_id: str
     status: PopulationState
@@ -171,7 +176,7 @@ class PopulationInfo(AgentEntry):
     created_at: datetime
     updated_at: datetime
     metric: Metric
-    result: dict[str, Any] | None = Field(description="The payload of `evolution.completed`, once that was sent.")
+    result: PopulationResult | None = Field(description="The payload of `evolution.completed`, once that was sent.")
 
 
 class PopulationDetail(PopulationInfo):

@@ -82,6 +82,17 @@ class Span(_ClosedModel):
     id: str | None = Field(default=None, min_length=1, max_length=64)  # with an id, sending the span is idempotent
 
 
+class StoredSpan(BaseModel):
+    """A `Span` that was accepted. It has no limits, since redaction may lengthen its texts."""
+
+    id: str
+    name: str
+    status: Literal["ok", "error"]
+    attributes: dict[str, Any]
+    start_time: str | float | None
+    end_time: str | float | None
+
+
 class SpanCounts(BaseModel):
     inserted: int = 0
     duplicates: int = 0
@@ -133,7 +144,7 @@ class RolloutOutcome(BaseModel):
     refusal: ChatError | None  # of its last call
     resources: str
     span_count: int
-    spans: list[dict[str, Any]] = []
+    spans: list[StoredSpan] = []
 
 
 class AttemptRef(BaseModel):
@@ -179,7 +190,7 @@ class ResourcesRef(BaseModel):
 RUNNER_HEARTBEAT = Method[RunnerHeartbeat, RunnerHeartbeatReply](COORDINATOR, "runner_beat")
 # For each rollout, the number of the new attempt, or None if the queue's message was stale.
 CLAIM_ROLLOUTS = Method[ClaimRollouts, list[int | None]](COORDINATOR, "claim_rollouts")
-GET_RESOURCES = Method[ResourcesRef, dict[str, Any]](COORDINATOR, "resources")
+GET_RESOURCES = Method[ResourcesRef, Resources](COORDINATOR, "resources")
 COUNT_TURNS = Method[AttemptRef, int](COORDINATOR, "turns")
 ADD_SPANS = Method[AddSpans, SpanCounts](COORDINATOR, "add_spans")
 FINISH_ATTEMPT = Method[FinishAttempt, SpanCounts](COORDINATOR, "finish")
@@ -226,7 +237,7 @@ class AttemptDetail(BaseModel):
     status: AttemptState
     runner: str
     resources: str  # their version
-    spans: list[dict[str, Any]]  # as the agent sent them, each with an id
+    spans: list[StoredSpan]  # as the agent sent them, each with an id
     refusal: ChatError | None  # of its last call
     result: dict[str, Any] | None  # the fields of an `AgentResult` that the agent set
     error: str | None

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field, JsonValue, PlainSerializer
 
 from evomesh.contracts.breakdown import Breakdown
 from evomesh.contracts.events.fields import Metrics
-from evomesh.contracts.events.payloads import Gate, Publish, TrainCompleted, TrainRequested
+from evomesh.contracts.events.payloads import Gate, ModelPublished, Publish, TrainCompleted, TrainRequested
 from evomesh.contracts.events.topics import COORDINATOR
 from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
@@ -29,6 +29,7 @@ SparedBecause = Literal[
 
 # A run's result is the payload of its train.completed event, with only the keys that were sent.
 RunResult = Annotated[TrainCompleted, PlainSerializer(lambda event: event.as_sent())]
+PublishedEvent = Annotated[ModelPublished, PlainSerializer(lambda event: event.as_sent())]
 ShownConfig = Annotated[
     dict[str, JsonValue],
     Field(description="The fields of `train.requested`, with defaults. A setting that is yet to be derived is null."),
@@ -212,7 +213,7 @@ class PublicationStatus(BaseModel):
         description="`unknown` while the publisher does not answer."
     )
     reason: str | None = Field(description="Why the publication failed, or why it waits.")
-    event: dict[str, Any] | None = Field(description="The payload of `model.published`.")
+    event: PublishedEvent | None = Field(description="The payload of `model.published`.")
 
 
 class RunStatus(RunSummary):

@@ -1,6 +1,5 @@
 """Requests between the coordinator and its workers, and how a run's files are named."""
 
-from typing import Any
 from uuid import UUID, uuid5
 
 from pydantic import BaseModel
@@ -9,7 +8,7 @@ from evomesh.contracts.breakdown import Breakdown
 from evomesh.contracts.events.topics import COORDINATOR, WORKERS
 from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
-from evomesh.contracts.rollouts import AttemptRef, RolloutOutcome, RolloutSettings, RolloutTask
+from evomesh.contracts.rollouts import AttemptRef, RolloutOutcome, RolloutSettings, RolloutTask, StoredSpan
 from evomesh.contracts.runs import Batch, BatchKind, RunSetup
 from evomesh.core.completions import ChatError, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
@@ -142,7 +141,7 @@ class SpansPage(AttemptRef):
 # A worker has a user's agent play its tasks.
 ENQUEUE_ROLLOUTS = Method[EnqueueRollouts, None](COORDINATOR, "enqueue")
 COLLECT_ROLLOUTS = Method[CollectRollouts, list[RolloutOutcome]](COORDINATOR, "collect")
-GET_SPANS = Method[SpansPage, list[dict[str, Any]]](COORDINATOR, "spans_of")
+GET_SPANS = Method[SpansPage, list[StoredSpan]](COORDINATOR, "spans_of")
 
 
 class PlanQuery(BaseModel):

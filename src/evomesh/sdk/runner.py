@@ -46,6 +46,7 @@ from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.operator_secrets import redactor_for
 from evomesh.core.settings import Settings
+from evomesh.core.tasks import Resources
 from evomesh.core.text import indented, printable, shorten, storable
 from evomesh.envs.causes import cause_of
 from evomesh.envs.user_errors import describe_error
@@ -231,7 +232,7 @@ class Runner:
             result.cause = cause_of(error)
             return _Outcome("failed", result, message)
 
-    async def _get_resources(self, version: str) -> dict[str, Any]:
+    async def _get_resources(self, version: str) -> Resources:
         if version not in self._resources:
             resources = await self._call(GET_RESOURCES, ResourcesRef(version=version))
             if len(self._resources) > _MAX_CACHED_RESOURCES:
