@@ -24,7 +24,7 @@ KINDS = {
     "llama": ({}, TreeEngine),
     "qwen3": ({}, TreeEngine),
     "gpt2": ({}, TreeEngine),
-    "mistral": ({"sliding_window": 4}, PlainEngine),
+    "mistral": ({"sliding_window": 4}, TreeEngine),
     "mamba": ({"state_size": 4}, PlainEngine),
     "diffllama": ({}, PlainEngine),  # it attends twice in a layer, which only the parity check shows
     "qwen2": ({}, TreeEngine),  # with biases
@@ -307,7 +307,9 @@ def test_a_shared_prefix_is_computed_once(tmp_path):
     assert computed[-1] == 22
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("mistral", "sliding window"), ("lfm2", "layers of type conv")])
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("mamba", "layers of type linear_attention"), ("diffllama", "parity check")]
+)
 def test_the_log_says_when_and_why_the_plain_path_runs(tmp_path, caplog, kind, reason):
     random_model(tmp_path, kind, **KINDS[kind][0])
     load_policy(tmp_path)

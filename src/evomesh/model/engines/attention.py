@@ -4,11 +4,11 @@ A tensor's name ends in its axes: N nodes, R rows, C columns, U turns, T sampled
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
@@ -19,6 +19,44 @@ from evomesh.model.engines.trie import PrefixTree
 TREE_ATTENTION = "evomesh_tree"
 
 
+class TreePass:
+    """What the layers need to know of one forward pass. Its rows are the nodes that `kv_cache` lacks."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        kv_cache: KeyValueCache | None,
+        activations: ActivationCache | None,
+        device: torch.device,
+    ) -> None:
+        self.kv_cache = kv_cache
+        self.activations = activations
+        self.start = kv_cache.nodes if kv_cache else 0
+        self._paths = tree.paths[self.start :]
+        self.positions = [len(path) - 1 for path in self._paths]
+        self._longest_path = max(self.positions) + 1
+        self._device = device
+        self._blocks: dict[int, list[Block]] = {}
+        self._appended: dict[Tensor, Tensor] = {}
+
+    def blocks(self, window: int | None) -> list[Block]:
+        reach = min(window or self._longest_path, self._longest_path)
+        if reach not in self._blocks:
+            paths = [path[-reach:] for path in self._paths]
+            rows = _block_rows(self._device)
+            firsts = range(0, len(paths), rows)
+            self._blocks[reach] = [Block(paths[first : first + rows], self._device) for first in firsts]
+        return self._blocks[reach]
+
+    def with_earlier_nodes(self, layer: nn.Module, kind: Literal["keys", "values"], new_1HRD: Tensor) -> Tensor:
+        """The keys or values of all nodes. Those that a layer takes over from an earlier layer are cached once."""
+        if self.kv_cache is None:
+            return _autocast(new_1HRD)
+        if new_1HRD not in self._appended:
+            self._appended[new_1HRD] = self.kv_cache.append(layer, kind, _autocast(new_1HRD))
+        return self._appended[new_1HRD]
+
+
 def tree_states(
     model: Any,
     tree: PrefixTree,
@@ -27,18 +65,15 @@ def tree_states(
     kv_cache: KeyValueCache | None = None,
 ) -> Tensor:
     """One forward pass over the nodes that `kv_cache` lacks. Returns the last hidden state at the wanted nodes."""
-    start = kv_cache.nodes if kv_cache else 0
     device = model.device
-    block_rows = _block_rows(device)
-    blocks = [Block(tree.paths[first : first + block_rows], device) for first in range(start, len(tree), block_rows)]
+    tree_pass = TreePass(tree, kv_cache, activations, device)
+    start = tree_pass.start
     with hardware.mixed_precision():
         output = model.base_model(
             input_ids=torch.tensor([tree.tokens[start:]], device=device),
-            position_ids=torch.tensor([[len(path) - 1 for path in tree.paths[start:]]], device=device),
+            position_ids=torch.tensor([tree_pass.positions], device=device),
             use_cache=False,
-            tree_blocks=blocks,
-            tree_kv_cache=kv_cache,
-            tree_activations=activations,
+            tree_pass=tree_pass,
         )
     if kv_cache:
         kv_cache.nodes = len(tree)
@@ -59,24 +94,27 @@ def _attend(
     value_1HND: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_blocks: list[Block],
-    tree_kv_cache: KeyValueCache | None,
-    tree_activations: ActivationCache | None,
+    tree_pass: TreePass,
     scaling: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **options: object,
 ) -> tuple[Tensor, None]:
-    """One layer's attention. transformers passes the `tree_` arguments on from `tree_states`."""
-    for option in ("sliding_window", "softcap", "s_aux", "position_bias"):
+    """One layer's attention. transformers passes `tree_pass` on from `tree_states`, and calls the sinks `s_aux`."""
+    for option in ("softcap", "position_bias"):
         if options.get(option) is not None:
             raise NotImplementedError(f"its attention uses {option}")
-    if tree_kv_cache:
-        key_1HND = tree_kv_cache.append(layer, "keys", key_1HND)
-        value_1HND = tree_kv_cache.append(layer, "values", value_1HND)
+    key_1HND = tree_pass.with_earlier_nodes(layer, "keys", key_1HND)
+    value_1HND = tree_pass.with_earlier_nodes(layer, "values", value_1HND)
+    tree_blocks = tree_pass.blocks(_window(attention_mask, sliding_window))
     block_sizes = [block.rows for block in tree_blocks]
-    blocks = list(zip(tree_blocks, query_1HRD.split(block_sizes, 2), strict=True))
-    activations = tree_activations if tree_activations and layer in tree_activations.covered else None
+    blocks = list(zip(tree_blocks, _autocast(query_1HRD).split(block_sizes, 2), strict=True))
+    if s_aux is not None:
+        outputs = [block.attend_with_sinks(query, key_1HND, value_1HND, scaling, s_aux) for block, query in blocks]
+        return _join(outputs), None
 
-    if activations and tree_kv_cache:  # sampling, which fills the activation cache
+    activations = tree_pass.activations if tree_pass.activations and layer in tree_pass.activations.covered else None
+    if activations and tree_pass.kv_cache:  # sampling, which fills the activation cache
         results = [block.attend_for_reuse(query, key_1HND, value_1HND, scaling) for block, query in blocks]
         output_1RHD = _join([output_1HRD for output_1HRD, _ in results])
         logsumexp_RH = torch.cat([logsumexp_1HR[0].T for _, logsumexp_1HR in results])
@@ -97,6 +135,38 @@ def _attend(
     return _join([block.attend(query, key_1HND, value_1HND, scaling) for block, query in blocks]), None
 
 
+def _describe_mask(
+    *, config: Any, device: torch.device, local_size: int | None = None, use_vmap: bool = False, **_: object
+) -> Tensor | None:
+    """Takes the place of a mask, because some models tell their layers of a window in no other way.
+
+    A window is described by a mask of that width, which has no rows.
+    """
+    if use_vmap:  # transformers sets it for a mask function that the model has brought along
+        raise NotImplementedError("its attention has a mask of its own")
+    if local_size is None:
+        return None
+    if getattr(config, "attention_chunk_size", None) == local_size:
+        raise NotImplementedError("its attention is chunked")
+    return torch.empty(1, 1, 0, local_size, device=device)
+
+
+def _window(mask: Tensor | None, sliding_window: int | None) -> int | None:
+    """How many nodes a row sees, itself included. None stands for all of its ancestors."""
+    if mask is not None and mask.numel():
+        raise NotImplementedError("its attention has a mask of its own")
+    window = None if mask is None else mask.shape[-1]
+    if sliding_window and sliding_window != window:
+        raise NotImplementedError("its sliding window differs from its mask")
+    return window
+
+
+def _autocast(states: Tensor) -> Tensor:
+    """A norm with weights in fp32 gives fp32, and autocast covers neither the cache nor every kernel."""
+    device_type = states.device.type
+    return states.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else states
+
+
 def _join(outputs_1HRD: list[Tensor]) -> Tensor:
     """The blocks' outputs as one tensor with the axes 1RHD, which transformers expects."""
     return torch.cat([output_1HRD.transpose(1, 2) for output_1HRD in outputs_1HRD], dim=1)
@@ -108,3 +178,4 @@ def _split(cached_RH: Tensor, block_sizes: list[int]) -> list[Tensor]:
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)
+AttentionMaskInterface.register(TREE_ATTENTION, _describe_mask)

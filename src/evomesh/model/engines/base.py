@@ -29,6 +29,8 @@ class Scores:
 class Engine(Sampler):
     """A `Sampler`, with what the learner needs on top."""
 
+    name: str  # as the run's status shows it
+
     def __init__(self, model: Any, limits: Limits) -> None:
         self._model = model
         self.limits = limits

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 
 from evomesh.model import hardware
 from evomesh.model.engines.trie import Path
@@ -27,7 +27,10 @@ _SPARSE_PAIR_COST = 3  # against a pair under a mask, as measured on a CPU
 
 
 class Block:
-    """Some consecutive nodes as rows, given by their paths. The columns are the nodes that any of the rows sees."""
+    """Some consecutive nodes as rows, given by their paths. The columns are the nodes that any of the rows sees.
+
+    Under a sliding window, a path is given without the ancestors that lie outside it.
+    """
 
     def __init__(self, paths: Sequence[Path], device: torch.device) -> None:
         self.rows = len(paths)
@@ -43,10 +46,17 @@ class Block:
         if self._is_sparse(query_1HRD, key_1KND):
             output_1HRD, _ = self._pattern(query_1HRD, key_1KND).attend(query_1HRD, key_1KND, value_1KND, scale)
             return output_1HRD
-        key_1KCD, value_1KCD, mask_RC = self._dense_inputs(query_1HRD, key_1KND, value_1KND)
-        if query_1HRD.is_cpu:
-            return scaled_dot_product_attention(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale=scale, enable_gqa=True)
-        return _with_expanded_heads(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale)
+        return _attend_under_mask(query_1HRD, *self._dense_inputs(query_1HRD, key_1KND, value_1KND), scale)
+
+    def attend_with_sinks(
+        self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None, sinks_H: Tensor
+    ) -> Tensor:
+        """A head's sink is one more score in each row's softmax, for a value of zero."""
+        if query_1HRD.is_cpu and not torch.is_grad_enabled():  # the kernel's log-sum-exp has no gradient
+            output_1HRD, logsumexp_1HR = self.attend_for_reuse(query_1HRD, key_1KND, value_1KND, scale)
+            share_1HR = torch.sigmoid(logsumexp_1HR.float() - sinks_H[:, None])
+            return (output_1HRD * share_1HR[..., None]).to(output_1HRD.dtype)
+        return _with_sink_column(query_1HRD, *self._dense_inputs(query_1HRD, key_1KND, value_1KND), scale, sinks_H)
 
     def attend_for_reuse(
         self, query_1HRD: Tensor, key_1KND: Tensor, value_1KND: Tensor, scale: float | None
@@ -127,6 +137,34 @@ class Block:
         return self._select_columns(key_1KND), self._select_columns(value_1KND), mask_RC
 
 
+def _attend_under_mask(
+    query_1HRD: Tensor, key_1KCD: Tensor, value_1KCD: Tensor, mask_RC: Tensor, scale: float | None
+) -> Tensor:
+    if query_1HRD.is_cpu:
+        return scaled_dot_product_attention(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale=scale, enable_gqa=True)
+    return _with_expanded_heads(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale)
+
+
+def _with_sink_column(
+    query_1HRD: Tensor, key_1KCD: Tensor, value_1KCD: Tensor, mask_RC: Tensor, scale: float | None, sinks_H: Tensor
+) -> Tensor:
+    """The queries carry the sinks in a new feature, which only the key of a new column reads."""
+    _, _, rows, width = query_1HRD.shape
+    columns = mask_RC.shape[1]
+    scale = scale or width**-0.5
+    # A GPU's kernel wants widths that are multiples of 8, and rows of the mask that start at multiples of 16.
+    new_features = 8
+    new_columns = 16 - columns % 16
+    sinks_1HR1 = (sinks_H / scale).to(query_1HRD.dtype)[None, :, None, None].expand(-1, -1, rows, -1)
+    query_1HRD = torch.cat([query_1HRD, pad(sinks_1HR1, (0, new_features - 1))], dim=-1)
+    key_1KCD = pad(key_1KCD, (0, new_features, 0, new_columns))
+    key_1KCD[:, :, columns, width] = 1
+    value_1KCD = pad(value_1KCD, (0, new_features, 0, new_columns))
+    mask_RC = pad(mask_RC, (0, new_columns), value=-torch.inf)
+    mask_RC[:, columns] = 0
+    return _attend_under_mask(query_1HRD, key_1KCD, value_1KCD, mask_RC, scale)[..., :-new_features]
+
+
 def _with_expanded_heads(
     query_1HRD: Tensor, key_1KCD: Tensor, value_1KCD: Tensor, mask_RC: Tensor, scale: float | None
 ) -> Tensor:
@@ -145,7 +183,7 @@ class _Pattern:
         lengths = torch.from_numpy(lengths_R)
         key_head_H = torch.arange(heads) // (heads // key_heads)
         self._nodes_P = (nodes * key_head_H[:, None] + torch.from_numpy(ancestors)).flatten()
-        self._starts = torch.nn.functional.pad(lengths.repeat(heads).cumsum(0), (1, 0))
+        self._starts = pad(lengths.repeat(heads).cumsum(0), (1, 0))
         with warnings.catch_warnings(action="ignore"):  # torch calls the CSR layout a beta
             self._pairs = torch.sparse_csr_tensor(
                 self._starts,

@@ -17,6 +17,8 @@ from evomesh.model.sampling import SamplingParams, Turn
 
 
 class PlainEngine(Engine):
+    name = "plain"
+
     @torch.no_grad()
     def sample(
         self,
