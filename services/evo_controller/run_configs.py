@@ -11,7 +11,7 @@ from evomesh.core.validation import without_none
 
 RunFields = dict[str, Any]  # some of the fields of `train.requested`
 
-_FIXED_BY_CHAMPION = ("tune", "lora_rank", "warm_start")
+_FIXED_BY_CHAMPION = ("tune", "lora_rank", "lora_experts", "warm_start")
 _USED_IN_A_CHECK = (
     "horizon",
     "eval_tasks",

@@ -26,6 +26,7 @@ from evomesh.gate.breakdown import break_down
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
 from evomesh.model import hardware
+from evomesh.model.adapters import ADAPTER_CONFIG
 from evomesh.model.loading import describe_model, load_base
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
@@ -174,8 +175,19 @@ class _Attempt:
         self._setup.revision = base.revision
         self._setup.licence = base.licence()
         link.phase = "loading the model"
+        stored_adapter = self._read_stored_adapter()
         with self._artifacts.reading(lease.start) if lease.start else nullcontext() as start:
-            return Policy(base, self._config, start)
+            return Policy(base, self._config, start, stored_adapter)
+
+    def _read_stored_adapter(self) -> bytes | None:
+        """The config file of the adapter that this attempt resumes."""
+        if not self._lease.checkpoint or self._config.tune != "lora" or self._config.searches_prompts:
+            return None
+        try:
+            with self._artifacts.reading(self._lease.checkpoint) as folder:
+                return (folder / ADAPTER_CONFIG).read_bytes()
+        except (Damaged, FileNotFoundError) as error:
+            raise CheckpointLost(str(error)) from error
 
     def _load_critic(self, name: str) -> Model:
         self._link.phase = "loading the critic"

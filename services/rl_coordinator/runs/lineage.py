@@ -16,7 +16,7 @@ from rl_coordinator.runs.configs import best_prompt, stored_config, training_con
 from rl_coordinator.tables import Run, runs
 
 # A run that starts from another run's checkpoint must have the same values for these.
-_FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank")
+_FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank", "lora_experts")
 _FIXED_ON_RESUMING = (*_FIXED_BY_CHECKPOINT, "environment", "from_run")
 _SHOWN_FOR_ANCESTORS = {
     "algorithm",
@@ -117,11 +117,12 @@ def _resume(request: TrainRequested, parent: Run) -> Inherited:
 def _inherited_settings(request: TrainRequested, parent: Run, fixed: tuple[str, ...]) -> dict[str, JsonValue]:
     """The parent's values for the `fixed` settings. In the same environment, its prompt is a default too."""
     given = request.model_dump(exclude_unset=True, exclude_none=True)
-    settings = {name: parent.config[name] for name in fixed}
+    parent_config = stored_config(parent)
+    settings = {name: getattr(parent_config, name) for name in fixed}
     for name, value in settings.items():
         if name in given and given[name] != value:
             raise Invalid(f"{name}: {parent.run_id} has {value}, and a run that starts from it must too")
-    if request.environment == stored_config(parent).environment:
+    if request.environment == parent_config.environment:
         parent_settings = parent.config | best_prompt(parent)
         for name in PROMPTING:
             if name in parent_settings and name not in given:

@@ -304,10 +304,13 @@ class RunConfig(StrictModel):
     tune: Literal["lora", "all"] = _setting("lora", "Train a LoRA adapter, or all of the model's weights.")
     lora_rank: int = _setting(
         8,
-        "The rank of the LoRA adapter, which covers every linear layer.",
+        "The rank of the LoRA adapter, which covers the linear layers that text passes through.",
         derived="16 for imitation in epochs, otherwise 8.",
         ge=1,
         le=512,
+    )
+    lora_experts: bool = _setting(
+        False, "In a mixture of experts, adapt every expert too, which is much slower. Routers stay frozen."
     )
     merge: bool = _setting(False, "Publish a full model with the adapter merged into it.", read_by=WITH_GRADIENTS)
     memory_budget_gb: float | None = _setting(
@@ -459,7 +462,7 @@ class RunConfig(StrictModel):
             raise ValueError("tasks_from: not with resume_run, which keeps the tasks of its own run")
         if self.eval_split == "train" and self.algorithm != "baseline":
             raise ValueError("eval_split: `train` is only for baseline")
-        for name in ("lora_rank", "merge"):
+        for name in ("lora_rank", "lora_experts", "merge"):
             if self.tune == "all" and self._differs_from_default(name):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")
 

@@ -179,6 +179,11 @@ def _require_files(name: str, files: list[str]) -> None:
         )
 
 
+def context_limit(model_config: PreTrainedConfig) -> int | None:
+    """A model that also takes images or sound has it in the config of its text model."""
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None)
+
+
 def count_parameters(model_config: PreTrainedConfig) -> int:
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False)

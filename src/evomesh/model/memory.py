@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
@@ -74,15 +74,13 @@ def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
     shape = model.config.get_text_config()
     layers = shape.num_hidden_layers
     width = shape.hidden_size
-    heads = getattr(shape, "num_attention_heads", 1)
-    key_heads = getattr(shape, "num_key_value_heads", None) or heads
-    head_width = getattr(shape, "head_dim", None) or width // heads
-    mlp_width = getattr(shape, "intermediate_size", None) or 4 * width
+    layer_shapes = list(shape.per_layer_config)
+    mlp_width = max(map(_mlp_width, layer_shapes))
 
     # What one token takes.
     itemsize = hardware.precision().itemsize
     layer_bytes = (8 * width + 4 * mlp_width) * itemsize  # the activations that one layer keeps for the backward pass
-    key_value_bytes = layers * 2 * key_heads * head_width * itemsize
+    key_value_bytes = 2 * sum(map(_key_width, layer_shapes)) * itemsize
     logit_bytes = 4 * 4 * shape.vocab_size
 
     on_gpu = hardware.on_gpu()
@@ -99,6 +97,29 @@ def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
         logit_rows=max(1, int(total / 8 / logit_bytes)),
         recompute=recompute,
     )
+
+
+def _key_width(layer: PreTrainedConfig) -> int:
+    """A recurrent layer is counted like one with attention, which leaves room for its state."""
+    heads = _size(layer, "num_attention_heads") or 1
+    key_heads = _size(layer, "num_key_value_heads") or heads
+    return key_heads * (_size(layer, "head_dim") or layer.hidden_size // heads)
+
+
+def _mlp_width(layer: PreTrainedConfig) -> int:
+    """Of all that one token passes through, in a mixture of experts."""
+    dense = _size(layer, "intermediate_size") or 4 * _size(layer, "hidden_size")
+    active_experts = _size(layer, "num_experts_per_tok") or _size(layer, "top_k_experts")
+    expert = _size(layer, "moe_intermediate_size") or dense
+    shared = _size(layer, "shared_expert_intermediate_size") or _size(layer, "shared_intermediate_size")
+    # Each expert also keeps its own copy of the token's input and output.
+    return max(dense, active_experts * (expert + _size(layer, "hidden_size") // 2) + shared)
+
+
+def _size(config: PreTrainedConfig, name: str) -> int:
+    """0 if the config has no such size, and the largest if it has one for each layer."""
+    size = getattr(config, name, None) or 0
+    return int(max(size) if isinstance(size, list | tuple) else size)
 
 
 def hold_to_budget(model: PreTrainedModel, config: RunConfig) -> None:

@@ -8,16 +8,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.pytorch_utils import Conv1D
 
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory
-from evomesh.model.base_models import BaseModelFiles
+from evomesh.model.adapters import ADAPTER_CONFIG, add_adapter
+from evomesh.model.base_models import BaseModelFiles, context_limit
 from evomesh.model.engines import choose_engine
 from evomesh.model.renderer import ChatRenderer
 from evomesh.model.sampler import Sampler
@@ -27,8 +27,13 @@ BEST_WEIGHTS = "best.safetensors"  # in a checkpoint, if validation prefers the 
 
 
 class Policy:
-    def __init__(self, base: BaseModelFiles, config: RunConfig, start: Path | None = None) -> None:
-        """`start` is a checkpoint of another run, whose best weights take the place of the base model."""
+    def __init__(
+        self, base: BaseModelFiles, config: RunConfig, start: Path | None = None, stored_adapter: bytes | None = None
+    ) -> None:
+        """`start` is a checkpoint of another run, whose best weights take the place of the base model.
+
+        `stored_adapter` is the adapter's config file in a checkpoint that `load` will be given.
+        """
         self.name = base.name
         self.inherits_weights = start is not None
         self._base = base
@@ -38,7 +43,7 @@ class Policy:
         self.model = _load_model(base.folder, memory.weights_dtype(config), hardware.device())
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
         self.chat = ChatRenderer(tokenizer, _stop_ids(base.name, self.model, tokenizer), config.thinking)
-        self.context_limit: int | None = getattr(self.model.config, "max_position_embeddings", None)
+        self.context_limit = context_limit(self.model.config)
         # The model's own top-k and penalties would change what is sampled, so they are kept only for saving.
         self._generation_config = self.model.generation_config
         self.model.generation_config = GenerationConfig()
@@ -46,7 +51,9 @@ class Policy:
         torch.manual_seed(config.seed)
         self._peft_model: Any = None
         if config.tune == "lora":
-            self._peft_model = get_peft_model(self.model, _lora_config(self.model, config))
+            if start and not stored_adapter:
+                stored_adapter = (start / ADAPTER_CONFIG).read_bytes()
+            self._peft_model = add_adapter(self.model, config, stored_adapter)
         self.model.eval()  # dropout would set the update apart from the sampler
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
@@ -100,7 +107,7 @@ class Policy:
             "revision": self._base.revision,
             "inference_mode": True,
         }
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted))
 
     def load(self, folder: Path) -> None:
         if self._peft_model is None:
@@ -133,19 +140,6 @@ def _load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
     # On a GPU transformers would by default download kernels from the Hub and run them, and fail without a network.
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map=device, use_safetensors=True, trust_remote_code=False, use_kernels=False
-    )
-
-
-def _lora_config(model: Any, config: RunConfig) -> LoraConfig:
-    # Mamba's kernels read the weights of two kinds of layer themselves, and would skip an adapter there.
-    is_mamba = any(hasattr(module, "A_log") for module in model.modules())
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=2 * config.lora_rank,
-        target_modules="all-linear",
-        exclude_modules=["out_proj", "dt_proj"] if is_mamba else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 
 

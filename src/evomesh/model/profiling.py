@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from evomesh.core.errors import EvomeshError
 from evomesh.core.messages import Message, Tool
 from evomesh.model import hardware
-from evomesh.model.base_models import BaseModelFiles, count_parameters
+from evomesh.model.base_models import BaseModelFiles, context_limit, count_parameters
 from evomesh.model.engines.linear import product
 from evomesh.model.profile import ModelProfile
 from evomesh.model.renderer import ChatRenderer
@@ -38,7 +38,7 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
         name=base.name,
         parameters=count_parameters(model_config),
         hidden_size=model_config.get_text_config().hidden_size,
-        context_limit=getattr(model_config, "max_position_embeddings", None),
+        context_limit=context_limit(model_config),
         reasons=renderer.reasons and renderer.can_reason,
         encode=encode,
         count_tokens=count_tokens,
