@@ -251,7 +251,7 @@ def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a
     monkeypatch.setattr(linear._Adapted, "compute", lambda *given: computed.append(1) or compute(*given))
     policy.parameters["model.layers.2.self_attn.v_proj.lora_B.default.weight"].data.normal_()
     metrics, _ = gradients(Learner(policy, RunConfig(), ALONE, lambda: None), policy, [Example(t, 1.0) for t in turns])
-    assert len(computed) == (7 if keep else 21)
+    assert len(computed) == (4 if keep else 12)  # q, k and v are one layer, and so are gate and up
     assert metrics["sampler_gap"] > 0.01
 
 

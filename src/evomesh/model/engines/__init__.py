@@ -23,8 +23,7 @@ def choose_engine(model: Any, limits: Limits) -> Engine:
         return TreeEngine(model, linears, limits)
     log.warning("This model takes the plain path, which computes shared prefixes again and is slower: %s.", obstacle)
     model.set_attn_implementation(original_attention)
-    for layer in reversed(linears.layers):  # of layers that share weights, only the first packed the real ones
-        layer.unpack()
+    linears.unpack()
     return PlainEngine(model, limits)
 
 

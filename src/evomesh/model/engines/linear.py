@@ -1,9 +1,10 @@
-"""Leaner passes through linear layers, which is where nearly all of a step's time goes.
+"""Leaner passes through adapted linear layers, which is where nearly all of a step's time goes.
 
-The results stay those of peft and torch, up to rounding. K is the adapter's rank.
+The results stay those of peft and torch, up to rounding.
+A tensor's name ends in its axes: R rows, I inputs, O outputs, K the adapters' rank.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,82 +13,155 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
+from evomesh.model.engines.frozen import FrozenWeights, product
+from evomesh.model.engines.fused import fuse_gated_mlp, fuse_norms
+from evomesh.model.engines.head import OutputHead
+
+_GATED_MLP = ("gate_proj", "up_proj")
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), _GATED_MLP)  # siblings that one product can compute
 
 
 class FastLinears:
-    """Replaces the forward pass of a model's adapted linear layers, and of its output layer."""
+    """Takes over a model's adapted linear layers and its output layer, from `pack` on."""
 
     def __init__(self, model: Any) -> None:
-        self._activations: ActivationCache | None = None
-        self.layers = [
-            _Adapted(module)
-            for module in model.modules()
-            if isinstance(module, LoraLinear) and type(module.base_layer) is nn.Linear
-        ]
-        for layer in self.layers:
-            vars(layer.module)["forward"] = partial(self._forward, layer)
-        head = model.get_output_embeddings()
-        if type(head) is nn.Linear and _suits_onednn(head.weight):
-            vars(head)["forward"] = partial(_OutputLayerFunction.apply, head)
+        self.head = OutputHead(model)
+        self.layers: list[_Adapted] = []
+        self.activations: ActivationCache | None = None
+        self._model = model
+
+    def pack(self) -> None:
+        self.head.pack()
+        fuse_norms(self._model)
+        for parent in self._model.modules():
+            for siblings in _groups_in(parent):
+                layer = _Adapted(list(siblings.values()), self)
+                self.layers.append(layer)
+                if tuple(siblings) == _GATED_MLP:
+                    fuse_gated_mlp(parent, layer.joint_forward)
+                hardware.return_freed_memory()  # or both copies of all weights would be resident
+
+    def unpack(self) -> None:
+        """Make the frozen weights readable again."""
+        for layer in reversed(self.layers):  # of layers that share weights, only the first packed the real ones
+            layer.expose_weights()
 
     @contextmanager
     def using(self, activations: ActivationCache | None) -> Iterator[None]:
         """A pass without gradients fills the activation cache, and a pass with gradients reads from it."""
-        self._activations = activations
+        self.activations = activations
         try:
             yield
         finally:
-            self._activations = None
+            self.activations = None
 
-    def _forward(self, layer: "_Adapted", inputs: Tensor) -> Tensor:
-        inputs_RD = inputs.reshape(-1, inputs.shape[-1]).to(layer.base.weight.dtype)
-        activations = self._activations if self._activations and layer.module in self._activations.covered else None
-        if torch.is_grad_enabled():
-            apply: Callable[..., Tensor] = _AdaptedFunction.apply
-            outputs_RD = apply(layer, activations, inputs_RD, layer.down_KD, layer.up_DK)
-        else:
-            outputs_RD, low_RK = layer.compute(inputs_RD)
-            if activations:
-                activations.keep(layer.module, outputs_RD, low_RK)
-        return outputs_RD.view(*inputs.shape[:-1], -1)
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
+        """For many passes in which the adapters don't change, so that they are joined and cast only once."""
+        for layer in self.layers:
+            layer.fixed_adapter = layer.adapter()
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.fixed_adapter = None
+
+
+def _groups_in(parent: nn.Module) -> list[dict[str, Any]]:
+    """A module's adapted children by name. Those that take the same input are in one group."""
+    children = {
+        name: child
+        for name, child in parent.named_children()
+        if isinstance(child, LoraLinear) and type(child.base_layer) is nn.Linear
+    }
+    groups = []
+    for names in _SAME_INPUT:
+        bases = [children[name].base_layer for name in names if name in children]
+        if len(bases) == len(names) and len({(base.in_features, base.bias is None) for base in bases}) == 1:
+            groups.append({name: children.pop(name) for name in names})
+    return groups + [{name: child} for name, child in children.items()]
 
 
 class _Adapted:
-    """A frozen layer and its adapter."""
+    """Frozen layers with one input, and their adapters, computed as one layer."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.base = module.base_layer
-        self.scale = module.scaling["default"]
-        self.down_KD = module.lora_A["default"].weight
-        self.up_DK = module.lora_B["default"].weight
-        self._packed: Tensor | None = None
+    def __init__(self, modules: Sequence[Any], owner: FastLinears) -> None:
+        self.module = modules[0]  # stands for all in the activation cache
+        self.fixed_adapter: tuple[Tensor, Tensor] | None = None
+        self._owner = owner
+        self._bases = [module.base_layer for module in modules]
+        self._widths = [base.out_features for base in self._bases]
+        self._scales = [module.scaling["default"] for module in modules]
+        self._downs_KI = [module.lora_A["default"].weight for module in modules]
+        self._ups_OK = [module.lora_B["default"].weight for module in modules]
+        self._ranks = [len(down_KI) for down_KI in self._downs_KI]
+        self._uncollected: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the inputs, and its outputs for them
 
-    def pack(self) -> None:
-        """Hold the weights as oneDNN reads them. With a decoder's few rows, packing them for each product is slow."""
-        weight = self.base.weight
-        if _suits_onednn(weight):
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
+        self.frozen = FrozenWeights(torch.cat([base.weight.data for base in self._bases]), bias_O)
+        if self.frozen.pack():
             # One copy is enough. A model that reads the weights itself gets NaN, and fails the parity check.
-            weight.data = weight.new_full((), torch.nan).expand_as(weight)
-
-    def unpack(self) -> None:
-        self.base.weight.data = self.weight()
-        self._packed = None
-
-    def weight(self) -> Tensor:
-        return self.base.weight.data if self._packed is None else self._packed.to_dense()
-
-    def compute(self, inputs_RD: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and the adapter's low-rank activations."""
-        low_RK = product(inputs_RD, self.down_KD.detach().to(inputs_RD.dtype).T)
-        if self._packed is None:
-            outputs_RD = nn.functional.linear(inputs_RD, self.base.weight, self.base.bias)
+            for base in self._bases:
+                base.weight.data = base.weight.new_full((), torch.nan).expand_as(base.weight)
         else:
-            outputs_RD = _onednn_linear(inputs_RD, self._packed, self.base.bias)
-        outputs_RD.addmm_(low_RK, self.up_DK.T.to(inputs_RD.dtype), alpha=self.scale)
-        return outputs_RD, low_RK
+            self.expose_weights()
+        for index, module in enumerate(modules):
+            vars(module)["forward"] = partial(self._forward, index)
+
+    def expose_weights(self) -> None:
+        weight_OI = self.frozen.unpack()
+        for base, part_OI in zip(self._bases, weight_OI.split(self._widths), strict=True):
+            base.weight.data = part_OI
+
+    def _forward(self, index: int, inputs: Tensor) -> Tensor:
+        """The first sibling to be called computes for all."""
+        if len(self._widths) == 1:
+            return self.joint_forward(inputs)
+        if index not in self._uncollected or self._uncollected[index][0] is not inputs:
+            parts = self.joint_forward(inputs).split(self._widths, -1)
+            self._uncollected = {sibling: (inputs, part) for sibling, part in enumerate(parts)}
+        _, outputs = self._uncollected.pop(index)
+        return outputs
+
+    def joint_forward(self, inputs: Tensor) -> Tensor:
+        """The outputs of all siblings, side by side."""
+        inputs_RI = inputs.reshape(-1, inputs.shape[-1]).to(self.frozen.dtype)
+        activations = self._owner.activations
+        if activations and self.module not in activations.covered:
+            activations = None
+        if torch.is_grad_enabled():
+            apply: Callable[..., Tensor] = _AdaptedFunction.apply
+            outputs_RO = apply(self, activations, inputs_RI, *self._downs_KI, *self._ups_OK)
+        else:
+            outputs_RO, low_RK = self.compute(inputs_RI, *(self.fixed_adapter or self.adapter()))
+            if activations:
+                activations.keep(self.module, outputs_RO, low_RK)
+        return outputs_RO.view(*inputs.shape[:-1], -1)
+
+    def adapter(self) -> tuple[Tensor, Tensor]:
+        """The siblings' adapters as one, scaled and in the frozen weights' type. Call it without gradients."""
+        down_KI = torch.cat(self._downs_KI).to(self.frozen.dtype)
+        up_KO = down_KI.new_zeros(len(down_KI), sum(self._widths))
+        for block_KO, up_OK, scale in zip(self._diagonal(up_KO), self._ups_OK, self._scales, strict=True):
+            block_KO.copy_(up_OK.T * scale)
+        return down_KI, up_KO
+
+    def split_gradients(self, grad_down_KI: Tensor, grad_up_KO: Tensor) -> list[Tensor]:
+        """From the gradients of `adapter`'s results to those of the trained weights."""
+        blocks_KO = self._diagonal(grad_up_KO.float())
+        grad_ups_OK = [block_KO.T * scale for block_KO, scale in zip(blocks_KO, self._scales, strict=True)]
+        return [*grad_down_KI.float().split(self._ranks), *grad_ups_OK]
+
+    def _diagonal(self, joint_KO: Tensor) -> list[Tensor]:
+        """Each sibling's own block."""
+        return [rows.split(self._widths, 1)[index] for index, rows in enumerate(joint_KO.split(self._ranks))]
+
+    def compute(self, inputs_RI: Tensor, down_KI: Tensor, up_KO: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and the adapter's low-rank activations."""
+        low_RK = product(inputs_RI, down_KI.T)
+        return self.frozen.forward(inputs_RI).addmm_(low_RK, up_KO), low_RK
 
 
 class _AdaptedFunction(torch.autograd.Function):
@@ -95,60 +169,27 @@ class _AdaptedFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        layer: _Adapted,
-        activations: ActivationCache | None,
-        inputs_RD: Tensor,
-        down_KD: Tensor,
-        up_DK: Tensor,
+        ctx: Any, layer: _Adapted, activations: ActivationCache | None, inputs_RI: Tensor, *_: Tensor
     ) -> Tensor:
+        adapter = layer.adapter()
         if activations:
-            outputs_RD, low_RK = activations.take(layer.module)
+            outputs_RO, low_RK = activations.take(layer.module)
             uncached = activations.fresh
             if len(uncached):
-                outputs_RD[uncached], low_RK[uncached] = layer.compute(inputs_RD[uncached])
+                outputs_RO[uncached], low_RK[uncached] = layer.compute(inputs_RI[uncached], *adapter)
         else:
-            outputs_RD, low_RK = layer.compute(inputs_RD)
+            outputs_RO, low_RK = layer.compute(inputs_RI, *adapter)
         ctx.layer = layer
-        ctx.save_for_backward(inputs_RD, low_RK, down_KD, up_DK)
-        return outputs_RD
+        ctx.save_for_backward(inputs_RI, low_RK, *adapter)
+        return outputs_RO
 
     @staticmethod
-    def backward(ctx: Any, grad_outputs_RD: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_RD, low_RK, down_KD, up_DK = (saved.detach().to(grad_outputs_RD.dtype) for saved in ctx.saved_tensors)
-        scale = ctx.layer.scale
-        grad_low_RK = product(grad_outputs_RD, up_DK).mul_(scale)
-        grad_inputs_RD = None
+    def backward(ctx: Any, grad_outputs_RO: Tensor) -> tuple[Tensor | None, ...]:
+        inputs_RI, low_RK, down_KI, up_KO = (saved.detach() for saved in ctx.saved_tensors)
+        grad_low_RK = product(grad_outputs_RO, up_KO.T)
+        grad_inputs_RI = None
         if ctx.needs_input_grad[2]:
-            grad_inputs_RD = product(grad_outputs_RD, ctx.layer.weight()).addmm_(grad_low_RK, down_KD)
-        grad_down_KD = product(grad_low_RK.T, inputs_RD)
-        grad_up_DK = product(low_RK.T, grad_outputs_RD).mul_(scale).T
-        return None, None, grad_inputs_RD, grad_down_KD, grad_up_DK
-
-
-class _OutputLayerFunction(torch.autograd.Function):
-    """A frozen layer as wide as a vocabulary, on which oneDNN is up to twice as fast as the BLAS."""
-
-    @staticmethod
-    def forward(ctx: Any, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        ctx.weight = layer.weight
-        return _onednn_linear(inputs, layer.weight, layer.bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[None, Tensor]:
-        return None, product(grad_outputs, ctx.weight)
-
-
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight`, outside autograd. oneDNN is up to three times as fast as the BLAS."""
-    return _onednn_linear(inputs, weight.T, None) if _suits_onednn(weight) else inputs @ weight
-
-
-def _suits_onednn(weight: Tensor) -> bool:
-    usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return usable and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
-
-
-def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return outputs
+            grad_inputs_RI = ctx.layer.frozen.backward(grad_outputs_RO).addmm_(grad_low_RK, down_KI)
+        grad_down_KI = product(grad_low_RK.T, inputs_RI)
+        grad_up_KO = product(low_RK.T, grad_outputs_RO)
+        return None, None, grad_inputs_RI, *ctx.layer.split_gradients(grad_down_KI, grad_up_KO)

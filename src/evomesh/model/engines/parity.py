@@ -1,5 +1,6 @@
 """The parity check: whether the tree engine gives the same log-probabilities for a model as the plain engine."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from random import Random
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from evomesh.model import hardware
 from evomesh.model.engines.attention import TREE_ATTENTION
@@ -23,9 +24,7 @@ _TOLERANCE = 1e-3  # in a log-probability
 def parity_problem(model: Any, linears: FastLinears, limits: Limits) -> str | None:
     """Why the tree engine can't be used, or None if it can. Either way the model is left set up for the tree."""
     try:
-        # In bf16, rounding alone can move a trained model's log-probabilities by more than 1, as a fault would.
-        with _in_fp32(model):
-            gap = _largest_gap(model, linears, limits)
+        gap = _largest_gap(model, linears, limits)
     except (Diverged, NotImplementedError, TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
         detail = error.args[0] if error.args else ""
         return f"the parity check of the prefix tree failed with {type(error).__name__}: {detail}"
@@ -34,16 +33,25 @@ def parity_problem(model: Any, linears: FastLinears, limits: Limits) -> str | No
 
 @torch.no_grad()
 def _largest_gap(model: Any, linears: FastLinears, limits: Limits) -> float:
-    """Score two sequences that share a prefix with both engines. Then sample with the tree, and score the samples."""
+    """Between the engines' log-probabilities, on two sequences that share a prefix."""
     turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
-    plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
-
-    for layer in linears.layers:
-        layer.pack()
-        hardware.return_freed_memory()  # or both copies of all weights would be resident
-    tree = TreeEngine(model, linears, limits)
+    with _in_fp32(model):
+        plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
     model.set_attn_implementation(TREE_ATTENTION)
+    if hardware.precision() == torch.float32:
+        linears.pack()
+        return _gap_of_tree(TreeEngine(model, linears, limits), turns, plain_T)
 
+    # In bf16, rounding alone can move a trained model's log-probabilities by more than 1, as a fault would.
+    # Packed weights can't be widened, so with them the tree only has to give finite results.
+    with _in_fp32(model):
+        gap = _gap_of_tree(TreeEngine(model, linears, limits), turns, plain_T)
+    linears.pack()
+    return gap if math.isfinite(_gap_of_tree(TreeEngine(model, linears, limits), turns, plain_T)) else math.inf
+
+
+def _gap_of_tree(tree: TreeEngine, turns: list[Turn], plain_T: Tensor) -> float:
+    """Score the turns. Then sample in their contexts, and score the samples."""
     sampled = [Turn(turn.context, Random(0)) for turn in turns]
     tree.sample(sampled, SamplingParams(1.0, 2, frozenset()), lambda: None, keep=True)
     reported_T = plain_T.new_tensor([logprob for turn in sampled for logprob in turn.logprobs])

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.attention import tree_states
-from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
+from evomesh.model.engines.base import Engine, Scores, recomputing
 from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.linear import FastLinears
 from evomesh.model.engines.trie import ROOT, PrefixTree
@@ -54,6 +52,10 @@ class TreeEngine(Engine):
         self._keeps_activations = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
         if self._keeps_activations and self._activations is None:
             self._activations = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
+        with self._linears.weights_fixed():
+            self._sample(turns, sampling, check_cancelled)
+
+    def _sample(self, turns: Sequence[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
         unfinished = sorted(turns, key=lambda turn: turn.context)
         reserved = min(sampling.max_new_tokens, _RESERVED_TOKENS)
         while unfinished:
@@ -105,7 +107,7 @@ class TreeEngine(Engine):
             check_cancelled()
             tips = [(turn, self._extend(node, (turn.sampled or turn.context)[-1])) for turn, node in tips]
             wanted, rows = _distinct([node for _, node in tips])
-            logits_RV = self._logits(self._advance(wanted))
+            logits_RV = self._linears.head.logits(self._advance(wanted))
             draw_tokens([turn for turn, _ in tips], logits_RV, rows, sampling.temperature)
             tips = [(turn, node) for turn, node in tips if not sampling.finished(turn)]
 
@@ -167,17 +169,10 @@ class TreeEngine(Engine):
 
         rows_T = torch.tensor(rows, device=states_RD.device)
         tokens_T = rows_T.new_tensor([token for turn in turns for token in turn.sampled])
-        scores_2T = torch.zeros(2, len(rows), device=states_RD.device)
-        for start in range(0, len(wanted), self.limits.logit_rows):
-            end = start + self.limits.logit_rows
-            places = ((start <= rows_T) & (rows_T < end)).nonzero().flatten()
-            arguments = (states_RD[start:end], rows_T[places] - start, tokens_T[places], temperature, entropy)
-            if end >= len(wanted):
-                slice_2T = self._score_rows(*arguments)
-            else:  # logits are large, so all but the last slice's are computed again in the backward pass
-                slice_2T = checkpoint(self._score_rows, *arguments, use_reentrant=False)
-            scores_2T = scores_2T.index_copy(1, places, slice_2T)
-        return Scores(scores_2T[0], scores_2T[1], states_RD.index_select(0, rows_T[turn_starts]))
+        logprobs_T, entropies_T = self._linears.head.score(
+            states_RD, rows_T, tokens_T, temperature, entropy, self.limits.logit_rows
+        )
+        return Scores(logprobs_T, entropies_T, states_RD.index_select(0, rows_T[turn_starts]))
 
     def _states(self, tree: PrefixTree, wanted: list[int]) -> Tensor:
         if not torch.is_grad_enabled():
@@ -192,21 +187,6 @@ class TreeEngine(Engine):
             activations.align_with(tree)
         with self._linears.using(activations):
             return tree_states(self._model, tree, wanted, activations)
-
-    def _score_rows(
-        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool
-    ) -> Tensor:
-        logits_RV = self._logits(states_RD)
-        logprobs_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
-        # index_select adds up its gradients in a fixed order; indexing with two tensors does not.
-        logprobs_T = logprobs_RV.flatten().index_select(0, rows_T * logprobs_RV.shape[1] + tokens_T)
-        entropies_T = entropies(logprobs_RV).index_select(0, rows_T) if entropy else torch.zeros_like(logprobs_T)
-        return torch.stack([logprobs_T, entropies_T])
-
-    def _logits(self, states_RD: Tensor) -> Tensor:
-        with hardware.mixed_precision():
-            logits_RV: Tensor = self._model.get_output_embeddings()(states_RD)
-        return logits_RV.float()
 
 
 def _prefix(turn: Turn) -> list[int]:

@@ -1,0 +1,117 @@
+"""The output layer: from last hidden states to logits, and to the log-probabilities of given tokens.
+
+A tensor's name ends in its axes: R rows of states, T tokens, V vocabulary, D width.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from evomesh.model import hardware
+from evomesh.model.engines.base import entropies
+from evomesh.model.engines.frozen import FrozenWeights
+
+
+class OutputHead:
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        self._layer = model.get_output_embeddings()
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._frozen: FrozenWeights | None = None
+
+    def pack(self) -> None:
+        """From now on a frozen layer is computed by hand."""
+        weight_VD = self._layer.weight
+        if type(self._layer) is not nn.Linear or weight_VD.requires_grad:
+            return
+        self._frozen = FrozenWeights(weight_VD.data, self._layer.bias)
+        if weight_VD.dtype != torch.float32:  # the embedding still needs the original, and a copy in fp32 is large
+            self._frozen.pack()
+
+    def logits(self, states_RD: Tensor) -> Tensor:
+        """In fp32, as the model's own forward pass scales and caps them."""
+        if self._frozen:
+            apply: Callable[..., Tensor] = _FrozenFunction.apply
+            logits_RV = apply(self._frozen, states_RD.to(self._frozen.dtype)).float()
+        else:
+            with hardware.mixed_precision():
+                logits_RV = self._layer(states_RD).float()
+        if self._scale != 1:
+            logits_RV = logits_RV * self._scale
+        if self._softcap:
+            logits_RV = (logits_RV / self._softcap).tanh() * self._softcap
+        return logits_RV
+
+    def score(
+        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool, max_rows: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's log-probability at its row, and the entropy there (or zeros). Logits exist for `max_rows`."""
+        is_fused = self._frozen and states_RD.requires_grad and not (entropy or self._softcap)
+        scores_2T = torch.zeros(2, len(rows_T), device=states_RD.device)
+        for start in range(0, len(states_RD), max_rows):
+            end = start + max_rows
+            places = ((start <= rows_T) & (rows_T < end)).nonzero().flatten()
+            arguments = (states_RD[start:end], rows_T[places] - start, tokens_T[places], temperature)
+            if is_fused:
+                slice_2T = self._score_fused(*arguments)
+            elif end >= len(states_RD):
+                slice_2T = self._score_plainly(*arguments, entropy)
+            else:  # logits are large, so all but the last slice's are computed again in the backward pass
+                slice_2T = checkpoint(self._score_plainly, *arguments, entropy, use_reentrant=False)
+            scores_2T = scores_2T.index_copy(1, places, slice_2T)
+        return scores_2T[0], scores_2T[1]
+
+    def _score_plainly(
+        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool
+    ) -> Tensor:
+        logits_RV = self.logits(states_RD)
+        logprobs_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
+        # index_select adds up its gradients in a fixed order; indexing with two tensors does not.
+        logprobs_T = logprobs_RV.flatten().index_select(0, rows_T * logprobs_RV.shape[1] + tokens_T)
+        entropies_T = entropies(logprobs_RV).index_select(0, rows_T) if entropy else torch.zeros_like(logprobs_T)
+        return torch.stack([logprobs_T, entropies_T])
+
+    def _score_fused(self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float) -> Tensor:
+        """Log-probabilities whose gradients are computed at once, so that no logits are kept or computed again."""
+        logprobs_T, slopes_TD = self._logprobs_and_slopes(states_RD, rows_T, tokens_T, temperature)
+        linear_T = (states_RD.float().index_select(0, rows_T) * slopes_TD).sum(-1)
+        logprobs_T = logprobs_T + (linear_T - linear_T.detach())  # adds zero, with the gradient `slopes_TD`
+        return torch.stack([logprobs_T, torch.zeros_like(logprobs_T)])
+
+    @torch.no_grad()
+    def _logprobs_and_slopes(
+        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """A token's slope is its row of the weights, less the mean of all rows under the probabilities."""
+        assert self._frozen
+        logits_RV = self.logits(states_RD)
+        if temperature != 1:
+            logits_RV /= temperature
+        probabilities_RV = logits_RV.softmax(-1)
+
+        # One token of each row is taken apart in fp32. If it is almost certain, its slope is a small difference.
+        pivots_R = tokens_T.new_zeros(len(states_RD)).scatter_reduce_(0, rows_T, tokens_T, "amax")
+        logsumexp_R = logits_RV.amax(-1) - probabilities_RV.amax(-1).log()
+        logprobs_T = logits_RV[rows_T, tokens_T] - logsumexp_R[rows_T]
+        pivot_probabilities_R1 = probabilities_RV.gather(1, pivots_R[:, None])
+        others_RV = probabilities_RV.scatter_(1, pivots_R[:, None], 0).to(self._frozen.dtype)
+
+        weight_VD = self._layer.weight
+        means_RD = pivot_probabilities_R1 * weight_VD[pivots_R].float() + self._frozen.backward(others_RV)
+        slopes_TD = (weight_VD[tokens_T].float() - means_RD[rows_T]) * (self._scale / temperature)
+        return logprobs_T, slopes_TD
+
+
+class _FrozenFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: FrozenWeights, inputs_RD: Tensor) -> Tensor:
+        ctx.weights = weights
+        return weights.forward(inputs_RD)
+
+    @staticmethod
+    def backward(ctx: Any, grad_outputs_RV: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.weights.backward(grad_outputs_RV)
