@@ -36,6 +36,7 @@ SAVED = {
     "plain": CSV,
     "excel, utf-8": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "excel, ansi": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "dos": CSV.replace("\n", "\r\n").encode("cp1252") + b"\x1a",
     "excel, unicode text": TSV.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": TSV.encode("utf-16-le"),
     "old mac": CSV.replace("\n", "\r"),
@@ -79,18 +80,48 @@ def test_western_signs_are_not_taken_for_another_script(prompt, rows):
     assert decoded == text
 
 
+@pytest.mark.parametrize("answer", ["Près du marché", "„Größe“", "«\xa0créé\xa0»"])
+def test_windows_1252_is_read_with_a_note_that_names_it(answer):
+    parsed = parse(f"prompt,answer\nOù est la gare?,{answer}".encode("cp1252"))
+    assert [(row.prompt, row.answer) for row in parsed.rows] == [("Où est la gare?", answer.replace("\xa0", " "))]
+    assert "it was read as Windows-1252. If 'Où' is wrong" in parsed.notes[0]
+
+
+@pytest.mark.parametrize("english_rows", [0, 1000])
 @pytest.mark.parametrize(
-    ("encoding", "name", "prompt", "answer"),
+    ("encoding", "answer"),
     [
-        ("cp1252", "Windows-1252", "Où est la gare?", "Près du marché"),
-        ("cp1251", "Windows-1251", "Где находится этот город?", "Франция"),
-        ("cp932", "cp932", "日本の首都はどこですか", "東京です"),
+        ("cp1251", "Франция"),
+        ("koi8-r", "Франция"),
+        ("cp1253", "Γαλλία"),
+        ("cp1255", "צרפת"),
+        ("cp1256", "فرنسا"),
+        ("cp932", "東京です"),
+        ("cp949", "프랑스"),
+        ("gb18030", "法国"),
+        ("big5", "法國首都"),
+        ("cp1250", "Šťastný"),
+        ("mac-roman", "Genève"),
     ],
 )
-def test_a_code_page_is_read_with_a_note_that_names_it(encoding, name, prompt, answer):
-    parsed = parse(f"prompt,answer\n{prompt},{answer}".encode(encoding))
-    assert [(row.prompt, row.answer) for row in parsed.rows] == [(prompt, answer)]
-    assert f"it was read as {name}. If " in parsed.notes[0]
+def test_another_code_page_is_refused_until_it_is_named(encoding, answer, english_rows):
+    text = "prompt,answer\n" + "Where is the station?,north\n" * english_rows + f"Where?,{answer}\n"
+    with pytest.raises(Invalid, match=f"line {english_rows + 2}: the text is not utf-8.*--encoding"):
+        decode(text.encode(encoding), None)
+    assert decode(text.encode(encoding), encoding) == (text, [])
+
+
+@pytest.mark.parametrize("word", ["café", "it\u2019s", "5 €", "Γαλλία", "東京"])
+@pytest.mark.parametrize("damage", [b"caf\xe9,b\n", b"caf\xc3,b\n", b"a,caf\xc3"], ids=["joined", "byte lost", "cut"])
+def test_damaged_utf8_is_refused_with_its_line(word, damage):
+    with pytest.raises(Invalid, match="line 3: the text is not utf-8"):
+        decode(f"prompt,answer\n{word},a\n".encode() + damage, None)
+
+
+def test_a_row_of_utf16_in_another_file_is_refused():
+    data = b"prompt,answer\n" + b"Where is the station?,north\n" * 100 + "é,a\n".encode("utf-16-le")
+    with pytest.raises(Invalid, match="line 102: the text is not utf-8"):
+        decode(data, None)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=20))
@@ -100,6 +131,11 @@ def test_a_code_page_is_read_with_a_note_that_names_it(encoding, name, prompt, a
 def test_valid_utf8_is_read_as_utf8(answer):
     text = f"q,a\n{answer},1"
     assert decode(text.encode(), None) == (text, [])
+
+
+def test_a_file_that_is_not_in_the_named_encoding_is_refused():
+    with pytest.raises(Invalid, match="line 2: the text is not utf-8"):
+        read(SAVED["excel, ansi"], encoding="utf-8")
 
 
 def test_a_byte_order_mark_overrides_the_encoding_flag():
@@ -229,11 +265,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         ("prompt;answer\na;1,5\nb;2.5", {}, "line 2 has the answer '1,5' and line 3 has '2.5'"),
         (CSV, {"scorer": "number"}, "line 2: the answer 'yes' holds no number"),
         (f"{HEADER}\na,(b", {"scorer": "regex"}, "line 2: .* is no regular expression"),
-        (
-            "prompt,answer\nЧьи дни?,Пляж".encode("cp1251"),
-            {"encoding": "utf-8"},
-            "line 2: the text is not utf-8.*--encoding",
-        ),
+        ("prompt,answer\nЧьи дни?,Пляж".encode("cp1251"), {}, "line 2: the text is not utf-8.*--encoding"),
         (CSV, {"encoding": "klingon"}, "no text encoding named 'klingon'"),
         ("prompt,answer,split\na,b,other", {}, "line 2: the split 'other' is not train"),
         ("prompt,review,answer\nMood?,great,good\nMood?,awful,bad", {}, "a part of them may be in 'review'"),

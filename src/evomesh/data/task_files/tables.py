@@ -30,9 +30,13 @@ NO_HEADER = "?"  # see read_table
 
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# Excel saves plain CSV in the locale's code page. Other Latin ones are left out, since chardet takes cp1252 for them.
-_ENCODINGS = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 cp1251 cp932 cp949 gb18030"
+# cp1252 is what Excel saves as plain CSV. Given any other code page, chardet takes signs such as £ or °C for that one.
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
+# Nearly any bytes are valid cp1252, and chardet's confidence does not tell these from Western text.
+_NOT_WESTERN = re.compile(
+    rb"[^\0-\x7f\xa0]{4}"  # a word in another script. French puts \xa0, a space, between an accent and a quote
+    rb"|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]"  # an accent or a sign in UTF-8
+    rb"|\0"  # a piece of UTF-16
 )
 
 _SEPARATORS = ",\t;|"
@@ -114,12 +118,16 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     is_guess = False
     if not encoding or data.startswith(_BYTE_ORDER_MARKS):  # one flag covers all files, so a file's mark overrides it
         detected = chardet.detect(
-            data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS.split(), compat_names=False
+            data.removesuffix(b"\x1a"),  # DOS's end of file, which makes a short text look binary
+            max_bytes=MAX_FILE_BYTES,
+            include_encodings=_ENCODINGS.split(),
+            no_match_encoding="utf-8",
+            compat_names=False,
         )
         encoding = detected["encoding"] or "utf-8"  # None is for binary data
-        if detected["confidence"] < chardet.MINIMUM_THRESHOLD:  # as for Western text with a few signs such as £
-            encoding = "cp1252"
-        is_guess = not encoding.startswith("utf")
+        is_guess = encoding == "cp1252"
+    if is_guess and _NOT_WESTERN.search(data):
+        encoding = "utf-8"  # which refuses the file, and finds the line to name
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
@@ -132,8 +140,9 @@ def decode(data: bytes, encoding: str | None) -> tuple[str, list[str]]:
     notes = []
     word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text) if is_guess and not text.isascii() else None
     if word:
-        name = encoding.replace("cp125", "Windows-125")
-        notes.append(f"The file is not UTF-8, so it was read as {name}. If {word[0]!r} is wrong, give --encoding.")
+        notes.append(
+            f"The file is not UTF-8, so it was read as Windows-1252. If {word[0]!r} is wrong, give --encoding."
+        )
     return re.sub(r"\r\r?\n?", "\n", text).rstrip("\x1a"), notes
 
 
