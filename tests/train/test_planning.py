@@ -194,6 +194,17 @@ def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):
     assert config.warm_start > 0
 
 
+@pytest.mark.parametrize(
+    ("is_graded", "given", "shown"),
+    [(False, {}, "success rate"), (True, {}, "mean reward"), (True, {"metric": "success_rate"}, "success rate")],
+)
+def test_the_plan_names_the_metric_of_a_built_in_scorer(monkeypatch, is_graded, given, shown):
+    scorer = replace(SCORERS["contains"], is_graded=is_graded)
+    monkeypatch.setattr("evomesh.train.planning.planner.SCORERS", {"contains": scorer})
+    plan, _ = plan_for(labels(100), scorer="contains", **given)
+    assert [line.choice for line in plan.lines if line.topic == "Metric"] == [shown]
+
+
 def test_answers_are_imitated_only_if_a_plug_in_scorer_accepts_them(tmp_path):
     Path("same.py").write_text("def score(reply, task):\n    return reply == task['answer']")
     Path("other.py").write_text("def score(reply, task):\n    return reply != task['answer']")

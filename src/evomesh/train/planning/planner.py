@@ -158,7 +158,10 @@ def _plan_metric(draft: _Draft) -> None:
         reason = "The answers are free text, which no scorer can judge."
     elif file and file.free_text:
         reason = "This run can't measure a loss, so a reply must be the answer to the letter."
-    elif file and file.scorer in SCORERS and not SCORERS[file.scorer].is_graded:
+    elif file and file.scorer in SCORERS and SCORERS[file.scorer].is_graded:
+        draft.derive("metric", "mean_reward")
+        reason = "The scorer gives partial credit."
+    elif file and file.scorer in SCORERS:
         reason = "A reply is right or wrong."
     else:
         reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."
