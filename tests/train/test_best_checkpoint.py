@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from evomesh.envs.fetch import Fetch
 from evomesh.train.selection import Selection, Validation
+from tests.support.agents import decided, report
 from tests.support.environments import uploaded
 from tests.support.episodes import folder
 from tests.support.runners import ended, exported, whole_run
@@ -260,6 +261,25 @@ async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, 
     assert reply["content"] == f"find {final['task']['thing']}"
     resumed = await whole_run(mesh, "resumed", **FETCH, resume_run="run", steps=1, learning_rate=1e-9, validate_every=0)
     assert resumed["task_success_rate"] < 0.3
+
+
+async def test_a_champion_is_served_and_retrained_from_its_best_checkpoint(mesh, outsider):
+    await mesh.start("worker", "controller", AGENTGYM_DEFAULT_EPOCHS=1, EVOMESH_COOLDOWN_SECONDS=0)
+    await report(outsider, [0.3], base_model="tiny")
+    status = await whole_run(mesh, "run", **FETCH, learning_rate=0.05, steps=40, validate_every=2, early_stopping=4)
+    last_step = (await outsider.stored("train.progress"))[-1]["payload"]
+    assert status["task_success_rate"] > 0.9 > 0.3 > last_step["metrics"]["validation_success_rate"]
+    await decided(mesh, "gate_passed", "run")
+
+    episode = (await exported(mesh, "run"))[0]
+    asked = {"model": "fetch", "messages": episode["messages"][: episode["prompt_length"]], "temperature": 0}
+    reply = (await mesh.coordinator.http.post("/v1/chat/completions", json=asked)).json()["choices"][0]["message"]
+    assert reply["content"] == f"find {episode['task']['thing']}"
+
+    await report(outsider, [0.3] * 5, base_model="tiny")
+    retraining = await ended(mesh, (await decided(mesh, "fitness_plateau"))["run_id"])
+    assert retraining["config"]["from_run"] == "run"
+    assert retraining["baseline_success_rate"] > 0.9
 
 
 async def test_what_a_parent_trained_on_is_not_tested_after_a_new_split(mesh):
