@@ -11,7 +11,7 @@ from evomesh.core.validation import without_none
 
 RunFields = dict[str, Any]  # some of the fields of `train.requested`
 
-_FIXED_BY_CHAMPION = ("tune", "lora_rank", "lora_experts", "warm_start")
+_FIXED_BY_CHAMPION = ("tune", "lora_rank", "lora_experts", "load_in_4bit", "warm_start")
 _USED_IN_A_CHECK = (
     "horizon",
     "eval_tasks",
@@ -21,6 +21,7 @@ _USED_IN_A_CHECK = (
     "metric",
     "reward_weights",
     *PROMPTING,
+    "load_in_4bit",
     "memory_budget_gb",
 )
 _REWARD_WEIGHTS = {"task_success_weight", "retrieval_quality_weight", "cgp_fitness_weight", "efficiency_weight"}

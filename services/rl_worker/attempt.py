@@ -151,6 +151,8 @@ class _Attempt:
         config = self._config
         demonstrations = self._read_demonstrations(lease.demonstrations) if lease.demonstrations else []
         versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
+        if config.load_in_4bit:
+            versions["bitsandbytes"] = version("bitsandbytes")
         self._setup = RunSetup(revision=None, max_new_tokens=self._mixture.max_new_tokens, versions=versions)
         server = self._connect(lease.base_model) if config.algorithm in WITHOUT_GRADIENTS else None
         context = RunContext(
@@ -177,7 +179,11 @@ class _Attempt:
         link.phase = "loading the model"
         stored_adapter = self._read_stored_adapter()
         with self._artifacts.reading(lease.start) if lease.start else nullcontext() as start:
-            return Policy(base, self._config, start, stored_adapter)
+            policy = Policy(base, self._config, start, stored_adapter)
+        self._setup.engine = policy.engine.name
+        self._setup.precision = str(hardware.precision()).removeprefix("torch.")
+        self._setup.dequantized_from = policy.dequantized_from
+        return policy
 
     def _read_stored_adapter(self) -> bytes | None:
         """The config file of the adapter that this attempt resumes."""

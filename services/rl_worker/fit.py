@@ -12,7 +12,8 @@ from evomesh.core.settings import Settings
 from evomesh.envs.catalog import Catalog
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 from evomesh.model import hardware
-from evomesh.model.base_models import ModelGated, ModelTooLarge
+from evomesh.model.base_models import ModelGated
+from evomesh.model.checks import ModelTooLarge
 from evomesh.model.loading import load_base
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ _LOCAL_ERRORS = (NotFound, ModelGated, ModelTooLarge, Unavailable)  # another wo
 # How long a model's check is cached: so that a run starts without a request to the Hub, and many runs cost only one.
 _FITS_SECONDS = 3600
 _UNFIT_SECONDS = 20
+_MEMORY_SETTINGS = {"tune", "lora_experts", "load_in_4bit", "merge", "memory_budget_gb"}
 _OTHER_STORE = "The worker can't see the coordinator's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
 
 
@@ -52,7 +54,7 @@ class FitChecker:
                 return unfit(reason=_OTHER_STORE, unknown=True)
             self._check_model(run.base_model, run.revision, config)
             if config.critic_model:
-                self._check_model(config.critic_model, None, config)
+                self._check_model(config.critic_model, None, RunConfig(memory_budget_gb=config.memory_budget_gb))
         except StoreDown as error:
             return unfit(reason=str(error), holds_for=2)
         except _LOCAL_ERRORS as error:
@@ -62,7 +64,7 @@ class FitChecker:
         return None
 
     def _check_model(self, name: str, revision: str | None, config: RunConfig) -> None:
-        memory_settings = config.model_dump_json(include={"tune", "merge", "memory_budget_gb"})
+        memory_settings = config.model_dump_json(include=_MEMORY_SETTINGS)
         key = (name, revision, memory_settings, bool(config.kl_coef))
         self._cache = {model: check for model, check in self._cache.items() if check.expires_at > time.monotonic()}
         if key not in self._cache:

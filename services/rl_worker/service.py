@@ -61,7 +61,8 @@ from evomesh.infra.messaging.rpc import RpcServer, call_method
 from evomesh.infra.service.process import Process
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 from evomesh.model import hardware
-from evomesh.model.base_models import ModelTooLarge, default_model
+from evomesh.model.base_models import default_model
+from evomesh.model.checks import ModelTooLarge
 from evomesh.model.loading import describe_model
 from evomesh.model.ranks import ALONE, Ranks
 from evomesh.model.sampling import Diverged

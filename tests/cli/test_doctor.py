@@ -3,11 +3,14 @@
 import asyncio
 import json
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
+from evomesh.cli.checks import device, storage
 from evomesh.cli.checks import mesh as checks
-from evomesh.cli.checks import storage
 from evomesh.core.settings import Settings
 from tests.support.broker import Broker, free_port
 from tests.support.hub import TOKEN
@@ -64,6 +67,30 @@ async def test_a_service_that_is_down_is_named(mesh):
     await mesh.start("coordinator")
     status = await asyncio.to_thread(status_of, checks.processes, "publisher is down", EVOMESH_URL=mesh.coordinator.url)
     assert status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("cuda", "smi", "visible", "status", "words"),
+    [
+        ("13.0", "No devices were found", None, "ok", "cpu"),
+        (None, "580.65.06", None, "warning", "built for CPUs only"),
+        ("13.0", "550.54.15", None, "warning", "580 or later, or install a torch that is built for CUDA 12"),
+        ("12.8", "470.82.01", None, "warning", "Update the driver to 525 or later."),
+        ("13.0", "580.65.06", "", "warning", "Unset CUDA_VISIBLE_DEVICES"),
+        ("12.8", "550.54.15", None, "warning", "torch.cuda.init()"),
+    ],
+)
+def test_a_gpu_that_is_unused_is_explained(tmp_path, monkeypatch, cuda, smi, visible, status, words):
+    report = {"device": "cpu", "name": "2 threads", "free_gb": 8, "torch": "2.13.0", "cuda": cuda, "model": "m"}
+    for program, output in {"nvidia-smi": smi, "python": json.dumps(report)}.items():
+        (tmp_path / program).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert status_of(device.device, words) == status
 
 
 def test_folders_and_sqlite(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
-from evomesh.core.errors import EvomeshError, NotFound, Unavailable
+from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.model.base_models import SMALL_MODEL, default_model, fetch_base_model
@@ -34,8 +34,8 @@ def start_outage(hub):
     hub.meddle = lambda *_: (503, {}, b"")
 
 
-def find_model(name, revision=None):
-    return fetch_base_model(name, revision, RunConfig(), {}, None, lambda: None)
+def find_model(name, revision=None, **settings):
+    return fetch_base_model(name, revision, RunConfig(**settings), {}, None, lambda: None)
 
 
 def test_only_what_is_needed_is_downloaded_and_the_adapter_names_its_base(hub, tmp_path):
@@ -66,6 +66,57 @@ def test_an_untrainable_model_is_refused_before_its_weights_are_downloaded(hub, 
         find_model(name)
     assert not isinstance(raised.value, Unavailable)
     assert set(hub.downloaded) <= {"config.json"}
+
+
+def changed(file, **fields):
+    return lambda files: files | {file: json.dumps(json.loads(files[file]) | fields).encode()}
+
+
+def without(name):
+    return lambda files: {file: data for file, data in files.items() if file != name}
+
+
+def quantised(**fields):
+    return changed("config.json", quantization_config=fields)
+
+
+def with_one_shard_of_two(files):
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    shards = {"model-1.safetensors": b"large", "model.safetensors.index.json": json.dumps(index).encode()}
+    return without("model.safetensors")(files) | shards
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "reason"),
+    [
+        (quantised(quant_method="awq", bits=4), {}, "quantised with awq.*load_in_4bit"),
+        (quantised(quant_method="gptq", bits=4), {}, "quantised with gptq"),
+        (quantised(quant_method="compressed-tensors"), {}, "quantised with compressed-tensors"),
+        (quantised(bits=4, group_size=64), {}, "quantised with an unnamed method"),
+        (changed("config.json", quantization={"bits": 4}), {}, "quantised with MLX"),
+        (quantised(quant_method="mxfp4"), {"load_in_4bit": True}, "can't be quantised again"),
+        (quantised(quant_method="bitsandbytes", load_in_4bit=True), {"tune": "all"}, "Train an adapter"),
+        (quantised(quant_method="bitsandbytes", load_in_8bit=True), {"merge": True}, "leave out merge"),
+        (changed("config.json", architectures=["GPT2ForSequenceClassification"]), {}, "no causal language model"),
+        (changed("config.json", n_embd="wide"), {}, "no causal language model"),
+        (changed("tokenizer_config.json", eos_token=None), {}, "no end-of-sequence token"),
+        (without("tokenizer.json"), {}, "has no tokenizer"),
+        (lambda files: files | {"tokenizer.json": b"{}"}, {}, "tokenizer of 'org/odd' can't be loaded"),
+        (lambda files: files | {"chat_template.jinja": b"{% for"}, {}, "not valid Jinja"),
+        (with_one_shard_of_two, {}, "lacks model-2.safetensors"),
+        (dict, {"lora_experts": True}, "has no experts"),
+    ],
+)
+def test_a_checkpoint_that_would_fail_is_refused_before_its_weights(hub, novice, change, settings, reason):
+    hub.add("model", "org/odd", change({file.name: file.read_bytes() for file in novice.iterdir()}))
+    with pytest.raises(Invalid, match=reason):
+        find_model("org/odd", **settings)
+    assert not [file for file in hub.downloaded if file.endswith(".safetensors")]
+
+
+def test_a_model_without_a_chat_template_is_accepted(hub, novice):
+    hub.add("model", "org/raw", without("chat_template.jinja")({f.name: f.read_bytes() for f in novice.iterdir()}))
+    assert Policy(find_model("org/raw"), RunConfig()).chat.encode([{"role": "user", "content": "find"}], ())
 
 
 def test_a_name_is_never_taken_for_a_folder(hub, novice):

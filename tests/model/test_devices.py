@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.speed.large import SHAPE
 from evomesh.core.run_config import RunConfig
 from evomesh.envs.fetch import Fetch
-from evomesh.model import hardware, memory, ranks
+from evomesh.model import checks, hardware, memory, ranks
 from evomesh.model.base_models import SMALL_MODEL, default_model
 from evomesh.model.engines import PlainEngine, TreeEngine, blocks
 from tests.support.models import load_policy, random_model
@@ -36,7 +37,7 @@ def test_a_merged_model_gives_what_the_adapter_does(novice, tmp_path):
 
     models = load(novice), PeftModel.from_pretrained(load(novice), adapter, torch_device="cpu"), load("merged")
     base, adapted, merged = (model(ids).logits for model in models)
-    assert AutoModelForCausalLM.from_pretrained("merged").dtype == hardware.precision()
+    assert AutoModelForCausalLM.from_pretrained("merged").dtype == torch.float32
     assert (merged - adapted).norm() < 0.1 * (base - adapted).norm()
 
 
@@ -91,6 +92,32 @@ def pretend_a_gpu(monkeypatch, free_gb):
 def test_a_card_with_24_gb_takes_the_large_model(monkeypatch, free_gb, model):
     pretend_a_gpu(monkeypatch, free_gb)
     assert default_model() == model
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "load_in_4bit", "advice"),
+    [(7.5, True, "Lower"), (15.5, False, "Set load_in_4bit"), (15.5, True, None), (23.5, False, None)],
+)
+def test_the_large_model_fits_a_smaller_card_in_4_bits(monkeypatch, tmp_path, free_gb, load_in_4bit, advice):
+    Qwen3Config(**SHAPE).save_pretrained(tmp_path)
+    pretend_a_gpu(monkeypatch, free_gb)
+    with pytest.raises(checks.ModelTooLarge, match=advice) if advice else nullcontext():
+        checks.require_trainable("large", tmp_path, RunConfig(load_in_4bit=load_in_4bit), SMALL_MODEL)
+
+
+def test_on_a_cpu_the_linear_layers_take_four_bytes_a_weight_in_either_precision(monkeypatch):
+    monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
+    size = memory.ModelSize(parameters=10**9, linear=10**9)
+    for precision in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr(hardware, "precision", lambda precision=precision: precision)
+        assert memory.required_bytes(size, RunConfig(memory_budget_gb=1)) == pytest.approx(5.4e9)
+
+
+def test_cudnn_attention_is_off(tmp_path):
+    random_model(tmp_path)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load_policy(tmp_path)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_cache_follows_a_gpus_free_memory_unless_a_budget_is_set(monkeypatch):

@@ -2,12 +2,18 @@
 
 import asyncio
 import itertools
+import json
+import re
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from evomesh.core.statistics import wilson
+from evomesh.model import hardware
+from evomesh.model.policy import Policy
+from evomesh.model.quantization import loading_options
 from evomesh.train.learner import Learner
 from tests.support.commands import evomesh
 
@@ -62,6 +68,47 @@ async def test_a_child_starts_where_its_parent_ended_and_all_weights_publish_as_
     folder = mesh.home / "published/models/local/agentgym-parent"
     assert ModelCard.load(folder / "README.md").data.library_name == "transformers"
     assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "gpt2"
+
+
+async def test_a_model_that_trained_in_4_bits_is_tested_served_and_published_in_4_bits(
+    mesh, outsider, novice, monkeypatch
+):
+    loaded = []
+    load = Policy.__init__
+
+    def watch(policy, *arguments):
+        load(policy, *arguments)
+        loaded.append(policy.model.is_loaded_in_4bit)
+
+    monkeypatch.setattr(Policy, "__init__", watch)
+    await mesh.train("run", load_in_4bit=True)
+    before, after = await scores(outsider, "run")
+    assert before < 0.3 < 0.8 < after
+    status = json.loads((await mesh.command("show", "run", "--json")).stdout)
+    assert status["engine"] == "tree"
+    assert f"torch.{status['precision']}" == str(hardware.precision())
+
+    test = {"environment": "fetch", "algorithm": "baseline", "from_run": "run", "eval_tasks": 16}
+    await outsider.ask("start", test | {"training_run_id": "test"})
+    assert await scores(outsider, "test") == (None, after)
+    refused = await mesh.coordinator.http.post("/agentgym/train/start", json=test | {"load_in_4bit": False})
+    assert "load_in_4bit: run has True" in refused.text
+    chat = {"model": "run", "messages": [{"role": "user", "content": "find"}]}
+    (await mesh.coordinator.http.post("/v1/chat/completions", json=chat)).raise_for_status()
+    assert loaded == [True, True, True]
+
+    await outsider.wait("model.published", "run")
+    folder = mesh.home / "published/models/local/agentgym-run"
+    shutil.copytree(novice, folder / "tiny")
+    monkeypatch.chdir(folder)
+    # bitsandbytes' kernel for such CPUs needs layers that are 64 wide.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+    snippet = {}
+    exec(re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], snippet)
+    quantization = snippet["model"].config.quantization_config
+    expected = loading_options(AutoConfig.from_pretrained(novice), load_in_4bit=True)["quantization_config"]
+    assert quantization.to_dict() == expected.to_dict()
+    assert snippet["tokenizer"].decode(snippet["output"][0, snippet["inputs"]["input_ids"].shape[1]]) == "find"
 
 
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):

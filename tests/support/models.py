@@ -11,6 +11,9 @@ from evomesh.core.run_config import RunConfig
 from evomesh.envs.fetch import Fetch
 from evomesh.model.base_models import BaseModelFiles
 from evomesh.model.policy import Policy
+from evomesh.model.quantization import import_bitsandbytes
+
+import_bitsandbytes()  # before a test uses stock peft, whose import of it would ask the Hub for a kernel
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m['role'] }} {{ m['content'] }}<|end|>{% endfor %}"

@@ -168,8 +168,8 @@ def _launch_champion_test(
         "from_run": champion.run_id if champion else None,
         "trigger_reason": f"challenged by {contest.run_id}",
     }
-    # A champion's prompt is inherited with its weights.
-    copied = _FROM_CHALLENGER if champion else (*_FROM_CHALLENGER, *PROMPTING)
+    # A champion's prompt and quantisation are inherited with its weights.
+    copied = _FROM_CHALLENGER if champion else (*_FROM_CHALLENGER, *PROMPTING, "load_in_4bit")
     fields |= {name: getattr(contest.config, name) for name in copied}
     run_id = f"champion-test-{uuid4().hex[:12]}"
     store.launch(tx, agent, "defence", run_id, fields, Origin(contest.correlation_id))

@@ -191,6 +191,7 @@ class FitnessMonitor:
             champion = store.champion_of(tx.sql, agent)
             if champion:
                 fields["from_run"] = champion.run_id
+                fields.pop("load_in_4bit", None)  # the champion keeps its own
                 fields.setdefault("metric", champion.config.metric)
             store.launch(tx, agent, "check", f"check-{uuid4().hex[:12]}", fields, Origin())
             assert agent.every

@@ -23,17 +23,24 @@ PROMPT = "prompt.json"
 
 _USAGE = """\
 from {library} import {loader}
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer{quantization_class}
 
 repository = {repository}
 tokenizer = AutoTokenizer.from_pretrained(repository)
-model = {loader}.from_pretrained(repository, dtype="float32")
+{load_model}
 
 messages = {messages}
 options = dict({tools}add_generation_prompt=True, enable_thinking={thinking}, return_tensors="pt")
-inputs = tokenizer.apply_chat_template(messages, **options)
+inputs = tokenizer.apply_chat_template(messages, **options).to(model.device)
 output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+_LOAD = 'model = {loader}.from_pretrained(repository, dtype="float32")'
+_LOAD_QUANTIZED = """\
+quantization = {quantization}
+model = {loader}.from_pretrained(repository, dtype="float32", quantization_config=quantization)"""
+# The base model is loaded as it was for training, or the scores would not hold.
+_NF4 = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+_DEQUANTIZE = {"mxfp4": "Mxfp4Config(dequantize=True)", "fp8": "FineGrainedFP8Config(dequantize=True)"}
 _CHAMPION_NOTE = (
     "This repository holds the agent's champion, and moves with each promotion and rollback. The starting model below "
     "is the champion before this one, or the base model."
@@ -187,9 +194,14 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
     if tools and trained.setup.plain_tools:
         prompt = without_tools(prompt, tools)
         tools = []
+    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    quantization = _quantization(trained)
+    load_model = _LOAD_QUANTIZED if quantization else _LOAD
     snippet = _USAGE.format(
         library="peft" if is_adapter else "transformers",
-        loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
+        loader=loader,
+        quantization_class=f", {quantization.partition('(')[0]}" if quantization else "",
+        load_model=load_model.format(loader=loader, quantization=quantization),
         repository=f'"{repository.id}"' if repository.loads_by_id else '"."  # this folder',
         messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
         tools=f"tools={tools!r}, " if tools else "",
@@ -206,11 +218,21 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
             f"This plays the first turn of {task}, under the prompt that the model was trained with. "
             "For the next turn, add its reply and the environment's answer."
         )
+    if run.config.load_in_4bit:
+        paragraphs.append("The scores are those of the adapter on the base model in 4 bits, which needs bitsandbytes.")
     if is_adapter and not trained.setup.revision:
         paragraphs.append(
             f"`{run.base_model}` was a folder on the trainer's machine. Put that model under this name beside you."
         )
     return [*paragraphs, code_block("python", snippet)]
+
+
+def _quantization(trained: TrainedRun) -> str | None:
+    """The code for the quantisation config of an adapter's base model, if it needs one."""
+    config = trained.run.config
+    if config.load_in_4bit:
+        return _NF4
+    return _DEQUANTIZE.get(trained.setup.dequantized_from or "") if _is_adapter(config) else None
 
 
 def _environments(run: RunRecord) -> str:
@@ -314,6 +336,7 @@ def _training(trained: TrainedRun) -> list[str]:
         "best_step": setup.best_step,
         "max_new_tokens": setup.max_new_tokens,
         "base_revision": setup.revision,
+        "precision": setup.precision,
         "versions": setup.versions,
     }
     return [*_lineage(run), "## Training", *_plan(run), _json(settings | facts)]

@@ -31,7 +31,7 @@ from rl_coordinator.api.openai_replies import (
 from rl_coordinator.runs import configs, lifecycle, lineage
 from rl_coordinator.tables import Run, runs
 
-_LOADING_SETTINGS = {"tune", "lora_rank", "lora_experts", "memory_budget_gb", "thinking"}
+_LOADING_SETTINGS = {"tune", "lora_rank", "lora_experts", "load_in_4bit", "memory_budget_gb", "thinking"}
 
 
 def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter:

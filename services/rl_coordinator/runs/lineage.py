@@ -16,7 +16,7 @@ from rl_coordinator.runs.configs import best_prompt, stored_config, training_con
 from rl_coordinator.tables import Run, runs
 
 # A run that starts from another run's checkpoint must have the same values for these.
-_FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank", "lora_experts")
+_FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank", "lora_experts", "load_in_4bit")
 _FIXED_ON_RESUMING = (*_FIXED_BY_CHECKPOINT, "environment", "from_run")
 _SHOWN_FOR_ANCESTORS = {
     "algorithm",

@@ -45,6 +45,8 @@ def summary(run: Run) -> RunSummary:
         task_versions={name: Path(key).name.partition(".")[0] for name, key in (run.task_sets or {}).items()},
         config=configs.shown_config(run),
         best_prompt=configs.best_prompt(run) or None,
+        engine=run.setup.engine if run.setup else None,
+        precision=run.setup.precision if run.setup else None,
         current_epoch=run.step,
         total_epochs=configs.total_steps(run),
         best_step=run.setup.best_step if run.setup else None,

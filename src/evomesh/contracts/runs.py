@@ -98,6 +98,9 @@ class RunSetup(BaseModel):
     max_new_tokens: int
     plain_tools: bool = False  # tools were sent as plain text, since the chat template has none
     versions: dict[str, str]
+    engine: str | None = None
+    precision: str | None = None
+    dequantized_from: str | None = None  # the format of a base model that was dequantised on loading
     prompting: dict[str, Any] = {}  # a prompt search's best prompt so far, as settings of a run config
     best_step: int | None = None  # the step that validation prefers; 0 for the weights that the run resumed
     metric: Metric = "success_rate"
@@ -184,6 +187,8 @@ class RunSummary(BaseModel):
     correlation_id: str | None
     attempt: int
     device: str | None
+    engine: str | None = Field(description="`tree` if shared prefixes are computed once, otherwise `plain`.")
+    precision: str | None = Field(description="The type that the model computes in: `bfloat16` or `float32`.")
     current_epoch: int = Field(description="The steps taken.")
     total_epochs: int | None = Field(description="The steps to take, once they are known.")
     best_step: int | None

@@ -312,6 +312,11 @@ class RunConfig(StrictModel):
     lora_experts: bool = _setting(
         False, "In a mixture of experts, adapt every expert too, which is much slower. Routers stay frozen."
     )
+    load_in_4bit: bool = _setting(
+        False,
+        "Hold the base model's linear layers in 4 bits (QLoRA), which saves memory and costs speed and some accuracy.",
+        for_eval=True,
+    )
     merge: bool = _setting(False, "Publish a full model with the adapter merged into it.", read_by=WITH_GRADIENTS)
     memory_budget_gb: float | None = _setting(
         None,
@@ -465,6 +470,8 @@ class RunConfig(StrictModel):
         for name in ("lora_rank", "lora_experts", "merge"):
             if self.tune == "all" and self._differs_from_default(name):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")
+        if self.load_in_4bit and (self.tune == "all" or self.merge):
+            raise ValueError("load_in_4bit: weights in 4 bits can't change, so not with merge or with tune set to all")
 
     def _check_horizon_schedule(self) -> None:
         if not self.horizon_schedule:

@@ -1,13 +1,11 @@
 """Finding a base model's files. A model that can't be trained here is refused before its weights are downloaded."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx2
-import torch
 import yaml
 from huggingface_hub import HfApi, constants, hf_hub_download, metadata_load, snapshot_download
 from huggingface_hub.errors import (
@@ -17,21 +15,21 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
-from evomesh.model import hardware, memory
+from evomesh.model import checks, hardware, memory
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGE_MODEL = "Qwen/Qwen3-8B"
-_LARGE_MODEL_PARAMETERS = 8_200_000_000
+_LARGE_MODEL_SIZE = memory.ModelSize(parameters=8_200_000_000, linear=6_950_000_000)
 
 _METADATA_FILES = (
     "README.md",
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
+    checks.WEIGHTS_INDEX,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -45,10 +43,6 @@ _METADATA_FILES = (
 
 class ModelGated(Invalid):
     """This worker's token may not read the model. Another worker's might."""
-
-
-class ModelTooLarge(Invalid):
-    """The model does not fit in this worker's free memory. It might fit later, or on another worker."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class BaseModelFiles:
 
 
 def default_model() -> str:
-    if hardware.on_gpu() and memory.required_bytes(_LARGE_MODEL_PARAMETERS, RunConfig()) <= hardware.free_memory():
+    if hardware.on_gpu() and memory.required_bytes(_LARGE_MODEL_SIZE, RunConfig()) <= hardware.free_memory():
         return _LARGE_MODEL
     return SMALL_MODEL
 
@@ -133,9 +127,14 @@ def _download(
     # Downloading by branch records the branch's commit in the cache, by which an offline worker finds the files.
     hf_hub_download(name, "config.json", revision=revision, token=token)
     folder = fetch("config.json").parent
-    _require_fit(name, folder, config)
-    for file in sorted(files, key=_is_weights):  # the weights come last
-        if file in _METADATA_FILES or (weights and _is_weights(file)):
+    checks.require_trainable(name, folder, config, SMALL_MODEL)
+    for file in files:
+        if file in _METADATA_FILES:
+            fetch(file)
+    checks.require_whole_weights(name, folder, files)
+    checks.require_tokenizer(name, folder)
+    if weights:
+        for file in filter(_is_weights, files):
             fetch(file)
     return BaseModelFiles(name, folder, info.sha)
 
@@ -154,16 +153,17 @@ def _from_cache(name: str, revision: str | None, config: RunConfig) -> BaseModel
 
 def _has_all_weights(folder: Path) -> bool:
     """A download that was cut short lacks weights, which come last."""
-    index = folder / "model.safetensors.index.json"
-    weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return all((folder / file).exists() for file in weights)
+    return all((folder / file).exists() for file in checks.weight_files(folder))
 
 
 def _checked(model: BaseModelFiles, config: RunConfig) -> BaseModelFiles:
     if not model.folder.is_dir():
         raise NotFound(f"The alias {model.name!r} names no folder on this worker. Check EVOMESH_MODEL_ALIASES.")
-    _require_files(model.name, [file.name for file in model.folder.iterdir()])
-    _require_fit(model.name, model.folder, config)
+    files = [file.name for file in model.folder.iterdir()]
+    _require_files(model.name, files)
+    checks.require_trainable(model.name, model.folder, config, SMALL_MODEL)
+    checks.require_whole_weights(model.name, model.folder, files)
+    checks.require_tokenizer(model.name, model.folder)
     return model
 
 
@@ -182,28 +182,3 @@ def _require_files(name: str, files: list[str]) -> None:
 def context_limit(model_config: PreTrainedConfig) -> int | None:
     """A model that also takes images or sound has it in the config of its text model."""
     return getattr(model_config.get_text_config(), "max_position_embeddings", None)
-
-
-def count_parameters(model_config: PreTrainedConfig) -> int:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False)
-    return int(skeleton.num_parameters())
-
-
-def _require_fit(name: str, folder: Path, config: RunConfig) -> None:
-    try:
-        parameters = count_parameters(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    except (ValueError, OSError) as error:
-        raise Invalid(
-            f"The model {name!r} is no causal language model that transformers can load without remote code. Name "
-            f"one that is, such as {SMALL_MODEL}."
-        ) from error
-    needed = memory.required_bytes(parameters, config)
-    free = hardware.free_memory()
-    if needed > free:
-        advice = "Tune an adapter" if config.tune == "all" else "Lower memory_budget_gb"
-        raise ModelTooLarge(
-            f"The model {name!r} has {parameters / 1e9:.1f} billion parameters and needs about {needed / 1e9:.1f} GB "
-            f"to train, but this worker has {free / 1e9:.1f} GB free ({hardware.device().type}). {advice}, name a "
-            f"smaller base_model, such as {SMALL_MODEL}, or give the worker more memory."
-        )

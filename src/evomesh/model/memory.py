@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import psutil
 import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from evomesh.core.run_config import RunConfig
-from evomesh.model import hardware
+from evomesh.model import adapters, hardware, quantization
 
 _MIN_BUDGET = 1_800_000_000
 _GPU_SHARE = 0.9  # of its free memory
+_SCALE_BITS = 0.13  # for each quantised weight, with double quantisation
 _MIN_GPU_CHUNK_TOKENS = 2048  # below this, larger chunks with activation checkpointing are faster
 
 
@@ -26,12 +29,37 @@ class Limits:
     recompute: bool = False  # always use activation checkpointing, not only for a sequence longer than a chunk
 
 
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    linear: int  # of those, the ones in linear layers other than the output layer
+    experts: int = 0  # and the ones in stacks of experts, which bitsandbytes does not quantise
+    linear_bits: int | None = None  # if the linear layers are quantised
+
+
 def weights_dtype(config: RunConfig) -> torch.dtype:
     """Weights that are trained stay in fp32, or small updates would round away."""
     return torch.float32 if config.tune == "all" else hardware.precision()
 
 
-def required_bytes(parameters: int, config: RunConfig) -> int:
+def size_of(model: PreTrainedModel, config: RunConfig) -> ModelSize:
+    """Of a model that is loaded, or of its skeleton."""
+    head = model.get_output_embeddings()
+    linear = 0
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module is not head:
+            linear += module.in_features * module.out_features  # a quantised weight has another shape
+        elif isinstance(module, Conv1D):
+            linear += module.weight.numel()
+    return ModelSize(
+        parameters=model.num_parameters(),
+        linear=linear,
+        experts=sum(stack.numel() for stack in adapters.stacked_experts(model).values()),
+        linear_bits=quantization.linear_bits(model.config, config),
+    )
+
+
+def required_bytes(size: ModelSize, config: RunConfig) -> int:
     """The least memory with which a model of this size trains."""
     if config.tune == "all":
         copies = 4.0  # the weights, their gradients and Adam's two moments
@@ -41,20 +69,37 @@ def required_bytes(parameters: int, config: RunConfig) -> int:
             copies += 1  # the best weights so far
     else:
         copies = 1.1
+    total = int(copies * _weights_bytes(size, config)) + _min_budget(size.parameters, config)
     if config.merge and not hardware.on_gpu():
-        copies += 1  # merging loads the base model again
-    return int(copies * parameters * weights_dtype(config).itemsize) + _min_budget(parameters, config)
+        total += merging_bytes(size)
+    if config.lora_experts and not hardware.on_gpu():
+        total += size.experts * hardware.precision().itemsize  # peft keeps the adapted experts for the backward pass
+    return total
+
+
+def merging_bytes(size: ModelSize) -> int:
+    """Merging loads the base model again, in fp32 and into main memory."""
+    return size.parameters * torch.float32.itemsize
+
+
+def _weights_bytes(size: ModelSize, config: RunConfig) -> int:
+    dtype = weights_dtype(config)
+    linear_itemsize: float = dtype.itemsize
+    if size.linear_bits:
+        linear_itemsize = (size.linear_bits + _SCALE_BITS) / 8
+    elif dtype == torch.bfloat16 and not hardware.on_gpu():
+        linear_itemsize *= 2  # packed once for the forward pass, and once for the backward pass
+    return int(size.linear * linear_itemsize) + (size.parameters - size.linear) * dtype.itemsize
 
 
 def budget(model: PreTrainedModel, config: RunConfig) -> int:
     """The budget for a model that has just been loaded."""
-    parameters = model.num_parameters()
-    minimum = _min_budget(parameters, config)
+    size = size_of(model, config)
+    minimum = _min_budget(size.parameters, config)
     # On a CPU free memory is ignored, or a resumed run could split its batches differently, and round differently.
     if config.memory_budget_gb or not hardware.on_gpu():
         return minimum
-    loaded = parameters * weights_dtype(config).itemsize
-    still_to_allocate = required_bytes(parameters, config) - minimum - loaded
+    still_to_allocate = required_bytes(size, config) - minimum - _weights_bytes(size, config)
     return max(minimum, int(_GPU_SHARE * (hardware.free_memory() - still_to_allocate)))
 
 
@@ -87,7 +132,9 @@ def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
     total = budget(model, config)
     cache_budget = (0.5 if on_gpu else 0.33) * total
     chunk_budget = 0.45 * total  # with more, every chunk would reach the ceiling of `hold_to_budget`
-    recompute = on_gpu and chunk_budget / (layers * layer_bytes) < _MIN_GPU_CHUNK_TOKENS
+    is_short_of_memory = chunk_budget / (layers * layer_bytes) < _MIN_GPU_CHUNK_TOKENS
+    # Without checkpointing, peft would keep a second copy of all adapted experts.
+    recompute = on_gpu and (is_short_of_memory or config.lora_experts)
     activation_bytes = layers * width * itemsize + 3 * layer_bytes if recompute else layers * layer_bytes
     max_prefill_nodes = 4096 if on_gpu else 512
     return Limits(

@@ -11,11 +11,10 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
-from evomesh.model import hardware, memory
+from evomesh.model import hardware, memory, quantization
 from evomesh.model.adapters import ADAPTER_CONFIG, add_adapter
 from evomesh.model.base_models import BaseModelFiles, context_limit
 from evomesh.model.engines import choose_engine
@@ -38,11 +37,14 @@ class Policy:
         self.inherits_weights = start is not None
         self._base = base
         self._merge = config.merge
+        stored_config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
+        self.dequantized_from = quantization.dequantized_format(stored_config)
         # cuDNN's attention builds a plan for each new shape, and under a mask its gradients can be NaN.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self.model = _load_model(base.folder, memory.weights_dtype(config), hardware.device())
+        dtype = memory.weights_dtype(config)
+        self.model = _load_model(base.folder, dtype, hardware.device(), load_in_4bit=config.load_in_4bit)
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
-        self.chat = ChatRenderer(tokenizer, _stop_ids(base.name, self.model, tokenizer), config.thinking)
+        self.chat = ChatRenderer(tokenizer, _stop_ids(self.model, tokenizer), config.thinking)
         self.context_limit = context_limit(self.model.config)
         # The model's own top-k and penalties would change what is sampled, so they are kept only for saving.
         self._generation_config = self.model.generation_config
@@ -126,8 +128,11 @@ class Policy:
         tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
 
     def _save_merged(self, folder: Path) -> None:
-        """Into a second copy of the base, on the CPU: the engine has taken over the layers of the first."""
-        base = _load_model(self._base.folder, hardware.precision(), torch.device("cpu"))
+        """Into a second copy of the base, on the CPU: the engine has taken over the layers of the first.
+
+        Always in fp32, because bf16 would round much of a small update away.
+        """
+        base = _load_model(self._base.folder, torch.float32, torch.device("cpu"))
         base.generation_config = GenerationConfig()  # saving refuses many that load
         with TemporaryDirectory() as adapter:
             self.save(Path(adapter))
@@ -136,16 +141,23 @@ class Policy:
         self._generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    # On a GPU transformers would by default download kernels from the Hub and run them, and fail without a network.
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, device_map=device, use_safetensors=True, trust_remote_code=False, use_kernels=False
+def _load_model(folder: Path, dtype: torch.dtype, device: torch.device, *, load_in_4bit: bool = False) -> Any:
+    quantization.import_bitsandbytes()
+    model_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        device_map=device,
+        use_safetensors=True,
+        trust_remote_code=False,
+        use_kernels=False,  # on a GPU the default is to download kernels from the Hub, and fail without a network
+        **quantization.loading_options(model_config, load_in_4bit=load_in_4bit),
     )
+    quantization.prepare_layers(model)
+    return model
 
 
-def _stop_ids(name: str, model: Any, tokenizer: Any) -> set[int]:
-    if tokenizer.eos_token_id is None:
-        raise Invalid(f"The model {name!r} has no end-of-sequence token, so it could never end a turn.")
+def _stop_ids(model: Any, tokenizer: Any) -> set[int]:
     configured = model.generation_config.eos_token_id
     if not isinstance(configured, list):
         configured = [configured]

@@ -16,6 +16,7 @@ if __name__ == "__main__":
         "name": torch.cuda.get_device_name() if hardware.on_gpu() else f"{torch.get_num_threads()} threads",
         "free_gb": hardware.free_memory() / 1e9,
         "torch": torch.__version__,
+        "cuda": torch.version.cuda,
         "model": default_model(),
     }
     print(json.dumps(report))

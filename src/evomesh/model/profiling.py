@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoTokenizer
 from evomesh.core.errors import EvomeshError
 from evomesh.core.messages import Message, Tool
 from evomesh.model import hardware
-from evomesh.model.base_models import BaseModelFiles, context_limit, count_parameters
+from evomesh.model.base_models import BaseModelFiles, context_limit
+from evomesh.model.checks import skeleton
 from evomesh.model.engines.frozen import product
 from evomesh.model.profile import ModelProfile
 from evomesh.model.renderer import ChatRenderer
@@ -36,7 +37,7 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
 
     return ModelProfile(
         name=base.name,
-        parameters=count_parameters(model_config),
+        parameters=skeleton(model_config).num_parameters(),
         hidden_size=model_config.get_text_config().hidden_size,
         context_limit=context_limit(model_config),
         reasons=renderer.reasons and renderer.can_reason,

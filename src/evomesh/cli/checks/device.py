@@ -1,5 +1,6 @@
 """Checks the device that a worker on this machine would train on."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from evomesh.cli.checks.finding import Finding, sentence
 from evomesh.core.settings import Settings
 
 _MIN_FREE_GB = 3
+_MIN_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 class _Probe(BaseModel):
@@ -20,6 +22,7 @@ class _Probe(BaseModel):
     name: str
     free_gb: float
     torch: str
+    cuda: str | None  # the version that torch was built for
     model: str
 
 
@@ -38,9 +41,10 @@ def device(settings: Settings) -> Finding:
         f"{probe.device} ({probe.name}), {probe.free_gb:.1f} GB free, torch {probe.torch}. "
         f"The default model is {settings.base_model or probe.model}."
     )
-    if probe.device == "cpu" and _has_gpu():
-        fix = "Install torch's CUDA build and a driver that suits it, and check CUDA_VISIBLE_DEVICES."
-        return Finding("warning", f"There is an NVIDIA GPU, which torch does not see. {detail}", fix)
+    driver = _gpu_driver() if probe.device == "cpu" else None
+    if driver:
+        cause, fix = _why_unused(probe.cuda, driver)
+        return Finding("warning", f"There is an NVIDIA GPU, but it is unused: {cause}. {detail}", fix)
     if probe.free_gb < _MIN_FREE_GB:
         return Finding("warning", detail, f"The demo takes {_MIN_FREE_GB} GB. Free some, or lower memory_budget_gb.")
     return Finding("ok", detail)
@@ -50,8 +54,28 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def _has_gpu() -> bool:
+def _gpu_driver() -> int | None:
+    """The major version of NVIDIA's driver, if it has a GPU."""
     program = shutil.which("nvidia-smi")
     if program is None:
-        return False
-    return b"GPU " in subprocess.run([program, "-L"], capture_output=True).stdout
+        return None
+    query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+    major = subprocess.run(query, capture_output=True, text=True).stdout.strip().partition(".")[0]
+    return int(major) if major.isdigit() else None
+
+
+def _why_unused(cuda: str | None, driver: int) -> tuple[str, str]:
+    """The cause, and its fix."""
+    if cuda is None:
+        return "this torch is built for CPUs only", f"Install a CUDA build of torch that suits driver {driver}."
+    needed = _MIN_DRIVERS.get(cuda.partition(".")[0], 0)
+    if driver < needed:
+        fix = f"Update the driver to {needed} or later"
+        if driver >= _MIN_DRIVERS["12"]:
+            fix += ", or install a torch that is built for CUDA 12. Any torch from 2.11 on works"
+        return f"driver {driver} is too old for this torch, which is built for CUDA {cuda}", f"{fix}."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}", "Unset CUDA_VISIBLE_DEVICES, or have it name the GPU."
+    fix = "For the reason, run: python -c 'import torch; torch.cuda.init()'"
+    return f"torch can't start CUDA {cuda} on driver {driver}", fix

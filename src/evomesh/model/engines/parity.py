@@ -77,6 +77,8 @@ def _in_fp32(model: Any) -> Iterator[None]:
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
         if isinstance(module, LoraLayer) or list(module.parameters(recurse=False)):
             for weight in module.parameters():
+                if not weight.is_floating_point() or hasattr(weight, "quant_state"):
+                    continue  # bitsandbytes' packed weights
                 undo.callback(setattr, weight, "data", weight.data)
                 with torch.inference_mode(False):
                     weight.data = weight.data.float()

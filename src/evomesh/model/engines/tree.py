@@ -23,6 +23,8 @@ _RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorte
 
 
 class TreeEngine(Engine):
+    name = "tree"
+
     def __init__(self, model: Any, linears: FastLinears, limits: Limits) -> None:
         super().__init__(model, limits)
         self._linears = linears
