@@ -112,17 +112,24 @@ def test_qwen_as_it_really_writes():
     assert calls_in(broken) == []
 
 
-def test_a_tokenizers_own_parser_is_used_where_it_has_one():
-    from trl.chat_template_utils import gemma4_template
+def test_a_tokenizers_own_parser_is_used_for_a_syntax_that_cannot_be_learnt():
+    name_last = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
+        "<tool_call>{{ c.function | tojson(sort_keys=true) }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    tokenizer = renderer_for("qwen3").tokenizer
+    tokenizer.chat_template = name_last
+    assert not ChatRenderer(tokenizer, {tokenizer.eos_token_id}).knows_tools
 
-    without_parser = renderer_for("gemma4", "<|tool_response>")
-    assert not without_parser.knows_tools
-
-    with_parser = renderer_for("gemma4", "<|tool_response>")
-    with_parser.tokenizer.response_template = gemma4_template
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    tokenizer.response_template = {
+        "start_anchor": "assistant:",
+        "fields": {"tool_calls": calls | {"transform": {"type": "function", "function": "{content}"}}},
+    }
+    with_parser = ChatRenderer(tokenizer, {tokenizer.eos_token_id})
     assert with_parser.knows_tools
-    call = {"name": "ping", "arguments": {"city": "Oslo", "days": 3}}
-    assert calls_in(round_trip(with_parser, reply_with([call]))) == [call]
+    assert calls_in(round_trip(with_parser, reply_with([CALL]))) == [CALL]
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_message
 _INTRODUCTION = 'To use a tool, reply with a call such as name(argument="value"). The tools are:'
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _MAX_CLOSING_BRACKETS = 20  # that are tried as the end of one call
-_STRING_OR_CLOSING_BRACKET = re.compile(
-    r"|".join([r'"""(?:\\.|[^\\])*?"""', r'"(?:\\.|[^"\\\n])*"', r"'(?:\\.|[^'\\\n])*'", r"\)"]), re.DOTALL
-)
+_STRING = r"|".join([r'"""(?:\\.|[^\\])*?"""', r'"(?:\\.|[^"\\\n])*"', r"'(?:\\.|[^'\\\n])*'"])
+_STRING_OR_CLOSING_BRACKET = re.compile(rf"{_STRING}|\)", re.DOTALL)
+_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<![\w.$@-])(?P<key>[\w.$@-]+)(?=\s*=)", re.DOTALL)
 _TRAILING_CODE_FENCE = re.compile(r"```\w*\s*\Z")
 
 
@@ -55,7 +55,7 @@ def read_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         parameter_names = list(functions[name].get("parameters", {}).get("properties", {}))
         position = match.end()
         for end in _possible_call_ends(text, match.end()):
-            arguments = _parse_arguments(text[match.end() : end], parameter_names)
+            arguments = parse_arguments(text[match.end() : end], parameter_names)
             if arguments is not None:
                 calls.append({"name": name, "arguments": arguments})
                 first_call_at = min(first_call_at, match.start())
@@ -68,7 +68,7 @@ def read_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
 
 def _as_plain_message(message: Message) -> Message:
     lines = [message["content"]] if message.get("content") else []
-    lines += [_format_call(call["function"]) for call in message.get("tool_calls") or ()]
+    lines += [format_call(call["function"]) for call in message.get("tool_calls") or ()]
     plain = {key: value for key, value in message.items() if key in ("role", "reasoning_content")}
     plain["content"] = "\n".join(lines)
     if plain["role"] == "tool":
@@ -82,8 +82,9 @@ def _possible_call_ends(text: str, start: int) -> list[int]:
     return ends[:_MAX_CLOSING_BRACKETS]
 
 
-def _parse_arguments(source: str, parameter_names: list[str]) -> JsonObject | None:
+def parse_arguments(source: str, parameter_names: list[str]) -> JsonObject | None:
     """`source` is a call after its opening bracket. None unless it is whole, and all its arguments are JSON values."""
+    source, keys_by_alias = _with_key_aliases(source, parameter_names)
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes that Python doesn't know
             call = ast.parse(f"f({source}", mode="eval").body
@@ -94,13 +95,22 @@ def _parse_arguments(source: str, parameter_names: list[str]) -> JsonObject | No
         arguments = dict(zip(parameter_names, map(_literal, call.args), strict=False))
         for argument in call.keywords:
             if argument.arg:
-                arguments[argument.arg] = _literal(argument.value)
+                arguments[keys_by_alias.get(argument.arg, argument.arg)] = _literal(argument.value)
             else:  # written as **{...}
                 arguments.update(_literal(argument.value))
         as_json: JsonObject = json.loads(json.dumps(arguments, allow_nan=False))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return None
     return as_json
+
+
+def _with_key_aliases(source: str, parameter_names: list[str]) -> tuple[str, dict[str, str]]:
+    """Replace the tool's parameters that Python can't read as keyword arguments, such as `from` and `max-age`."""
+    aliases = {
+        name: f"_parameter_{index}" for index, name in enumerate(parameter_names) if not _is_keyword_argument(name)
+    }
+    source = _STRING_OR_KEY.sub(lambda match: aliases.get(match["key"], match[0]), source)
+    return source, {alias: name for name, alias in aliases.items()}
 
 
 class _JsonConstants(ast.NodeTransformer):
@@ -114,7 +124,7 @@ def _literal(node: ast.expr) -> Any:
     return ast.literal_eval(_JsonConstants().visit(node))
 
 
-def _format_call(call: Call) -> str:
+def format_call(call: Call) -> str:
     arguments = call.get("arguments") or {}
     if not isinstance(arguments, dict):
         return f"{call['name']}({arguments})"

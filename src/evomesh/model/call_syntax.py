@@ -1,6 +1,7 @@
 """How a model writes tool calls, learnt by having its chat template write some known calls.
 
-A template writes arguments either as one JSON object or as tagged pairs. The text around them is the syntax.
+A template writes arguments as one JSON object, as an object with bare keys and quotes of its own, as tagged pairs, or
+as in Python. The text around them is the syntax.
 The names and values in the probe calls begin with `qq_`, so that they can be found in what the template writes.
 """
 
@@ -11,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from evomesh.chat.messages import Call, JsonObject
+from evomesh.chat.messages import Call, JsonObject, parse_if_json
 from evomesh.core.messages import Tool, function_tool
+from evomesh.model.python_calls import PythonCalls
 
 Parser = Callable[[str, Sequence[Tool]], tuple[str, list[Call]]]  # returns the text before the calls, and the calls
 Writer = Callable[[list[Call]], str]  # returns a reply with these calls, as the template writes it
@@ -21,11 +23,13 @@ _FIRST: Call = {"name": "qq_first", "arguments": {"qq_key": "qq_value", "qq_late
 _SECOND: Call = {"name": "qq_second", "arguments": {}}
 _HARD: Call = {
     "name": "qq_hard",
-    "arguments": {"count": 3, "digits": "7", "flag": True, "items": [1, "b"], "text": 'a "b" {c}\né'},
+    "arguments": {"count": 3, "digits": "7", "flag": True, "items": [1, "b"], "text": 'a "b" {c}\né\'s \\t'},
 }
 _PROBE_CALLS = (_FIRST, _SECOND, _HARD)
-# The two ways in which a template may write the first call's arguments.
+# The ways in which a template may write the first call's arguments.
 _FIRST_AS_JSON = re.compile(r'\{\s*"qq_key":\s*"qq_value",\s*"qq_later":\s*"qq_last"\s*\}')
+_FIRST_WITH_OWN_QUOTES = re.compile(r"\{qq_key:(.+?)qq_value\1,qq_later:\1qq_last\1\}")
+_FIRST_AS_PYTHON = re.compile(r"""\(qq_key=(["'])qq_value\1,\s*qq_later=\1qq_last\1\)""")
 _FIRST_AS_TAGS = re.compile(r"(.*?)qq_key(.+?)qq_value(.+?)qq_later\2qq_last(.*)", re.DOTALL)
 
 _CALL_ID = re.compile(r"call0000\d")
@@ -46,10 +50,14 @@ PROBE_TOOLS = [_probe_tool(call) for call in _PROBE_CALLS]
 def choose_parser(tokenizer_parser: Parser | None, write: Writer) -> Parser | None:
     """A parser that reads back what the template writes, if there is one.
 
-    A tokenizer's own parser knows more of how its model writes, but overlooks a tagged argument that was left open.
+    A tokenizer's own parser knows more of how its model writes, so it is preferred for JSON. For the other syntaxes it
+    overlooks an argument that was left open, or misreads some values and names.
     """
+    python_calls = _learn_python_calls(write)
+    if python_calls:
+        return python_calls
     syntax = _learn_syntax(write)
-    if syntax and syntax.tags:
+    if syntax and (syntax.tags or syntax.quote):
         return syntax.parse
     if tokenizer_parser and _round_trips(tokenizer_parser, write):
         strict_parser = _closed_calls_only(tokenizer_parser, write)
@@ -83,6 +91,18 @@ def _closed_calls_only(parse: Parser, write: Writer) -> Parser:
     return parse_closed
 
 
+def _learn_python_calls(write: Writer) -> Parser | None:
+    try:
+        before_name, _, after_name = write([_FIRST]).partition(_FIRST["name"])
+    except Exception:  # noqa: BLE001 (a template may raise anything)
+        return None
+    opening_tag = before_name.strip().removesuffix("[")
+    if not opening_tag or not _FIRST_AS_PYTHON.match(after_name):
+        return None
+    parse = PythonCalls(opening_tag)
+    return parse if _round_trips(parse, write) else None
+
+
 def _learn_syntax(write: Writer) -> "_Syntax | None":
     try:
         before_name, _, after_name = write([_FIRST]).partition(_FIRST["name"])
@@ -93,10 +113,13 @@ def _learn_syntax(write: Writer) -> "_Syntax | None":
         return None
 
     as_json = _FIRST_AS_JSON.search(after_name)
+    with_own_quotes = _FIRST_WITH_OWN_QUOTES.match(after_name)
     as_tags = _FIRST_AS_TAGS.match(after_name)
     if as_json:
         before_json = _loose_pattern(after_name[: as_json.start()])
         syntax = _Syntax(_loose_pattern(before_name), _loose_pattern(opener), before_json=before_json)
+    elif with_own_quotes:
+        syntax = _Syntax(_loose_pattern(before_name), _loose_pattern(opener), r"\s*", quote=with_own_quotes[1])
     elif as_tags:
         tags = _Tags.from_probe(*as_tags.groups())
         syntax = _Syntax(_loose_pattern(before_name), _loose_pattern(opener), tags=tags)
@@ -132,7 +155,9 @@ class _Tags:
         closing_tag = _first_tag(after_pairs.removeprefix(value_closer))
 
         key = rf"([\w.-]+){_newlines_optional(before_value)}"
-        value = rf"(.*?)(?={_newlines_optional(value_closer)})"
+        # A value may hold its own closing tag, so it ends only where a key or the end of the call follows.
+        next_key = _loose_pattern(between_pairs.removeprefix(value_closer))
+        value = rf"(.*?)(?={_newlines_optional(value_closer)}(?:{next_key}|{_loose_pattern(closing_tag)}))"
         return cls(
             pair=re.compile(_loose_pattern(key_opener) + key + value, re.DOTALL),
             key=re.compile(re.escape(key_tag) + key),
@@ -159,6 +184,7 @@ class _Syntax:
     before_name: str  # in any call
     before_json: str = ""  # between the name and a JSON object of arguments
     tags: _Tags | None = None  # in place of a JSON object
+    quote: str = ""  # around the strings of an object with bare keys, in place of JSON
 
     def parse(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         first_call = re.search(self.before_first_name, text)
@@ -175,6 +201,8 @@ class _Syntax:
                 end = next_call.start() if next_call else len(text)
                 pairs = self.tags.read(text[position:end])
                 arguments = None if pairs is None else _typed_arguments(pairs, name, tools)
+            elif self.quote:
+                arguments, position = _read_with_own_quotes(text, position, self.quote)
             else:
                 arguments, position = _read_json(text, position)
             if arguments is not None:
@@ -190,7 +218,34 @@ def _read_json(text: str, start: int) -> tuple[JsonObject | None, int]:
         value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
     except (ValueError, RecursionError):
         return None, start
+    value = parse_if_json(value)  # a model may encode the object a second time, as OpenAI's API does
     return (value if isinstance(value, dict) else None), end
+
+
+def _read_with_own_quotes(text: str, start: int, quote: str) -> tuple[JsonObject | None, int]:
+    """As `_read_json`, for Gemma 4's objects: keys are bare, and nothing between two quotes is escaped."""
+    mark = re.escape(quote)
+    tokens = re.compile(
+        rf"{mark}(?P<string>.*?){mark}"
+        r'|"(?:\\.|[^"\\])*"'  # the model sometimes falls back to JSON's strings
+        r'|(?P<word>[^\s{}\[\],:"<][^{}\[\],:"<]*)(?P<colon>:)?'
+        r"|\S",
+        re.DOTALL,
+    )
+    as_json = []
+    depth = 0
+    for token in tokens.finditer(text, start):
+        if token["string"] is not None:
+            as_json.append(json.dumps(token["string"]))
+        elif token["colon"]:
+            as_json.append(json.dumps(token["word"].strip()) + ":")
+        else:
+            as_json.append(_PYTHON_TO_JSON.get(token[0].strip(), token[0]))
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            arguments, _ = _read_json("".join(as_json), 0)
+            return arguments, start if arguments is None else token.end()
+    return None, len(text)
 
 
 def _typed_arguments(pairs: dict[str, str], tool_name: str, tools: Sequence[Tool]) -> JsonObject:
@@ -210,10 +265,12 @@ def _typed_arguments(pairs: dict[str, str], tool_name: str, tools: Sequence[Tool
 def _allowed_types(schema: JsonObject, key: str) -> list[object]:
     field = schema.get("properties", {}).get(key, {})
     types = []
-    for option in (field, *field.get("anyOf", ())):
+    for option in (field, *field.get("anyOf", ()), *field.get("oneOf", ())):
         _, _, definition_name = option.get("$ref", "").rpartition("/")
         resolved = schema.get("$defs", {}).get(definition_name, option)
         types.append(resolved.get("type"))
+        if any(isinstance(value, str) for value in (*resolved.get("enum", ()), resolved.get("const"))):
+            types.append("string")
     return types
 
 

@@ -14,7 +14,6 @@ from evomesh.chat.messages import Call
 from evomesh.chat.plain_tools import read_calls, without_tools
 from evomesh.chat.reasoning import (
     ANY_MARK,
-    HARMONY,
     MARKS,
     THINK,
     Marks,
@@ -32,7 +31,10 @@ from evomesh.core.messages import Message, Tool, number_calls, text_message, too
 from evomesh.core.text import storable
 from evomesh.model import call_syntax
 from evomesh.model.call_syntax import PROBE_TOOLS, Parser
+from evomesh.model.channels import find_channels
+from evomesh.model.history import HistoryAdapter, without_later_system
 from evomesh.model.markers import Markers, unescape
+from evomesh.model.python_calls import LFM2_CALLS_IN_TEXT, LFM2_TAGS, with_lfm2_calls_in_text
 from evomesh.model.thinking import Variables, find_switch, with_defaults, without_defaults
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,8 @@ _PLAIN_TEMPLATE = (
 _PLACEHOLDER = "qq_mark"
 _PROBE_MESSAGES = [text_message("user", "Go.")]
 _PROMPT_TAIL_TOKENS = 40  # enough for any opening mark, even at one byte a token
+# gpt-oss and Gemma 4 end a turn with these to wait for a tool. Not every checkpoint lists them as stop tokens.
+_WAITS_FOR_TOOL = ("<|call|>", "<|tool_response>")
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,20 @@ class ChatRenderer:
     def __init__(self, tokenizer: Any, stop_ids: Collection[int], thinking: bool = False) -> None:
         """`thinking` becomes the default of the tokenizer's template, so a saved tokenizer gives the trained prompt."""
         self.tokenizer = tokenizer
-        self.stop_ids = frozenset(stop_ids)
         self.thinking = thinking
 
         template = without_defaults(tokenizer.chat_template or _PLAIN_TEMPLATE)
         tokenizer.chat_template = template
         self._source = "\n".join(template.values()) if isinstance(template, dict) else template
-        self._markers = Markers(tokenizer, self._source)
+        added = tokenizer.get_added_vocab()
+        waiting_ids = [added[token] for token in _WAITS_FOR_TOOL if token in added and token in self._source]
+        self.stop_ids = frozenset([*stop_ids, *waiting_ids])
+        self._has_lfm2_tags = all(tag in added for tag in LFM2_TAGS)
+        self._markers = Markers(
+            tokenizer, "\n".join([self._source, *LFM2_TAGS]) if self._has_lfm2_tags else self._source
+        )
+        self._channels = find_channels(self._source)
+        self._history = HistoryAdapter(lambda messages: self._apply_template(messages, (), {}, prompt=False))
         self._thinking_switch = find_switch(
             lambda variables: self._apply_template(_PROBE_MESSAGES, (), variables, prompt=True)
         )
@@ -78,12 +89,12 @@ class ChatRenderer:
     @property
     def can_reason(self) -> bool:
         """Whether the template supports reasoning at all."""
-        return self._template_marks is not None or "think" in self._source
+        return self._channels is not None or self._template_marks is not None or "think" in self._source
 
     @cached_property
     def reasons(self) -> bool:
         """Whether the model is expected to reason before it replies."""
-        if self.thinking or self._template_marks == HARMONY:  # gpt-oss opens its reasoning itself, and always does
+        if self.thinking or self._channels:  # a model with channels opens its reasoning itself, and always does
             return True
         return left_open(self._render(_PROBE_MESSAGES, (), prompt=True)) is not None
 
@@ -125,7 +136,12 @@ class ChatRenderer:
         opened = self._opened_by(prompt)
         text = self._decode(body)  # with special tokens, which may mark reasoning and calls
         text = text[: self._first_stop(text, stops, opened)]
-        if tools:
+        if self._channels:
+            parts, calls = self._channels.read(text, self._parser if tools else None, tools)
+            if tools and not self.knows_tools:
+                before, calls = read_calls(parts.text, tools)
+                parts = Separated(parts.reasoning, before, parts.unclosed)
+        elif tools:
             # In some templates the stop token is what closes a call.
             ending = self.tokenizer.decode(sampled[len(body) :]) if self._parser else ""
             parts, calls = self._separate_calls(text, ending, tools, opened)
@@ -161,12 +177,18 @@ class ChatRenderer:
         if not stops or (self.reasons and text.isspace()):  # reasoning may be about to open
             return None
         spellings = {*stops, *self._markers.escape(stops)}
-        for start, end in ranges_outside(find_blocks(text, opened), text):
+        for start, end in self._outside_reasoning(text, opened):
             positions = [text.find(stop, start, end) for stop in spellings]
             found = [position for position in positions if position >= 0]
             if found:
                 return min(found)
         return None
+
+    def _outside_reasoning(self, text: str, opened: Marks | None) -> list[tuple[int, int]]:
+        if self._channels is None:
+            return ranges_outside(find_blocks(text, opened), text)
+        segments = [segment for segment in self._channels.split(text) if segment.kind != "reasoning"]
+        return [(segment.start, segment.start + len(segment.body)) for segment in segments]
 
     def _separate_calls(
         self, text: str, ending: str, tools: Sequence[Tool], opened: Marks | None
@@ -195,9 +217,12 @@ class ChatRenderer:
         parser = None
         with suppress(Exception):  # a template may raise anything
             if self._renders_tools():
-                has_own_parser = getattr(self.tokenizer, "response_template", None)
+                # A tokenizer's own parser takes a whole reply, and not one of its channels.
+                has_own_parser = getattr(self.tokenizer, "response_template", None) and not self._channels
                 tokenizer_parser = self._parse_with_tokenizer if has_own_parser else None
                 parser = call_syntax.choose_parser(tokenizer_parser, self._write_probe)
+                if parser is None and self._has_lfm2_tags:
+                    parser = LFM2_CALLS_IN_TEXT
         if parser is None:
             log.info("The model's chat template has no tool calls that can be read back, so tools go as plain text.")
         return parser
@@ -210,7 +235,10 @@ class ChatRenderer:
         return _PLACEHOLDER in prompt and "qq_hard" in prompt
 
     def _write_probe(self, calls: list[Call]) -> str:
-        return separate(self._reply_text(_PROBE_MESSAGES, _reply_with_calls(calls), PROBE_TOOLS)).text
+        text = self._reply_text(_PROBE_MESSAGES, _reply_with_calls(calls), PROBE_TOOLS)
+        if self._channels:
+            return "".join(segment.call_text for segment in self._channels.split(text) if segment.kind == "call")
+        return separate(text).text
 
     def _parse_with_tokenizer(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         with suppress(ValueError, TypeError, KeyError):  # a call that the model got wrong
@@ -242,6 +270,8 @@ class ChatRenderer:
         for message in messages:
             if message["role"] == "assistant" and isinstance(message["content"], str):
                 message["content"] = self._unescape_reasoning_marks(message["content"])
+        if uses_tools and self._parser is LFM2_CALLS_IN_TEXT:
+            messages = [with_lfm2_calls_in_text(message) for message in messages]
         return messages, self._markers.escape(tools)
 
     def _as_training_target(self, reply: Message) -> Message:
@@ -266,10 +296,9 @@ class ChatRenderer:
         opened = left_open(prompt)
         if opened and not (extends_prompt and opened.closes in text):
             return _close_reasoning(reasoning, opened) + text
-        if not opened and reasoning not in text:
+        if not opened and not self._channels and reasoning not in text:
             marks = self._template_marks or THINK
-            gap = "" if marks == HARMONY else "\n"
-            return marks.opens + gap + _close_reasoning(reasoning, marks) + text
+            return marks.opens + "\n" + _close_reasoning(reasoning, marks) + text
         return text
 
     def _reply_as_in_history(self, messages: list[Message], reply: Message, tools: Sequence[Tool]) -> str:
@@ -286,10 +315,13 @@ class ChatRenderer:
         self, messages: list[Message], tools: Sequence[Tool], *, prompt: bool, thinking: bool | None = None
     ) -> str:
         variables = self._thinking_switch[self.thinking if thinking is None else thinking]
+        messages = self._history.adapt(messages)
         first, *rest = messages
         try:
             text = self._apply_template(messages, tools, variables, prompt=prompt)
         except TemplateError:
+            if any(message["role"] == "system" for message in rest):  # some take one only after certain roles
+                return self._render(without_later_system(messages), tools, prompt=prompt, thinking=thinking)
             if first["role"] != "system" or not rest:
                 raise
             # Some templates refuse a system message.
