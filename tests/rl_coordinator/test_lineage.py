@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from evomesh.core.statistics import wilson
-from evomesh.model import hardware
+from evomesh.model import adapters, hardware
 from evomesh.model.policy import Policy
 from evomesh.model.quantization import loading_options
 from evomesh.train.learner import Learner
@@ -109,6 +109,17 @@ async def test_a_model_that_trained_in_4_bits_is_tested_served_and_published_in_
     expected = loading_options(AutoConfig.from_pretrained(novice), load_in_4bit=True)["quantization_config"]
     assert quantization.to_dict() == expected.to_dict()
     assert snippet["tokenizer"].decode(snippet["output"][0, snippet["inputs"]["input_ids"].shape[1]]) == "find"
+
+
+async def test_a_resumed_run_keeps_the_layers_of_its_stored_adapter(mesh, outsider, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(adapters, "adapted_layers", lambda *_: ["c_attn"])
+        await mesh.train("parent", steps=1)
+        await outsider.wait("train.completed", "parent")
+    await mesh.train("child", resume_run="parent", steps=1)
+    await outsider.wait("train.completed", "child")
+    checkpoint = mesh.home / "artifacts" / (await mesh.status("child"))["checkpoint_path"]
+    assert json.loads((checkpoint / "adapter_config.json").read_text())["target_modules"] == ["c_attn"]
 
 
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):
