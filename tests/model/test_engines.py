@@ -28,7 +28,7 @@ KINDS = {
     "mamba": ({"state_size": 4}, PlainEngine),
     "diffllama": ({}, PlainEngine),  # it attends twice in a layer, which only the parity check shows
     "qwen2": ({}, TreeEngine),  # with biases
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, PlainEngine),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, TreeEngine),
 }
 TOKENS = st.lists(st.integers(3, 5), min_size=1, max_size=5)
 EPISODES = st.lists(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=3), min_size=1, max_size=5)

@@ -4,7 +4,8 @@ A tensor's name ends in its axes: N nodes, R rows, C columns, U turns, T sampled
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,31 +14,59 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.blocks import Block
-from evomesh.model.engines.kv_cache import KeyValueCache
-from evomesh.model.engines.trie import PrefixTree
+from evomesh.model.engines.kv_cache import KeyValueCache, Kind
+from evomesh.model.engines.state_cache import Slots, StateCache
+from evomesh.model.engines.trie import ROOT, PrefixTree
+from evomesh.model.engines.waves import Walk
 
 TREE_ATTENTION = "evomesh_tree"
 
 
 class TreePass:
-    """What the layers need to know of one forward pass. Its rows are the nodes that `kv_cache` lacks."""
+    """What the layers need to know of one forward pass. Its rows are some of the tree's nodes."""
 
     def __init__(
         self,
         tree: PrefixTree,
-        kv_cache: KeyValueCache | None,
-        activations: ActivationCache | None,
+        nodes: Sequence[int],
         device: torch.device,
+        *,
+        kv_cache: KeyValueCache | None = None,
+        state_cache: StateCache | None = None,
+        activations: ActivationCache | None = None,
     ) -> None:
         self.kv_cache = kv_cache
+        self.state_cache = state_cache
         self.activations = activations
-        self.start = kv_cache.nodes if kv_cache else 0
-        self._paths = tree.paths[self.start :]
+        self._tree = tree
+        self._nodes = nodes
+        self._paths = [tree.paths[node] for node in nodes]
         self.positions = [len(path) - 1 for path in self._paths]
         self._longest_path = max(self.positions) + 1
         self._device = device
         self._blocks: dict[int, list[Block]] = {}
+        self._ancestors: dict[int, Tensor] = {}
         self._appended: dict[Tensor, Tensor] = {}
+
+    @cached_property
+    def nodes_R(self) -> Tensor:
+        return torch.tensor(self._nodes, device=self._device)
+
+    @cached_property
+    def walk(self) -> Walk:
+        return Walk(self._nodes, [self._tree.parent(node) for node in self._nodes], self._device)
+
+    @cached_property
+    def slots(self) -> Slots:
+        assert self.state_cache
+        return self.state_cache.assign(self.walk, self._device)
+
+    def nearest_ancestors(self, width: int) -> Tensor:
+        """The last nodes of each row's path, with the axes WR. `ROOT` fills up a path that is too short."""
+        if width not in self._ancestors:
+            ends = [([ROOT] * width + path[-width:].tolist())[-width:] for path in self._paths]
+            self._ancestors[width] = torch.tensor(ends, device=self._device).T.contiguous()
+        return self._ancestors[width]
 
     def blocks(self, window: int | None) -> list[Block]:
         reach = min(window or self._longest_path, self._longest_path)
@@ -48,8 +77,8 @@ class TreePass:
             self._blocks[reach] = [Block(paths[first : first + rows], self._device) for first in firsts]
         return self._blocks[reach]
 
-    def with_earlier_nodes(self, layer: nn.Module, kind: Literal["keys", "values"], new_1HRD: Tensor) -> Tensor:
-        """The keys or values of all nodes. Those that a layer takes over from an earlier layer are cached once."""
+    def with_earlier_nodes(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
+        """The keys, values or inputs of all nodes. What several layers share is cached once."""
         if self.kv_cache is None:
             return _autocast(new_1HRD)
         if new_1HRD not in self._appended:
@@ -63,11 +92,13 @@ def tree_states(
     wanted: Sequence[int],
     activations: ActivationCache | None,
     kv_cache: KeyValueCache | None = None,
+    state_cache: StateCache | None = None,
 ) -> Tensor:
     """One forward pass over the nodes that `kv_cache` lacks. Returns the last hidden state at the wanted nodes."""
     device = model.device
-    tree_pass = TreePass(tree, kv_cache, activations, device)
-    start = tree_pass.start
+    start = kv_cache.nodes if kv_cache else 0
+    nodes = range(start, len(tree))
+    tree_pass = TreePass(tree, nodes, device, kv_cache=kv_cache, state_cache=state_cache, activations=activations)
     with hardware.mixed_precision():
         output = model.base_model(
             input_ids=torch.tensor([tree.tokens[start:]], device=device),

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+Kind = Literal["keys", "values", "inputs"]  # a layer without attention caches its inputs
+
 
 class KeyValueCache:
     """Each layer's keys and values for the nodes computed so far. The buffers grow as needed."""
@@ -15,7 +17,7 @@ class KeyValueCache:
         self._expected_nodes = expected_nodes
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
 
-    def append(self, layer: nn.Module, kind: Literal["keys", "values"], new_1HRD: Tensor) -> Tensor:
+    def append(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
         """Store a layer's new keys or values. Returns the whole buffer, whose end is unused."""
         _, heads, rows, width = new_1HRD.shape
         end = self.nodes + rows
@@ -28,6 +30,9 @@ class KeyValueCache:
             self._buffers[layer, kind] = buffer_1HND
         buffer_1HND[:, :, self.nodes : end] = new_1HRD
         return buffer_1HND
+
+    def read(self, layer: nn.Module, kind: Kind, nodes_R: Tensor) -> Tensor:
+        return self._buffers[layer, kind].index_select(2, nodes_R)
 
     def keep_only(self, nodes: Sequence[int]) -> None:
         """Move these nodes to the front, in this order, and free the positions of all others."""

@@ -1,8 +1,9 @@
-"""The parity check: whether the tree engine gives the same log-probabilities for a model as the plain engine."""
+"""The parity checks: whether the tree engine, and batching, give a model's plain log-probabilities."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -19,16 +20,32 @@ from evomesh.model.memory import Limits
 from evomesh.model.sampling import Diverged, SamplingParams, Turn
 
 _TOLERANCE = 1e-3  # in a log-probability
+_FAILURES = (Diverged, NotImplementedError, TypeError, ValueError, RuntimeError, LookupError, AttributeError)
 
 
 def parity_problem(model: Any, linears: FastLinears, limits: Limits) -> str | None:
     """Why the tree engine can't be used, or None if it can. Either way the model is left set up for the tree."""
     try:
         gap = _largest_gap(model, linears, limits)
-    except (Diverged, NotImplementedError, TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+    except _FAILURES as error:
         detail = error.args[0] if error.args else ""
         return f"the parity check of the prefix tree failed with {type(error).__name__}: {detail}"
     return None if gap <= _TOLERANCE else "the prefix tree gave different results in the parity check"
+
+
+@torch.no_grad()
+def batch_is_exact(model: Any, limits: Limits, lengths: Sequence[int]) -> bool:
+    """Whether contexts of these lengths, sampled together by the plain engine, give what each gives alone."""
+    engine = PlainEngine(model, replace(limits, cached_nodes=100), max_padded_length=math.inf)
+    turns = [Turn(list(range(first, first + length)), Random(0)) for first, length in enumerate(lengths, start=3)]
+    try:
+        with _in_fp32(model):
+            engine.sample(turns, SamplingParams(1.0, 3, frozenset()), lambda: None)
+            alone_T = engine.score(turns, 1.0).logprobs_T
+    except _FAILURES:
+        return False
+    batched_T = alone_T.new_tensor([logprob for turn in turns for logprob in turn.logprobs])
+    return (batched_T - alone_T).abs().max().item() <= _TOLERANCE
 
 
 @torch.no_grad()
@@ -75,7 +92,8 @@ def _in_fp32(model: Any) -> Iterator[None]:
         undo = ExitStack()
         undo_stacks.append(undo)
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
-        if isinstance(module, LoraLayer) or list(module.parameters(recurse=False)):
+        reads_a_kernel = any(isinstance(child, nn.Conv1d) for child in module.children())  # without calling that child
+        if isinstance(module, LoraLayer) or reads_a_kernel or list(module.parameters(recurse=False)):
             for weight in module.parameters():
                 if not weight.is_floating_point() or hasattr(weight, "quant_state"):
                     continue  # bitsandbytes' packed weights

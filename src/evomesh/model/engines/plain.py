@@ -1,9 +1,8 @@
-"""The engine for any model: its own `generate` and forward pass. No padding, which recurrent layers would not skip."""
+"""The engine for any model: its own `generate` and forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,12 +11,20 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from evomesh.model import hardware
 from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
+from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import SamplingParams, Turn
+
+_PADDING = -1
 
 
 class PlainEngine(Engine):
     name = "plain"
+
+    def __init__(self, model: Any, limits: Limits, *, max_padded_length: float = 0) -> None:
+        """Contexts of different lengths are sampled together if they stay within `max_padded_length` with a reply."""
+        super().__init__(model, limits)
+        self._max_padded_length = max_padded_length
 
     @torch.no_grad()
     def sample(
@@ -30,22 +37,38 @@ class PlainEngine(Engine):
     ) -> None:
         for turn in turns:
             turn.weights_version = self.weights_version
-        for length, group in groupby(sorted(turns, key=_context_length), key=_context_length):
-            equally_long = list(group)
-            batch_size = max(1, self.limits.cached_nodes // (length + sampling.max_new_tokens))
-            for start in range(0, len(equally_long), batch_size):
-                self._generate(equally_long[start : start + batch_size], sampling, check_cancelled)
+        for batch in self._batches(turns, sampling.max_new_tokens):
+            self._generate(batch, sampling, check_cancelled)
+
+    def _batches(self, turns: Sequence[Turn], max_new_tokens: int) -> Iterator[list[Turn]]:
+        """Turns of similar length, as many as fit in the cache."""
+        batch: list[Turn] = []
+        for turn in sorted(turns, key=lambda turn: len(turn.context)):
+            length = len(turn.context) + max_new_tokens
+            if batch:
+                fits = (len(batch) + 1) * length <= self.limits.cached_nodes
+                is_exact = length <= self._max_padded_length or len(turn.context) == len(batch[0].context)
+                if not (fits and is_exact):
+                    yield batch
+                    batch = []
+            batch.append(turn)
+        if batch:
+            yield batch
 
     def _generate(self, turns: list[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
-        ids_RN = torch.tensor([turn.context for turn in turns], device=self._model.device)
+        longest = max(len(turn.context) for turn in turns)
+        padded = [[_PADDING] * (longest - len(turn.context)) + turn.context for turn in turns]
+        padded_RN = torch.tensor(padded, device=self._model.device)
+        mask_RN = padded_RN != _PADDING
+        pad_id = min(sampling.stop_ids, default=0)
         with hardware.mixed_precision():
             self._model.generate(
-                input_ids=ids_RN,
-                attention_mask=torch.ones_like(ids_RN),
+                input_ids=padded_RN.where(mask_RN, pad_id),
+                attention_mask=mask_RN.long(),
                 do_sample=False,
                 max_new_tokens=sampling.max_new_tokens,
-                eos_token_id=sorted(sampling.stop_ids),
-                pad_token_id=min(sampling.stop_ids),
+                eos_token_id=sorted(sampling.stop_ids) or None,
+                pad_token_id=pad_id,
                 logits_processor=LogitsProcessorList([_DrawTokens(turns, sampling, check_cancelled)]),
             )
 
@@ -103,7 +126,3 @@ class _DrawTokens(LogitsProcessor):
         forced_RV = torch.full_like(scores, -torch.inf)
         forced_RV[range(len(self.turns)), [turn.sampled[-1] for turn in self.turns]] = 0
         return forced_RV
-
-
-def _context_length(turn: Turn) -> int:
-    return len(turn.context)

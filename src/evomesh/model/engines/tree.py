@@ -14,6 +14,7 @@ from evomesh.model.engines.attention import tree_states
 from evomesh.model.engines.base import Engine, Scores, recomputing
 from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.linear import FastLinears
+from evomesh.model.engines.recurrent import RecurrentLayers
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
@@ -28,6 +29,7 @@ class TreeEngine(Engine):
     def __init__(self, model: Any, linears: FastLinears, limits: Limits) -> None:
         super().__init__(model, limits)
         self._linears = linears
+        self._recurrent = RecurrentLayers(model)
         self._long_chunk_factor = 2  # how many times its own length the chunk of an oversized sequence may hold
         self._keeps_activations = False
         self.clear_caches()
@@ -39,6 +41,7 @@ class TreeEngine(Engine):
     def release_memory(self) -> None:
         self._tree = PrefixTree()
         self._cache = KeyValueCache(self.limits.cached_nodes)
+        self._state_cache = self._recurrent.new_cache(self.limits)
 
     @torch.inference_mode()
     def sample(
@@ -51,6 +54,8 @@ class TreeEngine(Engine):
     ) -> None:
         for turn in turns:
             turn.weights_version = self.weights_version
+        if len(self._tree) > self._cache.nodes:  # the last call was cut off before it had computed all its nodes
+            self.release_memory()
         self._keeps_activations = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
         if self._keeps_activations and self._activations is None:
             self._activations = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
@@ -70,7 +75,8 @@ class TreeEngine(Engine):
         """As many of the first turns as fit in the cache. If it is too full, it drops what they don't need."""
         needed = PrefixTree()
         batch: list[Turn] = []
-        for turn in turns:
+        max_turns = self._state_cache.capacity if self._state_cache else len(turns)  # each tip has a state
+        for turn in turns[:max_turns]:
             size = len(needed) + needed.missing(_prefix(turn)) + (len(batch) + 1) * reserved
             if batch and size > self.limits.cached_nodes:
                 break
@@ -80,6 +86,8 @@ class TreeEngine(Engine):
         if len(self._tree) + growth > self.limits.cached_nodes:
             self._tree, sources = self._tree.shared_with(needed)
             self._cache.keep_only(sources)
+            if self._state_cache:
+                self._state_cache.keep_only(sources)
         return batch
 
     def _prefill(self, tokens: list[int], check_cancelled: Callable[[], None]) -> int:
@@ -115,9 +123,11 @@ class TreeEngine(Engine):
 
     def _advance(self, wanted: list[int]) -> Tensor:
         """Compute the nodes that were added since the last pass."""
+        if self._state_cache:
+            self._recurrent.restore(self._tree, self._cache, self._state_cache, self.limits.prefill_nodes)
         activations = self._activations_to_fill()
         with self._linears.using(activations):
-            states_RD = tree_states(self._model, self._tree, wanted, activations, self._cache)
+            states_RD = tree_states(self._model, self._tree, wanted, activations, self._cache, self._state_cache)
         if activations:
             activations.nodes = len(self._tree)
         return states_RD

@@ -40,7 +40,7 @@ class PrefixTree:
 
     def renew(self, node: int) -> int:
         """Put a new, childless copy in a node's place, so that it is computed again."""
-        parent = self._parent(node)
+        parent = self.parent(node)
         del self._children[parent, self.tokens[node]]
         return self.add([self.tokens[node]], parent)
 
@@ -59,14 +59,14 @@ class PrefixTree:
         renumbered = {ROOT: ROOT} | {node: number for number, node in enumerate(sources)}
         start = 0
         for end in range(1, len(sources) + 1):  # chain by chain, because the nodes of a chain share one array
-            chain_ends = end == len(sources) or self._parent(sources[end]) != sources[end - 1]
+            chain_ends = end == len(sources) or self.parent(sources[end]) != sources[end - 1]
             if chain_ends:
                 chain = sources[start:end]
-                shared.add([self.tokens[node] for node in chain], renumbered[self._parent(chain[0])])
+                shared.add([self.tokens[node] for node in chain], renumbered[self.parent(chain[0])])
                 start = end
         return shared, sources
 
-    def _parent(self, node: int) -> int:
+    def parent(self, node: int) -> int:
         path = self.paths[node]
         return int(path[-2]) if len(path) > 1 else ROOT
 
