@@ -35,7 +35,7 @@ LONG_ROPE = {
     "long_factor": [4.0] * 8,
 }
 BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 64, "init_std": 0.1}
-SHORT_RUN = {"steps": 1, "batch_size": 1, "group_size": 2, "max_new_tokens": 2, "max_turns": 2, "eval_tasks": 1}
+SHORT_RUN = {"steps": 1, "batch_size": 1, "group_size": 2, "max_new_tokens": 2, "horizon": 2, "eval_tasks": 1}
 tokenizer = cache(word_tokenizer)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from evomesh.model import hardware
 from evomesh.model.engines.attention import TREE_ATTENTION
@@ -28,7 +29,7 @@ def parity_problem(model: Any, linears: FastLinears, limits: Limits) -> str | No
     try:
         gap = _largest_gap(model, linears, limits)
     except _FAILURES as error:
-        detail = error.args[0] if error.args else ""
+        detail = str(error).splitlines()[0] if str(error) else ""
         return f"the parity check of the prefix tree failed with {type(error).__name__}: {detail}"
     return None if gap <= _TOLERANCE else "the prefix tree gave different results in the parity check"
 
@@ -39,7 +40,7 @@ def batch_is_exact(model: Any, limits: Limits, lengths: Sequence[int]) -> bool:
     engine = PlainEngine(model, replace(limits, cached_nodes=100), max_padded_length=math.inf)
     turns = [Turn(list(range(first, first + length)), Random(0)) for first, length in enumerate(lengths, start=3)]
     try:
-        with _in_fp32(model):
+        with _stock_layers(model), _in_fp32(model):
             engine.sample(turns, SamplingParams(1.0, 3, frozenset()), lambda: None)
             alone_T = engine.score(turns, 1.0).logprobs_T
     except _FAILURES:
@@ -92,14 +93,10 @@ def _in_fp32(model: Any) -> Iterator[None]:
         undo = ExitStack()
         undo_stacks.append(undo)
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
-        reads_a_kernel = any(isinstance(child, nn.Conv1d) for child in module.children())  # without calling that child
-        if isinstance(module, LoraLayer) or reads_a_kernel or list(module.parameters(recurse=False)):
-            for weight in module.parameters():
-                if not weight.is_floating_point() or hasattr(weight, "quant_state"):
-                    continue  # bitsandbytes' packed weights
-                undo.callback(setattr, weight, "data", weight.data)
-                with torch.inference_mode(False):
-                    weight.data = weight.data.float()
+        for weight in _weights_read_by(module, model):
+            undo.callback(setattr, weight, "data", weight.data)
+            with torch.inference_mode(False):
+                weight.data = weight.data.float()
 
     def restore(*_: object) -> None:
         undo_stacks.pop().close()
@@ -109,3 +106,23 @@ def _in_fp32(model: Any) -> Iterator[None]:
             hooks.enter_context(module.register_forward_pre_hook(widen))
             hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield
+
+
+def _weights_read_by(module: nn.Module, model: Any) -> list[Tensor]:
+    """Some modules read a child's weights, or cast to their type, without calling it."""
+    if module is model:
+        return list(model.get_output_embeddings().parameters())
+    if isinstance(module, LoraLayer | GradientCheckpointingLayer) or list(module.parameters(recurse=False)):
+        return list(module.parameters())
+    return []
+
+
+@contextmanager
+def _stock_layers(model: nn.Module) -> Iterator[None]:
+    """Without the engine's own forward passes, whose weights can't be widened."""
+    replaced = {module: vars(module).pop("forward") for module in model.modules() if "forward" in vars(module)}
+    try:
+        yield
+    finally:
+        for module, forward in replaced.items():
+            vars(module)["forward"] = forward
