@@ -1,6 +1,7 @@
-"""Times whole training steps beside TRL's GRPOTrainer, and at ten times the size. It takes about 35 minutes.
+"""Times whole training steps beside TRL's trainers, and at ten times the size. It takes about half an hour.
 
 The two sides take turns, so that a machine whose speed drifts treats both alike. Each one's first step is not timed.
+Each work's figures go to standard error as soon as it is done.
 """
 
 import argparse
@@ -8,64 +9,76 @@ import json
 import os
 import platform
 import sys
-import time
+import timeit
 from contextlib import closing
+from functools import partial
 from importlib.metadata import version
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from benchmarks.speed.sft_work import banking_sample
 from benchmarks.speed.side import Figures, Side, mean
 from benchmarks.speed.work import MODEL, SCALES, WORKS
+from evomesh.model import hardware
+from evomesh.model.engines.frozen import FrozenWeights
 
 BUDGET_GB = 0.5
+_PEAK_SIZE = 1536
 
 
 def matmul_peak() -> float:
-    """In GFLOP/s: the best of a few large fp32 products."""
-    square = torch.randn(1536, 1536)
+    """In GFLOP/s: the fastest of a few large products, by every routine and type that the CPU has hardware for."""
     times = []
-    for _ in range(10):
-        started = time.perf_counter()
-        square @ square
-        times.append(time.perf_counter() - started)
-    return 2 * len(square) ** 3 / min(times) / 1e9
+    for dtype in {torch.float32, hardware.precision()}:
+        square = torch.randn(_PEAK_SIZE, _PEAK_SIZE, dtype=dtype)
+        packed = FrozenWeights(square, None)
+        packed.pack()
+        for routine in (square.matmul, FrozenWeights(square, None).forward, packed.forward):
+            times += timeit.repeat(partial(routine, square), number=1, repeat=5)
+    return 2 * _PEAK_SIZE**3 / min(times) / 1e9
 
 
-def compare(work: str, rounds: int, micro_batch: int | None) -> dict[str, Any]:
-    micro_batch = micro_batch or WORKS[work].micro_batch
+def compare(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    settings = {"precision": arguments.trl_precision, "attention": arguments.trl_attention}
+    if name == "sft":
+        work = banking_sample()
+        modules = ("ours_sft", "theirs_sft")
+        settings["batching"] = arguments.trl_batching
+    else:
+        work = WORKS[name]
+        modules = ("ours", "theirs")
+        settings["micro_batch"] = arguments.micro_batch or work.micro_batch
+
     ours = []
     theirs = []
     peaks = []
-    with (
-        closing(Side("ours", WORKS[work])) as we,
-        closing(Side("theirs", WORKS[work], micro_batch=micro_batch)) as they,
-    ):
+    with closing(Side(modules[0], work)) as we, closing(Side(modules[1], work, **settings)) as they:
         we.step()
         they.step()
-        for _ in range(rounds):
+        for _ in range(arguments.rounds):
             ours.append(we.step())
             theirs.append(they.step())
             ours.append(we.step())
             peaks.append(matmul_peak())
-            print(work, *(f"{step['seconds']:.1f} s" for step in (ours[-2], theirs[-1], ours[-1])), file=sys.stderr)
 
-    def summary(steps: list[Figures], *more: str) -> dict[str, Any]:
-        means = {name: round(mean(steps, name), 2) for name in ("seconds", "sampled_tokens", *more)}
-        return means | {
-            "each": [round(step["seconds"], 1) for step in steps],
-            "peak_gb": round(steps[-1]["peak_gb"], 2),
-        }
-
-    return {
+    figures = {
         "ratio": round(mean(theirs, "seconds") / mean(ours, "seconds"), 2),
         "memory_ratio": round(ours[-1]["peak_gb"] / theirs[-1]["peak_gb"], 2),
         "share_of_matmul_peak": round(mean(ours, "flops") / mean(ours, "seconds") / 1e9 / fmean(peaks), 2),
         "matmul_peak_gflops": round(fmean(peaks)),
-        "evomesh": summary(ours, "plain_tokens", "tree_tokens"),
-        "trl": summary(theirs) | {"micro_batch": micro_batch},
+        "evomesh": _summary(ours),
+        "trl": _summary(theirs) | settings,
     }
+    print(name, json.dumps(figures), file=sys.stderr)
+    return figures
+
+
+def _summary(steps: list[Figures]) -> dict[str, Any]:
+    shown = ("seconds", "reply_tokens", "plain_tokens", "tree_tokens", "updates", "sampler_gap", "sampler_gap_mean")
+    means = {name: round(mean(steps, name), 3) for name in shown if name in steps[0]}
+    return means | {"each": [round(step["seconds"], 1) for step in steps], "peak_gb": round(steps[-1]["peak_gb"], 2)}
 
 
 def scale() -> dict[str, Any]:
@@ -86,17 +99,20 @@ def scale() -> dict[str, Any]:
 
 
 def main() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for both sides too
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*WORKS, "scale"], default=[*WORKS, "scale"])
+    parser.add_argument("--only", nargs="+", choices=[*WORKS, "sft", "scale"], default=[*WORKS, "sft", "scale"])
     parser.add_argument("--rounds", type=int, default=3, help="TRL's timed steps; evomesh takes two for each")
     parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="TRL's; default: its best")
+    best_precision = "float32" if hardware.precision() == torch.float32 else "autocast"
+    parser.add_argument("--trl-precision", choices=["float32", "bfloat16", "autocast"], default=best_precision)
+    parser.add_argument("--trl-attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--trl-batching", choices=["packing", "length_grouping"], default="length_grouping")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    results = {
-        name: scale() if name == "scale" else compare(name, arguments.rounds, arguments.micro_batch)
-        for name in arguments.only
-    }
+    results = {name: scale() if name == "scale" else compare(name, arguments) for name in arguments.only}
     machine = {"machine": platform.machine(), "threads": torch.get_num_threads(), "model": MODEL}
+    machine["precision"] = str(hardware.precision())
     print(json.dumps(results | machine | {package: version(package) for package in ("torch", "transformers", "trl")}))
 
 

@@ -49,9 +49,9 @@ def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = Non
             # A plain trainer reads each turn's context to sample, then each episode forwards and backwards.
             episode_tokens = sum(len(episode.turns[-1].inputs) for episode in episodes)
             turn_tokens = sum(len(turn.inputs) for episode in episodes for turn in episode.turns)
-            figures.update(counts, sampled_tokens=metrics["sampled_tokens"], resting_gb=resting / 1e9)
+            figures.update(counts, reply_tokens=metrics["sampled_tokens"], resting_gb=resting / 1e9)
             figures.update(plain_tokens=episode_tokens, plain_work=turn_tokens + 2 * episode_tokens)
-            figures.update(sampler_gap=metrics["sampler_gap"])
+            figures.update(sampler_gap=metrics["sampler_gap"], sampler_gap_mean=metrics["sampler_gap_mean"])
 
 
 def count_work(policy: Policy) -> Counter[str]:

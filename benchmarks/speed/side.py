@@ -1,7 +1,6 @@
 """A trainer in a process of its own, which takes one step whenever it is told to."""
 
 import multiprocessing
-import os
 import resource
 import sys
 import time
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection
 from statistics import fmean
 from typing import Any
 
+from benchmarks.speed.sft_work import SftWork
 from benchmarks.speed.work import Work
 
 Figures = dict[str, float]
@@ -40,7 +40,7 @@ def _peak_memory() -> int:
 
 
 class Side:
-    def __init__(self, module: str, work: Work, **settings: Any) -> None:
+    def __init__(self, module: str, work: Work | SftWork, **settings: Any) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_run, args=(module, work, settings, theirs), daemon=True)
@@ -56,8 +56,7 @@ class Side:
         self._process.join()
 
 
-def _run(module: str, work: Work, settings: dict[str, Any], pipe: Connection) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def _run(module: str, work: Work | SftWork, settings: dict[str, Any], pipe: Connection) -> None:
     with redirect_stdout(sys.stderr):
         train = import_module(f"benchmarks.speed.{module}").train
         pipe.poll(None)  # it takes no memory for a model until a step is asked for

@@ -32,7 +32,25 @@ class _Timing(TrainerCallback):
         self._open.close()
 
 
-def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
+def common_settings(precision: str, attention: str) -> dict[str, Any]:
+    """`precision` is the type of the frozen weights, or `autocast`: bf16 for them, and for the adapter's products."""
+    return {
+        "use_cpu": True,
+        "bf16": precision == "autocast",
+        "model_init_kwargs": {
+            "dtype": "bfloat16" if precision == "autocast" else precision,
+            "attn_implementation": attention,
+        },
+        "activation_checkpointing": False,
+        "learning_rate": LEARNING_RATE,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train(work: Work, stopwatch: Stopwatch, precision: str, attention: str, micro_batch: int) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     hardware.tune_process()  # as on our side: without these allocator settings TRL is much slower
     environment = Noisy(work.environment)
@@ -43,7 +61,7 @@ def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
 
     def rollout(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
         played = asyncio.run(_play(trainer, environment, [tasks[int(number)] for number in prompts]))
-        timing.figures["sampled_tokens"] = sum(map(sum, played["env_mask"]))
+        timing.figures["reply_tokens"] = sum(map(sum, played["env_mask"]))
         return played
 
     def reward(reward: list[float], **_: Any) -> list[float]:
@@ -52,23 +70,15 @@ def train(work: Work, stopwatch: Stopwatch, micro_batch: int) -> None:
     with TemporaryDirectory() as output:
         config = GRPOConfig(
             output_dir=output,
-            use_cpu=True,
-            bf16=False,
-            model_init_kwargs={"dtype": hardware.precision()},
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=episodes // micro_batch,
             num_generations=work.group_size,
             max_completion_length=environment.max_new_tokens,
             generation_kwargs={"min_new_tokens": environment.max_new_tokens} if work.fixed_length else None,
             beta=0.0,
-            learning_rate=LEARNING_RATE,
             max_steps=_MAX_STEPS,
             shuffle_dataset=False,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            activation_checkpointing=False,
+            **common_settings(precision, attention),
         )
         GRPOTrainer(
             MODEL,

@@ -104,6 +104,7 @@ WORKS = {
     "shared_prompt": Work(Prompts(8, _SYSTEM_PROMPT, words=6), tasks=4, group_size=8),
     "multi_turn": Work(Fetch(), tasks=4, group_size=8),
     "little_sharing": Work(Prompts(64, None, words=40), tasks=16, group_size=2, fixed_length=True, micro_batch=8),
+    "long_replies": Work(Prompts(256, None, words=20), tasks=8, group_size=4, fixed_length=True, micro_batch=8),
 }
 # Without the long prompt that they share, so that nearly every token has to be computed.
 SCALES = {
