@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from evomesh.cli.local.nats_server import find_nats_server
 from evomesh.core.settings import Settings
+from evomesh.model import hardware
 from tests.support import models
 from tests.support.broker import Broker, Outsider
 from tests.support.cluster import seaweed
@@ -20,6 +21,7 @@ from tests.support.runners import Runners
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the mesh needs a core too
+hardware.set_precision("float32")  # so that results are the same on every CPU. The tests of bf16 ask for it.
 gc.set_threshold(50_000)  # one process holds a whole mesh, so the default collects far too often
 
 SLOW_FIXTURES = {"nats_server", "novice", "postgres_server", "postgres", "database_url", "store", "s3", "hub"}
@@ -93,6 +95,9 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     if "SSL_CERT_DIR" in os.environ:  # the folder is read as needed, but each new client would parse the whole file
         monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("EVOMESH_PRECISION", "float32")
+    yield
+    hardware.set_precision("float32")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
-from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, linear, tree
+from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, tree
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
 from evomesh.model.sampler import draw_tokens
@@ -181,9 +181,11 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
     policy = load_policy(tmp_path)
     for parameter in policy.parameters.values():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    sparse_calls = []
-    attend = blocks._Pattern.attend
-    monkeypatch.setattr(blocks._Pattern, "attend", lambda *given: sparse_calls.append(1) or attend(*given))
+    gathered = []
+    attend = cpu_attention._attend_to_own_ancestors
+    monkeypatch.setattr(cpu_attention, "_attend_to_own_ancestors", lambda *given: gathered.append(1) or attend(*given))
+    monkeypatch.setattr(cpu_attention, "_MAX_GATHERED", 2000)
+    monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", 2)
 
     def play():
         turns = [Turn([3, 4, *range(5 + index, 8 + 2 * index)], Random(index)) for index in range(7)]
@@ -192,12 +194,14 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
         learner = Learner(policy, RunConfig(), ALONE, lambda: None)
         return [turn.logprobs for turn in turns], gradients(learner, policy, [Example(t, 1.0) for t in turns])[1]
 
-    sparse = play()
-    assert sparse_calls
-    sparse_calls.clear()
-    monkeypatch.setattr(blocks, "_SPARSE_PAIR_COST", 1e9)
-    torch.testing.assert_close(sparse, play(), atol=1e-5, rtol=1e-3)
-    assert not sparse_calls
+    own = play()
+    assert gathered
+    gathered.clear()
+    monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", 1e9)
+    torch.testing.assert_close(own, play(), atol=1e-5, rtol=1e-3)
+    assert not gathered
+    monkeypatch.setattr(attention, "_uses_kernel", lambda _: True)  # as on a GPU
+    torch.testing.assert_close(own, play(), atol=1e-5, rtol=1e-3)
 
 
 def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):

@@ -353,6 +353,12 @@ class _Training(BaseModel):
         '"http://127.0.0.1:8000/v1", "model": "its-name", "api_key": "…"}}`. These models can be '
         "evaluated and can critique prompts, but are not trained.",
     )
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto",
+        alias="EVOMESH_PRECISION",
+        description="The type in which a worker computes. `auto` is `bfloat16` where the GPU or CPU has hardware for "
+        "it, and otherwise `float32`. Trained weights are always in `float32`.",
+    )
     lease_seconds: float = Field(
         default=15,
         ge=1,

@@ -21,6 +21,8 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
+_chosen_precision: torch.dtype | None = None
+
 
 def device() -> torch.device:
     if not torch.cuda.is_available():
@@ -33,10 +35,30 @@ def on_gpu() -> bool:
     return device().type == "cuda"
 
 
+def set_precision(name: str) -> None:
+    """For this process, from the setting EVOMESH_PRECISION."""
+    global _chosen_precision
+    _chosen_precision = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
 def precision() -> torch.dtype:
-    # Without hardware for it, bf16 is many times slower than fp32.
-    has_bf16 = on_gpu() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bf16 else torch.float32
+    """Of frozen weights and of activations. Without hardware for it, bf16 is many times slower than fp32."""
+    return _chosen_precision or (torch.bfloat16 if has_bf16() else torch.float32)
+
+
+def has_bf16() -> bool:
+    if on_gpu():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return _cpu_has_bf16()
+
+
+@cache
+def _cpu_has_bf16() -> bool:
+    """Every CPU with AMX has AVX-512's bf16 too. oneDNN emulates bf16 on older ones, and so must not be asked alone."""
+    has_instructions = torch.cpu._is_avx512_bf16_supported()
+    return bool(
+        has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def mixed_precision() -> AbstractContextManager[object]:
@@ -69,7 +91,7 @@ def tune_process() -> None:
     gc.freeze()  # or each full collection walks through all of torch and transformers
     # oneDNN keeps a kernel for each number of rows that it meets, which adds up to 500 MB.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
+        os.environ.setdefault(name, "128")
     # By default glibc maps each large tensor anew, and pays for every page.
     if _has_glibc():
         libc = ctypes.CDLL(None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
+from evomesh.model import hardware
 from evomesh.model.base_models import BaseModelFiles, fetch_base_model
 from evomesh.model.profile import ModelProfile
 from evomesh.model.profiling import profile_model
@@ -38,5 +39,6 @@ def load_base(
             f"{name} is on an outside server, so it can't be trained or served here. It can play, with baseline or "
             "apo, and criticise."
         )
+    hardware.set_precision(settings.precision)  # it decides whether the model fits
     token = settings.hf_token.get_secret_value() if settings.hf_token else None
     return fetch_base_model(name, revision, config, settings.model_aliases, token, check_cancelled, weights=weights)

@@ -22,6 +22,9 @@ from evomesh.model.sampling import Diverged, Turn
 
 log = logging.getLogger(__name__)
 
+_MAX_IMPORTANCE_WEIGHT = 2.0
+_SUMS_OVER_TRAINED_TOKENS = {"sampler_gap_mean", "importance_clipped_share"}  # which `update` turns into means
+
 
 @dataclass
 class Example:
@@ -54,6 +57,8 @@ class Learner:
         for name in sorted(set().union(*by_rank)):
             values = [rank_metrics[name] for rank_metrics in by_rank]
             metrics[name] = max(values) if name == "sampler_gap" else sum(values)
+        for name in metrics.keys() & _SUMS_OVER_TRAINED_TOKENS:
+            metrics[name] /= sum(len(example.turn.sampled) for example in examples)
         return self._ranks.on_all(lambda: self._step_optimizer(metrics, learning_rate))
 
     def _gradients(self, examples: Sequence[Example], tokens: int, turns: int) -> Metrics:
@@ -81,7 +86,7 @@ class Learner:
         chunk = [example.turn for example in examples]
         scores = self._engine.score(chunk, config.temperature, entropy=bool(config.entropy_coef))
         logprobs_T = scores.logprobs_T
-        _note_old_logprobs(examples, logprobs_T.detach(), metrics)
+        _note_old_logprobs(examples, logprobs_T.detach())
 
         if examples[0].advantage is None:
             losses_T = -logprobs_T
@@ -94,7 +99,9 @@ class Learner:
             unclipped_T = -advantages_T * ratios_T
             clipped_T = -advantages_T * ratios_T.clamp(1 - config.clip, 1 + config.clip)
             is_clipped_T = clipped_T > unclipped_T
-            losses_T = torch.where(is_clipped_T, clipped_T, unclipped_T) - config.entropy_coef * scores.entropies_T
+            losses_T = torch.where(is_clipped_T, clipped_T, unclipped_T)
+            losses_T = losses_T * _importance_weights(examples, old_T, metrics)
+            losses_T = losses_T - config.entropy_coef * scores.entropies_T
             metrics["clipped_share"] += is_clipped_T.sum().item() / tokens
         if config.kl_coef:
             reference_T = torch.cat([example.reference_T for example in examples if example.reference_T is not None])
@@ -191,11 +198,27 @@ def _by_example(values_T: Tensor, examples: Sequence[Example]) -> Sequence[Tenso
     return parts
 
 
-def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor, metrics: Metrics) -> None:
+def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor) -> None:
     """On a step's first pass. They are not the sampler's, whose last bits depend on which turns shared a batch."""
     for example, own_T in zip(examples, _by_example(logprobs_T, examples), strict=True):
         if example.old_T is None:
             example.old_T = own_T
-            if example.turn.logprobs:
-                gap = (own_T - own_T.new_tensor(example.turn.logprobs)).abs().max().item()
-                metrics["sampler_gap"] = max(metrics["sampler_gap"], gap)
+
+
+def _importance_weights(examples: Sequence[Example], old_T: Tensor, metrics: Metrics) -> Tensor:
+    """For each token, how much likelier the trainer finds it than the sampler did, truncated.
+
+    A product over a whole reply would be too noisy.
+    """
+    gaps_T = torch.cat(
+        [
+            own_T - own_T.new_tensor(example.turn.logprobs) if example.turn.logprobs else torch.zeros_like(own_T)
+            for example, own_T in zip(examples, _by_example(old_T, examples), strict=True)
+        ]
+    )
+    metrics["sampler_gap"] = max(metrics["sampler_gap"], gaps_T.abs().max().item())
+    metrics["sampler_gap_mean"] += gaps_T.abs().sum().item()
+    # In fp32 the gap is rounding that depends on timing, and would only make a run irreproducible.
+    weights_T = torch.ones_like(gaps_T) if hardware.precision() == torch.float32 else gaps_T.exp()
+    metrics["importance_clipped_share"] += (weights_T > _MAX_IMPORTANCE_WEIGHT).sum().item()
+    return weights_T.clamp(max=_MAX_IMPORTANCE_WEIGHT)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from evomesh.model import hardware
+from evomesh.model.engines import cpu_attention, kernel_attention
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.blocks import Block
 from evomesh.model.engines.kv_cache import KeyValueCache, Kind
@@ -137,33 +138,25 @@ def _attend(
             raise NotImplementedError(f"its attention uses {option}")
     key_1HND = tree_pass.with_earlier_nodes(layer, "keys", key_1HND)
     value_1HND = tree_pass.with_earlier_nodes(layer, "values", value_1HND)
-    tree_blocks = tree_pass.blocks(_window(attention_mask, sliding_window))
-    block_sizes = [block.rows for block in tree_blocks]
-    blocks = list(zip(tree_blocks, _autocast(query_1HRD).split(block_sizes, 2), strict=True))
-    if s_aux is not None:
-        outputs = [block.attend_with_sinks(query, key_1HND, value_1HND, scaling, s_aux) for block, query in blocks]
-        return _join(outputs), None
+    blocks = tree_pass.blocks(_window(attention_mask, sliding_window))
+    inputs = (blocks, _autocast(query_1HRD), key_1HND, value_1HND, scaling or query_1HRD.shape[-1] ** -0.5)
+    if s_aux is not None or _uses_kernel(query_1HRD.device):
+        return kernel_attention.attend(*inputs, s_aux), None
 
-    activations = tree_pass.activations if tree_pass.activations and layer in tree_pass.activations.covered else None
-    if activations and tree_pass.kv_cache:  # sampling, which fills the activation cache
-        results = [block.attend_for_reuse(query, key_1HND, value_1HND, scaling) for block, query in blocks]
-        output_1RHD = _join([output_1HRD for output_1HRD, _ in results])
-        logsumexp_RH = torch.cat([logsumexp_1HR[0].T for _, logsumexp_1HR in results])
-        activations.keep(layer, output_1RHD[0], logsumexp_RH)
+    activations = tree_pass.activations
+    if activations is None or layer not in activations.covered:
+        return cpu_attention.attend(*inputs), None
+    if tree_pass.kv_cache:  # sampling, which fills the activation cache
+        output_1RHD = cpu_attention.attend(*inputs)
+        activations.keep(layer, output_1RHD[0])
         return output_1RHD, None
+    (known_RHD,) = activations.take(layer)
+    # A row's attention can't be computed apart from its block's, so every row must be in the cache.
+    return cpu_attention.attend(*inputs, None if len(activations.fresh) else known_RHD), None
 
-    if activations:  # an update, which empties it
-        cached_RHD, logsumexp_RH = activations.take(layer)
-        # A row's attention can't be computed apart from its block's, so every row must be in the cache.
-        if len(activations.fresh) == 0:
-            cached = zip(_split(cached_RHD, block_sizes), _split(logsumexp_RH, block_sizes), strict=True)
-            outputs = [
-                block.reuse(query, key_1HND, value_1HND, scaling, output_1HRD, logsumexp_1HR)
-                for (block, query), (output_1HRD, logsumexp_1HR) in zip(blocks, cached, strict=True)
-            ]
-            return _join(outputs), None
 
-    return _join([block.attend(query, key_1HND, value_1HND, scaling) for block, query in blocks]), None
+def _uses_kernel(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 def _describe_mask(
@@ -196,16 +189,6 @@ def _autocast(states: Tensor) -> Tensor:
     """A norm with weights in fp32 gives fp32, and autocast covers neither the cache nor every kernel."""
     device_type = states.device.type
     return states.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else states
-
-
-def _join(outputs_1HRD: list[Tensor]) -> Tensor:
-    """The blocks' outputs as one tensor with the axes 1RHD, which transformers expects."""
-    return torch.cat([output_1HRD.transpose(1, 2) for output_1HRD in outputs_1HRD], dim=1)
-
-
-def _split(cached_RH: Tensor, block_sizes: list[int]) -> list[Tensor]:
-    """One view for each block, with the leading axes 1HR."""
-    return [part_RH.transpose(0, 1)[None] for part_RH in cached_RH.split(block_sizes)]
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)
