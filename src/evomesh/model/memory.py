@@ -33,6 +33,7 @@ class Limits:
 class ModelSize:
     parameters: int
     linear: int  # of those, the ones in linear layers other than the output layer
+    output: int = 0  # the ones in the output layer
     experts: int = 0  # and the ones in stacks of experts, which bitsandbytes does not quantise
     linear_bits: int | None = None  # if the linear layers are quantised
 
@@ -54,6 +55,7 @@ def size_of(model: PreTrainedModel, config: RunConfig) -> ModelSize:
     return ModelSize(
         parameters=model.num_parameters(),
         linear=linear,
+        output=sum(weight.numel() for weight in head.parameters()) if head else 0,
         experts=sum(stack.numel() for stack in adapters.stacked_experts(model).values()),
         linear_bits=quantization.linear_bits(model.config, config),
     )
@@ -84,12 +86,15 @@ def merging_bytes(size: ModelSize) -> int:
 
 def _weights_bytes(size: ModelSize, config: RunConfig) -> int:
     dtype = weights_dtype(config)
-    linear_itemsize: float = dtype.itemsize
+    # In bf16 a CPU packs a frozen layer once for the forward pass, and once for the backward pass.
+    is_packed_twice = dtype == torch.bfloat16 and not hardware.on_gpu()
+    linear_itemsize: float = 2 * dtype.itemsize if is_packed_twice else dtype.itemsize
     if size.linear_bits:
         linear_itemsize = (size.linear_bits + _SCALE_BITS) / 8
-    elif dtype == torch.bfloat16 and not hardware.on_gpu():
-        linear_itemsize *= 2  # packed once for the forward pass, and once for the backward pass
-    return int(size.linear * linear_itemsize) + (size.parameters - size.linear) * dtype.itemsize
+    others = size.parameters - size.linear
+    if is_packed_twice:
+        others += 2 * size.output  # the original stays, since the embedding may share it
+    return int(size.linear * linear_itemsize) + others * dtype.itemsize
 
 
 def budget(model: PreTrainedModel, config: RunConfig) -> int:

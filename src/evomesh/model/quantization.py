@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from torch import nn
-from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, PreTrainedConfig
+from transformers.utils.quantization_config import Mxfp4Config
 
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig

@@ -94,6 +94,8 @@ def _in_fp32(model: Any) -> Iterator[None]:
         undo_stacks.append(undo)
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
         for weight in _weights_read_by(module, model):
+            if not weight.is_floating_point() or hasattr(weight, "quant_state"):
+                continue  # bitsandbytes' packed weights
             undo.callback(setattr, weight, "data", weight.data)
             with torch.inference_mode(False):
                 weight.data = weight.data.float()
