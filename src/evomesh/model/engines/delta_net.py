@@ -109,7 +109,7 @@ def _advance(
 
 
 def _pieces(values_R: Tensor, wave: Wave) -> Tensor:
-    return values_R.index_select(0, wave.rows_PL.flatten()).unflatten(0, wave.rows_PL.shape)
+    return values_R.index_select(0, wave.rows_PL.flatten()).view(*wave.rows_PL.shape, -1)
 
 
 def _convolve_pieces(layer: Any, window_PWC: Tensor, inputs_PLC: Tensor, lengths_P: Tensor) -> tuple[Tensor, Tensor]:

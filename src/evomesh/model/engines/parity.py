@@ -110,7 +110,7 @@ def _in_fp32(model: Any) -> Iterator[None]:
         yield
 
 
-def _weights_read_by(module: nn.Module, model: Any) -> list[Tensor]:
+def _weights_read_by(module: Any, model: Any) -> list[Tensor]:
     """Some modules read a child's weights, or cast to their type, without calling it."""
     if module is model:
         return list(model.get_output_embeddings().parameters())
