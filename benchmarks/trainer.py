@@ -34,7 +34,7 @@ def matmul_peak() -> float:
     for dtype in {torch.float32, hardware.precision()}:
         square = torch.randn(_PEAK_SIZE, _PEAK_SIZE, dtype=dtype)
         packed = FrozenWeights(square, None)
-        packed.pack()
+        packed.pack(keep_original=False)
         for routine in (square.matmul, FrozenWeights(square, None).forward, packed.forward):
             times += timeit.repeat(partial(routine, square), number=1, repeat=5)
     return 2 * _PEAK_SIZE**3 / min(times) / 1e9

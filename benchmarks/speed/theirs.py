@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
 from evomesh.core.tasks import Task
-from evomesh.model import hardware
+from evomesh.model import hardware, quantization
 
 _MAX_STEPS = 100
 
@@ -52,6 +52,7 @@ def common_settings(precision: str, attention: str) -> dict[str, Any]:
 
 def train(work: Work, stopwatch: Stopwatch, precision: str, attention: str, micro_batch: int) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+    quantization.import_bitsandbytes()  # or peft would have it ask the Hub for a kernel
     hardware.tune_process()  # as on our side: without these allocator settings TRL is much slower
     environment = Noisy(work.environment)
     timing = _Timing(stopwatch)

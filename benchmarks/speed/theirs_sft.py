@@ -13,7 +13,7 @@ from benchmarks.speed.sft_work import BATCH_SIZE, LORA_RANK, SftWork
 from benchmarks.speed.side import Stopwatch
 from benchmarks.speed.theirs import common_settings
 from benchmarks.speed.work import MODEL
-from evomesh.model import hardware
+from evomesh.model import hardware, quantization
 
 # Four packed sequences of this length hold about as many rows as one of evomesh's batches.
 _BATCHING = {
@@ -37,6 +37,7 @@ class _Timing(TrainerCallback):
 
 
 def train(work: SftWork, stopwatch: Stopwatch, precision: str, attention: str, batching: str) -> None:
+    quantization.import_bitsandbytes()  # or peft would have it ask the Hub for a kernel
     hardware.tune_process()
     rows = [
         {"prompt": [{"role": "user", "content": question}], "completion": [{"role": "assistant", "content": intent}]}

@@ -3,6 +3,7 @@
 The budget is the working memory beside the weights and the optimiser. All sizes are in bytes.
 """
 
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -18,6 +19,7 @@ _MIN_BUDGET = 1_800_000_000
 _GPU_SHARE = 0.9  # of its free memory
 _SCALE_BITS = 0.13  # for each quantised weight, with double quantisation
 _MIN_GPU_CHUNK_TOKENS = 2048  # below this, larger chunks with activation checkpointing are faster
+_SECONDS_BETWEEN_CHECKS = 0.01  # of the memory in use. In decoding, one for each layer would take 5% of the time.
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,10 @@ def merging_bytes(size: ModelSize) -> int:
 
 def _weights_bytes(size: ModelSize, config: RunConfig) -> int:
     dtype = weights_dtype(config)
-    # In bf16 a CPU packs a frozen layer once for the forward pass, and once for the backward pass.
-    is_packed_twice = dtype == torch.bfloat16 and not hardware.on_gpu()
-    linear_itemsize: float = 2 * dtype.itemsize if is_packed_twice else dtype.itemsize
-    if size.linear_bits:
-        linear_itemsize = (size.linear_bits + _SCALE_BITS) / 8
+    linear_itemsize = (size.linear_bits + _SCALE_BITS) / 8 if size.linear_bits else dtype.itemsize
     others = size.parameters - size.linear
-    if is_packed_twice:
-        others += 2 * size.output  # the original stays, since the embedding may share it
+    if dtype == torch.bfloat16 and not hardware.on_gpu():
+        others += size.output  # a packed copy, beside the original that the embedding may share
     return int(size.linear * linear_itemsize) + others * dtype.itemsize
 
 
@@ -111,8 +109,11 @@ def budget(model: PreTrainedModel, config: RunConfig) -> int:
 def _min_budget(parameters: int, config: RunConfig) -> int:
     if config.memory_budget_gb:
         return int(config.memory_budget_gb * 1e9)
-    share = 0.2 if hardware.on_gpu() else 0.5  # a GPU that is short of memory recomputes activations
-    return max(_MIN_BUDGET, int(share * parameters * hardware.precision().itemsize))
+    itemsize = hardware.precision().itemsize
+    if hardware.on_gpu():  # which recomputes activations if it is short of memory
+        return max(_MIN_BUDGET, int(0.2 * parameters * itemsize))
+    # A CPU gains little from larger chunks, so in bf16 it takes as many tokens in half the memory.
+    return max(_MIN_BUDGET * itemsize // 4, int(0.5 * parameters * itemsize))
 
 
 def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
@@ -187,7 +188,13 @@ def hold_to_budget(model: PreTrainedModel, config: RunConfig) -> None:
     # Gradients and Adam's two moments are still to come, and a layer needs some room between two checks.
     ceiling = process.memory_info().rss + 3 * trained_bytes + 0.875 * budget(model, config) - 8e7
 
+    checked_at = 0.0
+
     def check(*_: object) -> None:
+        nonlocal checked_at
+        if time.monotonic() - checked_at < _SECONDS_BETWEEN_CHECKS:
+            return
+        checked_at = time.monotonic()
         if process.memory_info().rss > ceiling:
             hardware.return_freed_memory()
 

@@ -16,6 +16,8 @@ from evomesh.core.messages import Message
 from evomesh.model.renderer import ChatRenderer
 from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, SamplingParams, Turn
 
+_SEGMENT = 64  # tokens. Most vocabularies are a multiple of it.
+
 
 class Sampler(Protocol):
     """Token ids in; token ids, their log-probabilities and the version of the weights out.
@@ -86,16 +88,33 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
     if temperature == 0:
         tokens = logprobs_RV.argmax(-1)[rows].tolist()
     else:
-        cumulative_RV = logprobs_RV.exp().cumsum(-1, dtype=torch.float64)
-        # Each row looks up all turns' numbers: that costs less than a call for each turn, or a copy of its row.
-        uniform_U = cumulative_RV.new_tensor([turn.rng.random() for turn in turns])
-        drawn_RU = torch.searchsorted(cumulative_RV, uniform_U * cumulative_RV[:, -1:], right=True)
-        tokens = drawn_RU[rows, range(len(turns))].clamp(max=logprobs_RV.shape[1] - 1).tolist()
+        tokens = _inverse_cdf(logprobs_RV.exp(), rows, [turn.rng.random() for turn in turns])
     for turn, token, logprob in zip(turns, tokens, logprobs_RV[rows, tokens].tolist(), strict=True):
         if math.isnan(logprob):
             raise Diverged("The model's output is not finite.")
         turn.sampled.append(token)
         turn.logprobs.append(logprob)
+
+
+def _inverse_cdf(probabilities_RV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
+    """First the segment of the vocabulary, then the token in it: a running sum over all tokens is slow."""
+    vocabulary = probabilities_RV.shape[1]
+    if vocabulary % _SEGMENT:
+        probabilities_RV = torch.nn.functional.pad(probabilities_RV, (0, -vocabulary % _SEGMENT))
+    segments_RSW = probabilities_RV.unflatten(1, (-1, _SEGMENT))
+
+    def search(weights_UN: Tensor, uniforms_U1: Tensor) -> tuple[Tensor, Tensor]:
+        """Each number's place, and how far into that place it falls, which is uniform again."""
+        bounds_UN = torch.nn.functional.pad(weights_UN.cumsum(-1, dtype=torch.float64), (1, 0))
+        targets_U1 = uniforms_U1.clamp(max=1 - 1e-12) * bounds_UN[:, -1:]
+        ends_U1 = torch.searchsorted(bounds_UN, targets_U1, right=True).clamp(1, weights_UN.shape[1])
+        starts_U1 = bounds_UN.gather(1, ends_U1 - 1)
+        return ends_U1[:, 0] - 1, (targets_U1 - starts_U1) / (bounds_UN.gather(1, ends_U1) - starts_U1)
+
+    uniforms_U1 = torch.tensor(uniforms, dtype=torch.float64, device=probabilities_RV.device)[:, None]
+    segments_U, uniforms_U1 = search(segments_RSW.sum(-1)[rows], uniforms_U1)
+    places_U, _ = search(segments_RSW[rows, segments_U], uniforms_U1)
+    return (segments_U * _SEGMENT + places_U).clamp(max=vocabulary - 1).tolist()
 
 
 def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampling: SamplingParams) -> Completion:

@@ -41,7 +41,7 @@ class Block:
     @cached_property
     def columns_C(self) -> Tensor:
         """The nodes that any row sees, with padding."""
-        columns_C = np.zeros(_padded(self._column_count), dtype=np.int64)
+        columns_C = np.zeros(_padded(int(self._column_count)), dtype=np.int64)
         columns_C[: self._column_count] = np.flatnonzero(self._seen_N)
         return torch.from_numpy(columns_C).to(self._device)
 

@@ -13,33 +13,33 @@ class FrozenWeights:
         self.dtype = weight_OI.dtype
         self._bias_O = bias_O
         self._weight_OI = weight_OI
-        self._transposed_IO: Tensor | None = None
+        self._packed_OI: Tensor | None = None
 
-    def pack(self) -> bool:
+    def pack(self, *, keep_original: bool) -> bool:
         """Copy the weights into oneDNN's layout, which it would otherwise do in each product. Returns if it could."""
         if not suits_onednn(self._weight_OI):
             return False
-        # The backward pass needs a layout of its own. In fp32 a second copy would take too much memory.
-        if self.dtype != torch.float32:
-            self._transposed_IO = _packed(self._weight_OI.T.contiguous())
-        self._weight_OI = _packed(self._weight_OI)
+        self._packed_OI = torch.ops.mkldnn._reorder_linear_weight(self._weight_OI, _PACKED_FOR_ROWS)
+        if not keep_original:
+            self._weight_OI = self._packed_OI
         return True
 
     def unpack(self) -> Tensor:
         """Go back to the usual layout, and return the weights."""
         self._weight_OI = self._weight_OI.to_dense()
-        self._transposed_IO = None
+        self._packed_OI = None
         return self._weight_OI
 
     def forward(self, inputs_RI: Tensor) -> Tensor:
-        if self._weight_OI.is_mkldnn or suits_onednn(self._weight_OI):
+        if self._packed_OI is not None:
+            return _onednn_linear(inputs_RI, self._packed_OI, self._bias_O)
+        if suits_onednn(self._weight_OI):
             return _onednn_linear(inputs_RI, self._weight_OI, self._bias_O)
         return torch.nn.functional.linear(inputs_RI, self._weight_OI, self._bias_O)
 
     def backward(self, grad_outputs_RO: Tensor) -> Tensor:
-        if self._transposed_IO is None:
-            return product(grad_outputs_RO, self._weight_OI.to_dense())
-        return _onednn_linear(grad_outputs_RO, self._transposed_IO, None)
+        """A second copy, packed for this pass, would save a fifth of its time and double the weights' memory."""
+        return product(grad_outputs_RO, self._weight_OI.to_dense())
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -58,11 +58,6 @@ def _onednn_types() -> set[torch.dtype]:
 
 
 _ONEDNN_TYPES = _onednn_types()
-
-
-def _packed(weight_OI: Tensor) -> Tensor:
-    packed_OI: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight_OI, _PACKED_FOR_ROWS)
-    return packed_OI
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

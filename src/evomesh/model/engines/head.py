@@ -30,7 +30,7 @@ class OutputHead:
             return
         self._frozen = FrozenWeights(weight_VD.data, self._layer.bias)
         if weight_VD.dtype != torch.float32:  # the embedding still needs the original, and a copy in fp32 is large
-            self._frozen.pack()
+            self._frozen.pack(keep_original=True)
 
     def logits(self, states_RD: Tensor) -> Tensor:
         """In fp32, as the model's own forward pass scales and caps them."""

@@ -33,7 +33,6 @@ class FastLinears:
         self._model = model
 
     def pack(self) -> None:
-        self.head.pack()
         fuse_norms(self._model)
         for parent in self._model.modules():
             for siblings in _groups_in(parent):
@@ -42,6 +41,9 @@ class FastLinears:
                 if tuple(siblings) == _GATED_MLP:
                     fuse_gated_mlp(parent, layer.joint_forward)
                 hardware.return_freed_memory()  # or both copies of all weights would be resident
+        if self.layers and self._model.device.type == "cpu":
+            _release_mapped_file(self._model)
+        self.head.pack()
 
     def unpack(self) -> None:
         """Make the frozen weights readable again."""
@@ -67,6 +69,13 @@ class FastLinears:
         finally:
             for layer in self.layers:
                 layer.fixed_adapter = None
+
+
+def _release_mapped_file(model: nn.Module) -> None:
+    """The weights' file stays in memory, beside their packed copies, as long as any tensor points into it."""
+    for weight in model.parameters():
+        if not weight.untyped_storage().resizable():  # torch does not own it
+            weight.data = weight.data.clone()
 
 
 def _groups_in(parent: nn.Module) -> list[dict[str, Any]]:
@@ -101,7 +110,7 @@ class _Adapted:
 
         bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
         self.frozen = FrozenWeights(torch.cat([base.weight.data for base in self._bases]), bias_O)
-        if self.frozen.pack():
+        if self.frozen.pack(keep_original=False):
             # One copy is enough. A model that reads the weights itself gets NaN, and fails the parity check.
             for base in self._bases:
                 base.weight.data = base.weight.new_full((), torch.nan).expand_as(base.weight)
