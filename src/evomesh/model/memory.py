@@ -109,11 +109,8 @@ def budget(model: PreTrainedModel, config: RunConfig) -> int:
 def _min_budget(parameters: int, config: RunConfig) -> int:
     if config.memory_budget_gb:
         return int(config.memory_budget_gb * 1e9)
-    itemsize = hardware.precision().itemsize
-    if hardware.on_gpu():  # which recomputes activations if it is short of memory
-        return max(_MIN_BUDGET, int(0.2 * parameters * itemsize))
-    # A CPU gains little from larger chunks, so in bf16 it takes as many tokens in half the memory.
-    return max(_MIN_BUDGET * itemsize // 4, int(0.5 * parameters * itemsize))
+    share = 0.2 if hardware.on_gpu() else 0.5  # a GPU that is short of memory recomputes activations
+    return max(_MIN_BUDGET, int(share * parameters * hardware.precision().itemsize))
 
 
 def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
@@ -131,29 +128,34 @@ def limits(model: PreTrainedModel, config: RunConfig) -> Limits:
     # What one token takes.
     itemsize = hardware.precision().itemsize
     layer_bytes = (8 * width + 4 * mlp_width) * itemsize  # the activations that one layer keeps for the backward pass
-    key_value_bytes = 2 * sum(map(_key_width, layer_shapes)) * itemsize
+    kinds = getattr(shape, "layer_types", None) or [None] * layers
+    key_value_bytes = 2 * sum(map(_key_width, layer_shapes, kinds)) * itemsize
     logit_bytes = 4 * 4 * shape.vocab_size
 
     on_gpu = hardware.on_gpu()
     total = budget(model, config)
     cache_budget = (0.5 if on_gpu else 0.33) * total
     chunk_budget = 0.45 * total  # with more, every chunk would reach the ceiling of `hold_to_budget`
+    if not on_gpu and not config.memory_budget_gb:
+        chunk_budget *= 0.55 if itemsize == 2 else 1  # a CPU gains little from larger chunks, so bf16 saves memory
     is_short_of_memory = chunk_budget / (layers * layer_bytes) < _MIN_GPU_CHUNK_TOKENS
     # Without checkpointing, peft would keep a second copy of all adapted experts.
     recompute = on_gpu and (is_short_of_memory or config.lora_experts)
     activation_bytes = layers * width * itemsize + 3 * layer_bytes if recompute else layers * layer_bytes
     max_prefill_nodes = 4096 if on_gpu else 512
+    max_logit_rows = 8192 if on_gpu else 128
     return Limits(
         cached_nodes=max(1, int(cache_budget / key_value_bytes)),
         prefill_nodes=max(16, min(max_prefill_nodes, int(total / 8 / layer_bytes))),
         chunk_nodes=max(1, int(chunk_budget / activation_bytes)),
-        logit_rows=max(1, int(total / 8 / logit_bytes)),
+        logit_rows=max(1, min(max_logit_rows, int(total / 8 / logit_bytes))),
         recompute=recompute,
     )
 
 
-def _key_width(layer: PreTrainedConfig) -> int:
-    """A recurrent layer is counted like one with attention, which leaves room for its state."""
+def _key_width(layer: PreTrainedConfig, kind: str | None) -> int:
+    if kind == "linear_attention":  # it caches its inputs, and as much again in recurrent states
+        return _size(layer, "hidden_size")
     heads = _size(layer, "num_attention_heads") or 1
     key_heads = _size(layer, "num_key_value_heads") or heads
     return key_heads * (_size(layer, "head_dim") or layer.hidden_size // heads)

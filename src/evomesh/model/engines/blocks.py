@@ -1,7 +1,8 @@
 """Which nodes of a prefix tree attend to which: each sees itself and its ancestors.
 
 One mask over the whole tree would grow with its square, so a pass is cut into blocks of rows.
-A tensor's name ends in its axes: N nodes, R rows, C columns, L the longest path, P pairs of a row and an ancestor.
+A tensor's name ends in its axes: N nodes, R rows, C columns, K key heads, L the longest path,
+P pairs of a row and an ancestor.
 """
 
 import math
@@ -31,6 +32,7 @@ class Block:
         self._seen_N = np.zeros(paths[-1][-1] + 1, dtype=np.bool_)
         self._seen_N[self._ancestors()] = True
         self._column_count = np.count_nonzero(self._seen_N)
+        self._places: dict[tuple[str, int, int], Tensor] = {}
         self._masks: dict[tuple[str, torch.dtype], Tensor] = {}
 
     @cached_property
@@ -72,18 +74,31 @@ class Block:
         return bool(2 * self._column_count >= len(self.span))
 
     @cached_property
-    def ancestors_RL(self) -> Tensor:
+    def _ancestors_R1L(self) -> Tensor:
         """Each row's own path, with padding."""
         ancestors_RL = np.zeros((self.rows, _padded(self._lengths_R.max())), dtype=np.int64)
         ancestors_RL[np.arange(ancestors_RL.shape[1]) < self._lengths_R[:, None]] = self._ancestors()
-        return torch.from_numpy(ancestors_RL)
+        return torch.from_numpy(ancestors_RL)[:, None]
 
     def mask_of_ancestors(self, dtype: torch.dtype) -> Tensor:
-        """To be added to the scores of `ancestors_RL`."""
+        """To be added to the scores of each row's own path."""
         if ("ancestors", dtype) not in self._masks:
-            is_padding_RL = torch.arange(self.ancestors_RL.shape[1]) >= torch.from_numpy(self._lengths_R)[:, None]
+            is_padding_RL = torch.arange(self._ancestors_R1L.shape[-1]) >= torch.from_numpy(self._lengths_R)[:, None]
             self._masks["ancestors", dtype] = torch.where(is_padding_RL, -torch.inf, 0).to(dtype)
         return self._masks["ancestors", dtype]
+
+    def places_of_columns(self, key_heads: int, nodes: int) -> Tensor:
+        """With the axes KC: where each key head has `columns_C`, if the heads' nodes lie one after another."""
+        return self._placed("columns", self.columns_C, key_heads, nodes)
+
+    def places_of_ancestors(self, key_heads: int, nodes: int) -> Tensor:
+        """With the axes RKL: the same for each row's own path."""
+        return self._placed("ancestors", self._ancestors_R1L, key_heads, nodes)
+
+    def _placed(self, kind: str, indices: Tensor, key_heads: int, nodes: int) -> Tensor:
+        if (kind, key_heads, nodes) not in self._places:
+            self._places[kind, key_heads, nodes] = indices + nodes * torch.arange(key_heads)[:, None]
+        return self._places[kind, key_heads, nodes]
 
     def _ancestors(self) -> Path:
         """All rows' paths, joined. Not cached, because over all blocks they grow with the square of a sequence."""

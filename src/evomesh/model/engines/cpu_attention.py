@@ -37,7 +37,7 @@ def _forward(blocks: Sequence[Block], query_HRD: Tensor, key_KND: Tensor, value_
         if block.shares_little:
             _attend_to_own_ancestors(block, query_HRD[:, rows], key_KND, value_KND, output_RHD[rows])
             continue
-        places = _places(block.columns_C, key_KND)
+        places = block.places_of_columns(*key_KND.shape[:2])
         weights_KQC = _weights(block, _grouped(query_HRD[:, rows], key_KND), _gather(key_KND, places))
         output_KQD = weights_KQC.bmm(_gather(value_KND, places))
         output_RHD[rows] = output_KQD.view(heads, block.rows, -1).transpose(0, 1)
@@ -47,13 +47,14 @@ def _forward(blocks: Sequence[Block], query_HRD: Tensor, key_KND: Tensor, value_
 def _attend_to_own_ancestors(
     block: Block, query_HRD: Tensor, key_KND: Tensor, value_KND: Tensor, output_RHD: Tensor
 ) -> None:
-    key_heads, _, width = key_KND.shape
+    key_heads, node_count, width = key_KND.shape
+    all_places_RKL = block.places_of_ancestors(key_heads, node_count)
     query_RKGD = query_HRD.transpose(0, 1).unflatten(1, (key_heads, -1))
     mask_R11L = block.mask_of_ancestors(query_HRD.dtype)[:, None, None]
     count = max(1, _MAX_GATHERED // (key_heads * mask_R11L.shape[-1] * width))
     for start in range(0, block.rows, count):
         rows = slice(start, start + count)
-        places_RKL = _places(block.ancestors_RL[rows, None], key_KND)
+        places_RKL = all_places_RKL[rows]
         scores_RKGL = query_RKGD[rows] @ _gather(key_KND, places_RKL).mT
         weights_RKGL = scores_RKGL.add_(mask_R11L[rows]).softmax(-1)
         output_RHD[rows] = (weights_RKGL @ _gather(value_KND, places_RKL)).flatten(1, 2)
@@ -76,7 +77,7 @@ class _Attention(torch.autograd.Function):
         grad_key_KND = torch.zeros_like(key_KND, dtype=torch.float32)
         grad_value_KND = torch.zeros_like(value_KND, dtype=torch.float32)
         for block, rows in _with_rows(ctx.blocks):
-            places = _places(block.columns_C, key_KND)
+            places = block.places_of_columns(*key_KND.shape[:2])
             key_KCD = _gather(key_KND, places)
             query_KQD = _grouped(query_HRD[:, rows], key_KND)
             grad_output_KQD = _grouped(grad_output_RHD[rows].transpose(0, 1), key_KND)
@@ -107,12 +108,6 @@ def _weights(block: Block, query_KQD: Tensor, key_KCD: Tensor) -> Tensor:
 def _grouped(heads_HRD: Tensor, key_KND: Tensor) -> Tensor:
     """With the axes KQD, so that one product serves all heads that share a key head."""
     return heads_HRD.contiguous().view(len(key_KND), -1, heads_HRD.shape[-1])
-
-
-def _places(nodes: Tensor, key_KND: Tensor) -> Tensor:
-    """Where each key head has these nodes, among the rows of all key heads. K becomes the axis before the last."""
-    key_heads, node_count, _ = key_KND.shape
-    return nodes + torch.arange(0, key_heads * node_count, node_count)[:, None]
 
 
 def _gather(nodes_KND: Tensor, places: Tensor) -> Tensor:

@@ -1,44 +1,73 @@
-"""Norms and gated activations in fewer passes over memory, from torch's own operators, so that nothing is compiled.
+"""Norms, rotations and activations in fewer passes over memory, from torch's own operators: nothing is compiled.
 
-transformers repeats Llama's code in most models. Only a module with that very code is replaced.
+transformers repeats Llama's code in most models. Only what has that very code is replaced.
 """
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama import modeling_llama as llama
 
 
-def fuse_norms(model: nn.Module) -> None:
+def fuse_norms_and_rotations(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules whose forward pass it has replaced."""
+    replaced = []
     for module in model.modules():
-        if _computes_like(module, LlamaRMSNorm):
+        forward = inspect.unwrap(type(module).forward)
+        if _has_code_of(forward, llama.LlamaRMSNorm.forward):
             vars(module)["forward"] = partial(_norm, module)
+            replaced.append(module)
+        elif _rotates_like_llama(forward):
+            vars(module)["forward"] = partial(_with_fused_rotation(forward), module)
+            replaced.append(module)
+    return replaced
 
 
 def fuse_gated_mlp(mlp: Any, gate_and_up: Callable[[Tensor], Tensor]) -> None:
     """`gate_and_up` gives the outputs of both layers side by side."""
-    if _computes_like(mlp, LlamaMLP) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation):
-        apply: Callable[..., Tensor] = _SwiGlu.apply
-        vars(mlp)["forward"] = lambda inputs: mlp.down_proj(apply(gate_and_up(inputs)))
+    if _has_code_of(type(mlp).forward, llama.LlamaMLP.forward) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation):
+        vars(mlp)["forward"] = partial(_gated_mlp, gate_and_up, mlp.down_proj)
 
 
-def _computes_like(module: nn.Module, known: type[nn.Module]) -> bool:
-    own = type(module).forward.__code__
-    other = known.forward.__code__
-    return (own.co_code, own.co_names, own.co_consts) == (other.co_code, other.co_names, other.co_consts)
+def _has_code_of(function: Any, known: Any) -> bool:
+    """`function` may be one that a kernel can replace, which is a module."""
+
+    def instructions(candidate: Any) -> tuple[object, ...]:
+        plain = inspect.unwrap(candidate.forward if isinstance(candidate, nn.Module) else candidate)
+        plain = inspect.getclosurevars(plain).nonlocals.get("func", plain)
+        code = plain.__code__
+        return code.co_code, code.co_names, [constant for constant in code.co_consts if constant != plain.__doc__]
+
+    return function is not None and instructions(function) == instructions(known)
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:
+    weight = module.weight
     if not inputs.is_cpu:  # a GPU has a kernel for it
-        return torch.rms_norm(inputs, module.weight.shape, module.weight.to(inputs.dtype), module.variance_epsilon)
+        return torch.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), module.variance_epsilon)
+    if not torch.is_grad_enabled():
+        outputs: Tensor = weight * (inputs * _inverse_rms(inputs, module.variance_epsilon))
+        return outputs
     apply: Callable[..., Tensor] = _Normalize.apply
-    outputs: Tensor = module.weight * apply(inputs, module.variance_epsilon)
+    outputs = weight * apply(inputs, module.variance_epsilon)
     return outputs
+
+
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    return torch.addcmul(_constant(epsilon), lengths, lengths, value=1 / inputs.shape[-1]).rsqrt_().to(inputs.dtype)
+
+
+@lru_cache
+def _constant(value: float) -> Tensor:
+    return torch.tensor(value)
 
 
 class _Normalize(torch.autograd.Function):
@@ -46,10 +75,8 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, epsilon: float) -> Tensor:
-        wide = inputs.float()
-        factors = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
-        factors.div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
-        outputs: Tensor = (wide * factors).to(inputs.dtype)
+        factors = _inverse_rms(inputs, epsilon)
+        outputs = inputs * factors
         ctx.save_for_backward(outputs, factors)
         return outputs
 
@@ -57,8 +84,58 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad_outputs: Tensor) -> tuple[Tensor, None]:
         outputs, factors = ctx.saved_tensors
         along = (grad_outputs * outputs).sum(-1, keepdim=True)
-        across = torch.addcmul(grad_outputs, outputs, along, value=-1 / outputs.shape[-1])
-        return across.mul_(factors.to(across.dtype)), None
+        return torch.addcmul(grad_outputs, outputs, along, value=-1 / outputs.shape[-1]).mul_(factors), None
+
+
+def _rotates_like_llama(forward: Any) -> bool:
+    names = ("apply_rotary_pos_emb", "rotate_half")
+    if names[0] not in forward.__code__.co_names:
+        return False
+    return all(_has_code_of(forward.__globals__.get(name), getattr(llama, name)) for name in names)
+
+
+def _with_fused_rotation(forward: Any) -> Callable[..., Any]:
+    """A copy of the function with globals of its own, so that other models in the process stay as they are."""
+    names = forward.__globals__ | {"apply_rotary_pos_emb": _rotate}
+    copy = FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    angles = (cos.unsqueeze(unsqueeze_dim), *sin.unsqueeze(unsqueeze_dim).chunk(2, -1))
+    apply: Callable[..., Tensor] = _Rotation.apply if torch.is_grad_enabled() else _rotated
+    return apply(query, *angles), apply(key, *angles)
+
+
+def _rotated(states: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int = 1) -> Tensor:
+    first, second = states.chunk(2, -1)
+    outputs = states * cos
+    first_outputs, second_outputs = outputs.chunk(2, -1)
+    first_outputs.addcmul_(second, first_sin, value=-direction)
+    second_outputs.addcmul_(first, second_sin, value=direction)
+    return outputs
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, *angles: Tensor) -> Tensor:
+        ctx.save_for_backward(*angles)
+        return _rotated(states, angles[0], angles[1], angles[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        cos, first_sin, second_sin = ctx.saved_tensors
+        return _rotated(grad_outputs, cos, second_sin, first_sin, direction=-1), None, None, None
+
+
+def _gated_mlp(gate_and_up: Callable[[Tensor], Tensor], down: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    joint = gate_and_up(inputs)
+    if torch.is_grad_enabled():
+        apply: Callable[..., Tensor] = _SwiGlu.apply
+        return down(apply(joint))
+    gate, up = joint.chunk(2, -1)
+    return down(silu(gate).mul_(up))
 
 
 class _SwiGlu(torch.autograd.Function):

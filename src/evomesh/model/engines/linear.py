@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.frozen import FrozenWeights, product
-from evomesh.model.engines.fused import fuse_gated_mlp, fuse_norms
+from evomesh.model.engines.fused import fuse_gated_mlp, fuse_norms_and_rotations
 from evomesh.model.engines.head import OutputHead
 
 _GATED_MLP = ("gate_proj", "up_proj")
@@ -31,9 +31,10 @@ class FastLinears:
         self.layers: list[_Adapted] = []
         self.activations: ActivationCache | None = None
         self._model = model
+        self._fused: list[nn.Module] = []
 
     def pack(self) -> None:
-        fuse_norms(self._model)
+        self._fused = fuse_norms_and_rotations(self._model)
         for parent in self._model.modules():
             for siblings in _groups_in(parent):
                 layer = _Adapted(list(siblings.values()), self)
@@ -46,7 +47,9 @@ class FastLinears:
         self.head.pack()
 
     def unpack(self) -> None:
-        """Make the frozen weights readable again."""
+        """For the model's own `generate`: make the frozen weights readable again, and attention its own."""
+        for module in self._fused:
+            del vars(module)["forward"]
         for layer in reversed(self.layers):  # of layers that share weights, only the first packed the real ones
             layer.expose_weights()
 
