@@ -182,6 +182,7 @@ class _Attempt:
             policy = Policy(base, self._config, start, stored_adapter)
         self._setup.engine = policy.engine.name
         self._setup.precision = str(hardware.precision()).removeprefix("torch.")
+        self._setup.stop_ids = sorted(policy.chat.stop_ids)
         self._setup.dequantized_from = policy.dequantized_from
         return policy
 

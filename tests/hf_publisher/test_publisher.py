@@ -67,6 +67,7 @@ async def test_both_repositories_load_and_name_no_local_path(mesh, outsider, nov
         patch.chdir(tmp_path / "model")
         exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1])
     assert re.fullmatch(r"find \w+\n", capsys.readouterr().out)
+    assert "eos_token_id=[2]" in card.text
 
 
 async def test_a_secret_in_a_run_of_ours_is_in_no_card_row_or_token_ids(mesh, outsider):

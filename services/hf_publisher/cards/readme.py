@@ -32,12 +32,12 @@ tokenizer = AutoTokenizer.from_pretrained(repository)
 messages = {messages}
 options = dict({tools}add_generation_prompt=True, enable_thinking={thinking}, return_tensors="pt")
 inputs = tokenizer.apply_chat_template(messages, **options).to(model.device)
-output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
+output = model.generate(**inputs, max_new_tokens={max_new_tokens}, {stops}do_sample=False, repetition_penalty=1.0)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-_LOAD = 'model = {loader}.from_pretrained(repository, dtype="float32")'
+_LOAD = 'model = {loader}.from_pretrained(repository, dtype="{dtype}")'
 _LOAD_QUANTIZED = """\
 quantization = {quantization}
-model = {loader}.from_pretrained(repository, dtype="float32", quantization_config=quantization)"""
+model = {loader}.from_pretrained(repository, dtype="{dtype}", quantization_config=quantization)"""
 # The base model is loaded as it was for training, or the scores would not hold.
 _NF4 = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
 _DEQUANTIZE = {"mxfp4": "Mxfp4Config(dequantize=True)", "fp8": "FineGrainedFP8Config(dequantize=True)"}
@@ -197,14 +197,19 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     quantization = _quantization(trained)
     load_model = _LOAD_QUANTIZED if quantization else _LOAD
+    # An adapter's base is loaded as it was for its scores. A full model stays in fp32, as bf16 would round its update.
+    precision = trained.setup.precision or "float32"
+    dtype = precision if is_adapter else "float32"
+    stop_ids = trained.setup.stop_ids  # peft takes the base model's, which may lack some
     snippet = _USAGE.format(
         library="peft" if is_adapter else "transformers",
         loader=loader,
         quantization_class=f", {quantization.partition('(')[0]}" if quantization else "",
-        load_model=load_model.format(loader=loader, quantization=quantization),
+        load_model=load_model.format(loader=loader, dtype=dtype, quantization=quantization),
         repository=f'"{repository.id}"' if repository.loads_by_id else '"."  # this folder',
         messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
         tools=f"tools={tools!r}, " if tools else "",
+        stops=f"eos_token_id={stop_ids}, " if stop_ids else "",
         thinking=run.config.thinking,
         max_new_tokens=trained.setup.max_new_tokens,
     )
@@ -218,6 +223,8 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
             f"This plays the first turn of {task}, under the prompt that the model was trained with. "
             "For the next turn, add its reply and the environment's answer."
         )
+    if dtype != precision:
+        paragraphs.append(f"The scores were computed in `{precision}`, so a few replies may differ in `{dtype}`.")
     if run.config.load_in_4bit:
         paragraphs.append("The scores are those of the adapter on the base model in 4 bits, which needs bitsandbytes.")
     if is_adapter and not trained.setup.revision:

@@ -100,6 +100,7 @@ class RunSetup(BaseModel):
     versions: dict[str, str]
     engine: str | None = None
     precision: str | None = None
+    stop_ids: list[int] = []  # the tokens that end a turn
     dequantized_from: str | None = None  # the format of a base model that was dequantised on loading
     prompting: dict[str, Any] = {}  # a prompt search's best prompt so far, as settings of a run config
     best_step: int | None = None  # the step that validation prefers; 0 for the weights that the run resumed

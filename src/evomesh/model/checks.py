@@ -101,13 +101,17 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def require_tokenizer(name: str, folder: Path) -> None:
-    # Without a vocabulary, transformers makes a tokenizer that knows only the special tokens.
-    if not any((folder / file).exists() for file in _VOCABULARIES):
-        raise Invalid(f"The model {name!r} has no tokenizer: it needs one of {', '.join(_VOCABULARIES)}.")
+    has_usual_files = any((folder / file).exists() for file in _VOCABULARIES)
+    no_tokenizer = Invalid(f"The model {name!r} has no tokenizer: it needs one of {', '.join(_VOCABULARIES)}.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises a bare Exception
+        if not has_usual_files:
+            raise no_tokenizer from error
         raise Invalid(f"The tokenizer of {name!r} can't be loaded without remote code: {_one_line(error)}") from error
+    # Without a vocabulary, transformers makes a tokenizer that knows little more than the special tokens.
+    if not has_usual_files and not tokenizer.decode(tokenizer.encode("a"), skip_special_tokens=True).strip():
+        raise no_tokenizer
     if tokenizer.eos_token_id is None:
         raise Invalid(f"The model {name!r} has no end-of-sequence token, so it could never end a turn.")
     # Any other error may depend on the messages. A model without a template gets a plain one.

@@ -48,6 +48,7 @@ class Policy:
         self.context_limit = context_limit(self.model.config)
         # The model's own top-k and penalties would change what is sampled, so they are kept only for saving.
         self._generation_config = self.model.generation_config
+        self._generation_config.eos_token_id = sorted(self.chat.stop_ids)  # a saved model stops where it did here
         self.model.generation_config = GenerationConfig()
 
         torch.manual_seed(config.seed)
