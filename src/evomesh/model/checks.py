@@ -110,7 +110,7 @@ def require_tokenizer(name: str, folder: Path) -> None:
             raise no_tokenizer from error
         raise Invalid(f"The tokenizer of {name!r} can't be loaded without remote code: {_one_line(error)}") from error
     # Without a vocabulary, transformers makes a tokenizer that knows little more than the special tokens.
-    if not has_usual_files and not tokenizer.decode(tokenizer.encode("a"), skip_special_tokens=True).strip():
+    if not has_usual_files and not str(tokenizer.decode(tokenizer.encode("a"), skip_special_tokens=True)).strip():
         raise no_tokenizer
     if tokenizer.eos_token_id is None:
         raise Invalid(f"The model {name!r} has no end-of-sequence token, so it could never end a turn.")
