@@ -30,10 +30,12 @@ def fuse_norms_and_rotations(model: nn.Module) -> list[nn.Module]:
     return replaced
 
 
-def fuse_gated_mlp(mlp: Any, gate_and_up: Callable[[Tensor], Tensor]) -> None:
-    """`gate_and_up` gives the outputs of both layers side by side."""
+def fuse_gated_mlp(mlp: Any, gate_and_up: Callable[[Tensor], Tensor]) -> bool:
+    """`gate_and_up` gives the outputs of both layers side by side. Returns if it could."""
     if _has_code_of(type(mlp).forward, llama.LlamaMLP.forward) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation):
         vars(mlp)["forward"] = partial(_gated_mlp, gate_and_up, mlp.down_proj)
+        return True
+    return False
 
 
 def _has_code_of(function: Any, known: Any) -> bool:
@@ -49,15 +51,13 @@ def _has_code_of(function: Any, known: Any) -> bool:
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:
-    weight = module.weight
+    weight: Tensor = module.weight
     if not inputs.is_cpu:  # a GPU has a kernel for it
         return torch.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), module.variance_epsilon)
     if not torch.is_grad_enabled():
-        outputs: Tensor = weight * (inputs * _inverse_rms(inputs, module.variance_epsilon))
-        return outputs
+        return weight * (inputs * _inverse_rms(inputs, module.variance_epsilon))
     apply: Callable[..., Tensor] = _Normalize.apply
-    outputs = weight * apply(inputs, module.variance_epsilon)
-    return outputs
+    return weight * apply(inputs, module.variance_epsilon)
 
 
 def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:

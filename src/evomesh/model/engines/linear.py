@@ -31,24 +31,25 @@ class FastLinears:
         self.layers: list[_Adapted] = []
         self.activations: ActivationCache | None = None
         self._model = model
-        self._fused: list[nn.Module] = []
+        self._replaced: list[nn.Module] = []  # the modules whose forward pass is the engine's
 
     def pack(self) -> None:
-        self._fused = fuse_norms_and_rotations(self._model)
+        self._replaced = fuse_norms_and_rotations(self._model)
         for parent in self._model.modules():
             for siblings in _groups_in(parent):
                 layer = _Adapted(list(siblings.values()), self)
                 self.layers.append(layer)
-                if tuple(siblings) == _GATED_MLP:
-                    fuse_gated_mlp(parent, layer.joint_forward)
+                self._replaced += siblings.values()
+                if tuple(siblings) == _GATED_MLP and fuse_gated_mlp(parent, layer.joint_forward):
+                    self._replaced.append(parent)
                 hardware.return_freed_memory()  # or both copies of all weights would be resident
         if self.layers and self._model.device.type == "cpu":
             _release_mapped_file(self._model)
         self.head.pack()
 
     def unpack(self) -> None:
-        """For the model's own `generate`: make the frozen weights readable again, and attention its own."""
-        for module in self._fused:
+        """For the model's own `generate`: give it back its forward passes and its weights."""
+        for module in set(self._replaced):
             del vars(module)["forward"]
         for layer in reversed(self.layers):  # of layers that share weights, only the first packed the real ones
             layer.expose_weights()
