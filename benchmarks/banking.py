@@ -87,6 +87,7 @@ def train(folder: Path, flags: list[str], port_offset: int) -> Figures:
         "before": scores["baseline_success_rate"],
         "after": scores["task_success_rate"],
         "interval": [scores["task_success_rate_low"], scores["task_success_rate_high"]],
+        "precision": status["precision"],
         "best_step": status["best_step"],
         "steps": status["current_epoch"],
         "max_new_tokens": status["plan"]["max_new_tokens"],
@@ -99,7 +100,10 @@ def train(folder: Path, flags: list[str], port_offset: int) -> Figures:
 
 
 def generate(folder: Path, base_model: str, max_new_tokens: int) -> Figures:
-    """With none of evomesh's code: every row of the test file, and a reply must be its intent to the letter."""
+    """With transformers and peft alone: every row of the test file, and a reply must be its intent to the letter."""
+    from evomesh.model.quantization import import_bitsandbytes
+
+    import_bitsandbytes()  # or peft would have it ask the Hub for a kernel
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

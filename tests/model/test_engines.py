@@ -259,6 +259,18 @@ def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a
     assert metrics["sampler_gap"] > 0.01
 
 
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_the_fused_loss_has_the_plain_gradient_where_replies_branch(pair, temperature):
+    policy, stock, _ = pair
+    turns = [Turn([3, 4, 5], Random(), reply) for reply in ([6, 7, 8], [6, 9], [10, 7, 8, 9, 3, 4])]
+    loss = -padded(stock, turns, temperature)[0].mean()
+    expected = torch.autograd.grad(loss, [parameter for parameter in stock.parameters() if parameter.requires_grad])
+    learner = Learner(policy, RunConfig(temperature=temperature), ALONE, lambda: None)
+    metrics, found = gradients(learner, policy, [Example(turn, None) for turn in turns])
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
+
+
 def uneven_examples():
     rng = Random(0)
     tokens = [[rng.randrange(3, 50) for _ in range(length)] for length in (2, 5, 40, 90)]

@@ -39,7 +39,10 @@ def test_held_out_success_rises(novice, settings):
 @pytest.mark.parametrize(
     "settings", [{}, {"algorithm": "ppo", "passes": 2}, {"tune": "all", "kl_coef": 0.1, "learning_rate": 1e-4}], ids=str
 )
-def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_six_steps_equal_three_a_restart_and_three(novice, tmp_path, settings, precision):
+    hardware.set_precision(precision)
+
     def run(trainer, numbers):
         steps = [trainer.step(number) for number in numbers]
         return [([episode.task.id for episode in episodes], metrics["learning_rate"]) for episodes, metrics in steps]
