@@ -45,6 +45,9 @@ def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]
 
 
 async def play_plainly(published: dict[str, Any]) -> float:
+    from evomesh.model.quantization import import_bitsandbytes
+
+    import_bitsandbytes()  # or peft would have it ask the Hub for a kernel
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""GRPO as feedback would write it with transformers and peft: `generate()`, then padded micro-batches."""
+"""GRPO as a user would write it with transformers and peft: `generate()`, then padded micro-batches."""
 
 import asyncio
 from pathlib import Path
@@ -25,7 +25,7 @@ class PlainLoop:
         )
         base.generation_config.eos_token_id = None
         lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
-        # An adapter in the base's type is the faster feedback: peft would cast each layer's input up to fp32.
+        # An adapter in the base's type is the faster choice: peft would cast each layer's input up to fp32.
         self._model = get_peft_model(base, lora, autocast_adapter_dtype=False).eval()
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, fused=True)

@@ -25,6 +25,7 @@ QUICK_FLAGS = ("fetch", "--steps", 5, "--learning-rate", 2e-3, "--eval-tasks", 1
 @pytest.fixture(scope="module")
 def up(novice, nats_server, tmp_path_factory):
     settings = {"EVOMESH_MODEL_ALIASES": json.dumps({"tiny": str(novice)}), "AGENTGYM_BASE_MODEL": "tiny"}
+    settings["EVOMESH_PRECISION"] = "auto"  # as users run it
     with Up(tmp_path_factory.mktemp("up"), EVOMESH_LEASE_SECONDS="4", OMP_NUM_THREADS="1", **settings) as up:
         yield up
 

@@ -105,12 +105,19 @@ def test_the_large_model_fits_a_smaller_card_in_4_bits(monkeypatch, tmp_path, fr
         checks.require_trainable("large", tmp_path, RunConfig(load_in_4bit=load_in_4bit), SMALL_MODEL)
 
 
-def test_on_a_cpu_the_linear_layers_take_four_bytes_a_weight_in_either_precision(monkeypatch):
+@pytest.mark.parametrize(("precision", "needed"), [("float32", 5.4e9), ("bfloat16", 3.2e9)])
+def test_on_a_cpu_the_linear_layers_are_held_once(monkeypatch, precision, needed):
     monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
+    hardware.set_precision(precision)
     size = memory.ModelSize(parameters=10**9, linear=10**9)
-    for precision in (torch.float32, torch.bfloat16):
-        monkeypatch.setattr(hardware, "precision", lambda precision=precision: precision)
-        assert memory.required_bytes(size, RunConfig(memory_budget_gb=1)) == pytest.approx(5.4e9)
+    assert memory.required_bytes(size, RunConfig(memory_budget_gb=1)) == pytest.approx(needed)
+
+
+@pytest.mark.parametrize(("has_hardware", "precision"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_bf16_is_the_default_only_with_hardware_for_it(monkeypatch, has_hardware, precision):
+    monkeypatch.setattr(hardware, "has_bf16", lambda: has_hardware)
+    hardware.set_precision("auto")
+    assert hardware.precision() == precision
 
 
 def test_cudnn_attention_is_off(tmp_path):

@@ -8,11 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import PeftModel
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
 from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, tree
+from evomesh.model.engines.trie import PrefixTree
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
 from evomesh.model.sampler import draw_tokens
@@ -202,6 +204,21 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
     assert not gathered
     monkeypatch.setattr(attention, "_uses_kernel", lambda _: True)  # as on a GPU
     torch.testing.assert_close(own, play(), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("pair_cost", [0, 1e9])
+def test_attention_in_bf16_is_not_spoilt_by_a_large_part_that_all_keys_share(monkeypatch, pair_cost):
+    """As the key biases of Qwen2.5 give, whose scores are in the thousands."""
+    monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", pair_cost)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, 12, 16).bfloat16()
+    query[..., 0] = 40
+    key[..., 0] = 200
+    sequence = PrefixTree()
+    sequence.add(range(12))
+    found = cpu_attention.attend([blocks.Block(sequence.paths, query.device)], query, key, value, 0.25)
+    exact = scaled_dot_product_attention(query.float(), key.float(), value.float(), is_causal=True)
+    torch.testing.assert_close(found.transpose(1, 2).float(), exact, atol=0.03, rtol=0)
 
 
 def sample_in_a_cache(policy, monkeypatch, cached_nodes, stop_ids=()):

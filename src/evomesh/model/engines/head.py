@@ -50,7 +50,7 @@ class OutputHead:
         self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool, max_rows: int
     ) -> tuple[Tensor, Tensor]:
         """Each token's log-probability at its row, and the entropy there (or zeros). Logits exist for `max_rows`."""
-        is_fused = self._frozen and states_RD.requires_grad and not (entropy or self._softcap)
+        is_fused = self._frozen and not (entropy or self._softcap)
         scores_2T = torch.zeros(2, len(rows_T), device=states_RD.device)
         for start in range(0, len(states_RD), max_rows):
             end = start + max_rows
@@ -77,33 +77,30 @@ class OutputHead:
 
     def _score_fused(self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float) -> Tensor:
         """Log-probabilities whose gradients are computed at once, so that no logits are kept or computed again."""
-        logprobs_T, slopes_TD = self._logprobs_and_slopes(states_RD, rows_T, tokens_T, temperature)
-        linear_T = (states_RD.float().index_select(0, rows_T) * slopes_TD).sum(-1)
-        logprobs_T = logprobs_T + (linear_T - linear_T.detach())  # adds zero, with the gradient `slopes_TD`
+        with torch.no_grad():
+            logits_RV = self.logits(states_RD)
+            if temperature != 1:
+                logits_RV /= temperature
+            probabilities_RV = logits_RV.softmax(-1)
+            logsumexp_R = logits_RV.amax(-1) - probabilities_RV.amax(-1).log()
+            logprobs_T = logits_RV[rows_T, tokens_T] - logsumexp_R[rows_T]
+        if states_RD.requires_grad:
+            slopes_TD = self._slopes(probabilities_RV, rows_T, tokens_T) * (self._scale / temperature)
+            linear_T = (states_RD.float().index_select(0, rows_T) * slopes_TD).sum(-1)
+            logprobs_T = logprobs_T + (linear_T - linear_T.detach())  # adds zero, with the gradient `slopes_TD`
         return torch.stack([logprobs_T, torch.zeros_like(logprobs_T)])
 
-    @torch.no_grad()
-    def _logprobs_and_slopes(
-        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        """A token's slope is its row of the weights, less the mean of all rows under the probabilities."""
+    def _slopes(self, probabilities_RV: Tensor, rows_T: Tensor, tokens_T: Tensor) -> Tensor:
+        """For each token, its row of the weights, less the mean of all rows under the probabilities."""
         assert self._frozen
-        logits_RV = self.logits(states_RD)
-        if temperature != 1:
-            logits_RV /= temperature
-        probabilities_RV = logits_RV.softmax(-1)
-
         # One token of each row is taken apart in fp32. If it is almost certain, its slope is a small difference.
-        pivots_R = tokens_T.new_zeros(len(states_RD)).scatter_reduce_(0, rows_T, tokens_T, "amax")
-        logsumexp_R = logits_RV.amax(-1) - probabilities_RV.amax(-1).log()
-        logprobs_T = logits_RV[rows_T, tokens_T] - logsumexp_R[rows_T]
+        pivots_R = tokens_T.new_zeros(len(probabilities_RV)).scatter_reduce_(0, rows_T, tokens_T, "amax")
         pivot_probabilities_R1 = probabilities_RV.gather(1, pivots_R[:, None])
         others_RV = probabilities_RV.scatter_(1, pivots_R[:, None], 0).to(self._frozen.dtype)
 
-        weight_VD = self._layer.weight
+        weight_VD: Tensor = self._layer.weight
         means_RD = pivot_probabilities_R1 * weight_VD[pivots_R].float() + self._frozen.backward(others_RV)
-        slopes_TD = (weight_VD[tokens_T].float() - means_RD[rows_T]) * (self._scale / temperature)
-        return logprobs_T, slopes_TD
+        return weight_VD[tokens_T].float() - means_RD[rows_T]
 
 
 class _FrozenFunction(torch.autograd.Function):
