@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
 from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, tree
+from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.trie import PrefixTree
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
@@ -207,16 +208,27 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
 
 
 @pytest.mark.parametrize("pair_cost", [0, 1e9])
-def test_attention_in_bf16_is_not_spoilt_by_a_large_part_that_all_keys_share(monkeypatch, pair_cost):
+@pytest.mark.parametrize("cached", [False, True])
+def test_attention_in_bf16_is_not_spoilt_by_a_large_part_that_all_keys_share(monkeypatch, pair_cost, cached):
     """As the key biases of Qwen2.5 give, whose scores are in the thousands."""
+    monkeypatch.setattr(hardware, "precision", lambda: torch.bfloat16)
     monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", pair_cost)
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 12, 16).bfloat16()
     query[..., 0] = 40
     key[..., 0] = 200
+    layer = torch.nn.Module()
     sequence = PrefixTree()
-    sequence.add(range(12))
-    found = cpu_attention.attend([blocks.Block(sequence.paths, query.device)], query, key, value, 0.25)
+    cache = KeyValueCache(12) if cached else None
+    parts = []
+    for nodes in [range(5), range(5, 12)] if cached else [range(12)]:
+        sequence.add(range(nodes.stop))
+        tree_pass = attention.TreePass(sequence, nodes, query.device, kv_cache=cache)
+        inputs = [states[:, :, nodes] for states in (query, key, value)]
+        parts.append(attention._attend(layer, *inputs, None, tree_pass=tree_pass)[0])
+        if cached:
+            cache.nodes = nodes.stop
+    found = torch.cat(parts, 1)
     exact = scaled_dot_product_attention(query.float(), key.float(), value.float(), is_causal=True)
     torch.testing.assert_close(found.transpose(1, 2).float(), exact, atol=0.03, rtol=0)
 

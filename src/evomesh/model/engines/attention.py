@@ -78,13 +78,20 @@ class TreePass:
             self._blocks[reach] = [Block(paths[first : first + rows], self._device) for first in firsts]
         return self._blocks[reach]
 
-    def with_earlier_nodes(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
+    def with_earlier_nodes(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor, *, centre: bool = False) -> Tensor:
         """The keys, values or inputs of all nodes. What several layers share is cached once."""
+        if new_1HRD in self._appended:
+            return self._appended[new_1HRD]
+        states_1HRD = _autocast(self._centred(layer, new_1HRD) if centre else new_1HRD)
         if self.kv_cache is None:
-            return _autocast(new_1HRD)
-        if new_1HRD not in self._appended:
-            self._appended[new_1HRD] = self.kv_cache.append(layer, kind, _autocast(new_1HRD))
+            return states_1HRD
+        self._appended[new_1HRD] = self.kv_cache.append(layer, kind, states_1HRD)
         return self._appended[new_1HRD]
+
+    def _centred(self, layer: nn.Module, key_1HRD: Tensor) -> Tensor:
+        """Less the first key, which a softmax ignores. What all keys share can make scores too large for bf16."""
+        first_1H1D = self.kv_cache.first_key(layer, key_1HRD) if self.kv_cache else key_1HRD[:, :, :1]
+        return key_1HRD - first_1H1D.detach()
 
 
 def tree_states(
@@ -136,11 +143,13 @@ def _attend(
     for option in ("softcap", "position_bias"):
         if options.get(option) is not None:
             raise NotImplementedError(f"its attention uses {option}")
-    key_1HND = tree_pass.with_earlier_nodes(layer, "keys", key_1HND)
+    uses_kernel = s_aux is not None or _uses_kernel(query_1HRD.device)
+    has_rounded_scores = not uses_kernel and hardware.precision() != torch.float32
+    key_1HND = tree_pass.with_earlier_nodes(layer, "keys", key_1HND, centre=has_rounded_scores)
     value_1HND = tree_pass.with_earlier_nodes(layer, "values", value_1HND)
     blocks = tree_pass.blocks(_window(attention_mask, sliding_window))
     inputs = (blocks, _autocast(query_1HRD), key_1HND, value_1HND, scaling or query_1HRD.shape[-1] ** -0.5)
-    if s_aux is not None or _uses_kernel(query_1HRD.device):
+    if uses_kernel:
         return kernel_attention.attend(*inputs, s_aux), None
 
     activations = tree_pass.activations

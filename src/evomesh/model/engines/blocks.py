@@ -32,7 +32,7 @@ class Block:
         self._seen_N = np.zeros(paths[-1][-1] + 1, dtype=np.bool_)
         self._seen_N[self._ancestors()] = True
         self._column_count = np.count_nonzero(self._seen_N)
-        self._places: dict[tuple[str, int, int], Tensor] = {}
+        self._places: dict[tuple[str, int, int, int], Tensor] = {}
         self._masks: dict[tuple[str, torch.dtype], Tensor] = {}
 
     @cached_property
@@ -91,14 +91,15 @@ class Block:
         """With the axes KC: where each key head has `columns_C`, if the heads' nodes lie one after another."""
         return self._placed("columns", self.columns_C, key_heads, nodes)
 
-    def places_of_ancestors(self, key_heads: int, nodes: int) -> Tensor:
-        """With the axes RKL: the same for each row's own path."""
-        return self._placed("ancestors", self._ancestors_R1L, key_heads, nodes)
+    def places_of_ancestors(self, key_heads: int, nodes: int, repeats: int = 1) -> Tensor:
+        """With the axes RKL: the same for each row's own path. `repeats` lists each key head that many times."""
+        return self._placed("ancestors", self._ancestors_R1L, key_heads, nodes, repeats)
 
-    def _placed(self, kind: str, indices: Tensor, key_heads: int, nodes: int) -> Tensor:
-        if (kind, key_heads, nodes) not in self._places:
-            self._places[kind, key_heads, nodes] = indices + nodes * torch.arange(key_heads)[:, None]
-        return self._places[kind, key_heads, nodes]
+    def _placed(self, kind: str, indices: Tensor, key_heads: int, nodes: int, repeats: int = 1) -> Tensor:
+        key = (kind, key_heads, nodes, repeats)
+        if key not in self._places:
+            self._places[key] = indices + nodes * torch.arange(key_heads).repeat_interleave(repeats)[:, None]
+        return self._places[key]
 
     def _ancestors(self) -> Path:
         """All rows' paths, joined. Not cached, because over all blocks they grow with the square of a sequence."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from evomesh.model.engines.blocks import Block
 
@@ -38,7 +39,7 @@ def _forward(blocks: Sequence[Block], query_HRD: Tensor, key_KND: Tensor, value_
             _attend_to_own_ancestors(block, query_HRD[:, rows], key_KND, value_KND, output_RHD[rows])
             continue
         places = block.places_of_columns(*key_KND.shape[:2])
-        weights_KQC = _weights(block, _grouped(query_HRD[:, rows], key_KND), _gather_keys(key_KND, places))
+        weights_KQC = _weights(block, _grouped(query_HRD[:, rows], key_KND), _gather(key_KND, places))
         output_KQD = weights_KQC.bmm(_gather(value_KND, places))
         output_RHD[rows] = output_KQD.view(heads, block.rows, -1).transpose(0, 1)
     return output_RHD
@@ -48,16 +49,16 @@ def _attend_to_own_ancestors(
     block: Block, query_HRD: Tensor, key_KND: Tensor, value_KND: Tensor, output_RHD: Tensor
 ) -> None:
     key_heads, node_count, width = key_KND.shape
-    all_places_RKL = block.places_of_ancestors(key_heads, node_count)
+    places_RKL = block.places_of_ancestors(key_heads, node_count)
+    places_RHL = block.places_of_ancestors(key_heads, node_count, repeats=len(query_HRD) // key_heads)
     query_RKGD = query_HRD.transpose(0, 1).unflatten(1, (key_heads, -1))
     mask_R11L = block.mask_of_ancestors(query_HRD.dtype)[:, None, None]
     count = max(1, _MAX_GATHERED // (key_heads * mask_R11L.shape[-1] * width))
     for start in range(0, block.rows, count):
         rows = slice(start, start + count)
-        places_RKL = all_places_RKL[rows]
-        scores_RKGL = query_RKGD[rows] @ _gather_keys(key_KND, places_RKL).mT
+        scores_RKGL = query_RKGD[rows] @ _gather(key_KND, places_RKL[rows]).mT
         weights_RKGL = scores_RKGL.add_(mask_R11L[rows]).softmax(-1)
-        output_RHD[rows] = (weights_RKGL @ _gather(value_KND, places_RKL)).flatten(1, 2)
+        output_RHD[rows] = _weighted_sums(weights_RKGL, value_KND, places_RHL[rows])
 
 
 class _Attention(torch.autograd.Function):
@@ -78,7 +79,7 @@ class _Attention(torch.autograd.Function):
         grad_value_KND = torch.zeros_like(value_KND, dtype=torch.float32)
         for block, rows in _with_rows(ctx.blocks):
             places = block.places_of_columns(*key_KND.shape[:2])
-            key_KCD = _gather_keys(key_KND, places)
+            key_KCD = _gather(key_KND, places)
             query_KQD = _grouped(query_HRD[:, rows], key_KND)
             grad_output_KQD = _grouped(grad_output_RHD[rows].transpose(0, 1), key_KND)
             weights_KQC = _weights(block, query_KQD, key_KCD)
@@ -114,10 +115,16 @@ def _gather(nodes_KND: Tensor, places: Tensor) -> Tensor:
     return nodes_KND.flatten(0, 1).index_select(0, places.flatten()).view(*places.shape, -1)
 
 
-def _gather_keys(key_KND: Tensor, places: Tensor) -> Tensor:
-    """Less the first, which a softmax does not notice. What all keys share can make scores too large for bf16."""
-    keys = _gather(key_KND, places)
-    return keys if keys.dtype == torch.float32 else keys.sub_(keys[..., :1, :].clone())
+def _weighted_sums(weights_RKGL: Tensor, value_KND: Tensor, places_RHL: Tensor) -> Tensor:
+    """With the axes RHD. The values are read where they lie, without a copy."""
+    length = places_RHL.shape[-1]
+    sums = embedding_bag(
+        places_RHL.view(-1, length),
+        value_KND.flatten(0, 1),
+        mode="sum",
+        per_sample_weights=weights_RKGL.view(-1, length),
+    )
+    return sums.view(*places_RHL.shape[:2], -1)
 
 
 def _add_at(nodes_KND: Tensor, places: Tensor, parts: Tensor) -> None:

@@ -16,6 +16,13 @@ class KeyValueCache:
         self.nodes = 0
         self._expected_nodes = expected_nodes
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self._first_keys: dict[nn.Module, Tensor] = {}
+
+    def first_key(self, layer: nn.Module, new_1HRD: Tensor) -> Tensor:
+        """The key of the first node that the layer ever had, even if that node has been dropped since."""
+        if layer not in self._first_keys:
+            self._first_keys[layer] = new_1HRD[:, :, :1].clone()
+        return self._first_keys[layer]
 
     def append(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
         """Store a layer's new keys or values. Returns the whole buffer, whose end is unused."""
