@@ -15,6 +15,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from evomesh.cli.own_agent import OwnAgent
+from rl_worker.service import Worker
 from tests.support import models
 from tests.support.broker import ROOT, until
 from tests.support.runners import NO_FLAGS, calls, ended, exported, model_server, start_run, whole_run
@@ -252,6 +253,20 @@ async def test_the_endpoint_of_runs_serves_side_by_side_and_gives_way_to_trainin
     await until(lambda: mesh.worker.metric("evomesh_worker_busy"))
     with pytest.raises(openai.InternalServerError, match="No worker is free"):
         await says()
+
+
+async def test_a_model_answers_as_soon_as_its_run_has_ended(mesh, novice, base_client, monkeypatch):
+    claim = Worker._claim
+
+    async def claim_late(worker):
+        await asyncio.sleep(1)
+        return await claim(worker)
+
+    monkeypatch.setattr(Worker, "_claim", claim_late)
+    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(novice)})
+    await whole_run(mesh, "run", environment="fetch", base_model="tiny", algorithm="baseline", eval_tasks=1, horizon=1)
+    client = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1")
+    assert (await client.chat.completions.create(model="run", messages=OPENING, max_tokens=2)).usage.completion_tokens
 
 
 async def test_the_endpoint_of_runs_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, base_client, tmp_path):

@@ -1,5 +1,6 @@
 """The OpenAI endpoint for trying a run's model, or an agent's champion. Nothing is recorded."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -32,6 +33,7 @@ from rl_coordinator.runs import configs, lifecycle, lineage
 from rl_coordinator.tables import Run, runs
 
 _LOADING_SETTINGS = {"tune", "lora_rank", "lora_experts", "load_in_4bit", "memory_budget_gb", "thinking"}
+_WAIT_FOR_WORKER_SECONDS = 3
 
 
 def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter:
@@ -40,7 +42,7 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
     async def get_completion(body: ChatRequestBody, chat_request: ChatRequest) -> Completion:
         run = await _run_named(service, body.model)
         call = _chat_call(run, body, chat_request)
-        for address in idle_workers():
+        for address in await _wait_for_any(idle_workers):
             with suppress(Conflict, Unavailable):  # the worker has just taken a run, or stopped
                 completion = None
                 while completion is None:
@@ -65,6 +67,15 @@ def router(service: Service, idle_workers: Callable[[], list[str]]) -> APIRouter
 
     refuse_other_paths(routes)
     return routes
+
+
+async def _wait_for_any(idle_workers: Callable[[], list[str]]) -> list[str]:
+    """A worker frees its memory after a run, so it is not yet idle when the run is seen to have ended."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_WAIT_FOR_WORKER_SECONDS):
+            while not idle_workers():
+                await asyncio.sleep(0.05)
+    return idle_workers()
 
 
 async def _run_named(service: Service, name: str) -> Run:
