@@ -26,6 +26,7 @@ from evomesh.model.engines.frozen import FrozenWeights
 
 BUDGET_GB = 0.5
 _PEAK_SIZE = 1536
+_BF16_MICRO_BATCH = 4  # the fastest for TRL
 
 
 def matmul_peak() -> float:
@@ -49,7 +50,8 @@ def compare(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     else:
         work = WORKS[name]
         modules = ("ours", "theirs")
-        settings["micro_batch"] = arguments.micro_batch or work.micro_batch
+        fastest = work.micro_batch if arguments.trl_precision == "float32" else _BF16_MICRO_BATCH
+        settings["micro_batch"] = arguments.micro_batch or fastest
 
     ours = []
     theirs = []
@@ -104,10 +106,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*WORKS, "sft", "scale"], default=[*WORKS, "sft", "scale"])
     parser.add_argument("--rounds", type=int, default=3, help="TRL's timed steps; evomesh takes two for each")
     parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="TRL's; default: its best")
-    best_precision = "float32" if hardware.precision() == torch.float32 else "autocast"
-    parser.add_argument("--trl-precision", choices=["float32", "bfloat16", "autocast"], default=best_precision)
-    parser.add_argument("--trl-attention", choices=["sdpa", "eager"], default="sdpa")
-    parser.add_argument("--trl-batching", choices=["packing", "length_grouping"], default="length_grouping")
+    # The defaults are TRL's fastest. In bf16, torch's own attention is slow on a CPU.
+    precision, attention = ("float32", "sdpa") if hardware.precision() == torch.float32 else ("autocast", "eager")
+    parser.add_argument("--trl-precision", choices=["float32", "bfloat16", "autocast"], default=precision)
+    parser.add_argument("--trl-attention", choices=["sdpa", "eager"], default=attention)
+    parser.add_argument("--trl-batching", choices=["packing", "length_grouping"], default="packing")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results = {name: scale() if name == "scale" else compare(name, arguments) for name in arguments.only}

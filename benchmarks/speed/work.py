@@ -97,7 +97,7 @@ class Work:
     tasks: int
     group_size: int
     fixed_length: bool = False  # no reply ends before max_new_tokens
-    micro_batch: int = 4  # the fastest for TRL
+    micro_batch: int = 4  # the fastest for TRL in fp32
 
 
 WORKS = {
