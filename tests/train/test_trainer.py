@@ -107,7 +107,7 @@ def test_a_run_without_signal_says_why_with_counts(novice):
 def test_a_loss_or_output_that_is_not_finite_stops_before_it_reaches_the_weights(novice, when):
     trainer = WatchedTrainer(novice, Fetch())
     before = trainer.weights()
-    trainer.policy.model.base_model.norm.register_forward_hook(
+    trainer.policy.model.base_model.ln_f.register_forward_hook(
         lambda _, __, states: states * math.nan if torch.is_grad_enabled() == (when == "updating") else states
     )
     with pytest.raises(Diverged, match=r"not finite\. The last good checkpoint is kept"):
