@@ -31,6 +31,7 @@ MODEL = ModelProfile(
     count_tokens=lambda text: len(text.split()),
     hardware="a test",
     flops=1e11,
+    in_bf16=False,
 )
 
 
@@ -184,6 +185,12 @@ def test_a_wider_model_gets_a_lower_rate_and_a_larger_one_takes_longer():
     assert small_config.learning_rate == 1e-3
     assert large_config.learning_rate == 5e-4
     assert large_plan.seconds > 10 * small_plan.seconds
+
+
+def test_twice_the_peak_in_bf16_saves_less_than_half_the_time():
+    fp32_plan, _ = plan_for(labels(500), MODEL)
+    bf16_plan, _ = plan_for(labels(500), replace(MODEL, flops=2 * MODEL.flops, in_bf16=True))
+    assert 0.7 * fp32_plan.seconds < bf16_plan.seconds < fp32_plan.seconds
 
 
 def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):

@@ -17,3 +17,4 @@ class ModelProfile:
     count_tokens: Callable[[str], int]
     hardware: str
     flops: float  # per second, in a large matrix product on that hardware
+    in_bf16: bool  # else it computes in fp32

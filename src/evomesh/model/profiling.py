@@ -45,6 +45,7 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
         count_tokens=count_tokens,
         hardware=_hardware_name(),
         flops=_measure_flops(),
+        in_bf16=hardware.precision() == torch.bfloat16,
     )
 
 

@@ -10,7 +10,9 @@ from evomesh.train.planning.profiles import TaskProfile
 # Relative to a token of a prompt. Measured on two CPU cores, with the default model.
 _SAMPLED_TOKEN_COST = 2.2
 _TRAINED_TOKEN_COST = {"lora": 2.4, "all": 3.6}
-_SHARE_OF_PEAK_FLOPS = 0.45
+# The rate of the operations that are counted here, relative to that of a large matrix product. Also measured.
+_FP32_RATE = 1.0
+_BF16_RATE = 0.55  # bf16 speeds up the matrix products, but hardly the rest
 _STARTUP_SECONDS = 10
 _CONCURRENT_EPISODES = 64  # which compute their shared prefix once
 _SHORT_REPLY_TOKENS = 64  # a model is expected to use up a limit as low as this
@@ -77,7 +79,8 @@ class Costs:
 
 def seconds_for(cost: float, model: ModelProfile) -> float:
     operations = cost * 2 * model.parameters
-    return _STARTUP_SECONDS + operations / (model.flops * _SHARE_OF_PEAK_FLOPS)
+    rate = model.flops * (_BF16_RATE if model.in_bf16 else _FP32_RATE)
+    return _STARTUP_SECONDS + operations / rate
 
 
 def duration_text(seconds: float) -> str:
