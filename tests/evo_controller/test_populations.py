@@ -105,7 +105,7 @@ async def test_weak_members_continue_from_strong_ones_and_the_winner_alone_is_pu
         (await mesh.status(member["run_id"]))["metrics"]["kl"]
         for member in await lineage(mesh, second["population_id"])
     ]
-    assert kl[0] < 1e-11  # the last bit of a log-probability
+    assert kl[0] == 0
     assert kl[1] > 1e-9
 
 

@@ -82,8 +82,9 @@ class OutputHead:
             if temperature != 1:
                 logits_RV /= temperature
             probabilities_RV = logits_RV.softmax(-1)
-            logsumexp_R = logits_RV.amax(-1) - probabilities_RV.amax(-1).log()
-            logprobs_T = logits_RV[rows_T, tokens_T] - logsumexp_R[rows_T]
+            # Relative to the likeliest token. Subtracting a log-sum-exp would round at the size of the logits.
+            gaps_T = logits_RV[rows_T, tokens_T] - logits_RV.amax(-1)[rows_T]
+            logprobs_T = gaps_T + probabilities_RV.amax(-1).log()[rows_T]
         if states_RD.requires_grad:
             slopes_TD = self._slopes(probabilities_RV, rows_T, tokens_T) * (self._scale / temperature)
             linear_T = (states_RD.float().index_select(0, rows_T) * slopes_TD).sum(-1)
