@@ -106,11 +106,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*WORKS, "sft", "scale"], default=[*WORKS, "sft", "scale"])
     parser.add_argument("--rounds", type=int, default=3, help="TRL's timed steps; evomesh takes two for each")
     parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="TRL's; default: its best")
-    # The defaults are TRL's fastest. In bf16, torch's own attention is slow on a CPU.
-    precision, attention = ("float32", "sdpa") if hardware.precision() == torch.float32 else ("autocast", "eager")
+    if hardware.precision() == torch.float32:
+        precision, attention, batching = "float32", "sdpa", "length_grouping"
+    else:  # TRL's fastest in bf16, where torch's own attention is slow on a CPU
+        precision, attention, batching = "autocast", "eager", "packing"
     parser.add_argument("--trl-precision", choices=["float32", "bfloat16", "autocast"], default=precision)
     parser.add_argument("--trl-attention", choices=["sdpa", "eager"], default=attention)
-    parser.add_argument("--trl-batching", choices=["packing", "length_grouping"], default="packing")
+    parser.add_argument("--trl-batching", choices=["packing", "length_grouping"], default=batching)
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results = {name: scale() if name == "scale" else compare(name, arguments) for name in arguments.only}
