@@ -22,7 +22,7 @@ from benchmarks.speed.sft_work import banking_sample
 from benchmarks.speed.side import Figures, Side, mean
 from benchmarks.speed.work import MODEL, SCALES, WORKS
 from evomesh.model import hardware
-from evomesh.model.engines.frozen import FrozenWeights
+from evomesh.model.engines.frozen import FrozenWeights, packed
 
 BUDGET_GB = 0.5
 _PEAK_SIZE = 1536
@@ -34,9 +34,9 @@ def matmul_peak() -> float:
     times = []
     for dtype in {torch.float32, hardware.precision()}:
         square = torch.randn(_PEAK_SIZE, _PEAK_SIZE, dtype=dtype)
-        packed = FrozenWeights(square, None)
-        packed.pack(keep_original=False)
-        for routine in (square.matmul, FrozenWeights(square, None).forward, packed.forward):
+        from_bf16 = square.bfloat16().to(dtype)  # as most checkpoints are, which can be packed more tightly
+        layouts = (FrozenWeights(square, None), packed(square, None), packed(from_bf16, None))
+        for routine in (square.matmul, *(weights.forward for weights in layouts if weights)):
             times += timeit.repeat(partial(routine, square), number=1, repeat=5)
     return 2 * _PEAK_SIZE**3 / min(times) / 1e9
 

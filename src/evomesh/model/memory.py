@@ -90,9 +90,10 @@ def _weights_bytes(size: ModelSize, config: RunConfig) -> int:
     dtype = weights_dtype(config)
     linear_itemsize = (size.linear_bits + _SCALE_BITS) / 8 if size.linear_bits else dtype.itemsize
     others = size.parameters - size.linear
-    if dtype == torch.bfloat16 and not hardware.on_gpu():
-        others += size.output  # a packed copy, beside the original that the embedding may share
-    return int(size.linear * linear_itemsize) + others * dtype.itemsize
+    total = int(size.linear * linear_itemsize) + others * dtype.itemsize
+    if config.tune != "all" and not hardware.on_gpu():
+        total += 2 * size.output  # a packed copy in 16 bits, beside the original that the embedding may share
+    return total
 
 
 def budget(model: PreTrainedModel, config: RunConfig) -> int:

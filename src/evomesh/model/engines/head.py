@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from evomesh.model import hardware
 from evomesh.model.engines.base import entropies
-from evomesh.model.engines.frozen import FrozenWeights
+from evomesh.model.engines.frozen import FrozenWeights, packed
 
 
 class OutputHead:
@@ -28,9 +28,8 @@ class OutputHead:
         weight_VD = self._layer.weight
         if type(self._layer) is not nn.Linear or weight_VD.requires_grad:
             return
-        self._frozen = FrozenWeights(weight_VD.data, self._layer.bias)
-        if weight_VD.dtype != torch.float32:  # the embedding still needs the original, and a copy in fp32 is large
-            self._frozen.pack(keep_original=True)
+        weights = (weight_VD.data, self._layer.bias)
+        self._frozen = packed(*weights, keep_original=True) or FrozenWeights(*weights)  # the embedding may share them
 
     def logits(self, states_RD: Tensor) -> Tensor:
         """In fp32, as the model's own forward pass scales and caps them."""

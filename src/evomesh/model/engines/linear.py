@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from evomesh.model import hardware
 from evomesh.model.engines.activation_cache import ActivationCache
-from evomesh.model.engines.frozen import FrozenWeights, product
+from evomesh.model.engines.frozen import FrozenWeights, packed, product
 from evomesh.model.engines.fused import fuse_gated_mlp, fuse_norms_and_rotations
 from evomesh.model.engines.head import OutputHead
 
@@ -112,9 +112,11 @@ class _Adapted:
         self._ranks = [len(down_KI) for down_KI in self._downs_KI]
         self._uncollected: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the inputs, and its outputs for them
 
-        bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
-        self.frozen = FrozenWeights(torch.cat([base.weight.data for base in self._bases]), bias_O)
-        if self.frozen.pack(keep_original=False):
+        self._bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
+        weight_OI = torch.cat([base.weight.data for base in self._bases])
+        packed_weights = packed(weight_OI, self._bias_O)
+        self.frozen = packed_weights or FrozenWeights(weight_OI, self._bias_O)
+        if packed_weights:
             # One copy is enough. A model that reads the weights itself gets NaN, and fails the parity check.
             for base in self._bases:
                 base.weight.data = base.weight.new_full((), torch.nan).expand_as(base.weight)
@@ -124,7 +126,8 @@ class _Adapted:
             vars(module)["forward"] = partial(self._forward, index)
 
     def expose_weights(self) -> None:
-        weight_OI = self.frozen.unpack()
+        weight_OI = self.frozen.unpacked()
+        self.frozen = FrozenWeights(weight_OI, self._bias_O)
         for base, part_OI in zip(self._bases, weight_OI.split(self._widths), strict=True):
             base.weight.data = part_OI
 
@@ -174,7 +177,7 @@ class _Adapted:
     def compute(self, inputs_RI: Tensor, down_KI: Tensor, up_KO: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and the adapter's low-rank activations."""
         low_RK = product(inputs_RI, down_KI.T)
-        return self.frozen.forward(inputs_RI).addmm_(low_RK, up_KO), low_RK
+        return self.frozen.forward(inputs_RI, plus=(low_RK, up_KO)), low_RK
 
 
 class _AdaptedFunction(torch.autograd.Function):
@@ -202,7 +205,7 @@ class _AdaptedFunction(torch.autograd.Function):
         grad_low_RK = product(grad_outputs_RO, up_KO.T)
         grad_inputs_RI = None
         if ctx.needs_input_grad[2]:
-            grad_inputs_RI = ctx.layer.frozen.backward(grad_outputs_RO).addmm_(grad_low_RK, down_KI)
+            grad_inputs_RI = ctx.layer.frozen.backward(grad_outputs_RO, plus=(grad_low_RK, down_KI))
         grad_down_KI = product(grad_low_RK.T, inputs_RI)
         grad_up_KO = product(low_RK.T, grad_outputs_RO)
         return None, None, grad_inputs_RI, *ctx.layer.split_gradients(grad_down_KI, grad_up_KO)

@@ -52,7 +52,10 @@ def batch_is_exact(model: Any, limits: Limits, lengths: Sequence[int]) -> bool:
 @torch.no_grad()
 def _largest_gap(model: Any, linears: FastLinears, limits: Limits) -> float:
     """Between the engines' log-probabilities, on two sequences that share a prefix."""
-    turns = [Turn([3, 4, 5], Random(), [6, 7, 8]), Turn([3, 4, 9, 8], Random(), [7, 5])]
+    # The first ids are control tokens, after which a trained model can magnify rounding a hundredfold.
+    first = model.get_input_embeddings().weight.shape[0] // 4
+    a, b, c, d, e, f, g = range(first, first + 7)
+    turns = [Turn([a, b, c], Random(), [d, e, f]), Turn([a, b, g, f], Random(), [e, c])]
     with _in_fp32(model):
         plain_T = PlainEngine(model, limits).score(turns, 1.0).logprobs_T
     model.set_attn_implementation(TREE_ATTENTION)
