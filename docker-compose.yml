@@ -176,6 +176,28 @@ services:
         target: /plugins
         read_only: true
 
+  inference-server:
+    <<: *process
+    stop_grace_period: 1m
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: worker
+    command: ["evomesh", "serve", "inference"]
+    environment:
+      <<: *settings
+      EVOMESH_PORT: 8112
+      EVOMESH_DRAIN_SECONDS: ${EVOMESH_DRAIN_SECONDS:-}
+      EVOMESH_MODEL_ALIASES: ${EVOMESH_MODEL_ALIASES:-}
+      EVOMESH_PRECISION: ${EVOMESH_PRECISION:-}
+      EVOMESH_SERVING_QUEUE: ${EVOMESH_SERVING_QUEUE:-}
+      HF_TOKEN: ${HF_TOKEN:-}
+    ports:
+      - 127.0.0.1:8112:8112
+    volumes:
+      - state:/data
+      - models:/cache
+
   # Runs go to this worker first, and `worker` takes what is left. It needs NVIDIA's container toolkit.
   gpu-worker:
     <<: *worker

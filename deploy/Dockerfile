@@ -1,4 +1,4 @@
-# Two images: `service` for the three services, and `worker`, which alone has torch.
+# Two images: `service` for the three services, and `worker`, with torch, for workers and the inference server.
 FROM python:3.11-slim AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore \
     EVOMESH_HOME=/data EVOMESH_HOST=0.0.0.0 HF_HOME=/cache

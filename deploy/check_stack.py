@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 from uuid import uuid4
 
-JOBS = {"evo-controller", "rl-coordinator", "hf-publisher", "worker"}
+JOBS = {"evo-controller", "rl-coordinator", "hf-publisher", "worker", "inference-server"}
 RUN_ID = f"check-{uuid4().hex[:8]}"
 REQUEST = json.dumps({"environment": "fetch", "training_run_id": RUN_ID}).encode()
 

@@ -1,4 +1,4 @@
-"""An agent on `openai-agents`, with tools. Only its model is switched: to chat completions, at the attempt's URL."""
+"""An agent on `openai-agents`, with tools. Only its client is switched, to the attempt's URL."""
 
 from itertools import product
 
@@ -6,7 +6,7 @@ from agents import (
     Agent,
     MaxTurnsExceeded,
     ModelBehaviorError,
-    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
     Runner,
     function_tool,
     set_tracing_disabled,
@@ -48,7 +48,7 @@ async def shopkeeper(task, context):
         name="Shopkeeper",
         instructions="Use the tools to work out the cost. End with the amount in dollars.",
         tools=[price, multiply],
-        model=OpenAIChatCompletionsModel("gpt-4o", client),
+        model=OpenAIResponsesModel("gpt-4o", client),
     )
     try:
         return (await Runner.run(agent, task["prompt"])).final_output

@@ -104,7 +104,7 @@ def isolated(tmp_path, monkeypatch):
 def loggers_left_alone():
     """Or a later test of the same process would miss its lines, in some orders only."""
     yield
-    packages = ("evomesh", "evo_controller", "rl_coordinator", "rl_worker", "hf_publisher")
+    packages = ("evomesh", "evo_controller", "rl_coordinator", "rl_worker", "hf_publisher", "inference_server")
     ours = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(packages)]
     assert [logger for logger in ours if logger.level or logger.disabled or not logger.propagate] == []
     assert (logging.root.level, logging.root.manager.disable) == (logging.WARNING, logging.NOTSET)

@@ -3,7 +3,7 @@ groups:
   - name: evomesh
     rules:
       - alert: EvomeshProcessDown
-        expr: up{job=~"evo-controller|rl-coordinator|hf-publisher|worker"} == 0
+        expr: up{job=~"evo-controller|rl-coordinator|hf-publisher|inference-server|worker"} == 0
         for: 2m
         labels: { severity: critical }
         annotations:

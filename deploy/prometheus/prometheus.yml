@@ -15,6 +15,9 @@ scrape_configs:
   - job_name: hf-publisher
     static_configs:
       - targets: ["hf-publisher:8115"]
+  - job_name: inference-server
+    static_configs:
+      - targets: ["inference-server:8112"]
   - job_name: worker
     static_configs:
       - targets: ["worker:8116"]

@@ -104,7 +104,7 @@ class Coordinator(Service):
             environments.router(self.bus, task_sets, self._rollouts.count_runners_of),
             rollout_routes.router(self.database, self._rollouts, self.redactor),
             openai_attempts.router(self, self._rollouts),
-            openai_runs.router(self, placement.idle_addresses),
+            openai_runs.router(self),
             events.router(self.bus, self.mailbox),
             trajectories.router(self._catalog, self.settings, self._supabase),
             publications.router(self.bus, self.database),

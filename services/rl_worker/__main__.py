@@ -4,12 +4,9 @@ from contextlib import suppress
 
 from evomesh.core.settings import Settings, load_settings
 from evomesh.infra.service.process import Process, run
+from evomesh.infra.service.torch_environment import set_torch_environment
 
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-if sys.platform == "linux":  # huge pages for large tensors, because page faults are dear in a virtual machine
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-if "OMP_WAIT_POLICY" not in os.environ:  # by default a thread spins for one that a browser has pushed off its core
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+set_torch_environment()
 
 
 # These load torch, so the settings and the port are checked first.

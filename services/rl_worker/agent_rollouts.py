@@ -31,7 +31,9 @@ from evomesh.core.concurrency import race
 from evomesh.core.errors import Conflict, Fault
 from evomesh.envs.agent_env import AnswerCall
 from evomesh.infra.messaging.bus import Bus
-from rl_worker.calls import ROLLOUT_OVER, call_until_answered, poll_completion
+from evomesh.infra.messaging.chat_calls import poll_completion
+from evomesh.infra.messaging.deltas import delta_sender
+from rl_worker.calls import ROLLOUT_OVER, call_until_answered
 
 T = TypeVar("T")
 
@@ -72,6 +74,8 @@ class AgentRollouts:
         if rollout is None:
             raise Conflict(ROLLOUT_OVER)
         if call.id not in rollout.calls:
+            if call.stream:
+                call.request.on_delta = delta_sender(self._bus, call.id)
             rollout.calls[call.id] = _hand_over(rollout.episode_loop, rollout.answer(call.attempt, call.request))
         return await poll_completion(rollout.calls[call.id])
 

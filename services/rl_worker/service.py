@@ -22,7 +22,6 @@ from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.workers import (
     ANSWER_AGENT,
-    ANSWER_CHAT,
     CLAIM_RUN,
     COMPLETE_RUN,
     FAIL_RUN,
@@ -71,7 +70,6 @@ from rl_worker.agent_rollouts import AgentRollouts
 from rl_worker.attempt import CheckpointLost, CoordinatorLink, run_as_leader
 from rl_worker.calls import ROLLOUT_OVER, call_until_answered
 from rl_worker.fit import FitChecker
-from rl_worker.inference_server import InferenceServer
 from rl_worker.metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
@@ -133,7 +131,6 @@ class Worker(Process):
         self._address = uuid4().hex
         self._default_model = settings.base_model or default_model()
         self._fit = FitChecker(settings)
-        self._inference = InferenceServer(settings)
         self._worker_metrics = WorkerMetrics(self.metrics)
 
         self._lease: RunLease | None = None
@@ -148,8 +145,7 @@ class Worker(Process):
         self._shared_rpc.handle(PREVIEW_PLAN, self._preview_plan)
         self._own_rpc = RpcServer(worker_at(self._address), self.redactor.clean)
         self._own_rpc.handle(ANSWER_AGENT, self._answer_agent)
-        self._own_rpc.handle(ANSWER_CHAT, self._inference.answer)
-        self.jobs += [self._work, self._inference.run]
+        self.jobs.append(self._work)
 
     async def prepare(self, client: Client) -> Sequence[AsyncFunction]:
         async def wake(_: Msg) -> None:
@@ -199,7 +195,6 @@ class Worker(Process):
         claim = ClaimRun(
             id=uuid4().hex,
             worker=self._id,
-            address=self._address,
             device=hardware.device().type,
             default_model=self._default_model,
             fits=[],
@@ -219,11 +214,7 @@ class Worker(Process):
             await wait_at_most(self._run_offered, _CLAIM_SECONDS)
 
     async def _check_fit(self, proposal: RunProposal) -> Unfit | None:
-        try:
-            await self._inference.pause()  # its memory counts as free
-            unfit = await in_thread(partial(self._fit.check, proposal))
-        finally:
-            self._inference.resume()
+        unfit = await in_thread(partial(self._fit.check, proposal))
         if unfit:
             unfit.reason = self._redacted(unfit.reason)
             with log_context(proposal.run_id, None):
@@ -237,7 +228,6 @@ class Worker(Process):
         heartbeats = asyncio.create_task(self._send_heartbeats(lease, link))
         rollouts = asyncio.create_task(_exchange_rollouts(link))
         try:
-            await self._inference.pause()
             await in_thread(partial(run_as_leader, lease, self.settings, self._ranks, link))
         except _Revoked:
             log.info("Run %s: attempt %d is over", lease.run_id, lease.attempt)
@@ -259,7 +249,6 @@ class Worker(Process):
             link.revoked.set()
             heartbeats.cancel()
             rollouts.cancel()
-            self._inference.resume()
             self._attempt_ended.set()
         return None
 

@@ -5,7 +5,6 @@ import re
 import shutil
 from contextlib import closing
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 from sqlalchemy import insert, select
@@ -17,7 +16,7 @@ from evo_controller.tables import fitness as reports
 from evomesh.core.clock import now
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
-from tests.support.agents import decided, listed, order, report
+from tests.support.agents import decided, listed, order, report, teach
 from tests.support.broker import until
 from tests.support.episodes import folder
 from tests.support.hub import TOKEN, reply
@@ -25,31 +24,6 @@ from tests.support.hub import TOKEN, reply
 ALL = ("controller", "coordinator", "publisher", "worker")
 TINY = {"environment": "fetch", "base_model": "tiny"}
 WEIGHTS = "adapter_model.safetensors"
-# The test asks about two subjects, and a file says which of them are taught.
-SCHOOL = """
-from pathlib import Path
-from evomesh import Environment, Feedback
-
-ANSWERS = {"rope": "cave", "map": "hut"}
-
-class School(Environment):
-    max_new_tokens = 3
-
-    def tasks(self):
-        taught = Path("lessons").read_text().split()
-        test = [[subject, -n] for subject in ANSWERS for n in range(1, 21)]
-        return {"train": [[subject, n] for subject in taught for n in range(40)], "test": test}
-
-    def reset(self, task):
-        self.answer = ANSWERS[task[0]]
-        return task[0]
-
-    def step(self, reply):
-        return Feedback(reward=reply.strip() == self.answer, done=True)
-
-    def solution(self, task):
-        return [ANSWERS[task[0]]]
-"""
 
 
 @pytest.fixture
@@ -61,15 +35,6 @@ def mesh(mesh, novice):
 
 def runs_in_flight(mesh):
     return mesh.controller.metric("evomesh_triggered_runs_in_flight")
-
-
-async def teach(mesh, outsider, run_id, lessons, **more):
-    Path("school.py").write_text(SCHOOL)
-    Path("lessons").write_text(lessons)
-    fields = {"algorithm": "sft", "steps": 30, "batch_size": 8, "learning_rate": 0.01, "eval_tasks": 40}
-    await mesh.train(run_id, environment="school", **fields | more)
-    await outsider.wait("train.completed", run_id)
-    await outsider.drained("evo-controller", "train.completed")
 
 
 async def weights_of(mesh, run_id):

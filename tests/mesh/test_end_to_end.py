@@ -38,7 +38,7 @@ async def outsider(up):
 
 
 def test_every_process_serves_health_and_metrics_on_loopback_alone(up):
-    for port in (8113, 8114, 8115, 8116):
+    for port in (8112, 8113, 8114, 8115, 8116):
         with httpx2.Client(base_url=f"http://127.0.0.1:{port + up.offset}", trust_env=False) as http:
             assert http.get("/healthz").json()["nats"] == "connected"
             families = text_string_to_metric_families(http.get("/metrics").text)
@@ -46,7 +46,7 @@ def test_every_process_serves_health_and_metrics_on_loopback_alone(up):
         assert metrics["evomesh_nats_connected"][0].value == 1
     connections = [connection for child in up.children() for connection in child.net_connections()]
     listening = [connection.laddr for connection in connections if connection.status == "LISTEN"]
-    assert sorted(listening) == [("127.0.0.1", port + up.offset) for port in (4222, 8113, 8114, 8115, 8116)]
+    assert sorted(listening) == [("127.0.0.1", port + up.offset) for port in (4222, 8112, 8113, 8114, 8115, 8116)]
 
 
 @pytest.mark.parametrize("name", ["train.requested", "train.started"])

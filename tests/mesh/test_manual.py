@@ -223,7 +223,7 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
         "long-context": tmp_path / "long-context",
     }
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": aliases, "AGENTGYM_BASE_MODEL": "tiny"}
-    await mesh.start("coordinator", "controller", "publisher", "worker")
+    await mesh.start("coordinator", "controller", "publisher", "worker", "inference")
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
     monkeypatch.setenv("NATS_URL", mesh.broker.url)
 

@@ -24,6 +24,7 @@ ROLE_OF_JOB = {
     "evo-controller": "controller",
     "rl-coordinator": "coordinator",
     "hf-publisher": "publisher",
+    "inference-server": "inference",
     "worker": "worker",
 }
 
@@ -82,7 +83,7 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
         return [float(series["value"][1]) for series in response.json()["data"]["result"]]
 
     async def all_are_up():
-        return await values("count(count_over_time(evomesh_nats_connected[1m]) > 1)") == [4]
+        return await values("count(count_over_time(evomesh_nats_connected[1m]) > 1)") == [5]
 
     async def published():
         return await values('evomesh_publications_total{outcome="with_weights"} > 0')

@@ -15,7 +15,6 @@ import pytest
 from openai import AsyncOpenAI
 
 from evomesh.cli.own_agent import OwnAgent
-from rl_worker.service import Worker
 from tests.support import models
 from tests.support.broker import ROOT, until
 from tests.support.runners import NO_FLAGS, calls, ended, exported, model_server, start_run, whole_run
@@ -132,8 +131,8 @@ async def test_parameters_streaming_usage_and_errors_are_openais(attempts):
             await create(**arguments | wrong)
         assert refused.value.type == "invalid_request_error"
     assert refused.value.code == "context_length_exceeded"
-    with pytest.raises(openai.NotFoundError, match="Switch the client to chat completions"):
-        await client.responses.create(model="gpt-4o", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="This endpoint has POST /chat/completions"):
+        await client.completions.create(model="gpt-4o", prompt="Hi")
     assert len((await attempts.finish())[0]["sampled_ids"]) == 9
 
 
@@ -234,47 +233,12 @@ async def test_the_openai_agents_example_is_recorded_whole_and_teaches_a_model(m
     assert student["metrics"]["trained_tokens"] > 0
 
 
-async def test_the_endpoint_of_runs_serves_side_by_side_and_gives_way_to_training(mesh, novice, base_client):
-    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": novice})
-    await mesh.train("run", steps=1, eval_tasks=1)
-    await ended(mesh, "run")
-    create = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create
-
-    async def says(**options):
-        return (await create(model="run", messages=OPENING, **options)).choices[0].message.content
-
-    together = await asyncio.gather(*(says(seed=seed % 6, temperature=2) for seed in range(12)))
-    assert together[:6] == together[6:], "the same seed gives the same reply"
-    assert len(set(together)) > 1, "other seeds give other replies"
-    with pytest.raises(openai.NotFoundError, match="There is no run 'gpt-4o'") as refused:
-        await create(model="gpt-4o", messages=OPENING)
-    assert refused.value.code == "model_not_found"
-    await mesh.train("long", steps=100_000, patience=100_000)
-    await until(lambda: mesh.worker.metric("evomesh_worker_busy"))
-    with pytest.raises(openai.InternalServerError, match="No worker is free"):
-        await says()
-
-
-async def test_a_model_answers_as_soon_as_its_run_has_ended(mesh, novice, base_client, monkeypatch):
-    claim = Worker._claim
-
-    async def claim_late(worker):
-        await asyncio.sleep(1)
-        return await claim(worker)
-
-    monkeypatch.setattr(Worker, "_claim", claim_late)
-    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(novice)})
-    await whole_run(mesh, "run", environment="fetch", base_model="tiny", algorithm="baseline", eval_tasks=1, horizon=1)
-    client = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1")
-    assert (await client.chat.completions.create(model="run", messages=OPENING, max_tokens=2)).usage.completion_tokens
-
-
 async def test_the_endpoint_of_runs_follows_the_runs_thinking_and_its_room_for_a_reply(mesh, base_client, tmp_path):
     tokenizer = await asyncio.to_thread(models.word_tokenizer)
     tokenizer.add_tokens(["<think>"])
     tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
     models.random_model(tmp_path / "model", tokenizer=tokenizer)
-    await mesh.start("coordinator", "worker", EVOMESH_MODEL_ALIASES={"tiny": str(tmp_path / "model")})
+    await mesh.start("coordinator", "worker", "inference", EVOMESH_MODEL_ALIASES={"tiny": str(tmp_path / "model")})
     settings = {"algorithm": "baseline", "eval_tasks": 1, "horizon": 1, "thinking": True, "max_new_tokens": 200}
     assert (await whole_run(mesh, "run", environment="fetch", base_model="tiny", **settings))["status"] == "completed"
     create = base_client.with_options(base_url=f"{mesh.coordinator.url}/v1").chat.completions.create

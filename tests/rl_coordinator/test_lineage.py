@@ -76,8 +76,8 @@ async def test_a_model_that_trained_in_4_bits_is_tested_served_and_published_in_
     loaded = []
     load = Policy.__init__
 
-    def watch(policy, *arguments):
-        load(policy, *arguments)
+    def watch(policy, *arguments, **options):
+        load(policy, *arguments, **options)
         loaded.append(policy.model.is_loaded_in_4bit)
 
     monkeypatch.setattr(Policy, "__init__", watch)
@@ -93,6 +93,7 @@ async def test_a_model_that_trained_in_4_bits_is_tested_served_and_published_in_
     assert await scores(outsider, "test") == (None, after)
     refused = await mesh.coordinator.http.post("/agentgym/train/start", json=test | {"load_in_4bit": False})
     assert "load_in_4bit: run has True" in refused.text
+    await mesh.start("inference")
     chat = {"model": "run", "messages": [{"role": "user", "content": "find"}]}
     (await mesh.coordinator.http.post("/v1/chat/completions", json=chat)).raise_for_status()
     assert loaded == [True, True, True]

@@ -33,7 +33,7 @@ def ask(context, *texts, **options):
 
 
 async def test_an_openai_agent_learns_and_its_model_is_published_and_served(mesh, outsider):
-    await mesh.start("coordinator", "worker", "publisher")
+    await mesh.start("coordinator", "worker", "publisher", "inference")
     Path("mine.py").write_text("import evomesh" + FETCHER)
     flags = "--base-model tiny --steps 5 --learning-rate 2e-3 --eval-tasks 16 --run-id run --json".split()  # noqa: SIM905
     done = await mesh.command("train", "--agent", "mine.py:fetcher", *flags)
@@ -262,7 +262,7 @@ async def test_a_run_that_loses_its_worker_or_its_broker_goes_on(mesh, broker, r
 
 
 async def test_an_agent_is_watched_promoted_and_talked_to_like_any_environment(mesh, outsider, runners):
-    await mesh.start("coordinator", "worker", "controller", "publisher", AGENTGYM_BASE_MODEL="tiny")
+    await mesh.start("coordinator", "worker", "controller", "publisher", "inference", AGENTGYM_BASE_MODEL="tiny")
     await runners.serve(own_agent(FETCHER))
     training = {"batch_size": 2, "learning_rate": 2e-3, "eval_tasks": 8}
     request = {"environment": "fetcher", "population_size": 1, "interval": 6, "generations": 1, "training": training}

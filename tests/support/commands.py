@@ -12,7 +12,7 @@ import psutil
 from tests.support.broker import is_listening
 
 EVOMESH = [sys.executable, "-m", "evomesh"]
-PORTS = (4222, 8113, 8114, 8115, 8116, 8117)
+PORTS = (4222, 8112, 8113, 8114, 8115, 8116, 8117)
 
 
 def free_offset():

@@ -9,12 +9,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from evo_controller.service import Controller
 from evomesh.core.settings import Settings
 from hf_publisher.service import Publisher
+from inference_server.service import InferenceServer
 from rl_coordinator.service import Coordinator
 from rl_worker.service import Worker
 from tests.support.broker import until
 from tests.support.commands import evomesh
 
-ROLES = {"controller": Controller, "coordinator": Coordinator, "publisher": Publisher, "worker": Worker}
+ROLES = {
+    "controller": Controller,
+    "coordinator": Coordinator,
+    "publisher": Publisher,
+    "worker": Worker,
+    "inference": InferenceServer,
+}
 QUICK = {"environment": "fetch", "base_model": "tiny", "steps": 5, "learning_rate": 2e-3, "eval_tasks": 16}
 
 

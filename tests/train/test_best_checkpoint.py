@@ -256,6 +256,7 @@ async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, 
     again = await whole_run(mesh, "again", **FETCH, algorithm="baseline", from_run="run")
     assert again["task_success_rate"] == status["task_success_rate"]
     final = (await exported(mesh, "again"))[0]
+    await mesh.start("inference")
     asked = {"model": "run", "messages": final["messages"][: final["prompt_length"]], "temperature": 0}
     reply = (await mesh.coordinator.http.post("/v1/chat/completions", json=asked)).json()["choices"][0]["message"]
     assert reply["content"] == f"find {final['task']['thing']}"
@@ -264,7 +265,7 @@ async def test_after_a_collapse_the_best_checkpoint_is_published_and_used(mesh, 
 
 
 async def test_a_champion_is_served_and_retrained_from_its_best_checkpoint(mesh, outsider):
-    await mesh.start("worker", "controller", AGENTGYM_DEFAULT_EPOCHS=1, EVOMESH_COOLDOWN_SECONDS=0)
+    await mesh.start("worker", "controller", "inference", AGENTGYM_DEFAULT_EPOCHS=1, EVOMESH_COOLDOWN_SECONDS=0)
     await report(outsider, [0.3], base_model="tiny")
     status = await whole_run(mesh, "run", **FETCH, learning_rate=0.05, steps=40, validate_every=2, early_stopping=4)
     last_step = (await outsider.stored("train.progress"))[-1]["payload"]

@@ -2,7 +2,8 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated, TypeVar
 from uuid import uuid4
@@ -11,8 +12,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
-from evomesh.chat.openai_requests import ChatRequestBody
-from evomesh.chat.openai_responses import ChatCompletion
+from evomesh.contracts.events.topics import worker_at
 from evomesh.contracts.rollouts import AddSpans, AttemptRef, Span, SpanCounts, endpoint_path
 from evomesh.contracts.workers import ANSWER_AGENT, AgentCall
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
@@ -20,15 +20,16 @@ from evomesh.core.errors import Conflict, EvomeshError, NotFound, Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.text import storable
 from evomesh.core.validation import validate
+from evomesh.infra.messaging.deltas import receiving_deltas
 from evomesh.infra.messaging.mailbox import retry_during_outage
 from evomesh.infra.service.bodies import openapi_body
 from evomesh.infra.service.service import Service
+from rl_coordinator.api.openai_calls import ModelCall, add_model_routes
 from rl_coordinator.api.openai_replies import (
     ModelList,
     OpenAiRoute,
     as_chat_error,
-    ask_worker,
-    complete_request,
+    ask_model,
     model_list,
     read_json,
     refuse_other_paths,
@@ -66,35 +67,51 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
             raise ChatRequestError("This is not the key of this attempt.", status=401, code="invalid_api_key")
         return ref
 
-    async def get_completion(ref: AttemptRef, _: ChatRequestBody, chat_request: ChatRequest) -> Completion:
+    async def get_completion(ref: AttemptRef, request: ChatRequest) -> Completion:
         """Waits through an outage of the broker or the database, until the attempt ends."""
-        call = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, request=chat_request)
-        while True:
-            rollout = await transact(partial(store.get_live, ref=ref))
-            try:
-                completion = await ask_worker(service.bus, rollout.worker_address, ANSWER_AGENT, call)
-            except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if completion:
-                return completion
+        streams = request.on_delta is not None
+        call = AgentCall(id=uuid4().hex, rollout=ref.rollout, attempt=ref.attempt, request=request, stream=streams)
+        async with receiving_deltas(service.bus, call.id, request.on_delta):
+            while True:
+                rollout = await transact(partial(store.get_live, ref=ref))
+                try:
+                    reply = await ask_model(service.bus, ANSWER_AGENT, call, worker_at(rollout.worker_address))
+                except (Conflict, Unavailable):  # if the worker has gone, the attempt will soon be cancelled
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                if reply.answer:
+                    return reply.answer
+
+    @asynccontextmanager
+    async def noting_refusal(ref: AttemptRef) -> AsyncIterator[None]:
+        try:
+            yield
+        except EvomeshError as error:
+            await transact(partial(store.note_call, ref=ref, turns=(), refusal=as_chat_error(error)))
+            raise
+
+    async def complete(ref: AttemptRef, call: ModelCall) -> list[Completion]:
+        """It is cancelled if the client gives up before any text has come, and is then no turn."""
+        with manager.calling_model(ref) as activity:
+            async with noting_refusal(ref):
+                completions = await call.complete(partial(get_completion, ref))
+            turns = [completion.turn for completion in completions]
+            await transact(partial(store.note_call, ref=ref, turns=turns, refusal=None))
+            activity.note_completion()
+        return completions
 
     Authenticated = Annotated[AttemptRef, Depends(authenticate)]
 
-    @routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=openapi_body(ChatRequestBody))
-    async def chat_completions(ref: Authenticated, request: Request) -> Response:
-        with manager.calling_model(ref) as activity:
-            try:
-                completions, response = await complete_request(request, partial(get_completion, ref))
-            except EvomeshError as error:
-                if not await request.is_disconnected():
-                    await transact(partial(store.note_call, ref=ref, turns=(), refusal=as_chat_error(error)))
-                raise
-            if not await request.is_disconnected():  # a completion that the client has given up on is no turn
-                turns = [completion.turn for completion in completions]
-                await transact(partial(store.note_call, ref=ref, turns=turns, refusal=None))
-            activity.note_completion()
-        return response
+    async def call_model(ref: Authenticated, request: Request) -> Response:
+        async with noting_refusal(ref):
+            call = await ModelCall.read(request)
+        answering = asyncio.create_task(complete(ref, call))
+        if call.body.stream:
+            manager.note_stream(ref, answering)
+        # The agent may act on the start of a stream, so that is sampled to its end, and is a turn.
+        return await call.respond(answering, on_broken_stream=lambda: None)
+
+    add_model_routes(routes, call_model)
 
     @routes.get("/models")
     async def list_models(ref: Authenticated) -> ModelList:

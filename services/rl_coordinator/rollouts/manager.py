@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 from sqlalchemy import Connection
 
@@ -63,6 +63,7 @@ class Activity:
     last_heartbeat: float = field(default_factory=time.monotonic)
     last_completion: float = field(default_factory=time.monotonic)  # or the attempt's start
     pending_calls: int = 0  # to the model
+    streams: set[asyncio.Task[Any]] = field(default_factory=set)  # each ends once its reply is noted as a turn
 
     def note_completion(self) -> None:
         self.last_completion = time.monotonic()
@@ -180,6 +181,7 @@ class RolloutManager:
         return await self._database.run_grouped(partial(store.get_resources, version=ref.version))
 
     async def _count_turns(self, ref: AttemptRef) -> int:
+        await self._wait_for_streams(ref)
         rollout = await self._database.run_grouped(partial(store.get_live, ref=ref))
         return len(rollout.delivered)
 
@@ -193,6 +195,23 @@ class RolloutManager:
         finally:
             activity.pending_calls -= 1
 
+    def note_stream(self, ref: AttemptRef, answering: asyncio.Task[Any]) -> None:
+        streams = self._activities.setdefault((ref.rollout, ref.attempt), Activity()).streams
+
+        def forget(_: object) -> None:
+            streams.discard(answering)
+            if not answering.cancelled():
+                answering.exception()  # it is noted as a refusal, and the agent may be gone
+
+        streams.add(answering)
+        answering.add_done_callback(forget)
+
+    async def _wait_for_streams(self, ref: AttemptRef) -> None:
+        """An agent may stop reading a reply, and go on before it has become a turn."""
+        activity = self._activities.get((ref.rollout, ref.attempt))
+        if activity and activity.streams:
+            await asyncio.wait(activity.streams)
+
     async def add_spans(self, request: AddSpans) -> SpanCounts:
         """A write whose outcome is unknown counts as failed."""
         encoded = spans.encode(request.spans)
@@ -204,6 +223,7 @@ class RolloutManager:
         return counts
 
     async def _finish(self, report: FinishAttempt) -> SpanCounts:
+        await self._wait_for_streams(report)
         encoded = spans.encode(report.spans)
         rollout, counts = await self._database.run_grouped(partial(store.finish, report=report, encoded_spans=encoded))
         self._activities.pop((report.rollout, report.attempt), None)

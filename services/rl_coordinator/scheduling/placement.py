@@ -22,7 +22,6 @@ class _Worker:
     heard_at: float = 0
     idle_until: float = 0
     device: str = ""  # unknown for a worker that has been busy since before the coordinator started
-    address: str = ""
 
     @property
     def is_idle(self) -> bool:
@@ -53,10 +52,6 @@ class Placement:
         self._drop_absent_workers()
         return {name: worker.device for name, worker in self._workers.items()}
 
-    def idle_addresses(self) -> list[str]:
-        """In a stable order, since the first worker may have a model loaded."""
-        return [worker.address for worker in self._workers.values() if worker.is_idle]
-
     def note_heartbeat(self, name: str) -> None:
         self._worker(name).heard_at = time.monotonic()
 
@@ -66,7 +61,6 @@ class Placement:
         worker.heard_at = moment
         worker.idle_until = moment + _IDLE_AFTER_CLAIM_SECONDS
         worker.device = claim.device
-        worker.address = claim.address
         if claim.unfit:
             refusals = self._refusals.setdefault(claim.unfit.run_id, {})
             refusals[claim.worker] = _Refusal(claim.unfit, expires_at=moment + claim.unfit.holds_for)

@@ -1,15 +1,15 @@
 """Validating the body of a request to `/v1/chat/completions`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from evomesh.chat.messages import ROLES, JsonObject, read_messages
-from evomesh.core.completions import ChatRequest, ChatRequestError
+from evomesh.core.completions import ChatRequest, ChatRequestError, SamplingOptions
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message
-from evomesh.core.text import storable
+from evomesh.core.text import shorten, storable
 from evomesh.core.validation import validate, without_none
 
 # Every other field goes into a request's `parameters`.
@@ -28,6 +28,24 @@ _UNSUPPORTED = {
     "functions": "Use `tools`.",
     "logprobs": "The run's trajectories have the log-probabilities.",
     "audio": "The endpoint answers in text.",
+}
+# Those of a request's `parameters` that every model of ours honours, in a run too.
+_HONOURED = {"response_format", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}  # they change no reply
+# Values that ask for what happens anyway.
+_NEUTRAL: JsonObject = {
+    "top_p": 1,
+    "min_p": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "logprobs": False,
+    "top_logprobs": 0,
+    "store": False,
+    "modalities": ["text"],
+    "truncation": "disabled",
+    "verbosity": "medium",
 }
 _TokenCount = Annotated[int, Field(ge=1)]
 
@@ -53,8 +71,21 @@ class _Tool(_OpenModel):
     function: _Function
 
 
+class _JsonSchema(_OpenModel):
+    content: JsonObject = Field(default={}, alias="schema")
+
+
 class _ResponseFormat(_OpenModel):
-    json_schema: JsonObject | None = None
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+
+class _ToolName(_OpenModel):
+    name: str
+
+
+class _NamedTool(_OpenModel):
+    function: _ToolName
 
 
 class _StreamOptions(_OpenModel):
@@ -73,6 +104,8 @@ class ChatRequestBody(_OpenModel):
     max_completion_tokens: _TokenCount | None = None
     temperature: float = Field(default=1, ge=0, le=2)
     seed: int | None = None
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
+    parallel_tool_calls: bool = Field(default=True, strict=True)
     response_format: _ResponseFormat | None = None
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: str | None = None
@@ -104,7 +137,36 @@ def read_request(body: JsonObject, *, again: bool) -> tuple[ChatRequestBody, lis
         choices=validated.n,
         again=again,
     )
+    _check_constraint(validated, request)
     return validated, [request.model_copy(update={"choice": choice}) for choice in range(validated.n)]
+
+
+def sampling_parameters(request: ChatRequest) -> set[str]:
+    """The names of the parameters that ask for another way of sampling, or for something unknown."""
+    names = set()
+    for name, value in request.parameters.items():
+        if name == "chat_template_kwargs":
+            names |= {f"{name}.{key}" for key in value if key != "enable_thinking"}
+        elif name not in _HONOURED | _LABELS and value != _NEUTRAL.get(name):
+            names.add(name)
+    return names
+
+
+def read_sampling_options(request: ChatRequest) -> SamplingOptions:
+    """For a served model, which refuses what it can't honour."""
+    unknown = sorted(sampling_parameters(request) - {"seed", *SamplingOptions.model_fields})
+    if unknown:
+        names = shorten(", ".join(unknown), 300)
+        message = f"The model can't honour these parameters, so leave them out: {names}."
+        raise ChatRequestError(message, code="unsupported_parameter", param=shorten(unknown[0], 100))
+    return validate(SamplingOptions, request.parameters)
+
+
+def _check_constraint(body: ChatRequestBody, request: ChatRequest) -> None:
+    if body.tool_choice not in ("auto", "none") and not request.forced_tools:
+        raise ChatRequestError("`tool_choice` asks for a tool that is not in `tools`.", param="tool_choice")
+    if body.response_format and body.response_format.type == "json_schema" and not body.response_format.json_schema:
+        raise ChatRequestError("response_format.json_schema: required", param="response_format")
 
 
 def _without_nulls(value: Any, *path: str) -> Any:

@@ -50,8 +50,8 @@ def register(commands: Commands) -> None:
 
 
 def up(arguments: Namespace, settings: Settings) -> None:
-    """run the broker, the three services and workers on this machine, until Ctrl-C"""
-    mesh = LocalMesh(settings, arguments.workers, arguments.port_offset, say)
+    """run the broker, the three services, workers and an inference server on this machine, until Ctrl-C"""
+    mesh = LocalMesh(settings, arguments.workers, arguments.port_offset, say, serves=True)
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), mesh.running(log_to_files=False):
         say(f"evomesh is up, with its state in {settings.home}. Ctrl-C stops it.")

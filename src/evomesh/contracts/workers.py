@@ -34,7 +34,6 @@ class ClaimRun(BaseModel):
 
     id: str  # makes the claim idempotent: after a lost reply, the same id gets the same attempt
     worker: str
-    address: str = ""  # where the worker answers chat requests
     device: str
     default_model: str
     fits: list[str] | None = None  # the proposed runs that the worker can train; None if it takes any run
@@ -160,29 +159,11 @@ class AgentCall(AttemptRef):
 
     id: str
     request: ChatRequest
-
-
-class ServedModel(BaseModel):
-    """The model that is to answer a chat request."""
-
-    base_model: str
-    revision: str | None
-    weights: str | None
-    config: RunConfig
-
-
-class ChatCall(BaseModel):
-    """A chat request to a run's stored model."""
-
-    id: str
-    model: ServedModel
-    request: ChatRequest
-    temperature: float
-    seed: str
+    stream: bool = False
 
 
 class ChatReply(BaseModel):
-    """A completion or an error. With neither, the worker is still sampling, and the caller asks again."""
+    """A completion or an error. With neither, the model is still sampling, and the caller asks again."""
 
     answer: Completion | None = None
     refusal: ChatError | None = None
@@ -193,7 +174,6 @@ PREVIEW_PLAN = Method[PlanQuery, Plan](WORKERS, "plan")
 
 # The coordinator asks one worker, with `service=worker_at(address)`.
 ANSWER_AGENT = Method[AgentCall, ChatReply](WORKERS, "answer")
-ANSWER_CHAT = Method[ChatCall, ChatReply](WORKERS, "chat")
 
 
 def run_folder(run_uuid: UUID | str) -> str:

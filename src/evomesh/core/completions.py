@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from evomesh.core.errors import EvomeshError
 from evomesh.core.hashing import digest
@@ -13,6 +13,30 @@ from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_message, tex
 HORIZON = "horizon_reached"
 CONTEXT_FULL = "context_length_exceeded"
 LIMITS = (HORIZON, CONTEXT_FULL)
+
+TextField = Literal["reasoning_content", "content"]
+
+
+class Delta(BaseModel):
+    """More text of a reply that is being sampled."""
+
+    model: str
+    field: TextField
+    start: int  # the length of the field's text before it, by which a lost delta shows
+    text: str
+
+
+class SamplingOptions(BaseModel):
+    """How a served model samples. In a run they don't apply: the sampler would differ from the policy."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: float = Field(default=1, ge=0, le=2)
+    top_p: float = Field(default=1, ge=0, le=1)
+    top_k: int = Field(default=0, ge=-1)  # 0 and -1 keep all tokens
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
 
 
 class ChatRequest(BaseModel):
@@ -26,9 +50,35 @@ class ChatRequest(BaseModel):
     choices: int = 1
     choice: int = 0
     again: bool = False  # the client says that it is retrying
+    on_delta: Callable[[Delta], None] | None = Field(default=None, exclude=True)  # called on the sampler's thread
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that a reply's text must fit."""
+        response_format = self.parameters.get("response_format") or {}
+        if response_format.get("type") not in ("json_schema", "json_object"):
+            return None
+        return (response_format.get("json_schema") or {}).get("schema") or {"type": "object"}
+
+    @property
+    def forced_tools(self) -> list[Tool]:
+        """The tools of which a reply must call one."""
+        choice = self.parameters.get("tool_choice")
+        if isinstance(choice, dict):
+            return [tool for tool in self.tools if tool["function"]["name"] == choice["function"]["name"]]
+        return self.tools if choice == "required" else []
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [] if self.parameters.get("tool_choice") == "none" else self.forced_tools or self.tools
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.reply_schema is not None or bool(self.forced_tools)
 
     def digest(self) -> str:
-        return digest(self.messages, self.tools, self.stop, self.max_tokens, self.choice)
+        constraint = [self.reply_schema, self.forced_tools] if self.is_constrained else []
+        return digest(self.messages, self.tools, self.stop, self.max_tokens, self.choice, *constraint)
 
     def with_system_prompt(self, system_prompt: str | None) -> "ChatRequest":
         """With the run's system prompt before the caller's, and the schema of its reply after."""
@@ -71,7 +121,7 @@ class Completion(BaseModel):
 
 class ChatError(BaseModel):
     message: str
-    status: Literal[400, 401, 403, 404, 502, 503] = 400  # OpenAI's clients try again after the last two
+    status: Literal[400, 401, 403, 404, 429, 502, 503] = 400  # OpenAI's clients try again after the last three
     code: str | None = None
     param: str | None = None
 

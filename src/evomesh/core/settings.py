@@ -39,8 +39,8 @@ from evomesh.core.names import ModelName
 from evomesh.core.run_config import RL, RunConfig
 from evomesh.core.validation import validate
 
-Role = Literal["controller", "coordinator", "publisher", "worker"]
-PORTS: dict[Role, int] = {"controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
+Role = Literal["inference", "controller", "coordinator", "publisher", "worker"]
+PORTS: dict[Role, int] = {"inference": 8112, "controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
 NATS_PORT = 4222
 
 _SUPABASE_KEYS = ("SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE_KEY")
@@ -210,7 +210,7 @@ class _Addresses(BaseModel):
         ge=1,
         le=65535,
         alias="EVOMESH_PORT",
-        description="The port on which `evomesh serve` listens. If not set, 8113 to 8116, depending on the role.",
+        description="The port on which `evomesh serve` listens. If not set, 8112 to 8116, depending on the role.",
     )
     api_token: _Token | None = Field(
         default=None,
@@ -356,7 +356,7 @@ class _Training(BaseModel):
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto",
         alias="EVOMESH_PRECISION",
-        description="The type in which a worker computes. `auto` is `bfloat16` where the GPU or CPU has hardware for "
+        description="The type in which models compute. `auto` is `bfloat16` where the GPU or CPU has hardware for "
         "it, and otherwise `float32`. Trained weights are always in `float32`.",
     )
     lease_seconds: float = Field(
@@ -372,7 +372,14 @@ class _Training(BaseModel):
         ge=0,
         le=86_400,
         alias="EVOMESH_DRAIN_SECONDS",
-        description="How long a worker may take to finish its step after SIGTERM.",
+        description="How long a worker may take to finish its step after SIGTERM, and an inference server its replies.",
+    )
+    serving_queue: int = Field(
+        default=256,
+        ge=1,
+        le=100_000,
+        alias="EVOMESH_SERVING_QUEUE",
+        description="How many requests an inference server holds, waiting or being sampled. More get HTTP 429.",
     )
     worker_wait: float = Field(
         default=600,

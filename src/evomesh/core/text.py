@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -33,3 +34,17 @@ def printable(text: object) -> str:
 def indented(text: str) -> str:
     """Continuation lines of a log entry. They are indented, so that none can pass for an entry of its own."""
     return "".join(f"\n  {printable(line)}" for line in text.rstrip("\n").split("\n"))
+
+
+def before_any(text: str, ends: Iterable[str]) -> str:
+    """The text up to the first of these strings, or up to a start of one with which it ends."""
+    length = len(text)
+    for end in ends:
+        position = text.find(end)
+        if position < 0:
+            position = text.find(end[0], max(0, len(text) - len(end) + 1))
+            while position >= 0 and not end.startswith(text[position:]):
+                position = text.find(end[0], position + 1)
+        if position >= 0:
+            length = min(length, position)
+    return text[:length]

@@ -21,6 +21,7 @@ class Segment:
     body: str
     start: int  # of the body, in the reply
     closed: bool  # another message may follow
+    has_header: bool
     tool_name: str | None = None  # if only the header has it
 
     @property
@@ -66,6 +67,15 @@ class Channels:
         unclosed = segments[-1].kind == "reasoning" and not segments[-1].closed
         return Separated(reasoning, "\n\n".join(texts), unclosed), calls
 
+    def read_start(self, reply: str) -> tuple[str, str]:
+        """The reasoning and the text of a reply that goes on, up to a call or a header that is not yet whole."""
+        bodies: dict[Kind, list[str]] = {"reasoning": [], "text": []}
+        for segment in self.split(reply):
+            if segment.kind == "call" or not segment.has_header:
+                break
+            bodies[segment.kind].append(segment.body.strip())
+        return "\n\n".join(bodies["reasoning"]), "\n\n".join(filter(None, bodies["text"]))
+
     def _segment(self, message: str, position: int, *, closed: bool) -> Segment:
         match = re.match(self.header, message)
         header = match[0] if match else ""
@@ -73,10 +83,10 @@ class Channels:
         start = position + len(header)
         call = re.search(self.in_call_header, header)
         if call:
-            return Segment("call", body, start, closed, call.groupdict().get("name"))
+            return Segment("call", body, start, closed, bool(header), call.groupdict().get("name"))
         if re.search(self.in_reasoning_header, header):
-            return Segment("reasoning", body, start, closed)
-        return Segment("text", body, start, closed)
+            return Segment("reasoning", body, start, closed, bool(header))
+        return Segment("text", body, start, closed, bool(header))
 
 
 _FORMATS = (

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from evomesh.chat.reasoning import (
 )
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message, Tool, number_calls, text_message, tool_call_message
-from evomesh.core.text import storable
+from evomesh.core.text import before_any, storable
 from evomesh.model import call_syntax
 from evomesh.model.call_syntax import PROBE_TOOLS, Parser
 from evomesh.model.channels import find_channels
@@ -50,6 +51,7 @@ _PROBE_MESSAGES = [text_message("user", "Go.")]
 _PROMPT_TAIL_TOKENS = 40  # enough for any opening mark, even at one byte a token
 # gpt-oss and Gemma 4 end a turn with these to wait for a tool. Not every checkpoint lists them as stop tokens.
 _WAITS_FOR_TOOL = ("<|call|>", "<|tool_response>")
+_ALL_MARKS = [mark for marks in MARKS for mark in (marks.opens, marks.closes)]
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,15 @@ class ChatRenderer:
     @cached_property
     def reasons(self) -> bool:
         """Whether the model is expected to reason before it replies."""
-        if self.thinking or self._channels:  # a model with channels opens its reasoning itself, and always does
+        return self.may_reason(self.thinking)
+
+    def may_reason(self, thinking: bool | None) -> bool:
+        """The same for a call that may set `thinking` itself."""
+        if thinking is None:
+            return self.reasons
+        if thinking or self._channels:  # a model with channels opens its reasoning itself, and always does
             return True
-        return left_open(self._render(_PROBE_MESSAGES, (), prompt=True)) is not None
+        return left_open(self._render(_PROBE_MESSAGES, (), prompt=True, thinking=False)) is not None
 
     def encode(self, messages: list[Message], tools: Sequence[Tool] = (), *, thinking: bool | None = None) -> list[int]:
         """Render the whole conversation, as someone who calls `generate()` would."""
@@ -112,6 +120,15 @@ class ChatRenderer:
             if token in self.stop_ids:
                 return tokens[: index + 1]
         return [*tokens, self.tokenizer.eos_token_id]
+
+    def write_probe_reply(self, reply: Message, *, thinking: bool | None) -> str:
+        """The text that the model would have to sample to give this reply to any prompt, with its stop token."""
+        tools: Sequence[Tool] = PROBE_TOOLS if reply.get("tool_calls") else ()
+        conversation, tools = self._prepared([*_PROBE_MESSAGES, reply], tools)
+        text = self._reply_text(conversation[:-1], conversation[-1], tools, thinking)
+        stop_texts = [self.tokenizer.decode([token]) for token in self.stop_ids]
+        ends = [text.index(stop) + len(stop) for stop in stop_texts if stop and stop in text]
+        return text[: min(ends)] if ends else text + self.tokenizer.eos_token
 
     def stop_string_check(self, stops: Sequence[str], prompt: Sequence[int] = ()) -> Callable[[list[int]], bool]:
         """A function that tells whether the last sampled token has completed a stop string, outside reasoning."""
@@ -154,6 +171,47 @@ class ChatRenderer:
         if parts.reasoning is not None:
             message["reasoning_content"] = self._markers.without_special(parts.reasoning)
         return Reply(storable(unescape(message)), parts.unclosed)
+
+    def parse_start(
+        self, sampled: list[int], tools: Sequence[Tool], stops: Sequence[str], prompt: Sequence[int]
+    ) -> tuple[str, str]:
+        """The reasoning and the text that a reply begins with, however it goes on.
+
+        What may become a mark, a call, a stop string, white space at the end or a whole character is left out.
+        """
+        body = sampled[:-1] if sampled[-1] in self.stop_ids else sampled
+        text = self._decode(body).rstrip("\N{REPLACEMENT CHARACTER}")
+        if self._channels:
+            reasoning, content = self._channels.read_start(text)
+        else:
+            leading = leading_block(text, self._opened_by(prompt))
+            reasoning = leading.reasoning if leading else ""
+            content = text[leading.end :] if leading else text
+
+        def visible(escaped: str, ends: Sequence[str]) -> str:
+            plain = unescape(self._markers.without_special(before_any(escaped, ends)))
+            return str(storable(before_any(plain, ends).rstrip()))
+
+        return visible(reasoning, _ALL_MARKS), visible(content, [*_ALL_MARKS, *stops, *self._call_openers(tools)])
+
+    def _call_openers(self, tools: Sequence[Tool]) -> list[str]:
+        if not tools:
+            return []
+        as_json = '{"name"'  # as in a forced call that the model's own syntax can't hold
+        if self.knows_tools and self._channels:  # a call has a channel of its own
+            return [as_json]
+        if self.knows_tools:
+            return [as_json, self._own_call_opener]
+        return [as_json, "`", *(f"{tool['function']['name']}(" for tool in tools)]
+
+    @cached_property
+    def _own_call_opener(self) -> str:
+        """The first tag, or else the first character: a parser allows any spacing after that."""
+        if self._parser is LFM2_CALLS_IN_TEXT:
+            return LFM2_TAGS[0]
+        text = self._write_probe([{"name": "qq_first", "arguments": {}}]).lstrip()
+        tag = re.match(r"<[^>\s]+|\[[^\]\s]+", text.partition("qq_first")[0])
+        return tag[0] if tag else text[:1]
 
     def _opened_by(self, prompt: Sequence[int]) -> Marks | None:
         return left_open(self._markers.decode(prompt[-_PROMPT_TAIL_TOKENS:]))
@@ -284,10 +342,12 @@ class ChatRenderer:
             reply.pop("reasoning_content", None)
         return reply
 
-    def _reply_text(self, messages: list[Message], reply: Message, tools: Sequence[Tool]) -> str:
+    def _reply_text(
+        self, messages: list[Message], reply: Message, tools: Sequence[Tool], thinking: bool | None = None
+    ) -> str:
         """The text of a reply, as the model would have to write it after its prompt."""
-        prompt = self._render(messages, tools, prompt=True)
-        whole = self._render([*messages, reply], tools, prompt=False)
+        prompt = self._render(messages, tools, prompt=True, thinking=thinking)
+        whole = self._render([*messages, reply], tools, prompt=False, thinking=thinking)
         extends_prompt = whole.startswith(prompt)
         text = whole.removeprefix(prompt) if extends_prompt else self._reply_as_in_history(messages, reply, tools)
 

@@ -13,8 +13,11 @@ from torch import Tensor
 from evomesh.chat.messages import for_template
 from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion
 from evomesh.core.messages import Message
-from evomesh.model.renderer import ChatRenderer
+from evomesh.model.constraints import GrammarConstraint
+from evomesh.model.logits import apply_options, masked
+from evomesh.model.renderer import ChatRenderer, Reply
 from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, SamplingParams, Turn
+from evomesh.model.streaming import TextStream
 
 _SEGMENT = 64  # tokens. Most vocabularies are a multiple of it.
 
@@ -34,7 +37,7 @@ class Sampler(Protocol):
         *,
         keep: bool = False,
     ) -> None:
-        """Fill in each turn's `sampled`, `logprobs` and `weights_version`.
+        """Fill in each turn's `sampled`, `logprobs` and `weights_version`. A turn may be partly sampled already.
 
         With `keep`, the update on these turns may reuse what is computed here.
         """
@@ -63,6 +66,7 @@ def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: 
     try:
         messages = [as_text(message) for message in request.messages]
         context = model.chat.encode(messages, request.tools, thinking=request.thinking)
+        constraint = GrammarConstraint(model.chat, request) if request.is_constrained else None
     except (TemplateError, TypeError, ValueError) as error:
         reason = f"The model's chat template refuses these messages: {error}"
         raise ChatRequestError(reason, code=TEMPLATE_REFUSES, param="messages") from error
@@ -73,14 +77,19 @@ def encode_request(model: ChatCodec, request: ChatRequest, seed: str, sampling: 
             code=CONTEXT_FULL,
             param="messages",
         )
-    turn = Turn(context, Random(seed), max_new_tokens=max_new_tokens)
+    turn = Turn(context, Random(seed), max_new_tokens=max_new_tokens, constraint=constraint)
     if request.stop:
         turn.ends_in_stop_string = model.chat.stop_string_check(request.stop, context)
+    if request.on_delta:
+        turn.on_token = TextStream(model.name, model.chat, request, context)
     return turn
 
 
 def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], temperature: float) -> None:
-    """Give each turn its next token, from its row of logits. Every token can be drawn: top-k would bias gradients."""
+    """Give each turn its next token, from its row of logits. There is no default top-k: it would bias gradients."""
+    if any(turn.constraint or turn.options for turn in turns):
+        logits_RV = _own_logits(turns, logits_RV[rows])
+        rows = list(range(len(turns)))
     if temperature not in (0, 1):
         logits_RV = logits_RV / temperature
     logprobs_RV = logits_RV.log_softmax(-1)
@@ -94,6 +103,20 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
             raise Diverged("The model's output is not finite.")
         turn.sampled.append(token)
         turn.logprobs.append(logprob)
+        if turn.on_token:
+            turn.on_token(turn.sampled)
+
+
+def _own_logits(turns: Sequence[Turn], logits_UV: Tensor) -> Tensor:
+    """Under each turn's constraint and options."""
+    for turn in turns:
+        if turn.constraint:
+            turn.masks[len(turn.sampled) :] = [turn.constraint.mask_after(turn.sampled)]
+    logits_UV = masked(logits_UV, [turn.masks[-1] if turn.constraint else None for turn in turns])
+    for turn, logits_V in zip(turns, logits_UV, strict=True):
+        if turn.options:
+            apply_options(logits_V, turn.options, turn.sampled)
+    return logits_UV
 
 
 def _inverse_cdf(probabilities_RV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
@@ -119,10 +142,12 @@ def _inverse_cdf(probabilities_RV: Tensor, rows: list[int], uniforms: list[float
 
 def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampling: SamplingParams) -> Completion:
     """The answer to the request. It carries the turn, so that training gets the very tokens that were sampled."""
-    tools = () if request.parameters.get("tool_choice") == "none" else request.tools
-    reply = model.chat.parse(turn.sampled, tools, request.stop, turn.context)
+    reply = _parse(model.chat, request, turn)
     cut_off = not sampling.stopped(turn)
-    turn.ends_in_stop_string = None  # ranks send each other their turns, and a closure can't be pickled
+    # Ranks send each other their turns, and these can't be pickled.
+    turn.ends_in_stop_string = None
+    turn.constraint = None
+    turn.on_token = None
     if cut_off:
         finish_reason = "length"
     elif reply.message.get("tool_calls"):
@@ -139,6 +164,16 @@ def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampli
         cut_off=cut_off,
         unclosed=reply.unclosed,
     )
+
+
+def _parse(chat: ChatRenderer, request: ChatRequest, turn: Turn) -> Reply:
+    if turn.constraint and turn.sampled[-1] in chat.stop_ids:
+        return Reply(turn.constraint.read(turn.sampled), unclosed=False)
+    # A constrained reply that has not come to its end is no call, even if it looks like one.
+    reply = chat.parse(turn.sampled, () if turn.constraint else request.callable_tools, request.stop, turn.context)
+    if request.parameters.get("parallel_tool_calls") is False and reply.message.get("tool_calls"):
+        del reply.message["tool_calls"][1:]
+    return reply
 
 
 def as_text(message: Message) -> Message:

@@ -1,10 +1,13 @@
 """What a sampler is given and fills in. Records of episodes hold these too, so this module loads no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Protocol
 
+from evomesh.core.completions import SamplingOptions
 from evomesh.core.errors import EvomeshError
+from evomesh.core.messages import Message
 
 TEMPLATE_REFUSES = "chat_template_error"  # the code of a request that the chat template can't render
 
@@ -12,6 +15,14 @@ TEMPLATE_REFUSES = "chat_template_error"  # the code of a request that the chat 
 class Diverged(EvomeshError):
     def __str__(self) -> str:
         return f"{self.args[0]} The last good checkpoint is kept. Try a lower learning_rate."
+
+
+class Constraint(Protocol):
+    def mask_after(self, sampled: Sequence[int]) -> bytes:
+        """One bit for each token, which is set if the token may come next."""
+
+    def read(self, sampled: Sequence[int]) -> Message:
+        """The reply of a turn that has ended by itself."""
 
 
 @dataclass
@@ -24,12 +35,26 @@ class Turn:
     logprobs: list[float] = field(default_factory=list)
     weights_version: int | None = None  # of the weights that sampled it
     max_new_tokens: int | None = None  # in place of the batch's, and no higher
+    masks: list[bytes] = field(default_factory=list)  # under a constraint, what was allowed in each token's place
+    options: SamplingOptions | None = None  # of a served request
+
+    # Only while it is sampled.
     ends_in_stop_string: Callable[[list[int]], bool] | None = None
+    constraint: Constraint | None = None
+    on_token: Callable[[list[int]], None] | None = None  # gets the tokens so far
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.context + self.sampled
 
     @property
     def inputs(self) -> list[int]:
         """What the model has to read to score the sampled tokens."""
         return self.context + self.sampled[:-1]
+
+    @property
+    def mask_of_each_token(self) -> Sequence[bytes | None]:
+        return self.masks or [None] * len(self.sampled)
 
 
 @dataclass(frozen=True)
@@ -40,8 +65,11 @@ class SamplingParams:
     max_new_tokens: int
     stop_ids: frozenset[int]
 
+    def limit(self, turn: Turn) -> int:
+        return turn.max_new_tokens or self.max_new_tokens
+
     def finished(self, turn: Turn) -> bool:
-        return len(turn.sampled) >= (turn.max_new_tokens or self.max_new_tokens) or self.stopped(turn)
+        return len(turn.sampled) >= self.limit(turn) or self.stopped(turn)
 
     def stopped(self, turn: Turn) -> bool:
         """Whether the turn ends in a stop token or a stop string."""

@@ -13,6 +13,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from evomesh.chat.openai_client import OpenAIClient
+from evomesh.chat.openai_requests import sampling_parameters
 from evomesh.core.completions import ChatModel, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
@@ -48,6 +49,7 @@ class Collector:
     ranks: Ranks = ALONE
     check_cancelled: Callable[[], None] = lambda: None  # raises once the run is to stop
     reward_scale: RewardScale = field(default_factory=RewardScale)
+    _ignored_parameters: set[str] = field(default_factory=set, init=False)
 
     def play(
         self,
@@ -78,6 +80,7 @@ class Collector:
         else:
             failures.find_causes(episodes, play_on_all_ranks)
             self._warn_of_lost(episodes)
+        self._warn_of_ignored_parameters()
         self._note_rewards(episodes)
         failures.give_lowest_reward(episodes, self.reward_scale.lowest)
         return episodes
@@ -136,6 +139,7 @@ class Collector:
         self, server: OpenAIClient, callers: list[_Caller], temperature: float, max_tokens: int | None
     ) -> None:
         async def ask(request: ChatRequest, seed: str) -> Completion:
+            self._ignored_parameters |= request.parameters.keys() & {"temperature"}  # the others are passed on
             return await server.ask(request, temperature, max_tokens)
 
         self.mixture.loop.run(wait_for_all([caller(ask) for caller in callers]), self.check_cancelled)
@@ -146,7 +150,7 @@ class Collector:
         """The callers run on the episode thread, while this thread samples the batches that they ask for."""
         loop = self.mixture.loop
         sampling = SamplingParams(temperature, max_new_tokens, policy.chat.stop_ids)
-        batcher = _RequestBatcher(policy, sampling, loop, calls_trickle=calls_trickle)
+        batcher = _RequestBatcher(policy, sampling, loop, self._ignored_parameters, calls_trickle=calls_trickle)
         with loop.running(batcher.run(callers)) as outcome:
             outcome.add_done_callback(lambda _: batcher.batches.put(None))
             try:
@@ -171,6 +175,13 @@ class Collector:
                     "trained on. The first: ",
                     shorten(episode.error or "", 300),
                 )
+
+    def _warn_of_ignored_parameters(self) -> None:
+        if self._ignored_parameters:
+            names = shorten(", ".join(sorted(self._ignored_parameters)), 300)
+            self.mixture.warn(
+                "The run decides how the model samples, so these parameters of calls don't apply: ", names
+            )
 
     def _note_rewards(self, episodes: Sequence[EpisodeRecord]) -> None:
         for episode in episodes:
@@ -200,11 +211,15 @@ class _TurnBatch:
 class _RequestBatcher:
     """A `ChatModel` that holds requests back until every caller waits, or until waiting any longer does not pay."""
 
-    def __init__(self, policy: Policy, sampling: SamplingParams, loop: EventLoopThread, *, calls_trickle: bool) -> None:
+    def __init__(
+        self, policy: Policy, sampling: SamplingParams, loop: EventLoopThread, ignored: set[str], *, calls_trickle: bool
+    ) -> None:
+        """`ignored` collects the names of the requests' parameters that don't apply."""
         self.batches: SimpleQueue[_TurnBatch | None] = SimpleQueue()  # None only wakes the training thread
         self._policy = policy
         self._sampling = sampling
         self._loop = loop
+        self._ignored = ignored
         self._fill_seconds = _PAUSE_SECONDS if calls_trickle else _FILL_SECONDS
         self._fill_rounds = _MAX_PAUSES if calls_trickle else 1
         self._active_callers = 0
@@ -244,6 +259,7 @@ class _RequestBatcher:
             self._changed.set()
 
     async def _complete(self, request: ChatRequest, seed: str) -> Completion:
+        self._ignored |= sampling_parameters(request)
         pending = _PendingRequest(seed, encode_request(self._policy, request, seed, self._sampling))
         self._pending.append(pending)
         self._changed.set()

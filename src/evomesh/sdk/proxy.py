@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,7 +12,7 @@ import httpx2
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from evomesh.contracts.rollouts import endpoint_path
@@ -59,8 +59,9 @@ async def _forward(http: httpx2.AsyncClient, coordinator_url: str, redactor: Red
     url = coordinator_url + request.url.path
     headers = {name: value for name, value in request.headers.items() if name not in _HOP_BY_HOP_HEADERS}
     body = _redact(await request.body(), redactor)
+    outgoing = http.build_request(request.method, url, headers=headers, content=body)
 
-    upstream = asyncio.create_task(http.request(request.method, url, headers=headers, content=body))
+    upstream = asyncio.create_task(http.send(outgoing, stream=True))
     disconnect = asyncio.ensure_future(request.receive())
     await asyncio.wait([upstream, disconnect], return_when=asyncio.FIRST_COMPLETED)
     disconnect.cancel()
@@ -74,7 +75,15 @@ async def _forward(http: httpx2.AsyncClient, coordinator_url: str, redactor: Red
         message = f"The coordinator does not answer ({type(error).__name__})."
         return JSONResponse({"error": {"message": message, "type": "server_error"}}, 503)
     response_headers = {name: response.headers[name] for name in _RESPONSE_HEADERS if name in response.headers}
-    return Response(response.content, response.status_code, response_headers)
+    return StreamingResponse(_body_of(response), response.status_code, response_headers)
+
+
+async def _body_of(response: httpx2.Response) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in response.aiter_bytes():
+            yield chunk
+    finally:
+        await response.aclose()
 
 
 def _redact(body: bytes, redactor: Redactor) -> bytes:

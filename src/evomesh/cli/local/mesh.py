@@ -1,4 +1,4 @@
-"""Starting, watching and stopping the broker, the three services and the workers."""
+"""Starting, watching and stopping the broker, the three services, the workers and the inference server."""
 
 import asyncio
 import fcntl
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.util import find_spec
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from evomesh.infra.service.ports import listen
 from evomesh.infra.storage.disk import is_full
 
 _PACKAGES: dict[Role, str] = {
+    "inference": "inference_server",
     "controller": "evo_controller",
     "coordinator": "rl_coordinator",
     "publisher": "hf_publisher",
@@ -44,6 +46,8 @@ _PORT_HINT = "Stop what uses it, or shift every port with --port-offset 100."
 def command_for(role: Role) -> list[str]:
     if role == "worker":
         require_extra(*_WORKER_MODULES, extra="train", purpose="A worker")
+    elif role == "inference":
+        require_extra(*_WORKER_MODULES, extra="train", purpose="An inference server")
     else:
         require_extra(*_SERVER_MODULES, extra="server", purpose="Running the mesh")
     return [sys.executable, "-P", "-m", _PACKAGES[role]]  # -P: files in the current folder shadow no module
@@ -56,7 +60,10 @@ class _Process(NamedTuple):
 
 
 class LocalMesh:
-    def __init__(self, settings: Settings, workers: int, port_offset: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, workers: int, port_offset: int, say: Callable[[str], None], *, serves: bool = False
+    ) -> None:
+        """With `serves` it has an inference server, if the packages for one are installed."""
         has_broker_credentials = settings.nats_ca or settings.nats_cert or settings.nats_creds or settings.nats_user
         if has_broker_credentials and not settings.nats_url:
             raise Invalid(
@@ -67,7 +74,10 @@ class LocalMesh:
         self._workers = workers
         self._say = say
         self._nats_port = NATS_PORT + port_offset
-        self._processes = [_Process(role, role, port + port_offset) for role, port in PORTS.items() if role != "worker"]
+        roles: list[Role] = ["controller", "coordinator", "publisher"]
+        if serves and all(map(find_spec, _WORKER_MODULES)):
+            roles.append("inference")
+        self._processes = [_Process(role, role, PORTS[role] + port_offset) for role in roles]
         for index in range(workers):
             self._processes.append(_Process(f"worker-{index + 1}", "worker", PORTS["worker"] + port_offset + index))
         self._next_health_check = 0.0
@@ -97,9 +107,9 @@ class LocalMesh:
             stack.callback(self._stop)
             if not self._user_settings.nats_url:
                 self._start_broker(stack)
-            for name, _, port in self._processes:
+            for name, role, port in self._processes:
                 log = self.logs / f"{name}.log" if log_to_files else None
-                self.children[name] = Child(name, commands[name], self._environment(port), log)
+                self.children[name] = Child(name, commands[name], self._environment(role, port), log)
             self._health = stack.enter_context(closing(HealthMonitor(self.urls, self._say, health_timeout)))
             self._wait_until_healthy()
             yield
@@ -180,7 +190,7 @@ class LocalMesh:
             command += ["-c", config.name]
         self.children["broker"] = Child("broker", command, {}, self.logs / "broker.log")
 
-    def _environment(self, port: int) -> dict[str, str]:
+    def _environment(self, role: Role, port: int) -> dict[str, str]:
         environment = {
             "NATS_URL": self.nats_url,
             "EVOMESH_HOST": _LOOPBACK,
@@ -190,7 +200,8 @@ class LocalMesh:
         }
         if self.settings.publish_to:
             environment["EVOMESH_PUBLISH_TO"] = self.settings.publish_to
-        if self._workers > 1 and "OMP_NUM_THREADS" not in os.environ:  # threads that compete for a core spin
+        # Threads that compete for a core spin.
+        if role == "worker" and self._workers > 1 and "OMP_NUM_THREADS" not in os.environ:
             environment["OMP_NUM_THREADS"] = str(max(1, _core_count() // self._workers))
         return environment
 
@@ -213,11 +224,11 @@ class LocalMesh:
             stop([self.children["broker"]], timeout=2)
 
     def _stop(self) -> None:
-        # Workers go first, to hand their runs back while the coordinator and the broker still listen.
+        # Workers and the inference server go first, to drain while the coordinator and the broker still listen.
         children = list(self.children.values())
-        workers = [child for child in children if child.name.startswith("worker")]
+        draining = [child for child in children if child.name.startswith(("worker", "inference"))]
         services = [child for child in children if child.name in PORTS]
-        stop(workers, timeout=5 + self.settings.drain_seconds)
+        stop(draining, timeout=5 + self.settings.drain_seconds)
         stop(services)
         stop(children)
 

@@ -16,6 +16,7 @@ CONTROLLER: ServiceName = "evo-controller"
 COORDINATOR: ServiceName = "rl-coordinator"
 PUBLISHER: ServiceName = "hf-publisher"
 WORKERS: Literal["rl-workers"] = "rl-workers"  # any one of them
+INFERENCE = "inference-server"  # any one of them
 SERVICES = (COORDINATOR, PUBLISHER, CONTROLLER)
 
 
@@ -57,6 +58,11 @@ TOPICS: Mapping[str, Topic] = MappingProxyType(
 def worker_at(address: str) -> str:
     """One worker in particular."""
     return f"rl-worker_{address}"
+
+
+def inference_at(address: str) -> str:
+    """One inference server in particular."""
+    return f"{INFERENCE}_{address}"
 
 
 def any_version(subject: str) -> str:

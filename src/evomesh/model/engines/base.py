@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ class Engine(Sampler):
     """A `Sampler`, with what the learner needs on top."""
 
     name: str  # as the run's status shows it
+    resumes_from_cache = True  # whether sampling that was interrupted goes on without reading its contexts again
 
     def __init__(self, model: Any, limits: Limits) -> None:
         self._model = model
@@ -55,6 +57,20 @@ class Engine(Sampler):
 
     def clear_caches(self) -> None:
         """Drop all that sampling has kept. Call it before the weights change."""
+
+    def fork(self) -> Self:
+        """Another engine on the same model, with caches of its own."""
+        other = copy(self)
+        other.clear_caches()
+        return other
+
+    def uncached(self, tokens: Sequence[int]) -> int:
+        """How many of a context's tokens could be read ahead, into the cache."""
+        return 0
+
+    @abstractmethod
+    def batch_size(self, turns: Sequence[Turn]) -> int:
+        """How many of the first turns fit in memory together. At least one."""
 
     @abstractmethod
     def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 A tensor's name ends in its axes: R rows of states, T tokens, V vocabulary, D width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from evomesh.model import hardware
 from evomesh.model.engines.base import entropies
 from evomesh.model.engines.frozen import FrozenWeights, packed
+from evomesh.model.logits import masked
+
+_Masks = Sequence[bytes | None]  # for each row, the tokens that a constraint allowed there
 
 
 class OutputHead:
@@ -46,7 +49,14 @@ class OutputHead:
         return logits_RV
 
     def score(
-        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool, max_rows: int
+        self,
+        states_RD: Tensor,
+        masks: _Masks,
+        rows_T: Tensor,
+        tokens_T: Tensor,
+        temperature: float,
+        entropy: bool,
+        max_rows: int,
     ) -> tuple[Tensor, Tensor]:
         """Each token's log-probability at its row, and the entropy there (or zeros). Logits exist for `max_rows`."""
         is_fused = self._frozen and not (entropy or self._softcap)
@@ -54,7 +64,7 @@ class OutputHead:
         for start in range(0, len(states_RD), max_rows):
             end = start + max_rows
             places = ((start <= rows_T) & (rows_T < end)).nonzero().flatten()
-            arguments = (states_RD[start:end], rows_T[places] - start, tokens_T[places], temperature)
+            arguments = (states_RD[start:end], masks[start:end], rows_T[places] - start, tokens_T[places], temperature)
             if is_fused:
                 slice_2T = self._score_fused(*arguments)
             elif end >= len(states_RD):
@@ -65,19 +75,21 @@ class OutputHead:
         return scores_2T[0], scores_2T[1]
 
     def _score_plainly(
-        self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool
+        self, states_RD: Tensor, masks: _Masks, rows_T: Tensor, tokens_T: Tensor, temperature: float, entropy: bool
     ) -> Tensor:
-        logits_RV = self.logits(states_RD)
+        logits_RV = masked(self.logits(states_RD), masks)
         logprobs_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
         # index_select adds up its gradients in a fixed order; indexing with two tensors does not.
         logprobs_T = logprobs_RV.flatten().index_select(0, rows_T * logprobs_RV.shape[1] + tokens_T)
         entropies_T = entropies(logprobs_RV).index_select(0, rows_T) if entropy else torch.zeros_like(logprobs_T)
         return torch.stack([logprobs_T, entropies_T])
 
-    def _score_fused(self, states_RD: Tensor, rows_T: Tensor, tokens_T: Tensor, temperature: float) -> Tensor:
+    def _score_fused(
+        self, states_RD: Tensor, masks: _Masks, rows_T: Tensor, tokens_T: Tensor, temperature: float
+    ) -> Tensor:
         """Log-probabilities whose gradients are computed at once, so that no logits are kept or computed again."""
         with torch.no_grad():
-            logits_RV = self.logits(states_RD)
+            logits_RV = masked(self.logits(states_RD), masks)
             if temperature != 1:
                 logits_RV /= temperature
             probabilities_RV = logits_RV.softmax(-1)

@@ -19,6 +19,8 @@ from evomesh.model.engines.frozen import FrozenWeights, packed, product
 from evomesh.model.engines.fused import fuse_gated_mlp, fuse_norms_and_rotations
 from evomesh.model.engines.head import OutputHead
 
+Adapter = tuple[Tensor, Tensor]  # the products down to the rank, and up from it
+
 _GATED_MLP = ("gate_proj", "up_proj")
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), _GATED_MLP)  # siblings that one product can compute
 
@@ -64,10 +66,10 @@ class FastLinears:
             self.activations = None
 
     @contextmanager
-    def weights_fixed(self) -> Iterator[None]:
-        """For many passes in which the adapters don't change, so that they are joined and cast only once."""
-        for layer in self.layers:
-            layer.fixed_adapter = layer.adapter()
+    def with_adapters(self, adapters: Sequence[Adapter]) -> Iterator[None]:
+        """For passes in which the layers' adapters don't change, so that they are not joined and cast each time."""
+        for layer, adapter in zip(self.layers, adapters, strict=True):
+            layer.fixed_adapter = adapter
         try:
             yield
         finally:
@@ -102,14 +104,13 @@ class _Adapted:
 
     def __init__(self, modules: Sequence[Any], owner: FastLinears) -> None:
         self.module = modules[0]  # stands for all in the activation cache
-        self.fixed_adapter: tuple[Tensor, Tensor] | None = None
+        self.fixed_adapter: Adapter | None = None
         self._owner = owner
         self._bases = [module.base_layer for module in modules]
         self._widths = [base.out_features for base in self._bases]
         self._scales = [module.scaling["default"] for module in modules]
         self._downs_KI = [module.lora_A["default"].weight for module in modules]
         self._ups_OK = [module.lora_B["default"].weight for module in modules]
-        self._ranks = [len(down_KI) for down_KI in self._downs_KI]
         self._uncollected: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the inputs, and its outputs for them
 
         self._bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
@@ -124,6 +125,11 @@ class _Adapted:
             self.expose_weights()
         for index, module in enumerate(modules):
             vars(module)["forward"] = partial(self._forward, index)
+
+    @property
+    def _ranks(self) -> list[int]:
+        """Served adapters of several ranks take turns in the same parameters."""
+        return [len(down_KI) for down_KI in self._downs_KI]
 
     def expose_weights(self) -> None:
         weight_OI = self.frozen.unpacked()
@@ -156,7 +162,7 @@ class _Adapted:
                 activations.keep(self.module, outputs_RO, low_RK)
         return outputs_RO.view(*inputs.shape[:-1], -1)
 
-    def adapter(self) -> tuple[Tensor, Tensor]:
+    def adapter(self) -> Adapter:
         """The siblings' adapters as one, scaled and in the frozen weights' type. Call it without gradients."""
         down_KI = torch.cat(self._downs_KI).to(self.frozen.dtype)
         up_KO = down_KI.new_zeros(len(down_KI), sum(self._widths))

@@ -11,6 +11,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from evomesh.model import hardware
 from evomesh.model.engines.base import Engine, Scores, entropies, recomputing
+from evomesh.model.logits import masked
 from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import SamplingParams, Turn
@@ -20,6 +21,7 @@ _PADDING = -1
 
 class PlainEngine(Engine):
     name = "plain"
+    resumes_from_cache = False
 
     def __init__(self, model: Any, limits: Limits, *, max_padded_length: float = 0) -> None:
         """Contexts of different lengths are sampled together if they stay within `max_padded_length` with a reply."""
@@ -40,14 +42,18 @@ class PlainEngine(Engine):
         for batch in self._batches(turns, sampling.max_new_tokens):
             self._generate(batch, sampling, check_cancelled)
 
+    def batch_size(self, turns: Sequence[Turn]) -> int:
+        longest = max(len(turn.context) + (turn.max_new_tokens or 0) for turn in turns)
+        return max(1, min(len(turns), self.limits.cached_nodes // longest))
+
     def _batches(self, turns: Sequence[Turn], max_new_tokens: int) -> Iterator[list[Turn]]:
         """Turns of similar length, as many as fit in the cache."""
         batch: list[Turn] = []
-        for turn in sorted(turns, key=lambda turn: len(turn.context)):
-            length = len(turn.context) + max_new_tokens
+        for turn in sorted(turns, key=lambda turn: len(turn.tokens)):
+            length = len(turn.tokens) + max_new_tokens
             if batch:
                 fits = (len(batch) + 1) * length <= self.limits.cached_nodes
-                is_exact = length <= self._max_padded_length or len(turn.context) == len(batch[0].context)
+                is_exact = length <= self._max_padded_length or len(turn.tokens) == len(batch[0].tokens)
                 if not (fits and is_exact):
                     yield batch
                     batch = []
@@ -56,8 +62,8 @@ class PlainEngine(Engine):
             yield batch
 
     def _generate(self, turns: list[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
-        longest = max(len(turn.context) for turn in turns)
-        padded = [[_PADDING] * (longest - len(turn.context)) + turn.context for turn in turns]
+        longest = max(len(turn.tokens) for turn in turns)
+        padded = [[_PADDING] * (longest - len(turn.tokens)) + turn.tokens for turn in turns]
         padded_RN = torch.tensor(padded, device=self._model.device)
         mask_RN = padded_RN != _PADDING
         pad_id = min(sampling.stop_ids, default=0)
@@ -66,7 +72,7 @@ class PlainEngine(Engine):
                 input_ids=padded_RN.where(mask_RN, pad_id),
                 attention_mask=mask_RN.long(),
                 do_sample=False,
-                max_new_tokens=sampling.max_new_tokens,
+                max_new_tokens=max(sampling.limit(turn) - len(turn.sampled) for turn in turns),
                 eos_token_id=sorted(sampling.stop_ids) or None,
                 pad_token_id=pad_id,
                 logits_processor=LogitsProcessorList([_DrawTokens(turns, sampling, check_cancelled)]),
@@ -104,7 +110,7 @@ class PlainEngine(Engine):
             hardware.mixed_precision(),
         ):
             logits_TV = self._model(input_ids=ids_1N, attention_mask=torch.ones_like(ids_1N), use_cache=False).logits[0]
-        logprobs_TV = (logits_TV.float() / temperature).log_softmax(-1)
+        logprobs_TV = (masked(logits_TV.float(), turn.mask_of_each_token) / temperature).log_softmax(-1)
         logprobs_T = logprobs_TV.gather(1, ids_1N.new_tensor(turn.sampled)[:, None]).flatten()
         entropies_T = entropies(logprobs_TV) if entropy else torch.zeros_like(logprobs_T)
         return Scores(logprobs_T, entropies_T, states_UD=states[0][0, :1])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from math import ceil
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.attention import tree_states
 from evomesh.model.engines.base import Engine, Scores, recomputing
 from evomesh.model.engines.kv_cache import KeyValueCache
-from evomesh.model.engines.linear import FastLinears
+from evomesh.model.engines.linear import Adapter, FastLinears
 from evomesh.model.engines.recurrent import RecurrentLayers
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.memory import Limits
 from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import SamplingParams, Turn
+
+_Item = TypeVar("_Item")
 
 _RESERVED_TOKENS = 64  # of the cache for each turn. Most replies are far shorter than their limit.
 
@@ -42,6 +44,17 @@ class TreeEngine(Engine):
         self._tree = PrefixTree()
         self._cache = KeyValueCache(self.limits.cached_nodes)
         self._state_cache = self._recurrent.new_cache(self.limits)
+        self._adapters: list[Adapter] | None = None  # as they were when the cache was begun
+
+    def uncached(self, tokens: Sequence[int]) -> int:
+        return self._tree.missing(tokens)
+
+    def batch_size(self, turns: Sequence[Turn]) -> int:
+        fits_unshared = sum(len(_prefix(turn)) + _RESERVED_TOKENS for turn in turns) <= self.limits.cached_nodes
+        if fits_unshared and not self._state_cache:
+            return len(turns)
+        batch, _ = self._first_that_fit(turns, _RESERVED_TOKENS)
+        return len(batch)
 
     @torch.inference_mode()
     def sample(
@@ -59,7 +72,9 @@ class TreeEngine(Engine):
         self._keeps_activations = keep and bool(self._linears.layers) and self._model.device.type == "cpu"
         if self._keeps_activations and self._activations is None:
             self._activations = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
-        with self._linears.weights_fixed():
+        if self._adapters is None:
+            self._adapters = [layer.adapter() for layer in self._linears.layers]
+        with self._linears.with_adapters(self._adapters):
             self._sample(turns, sampling, check_cancelled)
 
     def _sample(self, turns: Sequence[Turn], sampling: SamplingParams, check_cancelled: Callable[[], None]) -> None:
@@ -71,8 +86,8 @@ class TreeEngine(Engine):
             self._decode(tips, sampling, check_cancelled, at_least=reserved)
             unfinished = [turn for turn in unfinished if not sampling.finished(turn)]
 
-    def _admit(self, turns: list[Turn], reserved: int) -> list[Turn]:
-        """As many of the first turns as fit in the cache. If it is too full, it drops what they don't need."""
+    def _first_that_fit(self, turns: Sequence[Turn], reserved: int) -> tuple[list[Turn], PrefixTree]:
+        """As many of the first turns as fit in the cache, and the tree of their prefixes."""
         needed = PrefixTree()
         batch: list[Turn] = []
         max_turns = self._state_cache.capacity if self._state_cache else len(turns)  # each tip has a state
@@ -82,6 +97,14 @@ class TreeEngine(Engine):
                 break
             needed.add(_prefix(turn))
             batch.append(turn)
+        return batch, needed
+
+    def _admit(self, turns: list[Turn], reserved: int) -> list[Turn]:
+        """The next batch. If the cache is too full, it drops what the batch does not need."""
+        at_most = len(self._tree) + sum(len(_prefix(turn)) + reserved for turn in turns)
+        if at_most <= self.limits.cached_nodes and not self._state_cache:
+            return turns
+        batch, needed = self._first_that_fit(turns, reserved)
         growth = self._tree.locate(needed).count(None) + len(batch) * reserved
         if len(self._tree) + growth > self.limits.cached_nodes:
             self._tree, sources = self._tree.shared_with(needed)
@@ -171,18 +194,20 @@ class TreeEngine(Engine):
     def score(self, turns: Sequence[Turn], temperature: float, *, entropy: bool = False) -> Scores:
         tree = PrefixTree()
         predicting: list[int] = []  # for each sampled token, the node whose logits it was drawn from
+        masks: list[bytes | None] = []
         turn_starts: list[int] = []
         for turn in turns:
             leaf = tree.add(turn.inputs)
             turn_starts.append(len(predicting))
             predicting += tree.paths[leaf][-len(turn.sampled) :].tolist()
-        wanted, rows = _distinct(predicting)
-        states_RD = self._states(tree, wanted)
+            masks += turn.mask_of_each_token
+        wanted, rows = _distinct(list(zip(predicting, masks, strict=True)))
+        states_RD = self._states(tree, [node for node, _ in wanted])
 
         rows_T = torch.tensor(rows, device=states_RD.device)
         tokens_T = rows_T.new_tensor([token for turn in turns for token in turn.sampled])
         logprobs_T, entropies_T = self._linears.head.score(
-            states_RD, rows_T, tokens_T, temperature, entropy, self.limits.logit_rows
+            states_RD, [mask for _, mask in wanted], rows_T, tokens_T, temperature, entropy, self.limits.logit_rows
         )
         return Scores(logprobs_T, entropies_T, states_RD.index_select(0, rows_T[turn_starts]))
 
@@ -203,10 +228,10 @@ class TreeEngine(Engine):
 
 def _prefix(turn: Turn) -> list[int]:
     """All but the last token so far, which opens the decoding."""
-    return (turn.context + turn.sampled)[:-1]
+    return turn.tokens[:-1]
 
 
-def _distinct(nodes: list[int]) -> tuple[list[int], list[int]]:
-    """The nodes without repeats, and where each one stands among those."""
-    place = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-    return list(place), [place[node] for node in nodes]
+def _distinct(items: list[_Item]) -> tuple[list[_Item], list[int]]:
+    """The items without repeats, and where each one stands among those."""
+    place = {item: row for row, item in enumerate(dict.fromkeys(items))}
+    return list(place), [place[item] for item in items]

@@ -1,0 +1,1 @@
+"""The inference server: it serves runs and champions, whatever the workers do."""
