@@ -309,3 +309,25 @@ def test_a_dry_run_says_what_it_cannot_know_without_the_model():
     assert done.stdout == ""
     assert "24 steps of 4 tasks" in done.stderr
     assert "not estimated" in done.stderr.splitlines()[-1]
+
+
+def test_json_tasks_are_imitated_judged_by_their_mean_reward_and_get_room_for_a_longer_reply():
+    schema = {"type": "object", "properties": {"words": {"type": "array"}}}
+    rows = [
+        {"prompt": f"List {n} words. Think step by step.", "answer": {"words": ["word"] * n}, "schema": schema}
+        for n in range(1, 100)
+    ]
+    plan, config = plan_for(rows)
+    assert config.metric == "mean_reward"
+    assert line_about(plan, "Method").startswith("imitation, then grpo")
+    assert "response_format" in line_about(plan, "Schema")
+    assert plan.max_new_tokens == 2 * 100 + 32
+
+
+def test_a_row_s_schema_counts_towards_the_context():
+    rows = [
+        {"prompt": f"List {n}.", "answer": {"words": ["word"] * 400}, "schema": {"type": "object", "title": str(n)}}
+        for n in range(40)
+    ]
+    rows[0]["schema"]["description"] = "word " * 500
+    assert 400 < planned_reply_limit(rows, replace(MODEL, context_limit=1000)) < 1000 - 500

@@ -19,6 +19,7 @@ from evomesh.core.names import Name
 from evomesh.core.text import shorten, storable
 from evomesh.core.validation import StrictModel, parse_json, validate
 from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.schemas import SCHEMA_FILE, read_schema_file
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
 from evomesh.data.task_files.tables import MAX_FILE_BYTES, MAX_TOTAL_BYTES, TOO_LARGE
 from evomesh.data.task_files.task_set import TaskSet
@@ -28,6 +29,8 @@ from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import read_body, stream_body
 from evomesh.scorers import NO_SCORER
 from rl_coordinator.runs.task_sets import TaskSets
+
+_PARTS = (*SPLIT_OF_FILE, SCHEMA_FILE)
 
 
 class _Named(StrictModel):
@@ -54,13 +57,17 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
 
     @routes.put("/agentgym/tasks/{name}")
     async def put_tasks(name: str, request: Request) -> UploadedTasks:
-        """The body is the file, or a multipart form with the files `tasks`, `validation_file` and `test_file`.
+        """The body is the file, or a multipart form of `tasks`, `validation_file`, `test_file` and `schema`.
 
         The query has the options of `train --tasks`.
         """
         options = _task_file_options(request)
         corpus = request.query_params.get("corpus")
-        files = await _task_files(request)
+        files, schema_file = await _task_files(request)
+        if schema_file:
+            with schema_file.naming_errors():
+                schema = await asyncio.to_thread(read_schema_file, schema_file.data)
+            options = options.model_copy(update={"json_schema": schema})
         await _check_name_and_scorer(bus, name, options.scorer)
         async with reading_upload:
             return await asyncio.to_thread(task_sets.upload, name, files, options, corpus)
@@ -114,15 +121,18 @@ async def _check_name_and_scorer(bus: Bus, name: str, scorer: str | None) -> Non
 def _task_file_options(request: Request) -> TaskFileOptions:
     options: dict[str, str | list[str] | None] = dict(request.query_params)
     options.pop("corpus", None)
+    if options.keys() & {SCHEMA_FILE, "json_schema"}:
+        raise Invalid(f"Send the schema as the file {SCHEMA_FILE!r} of a multipart form, and not in the query.")
     for repeatable in ("prompt_column", "choices_column"):
         options[repeatable] = request.query_params.getlist(repeatable) or None
     return validate(TaskFileOptions, options)
 
 
-async def _task_files(request: Request) -> list[Source]:
+async def _task_files(request: Request) -> tuple[list[Source], Source | None]:
+    """The files of tasks, and the file of their schema."""
     content_type = request.headers.get("content-type", "").lower()
     if not content_type.startswith("multipart/form-data"):
-        return [Source(await read_body(request, MAX_FILE_BYTES, TOO_LARGE))]
+        return [Source(await read_body(request, MAX_FILE_BYTES, TOO_LARGE))], None
 
     # The parser wants a generator.
     body = (chunk async for chunk in stream_body(request, MAX_TOTAL_BYTES, TOTAL_TOO_LARGE))
@@ -132,16 +142,22 @@ async def _task_files(request: Request) -> list[Source]:
         raise Invalid(f"The multipart body can't be read: {error}") from error
     try:
         files = []
+        schema_file = None
         for part, upload in form.multi_items():
-            if part not in SPLIT_OF_FILE or isinstance(upload, str):
+            if part not in _PARTS or isinstance(upload, str):
                 raise Invalid(
-                    f"The part {shorten(part, 40)!r} must be a file named one of {', '.join(SPLIT_OF_FILE)}. "
+                    f"The part {shorten(part, 40)!r} must be a file named one of {', '.join(_PARTS)}. "
                     "Options go in the query."
                 )
-            data = await upload.read()
-            files.append(Source(data, storable(upload.filename or part), SPLIT_OF_FILE[part]))
+            file = Source(await upload.read(), storable(upload.filename or part), SPLIT_OF_FILE.get(part))
+            if part != SCHEMA_FILE:
+                files.append(file)
+            elif schema_file:
+                raise Invalid(f"{SCHEMA_FILE}: send one file. For a schema in each row, give schema_column.")
+            else:
+                schema_file = file
         if "tasks" not in form:
             raise Invalid("tasks: the multipart body needs a file of that name")
-        return sorted(files, key=lambda file: file.split is not None)  # the training files first
+        return sorted(files, key=lambda file: file.split is not None), schema_file  # the training files first
     finally:
         await form.close()

@@ -23,13 +23,22 @@ from evomesh.data.task_files.documents import check_sources, read_corpus
 from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
+from evomesh.data.task_files.schemas import MAX_SCHEMA_BYTES, SCHEMA_FILE, read_schema_file
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
 from evomesh.data.task_files.tables import MAX_FILE_BYTES
 from evomesh.data.task_files.task_set import Document
 from evomesh.scorers import NO_SCORER
 
-_FLAGS_THAT_NEED_TASKS = ("test_file", "validation_file", "corpus", *TaskFileOptions.model_fields)
-_METAVARS = {"answer_column": "NAME", "header": "NAMES", "rows": "PATH", "encoding": "NAME", "decimal_mark": "MARK"}
+_OPTION_FLAGS = [name for name in TaskFileOptions.model_fields if name != "json_schema"]  # that comes from a file
+_FLAGS_THAT_NEED_TASKS = ("test_file", "validation_file", SCHEMA_FILE, "corpus", *_OPTION_FLAGS)
+_METAVARS = {
+    "answer_column": "NAME",
+    "schema_column": "NAME",
+    "header": "NAMES",
+    "rows": "PATH",
+    "encoding": "NAME",
+    "decimal_mark": "MARK",
+}
 
 
 def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
@@ -38,8 +47,9 @@ def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
     add_file("--tasks", help="CSV, TSV, JSON, JSON lines or Parquet; - for standard input; may be repeated")
     add_file("--test-file", help="the test tasks; by default 20%% of --tasks")
     add_file("--validation-file", help="the validation tasks; by default 10%% of --tasks")
+    group.add_argument("--schema", metavar="FILE", help="a JSON Schema that every reply must fit")
     group.add_argument("--dry-run", action="store_true", help="print the tasks as read; needs no mesh")
-    add_fields(group, TaskFileOptions, TaskFileOptions.model_fields, _METAVARS)
+    add_fields(group, TaskFileOptions, _OPTION_FLAGS, _METAVARS)
     parser.set_defaults(corpus=None)
     if corpus:
         group.add_argument("--corpus", metavar="PATH", help="documents to search for the answers: a table, or a folder")
@@ -58,7 +68,11 @@ class TaskFile:
     def __init__(self, arguments: Namespace, *, for_agent: bool = False) -> None:
         if for_agent and arguments.corpus:
             raise Invalid("--corpus is not for an agent, which brings its own tools.")
-        self._options = validate(TaskFileOptions, given(arguments, TaskFileOptions.model_fields))
+        options = given(arguments, _OPTION_FLAGS)
+        if arguments.schema:
+            with _path_in_errors(arguments.schema), Path(arguments.schema).open("rb") as file:
+                options["json_schema"] = read_schema_file(file.read(MAX_SCHEMA_BYTES + 1))
+        self._options = validate(TaskFileOptions, options)
         self._documents: list[Document] = []
         self.notes: list[str] = []
         if arguments.corpus:
@@ -80,19 +94,21 @@ class TaskFile:
         if self.tasks.verbatim:
             print_json_lines(row.more["task"] for row in self._parsed.rows)
         else:
-            print_json_lines(row.model_dump(include={"prompt", "answer"}) for row in self._parsed.rows)
+            print_json_lines(row.model_dump(include={"prompt", "answer", "json_schema"}) for row in self._parsed.rows)
         try:
             self._report(format_sizes(self.tasks.splits().sizes()))
         except Invalid as error:
             self._report(f"Warning: {error}")
 
     def upload(self, client: Client) -> None:
-        query = self._options.model_dump()
+        query = self._options.model_dump(include=set(_OPTION_FLAGS))
         if self._documents:
             lines = b"".join(to_json(document) + b"\n" for document in self._documents)
             reply = client.upload("/agentgym/corpora", io.BytesIO(lines))
             query["corpus"] = parse_reply(UploadedCorpus, reply).corpus
         parts = [(flag, (storable(source.name), source.data)) for flag, source in self._files]
+        if self._options.json_schema:
+            parts.append((SCHEMA_FILE, ("schema.json", to_json(self._options.json_schema))))
         stored = parse_reply(UploadedTasks, client.put_files(f"/agentgym/tasks/{self.name}", parts, **query))
         replaced = ", in place of the earlier ones" if stored.replaced else ""
         self._report(f"{format_sizes(stored.sizes)} They are stored as the environment {self.name}{replaced}.")

@@ -19,6 +19,8 @@ Cause = Literal["reply", "outage", "unclear"]
 MAX_TASKS = 1_000_000
 _MAX_RESOURCES_BYTES = 100_000  # a command gets them in one environment variable
 SUCCESS = "task_success"
+# In a trajectory's metadata: each distinct `response_format` or `tool_choice` that a reply was sampled under.
+CONSTRAINTS = "constraints"
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
 

@@ -34,7 +34,7 @@ class AgentEnvironment(FiniteTaskSource[int]):
 
     def task(self, index: int) -> Task:
         row = self._task_set.rows[index]
-        return Task(row.task().id, row.more) if self._task_set.verbatim else row.task()
+        return Task(row.id, row.more) if self._task_set.verbatim else self._task_set.task(index)
 
     def episode(self, task: Task) -> Episode:
         raise Fault("it is an agent, which only its runners can play. Try it with `eval`")

@@ -32,6 +32,7 @@ class Episode(ABC):
     """The environment's side of one play of one task. It is used once."""
 
     tools: Sequence[Tool] = ()  # known after `reset`
+    response_format: dict[str, Any] | None = None  # in OpenAI's form, for every reply. Also known after `reset`
 
     @abstractmethod
     async def reset(self) -> list[Message]: ...

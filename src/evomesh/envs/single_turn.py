@@ -4,7 +4,7 @@ from typing import Any
 
 from evomesh.core.messages import Message
 from evomesh.core.tasks import Action, Task
-from evomesh.data.task_files.task_set import TaskRow, TaskSet
+from evomesh.data.task_files.task_set import JSON_SCHEMA, JsonSchema, TaskRow, TaskSet
 from evomesh.envs.base import Episode, Feedback, FiniteTaskSource
 from evomesh.scorers import SCORERS, Scorer, as_reply, run_scorer
 
@@ -29,10 +29,12 @@ class SingleTurnEnvironment(FiniteTaskSource[int]):
             self.max_new_tokens = max(self.max_new_tokens, _MIN_FREE_REPLY_TOKENS)
 
     def task(self, index: int) -> Task:
-        return self._uploaded.rows[index].task()
+        return self._uploaded.task(index)
 
     def episode(self, task: Task) -> Episode:
-        return _SingleTurnEpisode(self, task.data)
+        # In a file without schemas, this key may be just another column.
+        schema = task.data[JSON_SCHEMA] if self._uploaded.has_schemas else None
+        return _SingleTurnEpisode(self, task.data, schema)
 
     def solution(self, task: Task) -> list[Action] | None:
         answer = task.data["answer"]
@@ -45,9 +47,11 @@ class SingleTurnEnvironment(FiniteTaskSource[int]):
 
 
 class _SingleTurnEpisode(Episode):
-    def __init__(self, environment: SingleTurnEnvironment, task: dict[str, Any]) -> None:
+    def __init__(self, environment: SingleTurnEnvironment, task: dict[str, Any], schema: JsonSchema | None) -> None:
         self._environment = environment
         self._task = task
+        if schema:
+            self.response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
     async def reset(self) -> list[Message]:
         return TaskRow.messages_of(self._task)

@@ -119,6 +119,10 @@ class EpisodeRunner:
 
     async def _take_turns(self, env: Episode, episode: EpisodeRecord, next_reply: _NextReply, horizon: int) -> None:
         episode.messages = self._prompt(await self.with_timeout(env.reset()))
+        if env.response_format:
+            episode.parameters = {"response_format": env.response_format}
+            # The schema enters the prompt just as it does for a caller of the endpoint.
+            episode.messages = _request(episode).with_system_prompt(None).messages
         episode.prompt_length = len(episode.messages)
         episode.tools = list(env.tools)
         for _ in range(horizon):
@@ -206,9 +210,13 @@ class EpisodeRunner:
         return shorten(description, 1000)
 
 
+def _request(episode: EpisodeRecord) -> ChatRequest:
+    return ChatRequest(messages=episode.messages, tools=episode.tools, parameters=episode.parameters)
+
+
 async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
     try:
-        request = ChatRequest(messages=episode.messages, tools=episode.tools)
+        request = _request(episode)
         completion = await model(request, f"{episode.seed}/{episode.replies}")
     except Exception as error:
         code = error.refusal.code if isinstance(error, ChatRequestError) else None
@@ -217,6 +225,7 @@ async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
         if code == TEMPLATE_REFUSES and episode.replies:  # such as two tool calls at once
             raise _ModelCannotContinue("invalid_action") from error
         raise Outage(describe_error(error)) from error  # the model's server failed, and not a reply
+    episode.add_constraints(request)
     episode.add_completion(completion)
     episode.unfinished = completion.unfinished
     return completion.message

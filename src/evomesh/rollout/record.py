@@ -6,9 +6,9 @@ from typing import Any
 from uuid import UUID
 
 from evomesh.core.clock import now
-from evomesh.core.completions import Completion
+from evomesh.core.completions import ChatRequest, Completion
 from evomesh.core.messages import Message, Tool
-from evomesh.core.tasks import SUCCESS, Cause, Ending, Split, Task
+from evomesh.core.tasks import CONSTRAINTS, SUCCESS, Cause, Ending, Split, Task
 from evomesh.core.text import storable
 from evomesh.data.trajectories.trajectory import Branch, Trajectory, replies_in
 from evomesh.model.sampling import Turn
@@ -22,6 +22,7 @@ class EpisodeRecord:
     seed: str = ""
 
     tools: list[Tool] = field(default_factory=list)
+    parameters: dict[str, Any] = field(default_factory=dict)  # of an environment's requests to the model
     messages: list[Message] = field(default_factory=list)
     prompt_length: int = 0  # the messages that it opened with
     branches: list[Branch] = field(default_factory=list)
@@ -29,6 +30,7 @@ class EpisodeRecord:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     turns: list[Turn] = field(default_factory=list)  # the sampled tokens, which an outside model does not give
+    constraints: list[dict[str, Any]] = field(default_factory=list)  # see CONSTRAINTS
     replies: int = 0
     cut_off: int = 0  # replies that reached max_new_tokens
     unclosed: int = 0  # replies that the model ended itself, with their reasoning still open
@@ -79,6 +81,19 @@ class EpisodeRecord:
         elif completion.unclosed:
             self.unclosed += 1
 
+    def add_constraints(self, request: ChatRequest) -> None:
+        """Note what a request that was answered has forced on its reply."""
+        constraint = {}
+        response_format = request.parameters.get("response_format") or {}
+        if response_format.get("type") in ("json_schema", "json_object"):
+            constraint["response_format"] = response_format
+        tool_choice = request.parameters.get("tool_choice")
+        names_tool = isinstance(tool_choice, dict) and tool_choice.get("type", "function") == "function"
+        if request.tools and (tool_choice == "required" or names_tool):
+            constraint["tool_choice"] = tool_choice
+        if constraint and constraint not in self.constraints:
+            self.constraints.append(constraint)
+
     def fail(self, ending: Ending, error: str, cause: Cause) -> None:
         """An error before the first reply is never the model's."""
         self.ending = ending
@@ -99,6 +114,9 @@ class EpisodeRecord:
         return EpisodeRecord(self.environment, self.task, self.sample, self.seed)
 
     def to_trajectory(self, id: UUID, run_id: str, split: Split, step: int, *, has_success: bool) -> Trajectory:
+        metadata = dict(self.metadata)
+        if self.constraints:
+            metadata[CONSTRAINTS] = storable(self.constraints)
         return Trajectory(
             id=id,
             run_id=run_id,
@@ -123,5 +141,5 @@ class EpisodeRecord:
             logprobs=[turn.logprobs for turn in self.turns],
             started_at=self.started_at,
             elapsed=self.elapsed,
-            metadata=self.metadata,
+            metadata=metadata,
         )

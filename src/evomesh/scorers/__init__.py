@@ -12,6 +12,7 @@ from evomesh.core.concurrency import maybe_await
 from evomesh.core.errors import Fault
 from evomesh.core.text import shorten
 from evomesh.scorers.choice import same_choice
+from evomesh.scorers.fields import read_json, share_of_right_fields
 from evomesh.scorers.formulas import same_math, same_number
 from evomesh.scorers.marks import is_worked_out
 from evomesh.scorers.numerals import final_number
@@ -96,6 +97,10 @@ def _regex(reply: str, task: Mapping[str, Any]) -> bool:
     return False
 
 
+def _json(reply: str, task: Mapping[str, Any]) -> float:
+    return max(share_of_right_fields(reply, answer) for answer in answers(task["answer"]))
+
+
 def _check_text(answer: object) -> str | None:
     return None if isinstance(answer, str) else "is no text"
 
@@ -116,6 +121,15 @@ def _check_pattern(answer: object) -> str | None:
     return None
 
 
+def _check_json(answer: object) -> str | None:
+    if isinstance(answer, str):
+        try:
+            read_json(answer)
+        except ValueError as error:
+            return f"is no JSON ({error})"
+    return None
+
+
 # By the value of `--scorer`.
 SCORERS: Mapping[str, BuiltInScorer] = {
     "exact": BuiltInScorer(_exact, "A reply must be the answer, apart from case and spacing."),
@@ -128,6 +142,9 @@ SCORERS: Mapping[str, BuiltInScorer] = {
         _math, "A reply's result must equal the answer as mathematics.", _check_text, is_instant=False
     ),
     "choice": BuiltInScorer(_choice, "A reply must name the right choice.", _check_text),
+    "json": BuiltInScorer(
+        _json, "A reply scores the share of JSON fields that are right.", _check_json, is_graded=True
+    ),
 }
 
 

@@ -103,6 +103,14 @@ def last_message(value: object) -> Message:
     return conversation[-1] if conversation else {}
 
 
+def is_chat_reply(value: object) -> bool:
+    """Whether the value is the model's message, or messages that end in it. Other objects may have a `role` too."""
+    last = value[-1] if isinstance(value, list) and value else value
+    if not isinstance(last, dict):
+        return False
+    return last.get("role") == "assistant" or (_is_sharegpt(last) and last["from"] in ("gpt", "assistant"))
+
+
 def as_choices(value: object) -> list[tuple[str | None, str]] | None:
     """Each choice's label, if the file gives one, and its text. None if the value is no list of choices."""
     match parse_literal(value):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from itertools import islice
 
 from evomesh.core.errors import Invalid
-from evomesh.core.hashing import digest
 from evomesh.data.task_files.cells import as_text
 from evomesh.data.task_files.columns import Values, cell, name_key, quoted
 from evomesh.data.task_files.layout import Layout
@@ -57,7 +56,7 @@ def check_unused_columns(rows: dict[str, TaskRow], records: dict[str, Values], l
         return []
     places_by_prompt: dict[str, list[str]] = defaultdict(list)
     for place, row in rows.items():
-        places_by_prompt[digest(row.prompt)].append(place)
+        places_by_prompt[row.id].append(place)
 
     candidates = [name for name in layout.unused if not _NO_PART_OF_A_QUESTION.search(name_key(name))]
     differing: dict[str, str] = {}  # the columns that differ where one prompt has different answers, with an example

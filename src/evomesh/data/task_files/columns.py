@@ -34,6 +34,7 @@ CONTEXT: Ranks = ("context contexts passage passages paragraph article story bod
 MATERIAL: Ranks = ("input", "text sentence")
 CHOICES: Ranks = ("choices options answerchoices answeroptions endings",)
 SYSTEM: Ranks = ("system systemprompt",)
+SCHEMA: Ranks = ("schema jsonschema responseschema outputschema responseformat",)
 SOURCES: Ranks = ("sources supportingtitles",)
 TEXT: Ranks = ("text content contents body passage document",)
 TITLE: Ranks = ("title name", "id")

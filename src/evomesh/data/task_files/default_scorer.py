@@ -7,6 +7,7 @@ from statistics import median
 
 import regex
 
+from evomesh.chat.messages import parse_if_json
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
 from evomesh.data.task_files.layout import TaskFileOptions
@@ -46,6 +47,10 @@ def choose_scorer(rows: dict[str, TaskRow], table: Table, options: TaskFileOptio
             raise Invalid(f"{place}: the answer {answer} {problem}, so `{scorer}` can't score it.")
     if scorer == "exact":
         _keep_symbols_apart(tasks, table.notes)
+        if options.scorer is None and all(_is_json_object(row.answer) for row in tasks):
+            table.notes.append(
+                "The answers are JSON. --scorer json gives credit for each field, and --schema FILE enforces a form."
+            )
         are_long = median(len(as_reply(row.answer)) for row in tasks) > _LONG_ANSWER_LENGTH
         if are_long and (options.scorer or not is_free_text(tasks)):
             table.notes.append("The answers are long, and a model will hardly match one exactly. See --scorer.")
@@ -110,6 +115,10 @@ def _are_versions(rows: Sequence[TaskRow]) -> bool:
         return False
     about_versions = sum(bool(re.search(r"(?i)\b(?:version|release)s?\b", prompt_text(row.prompt))) for row in rows)
     return 2 * about_versions >= len(rows)
+
+
+def _is_json_object(answer: object) -> bool:
+    return all(isinstance(parse_if_json(alternative), dict) for alternative in answers(answer))
 
 
 def _ends_in_number(answer: str) -> bool:

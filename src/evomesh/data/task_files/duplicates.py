@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from evomesh.core.hashing import digest
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
 from evomesh.data.splits import more_held_out
@@ -44,7 +43,7 @@ def merge_repeats(rows: Sequence[TaskRow], *, official_test: bool) -> tuple[list
     any_answer: dict[str, TaskRow] = {}
     first_answer_only: dict[str, TaskRow] = {}
     for row in rows:
-        task_id = digest(row.prompt)
+        task_id = row.id
         first = merged.setdefault(task_id, row)
         new_answers = [answer for answer in answers(row.answer) if answer not in answers(first.answer)]
         if new_answers and official_test and row.split == "test":

@@ -16,6 +16,7 @@ from evomesh.data.task_files.cells import as_answer
 from evomesh.data.task_files.columns import name_key
 from evomesh.data.task_files.layout import TaskFileOptions, is_header
 from evomesh.data.task_files.reading import ParsedTasks, read_tasks
+from evomesh.data.task_files.schemas import NO_SCHEMA_COLUMN
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.data.task_files.tables import NO_HEADER, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import TaskRow
@@ -30,6 +31,8 @@ def read_agent_tasks(files: bytes | Sequence[Source], options: TaskFileOptions) 
     has_task_options = options != only_table_options
     if options.scorer != NO_SCORER and (has_task_options or _has_answers(sources[0], options)):
         return read_tasks(sources, options, every_column=True)
+    if options.json_schema or options.schema_column not in (None, NO_SCHEMA_COLUMN):
+        raise Invalid(f"With --scorer {NO_SCORER}, the agent gets each row as it is, so it takes no schema.")
 
     tables = read_each(sources, lambda data: _read_any_table(data, options))
     tasks = []

@@ -14,6 +14,7 @@ from evomesh.data.task_files import choices, columns
 from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
 from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.notation import Mark
+from evomesh.data.task_files.task_set import JsonSchema
 from evomesh.scorers import SCORERS
 from evomesh.scorers.marks import worked_result
 
@@ -32,6 +33,10 @@ class TaskFileOptions(StrictModel):
     choices_column: list[str] | None = Field(
         default=None, description="One column with all choices, or give it again for each. `none` leaves them out."
     )
+    schema_column: str | None = Field(
+        default=None, description="The column with the JSON Schema that a row's reply must fit. `none` leaves it out."
+    )
+    json_schema: JsonSchema | None = Field(default=None, description="The content of --schema, for all rows.")
     first_choice: Literal["0", "1"] | None = Field(
         default=None, description="For answers that are numbers of choices: the number of the first."
     )
@@ -64,6 +69,7 @@ class Layout:
     sources: str | None
     split: str | None
     unused: list[str]
+    schema: str | None = None
 
 
 def is_header(names: list[str], options: TaskFileOptions) -> bool:
@@ -86,7 +92,7 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
     answer = _find_answer(names, filled, options)
     if not (options.answer_column or options.scorer or options.prompt_column or searched):
         answer = _find_working(filled, rows, answer) or answer
-    filled = [name for name in filled if not _is_within(name, answer)]
+    filled = [name for name in filled if not is_within(name, answer)]
 
     if options.prompt_column:
         prompt = [columns.named(names, wanted, "--prompt-column") for wanted in options.prompt_column]
@@ -118,7 +124,7 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
     split = columns.find(filled, ("split",))
     sources = columns.find(filled, columns.SOURCES) if searched else None
     used = [*prompt, *choice_columns, answer, system, split, sources]
-    unused = [name for name in filled if not any(_is_within(name, outer) for outer in used)]
+    unused = [name for name in filled if not any(is_within(name, outer) for outer in used)]
     return Layout(prompt, question, is_conversation, choice_columns, answer, system, sources, split, unused)
 
 
@@ -139,7 +145,7 @@ def _has_answer(names: list[str], options: TaskFileOptions) -> bool:
     return bool(columns.find(names, columns.ANSWER))
 
 
-def _is_within(name: str, outer: str | None) -> bool:
+def is_within(name: str, outer: str | None) -> bool:
     return outer is not None and (name == outer or name.startswith(f"{outer}."))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from evomesh.core.errors import Invalid, located
 from evomesh.core.text import storable
-from evomesh.data.task_files import checks, columns, ratings
+from evomesh.data.task_files import checks, columns, ratings, schemas
 from evomesh.data.task_files.assertions import unwrap_assertions
 from evomesh.data.task_files.cells import as_text, parse_literal
 from evomesh.data.task_files.choices import add_choices
@@ -18,7 +18,7 @@ from evomesh.data.task_files.layout import Layout, TaskFileOptions, find_layout,
 from evomesh.data.task_files.rows import add_system_message, read_row
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.data.task_files.tables import Records, Table, drop_if_total, read_table
-from evomesh.data.task_files.task_set import Document, TaskRow, TaskSet
+from evomesh.data.task_files.task_set import Document, JsonSchema, TaskRow, TaskSet
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,19 @@ class ParsedTasks:
     verbatim: bool = False  # see TaskSet
     official_test: bool = False  # the test tasks came in a file of their own
     free_text: bool = False
+    json_schema: JsonSchema | None = None
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
         """The tasks to store, without duplicates, and all notes for the user."""
         rows, leaks = drop_leaks(self.rows)
         rows, repeats = merge_repeats(rows, official_test=self.official_test)
         tasks = TaskSet(
-            scorer=self.scorer, rows=rows, corpus=list(corpus), verbatim=self.verbatim, free_text=self.free_text
+            scorer=self.scorer,
+            rows=rows,
+            corpus=list(corpus),
+            verbatim=self.verbatim,
+            free_text=self.free_text,
+            json_schema=self.json_schema,
         )
         return tasks, [*self.notes, *leaks, *repeats]
 
@@ -54,8 +60,15 @@ def read_tasks(
 
     # Decide what each column holds.
     records = _by_key(combined.records)
+    names = _column_names(combined.records)
     with sources[0].naming_errors():
-        layout = find_layout(_column_names(combined.records), list(records.values()), options, searched)
+        layout = find_layout(names, list(records.values()), options, searched)
+        # A plug-in or an agent may have its own use for a column of schemas.
+        if options.schema_column or not (searched or every_column):
+            layout = schemas.with_schema_column(layout, names, list(records.values()), options)
+    has_schemas = bool(layout.schema or options.json_schema)
+    if has_schemas and searched:
+        raise Invalid("A schema can't go with --corpus: a reply that must fit it could not call the search tool.")
     rating = None if options.has_plugin_scorer else ratings.find_rating(records, layout)
 
     # Make a task of each record. Both are kept by their place, such as "train.csv: line 7".
@@ -88,6 +101,9 @@ def read_tasks(
         system = as_text(cell(records[place], layout.system))
         if system:
             add_system_message(row, system)
+    if has_schemas:
+        combined.notes += schemas.add_schemas(rows, records, layout.schema, options)
+        options = options.model_copy(update={"scorer": options.scorer or "json"})
     if not options.prompt_column:
         unused_warnings = checks.check_unused_columns(rows, records, layout)
         if not every_column:
@@ -108,7 +124,9 @@ def read_tasks(
     if free_text:
         notes.append("The answers are free text, so a model is judged by its held-out loss. See --scorer and --metric.")
     official_test = any(source.split == "test" for source in sources)
-    return ParsedTasks(tasks, scorer, notes, official_test=official_test, free_text=free_text)
+    return ParsedTasks(
+        tasks, scorer, notes, official_test=official_test, free_text=free_text, json_schema=options.json_schema
+    )
 
 
 def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
@@ -186,7 +204,7 @@ def _summary(layout: Layout, options: TaskFileOptions, scorer: str, every_column
     used = [*layout.prompt, *layout.choices]
     summary = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
     # An object is named by its values, of which some may be used.
-    read = [*used, layout.answer or ""]
+    read = [*used, layout.answer or "", layout.schema or ""]
     unused = [name for name in layout.unused if not any(column.startswith(f"{name}.") for column in read)]
     # An unused object is named without its values.
     unused_objects = tuple(f"{name}." for name in unused)

@@ -7,7 +7,15 @@ from typing import Any
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import SYSTEM_ROLES, Message, text_message
 from evomesh.data.splits import marked_split
-from evomesh.data.task_files.cells import as_answer, as_conversation, as_text, has_roles, last_message, parse_literal
+from evomesh.data.task_files.cells import (
+    as_answer,
+    as_conversation,
+    as_text,
+    has_roles,
+    is_chat_reply,
+    last_message,
+    parse_literal,
+)
 from evomesh.data.task_files.columns import Values, cell, describe
 from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer_error
 from evomesh.data.task_files.task_set import TaskRow
@@ -34,6 +42,8 @@ def read_row(values: Values, layout: Layout, options: TaskFileOptions, every_col
     sources = parse_literal(_checked_cell(values, layout.sources)) or []
     titles = sources if isinstance(sources, list) else as_text(sources).split("|")
     kept = [*layout.prompt, *layout.choices, *layout.unused] if every_column else []
+    if every_column and layout.schema:
+        kept.append(layout.schema)
     more = {name: cell(values, name) for name in kept if name != layout.question and "." not in name}
     return TaskRow(
         prompt=prompt,
@@ -93,6 +103,11 @@ def _read_answer(values: Values, reply: Message | None, layout: Layout, options:
     given = _checked_cell(values, layout.answer)
     if given in (None, "", []) and reply:
         given = [reply]
+    if options.scorer == "json" or options.json_schema or layout.schema:
+        value = parse_literal(given)
+        if isinstance(value, list | dict) and not is_chat_reply(value):
+            # It is kept whole: `["a", "b"]` and `{"text": ["a"]}` are not lists of right answers here.
+            return value if isinstance(value, dict) else as_text(value)
     if isinstance(given, dict) and given.get("role") == "assistant":
         given = [given]
     answer = as_answer(given)

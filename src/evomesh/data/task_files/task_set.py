@@ -6,9 +6,10 @@ import json
 import re
 import unicodedata
 import zlib
+from functools import cached_property
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from evomesh.contracts.rollouts import AgentSpec
 from evomesh.core.errors import Damaged, Invalid
@@ -19,6 +20,13 @@ from evomesh.data.splits import TaskSplits
 
 _FORMAT_VERSION = 1
 
+JsonSchema = dict[str, Any]
+JSON_SCHEMA = "json_schema"  # a task's schema is under this key
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
 
 class TaskRow(BaseModel):
     prompt: str | list[Message]
@@ -26,6 +34,12 @@ class TaskRow(BaseModel):
     split: Split | None = None
     sources: list[str] = []  # the titles of the documents that it takes to answer
     more: dict[str, Any] = {}  # the other columns, for a plug-in scorer
+    json_schema: JsonSchema | None = Field(default=None, exclude_if=_is_none)  # that a reply must fit
+
+    @property
+    def id(self) -> str:
+        """One prompt with two schemas is two tasks."""
+        return digest(self.prompt, self.json_schema) if self.json_schema else digest(self.prompt)
 
     @property
     def messages(self) -> list[Message]:
@@ -39,7 +53,7 @@ class TaskRow(BaseModel):
         data = self.more | {"prompt": self.prompt, "answer": self.answer}
         if self.sources:
             data["sources"] = self.sources
-        return Task(digest(self.prompt), data)
+        return Task(self.id, data)
 
     def texts(self) -> list[str]:
         """The texts of its messages, without the system message."""
@@ -81,11 +95,23 @@ class Corpus(_Stored):
 
 class TaskSet(_Stored):
     scorer: str
-    rows: list[TaskRow]  # no two with one prompt
+    rows: list[TaskRow]  # no two with one id
     corpus: list[Document] = []
     agent: AgentSpec | None = None  # the agent whose runners play these tasks
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
     free_text: bool = False  # no scorer was named, and none suits the answers
+    json_schema: JsonSchema | None = Field(default=None, exclude_if=_is_none)  # for all rows
+
+    @cached_property
+    def has_schemas(self) -> bool:
+        return bool(self.json_schema) or any(row.json_schema for row in self.rows)
+
+    def task(self, index: int) -> Task:
+        row = self.rows[index]
+        task = row.task()
+        if self.has_schemas:
+            task.data[JSON_SCHEMA] = row.json_schema or self.json_schema
+        return task
 
     def splits(self) -> TaskSplits[int]:
         tasks = ((index, row.content(), row.split) for index, row in enumerate(self.rows))

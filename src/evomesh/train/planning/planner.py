@@ -114,6 +114,8 @@ def _describe_scorer(draft: _Draft) -> None:
         return
     built_in = SCORERS.get(file.scorer)
     draft.add_line("Scorer", file.scorer, built_in.description if built_in else "Your plug-in scores each reply.")
+    if file.has_schemas:
+        draft.add_line("Schema", "enforced while sampling", "Callers of the model must send it as response_format.")
 
 
 def _plan_reply_length(draft: _Draft) -> int:
@@ -238,8 +240,10 @@ def _why_rl(file: FileProfile, given: Collection[str]) -> str | None:
         return "RL then learns which searches find them."
     if file.worked_solutions:
         return "RL then rewards any working that reaches the result."
-    if file.scorer not in SCORERS or SCORERS[file.scorer].is_graded:
+    if file.scorer not in SCORERS:
         return "RL then learns what else your scorer rewards."
+    if SCORERS[file.scorer].is_graded:
+        return "RL then learns from the partial credit."
     return None
 
 

@@ -47,11 +47,12 @@ class EpisodeSize:
 @dataclass(frozen=True)
 class FileProfile:
     scorer: str
+    has_schemas: bool
     has_corpus: bool  # its answers are looked up in a corpus
     can_imitate: bool  # it has answers, and the scorer accepts them
     free_text: bool
     worked_solutions: bool
-    asks_for_work: bool  # most prompts ask the model to show its steps
+    asks_for_work: bool  # most prompts ask the model to show its steps, and the reply is not just JSON
     numbered_classes: bool  # its answers are 0, 1, 2 and so on, which are names and not results
     longest_answer: int  # in tokens
     longest_prompt: int
@@ -103,16 +104,18 @@ def _profile_file(
 ) -> FileProfile:
     sample = tasks.rows[:: max(1, len(tasks.rows) // _INSPECTED_ROWS)]
     solved = sum(episode.success for episode in played)
+    allows_work = not (tasks.has_schemas or tasks.scorer == "json")
     share_asking_for_work = fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample)
     replies = [as_reply(row.answer) for row in tasks.rows if row.answer is not None]
-    prompts = [_prompt_text(row) for row in tasks.rows]
+    prompts = [_prompt_text(row) + _own_schema_text(row) for row in tasks.rows]
     return FileProfile(
         scorer=tasks.scorer,
+        has_schemas=tasks.has_schemas,
         has_corpus=bool(tasks.corpus),
         can_imitate=2 * solved > len(played),
         free_text=tasks.free_text,
         worked_solutions=_has_worked_solutions(tasks.scorer, sample),
-        asks_for_work=share_asking_for_work > 0.5,
+        asks_for_work=allows_work and share_asking_for_work > 0.5,
         numbered_classes=_has_numbered_classes(tasks),
         longest_answer=_longest(replies, model),
         mean_prompt=round(size.shared + size.prompt),
@@ -129,6 +132,11 @@ def _longest(texts: Sequence[str], model: ModelProfile | None) -> int:
 
 def _prompt_text(row: TaskRow) -> str:
     return "\n".join(str(message["content"]) for message in row.messages)
+
+
+def _own_schema_text(row: TaskRow) -> str:
+    """A schema for the whole file is in the shared prefix."""
+    return json.dumps(row.json_schema, ensure_ascii=False) if row.json_schema else ""
 
 
 def _asks_for_work(prompt: str) -> bool:

@@ -7,6 +7,7 @@ from evomesh.train.planning.profiles import FileProfile, TaskProfile
 
 _SPARE_TOKENS = 8
 _SENTENCE_TOKENS = 64
+_JSON_SPARE_TOKENS = 32
 _FREE_REPLY_TOKENS = 256
 _WORKED_REPLY_TOKENS = 512
 _REASONING_TOKENS = 2048
@@ -43,6 +44,10 @@ def _limit_for_file(file: FileProfile, model: ModelProfile | None) -> tuple[int,
 def _limit_for_kind_of_answer(file: FileProfile) -> tuple[int, str]:
     if file.scorer == "exact" and not file.has_corpus:
         return 0, ""  # the reply is the answer itself, so the longest answer decides
+    if file.scorer == "json":
+        # A reply that is cut off loses the credit for all of its fields.
+        limit = max(2 * file.longest_answer + _JSON_SPARE_TOKENS, _SENTENCE_TOKENS)
+        return limit, "That fits JSON twice as long as the longest answer, since a reply may be indented or wordier."
     is_computed = file.scorer in ("number", "math") and not file.numbered_classes
     if is_computed or file.asks_for_work:
         return _WORKED_REPLY_TOKENS, "A model may work for a while before it gives its result."

@@ -7,7 +7,8 @@ import { replaceQuery, submitHandler } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 const FEW_HELD_OUT = 25;
-const FILES = ["tasks", "validation_file", "test_file"]; // the parts of an upload
+// For each file field, its part of an upload.
+const PARTS = { tasks: "tasks", validation_file: "validation_file", test_file: "test_file", json_schema: "schema" };
 const COLUMN_LISTS = ["prompt_column", "choices_column"];
 
 let state = {}; // `busy`, `error` and `done`
@@ -32,8 +33,8 @@ const withFieldNames = (text) =>
 
 function filesIn(form) {
   const files = new FormData();
-  for (const [part, file] of form) {
-    if (FILES.includes(part) && file.name) files.append(part, file);
+  for (const [field, file] of form) {
+    if (field in PARTS && file.name) files.append(PARTS[field], file);
   }
   return files;
 }
@@ -41,7 +42,7 @@ function filesIn(form) {
 function optionsIn(form) {
   const query = new URLSearchParams();
   for (const [option, text] of form) {
-    if (FILES.includes(option) || option === "name") continue;
+    if (option in PARTS || option === "name") continue;
     const values = COLUMN_LISTS.includes(option) ? text.split(" + ") : [text];
     for (const value of values.filter(Boolean)) query.append(option, value);
   }
@@ -120,6 +121,13 @@ export const uploadForm = ({ environments, scorers }) => html`
       <p class="muted small">Without these, 20% of the tasks are held out for the test and 10% for validation.</p>
       ${heldOutFile("test_file")} ${heldOutFile("validation_file")}
     </details>
+    <details>
+      <summary>JSON replies</summary>
+      <p class="muted small">With a JSON Schema, every reply is made to fit it, and is scored field by field.</p>
+      <label class="field">
+        JSON Schema <input type="file" name="json_schema" @click=${forgetChoice} @change=${sendIfReady} />
+      </label>
+    </details>
     ${when(state.error, () => callout("bad", "Not stored.", state.error))}
     <div role="status" ?hidden=${!state.done || Boolean(state.error)}>
       ${when(state.done, () => storedCallout(state.done))}
@@ -139,6 +147,7 @@ export const uploadForm = ({ environments, scorers }) => html`
         ${input("header", "if it has none: prompt,answer")} ${input("rows", "such as data.paragraphs.qas")}
         ${input("first_choice", "0 or 1")} ${input("empty_answer", "for rows that have none")}
         ${input("encoding", "such as cp1251")} ${input("decimal_mark", ". or ,")}
+        ${input("schema_column", "found, or none")}
         <div class="field last"><button aria-disabled=${Boolean(state.busy)}>Upload again</button></div>
       </div>
     </details>
