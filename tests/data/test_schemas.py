@@ -157,6 +157,14 @@ def test_rows_without_a_schema_are_counted():
     assert "Warning: rows without a schema are sampled freely: 1, such as line 2." in notes
 
 
+def test_a_row_whose_schema_allows_anything_gets_a_warning():
+    rows = people(schema=PERSON)
+    rows[2]["schema"] = {"Person": PERSON}
+    (warning,) = [note for note in parse(rows).notes if note.startswith("Warning")]
+    assert "allow any JSON" in warning
+    assert warning.endswith("1, such as line 3.")
+
+
 REVERSED = {"age": 3.0, "name": "Zoë"}
 IN_ORDER = '{"name": "Zoë", "age": 3}'
 
@@ -182,6 +190,7 @@ IN_ORDER = '{"name": "Zoë", "age": 3}'
             '{"a": 1, "b": {"a": 2, "b": {}}}',
         ),
         ({"enum": [{"name": "Zoë", "age": 3}]}, REVERSED, IN_ORDER),
+        ({"additionalProperties": False, "allOf": [{"properties": {"age": {}}}], **PERSON}, REVERSED, IN_ORDER),
         (WORDS, ["a", "b"], '["a", "b"]'),
         (WORDS, [], "[]"),
         ({"properties": {"text": WORDS}}, {"text": ["a"]}, '{"text": ["a"]}'),
@@ -232,6 +241,7 @@ def test_a_row_with_a_mistake_is_refused_by_its_line(changes, message):
         ('{"properties": {"a": {"pattern": "("}}}', "no regular expression"),
         ('{"properties": {"a": {"$ref": "#/$defs/b"}}}', "'#/.defs/b', which is not in it"),
         ('{"$ref": "#/parts/a", "parts": {"a": {"type": 7}}}', "not valid"),
+        ('{"type": "object", "$schema": "http://["}', "can't be applied"),
         pytest.param(" " * 10**6 + "{}", "over the limit", id="large"),
     ],
 )
@@ -241,8 +251,11 @@ def test_a_bad_schema_file_is_refused(text, message):
 
 
 def test_a_schema_that_never_finishes_is_refused():
-    with pytest.raises(Invalid, match="refers to itself"):
-        target({}, {"$ref": "#"})
+    schema = {"not": {"$ref": "#"}}
+    for _ in range(5):  # the depth at which the stack runs out decides which error the library raises
+        schema = {"allOf": [schema]}
+        with pytest.raises(Invalid, match="refers to itself"):
+            target({}, schema)
     with pytest.raises(Invalid, match="took over 1 s"):
         target("a" * 60 + "!", {"type": "string", "pattern": "^(a|aa)+$"})
 

@@ -31,7 +31,8 @@ class CheckedSchema:
         """Raises Invalid unless the schema is valid, and refers to nothing outside itself."""
         if not isinstance(schema.get("$schema", ""), str):
             raise Invalid("the schema is not valid at $.$schema: it must be a text")
-        self._dialect = validators.validator_for(schema, default=Draft202012Validator)
+        with _schema_errors():
+            self._dialect = validators.validator_for(schema, default=Draft202012Validator)
         if self._dialect is Draft3Validator:
             raise Invalid("the schema is of draft 3. Write it in draft 4 or a later one.")
         self._specification = specification_with(self._dialect.ID_OF(self._dialect.META_SCHEMA))
@@ -99,6 +100,8 @@ class CheckedSchema:
         """The schema and its parts that apply to the value, in the order in which llguidance merges `properties`."""
         if not isinstance(schema.keywords, dict):
             return
+        # Its own properties take the place of the first keyword about them.
+        own = next((key for key in schema.keywords if key in ("properties", "additionalProperties")), None)
         for keyword, argument in schema.keywords.items():
             if keyword == "$ref":
                 yield from self._rules(value, _follow(schema, argument))
@@ -108,9 +111,9 @@ class CheckedSchema:
                     branches = [branch for branch in branches if self._fits(value, branch)][:1]
                 for branch in branches:
                     yield from self._rules(value, branch)
-            elif keyword == "properties":
+            elif keyword == own:
                 yield schema
-        if "properties" not in schema.keywords:
+        if own is None:
             yield schema
 
     def _fits(self, value: Any, schema: _Subschema) -> bool:
@@ -179,7 +182,11 @@ def _schema_errors() -> Iterator[None]:
         raise Invalid(f"a pattern of the schema is no regular expression: {error}") from error
     except TimeoutError as error:
         raise Invalid(f"a pattern of the schema took over {_PATTERN_TIMEOUT_SECONDS} s on the answer") from error
-    except RecursionError as error:
+    except (Unresolvable, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        # What a metaschema lets through, such as an $id that is no URI, or another draft's keyword.
+        raise Invalid(f"the schema can't be applied: {shorten(str(error), 200)}") from error
+    except BaseException as error:
+        # Inside the library's Rust code, a RecursionError becomes a panic, whose class can't be imported.
+        if not (isinstance(error, RecursionError) or type(error).__name__ == "PanicException"):
+            raise
         raise Invalid("the schema refers to itself without end, or it or the answer is nested too deeply") from error
-    except (Unresolvable, ValueError) as error:  # ValueError is for an $id that is no URI
-        raise Invalid(f"the schema has a reference or an id that can't be resolved: {error}") from error

@@ -26,14 +26,15 @@ MAX_SCHEMA_BYTES = 10**6
 NO_SCHEMA_COLUMN = "none"
 
 _SAMPLE_ROWS = 500
-_STRUCTURE_KEYWORDS = {"properties", "items", "prefixItems", "$ref", "allOf", "anyOf", "oneOf"}
-_VALUE_KEYWORDS = {"type", "enum", "const"}
+_KEYWORDS = {"type", "enum", "const", "properties", "items", "prefixItems", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 def read_schema_file(data: bytes) -> JsonSchema:
     if len(data) > MAX_SCHEMA_BYTES:
         raise TooLarge(f"the schema is over the limit of {MAX_SCHEMA_BYTES // 10**6} MB.")
     schema = _as_schema(storable(parse_json(data)))
+    if _allows_anything(schema):
+        raise Invalid("this is no JSON Schema: it has no keyword such as `type` or `properties`.")
     _checked(schema)
     return schema
 
@@ -66,7 +67,7 @@ def add_schemas(
     for place, row in rows.items():
         value = cell(records[place], column)
         text = as_text(value)
-        if column and not text:
+        if column and text in ("", "{}"):
             without_schema.append(place)
             continue
         try:
@@ -90,6 +91,12 @@ def add_schemas(
         notes.append(
             f"Warning: rows without a schema are sampled freely: {len(without_schema):,}, such as {without_schema[0]}."
         )
+    loose = [place for place, row in rows.items() if row.json_schema and _allows_anything(row.json_schema)]
+    if loose:
+        notes.append(
+            "Warning: schemas that allow any JSON, since they have no keyword such as `type` or `properties`: "
+            f"{len(loose):,}, such as {loose[0]}."
+        )
     if None in checked.values():
         notes.append("Schemas are not checked here, which needs the `server` extra. An upload of tasks checks them.")
     return notes
@@ -107,13 +114,14 @@ def _unwrapped(value: Any) -> Any:
 
 def _as_schema(value: Any) -> JsonSchema:
     schema = _unwrapped(value)
-    shown = shorten(as_text(schema), 60)
     if not isinstance(schema, dict):
-        raise Invalid(f"the schema must be a JSON object, and not {shown!r}.")
-    # Unknown keywords are ignored, so an example of an answer would pass for a schema that allows everything.
-    if not schema.keys() & (_STRUCTURE_KEYWORDS | _VALUE_KEYWORDS):
-        raise Invalid(f"{shown} is no JSON Schema: it has no keyword such as `type` or `properties`.")
+        raise Invalid(f"the schema must be a JSON object, and not {shorten(as_text(schema), 60)!r}.")
     return schema
+
+
+def _allows_anything(schema: JsonSchema) -> bool:
+    """Unknown keywords are ignored, so an example of an answer is a valid schema."""
+    return not schema.keys() & _KEYWORDS
 
 
 def _checked(schema: JsonSchema) -> "CheckedSchema | None":
