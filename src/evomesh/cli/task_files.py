@@ -57,8 +57,8 @@ def add_flags(parser: ArgumentParser, *, corpus: bool = True) -> None:
 
 def refuse_stray_flags(arguments: Namespace, allowed: Collection[str] = ()) -> None:
     """For a command that was given no --tasks."""
-    for name in _FLAGS_THAT_NEED_TASKS:
-        if getattr(arguments, name) and name not in allowed:
+    for name, value in given(arguments, _FLAGS_THAT_NEED_TASKS).items():
+        if value and name not in allowed:
             raise Invalid(f"{flag_name(name)} goes with --tasks FILE.")
 
 
@@ -68,9 +68,10 @@ class TaskFile:
     def __init__(self, arguments: Namespace, *, for_agent: bool = False) -> None:
         if for_agent and arguments.corpus:
             raise Invalid("--corpus is not for an agent, which brings its own tools.")
-        options = given(arguments, _OPTION_FLAGS)
-        if arguments.schema:
-            with _path_in_errors(arguments.schema), Path(arguments.schema).open("rb") as file:
+        options = given(arguments, [*_OPTION_FLAGS, SCHEMA_FILE])
+        schema_path = options.pop(SCHEMA_FILE, None)
+        if schema_path:
+            with _path_in_errors(schema_path), Path(schema_path).open("rb") as file:
                 options["json_schema"] = read_schema_file(file.read(MAX_SCHEMA_BYTES + 1))
         self._options = validate(TaskFileOptions, options)
         self._documents: list[Document] = []
