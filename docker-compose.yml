@@ -131,6 +131,7 @@ services:
       EVOMESH_MAX_IMPORT_GB: ${EVOMESH_MAX_IMPORT_GB:-}
       EVOMESH_DISK_BUDGET_GB: ${EVOMESH_DISK_BUDGET_GB:-}
       EVOMESH_WORKER_WAIT_SECONDS: ${EVOMESH_WORKER_WAIT_SECONDS:-}
+      EVOMESH_VLLM_SERVERS: ${EVOMESH_VLLM_SERVERS:-}
     ports:
       - 127.0.0.1:8114:8114
 
@@ -161,6 +162,7 @@ services:
       EVOMESH_DRAIN_SECONDS: ${EVOMESH_DRAIN_SECONDS:-}
       EVOMESH_MODEL_ALIASES: ${EVOMESH_MODEL_ALIASES:-}
       EVOMESH_MODEL_SERVERS: ${EVOMESH_MODEL_SERVERS:-}
+      EVOMESH_VLLM_SERVERS: ${EVOMESH_VLLM_SERVERS:-}
       EVOMESH_PRECISION: ${EVOMESH_PRECISION:-}
       EVOMESH_PLUGINS: /plugins
       EVOMESH_ENV_SERVERS: ${EVOMESH_ENV_SERVERS:-}
@@ -204,6 +206,44 @@ services:
     profiles: [gpu]
     ports:
       - 127.0.0.1:8117:8116
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+
+  # docs/vllm.md has the value of EVOMESH_VLLM_SERVERS for it. It publishes no port, since a caller can load adapters.
+  vllm:
+    <<: *container
+    profiles: [vllm]
+    image: vllm/vllm-openai:v0.32.0
+    command:
+      - ${AGENTGYM_BASE_MODEL:-Qwen/Qwen3-8B}
+      - --enable-lora
+      - --max-lora-rank=64
+      - --max-loras=4
+      - --logprobs-mode=processed_logprobs
+      - --structured-outputs-config.backend=guidance
+      - --gpu-memory-utilization=0.4 # the rest of the card is for the worker
+      - --max-model-len=16384
+    environment:
+      VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"
+      VLLM_NO_USAGE_STATS: "1"
+      HF_TOKEN: ${HF_TOKEN:-}
+    shm_size: 4gb
+    volumes:
+      - state:/data:ro
+      - vllm:/root/.cache
+    healthcheck:
+      <<: *healthcheck
+      start_period: 30m # it downloads the model
+      test:
+        - CMD
+        - python3
+        - -c
+        - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8000/health")
     deploy:
       resources:
         reservations:
@@ -263,3 +303,4 @@ volumes:
   models:
   postgres:
   prometheus:
+  vllm:

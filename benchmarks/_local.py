@@ -28,8 +28,8 @@ def own_home(**variables: str) -> Iterator[Path]:
 
 
 @contextmanager
-def running(port_offset: int, workers: int = 0) -> Iterator[LocalMesh]:
-    mesh = LocalMesh(Settings(), workers, port_offset, lambda line: print(line, file=sys.stderr))
+def running(port_offset: int, workers: int = 0, *, serves: bool = False) -> Iterator[LocalMesh]:
+    mesh = LocalMesh(Settings(), workers, port_offset, lambda line: print(line, file=sys.stderr), serves=serves)
     with mesh.running(log_to_files=True, health_timeout=120):
         yield mesh
 

@@ -28,6 +28,7 @@ from evomesh.infra.storage.supabase import connect_supabase
 from rl_coordinator.api import environments, events, openai_attempts, openai_runs, publications, trajectories
 from rl_coordinator.api import rollouts as rollout_routes
 from rl_coordinator.api import runs as run_routes
+from rl_coordinator.champion_push import ChampionPush
 from rl_coordinator.dashboard import routes as dashboard
 from rl_coordinator.dashboard.files import serve_files
 from rl_coordinator.pmoves.integration import Pmoves, PmovesTrajectories
@@ -58,6 +59,7 @@ class Coordinator(Service):
         self._runs = RunManager(self, self.artifacts, self._accept, self._dispatcher.garbage_collection.wake)
         self._retention = Retention(self, self.artifacts)
         self._webhook = Webhook(self)
+        self._champion_push = ChampionPush(self, self.artifacts)
 
         self._supabase = connect_supabase(settings)
         external_trajectories = PmovesTrajectories(self.database, self._supabase)
@@ -146,6 +148,7 @@ class Coordinator(Service):
             self._rollouts.queue.problem,
             self._dispatcher.store.problem,
             self._retention.problem,
+            self._champion_push.problem,
             f"The Hub is out of reach: see the {PUBLISHER}'s /healthz." if self._hub_state == "disconnected" else None,
         )
 

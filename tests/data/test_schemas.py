@@ -251,7 +251,7 @@ def test_a_bad_schema_file_is_refused(text, message):
 
 
 def test_a_schema_that_never_finishes_is_refused():
-    schema = {"not": {"$ref": "#"}}
+    schema = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
     for _ in range(5):  # the depth at which the stack runs out decides which error the library raises
         schema = {"allOf": [schema]}
         with pytest.raises(Invalid, match="refers to itself"):

@@ -179,6 +179,7 @@ def test_schemas_of_any_shape_allow_what_they_mean(schema, text):
         ({"$ref": "https://example.invalid/schema"}, "example.invalid"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "text"}, "text"),
+        ({"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}, "too deep"),
         ({"properties": [], "required": 3, "format": []}, "properties|required"),
     ],
 )

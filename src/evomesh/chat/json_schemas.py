@@ -3,11 +3,13 @@
 from typing import Any
 
 from evomesh.chat.messages import JsonObject
+from evomesh.core.errors import Invalid
 
+_MAX_NESTING = 1200  # llguidance follows references by recursion, and crashes at about twice this
 _DEFINITIONS = ("$defs", "definitions")
 _ALTERNATIVES = ("anyOf", "oneOf")
 _OTHER_SOURCES_OF_KEYS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", *_ALTERNATIVES}
-_KNOWN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema"}
 
 
@@ -16,7 +18,10 @@ def for_sampling(schema: JsonObject) -> JsonObject:
 
     A `format` is only an annotation in JSON Schema, so one that can't be enforced is dropped.
     """
+    _require_shallow(schema)
     prepared: JsonObject = _prepared(schema, can_close=not _has_intersection(schema))
+    if "//json-schema.org/" not in str(prepared.get("$schema")):  # an unknown dialect is read as the newest
+        prepared.pop("$schema", None)
     return prepared
 
 
@@ -35,13 +40,27 @@ def schemas_of_properties(schema: JsonObject) -> dict[str, JsonObject] | None:
     return {name: definitions | value for name, value in properties.items()}
 
 
+def _require_shallow(schema: JsonObject) -> None:
+    """At worst, each distinct reference leads down through all levels again."""
+    references = {str(part["$ref"]) for part in _objects_in(schema) if "$ref" in part}
+    levels = _levels(schema)
+    if levels * (1 + len(references)) > _MAX_NESTING:
+        raise Invalid(f"the schema is too deep to enforce: it has {levels} levels, and {len(references):,} references")
+
+
+def _levels(value: Any) -> int:
+    if isinstance(value, dict):
+        return _levels(list(value.values()))
+    return 1 + max(map(_levels, value), default=0) if isinstance(value, list) else 0
+
+
 def _prepared(schema: Any, *, can_close: bool) -> Any:
     if isinstance(schema, list):
         return [_prepared(part, can_close=can_close) for part in schema]
     if not isinstance(schema, dict):
         return schema
     result = dict(schema)
-    if result.get("format") not in _KNOWN_FORMATS:
+    if result.get("format") not in ENFORCED_FORMATS:
         result.pop("format", None)
     for key in ("items", "prefixItems", "additionalProperties", "allOf", *_ALTERNATIVES):
         if key in schema:

@@ -75,7 +75,8 @@ class OwnAgent:
 
     def print_tasks(self) -> None:
         verbatim = self.tasks.verbatim
-        print_json_lines(row.more["task"] if verbatim else row.task().data for row in self.tasks.rows)
+        rows = enumerate(self.tasks.rows)
+        print_json_lines(row.more["task"] if verbatim else self.tasks.task(index).data for index, row in rows)
         self._report(self.tasks.splits().sizes() if self.tasks.rows else {})
 
     def register(self, client: Client) -> None:

@@ -1,5 +1,6 @@
-"""A model on an OpenAI-compatible server, as the operator describes it."""
+"""Models on other servers, as the operator describes them."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
@@ -7,14 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 from evomesh.core.env_servers import ServerUrl
 
 
-class ModelServer(BaseModel):
+class _Server(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     url: ServerUrl = Field(repr=False)  # it may hold a password
-    model: str | None = None  # by default, the name that the operator gave it
     api_key: SecretStr | None = None
-    parameters: dict[str, Any] = {}  # they win over all others, and null leaves one out
-    concurrency: int = Field(default=16, ge=1, le=1024)
 
     @field_validator("url")
     @classmethod
@@ -30,3 +28,28 @@ class ModelServer(BaseModel):
         if not (text.isascii() and text.isprintable()):
             raise ValueError("must be printable ASCII")
         return SecretStr(text) if text else None
+
+
+class ModelServer(_Server):
+    """Any server that is compatible with OpenAI's."""
+
+    model: str | None = None  # by default, the name that the operator gave it
+    parameters: dict[str, Any] = {}  # they win over all others, and null leaves one out
+    concurrency: int = Field(default=16, ge=1, le=1024)
+
+
+class VllmServer(_Server):
+    """A vLLM server that has a base model, and loads our adapters from a folder."""
+
+    folder: Path  # where adapters are written
+    server_folder: str | None = None  # where the server sees that folder, if elsewhere
+    champions: bool = False
+    concurrency: int = Field(default=256, ge=1, le=1024)
+
+    @field_validator("folder")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    def path_on_server(self, subfolder: str) -> str:
+        return f"{(self.server_folder or str(self.folder)).rstrip('/')}/{subfolder}"

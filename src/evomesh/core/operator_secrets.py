@@ -18,12 +18,13 @@ def redactor_for(settings: Settings) -> Redactor:
 
 
 def _secrets(settings: Settings) -> Iterator[str]:
-    api_keys = [server.api_key for server in settings.model_servers.values()]
+    model_servers = [*settings.model_servers.values(), *settings.vllm_servers.values()]
+    api_keys = [server.api_key for server in model_servers]
     for value in (*vars(settings).values(), *api_keys):
         if isinstance(value, SecretStr):
             yield value.get_secret_value()
 
-    urls = [server.url for server in settings.model_servers.values()]
+    urls = [server.url for server in model_servers]
     urls += [server.url for server in settings.env_servers.values()]
     urls.append(settings.env_url or "")
     if settings.database_url:

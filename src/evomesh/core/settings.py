@@ -34,7 +34,7 @@ from evomesh.core.dotenv_file import read_dotenv
 from evomesh.core.env_servers import EnvServers, ServerUrl, with_pmoves
 from evomesh.core.errors import Invalid
 from evomesh.core.logs import Format
-from evomesh.core.model_servers import ModelServer
+from evomesh.core.model_servers import ModelServer, VllmServer
 from evomesh.core.names import ModelName
 from evomesh.core.run_config import RL, RunConfig
 from evomesh.core.validation import validate
@@ -47,6 +47,7 @@ _SUPABASE_KEYS = ("SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE
 _JSON_EXAMPLES = {
     "model_aliases": '{"mine": "/models/mine"}',
     "model_servers": '{"teacher": {"url": "http://127.0.0.1:8000/v1"}}',
+    "vllm_servers": '{"Qwen/Qwen3-8B": {"url": "http://127.0.0.1:8000/v1", "folder": "/adapters"}}',
     "env_servers": '{"textcraft": "http://127.0.0.1:36001"}',
 }
 _BROKER_URL = re.compile(
@@ -352,6 +353,12 @@ class _Training(BaseModel):
         description='Names for models on OpenAI-compatible servers, as JSON: `{"teacher": {"url": '
         '"http://127.0.0.1:8000/v1", "model": "its-name", "api_key": "…"}}`. These models can be '
         "evaluated and can critique prompts, but are not trained.",
+    )
+    vllm_servers: dict[ModelName, VllmServer] = Field(
+        default={},
+        alias="EVOMESH_VLLM_SERVERS",
+        description='For a base model, the vLLM server on which its runs sample, as JSON: `{"Qwen/Qwen3-8B": {"url": '
+        '"http://127.0.0.1:8000/v1", "folder": "/adapters"}}`.',
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto",

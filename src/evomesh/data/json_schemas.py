@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import regex
 from jsonschema import Draft3Validator, Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
+from llguidance import LLMatcher
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
+from evomesh.chat.json_schemas import ENFORCED_FORMATS, for_sampling
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
 
 _PATTERN_TIMEOUT_SECONDS = 1
-# Sampling enforces these, so an answer that breaks one could never be sampled.
-_ENFORCED_FORMATS = {"date", "date-time", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-_FORMAT_CHECKER = FormatChecker(_ENFORCED_FORMATS & FormatChecker.checkers.keys())
+# An answer that breaks an enforced format could never be sampled.
+_FORMAT_CHECKER = FormatChecker(set(ENFORCED_FORMATS) & FormatChecker.checkers.keys())
 
 
 class _Subschema(NamedTuple):
@@ -28,7 +29,7 @@ class _Subschema(NamedTuple):
 
 class CheckedSchema:
     def __init__(self, schema: dict[str, Any]) -> None:
-        """Raises Invalid unless the schema is valid, and refers to nothing outside itself."""
+        """Raises Invalid unless the schema is valid, refers to nothing outside itself, and can be enforced."""
         if not isinstance(schema.get("$schema", ""), str):
             raise Invalid("the schema is not valid at $.$schema: it must be a text")
         with _schema_errors():
@@ -44,6 +45,10 @@ class CheckedSchema:
             resolver = registry.resolver_with_root(self._specification.create_resource(keywords))
             self._root = _Subschema(keywords, resolver)
             self._check_parts(self._root, seen=set())
+            grammar = LLMatcher.grammar_from_json_schema(for_sampling(schema))
+        has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        if has_failed:
+            raise Invalid(f"the schema can't be enforced while sampling: {shorten(messages[0].splitlines()[0], 200)}")
         validator_class = validators.extend(self._dialect, {"pattern": _match_pattern})
         self._validator = validator_class(keywords, registry=registry, format_checker=_FORMAT_CHECKER)
 

@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from evomesh.core.completions import ChatRequest, ChatRequestError
+from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message
 from evomesh.core.text import shorten, storable
 from evomesh.model.grammars import Grammar
@@ -25,11 +26,15 @@ class GrammarConstraint:
         tokenizer, special_tokens = self._tokenizer_for(chat)
         write_reply = partial(chat.write_probe_reply, thinking=request.thinking)
         self._grammar = Grammar(write_reply, special_tokens, chat.may_reason(request.thinking))
-        for tool in request.callable_tools:
-            self._grammar.allow_call(tool)
-        if request.reply_schema is not None and not request.forced_tools:
-            self._grammar.allow_json(request.reply_schema)
-        self._matcher = LLMatcher(tokenizer, self._grammar.source, log_level=0, limits=_LIMITS)
+        try:
+            for tool in request.callable_tools:
+                self._grammar.allow_call(tool)
+            if request.reply_schema is not None and not request.forced_tools:
+                self._grammar.allow_json(request.reply_schema)
+        except Invalid as error:
+            raise self._refusal(str(error)) from error
+        self.grammar = self._grammar.source
+        self._matcher = LLMatcher(tokenizer, self.grammar, log_level=0, limits=_LIMITS)
         self._consumed = 0
         self.mask_after([])  # some schemas fail only now
         self._raise_if_failed()
@@ -53,8 +58,11 @@ class GrammarConstraint:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            reason = shorten(self._matcher.get_error().partition("\n")[0], 300)
-            raise ChatRequestError(f"The schema can't be enforced: {reason}", code="invalid_schema", param=self._param)
+            raise self._refusal(self._matcher.get_error().partition("\n")[0])
+
+    def _refusal(self, reason: str) -> ChatRequestError:
+        message = f"The schema can't be enforced: {shorten(reason, 300)}"
+        return ChatRequestError(message, code="invalid_schema", param=self._param)
 
     def _tokenizer_for(self, chat: ChatRenderer) -> tuple[LLTokenizer, dict[str, int]]:
         """With the tokens that a grammar must name by their ids. It takes about a second to build."""

@@ -22,7 +22,7 @@ from evomesh.model.streaming import TextStream
 _SEGMENT = 64  # tokens. Most vocabularies are a multiple of it.
 
 
-class Sampler(Protocol):
+class TokenSampler(Protocol):
     """Token ids in; token ids, their log-probabilities and the version of the weights out.
 
     `check_cancelled` is called between forward passes, and raises to stop the work.
@@ -37,10 +37,14 @@ class Sampler(Protocol):
         *,
         keep: bool = False,
     ) -> None:
-        """Fill in each turn's `sampled`, `logprobs` and `weights_version`. A turn may be partly sampled already.
+        """Fill in each turn's `sampled`, `logprobs` and `weights_version`.
 
         With `keep`, the update on these turns may reuse what is computed here.
         """
+
+
+class Sampler(TokenSampler, Protocol):
+    """A sampler that follows the policy's weights."""
 
     def logprobs(self, turns: Sequence[Turn], check_cancelled: Callable[[], None]) -> list[Tensor]:
         """Score given tokens: for each turn, the log-probabilities of `sampled` in its context, at temperature 1."""

@@ -18,6 +18,8 @@ class Diverged(EvomeshError):
 
 
 class Constraint(Protocol):
+    grammar: str  # in llguidance's Lark, for a server that enforces it itself
+
     def mask_after(self, sampled: Sequence[int]) -> bytes:
         """One bit for each token, which is set if the token may come next."""
 

@@ -122,6 +122,8 @@ class AgentEpisodeRunner(EpisodeRunner):
             episode.tools = conversations[0].tools
             episode.prompt_length = conversations[0].prompt_length
             episode.branches = conversations[1:]
+        for request, _ in calls:
+            episode.add_constraints(request)
         completions = [completion for _, completion in calls]
         for completion in completions:
             episode.add_completion(completion)

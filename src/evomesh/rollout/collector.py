@@ -21,7 +21,7 @@ from evomesh.core.tasks import SUCCESS
 from evomesh.core.text import shorten
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import ALONE, Ranks
-from evomesh.model.sampler import decode_completion, encode_request
+from evomesh.model.sampler import TokenSampler, decode_completion, encode_request
 from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.rollout import failures
 from evomesh.rollout.episode_runner import EpisodeRunner
@@ -60,9 +60,11 @@ class Collector:
         horizon: int = 0,
         temperature: float = 0,
         held_out: bool = False,
+        sampler: TokenSampler | None = None,
     ) -> list[EpisodeRecord]:
-        """Play each task `samples` times. By default greedily, and up to the run's horizon."""
-        play_share = partial(self._play_share, horizon=horizon or self.config.horizon, temperature=temperature)
+        """Play each task `samples` times. By default greedily, up to the run's horizon, with the policy's sampler."""
+        horizon = horizon or self.config.horizon
+        play_share = partial(self._play_share, horizon=horizon, temperature=temperature, sampler=sampler)
 
         def play_on_all_ranks(episodes: list[EpisodeRecord]) -> list[EpisodeRecord]:
             if self.mixture.agents:  # only the first rank reaches the runners
@@ -108,7 +110,9 @@ class Collector:
 
         return self.ranks.on_first(ask_all)
 
-    def _play_share(self, episodes: Sequence[EpisodeRecord], horizon: int, temperature: float) -> list[EpisodeRecord]:
+    def _play_share(
+        self, episodes: Sequence[EpisodeRecord], horizon: int, temperature: float, sampler: TokenSampler | None
+    ) -> list[EpisodeRecord]:
         mixture = self.mixture
         local: list[_Caller] = []
         on_runners: list[_Caller] = []  # the runners decide how many of these are played at a time
@@ -131,7 +135,12 @@ class Collector:
             is_instant = all(source.is_instant for source in mixture.sources.values())
             callers = _in_slots(local, _MAX_CONCURRENT_INSTANT if is_instant else _MAX_CONCURRENT) + on_runners
             self._run_with_sampler(
-                self.model, callers, temperature, mixture.max_new_tokens, calls_trickle=bool(on_runners)
+                self.model,
+                callers,
+                temperature,
+                mixture.max_new_tokens,
+                calls_trickle=bool(on_runners),
+                sampler=sampler,
             )
         return list(episodes)
 
@@ -145,7 +154,14 @@ class Collector:
         self.mixture.loop.run(wait_for_all([caller(ask) for caller in callers]), self.check_cancelled)
 
     def _run_with_sampler(
-        self, policy: Policy, callers: list[_Caller], temperature: float, max_new_tokens: int, *, calls_trickle: bool
+        self,
+        policy: Policy,
+        callers: list[_Caller],
+        temperature: float,
+        max_new_tokens: int,
+        *,
+        calls_trickle: bool,
+        sampler: TokenSampler | None = None,
     ) -> None:
         """The callers run on the episode thread, while this thread samples the batches that they ask for."""
         loop = self.mixture.loop
@@ -161,7 +177,7 @@ class Collector:
                     if batch:
                         # A result's last bits depend on its batch, so only batches that recur may reach the update.
                         keep = batch.is_reproducible and temperature > 0
-                        policy.sampler.sample(batch.turns, sampling, self.check_cancelled, keep=keep)
+                        (sampler or policy.sampler).sample(batch.turns, sampling, self.check_cancelled, keep=keep)
                         batch.sampled.set_result(None)
             finally:
                 policy.sampler.release_memory()

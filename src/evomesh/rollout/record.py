@@ -84,13 +84,10 @@ class EpisodeRecord:
     def add_constraints(self, request: ChatRequest) -> None:
         """Note what a request that was answered has forced on its reply."""
         constraint = {}
-        response_format = request.parameters.get("response_format") or {}
-        if response_format.get("type") in ("json_schema", "json_object"):
-            constraint["response_format"] = response_format
-        tool_choice = request.parameters.get("tool_choice")
-        names_tool = isinstance(tool_choice, dict) and tool_choice.get("type", "function") == "function"
-        if request.tools and (tool_choice == "required" or names_tool):
-            constraint["tool_choice"] = tool_choice
+        if request.forced_tools:
+            constraint["tool_choice"] = request.parameters["tool_choice"]
+        elif request.reply_schema is not None:
+            constraint["response_format"] = request.parameters["response_format"]
         if constraint and constraint not in self.constraints:
             self.constraints.append(constraint)
 

@@ -28,7 +28,7 @@ class Scores:
 
 
 class Engine(Sampler):
-    """A `Sampler`, with what the learner needs on top."""
+    """A `Sampler`, with what the learner needs on top. It also goes on with turns that are partly sampled."""
 
     name: str  # as the run's status shows it
     resumes_from_cache = True  # whether sampling that was interrupted goes on without reading its contexts again
