@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from evomesh.chat.openai_client import OpenAIClient
+from evomesh.contracts.exports import OllamaSetup
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import Batch, RunSetup
 from evomesh.contracts.workers import PlanReport, ProgressReport, RunLease, attempt_folder, trajectory_id
@@ -27,6 +28,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
 from evomesh.model import hardware
 from evomesh.model.adapters import ADAPTER_CONFIG
+from evomesh.model.exports.ollama import describe_for_ollama
 from evomesh.model.loading import describe_model, load_base
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
@@ -269,6 +271,8 @@ class _ArtifactRecorder:
             weights = f"{folder}/model" if report.kind == "final" else f"{folder}/checkpoint-{report.step}"
             with self.artifacts.writing(weights) as weights_folder:
                 report.save_weights(weights_folder)
+            if report.kind == "final":
+                self.setup.ollama = self._describe_for_ollama(report)
 
         if isinstance(context.model, Policy) and any(episode.tools for episode in report.episodes):
             self.setup.plain_tools = not context.model.chat.knows_tools
@@ -289,6 +293,15 @@ class _ArtifactRecorder:
             breakdown=breakdown,
         )
         self.link.report(progress)
+
+    def _describe_for_ollama(self, test: BatchReport) -> OllamaSetup | None:
+        context = self.algorithm.context
+        if context.config.tune == "lora" and not context.config.merges_adapter:
+            return None
+        prompts = [episode.messages[: episode.prompt_length] for episode in test.episodes]
+        longest_context = max((len(turn.context) for episode in test.episodes for turn in episode.turns), default=0)
+        policy = context.policy
+        return describe_for_ollama(policy.base_folder, policy.chat, prompts, longest_context, self.setup.max_new_tokens)
 
     def _trajectories(self, report: BatchReport) -> Iterator[Trajectory]:
         context = self.algorithm.context

@@ -22,7 +22,7 @@ _LOCAL_ERRORS = (NotFound, ModelGated, ModelTooLarge, Unavailable)  # another wo
 # How long a model's check is cached: so that a run starts without a request to the Hub, and many runs cost only one.
 _FITS_SECONDS = 3600
 _UNFIT_SECONDS = 20
-_MEMORY_SETTINGS = {"tune", "lora_experts", "load_in_4bit", "merge", "memory_budget_gb"}
+_MEMORY_SETTINGS = {"tune", "lora_experts", "load_in_4bit", "merge", "gguf", "memory_budget_gb"}
 _OTHER_STORE = "The worker can't see the coordinator's files. Give both the same EVOMESH_HOME or EVOMESH_ARTIFACTS."
 
 

@@ -1,7 +1,7 @@
 """The README of each repository: what it is, how it was made, and how to load it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from evomesh.core.tasks import Split
 from evomesh.data.trajectories.trajectory import Trajectory
 from hf_publisher.cards.error_analysis import label_sections, wrong_answers_section
 from hf_publisher.cards.markdown import code_block, prose, table
+from hf_publisher.cards.runtimes import ExampleRequest, runtime_sections
 from hf_publisher.cards.scores import scores_table
 
 PICTURE = "results.svg"
@@ -85,7 +86,9 @@ class CardRepository:
         return self.id.partition("/")[2]
 
 
-def model_card(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> str:
+def model_card(
+    trained: TrainedRun, repository: CardRepository, example: Trajectory, stored_files: Collection[str]
+) -> str:
     run = trained.run
     config = run.config
     is_adapter = _is_adapter(config)
@@ -107,13 +110,16 @@ def model_card(trained: TrainedRun, repository: CardRepository, example: Traject
     summary = f"{kind} `{run.base_model}`, trained by evomesh {_method(trained)} in the run `{run.run_id}`."
     if config.from_run:
         summary += f" It started from the weights of the run `{config.from_run}`."
+    request = _example_request(trained, example)
+    hub_id = repository.id if repository.loads_by_id else None
     return _card(
         metadata,
         f"# {'A model' if trained.single_turn else 'An agent'} for {_environments(run)}",
         summary,
         *_champion_note(trained),
         *_results(trained),
-        *_usage(trained, repository, example),
+        *_usage(trained, repository, request),
+        *runtime_sections(run, trained.setup, stored_files, hub_id, request),
         *_wrong_answers(trained, repository, f"../../../datasets/{repository.id}"),
         *_training(trained),
     )
@@ -186,14 +192,16 @@ def _champion_note(trained: TrainedRun) -> list[str]:
     return [_CHAMPION_NOTE] if trained.is_champion else []
 
 
-def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory) -> list[str]:
+def _example_request(trained: TrainedRun, example: Trajectory) -> ExampleRequest:
+    prompt = example.messages[: example.prompt_length]
+    if example.tools and trained.setup.plain_tools:
+        return ExampleRequest(without_tools(prompt, example.tools), [])
+    return ExampleRequest(prompt, example.tools)
+
+
+def _usage(trained: TrainedRun, repository: CardRepository, example: ExampleRequest) -> list[str]:
     run = trained.run
     is_adapter = _is_adapter(run.config)
-    prompt = example.messages[: example.prompt_length]
-    tools = example.tools
-    if tools and trained.setup.plain_tools:
-        prompt = without_tools(prompt, tools)
-        tools = []
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     quantization = _quantization(trained)
     load_model = _LOAD_QUANTIZED if quantization else _LOAD
@@ -207,8 +215,8 @@ def _usage(trained: TrainedRun, repository: CardRepository, example: Trajectory)
         quantization_class=f", {quantization.partition('(')[0]}" if quantization else "",
         load_model=load_model.format(loader=loader, dtype=dtype, quantization=quantization),
         repository=f'"{repository.id}"' if repository.loads_by_id else '"."  # this folder',
-        messages="[\n" + "".join(f"    {message!r},\n" for message in prompt) + "]",
-        tools=f"tools={tools!r}, " if tools else "",
+        messages="[\n" + "".join(f"    {message!r},\n" for message in example.messages) + "]",
+        tools=f"tools={example.tools!r}, " if example.tools else "",
         stops=f"eos_token_id={stop_ids}, " if stop_ids else "",
         thinking=run.config.thinking,
         max_new_tokens=trained.setup.max_new_tokens,

@@ -28,6 +28,7 @@ from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import episodes_in
 from evomesh.infra.verdicts import batches_of, verdict
+from evomesh.model.exports.modelfile import modelfiles
 from hf_publisher.cards import picture
 from hf_publisher.cards.error_analysis import redact_breakdown
 from hf_publisher.cards.readme import (
@@ -172,12 +173,14 @@ class RepositoryBuilder:
         run = trained.run
         assert run.result
         weights = self._artifacts.contents(run.result.model_key) if run.result.model_key else ()
+        stored_files = self._artifacts.files_of(run.result.model_key) if run.result.model_key else []
         files = [_picture(trained)]
+        files += [(name, [text]) for name, text in modelfiles(trained.setup, stored_files, self._redactor).items()]
         if run.config.searches_prompts:
             files.append((PROMPT, [run.config.model_dump_json(include=_PROMPT_SETTINGS, indent=2).encode()]))
             card = prompt_card(trained, repository, has_weights=bool(run.result.model_key))
         else:
-            card = model_card(trained, repository, self._usage_example(trained))
+            card = model_card(trained, repository, self._usage_example(trained), stored_files)
         return chain(weights, files, [_readme(card)])
 
     def _usage_example(self, trained: TrainedRun) -> Trajectory:

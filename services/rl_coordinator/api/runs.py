@@ -4,8 +4,10 @@ import asyncio
 from typing import Any
 
 from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
 
 from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.exports import ModelListing
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import AcceptedRun, CancelledRun, GcReport, GcRequest, RunList, RunRef, RunsQuery, RunStatus
 from evomesh.core.errors import Invalid, NotFound
@@ -49,6 +51,18 @@ def router(runs: RunManager, retention: Retention, catalog: TrajectoryCatalog) -
     @routes.post("/train/cancel/{run_id:path}")
     async def cancel(run_id: str) -> CancelledRun:
         return await runs.cancel(_run_ref(run_id))
+
+    @routes.get("/train/model/{run_id}")
+    async def model(run_id: str) -> ModelListing:
+        """The forms of a completed run's model, with the files of each."""
+        files = await runs.model_files(_run_ref(run_id))
+        return await asyncio.to_thread(files.listing)
+
+    @routes.get("/train/model/{run_id}/{name}", response_class=StreamingResponse)
+    async def model_file(run_id: str, name: str) -> StreamingResponse:
+        files = await runs.model_files(_run_ref(run_id))
+        chunks = await asyncio.to_thread(files.open, name)
+        return StreamingResponse(chunks, media_type="application/octet-stream")
 
     @routes.post("/gc", openapi_extra=openapi_body(GcRequest))
     async def gc(body: Body) -> GcReport:

@@ -43,6 +43,7 @@ from evomesh.infra.verdicts import verdict
 from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import lifecycle, views
 from rl_coordinator.runs.configs import stored_config
+from rl_coordinator.runs.model_files import ModelFiles
 from rl_coordinator.tables import Run, runs
 
 _PLAN_TIMEOUT_SECONDS = 60  # a worker may have to download a tokenizer
@@ -117,6 +118,10 @@ class RunManager:
         run = await self._service.mailbox.transact(lambda tx: lifecycle.cancel(tx, ref.run_id))
         self._collect_garbage()
         return CancelledRun(run_id=run.run_id, status=run.status)
+
+    async def model_files(self, ref: RunRef) -> ModelFiles:
+        run = await self._record(ref)
+        return await asyncio.to_thread(ModelFiles, run, self._artifacts, self._service.redactor)
 
     async def _publication(self, run: Run) -> PublicationStatus | None:
         if run.status != "completed" or stored_config(run).publish == "none":

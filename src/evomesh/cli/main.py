@@ -9,6 +9,7 @@ from evomesh.cli import (
     agents,
     chat,
     doctor,
+    download,
     environments,
     events,
     gc,
@@ -24,7 +25,7 @@ from evomesh.core.settings import command_name, load_settings
 from evomesh.core.text import shorten
 
 # Each adds its commands in `register`. `--help` lists them in this order.
-_MODULES = (processes, doctor, runs, environments, runners, chat, agents, populations, publishing, events, gc)
+_MODULES = (processes, doctor, runs, environments, runners, chat, agents, populations, download, publishing, events, gc)
 
 
 def parser() -> argparse.ArgumentParser:

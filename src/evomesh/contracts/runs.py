@@ -10,6 +10,7 @@ from evomesh.contracts.breakdown import Breakdown
 from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.events.payloads import Gate, ModelPublished, Publish, TrainCompleted, TrainRequested
 from evomesh.contracts.events.topics import COORDINATOR
+from evomesh.contracts.exports import OllamaSetup
 from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
 from evomesh.core.names import ArtifactKey, RunId
@@ -106,6 +107,7 @@ class RunSetup(BaseModel):
     best_step: int | None = None  # the step that validation prefers; 0 for the weights that the run resumed
     metric: Metric = "success_rate"
     reward_scale: RewardScale = RewardScale()
+    ollama: OllamaSetup | None = None  # once a model is stored in a form that Ollama can import
 
 
 class Batch(BaseModel):

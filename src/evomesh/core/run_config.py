@@ -318,6 +318,11 @@ class RunConfig(StrictModel):
         for_eval=True,
     )
     merge: bool = _setting(False, "Publish a full model with the adapter merged into it.", read_by=WITH_GRADIENTS)
+    gguf: bool = _setting(
+        False,
+        "Also publish the model as GGUF in 16 and 8 bits, for llama.cpp, with Modelfiles for Ollama.",
+        read_by=WITH_GRADIENTS,
+    )
     memory_budget_gb: float | None = _setting(
         None,
         "The working memory in GB, not counting the weights and the optimiser. By default it follows the model's size, "
@@ -472,6 +477,8 @@ class RunConfig(StrictModel):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")
         if self.load_in_4bit and (self.tune == "all" or self.merge):
             raise ValueError("load_in_4bit: weights in 4 bits can't change, so not with merge or with tune set to all")
+        if self.load_in_4bit and self.gguf:
+            raise ValueError("gguf: not with load_in_4bit, since an adapter can't be merged into weights in 4 bits")
 
     def _check_horizon_schedule(self) -> None:
         if not self.horizon_schedule:
@@ -487,6 +494,11 @@ class RunConfig(StrictModel):
     def searches_prompts(self) -> bool:
         """The run improves a prompt, and trains no weights."""
         return self.algorithm in PROMPT_SEARCH
+
+    @property
+    def merges_adapter(self) -> bool:
+        """The run merges its adapter into the base model, to publish the result as it is or as GGUF."""
+        return self.tune == "lora" and (self.merge or self.gguf)
 
     @property
     def total_steps(self) -> int:

@@ -133,6 +133,7 @@ def _download(
             fetch(file)
     checks.require_whole_weights(name, folder, files)
     checks.require_tokenizer(name, folder)
+    checks.require_exportable(name, folder, config)
     if weights:
         for file in filter(_is_weights, files):
             fetch(file)
@@ -164,6 +165,7 @@ def _checked(model: BaseModelFiles, config: RunConfig) -> BaseModelFiles:
     checks.require_trainable(model.name, model.folder, config, SMALL_MODEL)
     checks.require_whole_weights(model.name, model.folder, files)
     checks.require_tokenizer(model.name, model.folder)
+    checks.require_exportable(model.name, model.folder, config)
     return model
 
 

@@ -13,6 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.model import adapters, hardware, memory, quantization
+from evomesh.model.exports.chat_format import find_chat_format
+from evomesh.model.exports.errors import NotExportable
+from evomesh.model.exports.families import family_of
+from evomesh.model.exports.vocabulary import Vocabulary
+from evomesh.model.renderer import ChatRenderer
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -66,10 +71,10 @@ def _require_fit(name: str, model: PreTrainedModel, config: RunConfig, example: 
             "memory."
         )
     merging = memory.merging_bytes(size)
-    if config.merge and hardware.on_gpu() and merging > psutil.virtual_memory().available:
+    if config.merges_adapter and hardware.on_gpu() and merging > psutil.virtual_memory().available:
         raise ModelTooLarge(
             f"Merging an adapter into {name!r} needs about {merging / 1e9:.1f} GB of main memory, which this worker "
-            "does not have free. Leave out merge, or give the worker more memory."
+            "does not have free. Leave out merge and gguf, or give the worker more memory."
         )
 
 
@@ -77,10 +82,12 @@ def _advice(model: PreTrainedModel, config: RunConfig, free: int) -> str:
     if config.tune == "all":
         return "Tune an adapter"
     if not config.load_in_4bit and quantization.stored_format(model.config) is None:
-        in_4_bits = config.model_copy(update={"load_in_4bit": True, "merge": False})
+        in_4_bits = config.model_copy(update={"load_in_4bit": True, "merge": False, "gguf": False})
         needed = memory.required_bytes(memory.size_of(model, in_4_bits), in_4_bits)
         if needed <= free:
-            return f"Set load_in_4bit{' without merge' if config.merge else ''}, which needs {needed / 1e9:.1f} GB"
+            in_the_way = " and ".join(setting for setting in ("merge", "gguf") if getattr(config, setting))
+            without = f" without {in_the_way}" if in_the_way else ""
+            return f"Set load_in_4bit{without}, which needs {needed / 1e9:.1f} GB"
     return "Lower memory_budget_gb"
 
 
@@ -120,6 +127,24 @@ def require_tokenizer(name: str, folder: Path) -> None:
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except TemplateSyntaxError as error:
             raise Invalid(f"The chat template of {name!r} is not valid Jinja: {error}") from error
+
+
+def require_exportable(name: str, folder: Path, config: RunConfig) -> None:
+    """Refuse a run that asks for GGUF, if its model's weights, tokenizer or chat template can't be written so."""
+    if not config.gguf:
+        return
+    model_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    chat = ChatRenderer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), (), config.thinking)
+    try:
+        family_of(model_config)
+        stored_format = quantization.stored_format(model_config)
+        if stored_format and not quantization.dequantized_format(model_config):
+            raise NotExportable(f"it is quantised with {stored_format}")
+        find_chat_format(chat, adds_bos=Vocabulary(chat.tokenizer).adds_bos)
+    except NotExportable as error:
+        raise Invalid(
+            f"The model {name!r} can't be published as GGUF: {error}. Leave out gguf, or name another base_model."
+        ) from error
 
 
 def _one_line(error: Exception) -> str:

@@ -74,7 +74,7 @@ def required_bytes(size: ModelSize, config: RunConfig) -> int:
     else:
         copies = 1.1
     total = int(copies * _weights_bytes(size, config)) + _min_budget(size.parameters, config)
-    if config.merge and not hardware.on_gpu():
+    if config.merges_adapter and not hardware.on_gpu():
         total += merging_bytes(size)
     if config.lora_experts and not hardware.on_gpu():
         total += size.experts * hardware.precision().itemsize  # peft keeps the adapted experts for the backward pass

@@ -13,11 +13,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from evomesh.contracts.exports import GGUF_TYPES, gguf_name
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory, quantization
 from evomesh.model.adapters import ADAPTER_CONFIG, add_adapter
 from evomesh.model.base_models import BaseModelFiles, context_limit
 from evomesh.model.engines import choose_engine
+from evomesh.model.exports.folder import complete_folder
+from evomesh.model.exports.gguf_file import write_gguf
 from evomesh.model.renderer import ChatRenderer
 from evomesh.model.sampler import Sampler
 
@@ -37,6 +40,7 @@ class Policy:
         self.inherits_weights = start is not None
         self._base = base
         self._merge = config.merge
+        self._gguf = config.gguf
         stored_config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
         self.dequantized_from = quantization.dequantized_format(stored_config)
         # cuDNN's attention builds a plan for each new shape, and under a mask its gradients can be NaN.
@@ -74,6 +78,10 @@ class Policy:
         if self.has_reference:
             self._reference = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         memory.hold_to_budget(self.model, config)
+
+    @property
+    def base_folder(self) -> Path:
+        return self._base.folder
 
     @contextmanager
     def reference_weights(self) -> Iterator[None]:
@@ -119,14 +127,30 @@ class Policy:
             set_peft_model_state_dict(self._peft_model, load_file(folder / _ADAPTER))
 
     def export(self, folder: Path) -> None:
-        """The weights with the tokenizer, which holds the chat template that they were trained with."""
-        if self._merge:
-            self._save_merged(folder)
-        else:
-            self.save(folder)
-        tokenizer = self.chat.tokenizer
+        """What is published: the adapter or the full model, and its GGUF files if the run asks for them."""
+        if self._peft_model is None or self._merge:
+            self._export_full_model(folder)
+            if self._gguf:
+                _write_gguf_files(folder, folder)
+            return
+
+        self.save(folder)
+        tokenizer = self.chat.tokenizer  # it holds the chat template that the weights were trained with
         # Several templates would go into a subfolder, and the store holds none.
         tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
+        if self._gguf:
+            with TemporaryDirectory(dir=folder) as merged:  # the system's temporary folder may be in memory
+                self._export_full_model(Path(merged))
+                _write_gguf_files(Path(merged), folder)
+
+    def _export_full_model(self, folder: Path) -> None:
+        if self._peft_model is None:
+            self.save(folder)
+        else:
+            self._save_merged(folder)
+        # The template goes into tokenizer_config.json, where every runtime looks for it.
+        self.chat.tokenizer.save_pretrained(folder, save_jinja_files=False)
+        complete_folder(folder, self._base.folder)
 
     def _save_merged(self, folder: Path) -> None:
         """Into a second copy of the base, on the CPU: the engine has taken over the layers of the first.
@@ -140,6 +164,11 @@ class Policy:
             adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
         adapted.merge_and_unload().save_pretrained(folder)
         self._generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _write_gguf_files(full_model: Path, folder: Path) -> None:
+    for gguf_type in GGUF_TYPES:
+        write_gguf(full_model, folder / gguf_name(gguf_type), gguf_type)
 
 
 def _load_model(folder: Path, dtype: torch.dtype, device: torch.device, *, load_in_4bit: bool = False) -> Any:

@@ -71,7 +71,7 @@ class Artifacts:
     @contextmanager
     def reading(self, key: str) -> Iterator[Path]:
         """A local folder, after its files are checked against their checksums."""
-        checksums = self._checksums(key)
+        checksums = self.checksums(key)
         with self._accessing(key), self._store.reading(key, list(checksums)) as folder:
             for name, expected in checksums.items():
                 if expected and _sha256(folder / name) != expected:
@@ -80,7 +80,7 @@ class Artifacts:
 
     def contents(self, key: str) -> Iterator[tuple[str, Iterator[bytes]]]:
         """Each file of a folder, in chunks. After the last chunk of a damaged file comes the error."""
-        for name, expected in self._checksums(key).items():
+        for name, expected in self.checksums(key).items():
             yield name, self._chunks(key, name, expected)
 
     def verify(self, key: str) -> None:
@@ -90,7 +90,7 @@ class Artifacts:
 
     def files_of(self, key: str) -> list[str]:
         """The names that a folder was written with."""
-        return list(self._checksums(key))
+        return list(self.checksums(key))
 
     def _chunks(self, key: str, name: str, expected: str | None) -> Iterator[bytes]:
         found = hashlib.sha256()
@@ -101,7 +101,8 @@ class Artifacts:
         if expected and found.hexdigest() != expected:
             raise _mismatch(key, name)
 
-    def _checksums(self, key: str) -> Mapping[str, str | None]:
+    def checksums(self, key: str) -> Mapping[str, str | None]:
+        """The SHA-256 that each file of a folder was written with, by its name."""
         names = self.names(key)
         if not names:
             raise FileNotFoundError(f"{key} is not in the artifact store")
