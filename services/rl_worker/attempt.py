@@ -32,6 +32,7 @@ from evomesh.model.exports.ollama import describe_for_ollama
 from evomesh.model.loading import describe_model, load_base
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
+from evomesh.model.vllm.sampler import VllmSampler, obstacle
 from evomesh.rollout.collector import Model
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.train.algorithms import make_algorithm
@@ -182,11 +183,27 @@ class _Attempt:
         stored_adapter = self._read_stored_adapter()
         with self._artifacts.reading(lease.start) if lease.start else nullcontext() as start:
             policy = Policy(base, self._config, start, stored_adapter)
+        self._choose_sampler(policy)
         self._setup.engine = policy.engine.name
         self._setup.precision = str(hardware.precision()).removeprefix("torch.")
         self._setup.stop_ids = sorted(policy.chat.stop_ids)
         self._setup.dequantized_from = policy.dequantized_from
         return policy
+
+    def _choose_sampler(self, policy: Policy) -> None:
+        self._setup.sampler = "local"
+        server = self._settings.vllm_servers.get(self._lease.base_model)
+        if server is None:
+            return
+        reason = obstacle(self._config)
+        if reason:
+            self._mixture.warn(f"The run samples on the worker and not on its vLLM server, because {reason}.")
+            return
+        self._link.phase = "checking the vLLM server"
+        owner = f"{self._lease.run_uuid.hex}-{self._ranks.rank}"
+        sampler = VllmSampler(server, policy, owner, self._link.check_cancelled)
+        policy.sampler = self._cleanup.enter_context(closing(sampler))
+        self._setup.sampler = "vllm"
 
     def _read_stored_adapter(self) -> bytes | None:
         """The config file of the adapter that this attempt resumes."""

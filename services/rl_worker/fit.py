@@ -50,6 +50,9 @@ class FitChecker:
             device = hardware.device().type
             if config.device not in (None, device):
                 return unfit(reason=f"It asks for {config.device}, and this worker trains on {device}.")
+            if config.sampling_lag and run.base_model not in self._settings.vllm_servers:
+                reason = f"sampling_lag needs a vLLM server for {run.base_model}, in the worker's EVOMESH_VLLM_SERVERS."
+                return unfit(reason=reason, unknown=True)
             if not self._artifacts.exists(STORE_PROBE_KEY):
                 return unfit(reason=_OTHER_STORE, unknown=True)
             self._check_model(run.base_model, run.revision, config)

@@ -46,6 +46,7 @@ def summary(run: Run) -> RunSummary:
         config=configs.shown_config(run),
         best_prompt=configs.best_prompt(run) or None,
         engine=run.setup.engine if run.setup else None,
+        sampler=run.setup.sampler if run.setup else None,
         precision=run.setup.precision if run.setup else None,
         current_epoch=run.step,
         total_epochs=configs.total_steps(run),

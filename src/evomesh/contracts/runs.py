@@ -100,6 +100,7 @@ class RunSetup(BaseModel):
     plain_tools: bool = False  # tools were sent as plain text, since the chat template has none
     versions: dict[str, str]
     engine: str | None = None
+    sampler: str | None = None
     precision: str | None = None
     stop_ids: list[int] = []  # the tokens that end a turn
     dequantized_from: str | None = None  # the format of a base model that was dequantised on loading
@@ -191,6 +192,7 @@ class RunSummary(BaseModel):
     attempt: int
     device: str | None
     engine: str | None = Field(description="`tree` if shared prefixes are computed once, otherwise `plain`.")
+    sampler: str | None = Field(description="`vllm` if a vLLM server samples for the worker, otherwise `local`.")
     precision: str | None = Field(description="The type that the model computes in: `bfloat16` or `float32`.")
     current_epoch: int = Field(description="The steps taken.")
     total_epochs: int | None = Field(description="The steps to take, once they are known.")

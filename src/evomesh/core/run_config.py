@@ -393,6 +393,13 @@ class RunConfig(StrictModel):
     gae_lambda: float = _setting(
         0.95, "GAE's lambda, for `ppo`: 0 trusts the value head, and 1 the rewards.", read_by=("ppo",), ge=0, le=1
     )
+    sampling_lag: int = _setting(
+        0,
+        "How many steps sampling runs ahead of the update. It needs a vLLM server.",
+        read_by=RL,
+        ge=0,
+        le=8,
+    )
     resample_rounds: int = _setting(
         0,
         "How many times a step may replace the tasks whose episodes all got the same reward.",
@@ -477,6 +484,8 @@ class RunConfig(StrictModel):
                 raise ValueError(f"{name}: there is no adapter when all weights are tuned")
         if self.load_in_4bit and (self.tune == "all" or self.merge):
             raise ValueError("load_in_4bit: weights in 4 bits can't change, so not with merge or with tune set to all")
+        if self.sampling_lag and (self.tune == "all" or self.load_in_4bit or self.lora_experts):
+            raise ValueError("sampling_lag: a vLLM server can't sample with load_in_4bit, lora_experts or tune set to all")
         if self.load_in_4bit and self.gguf:
             raise ValueError("gguf: not with load_in_4bit, since an adapter can't be merged into weights in 4 bits")
 

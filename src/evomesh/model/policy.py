@@ -30,11 +30,18 @@ BEST_WEIGHTS = "best.safetensors"  # in a checkpoint, if validation prefers the 
 
 class Policy:
     def __init__(
-        self, base: BaseModelFiles, config: RunConfig, start: Path | None = None, stored_adapter: bytes | None = None
+        self,
+        base: BaseModelFiles,
+        config: RunConfig,
+        start: Path | None = None,
+        stored_adapter: bytes | None = None,
+        *,
+        trains: bool = True,
     ) -> None:
         """`start` is a checkpoint of another run, whose best weights take the place of the base model.
 
         `stored_adapter` is the adapter's config file in a checkpoint that `load` will be given.
+        A policy that is only served may share its process with others, so it has no ceiling on the process's memory.
         """
         self.name = base.name
         self.inherits_weights = start is not None
@@ -73,11 +80,13 @@ class Policy:
                 self.set_weights(load_file(start / BEST_WEIGHTS))
 
         # A copy of all weights is expensive, so a full fine-tune has a reference only for a KL penalty.
-        self.has_reference = bool(config.kl_coef or self._peft_model)
+        self.has_reference = trains and bool(config.kl_coef or self._peft_model)
         self._reference: dict[str, Tensor] = {}
         if self.has_reference:
             self._reference = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-        memory.hold_to_budget(self.model, config)
+        hardware.return_freed_memory()
+        if trains:
+            memory.hold_to_budget(self.model, config)
 
     @property
     def base_folder(self) -> Path:

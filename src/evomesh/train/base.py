@@ -23,6 +23,7 @@ class StepBatch:
     groups: list[Group] = field(default_factory=list)  # those to learn from
     demonstrations: list[list[Turn]] = field(default_factory=list)  # or the turns to imitate, by episode
     examples: list[Example] = field(default_factory=list)
+    sampling_lag: int = 0  # the updates since the weights that played it
 
 
 class Algorithm:
@@ -58,6 +59,9 @@ class Algorithm:
     def should_stop(self) -> bool:
         """Whether more steps are pointless."""
         return False
+
+    def close(self) -> None:
+        """Stop what goes on beside the steps, once there will be no more."""
 
     def finish(self, steps: int) -> None:
         """After the run's last step: go back to the best weights, and raise if nothing was learnt."""

@@ -49,6 +49,10 @@ class Learner:
         groups = [{"params": list(policy.parameters.values())}, {"params": [self._value_D], "lr": 0.2 / width}]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, fused=True)
 
+    @property
+    def _sampler_is_exact(self) -> bool:
+        return self._policy.sampler is self._engine and hardware.precision() == torch.float32
+
     def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> Metrics:
         """One pass and one step of the optimiser. The loss is a mean over `tokens`, however the batch is cut."""
         by_rank = self._ranks.each(lambda: self._gradients(self._ranks.share(examples), tokens, len(examples)))
@@ -100,7 +104,7 @@ class Learner:
             clipped_T = -advantages_T * ratios_T.clamp(1 - config.clip, 1 + config.clip)
             is_clipped_T = clipped_T > unclipped_T
             losses_T = torch.where(is_clipped_T, clipped_T, unclipped_T)
-            losses_T = losses_T * _importance_weights(examples, old_T, metrics)
+            losses_T = losses_T * _importance_weights(examples, old_T, metrics, is_exact=self._sampler_is_exact)
             losses_T = losses_T - config.entropy_coef * scores.entropies_T
             metrics["clipped_share"] += is_clipped_T.sum().item() / tokens
         if config.kl_coef:
@@ -205,7 +209,7 @@ def _note_old_logprobs(examples: Sequence[Example], logprobs_T: Tensor) -> None:
             example.old_T = own_T
 
 
-def _importance_weights(examples: Sequence[Example], old_T: Tensor, metrics: Metrics) -> Tensor:
+def _importance_weights(examples: Sequence[Example], old_T: Tensor, metrics: Metrics, *, is_exact: bool) -> Tensor:
     """For each token, how much likelier the trainer finds it than the sampler did, truncated.
 
     A product over a whole reply would be too noisy.
@@ -218,7 +222,7 @@ def _importance_weights(examples: Sequence[Example], old_T: Tensor, metrics: Met
     )
     metrics["sampler_gap"] = max(metrics["sampler_gap"], gaps_T.abs().max().item())
     metrics["sampler_gap_mean"] += gaps_T.abs().sum().item()
-    # In fp32 the gap is rounding that depends on timing, and would only make a run irreproducible.
-    weights_T = torch.ones_like(gaps_T) if hardware.precision() == torch.float32 else gaps_T.exp()
+    # With an exact sampler the gap is rounding that depends on timing, and would only make a run irreproducible.
+    weights_T = torch.ones_like(gaps_T) if is_exact else gaps_T.exp()
     metrics["importance_clipped_share"] += (weights_T > _MAX_IMPORTANCE_WEIGHT).sum().item()
     return weights_T.clamp(max=_MAX_IMPORTANCE_WEIGHT)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -72,18 +72,19 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
 
     # The steps. The first `warm_start` of them imitate solutions. `should_stop` is early stopping.
     step = steps_done
-    while step < config.total_steps and not algorithm.should_stop:
-        step += 1
-        recorder.set_phase("warming up on solutions" if step <= config.warm_start else "training")
-        episodes, metrics = train_step(algorithm, context.steps_before + step)
+    with closing(algorithm):
+        while step < config.total_steps and not algorithm.should_stop:
+            step += 1
+            recorder.set_phase("warming up on solutions" if step <= config.warm_start else "training")
+            episodes, metrics = train_step(algorithm, context.steps_before + step)
 
-        is_last = step == config.total_steps or algorithm.should_stop
-        if config.validate_every and (is_last or step == config.warm_start or step % config.validate_every == 0):
-            metrics |= algorithm.measure(episodes)
-            if not is_last or algorithm.best_step is not None:  # or there is no other checkpoint to choose
-                metrics |= algorithm.validate(context.steps_before + step)
+            is_last = step == config.total_steps or algorithm.should_stop
+            if config.validate_every and (is_last or step == config.warm_start or step % config.validate_every == 0):
+                metrics |= algorithm.measure(episodes)
+                if not is_last or algorithm.best_step is not None:  # or there is no other checkpoint to choose
+                    metrics |= algorithm.validate(context.steps_before + step)
 
-        record(BatchReport("step", step, episodes, metrics, algorithm.save))
+            record(BatchReport("step", step, episodes, metrics, algorithm.save))
 
     # The final test, with the best weights.
     algorithm.finish(step)

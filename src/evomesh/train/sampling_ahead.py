@@ -32,6 +32,7 @@ class _Closed(Exception):
 class _StepAhead:
     adapter: RemoteAdapter
     weights: Mapping[str, Tensor]
+    lag: int
     batch: Future[StepBatch] | None = None  # once it is queued
 
 
@@ -64,12 +65,13 @@ class SamplingAhead:
         """Queue the steps that the current weights are to play, and wait for this one."""
         for number in range(step, min(step + self._lag, self._last_step) + 1):
             if number not in self._steps:
-                self._steps[number] = _StepAhead(self._sampler.pin(), self._policy.copy_weights())
+                self._steps[number] = _StepAhead(self._sampler.pin(), self._policy.copy_weights(), lag=number - step)
             ahead = self._steps[number]
             ahead.batch = ahead.batch or self._thread.submit(copy_context().run, self._play, number, ahead.adapter)
         done = self._steps.pop(step)
         assert done.batch
         batch = done.batch.result()
+        batch.sampling_lag = done.lag
         self._sampler.unpin(done.adapter)
         return batch
 
@@ -85,14 +87,14 @@ class SamplingAhead:
 
     def save(self, folder: Path) -> None:
         for step, ahead in self._steps.items():
-            save_file(dict(ahead.weights), folder / f"{_FILE_PREFIX}-{step}-{ahead.adapter.version}.safetensors")
+            save_file(dict(ahead.weights), folder / f"{_FILE_PREFIX}-{step}-{ahead.lag}.safetensors")
 
     def restore(self, folder: Path) -> None:
         """The caller then tells the sampler of the policy's own version."""
         newest = self._policy.copy_weights()
         for file in sorted(folder.glob(f"{_FILE_PREFIX}-*.safetensors")):
-            _, step, version = file.stem.split("-")
+            step, lag = map(int, file.stem.split("-")[1:])
             self._policy.set_weights(load_file(file))
-            self._sampler.load_weights(int(version))
-            self._steps[int(step)] = _StepAhead(self._sampler.pin(), self._policy.copy_weights())
+            self._sampler.load_weights(step - 1 - lag)
+            self._steps[step] = _StepAhead(self._sampler.pin(), self._policy.copy_weights(), lag)
         self._policy.set_weights(newest)

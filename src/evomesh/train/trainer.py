@@ -13,6 +13,7 @@ from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import GROUP_RL
 from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.model.sampler import TokenSampler
 from evomesh.model.sampling import Turn
 from evomesh.rollout.collector import Collector
 from evomesh.rollout.record import EpisodeRecord
@@ -22,6 +23,7 @@ from evomesh.train.context import RunContext
 from evomesh.train.epochs import Epochs, even_batches
 from evomesh.train.imitation import reply_tokens, turns_to_imitate
 from evomesh.train.learner import Example, Learner
+from evomesh.train.sampling_ahead import SamplingAhead
 from evomesh.train.selection import Selection
 from evomesh.train.validator import COLLAPSED, Validator
 from evomesh.train.zero_variance import ZeroVarianceStreak
@@ -57,6 +59,7 @@ class Trainer(Algorithm):
         self._seed = f"{self.config.from_run or ''}/{self.config.seed}"  # a child does not repeat its parent's tasks
         self._latest_step = 0
         self._peak_success_rate = 0.0  # in training
+        self._ahead = SamplingAhead(context, self._play_groups) if self.config.sampling_lag else None
 
     # One step
 
@@ -64,7 +67,7 @@ class Trainer(Algorithm):
         self._latest_step = step
         if self._estimator is None or self._own_step(step) <= self.config.warm_start:
             return StepBatch(step, demonstrations=self._demonstrations(step))
-        return self._play_groups(step)
+        return self._ahead.collect(step) if self._ahead else self._play_groups(step, self.policy.sampler)
 
     def assign_advantages(self, batch: StepBatch) -> None:
         if batch.demonstrations:
@@ -89,7 +92,7 @@ class Trainer(Algorithm):
 
     # RL
 
-    def _play_groups(self, step: int) -> StepBatch:
+    def _play_groups(self, step: int, sampler: TokenSampler) -> StepBatch:
         """With `resample_rounds`, groups that give no signal are replaced by those of new tasks."""
         context = self.context
         collector: Collector = context  # a `RunContext` is one
@@ -104,7 +107,7 @@ class Trainer(Algorithm):
             else:
                 tasks = context.draw("train", wanted - len(batch.groups), seed)
             episodes = collector.play(
-                tasks, seed, samples=config.group_size, horizon=config.horizon_at(step), temperature=config.temperature
+                tasks, seed, samples=config.group_size, horizon=config.horizon_at(step), temperature=config.temperature, sampler=sampler
             )
             batch.episodes += episodes
 
@@ -124,6 +127,8 @@ class Trainer(Algorithm):
             self._watch_for_collapse(metrics["success_rate"])
 
         examples = batch.examples
+        if self._ahead:
+            metrics["sampling_lag"] = batch.sampling_lag
         tokens = reply_tokens([example.turn for example in examples])
         if not (config.kl_coef or config.entropy_coef):  # then only these have a gradient
             examples = [example for example in examples if example.advantage or example.value_target is not None]
@@ -223,6 +228,8 @@ class Trainer(Algorithm):
         return {}
 
     def validate(self, step: int) -> Metrics:
+        if self._ahead:
+            self._ahead.wait()
         return _finite(self._validator.validate(step))
 
     @property
@@ -236,6 +243,10 @@ class Trainer(Algorithm):
     @property
     def _has_given_up(self) -> bool:
         return self.zero_variance.steps >= self.config.patience or self.zero_variance.always_raises
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
 
     def finish(self, steps: int) -> None:
         self._validator.load_best_weights()
@@ -257,6 +268,8 @@ class Trainer(Algorithm):
         self.policy.save(folder)
         self.learner.save(folder)
         self._validator.save(folder, self._latest_step)
+        if self._ahead:
+            self._ahead.save(folder)
         state = _CheckpointState(
             zero_variance=self.zero_variance,
             selection=self._validator.selection,
@@ -269,6 +282,8 @@ class Trainer(Algorithm):
         check_format(state.format, _CHECKPOINT_FORMAT)
         self.policy.load(folder)
         self.learner.load(folder)
+        if self._ahead and not inherited:
+            self._ahead.restore(folder)
         self._validator.restore(folder, state.selection, inherited=inherited)
         self.zero_variance = ZeroVarianceStreak() if inherited else state.zero_variance
         self._peak_success_rate = 0.0 if inherited else state.peak_success_rate
