@@ -17,7 +17,7 @@ import psutil
 PROGRAMS = ("llama-server", "ollama")
 
 _START_SECONDS = 120
-_REPLY_SECONDS = 120
+_REPLY_SECONDS = 600
 
 
 @dataclass

@@ -12,10 +12,12 @@ from evomesh.core.errors import Invalid
 from evomesh.core.messages import text_message
 from evomesh.core.run_config import RunConfig
 from evomesh.model.base_models import fetch_base_model
+from evomesh.model.exports.chat_format import find_chat_format
 from evomesh.model.exports.folder import complete_folder
 from evomesh.model.exports.gguf_file import write_gguf
 from evomesh.model.exports.ollama import describe_for_ollama
-from tests.support.exportable import MODELS, exportable_model, smollm_tokenizer
+from evomesh.model.renderer import ChatRenderer
+from tests.support.exportable import MODELS, exportable_model, llama3_tokenizer, smollm_tokenizer, template_of
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import load_policy, random_model
 
@@ -111,6 +113,25 @@ def test_a_fully_tuned_model_has_its_template_and_rope_where_older_readers_look(
     assert template == AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
     assert template == policy.chat.tokenizer.chat_template
     assert (tmp_path / "model/model-f16.gguf").exists()
+
+
+def test_a_merged_model_with_a_tower_keeps_the_files_of_its_processor_and_of_sentencepiece(tmp_path):
+    exportable_model(tmp_path / "base", "gemma3")
+    (tmp_path / "base/preprocessor_config.json").write_text('{"image_seq_length": 256}')
+    load_policy(tmp_path / "base", merge=True).export(tmp_path / "model")
+    for name in ("preprocessor_config.json", "tokenizer.model"):
+        assert (tmp_path / "model" / name).read_bytes() == (tmp_path / "base" / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "llama3_2", "qwen3_instruct_2507", "qwen3_thinking_2507"])
+def test_the_templates_of_these_releases_reduce_to_texts_between_messages(name):
+    tokenizer = llama3_tokenizer()
+    tokenizer.chat_template = template_of(name)
+    found = find_chat_format(ChatRenderer(tokenizer, ()), adds_bos=False)
+    messages = [text_message("user", "Why?"), text_message("assistant", "So."), text_message("user", "And?")]
+    prompt = f"{found.before_user}Why?{found.user_to_reply}So.{found.reply_to_user}And?{found.generation_prompt}"
+    assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert found.reasoning_marks == (["<think>", "</think>"] if "thinking" in name else [])
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ _CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def _template(name):
+def template_of(name):
     return (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
@@ -115,7 +115,7 @@ def llama3_tokenizer():
         single=f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))]
     )
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token=bos, eos_token="<|eot_id|>", chat_template=_template("llama3_1")
+        tokenizer_object=core, bos_token=bos, eos_token="<|eot_id|>", chat_template=template_of("llama3_1")
     )
 
 
@@ -124,7 +124,7 @@ def qwen_tokenizer(template="qwen3"):
         **_byte_level(),
         eos_token="<|im_end|>",
         extra_special_tokens=["<|im_start|>"],
-        chat_template=_template(template),
+        chat_template=template_of(template),
     )
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     return tokenizer
@@ -140,7 +140,7 @@ def gemma_tokenizer():
     newlines = ["\n", "\n\n", "\n\n\n"]
     pieces = _sentencepiece(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *turn_marks, *newlines])
     tokenizer = GemmaTokenizer(
-        **pieces, add_bos_token=True, extra_special_tokens=turn_marks, chat_template=_template("gemma3")
+        **pieces, add_bos_token=True, extra_special_tokens=turn_marks, chat_template=template_of("gemma3")
     )
     tokenizer.add_tokens([AddedToken(run, normalized=False) for run in newlines])
     return tokenizer

@@ -20,6 +20,7 @@ from transformers import PreTrainedConfig
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.model import checks, hardware, memory
+from evomesh.model.exports.folder import PROCESSOR_FILES
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGE_MODEL = "Qwen/Qwen3-8B"
@@ -38,6 +39,7 @@ _METADATA_FILES = (
     "chat_template.jinja",
     "vocab.json",
     "merges.txt",
+    *PROCESSOR_FILES,
 )
 
 

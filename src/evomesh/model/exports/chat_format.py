@@ -6,8 +6,6 @@ The texts are found by rendering placeholders, and are then checked on a longer 
 import re
 from typing import Any
 
-from jinja2 import TemplateError
-
 from evomesh.chat.reasoning import MARKS
 from evomesh.contracts.exports import ChatFormat
 from evomesh.core.messages import text_message
@@ -51,7 +49,7 @@ def find_chat_format(chat: ChatRenderer, *, adds_bos: bool) -> ChatFormat:
 def _texts_between(tokenizer: Any, roles: list[str]) -> list[str]:
     """What a prompt has before, between and after messages with these roles."""
     contents = [f"qq{number}qq" for number in range(len(roles))]
-    prompt = _render(tokenizer, roles, contents)
+    prompt = render_prompt(tokenizer, roles, contents)
     if _PLACEHOLDER.findall(prompt) != contents:
         raise NotExportable(_IRREGULAR)
     return _PLACEHOLDER.split(prompt)
@@ -59,18 +57,18 @@ def _texts_between(tokenizer: Any, roles: list[str]) -> list[str]:
 
 def _is_trimmed(tokenizer: Any, roles: list[str], role: str) -> bool:
     padded = [" text " if other == role else "text" for other in roles]
-    return _render(tokenizer, roles, padded) == _render(tokenizer, roles, ["text"] * len(roles))
+    return render_prompt(tokenizer, roles, padded) == render_prompt(tokenizer, roles, ["text"] * len(roles))
 
 
-def _render(tokenizer: Any, roles: list[str], contents: list[str]) -> str:
+def render_prompt(tokenizer: Any, roles: list[str], contents: list[str]) -> str:
     messages = [text_message(role, content) for role, content in zip(roles, contents, strict=True)]
     try:
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    except TemplateError as error:
+    except Exception as error:  # a template may raise anything
         if roles[0] != "system":
             raise NotExportable(f"its chat template refuses a plain conversation ({error})") from error
     # As in training, a system message that the template refuses opens the first user message.
-    return _render(tokenizer, roles[1:], [f"{contents[0]}\n\n{contents[1]}", *contents[2:]])
+    return render_prompt(tokenizer, roles[1:], [f"{contents[0]}\n\n{contents[1]}", *contents[2:]])
 
 
 def _reasoning_marks(chat: ChatRenderer) -> list[str]:

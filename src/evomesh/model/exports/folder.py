@@ -1,11 +1,12 @@
-"""Making a full model's folder readable by runtimes that expect the layout of transformers 4."""
+"""Adding to a full model's folder what vLLM and Ollama need, and transformers 5 does not save."""
 
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-SENTENCEPIECE_FILE = "tokenizer.model"
+SENTENCEPIECE_FILE = "tokenizer.model"  # without it, Ollama takes any tokenizer for byte-level BPE
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # vLLM loads them for a model with a tower
 
 
 def complete_folder(folder: Path, base_folder: Path) -> None:
@@ -16,9 +17,10 @@ def complete_folder(folder: Path, base_folder: Path) -> None:
     text_config |= _older_rope_fields(text_config)
     config_file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
-    # transformers no longer saves this file. Without it, Ollama takes any tokenizer for byte-level BPE.
-    if (base_folder / SENTENCEPIECE_FILE).exists():
-        shutil.copyfile(base_folder / SENTENCEPIECE_FILE, folder / SENTENCEPIECE_FILE)
+    processor_files = PROCESSOR_FILES if "vision_config" in config else ()
+    for name in (SENTENCEPIECE_FILE, *processor_files):
+        if (base_folder / name).exists():
+            shutil.copyfile(base_folder / name, folder / name)
 
 
 def _older_rope_fields(text_config: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def write_gguf(folder: Path, target: Path, gguf_type: Literal["f32", "f16", "q8_
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_hyperparameters(writer, text, family)
     vocabulary.add_to(writer, text.vocab_size, _stop_ids(folder))
-    writer.add_chat_template(_pinned_template(tokenizer))
+    _add_chat_templates(writer, tokenizer)
     writer.add_sampling_temp(0.0)  # llama-server's default, so that it decodes greedily, as evomesh's tests do
     try:
         _write(writer, tensors, matrix_type)
@@ -114,7 +114,7 @@ def _load(file: Path, key: str, name: str, family: Family, head_size: int) -> Te
         return weights + family.norm_offset
     if family.pairs_neighbours and (".attn_q." in name or ".attn_k." in name):
         # Interleave the two halves of each head's rows.
-        return weights.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+        weights = weights.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
     return weights
 
 
@@ -126,8 +126,16 @@ def _stop_ids(folder: Path) -> list[int]:
     return configured if isinstance(configured, list) else [configured]
 
 
-def _pinned_template(tokenizer: Any) -> str:
-    """The chat template. llama-server always sets two of its variables, so they are fixed at their trained values."""
+def _add_chat_templates(writer: GGUFWriter, tokenizer: Any) -> None:
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):  # some tokenizers have a second one for tools
+        templates = {"default": templates}
+    pins = _pinned_variables(tokenizer)
+    writer.add_chat_template([{"name": name, "template": pins + source} for name, source in templates.items()])
+
+
+def _pinned_variables(tokenizer: Any) -> str:
+    """llama-server always sets two variables of a template. These statements put the trained values back."""
     template: str = tokenizer.get_chat_template()
     render = partial(
         tokenizer.apply_chat_template, [{"role": "user", "content": "Go."}], add_generation_prompt=True, tokenize=False
@@ -139,4 +147,4 @@ def _pinned_template(tokenizer: Any) -> str:
     before, has_date, after = render(date_string=_PLACEHOLDER).partition(_PLACEHOLDER)
     if has_date:  # Llama 3 writes one into its system message
         pinned["date_string"] = prompt.removeprefix(before).removesuffix(after)
-    return "".join(f"{{%- set {name} = {json.dumps(value)} %}}\n" for name, value in pinned.items()) + template
+    return "".join(f"{{%- set {name} = {json.dumps(value)} %}}\n" for name, value in pinned.items())

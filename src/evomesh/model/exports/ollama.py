@@ -36,7 +36,7 @@ def describe_for_ollama(
     power_of_two = 1 << (wanted_tokens - 1).bit_length()
     return OllamaSetup(
         chat_format=chat_format,
-        stop_tokens=chat.tokenizer.convert_ids_to_tokens(sorted(chat.stop_ids)),
+        stop_tokens=[token for token in chat.tokenizer.convert_ids_to_tokens(sorted(chat.stop_ids)) if token],
         system_prompt=_shared_system_prompt(prompts),
         context_tokens=min(power_of_two, model_config.get_text_config().max_position_embeddings),
         reply_tokens=reply_tokens,

@@ -10,6 +10,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from evomesh.model.exports.chat_format import render_prompt
 from evomesh.model.exports.errors import NotExportable
 
 _SPACE = "▁"  # as SentencePiece writes it
@@ -31,7 +32,9 @@ class Vocabulary:
         """Raises `NotExportable` if llama.cpp has no tokenizer like this one."""
         self._tokenizer = tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        description = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
+        if backend is None:
+            raise NotExportable("its tokenizer is not one of the tokenizers library")
+        description = json.loads(backend.to_str())
         self._model = description["model"]
         if self._model["type"] != "BPE":
             raise NotExportable(f"its tokenizer is {self._model['type']}, and only BPE is covered")
@@ -46,9 +49,7 @@ class Vocabulary:
         else:
             self.pre_tokenizer = _name_pre_tokenizer(normalizers, pre_tokenizers, self._model["ignore_merges"])
 
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": "Go."}], add_generation_prompt=True, tokenize=False
-        )
+        prompt = render_prompt(tokenizer, ["user"], ["Go."])
         first_id = tokenizer.encode(prompt, add_special_tokens=False)[0]
         # A runtime adds the token to every prompt, so it must be both the tokenizer's habit and the template's.
         self.adds_bos = first_id == tokenizer.bos_token_id == tokenizer.encode("a")[0]
