@@ -21,12 +21,12 @@ from typing import Any
 
 import httpx2
 import psutil
-from evomesh.contracts.exports import gguf_name
 
 from benchmarks._local import own_home, peak_mb, running
 from benchmarks.parts.runtimes import llama_server
 from benchmarks.speed.work import TEXTS
 from evomesh.cli.local.mesh import LocalMesh
+from evomesh.contracts.exports import gguf_name
 from evomesh.contracts.runs import OPEN_STATES
 
 CLIENTS = (1, 16)

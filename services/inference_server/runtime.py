@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -105,6 +106,7 @@ class Runtime:
             try:
                 return await in_thread(partial(self._read_and_load, served))
             except ModelTooLarge as error:
+                traceback.clear_frames(error.__traceback__)  # they refer to the models that are to be freed
                 if not self.unload_idle(for_seconds=0):
                     raise Unavailable(
                         f"The inference server has too little free memory for {served.run_id}."

@@ -44,12 +44,14 @@ class ChampionPush:
             for agent in agents
             if agent.champion
         }
+        needed = {_subfolder(run) for run in champions.values()}  # of all servers, which may share a folder
         problems: list[str] = []
         for base_model, server in self._servers.items():
             runs = {name: run for (name, _), run in champions.items() if run.config["base_model"] == base_model}
             try:
                 async with VllmClient.connect(server) as client:
                     problems += await self._update(client, server, runs)
+                await asyncio.to_thread(_remove_folders, server, needed)
             except EvomeshError as error:
                 problems.append(f"Champions can't be pushed for {base_model}. {error}")
         problem = " ".join(problems) or None
@@ -69,7 +71,9 @@ class ChampionPush:
             try:
                 if name in roots.keys() - ours:
                     raise Invalid("The server has another model of that name.")
-                if roots.get(name) != server.path_on_server(_subfolder(run)):
+                is_loaded = roots.get(name) == server.path_on_server(_subfolder(run))
+                # vLLM reads the folder again when the adapter has dropped out of its memory.
+                if not is_loaded or not (server.folder / _subfolder(run)).exists():
                     await self._push(client, server, name, run, base)
                 kept.add(name)
             except Invalid as error:
@@ -78,10 +82,6 @@ class ChampionPush:
         # An earlier champion must not go on answering for one that could not be pushed.
         for name in ours - kept:
             await client.unload(name)
-        needed = {_subfolder(runs[name]) for name in kept}
-        for folder in server.folder.glob(f"{_FOLDER_PREFIX}*"):
-            if folder.name not in needed:
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         return problems
 
     async def _push(self, client: VllmClient, server: VllmServer, name: str, run: Run, base: str) -> None:
@@ -108,6 +108,12 @@ class ChampionPush:
                     shutil.copyfile(stored / name, folder / name)
         except OSError as error:
             raise Invalid(f"Its adapter can't be copied to `folder`: {error.strerror}.") from error
+
+
+def _remove_folders(server: VllmServer, needed: set[str]) -> None:
+    for folder in server.folder.glob(f"{_FOLDER_PREFIX}*"):
+        if folder.name not in needed:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _subfolder(run: Run) -> str:

@@ -16,6 +16,7 @@ from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.support.bigram import ANSWER, REASONING, bigram_model
+from tests.support.episodes import folder
 from tests.support.runners import exported, whole_run
 
 QUESTION = "How is the weather?"
@@ -181,7 +182,7 @@ async def test_langchain(client, get_weather):
     assert isinstance(state["structured_response"], Report)
 
 
-async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, runners):
+async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, outsider, runners):
     class Choice(BaseModel):
         colour: Literal["red", "green", "blue", "white"]
 
@@ -194,8 +195,9 @@ async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, r
             run = await pydantic_ai.Agent(model, output_type=Choice, model_settings=settings).run(f"Paint {task}.")
             return run.output.colour == "white"
 
+        await mesh.start("publisher")
         await runners.start(painter, max_new_tokens=100)
-        settings = {"steps": 6, "batch_size": 2, "learning_rate": 0.02, "eval_tasks": 4, "validate_every": 0}
+        settings = {"steps": 6, "batch_size": 2, "learning_rate": 0.02, "eval_tasks": 8, "validate_every": 0}
         status = await whole_run(mesh, "run", base_model="bigram", **settings)
 
     assert status["status"] == "completed", status["error_message"]
@@ -205,3 +207,6 @@ async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, r
     assert warning.endswith(": temperature, top_p")
     first = next(row for row in await exported(mesh, "run") if row["split"] == "train")
     assert sum(first["logprobs"][0]) == pytest.approx(-1.386, abs=0.01), "only one of four colours was to choose"
+    card = (folder((await outsider.wait("model.published"))["model_url"]) / "README.md").read_text()
+    assert "The model was tested under a schema" in card
+    assert '"response_format": {' in card.partition("### A request")[2]

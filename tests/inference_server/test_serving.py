@@ -3,14 +3,18 @@
 import asyncio
 import subprocess
 import sys
+import weakref
 from itertools import groupby
 
 import openai
 import pytest
 from openai import AsyncOpenAI
 
+from evomesh.core.completions import ChatRequest, SamplingOptions
+from evomesh.model.checks import ModelTooLarge
 from evomesh.model.engines import tree
 from evomesh.model.serving import scheduler
+from evomesh.model.serving.models import LoadedModel
 from rl_coordinator.api import openai_runs
 from tests.support import models
 from tests.support.agents import decided, order, report, teach
@@ -145,6 +149,34 @@ async def test_requests_join_a_running_batch_share_prefixes_and_stop_when_their_
     assert await mesh.inference.metric("evomesh_serving_tokens_per_second_count") == 5
 
 
+async def test_a_reply_that_met_its_stop_string_is_not_sampled_further_beside_another(mesh, create):
+    await untrained(mesh)
+    assert text(await create(model="run", **SHORT)) == ANSWER
+    (model,) = mesh.inference.process._runtime.models
+    request = ChatRequest(**SHORT, stop=["sunny"])
+    turn = model.encode(request, SamplingOptions(), "seed")
+    sampling = model.sampling(100)
+    model.engine.fork().sample([turn], sampling, lambda: None)
+    assert model.decode(request, turn).message["content"] == "It is "
+    assert sampling.finished(turn)
+
+
+async def test_an_idle_model_is_freed_for_one_that_does_not_fit_beside_it(mesh, create, monkeypatch):
+    await untrained(mesh)
+    await untrained(mesh, "other", "tiny")
+    assert text(await create(model="run", **SHORT)) == ANSWER
+    base = weakref.ref(mesh.inference.process._runtime.models[0].base)
+    load = LoadedModel.load
+
+    def load_if_there_is_room(*arguments):
+        if base():
+            raise ModelTooLarge("Too large.")
+        return load(*arguments)
+
+    monkeypatch.setattr(LoadedModel, "load", load_if_there_is_room)
+    assert (await create(model="other", messages=OPENING)).model == "other"
+
+
 async def test_the_queue_is_bounded_and_what_cannot_be_honoured_is_refused(mesh, create, monkeypatch):
     await mesh.stop("inference")
     await mesh.start("inference", EVOMESH_SERVING_QUEUE=2)
@@ -157,6 +189,9 @@ async def test_the_queue_is_bounded_and_what_cannot_be_honoured_is_refused(mesh,
         await create(model="run", stream=True, **SHORT)
     await endless.close()
     assert text(await waiting) == ANSWER
+    await metric_is(mesh, 0, "open_requests")
+    with pytest.raises(openai.RateLimitError):
+        await create(model="run", n=3, timeout=20, **ENDLESS)
     await metric_is(mesh, 0, "open_requests")
 
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "logprobs": False, "top_p": 0.9}

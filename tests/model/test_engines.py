@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
-from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, tree
+from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, plain, tree
 from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.trie import PrefixTree
 from evomesh.model.memory import Limits
@@ -263,6 +263,42 @@ def test_turns_that_outgrow_the_cache_take_turns_and_sample_the_same_tokens(tmp_
     torch.testing.assert_close([t.logprobs for t in turns], [t.logprobs for t in expected], atol=1e-4, rtol=0)
     assert rows[0] == 8
     assert max_nodes <= cached_nodes
+
+
+def test_a_reply_stays_cached_when_its_prompt_comes_again(pair):
+    policy, stock, _ = pair
+    engine = policy.engine.fork()
+    engine.limits = replace(SMALL, cached_nodes=24)
+    played = []
+
+    def sample(turn, tokens):
+        engine.sample([turn], SamplingParams(0.7, tokens, frozenset()), lambda: None)
+        played.append(turn)
+        return turn
+
+    first = sample(Turn([3, 4, 5], Random(0)), 8)
+    assert sample(Turn([3, 4, 5], Random(0)), 4).sampled == first.sampled[:4]
+    sample(Turn([3, 4, 5], Random(1)), 4)
+    assert engine.uncached(first.inputs) == 0
+    sample(first, 16)  # the cache is full, and keeps only this reply
+    reported = torch.tensor([logprob for turn in played for logprob in turn.logprobs])
+    torch.testing.assert_close(reported, padded(stock, played, 0.7)[0].cpu(), atol=1e-4, rtol=0)
+
+
+def test_on_the_plain_path_a_high_limit_keeps_nobody_out_of_the_batch(tmp_path, monkeypatch):
+    def sample():
+        turns = [Turn([3, 4, 5 + index], Random(index), max_new_tokens=30 if index else 2) for index in range(3)]
+        size = engine.batch_size(turns)
+        engine.sample(turns, SamplingParams(1.0, 30, frozenset()), lambda: None)
+        return size, [turn.sampled for turn in turns]
+
+    random_model(tmp_path, "diffllama")
+    engine = load_policy(tmp_path).engine
+    engine.limits = SMALL
+    size, expected = sample()
+    assert size == 1
+    monkeypatch.setattr(plain, "_TOKENS_PER_ROUND", 7)
+    assert sample() == (3, expected)
 
 
 def test_short_replies_decode_together_however_long_they_might_have_been(tmp_path, monkeypatch):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from evomesh.core.completions import ChatRequest, SamplingOptions
+from evomesh.chat.openai_responses import ChatWriter
+from evomesh.core.completions import ChatRequest, Completion, Delta, SamplingOptions
 from evomesh.model.logits import apply_options
 from evomesh.model.streaming import TextStream
 from tests.model.test_family_calls import ASKED, FAMILIES, TOOLS, chat_of, each_family, tokens_of
@@ -47,6 +48,15 @@ def test_reasoning_and_text_come_as_they_are_sampled_and_calls_never_as_text(nam
 def test_no_part_of_a_stop_string_is_streamed(reply, text):
     deltas, message = streamed("gemma3", reply, stop=["END"])
     assert "".join(deltas["content"]) == message["content"].rstrip() == text
+
+
+def test_text_that_turns_out_to_have_been_reasoning_does_not_fail_the_stream():
+    writer = ChatWriter(usage=False)
+    list(writer.delta(0, Delta(model="m", field="reasoning_content", start=0, text="First.")))
+    list(writer.delta(0, Delta(model="m", field="content", start=0, text="Second.")))
+    message = {"role": "assistant", "reasoning_content": "First.\nSecond.", "content": "Yes."}
+    completion = Completion(message=message, finish_reason="stop", prompt_tokens=1, completion_tokens=9, model="m")
+    assert rb'"content":"\n\nYes."' in b"".join(writer.finish([completion]))
 
 
 @pytest.mark.parametrize(

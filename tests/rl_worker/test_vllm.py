@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import shutil
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from evomesh.core.completions import ChatRequest
-from evomesh.core.errors import Invalid
+from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.model_servers import VllmServer
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.model.sampler import decode_completion, encode_request
 from evomesh.model.sampling import SamplingParams
+from evomesh.model.vllm import adapter
 from evomesh.model.vllm.sampler import VllmSampler
 from evomesh.train import learner
 from rl_coordinator import champion_push
@@ -156,6 +159,30 @@ def test_an_ignored_adapter_shows_even_where_rounding_is_larger_than_its_effect(
         take_step(policy, sampler, 2, size=0.003)
 
 
+def test_an_attempt_that_ends_late_leaves_its_successors_adapter(server, novice):
+    policy = load_policy(novice)
+    with sampler_for(server, policy) as first:
+        first.pin()
+        with sampler_for(server, policy) as second:
+            name = second.pin().name
+            first.close()
+            assert list(server.adapters) == [folder.name for folder in ADAPTERS.iterdir()] == [name]
+
+
+async def test_retries_count_from_the_first_failure_since_the_last_progress(monkeypatch):
+    failures = [(1000, 0), (1500, 0), (2000, 1), (2500, 1), (2700, 1), (9000, 2)]  # the time and the progress
+
+    async def fail():
+        state.now, state.progress = failures.pop(0)
+        raise Unavailable("Down.")
+
+    state = SimpleNamespace(now=0, progress=0, monotonic=lambda: state.now)
+    monkeypatch.setattr(adapter, "time", state)
+    with pytest.raises(Unavailable):
+        await adapter.with_retries(fail, lambda: state.progress)
+    assert state.now == 2700
+
+
 def test_a_server_with_another_model_is_refused(server, tmp_path):
     random_model(tmp_path / "other")
     with pytest.raises(Invalid, match=r"is not .*, or another revision"):
@@ -202,6 +229,10 @@ async def test_the_champion_follows_promotions_rollbacks_and_restarts(mesh, outs
     server.restart()
     await has(await run("good"))
     await until(lambda: len(list(ADAPTERS.iterdir())) == 1)
+    (folder,) = ADAPTERS.iterdir()
+    await asyncio.sleep(0.3)  # for the push to end
+    shutil.rmtree(folder)
+    await until((folder / "adapter_model.safetensors").exists)
 
     server.ignores_adapters = True
     await order(mesh, "champions/rollback", environment="school")

@@ -12,7 +12,7 @@ from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.runs import Batch, RunRecord, RunSetup
 from evomesh.core.run_config import ASKS_FOR_RL, RL, RunConfig
 from evomesh.core.run_metrics import METRICS, score_text
-from evomesh.core.tasks import Split
+from evomesh.core.tasks import CONSTRAINTS, Split
 from evomesh.data.trajectories.trajectory import Trajectory
 from hf_publisher.cards.error_analysis import label_sections, wrong_answers_section
 from hf_publisher.cards.markdown import code_block, prose, table
@@ -47,6 +47,7 @@ _CHAMPION_NOTE = (
     "is the champion before this one, or the base model."
 )
 _APO_SETTINGS = ("apo_resource", "critic_model", "beam_width", "branches", "validation_batch")
+_CONSTRAINT_KINDS = {"response_format": "a schema (`response_format`)", "tool_choice": "a forced call (`tool_choice`)"}
 _SPLIT_PURPOSES = {
     "train": "for training.",
     "validation": "on held-out tasks. Don't train on these.",
@@ -194,9 +195,12 @@ def _champion_note(trained: TrainedRun) -> list[str]:
 
 def _example_request(trained: TrainedRun, example: Trajectory) -> ExampleRequest:
     prompt = example.messages[: example.prompt_length]
+    constraints = example.metadata.get(CONSTRAINTS, ())
+    # Of several turns, it is not recorded which had a constraint.
+    constraint = constraints[0] if constraints and len(example.reply_indices()) == 1 else {}
     if example.tools and trained.setup.plain_tools:
-        return ExampleRequest(without_tools(prompt, example.tools), [])
-    return ExampleRequest(prompt, example.tools)
+        return ExampleRequest(without_tools(prompt, example.tools), [], constraint.get("response_format"))
+    return ExampleRequest(prompt, example.tools, constraint.get("response_format"), constraint.get("tool_choice"))
 
 
 def _usage(trained: TrainedRun, repository: CardRepository, example: ExampleRequest) -> list[str]:
@@ -305,6 +309,22 @@ def _model_index(trained: TrainedRun, repository: CardRepository) -> list[dict[s
     return [{"name": repository.name, "results": [result]}]
 
 
+def _constraint_note(trained: TrainedRun) -> list[str]:
+    parameters = {
+        name
+        for episode in trained.test_episodes
+        for constraint in episode.metadata.get(CONSTRAINTS, ())
+        for name in constraint
+    }
+    kinds = [kind for name, kind in _CONSTRAINT_KINDS.items() if name in parameters]
+    if not kinds:
+        return []
+    return [
+        f"**The model was tested under {' and '.join(kinds)}**, enforced while sampling. The scores hold only where a "
+        "runtime enforces the same, which plain `generate()` does not."
+    ]
+
+
 def _results(trained: TrainedRun) -> list[str]:
     gate = trained.gate
     breakdown = trained.run.breakdown
@@ -320,6 +340,7 @@ def _results(trained: TrainedRun) -> list[str]:
     paragraphs = [
         "## Results",
         f"{verdict} {gate.reason} {method}",
+        *_constraint_note(trained),
         scores_table(gate, trained.run),
         *_checkpoint(trained),
         f"![{METRICS[gate.metric].title} by step, and on held-out tasks before and after]({PICTURE})",

@@ -20,6 +20,8 @@ class ExampleRequest:
 
     messages: list[Message]
     tools: list[Tool]
+    response_format: object = None
+    tool_choice: object = None
 
 
 def runtime_sections(
@@ -95,8 +97,8 @@ def _ollama(setup: RunSetup, name: str, stored_files: Collection[str], *, has_to
 
 def _request(setup: RunSetup, name: str, example: ExampleRequest) -> list[str]:
     body = {"model": name, "temperature": 0, "max_tokens": setup.max_new_tokens, "messages": example.messages}
-    if example.tools:
-        body["tools"] = example.tools
+    optional = {"tools": example.tools, "tool_choice": example.tool_choice, "response_format": example.response_format}
+    body |= {name: value for name, value in optional.items() if value}
     # The shell expands nothing under a quoted delimiter, and no line of JSON can be that delimiter.
     command = (
         "curl http://127.0.0.1:8000/v1/chat/completions --header 'Content-Type: application/json' "

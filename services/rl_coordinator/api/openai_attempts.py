@@ -90,11 +90,20 @@ def router(service: Service, manager: RolloutManager) -> APIRouter:
             await transact(partial(store.note_call, ref=ref, turns=(), refusal=as_chat_error(error)))
             raise
 
+    async def complete_choices(ref: AttemptRef, call: ModelCall) -> list[Completion]:
+        completions: list[Completion] = []
+        choices = [get_completion(ref, choice) for choice in call.choices]
+        for result in await asyncio.gather(*choices, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            completions.append(result)
+        return completions
+
     async def complete(ref: AttemptRef, call: ModelCall) -> list[Completion]:
         """It is cancelled if the client gives up before any text has come, and is then no turn."""
         with manager.calling_model(ref) as activity:
             async with noting_refusal(ref):
-                completions = await call.complete(partial(get_completion, ref))
+                completions = await complete_choices(ref, call)
             turns = [completion.turn for completion in completions]
             await transact(partial(store.note_call, ref=ref, turns=turns, refusal=None))
             activity.note_completion()

@@ -14,7 +14,7 @@ from evomesh.chat.openai_requests import ChatRequestBody, read_request
 from evomesh.chat.openai_responses import ChatCompletion, ChatWriter, ReplyWriter
 from evomesh.chat.responses_requests import ResponsesBody, as_chat_body
 from evomesh.chat.responses_writer import ResponsesWriter
-from evomesh.core.completions import ChatRequest, Completion, Delta
+from evomesh.core.completions import Completion, Delta
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.text import storable
 from evomesh.infra.service.bodies import openapi_body
@@ -54,15 +54,6 @@ class ModelCall:
         if not isinstance(document, dict):
             raise Invalid("The body must be a JSON object.")
         return cls(request, storable(document))
-
-    async def complete(self, get_completion: Callable[[ChatRequest], Awaitable[Completion]]) -> list[Completion]:
-        """For each of the request's `n` choices."""
-        completions: list[Completion] = []
-        for result in await asyncio.gather(*map(get_completion, self.choices), return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            completions.append(result)
-        return completions
 
     async def respond(self, answering: Answering, on_broken_stream: Callable[[], object]) -> Response:
         """An error before the first text gets its own HTTP status.

@@ -47,7 +47,12 @@ def router(service: Service) -> APIRouter:
             async with receiving_deltas(service.bus, call_id, request.on_delta):
                 return await _ask_a_server(service.bus, chat_call)
 
-        return await call.complete(get_completion)
+        choices = [asyncio.create_task(get_completion(choice)) for choice in call.choices]
+        try:
+            return await asyncio.gather(*choices)
+        finally:
+            for choice in choices:  # after one has failed, the others would be sampled for nothing
+                choice.cancel()
 
     async def complete_with_newest_checkpoint(call: ModelCall) -> list[Completion]:
         for _ in range(_LOOKUPS - 1):

@@ -113,7 +113,7 @@ class ReplyWriter(ABC):
         for start in (sent, sent.lstrip()):  # the text before a call loses its leading space
             if text.startswith(start):
                 return text.removeprefix(start)
-        if (message.get("reasoning_content") or "").startswith(sent.strip()):  # a closing mark came, with no opening
+        if sent.strip() in (message.get("reasoning_content") or ""):  # a closing mark came, with no opening
             return f"\n\n{text}"
         raise ChatRequestError("The reply was sampled again after a failure, and came out differently.", status=502)
 

@@ -485,7 +485,7 @@ class RunConfig(StrictModel):
         if self.load_in_4bit and (self.tune == "all" or self.merge):
             raise ValueError("load_in_4bit: weights in 4 bits can't change, so not with merge or with tune set to all")
         if self.sampling_lag and (self.tune == "all" or self.load_in_4bit or self.lora_experts):
-            raise ValueError("sampling_lag: a vLLM server can't sample with load_in_4bit, lora_experts or tune set to all")
+            raise ValueError("sampling_lag: vLLM can't sample with load_in_4bit, lora_experts or tune set to all")
         if self.load_in_4bit and self.gguf:
             raise ValueError("gguf: not with load_in_4bit, since an adapter can't be merged into weights in 4 bits")
 

@@ -107,7 +107,12 @@ class Trainer(Algorithm):
             else:
                 tasks = context.draw("train", wanted - len(batch.groups), seed)
             episodes = collector.play(
-                tasks, seed, samples=config.group_size, horizon=config.horizon_at(step), temperature=config.temperature, sampler=sampler
+                tasks,
+                seed,
+                samples=config.group_size,
+                horizon=config.horizon_at(step),
+                temperature=config.temperature,
+                sampler=sampler,
             )
             batch.episodes += episodes
 

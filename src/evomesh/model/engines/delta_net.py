@@ -52,7 +52,8 @@ def state_bytes(layer: Any, dtype: torch.dtype) -> int:
 
 def _zero_state(layer: Any, dtype: torch.dtype, device: torch.device) -> State:
     window_1WC = torch.zeros(1, layer.conv_kernel_size - 1, layer.conv_dim, dtype=dtype, device=device)
-    matrix_1HKV = torch.zeros(1, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, device=device)
+    shape = (1, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
+    matrix_1HKV = torch.zeros(shape, dtype=torch.float32, device=device)
     return window_1WC, matrix_1HKV
 
 

@@ -17,6 +17,7 @@ from evomesh.model.sampler import draw_tokens
 from evomesh.model.sampling import SamplingParams, Turn
 
 _PADDING = -1
+_TOKENS_PER_ROUND = 512  # the cache has room for these. A longer reply goes on in another batch.
 
 
 class PlainEngine(Engine):
@@ -39,11 +40,12 @@ class PlainEngine(Engine):
     ) -> None:
         for turn in turns:
             turn.weights_version = self.weights_version
-        for batch in self._batches(turns, sampling.max_new_tokens):
-            self._generate(batch, sampling, check_cancelled)
+        while unfinished := [turn for turn in turns if not sampling.finished(turn)]:
+            for batch in self._batches(unfinished, min(sampling.max_new_tokens, _TOKENS_PER_ROUND)):
+                self._generate(batch, sampling, check_cancelled)
 
     def batch_size(self, turns: Sequence[Turn]) -> int:
-        longest = max(len(turn.context) + (turn.max_new_tokens or 0) for turn in turns)
+        longest = max(len(turn.tokens) + min(turn.max_new_tokens or 0, _TOKENS_PER_ROUND) for turn in turns)
         return max(1, min(len(turns), self.limits.cached_nodes // longest))
 
     def _batches(self, turns: Sequence[Turn], max_new_tokens: int) -> Iterator[list[Turn]]:
@@ -67,12 +69,13 @@ class PlainEngine(Engine):
         padded_RN = torch.tensor(padded, device=self._model.device)
         mask_RN = padded_RN != _PADDING
         pad_id = min(sampling.stop_ids, default=0)
+        remaining = max(sampling.limit(turn) - len(turn.sampled) for turn in turns)
         with hardware.mixed_precision():
             self._model.generate(
                 input_ids=padded_RN.where(mask_RN, pad_id),
                 attention_mask=mask_RN.long(),
                 do_sample=False,
-                max_new_tokens=max(sampling.limit(turn) - len(turn.sampled) for turn in turns),
+                max_new_tokens=min(remaining, _TOKENS_PER_ROUND),
                 eos_token_id=sorted(sampling.stop_ids) or None,
                 pad_token_id=pad_id,
                 logits_processor=LogitsProcessorList([_DrawTokens(turns, sampling, check_cancelled)]),

@@ -165,7 +165,7 @@ class TreeEngine(Engine):
 
     def _extend(self, parent: int, token: int) -> int:
         node = self._tree.add([token], parent)
-        return node if node >= self._cache.nodes else self._tree.renew(node)  # the cache holds no logits
+        return node if node >= self._cache.nodes else self._tree.add_copy(node, parent)  # the cache holds no logits
 
     def chunks(self, turns: Sequence[Turn]) -> Iterator[slice]:
         tree = PrefixTree()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -120,4 +121,5 @@ class LoadedModel:
         return turn
 
     def decode(self, request: ChatRequest, turn: Turn) -> Completion:
-        return decode_completion(self, request, turn, self.sampling(len(turn.sampled)))
+        # A copy, because decoding drops the stop strings, by which a batch still under way knows that the turn is over.
+        return decode_completion(self, request, replace(turn), self.sampling(len(turn.sampled)))

@@ -40,6 +40,7 @@ class _Slice:
     turns: list[Turn]  # a job's own, or one that only reads a piece of its prompt
     sampling: SamplingParams
     started_at: float = field(default_factory=time.monotonic)
+    first_token_at: float | None = None
     tokens_seen: int = 0
 
     @property
@@ -147,8 +148,11 @@ class Scheduler:
             raise _Reschedule
 
     def _should_reschedule(self, current: _Slice) -> bool:
-        elapsed = time.monotonic() - current.started_at
-        if not current.model.engine.resumes_from_cache and elapsed < _SLICE_SECONDS_WITHOUT_CACHE:
+        now = time.monotonic()
+        current.first_token_at = current.first_token_at or now
+        elapsed = now - current.first_token_at
+        reading = current.first_token_at - current.started_at  # which an engine without a cache would have to repeat
+        if not current.model.engine.resumes_from_cache and elapsed < max(_SLICE_SECONDS_WITHOUT_CACHE, reading):
             return False
         if current.is_prefilling or any(job.outcome.cancelled() for job in current.jobs):
             return True

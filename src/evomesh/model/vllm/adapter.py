@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import partial
 from statistics import median
 from typing import TypeVar
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_delay, wait_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from evomesh.chat.messages import JsonObject
 from evomesh.chat.vllm_client import VllmClient
@@ -51,8 +52,13 @@ def run_with_client(
     return results[0]
 
 
-async def with_retries(work: Callable[[], Awaitable[T]]) -> T:
-    """For as long as a server may take to restart."""
+async def with_retries(work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0) -> T:
+    """For as long as a server may take to restart, from the first failure since the work's `progress` last changed."""
+    first_failures: dict[int, float] = {}  # by progress
+
+    def has_failed_too_long(_: RetryCallState) -> bool:
+        now = time.monotonic()
+        return now - first_failures.setdefault(progress(), now) > _RETRY_FOR_SECONDS
 
     def log_first(state: RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome:
@@ -64,7 +70,7 @@ async def with_retries(work: Callable[[], Awaitable[T]]) -> T:
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(Unavailable),
         wait=wait_exponential(multiplier=0.1, max=5),
-        stop=stop_after_delay(_RETRY_FOR_SECONDS),
+        stop=has_failed_too_long,
         before_sleep=log_first,
         reraise=True,
     )
@@ -136,7 +142,7 @@ class RemoteAdapter:
                 error = errors.exceptions[0]
                 raise Unavailable(str(error)) if isinstance(error, NotFound) else error from None
 
-        await with_retries(sample_unfinished)
+        await with_retries(sample_unfinished, lambda: sum(map(sampling.finished, turns)))
         for turn in turns:
             turn.weights_version = self.version
             _record_masks(turn)

@@ -55,14 +55,14 @@ class VllmSampler(Sampler):
         """`owner` begins each adapter's name. What an earlier attempt left under that name is removed."""
         self._server = server
         self._policy = policy
-        self._prefix = f"evomesh-{owner}-"
+        self._prefix = f"evomesh-{owner}-{uuid4().hex[:8]}-"  # an attempt that ends late must spare its successor's
         self._check_cancelled = check_cancelled
         self._version = 0
         self._current: RemoteAdapter | None = None  # once something is to be sampled with this version
         self._pins: Counter[RemoteAdapter] = Counter()
         self._probe_tokens = policy.chat.encode([text_message("user", _PROBE_TEXT)])
 
-        self._remove_own_adapters(self._call)
+        self._remove_adapters(f"evomesh-{owner}-", self._call)
         base = next((model for model in self._call(VllmClient.models) if model.parent is None), None)
         if base is None:
             raise Invalid("The vLLM server lists no base model.")
@@ -125,7 +125,7 @@ class VllmSampler(Sampler):
             return run_with_client(self._server, work, _raising_after(_CLOSING_SECONDS))
 
         with suppress(EvomeshError):
-            self._remove_own_adapters(call_once)
+            self._remove_adapters(self._prefix, call_once)
 
     def _current_adapter(self) -> RemoteAdapter:
         if self._current is None:
@@ -182,16 +182,16 @@ class VllmSampler(Sampler):
         finally:
             self._policy.set_weights(weights)
 
-    def _remove_own_adapters(self, call: Callable[[Callable[[VllmClient], Awaitable[None]]], None]) -> None:
+    def _remove_adapters(self, prefix: str, call: Callable[[Callable[[VllmClient], Awaitable[None]]], None]) -> None:
         async def unload_all(client: VllmClient) -> None:
             for model in await client.models():
-                if model.id.startswith(self._prefix):
+                if model.id.startswith(prefix):
                     await client.unload(model.id)
 
         try:
             call(unload_all)
         finally:
-            for folder in self._server.folder.glob(f"{self._prefix}*"):
+            for folder in self._server.folder.glob(f"{prefix}*"):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _call(self, work: Callable[[VllmClient], Awaitable[T]]) -> T:
