@@ -209,4 +209,4 @@ async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, o
     assert sum(first["logprobs"][0]) == pytest.approx(-1.386, abs=0.01), "only one of four colours was to choose"
     card = (folder((await outsider.wait("model.published"))["model_url"]) / "README.md").read_text()
     assert "The model was tested under a schema" in card
-    assert '"response_format": {' in card.partition("### A request")[2]
+    assert '"tool_choice": "required"' in card.partition("### A request")[2]

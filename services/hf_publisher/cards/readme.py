@@ -47,7 +47,6 @@ _CHAMPION_NOTE = (
     "is the champion before this one, or the base model."
 )
 _APO_SETTINGS = ("apo_resource", "critic_model", "beam_width", "branches", "validation_batch")
-_CONSTRAINT_KINDS = {"response_format": "a schema (`response_format`)", "tool_choice": "a forced call (`tool_choice`)"}
 _SPLIT_PURPOSES = {
     "train": "for training.",
     "validation": "on held-out tasks. Don't train on these.",
@@ -310,18 +309,13 @@ def _model_index(trained: TrainedRun, repository: CardRepository) -> list[dict[s
 
 
 def _constraint_note(trained: TrainedRun) -> list[str]:
-    parameters = {
-        name
-        for episode in trained.test_episodes
-        for constraint in episode.metadata.get(CONSTRAINTS, ())
-        for name in constraint
-    }
-    kinds = [kind for name, kind in _CONSTRAINT_KINDS.items() if name in parameters]
-    if not kinds:
+    constraints = [each for episode in trained.test_episodes for each in episode.metadata.get(CONSTRAINTS, ())]
+    parameters = sorted({f"`{name}`" for constraint in constraints for name in constraint})
+    if not parameters:
         return []
     return [
-        f"**The model was tested under {' and '.join(kinds)}**, enforced while sampling. The scores hold only where a "
-        "runtime enforces the same, which plain `generate()` does not."
+        f"**The model was tested under a schema**, which {' and '.join(parameters)} enforced while sampling. The "
+        "scores hold only where a runtime enforces it too, and plain `generate()` does not."
     ]
 
 
