@@ -198,7 +198,7 @@ async def test_pydantic_ai_is_trained_through_responses_under_its_schema(mesh, o
         await mesh.start("publisher")
         await runners.start(painter, max_new_tokens=100)
         settings = {"steps": 6, "batch_size": 2, "learning_rate": 0.02, "eval_tasks": 8, "validate_every": 0}
-        status = await whole_run(mesh, "run", base_model="bigram", **settings)
+        status = await whole_run(mesh, "run", base_model="bigram", merge=True, **settings)
 
     assert status["status"] == "completed", status["error_message"]
     assert (status["baseline_success_rate"], status["task_success_rate"]) == (0, 1)
