@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _EVERY_SECONDS = 5
 _FOLDER_PREFIX = "evomesh-champion-"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_PROBE_TOKENS = list(range(10, 42))
+_PROBE_PROMPT = list(range(10, 18))  # too short to be cached, which would change its rounding
 
 
 class ChampionPush:
@@ -87,7 +87,8 @@ class ChampionPush:
     async def _push(self, client: VllmClient, server: VllmServer, name: str, run: Run, base: str) -> None:
         await asyncio.to_thread(self._copy_adapter, server, run)
         await client.load(name, _subfolder(run))
-        if await client.score(name, _PROBE_TOKENS) == await client.score(base, _PROBE_TOKENS):
+        samples = await client.probe(name, _PROBE_PROMPT, temperature=1)
+        if samples == await client.probe(base, _PROBE_PROMPT, temperature=1):
             await client.unload(name)
             raise Invalid("The server accepts its adapter, and ignores it.")
         log.info("The vLLM server answers for %s with run %s", name, run.run_id)

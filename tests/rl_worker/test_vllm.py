@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import closing
 from pathlib import Path
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.model_servers import VllmServer
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.model.sampler import decode_completion, encode_request
-from evomesh.model.sampling import SamplingParams
+from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.model.vllm import adapter
 from evomesh.model.vllm.sampler import VllmSampler
 from evomesh.train import learner
@@ -126,9 +127,9 @@ async def test_sampling_ahead_is_corrected_for_and_a_killed_run_resumes_at_the_s
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"ignores_adapters": True}, "stale adapter, or ignores"),
-        ({"keeps_first_adapter": True}, "stale adapter, or ignores"),
-        ({"cache_key": lambda name, path: "one for all"}, "prefix cache is stale"),
+        ({"ignores_adapters": True}, "stale adapter or prefix cache, or ignores"),
+        ({"keeps_first_adapter": True}, "stale adapter or prefix cache, or ignores"),
+        ({"cache_key": lambda name, path: "one for all"}, "stale adapter or prefix cache"),
         ({"processes_logprobs": False}, "--logprobs-mode processed_logprobs"),
         ({"max_rank": 4}, "greater than max_lora_rank"),
     ],
@@ -157,6 +158,24 @@ def test_an_ignored_adapter_shows_even_where_rounding_is_larger_than_its_effect(
     server.ignores_adapters = True
     with sampler_for(server, policy) as sampler, pytest.raises(Invalid, match="change nothing"):
         take_step(policy, sampler, 2, size=0.003)
+
+
+def test_a_crashed_engine_is_waited_for_though_its_server_still_answers(server, novice):
+    policy = load_policy(novice)
+    with sampler_for(server, policy) as sampler:
+        server.crashed_for = 4
+        take_step(policy, sampler, 1)
+        assert len(server.adapters) == 1
+
+
+def test_a_server_that_comes_back_different_fails_the_run(server, novice):
+    policy = load_policy(novice)
+    with sampler_for(server, policy) as sampler:
+        take_step(policy, sampler, 1)
+        server.restart()
+        server.ignores_adapters = True
+        with pytest.raises(Invalid, match="samples differently"):
+            sampler.sample([Turn([3, 4], Random(0))], SamplingParams(1, 4, policy.chat.stop_ids), lambda: None)
 
 
 def test_an_attempt_that_ends_late_leaves_its_successors_adapter(server, novice):

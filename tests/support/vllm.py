@@ -1,7 +1,6 @@
 """A double of vLLM's server, on stock transformers and peft. It faces the real client.
 
 As in vLLM, cached prefixes go by an adapter's name and path. Other weights under both keep them, with status 200.
-Scoring a prompt reads no cached prefix, so only sampling shows that.
 """
 
 import copy
@@ -27,6 +26,7 @@ class Vllm:
         self.loads = []  # names
         self.most_adapters = 0
         self.max_rank = 16
+        self.crashed_for = 0  # requests, in which only its engine is gone
         self.processes_logprobs = True
         self.ignores_adapters = False
         self.keeps_first_adapter = False
@@ -44,15 +44,22 @@ class Vllm:
     def answer(self, request):
         with self._lock, torch.no_grad():
             body = json.loads(request.body or "{}")
-            if body.get("stream"):
+            if body.get("stop_token_ids"):  # a probe has none
                 self.before_sampling(body)
             if self._hang_ups:
                 self._hang_ups -= 1
                 return None
-            status, reply = getattr(self, "_" + request.path.removeprefix("/v1/"))(body)
+            if self.crashed_for:
+                self.crashed_for -= 1
+                status, reply = 500, "EngineCore encountered an issue."
+            else:
+                status, reply = getattr(self, "_" + request.path.removeprefix("/v1").removeprefix("/"))(body)
         if status != 200:
             reply = {"error": {"message": reply, "code": status}}
         return status, {}, (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+
+    def _health(self, _):
+        return 200, ""
 
     def _models(self, _):
         adapters = [{"id": name, "root": path, "parent": BASE} for name, (path, _) in self.adapters.items()]
@@ -82,11 +89,7 @@ class Vllm:
             return 404, f"The model `{name}` does not exist."
         path, model = self.adapters.get(name, ("", self.base))
         prompt = body["prompt"]
-        if not body.get("stream"):
-            logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
-            places = [{token: {"logprob": logprobs[place, token].item()}} for place, token in enumerate(prompt[1:])]
-            return 200, {"choices": [{"prompt_logprobs": [None, *places]}]}
-
+        assert "prompt_logprobs" not in body, "that crashes a real server with adapters, if it is busy"
         of_prefix = self._cached.setdefault(self.cache_key(name, path), model)
         cache = of_prefix(torch.tensor([prompt[:-1]])).past_key_values
         chunks = [

@@ -18,10 +18,14 @@ from evomesh.core.text import shorten, storable
 _TIMEOUT = httpx2.Timeout(600, connect=15)
 # Or the model's generation config would decide these.
 _FULL_DISTRIBUTION = {"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "watermarking": False}
+_PROBE_SAMPLES = 3
+_PROBE_TOKENS = 8
 _LOADING_ADVICE = (
     "It needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank of at least the adapter's, "
     "and to see `folder` as `server_folder`."
 )
+
+Sample = list[tuple[int, float]]  # each token with its log-probability
 
 
 class ListedModel(BaseModel):
@@ -39,14 +43,9 @@ class _Logprobs(BaseModel):
     token_logprobs: list[float]
 
 
-class _Logprob(BaseModel):
-    logprob: float
-
-
 class _Choice(BaseModel):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
-    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
 
 
 class _Completion(BaseModel):
@@ -86,6 +85,10 @@ class VllmClient:
         body = {"lora_name": name, "lora_path": self._server.path_on_server(subfolder), "load_inplace": True}
         with _translating_errors():
             response = await self._http.post("/load_lora_adapter", json=body)
+            if response.status_code == 500:  # which a server also answers once its engine has crashed
+                health = await self._http.get(self._http.base_url.join("../health"))
+                if health.is_server_error:
+                    _checked(response)
         if response.status_code in (400, 404, 500):  # it has tried, and would fail again
             raise Invalid(f"The vLLM server can't load an adapter: {_error_text(response)} {_LOADING_ADVICE}")
         _checked(response)
@@ -94,17 +97,19 @@ class VllmClient:
         with _translating_errors(), suppress(NotFound):
             _checked(await self._http.post("/unload_lora_adapter", json={"lora_name": name}))
 
-    async def score(self, model: str, tokens: list[int]) -> list[float]:
-        """The log-probability of each token but the first."""
-        body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        with _translating_errors():
-            response = _checked(await self._http.post("/completions", json=body))
-            (choice,) = _Completion.model_validate_json(response.content).choices
-        places = (choice.prompt_logprobs or [])[1:]
-        logprobs = [place[token].logprob for token, place in zip(tokens[1:], places, strict=False) if place]
-        if len(logprobs) != len(tokens) - 1:
-            raise Invalid("The server gives no `prompt_logprobs`, so it is no vLLM server.")
-        return logprobs
+    async def probe(self, model: str, prompt: list[int], temperature: float) -> list[Sample]:
+        """A few short, seeded samples, one after another, so that the later ones read the cached prompt.
+
+        `prompt_logprobs` would be simpler, but crashes a busy server that has adapters on a CPU.
+        """
+        options = {"temperature": temperature, "max_tokens": _PROBE_TOKENS, "ignore_eos": True, "stop_token_ids": []}
+        samples = []
+        for seed in range(_PROBE_SAMPLES):
+            sample = [pair async for pair in self.generate(model, prompt, options | {"seed": seed})]
+            if len(sample) < _PROBE_TOKENS:
+                raise Unavailable("The vLLM server ended a reply early.")
+            samples.append(sample)
+        return samples
 
     async def generate(
         self, model: str, prompt: list[int], options: JsonObject

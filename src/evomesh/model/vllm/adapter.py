@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 from typing import TypeVar
@@ -13,7 +13,7 @@ from typing import TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from evomesh.chat.messages import JsonObject
-from evomesh.chat.vllm_client import VllmClient
+from evomesh.chat.vllm_client import Sample, VllmClient
 from evomesh.core.concurrency import race
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.model_servers import VllmServer
@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 _RETRY_FOR_SECONDS = 600  # a large model takes minutes to load again
 _POLL_SECONDS = 0.2
-NOT_APPLIED = "It has a stale adapter, or ignores some of its layers."
+PROBE_TEMPERATURE = 2  # not 1, to see if the server applies it, and high, so that few tokens are certain
+NOT_APPLIED = "It has a stale adapter or prefix cache, or ignores some of the adapter's layers."
 
 
 def median_gap(first: Sequence[float], second: Sequence[float]) -> float:
@@ -77,36 +78,36 @@ async def with_retries(work: Callable[[], Awaitable[T]], progress: Callable[[], 
     return await retrying(attempt)
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Some tokens, with what our own engine makes of them under one version of the weights."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    tolerance: float
-
-
 @dataclass(eq=False)
 class RemoteAdapter:
     server: VllmServer
     name: str  # on the server, and of its folder
     version: int
-    probe: Probe
+    probe_prompt: list[int]
+    tolerance: float
+    checked_samples: list[Sample] = field(default_factory=list)  # of the probe, which our own engine agreed with
 
-    async def load(self, client: VllmClient) -> list[float]:
-        """Returns the server's log-probabilities of the probe, if they agree with ours."""
+    async def load(self, client: VllmClient) -> list[Sample]:
+        """Returns the server's samples of the probe."""
         await client.load(self.name, self.name)
         try:
-            found = await client.score(self.name, self.probe.tokens)
+            return await client.probe(self.name, self.probe_prompt, PROBE_TEMPERATURE)
         except NotFound as error:  # it has restarted since
             raise Unavailable(str(error)) from error
-        gap = median_gap(found, self.probe.logprobs)
-        if gap > self.probe.tolerance:
+
+    async def _load_again(self, client: VllmClient) -> None:
+        """The engine may be busy or have newer weights, so the server is compared with its own earlier samples."""
+        gaps = []
+        for before, now in zip(self.checked_samples, await self.load(client), strict=True):
+            for (token, logprob), (new_token, new_logprob) in zip(before, now, strict=True):
+                if new_token != token:  # now and then, rounding alone does that
+                    break
+                gaps.append(abs(new_logprob - logprob))
+        if not gaps or median(gaps) > self.tolerance:
             raise Invalid(
-                f"With the weights of step {self.version}, the vLLM server's log-probabilities differ from the "
-                f"worker's by {gap:.2g}, where rounding explains {self.probe.tolerance:.2g}. {NOT_APPLIED}"
+                f"After a failure, the vLLM server samples differently with the weights of step {self.version}. It "
+                "has come back with another model or other flags."
             )
-        return found
 
     def sample(
         self,
@@ -131,7 +132,7 @@ class RemoteAdapter:
             """After any failure the server may have restarted, without the adapter or with another model."""
             nonlocal is_in_doubt
             if is_in_doubt:
-                await self.load(client)
+                await self._load_again(client)
             is_in_doubt = True
             try:
                 async with asyncio.TaskGroup() as group:

@@ -3,8 +3,8 @@
 import shutil
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
 from typing import TypeVar
@@ -13,7 +13,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from evomesh.chat.vllm_client import VllmClient
+from evomesh.chat.vllm_client import Sample, VllmClient
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.messages import text_message
 from evomesh.core.model_servers import VllmServer
@@ -21,7 +21,14 @@ from evomesh.core.run_config import RunConfig
 from evomesh.model.policy import Policy
 from evomesh.model.sampler import Sampler
 from evomesh.model.sampling import SamplingParams, Turn
-from evomesh.model.vllm.adapter import NOT_APPLIED, Probe, RemoteAdapter, median_gap, run_with_client, with_retries
+from evomesh.model.vllm.adapter import (
+    NOT_APPLIED,
+    PROBE_TEMPERATURE,
+    RemoteAdapter,
+    median_gap,
+    run_with_client,
+    with_retries,
+)
 
 T = TypeVar("T")
 
@@ -29,13 +36,11 @@ _PROBE_TEXT = (
     "Bring the key from the hall to the shed, and then find the lamp. A ferry leaves at 7:45 on weekdays, and takes "
     "twenty minutes. If the wind is strong, it stays in the harbour. How would you get to the island by noon?"
 )
-_PROBE_TEMPERATURE = 1.5  # not 1, to see if the server applies it, and high, so that few tokens are certain
-_PROBE_REPLY_TOKENS = 16
-# Median gaps between log-probabilities.
-_MAX_ROUNDING = 0.25  # bf16 gives about a tenth of this
-_MIN_TOLERANCE = 2e-3
+# Median gaps between log-probabilities, at the probe's temperature.
+_MAX_ROUNDING = 0.125  # bf16 gives about a tenth of this
+_MIN_TOLERANCE = 1e-3
 _TOLERANCE_BY_ROUNDING = 5
-_VISIBLE_CHANGE = 5e-3
+_VISIBLE_CHANGE = 2.5e-3
 _CLOSING_SECONDS = 5
 
 
@@ -68,10 +73,17 @@ class VllmSampler(Sampler):
             raise Invalid("The vLLM server lists no base model.")
         limits = [limit for limit in (policy.context_limit, base.max_model_len) if limit]
         policy.context_limit = min(limits, default=None)
-        # The probe's log-probabilities with the weights that were checked last, here and there.
-        self._ours = self._logprobs_of_base()
-        self._theirs = self._call(lambda client: client.score(base.id, self._probe_tokens))
-        rounding = median_gap(self._ours, self._theirs)
+
+        # The server's samples with the weights that were checked last, and our log-probabilities of them.
+        self._samples = self._call(lambda client: client.probe(base.id, self._probe_tokens, PROBE_TEMPERATURE))
+        with self._without_adapter():
+            self._ours, rounding = self._compare(self._samples, PROBE_TEMPERATURE)
+            _, gap_without_temperature = self._compare(self._samples, 1)
+        if gap_without_temperature < min(rounding, _MAX_ROUNDING):
+            raise Invalid(
+                "The vLLM server's log-probabilities ignore the temperature. Start it with "
+                "--logprobs-mode processed_logprobs."
+            )
         if rounding > _MAX_ROUNDING:
             raise Invalid(
                 f"The vLLM server's model {base.id} is not {policy.name}, or another revision of it: their "
@@ -142,43 +154,38 @@ class VllmSampler(Sampler):
             self._policy.save(folder)
         except OSError as error:
             raise Invalid(f"The vLLM server's `folder` can't be written: {error.strerror}.") from error
-        ours = self._probe_logprobs()
-        adapter = RemoteAdapter(self._server, name, self._version, Probe(self._probe_tokens, ours, self._tolerance))
-        theirs = self._call(adapter.load)
-        # One step may change less than rounding does. But a server that rounds alike each time must show some change.
-        if theirs == self._theirs and median_gap(ours, self._ours) > _VISIBLE_CHANGE:
-            raise Invalid(f"The weights of step {self._version} change nothing on the vLLM server. {NOT_APPLIED}")
-        if theirs != self._theirs:
-            self._ours = ours
-            self._theirs = theirs
-        self._check_sampling(adapter)
+        adapter = RemoteAdapter(self._server, name, self._version, self._probe_tokens, self._tolerance)
+        adapter.checked_samples = self._call(adapter.load)
+        self._check(adapter.checked_samples)
         return adapter
 
-    def _check_sampling(self, adapter: RemoteAdapter) -> None:
-        """Unlike scoring, sampling reads cached prefixes and applies a temperature."""
-        turn = Turn(self._probe_tokens, Random(0))
-        adapter.sample(
-            [turn], SamplingParams(_PROBE_TEMPERATURE, _PROBE_REPLY_TOKENS, frozenset()), self._check_cancelled
-        )
-        with torch.no_grad():
-            ours = self._policy.engine.score([turn], _PROBE_TEMPERATURE).logprobs_T.tolist()
-        gap = median_gap(ours, turn.logprobs)
+    def _check(self, samples: list[Sample]) -> None:
+        ours, gap = self._compare(samples, PROBE_TEMPERATURE)
         if gap > self._tolerance:
             raise Invalid(
-                f"The vLLM server samples with log-probabilities that differ from the worker's by {gap:.2g}. It needs "
-                "--logprobs-mode processed_logprobs. If it has that, its prefix cache is stale."
+                f"With the weights of step {self._version}, the vLLM server's log-probabilities differ from the "
+                f"worker's by {gap:.2g}, where rounding explains {self._tolerance:.2g}. {NOT_APPLIED}"
             )
+        # One step may change less than rounding does. But a server that rounds alike each time must show some change.
+        if samples != self._samples:
+            self._samples = samples
+            self._ours = ours
+        elif median_gap(ours, self._ours) > _VISIBLE_CHANGE:
+            raise Invalid(f"The weights of step {self._version} change nothing on the vLLM server. {NOT_APPLIED}")
 
-    def _probe_logprobs(self) -> list[float]:
-        turn = Turn(self._probe_tokens[:1], Random(0), self._probe_tokens[1:])
-        (logprobs_T,) = self.logprobs([turn], self._check_cancelled)
-        return logprobs_T.tolist()
+    def _compare(self, samples: list[Sample], temperature: float) -> tuple[list[float], float]:
+        """Our log-probabilities of the server's samples, and their gap to the server's."""
+        turns = [Turn(self._probe_tokens, Random(0), [token for token, _ in sample]) for sample in samples]
+        with torch.no_grad():
+            ours = self._policy.engine.score(turns, temperature).logprobs_T.tolist()
+        return ours, median_gap(ours, [logprob for sample in samples for _, logprob in sample])
 
-    def _logprobs_of_base(self) -> list[float]:
+    @contextmanager
+    def _without_adapter(self) -> Iterator[None]:
         weights = self._policy.copy_weights()
         self._policy.set_weights({name: torch.zeros_like(weight) for name, weight in weights.items()})
         try:
-            return self._probe_logprobs()
+            yield
         finally:
             self._policy.set_weights(weights)
 
