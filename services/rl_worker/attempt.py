@@ -14,7 +14,7 @@ from evomesh.contracts.exports import OllamaSetup
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import Batch, RunSetup
 from evomesh.contracts.workers import PlanReport, ProgressReport, RunLease, attempt_folder, trajectory_id
-from evomesh.core.errors import Damaged, Invalid
+from evomesh.core.errors import Damaged
 from evomesh.core.run_config import WITHOUT_GRADIENTS, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.ancestors import without_trained
@@ -25,7 +25,6 @@ from evomesh.envs.agent_env import Runners
 from evomesh.envs.catalog import Catalog
 from evomesh.gate.breakdown import break_down
 from evomesh.infra.storage.artifacts import Artifacts
-from evomesh.infra.storage.episodes import batches_in, episodes_in
 from evomesh.model import hardware
 from evomesh.model.adapters import ADAPTER_CONFIG
 from evomesh.model.exports.ollama import describe_for_ollama
@@ -40,6 +39,7 @@ from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
 from evomesh.train.loop import BatchReport, train
 from evomesh.train.planning.planner import make_plan
+from rl_worker.demonstrations import read_demonstrations
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class _Attempt:
     def _load_algorithm(self) -> None:
         lease = self._lease
         config = self._config
-        demonstrations = self._read_demonstrations(lease.demonstrations) if lease.demonstrations else []
+        demonstrations = read_demonstrations(lease, self._settings, self._mixture, self._task_sets)
         versions = {package: version(package) for package in ("evomesh", "torch", "transformers", "peft")}
         if config.load_in_4bit:
             versions["bitsandbytes"] = version("bitsandbytes")
@@ -235,20 +235,6 @@ class _Attempt:
         if not self._mixture.loop.stuck:
             self._mixture.loop.run(server.close())
 
-    def _read_demonstrations(self, manifest: str) -> list[Trajectory]:
-        """Another run's successes in training. Its held-out episodes stay held out."""
-        successes = []
-        for batch in batches_in(self._artifacts, manifest):
-            for trajectory in episodes_in(self._artifacts, batch.key):
-                if trajectory.split == "train" and _succeeded(trajectory):
-                    successes.append(trajectory)
-        if not successes:
-            raise Invalid(
-                f"Run {self._config.trajectories_from} has no successful training episode to imitate. "
-                "A baseline run collects some with eval_split train."
-            )
-        return successes
-
 
 @dataclass
 class _ArtifactRecorder:
@@ -328,10 +314,3 @@ class _ArtifactRecorder:
             yield episode.to_trajectory(
                 uuid, self.lease.run_id, split, report.step, has_success=context.has_success_rate
             )
-
-
-def _succeeded(trajectory: Trajectory) -> bool:
-    """Where nothing says what a success is, any reward will do."""
-    if trajectory.success is None:
-        return (trajectory.reward or 0) > 0
-    return trajectory.success

@@ -14,8 +14,12 @@ from evomesh.core.statistics import wilson
 from evomesh.model import adapters, hardware
 from evomesh.model.policy import Policy
 from evomesh.model.quantization import loading_options
+from evomesh.train import trainer
+from evomesh.train.imitation import turns_to_imitate
 from evomesh.train.learner import Learner
 from tests.support.commands import evomesh
+from tests.support.episodes import chat, upload
+from tests.support.runners import exported
 
 
 @pytest.fixture
@@ -121,6 +125,44 @@ async def test_a_resumed_run_keeps_the_layers_of_its_stored_adapter(mesh, outsid
     await outsider.wait("train.completed", "child")
     checkpoint = mesh.home / "artifacts" / (await mesh.status("child"))["checkpoint_path"]
     assert json.loads((checkpoint / "adapter_config.json").read_text())["target_modules"] == ["c_attn"]
+
+
+async def test_sft_on_an_import_takes_its_good_episodes_as_they_were_and_no_held_out_task(mesh, outsider, monkeypatch):
+    def spy(policy, episode):
+        imitated.add(json.dumps([message["content"] for message in episode.messages]))
+        return turns_to_imitate(policy, episode)
+
+    imitated = set()
+    monkeypatch.setattr(trainer, "turns_to_imitate", spy)
+    tasks = "prompt,answer,split\n" + "".join(f"go {n},hall,{'test' if n < 8 else 'train'}\n" for n in range(40))
+    (await mesh.coordinator.http.put("/agentgym/tasks/ways", content=tasks)).raise_for_status()
+    picture = [{"type": "image_url", "image_url": {"url": "x"}}]
+    rows = [
+        chat("go 20", "hall"),
+        chat("go 21", "hall", label=True),
+        chat("go 22", "hf_" + "a1B2" * 9),
+        chat("go 23", "shed", label=False),
+        chat("go 24", "shed", reward=0),
+        chat("go 25", "shed", split="test"),
+        chat("go 26", "shed", run_id="another"),
+        chat("Go 3!", "hall"),
+        chat(picture, "hall"),
+    ]
+    counts = await upload(mesh, rows, run_id="prod")
+    assert (counts["good"], counts["bad"]) == (1, 2)
+    await mesh.stop("worker")
+    await mesh.train("student", environment="ways", algorithm="sft", trajectories_from="prod", steps=2)
+    await upload(mesh, [chat("go 27", "later")], run_id="prod")
+    await mesh.start("worker")
+    await outsider.wait("train.completed", "student")
+    assert sorted(map(json.loads, imitated)) == [["go 20", "hall"], ["go 21", "hall"], ["go 22", "[REDACTED]"]]
+    warnings = " ".join((await mesh.status("student"))["warnings"])
+    assert "ask a held-out task are not imitated: 1." in warnings
+    assert "images or files are not imitated: 1." in warnings
+
+    await mesh.train("child", environment="ways", from_run="student", steps=1)
+    await outsider.wait("train.completed", "child")
+    assert len(await exported(mesh, "prod", form="sft")) == 6, "without the bad ones and the one that is held out"
 
 
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):

@@ -27,11 +27,12 @@ async def test_importing_twice_adds_nothing_and_a_bad_row_stores_none(mesh):
     many = [chat(str(number), "a") for number in range(1200)]
     assert "line 1201" in (await upload(mesh, jsonl(many) + b"{"))["detail"]
     assert (await get(mesh, "stats"))["total_trajectories"] == 0
-    assert await upload(mesh, [*YOUTU, YOUTU[0]]) == {"rows": 3, "added": 2, "known": 1}
+    assert await upload(mesh, [*YOUTU, YOUTU[0]]) == {"rows": 3, "added": 2, "known": 1, "good": 0, "bad": 0}
     counts = await asyncio.gather(upload(mesh, [*many, *YOUTU]), upload(mesh, many))
     assert sum(reply["added"] for reply in counts) == 1200
     for format in ("jsonl", "parquet"):
-        assert await upload(mesh, await export(mesh, format=format)) == {"rows": 1202, "added": 0, "known": 1202}
+        counts = await upload(mesh, await export(mesh, format=format))
+        assert (counts["rows"], counts["added"], counts["known"]) == (1202, 0, 1202)
 
 
 async def test_filters_and_the_training_forms_keep_held_out_episodes_apart(mesh):
@@ -185,3 +186,10 @@ async def test_the_routes_say_what_is_wrong(mesh):
     ):
         assert response.status_code == status, response.text
         assert words in response.json()["detail"]
+
+
+async def test_imported_pairs_with_one_prompt_are_exported_as_they_came(mesh):
+    pairs = [("best", "fair"), ("fair", "poor")]
+    await upload(mesh, [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in pairs])
+    rows = await export(mesh, form="dpo")
+    assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in rows] == pairs

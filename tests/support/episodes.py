@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 
 from datasets import load_dataset
 
-from evomesh.data.trajectories.importing import ImportDefaults, read_trajectories
+from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
 
 
 def tool(name, **properties):
@@ -51,7 +51,7 @@ def jsonl(rows):
 
 
 def read(data, **labels):
-    return list(read_trajectories(io.BytesIO(data), ImportDefaults(**labels)))
+    return list(read_trajectories(io.BytesIO(data), ImportOptions(**labels)))
 
 
 async def upload(mesh, rows, **labels):

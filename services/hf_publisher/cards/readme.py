@@ -260,7 +260,7 @@ def _environments(run: RunRecord) -> str:
 
 def _method(trained: TrainedRun) -> str:
     config = trained.run.config
-    teacher = f"the run `{config.trajectories_from}`" if config.trajectories_from else "the tasks' solutions"
+    teacher = f"the episodes of `{config.trajectories_from}`" if config.trajectories_from else "the tasks' solutions"
     if not _had_rl(trained):
         return f"by imitating {teacher}"
     method = "with RL" if trained.single_turn else "with multi-turn RL"

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from tempfile import TemporaryFile
 from typing import IO, Annotated, Any
@@ -23,7 +24,7 @@ from evomesh.core.settings import Settings
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
-from evomesh.data.trajectories.importing import ImportDefaults, read_trajectories
+from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
 from evomesh.data.trajectories.shards import as_line
 from evomesh.infra.service.bodies import stream_body
 from evomesh.infra.storage.supabase import TRAJECTORIES, Supabase
@@ -65,7 +66,7 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
     @routes.post("/import")
     async def import_trajectories(request: Request) -> ImportCounts:
         """The body is the file. If one row is bad, no row is stored."""
-        labels = validate(ImportDefaults, dict(request.query_params))
+        options = validate(ImportOptions, dict(request.query_params))
         max_bytes = int(settings.max_import_gb * 1e9)
         too_large = f"The file is over the limit of {max_bytes / 1e9:g} GB (EVOMESH_MAX_IMPORT_GB). Import it in parts."
         folder = settings.home / "uploads"  # on disk, whereas the system's temporary folder may be in memory
@@ -74,7 +75,7 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
             async for chunk in stream_body(request, max_bytes, too_large):
                 upload.write(chunk)
             upload.seek(0)
-            return await asyncio.to_thread(_import_file, catalog, upload, spool, labels, max_bytes)
+            return await asyncio.to_thread(_import_file, catalog, upload, spool, options, max_bytes)
 
     @routes.get("/export", response_class=StreamingResponse)
     def export_trajectories(
@@ -113,18 +114,19 @@ def router(catalog: TrajectoryCatalog, settings: Settings, supabase: Supabase | 
 
 
 def _import_file(
-    catalog: TrajectoryCatalog, upload: IO[bytes], spool: IO[bytes], labels: ImportDefaults, max_bytes: int
+    catalog: TrajectoryCatalog, upload: IO[bytes], spool: IO[bytes], options: ImportOptions, max_bytes: int
 ) -> ImportCounts:
     """Every row is checked, and written to `spool` behind its id, before the first row is stored."""
-    rows = 0
+    ratings: Counter[bool | None] = Counter()
     with gzip.open(spool, "wb", compresslevel=1) as checked:
-        for trajectory in read_trajectories(upload, labels, max_bytes):
+        for trajectory in read_trajectories(upload, options, max_bytes):
             checked.write(f"{trajectory.id} ".encode() + as_line(trajectory))
-            rows += 1
+            ratings[trajectory.is_good] += 1
     spool.seek(0)
     with gzip.open(spool) as checked:
         added = catalog.add(_split_off_ids(checked))
-    return ImportCounts(rows=rows, added=added, known=rows - added)
+    rows = ratings.total()
+    return ImportCounts(rows=rows, added=added, known=rows - added, good=ratings[True], bad=ratings[False])
 
 
 def _split_off_ids(spooled_lines: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:

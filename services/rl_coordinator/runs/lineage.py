@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pydantic import JsonValue
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
@@ -13,8 +13,9 @@ from evomesh.core.run_metrics import METRICS
 from evomesh.infra.storage.rows import first_row, one_row
 from rl_coordinator.runs import scores
 from rl_coordinator.runs.configs import best_prompt, stored_config, training_config
-from rl_coordinator.tables import Run, runs
+from rl_coordinator.tables import Run, runs, trajectories
 
+_IMPORTED_UP_TO = "imported-up-to:"  # and the number of the last trajectory
 # A run that starts from another run's checkpoint must have the same values for these.
 _FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank", "lora_experts", "load_in_4bit")
 _FIXED_ON_RESUMING = (*_FIXED_BY_CHECKPOINT, "environment", "from_run")
@@ -54,13 +55,40 @@ def inherit(sql: Connection, request: TrainRequested) -> Inherited:
         inherited = Inherited()
 
     if request.trajectories_from:
-        teacher = _run_with_files(sql, "trajectories_from", request.trajectories_from)
-        if teacher.status != "completed" or teacher.result is None:
-            raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
-        inherited.demonstrations = teacher.result.trajectories_key
+        inherited.demonstrations = _demonstrations(sql, request.trajectories_from)
     if request.tasks_from:
         inherited.task_sets = _run_with_files(sql, "tasks_from", request.tasks_from).task_sets or {}
     return inherited
+
+
+def _demonstrations(sql: Connection, run_id: str) -> str | None:
+    """The manifest of a run's episodes, or else a mark of how far an import has come, since it may grow."""
+    if first_row(sql, Run, select(runs.c.number).filter_by(run_id=run_id)) is None:
+        last_number = sql.scalar(select(func.max(trajectories.c.number)).where(*_imported_as(run_id)))
+        if last_number is None:
+            raise Invalid(f"trajectories_from: there is no run {run_id!r}, and nothing was imported with that run id")
+        return f"{_IMPORTED_UP_TO}{last_number}"
+    teacher = _run_with_files(sql, "trajectories_from", run_id)
+    if teacher.status != "completed" or teacher.result is None:
+        raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
+    return teacher.result.trajectories_key
+
+
+def imitates_import(run: Run) -> bool:
+    return (run.demonstrations or "").startswith(_IMPORTED_UP_TO)
+
+
+def imported_shards_of(sql: Connection, run: Run) -> list[str]:
+    """Those of the import that the run imitates, as it was when the run was accepted."""
+    if not (run.demonstrations and imitates_import(run)):
+        return []
+    last_number = int(run.demonstrations.removeprefix(_IMPORTED_UP_TO))
+    rows = (*_imported_as(run.config["trajectories_from"]), trajectories.c.number <= last_number)
+    return sorted(sql.scalars(select(trajectories.c.shard).where(*rows).distinct()))
+
+
+def _imported_as(run_id: str) -> tuple[ColumnElement[bool], ...]:
+    return trajectories.c.run_id == run_id, trajectories.c.shard.startswith("imports/")
 
 
 def weights_of(run: Run) -> str | None:
@@ -75,10 +103,13 @@ def ancestors_of(sql: Connection, run: Run) -> dict[str, Run]:
     ancestors: dict[str, Run] = {}
     unvisited = [run]
     while unvisited:
-        config = stored_config(unvisited.pop())
-        for run_id in (config.resume_run, config.from_run, config.trajectories_from):
+        child = unvisited.pop()
+        config = stored_config(child)
+        teacher = None if imitates_import(child) else config.trajectories_from
+        for run_id in (config.resume_run, config.from_run, teacher):
             if run_id and run_id not in ancestors:
-                parent = one_row(sql, Run, select(runs.c.config, runs.c.task_sets).filter_by(run_id=run_id))
+                columns = select(runs.c.config, runs.c.task_sets, runs.c.demonstrations)
+                parent = one_row(sql, Run, columns.filter_by(run_id=run_id))
                 ancestors[run_id] = parent
                 unvisited.append(parent)
     return ancestors

@@ -20,7 +20,7 @@ from evomesh.core.redaction import Redactor
 from evomesh.core.text import storable
 from evomesh.data.trajectories.redaction import redact
 from evomesh.data.trajectories.shards import pack
-from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.data.trajectories.trajectory import PREFERENCE_PAIR, Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.episodes import lines_in
@@ -207,6 +207,8 @@ def _rows_of_shard(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]
     for position, line in enumerate(lines):
         trajectory = Trajectory.model_validate_json(line)
         prompt_digest = trajectory.prompt_digest()
+        # Several imported pairs may have one prompt, and a reply that wins one of them may lose another.
+        pair = [trajectory.metadata[PREFERENCE_PAIR]] if PREFERENCE_PAIR in trajectory.metadata else []
         yield {
             "id": str(trajectory.id),
             "session_id": str(trajectory.id),
@@ -217,7 +219,7 @@ def _rows_of_shard(key: str, lines: Iterable[bytes]) -> Iterator[dict[str, Any]]
             "success": trajectory.success,
             "usable": bool(trajectory.reply_indices()) and not trajectory.error,
             "prompt": prompt_digest,
-            "siblings": digest(trajectory.run_id, trajectory.step, prompt_digest),
+            "siblings": digest(trajectory.run_id, trajectory.step, prompt_digest, *pair),
             "shard": key,
             "position": position,
             "size": len(line),

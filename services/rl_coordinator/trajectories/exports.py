@@ -98,8 +98,8 @@ def _conditions(table: FromClause, query: ExportQuery) -> Iterator[ColumnElement
         yield table.c.usable
     if query.form == "sft" and query.min_reward is None and query.max_reward is None:
         yield table.c.success.is_not(False)
-        # In a run of this mesh that has no success rate, any positive reward will do.
-        yield table.c.success.is_not(None) | (table.c.reward > 0) | table.c.shard.not_like("runs/%")
+        # As `Trajectory.is_good` has it. Logs that nobody has rated are taken too.
+        yield table.c.success.is_not(None) | (table.c.reward > 0) | table.c.reward.is_(None)
 
 
 def _preference_pairs(catalog: TrajectoryCatalog, query: ExportQuery) -> Iterator[tuple[Entry, Entry]]:

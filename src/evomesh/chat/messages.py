@@ -15,12 +15,12 @@ ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
 def read_messages(value: object) -> list[Message]:
     """Validate and normalize messages: tool arguments become objects, and reasoning goes under `reasoning_content`."""
-    messages = _read_objects(value, "messages")
+    messages = read_objects(value, "messages")
     return [_read_message(message, f"messages.{index}") for index, message in enumerate(messages)]
 
 
 def read_tools(value: object) -> list[Tool]:
-    return [_with_function_level(tool) for tool in _read_objects(value, "tools")]
+    return [_with_function_level(tool) for tool in read_objects(value, "tools")]
 
 
 def for_template(message: Message) -> Message:
@@ -49,7 +49,7 @@ def text_or_json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _read_objects(value: object, field: str) -> list[JsonObject]:
+def read_objects(value: object, field: str) -> list[JsonObject]:
     items = parse_if_json(value) or []
     if isinstance(items, list):
         items = [parse_if_json(item) for item in items]
@@ -72,7 +72,7 @@ def _read_message(raw: Message, field: str) -> Message:
     if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):  # the older API's form
         message["tool_calls"] = [message.pop("function_call")]
     if message.get("tool_calls"):
-        calls = _read_objects(message["tool_calls"], f"{field}.tool_calls")
+        calls = read_objects(message["tool_calls"], f"{field}.tool_calls")
         message["tool_calls"] = [_read_tool_call(call) for call in calls]
     return message
 
@@ -95,5 +95,7 @@ def _with_function_level(item: JsonObject) -> JsonObject:
     if not is_flat_function:
         return item
     function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    if "input_schema" in function:  # Anthropic's name
+        function["parameters"] = function.pop("input_schema")
     outer = {"id": item["id"]} if "id" in item else {}
     return outer | {"type": "function", "function": function}

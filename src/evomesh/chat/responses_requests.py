@@ -84,8 +84,7 @@ def as_chat_body(document: JsonObject) -> JsonObject:
 
     messages = [text_message("system", body.instructions)] if body.instructions else []
     items = [text_message("user", body.input)] if isinstance(body.input, str) else body.input
-    for index, item in enumerate(items):
-        _add_item(messages, without_none(item), f"input.{index}")
+    messages += items_as_messages(items, "input")
     translated = {
         "messages": messages,
         "tools": [_tool(tool, f"tools.{index}") for index, tool in enumerate(body.tools)],
@@ -98,6 +97,13 @@ def as_chat_body(document: JsonObject) -> JsonObject:
     }
     others = {name: value for name, value in (body.model_extra or {}).items() if name not in _UNSUPPORTED}
     return others | without_none(translated)
+
+
+def items_as_messages(items: list[JsonObject], field: str) -> list[Message]:
+    messages: list[Message] = []
+    for index, item in enumerate(items):
+        _add_item(messages, without_none(item), f"{field}.{index}")
+    return messages
 
 
 def _add_item(messages: list[Message], item: JsonObject, field: str) -> None:

@@ -25,7 +25,7 @@ from evomesh.core.tasks import Split
 from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
-from evomesh.data.trajectories.importing import ImportDefaults, read_trajectories
+from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
 
 _EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
 _POLL_SECONDS = 0.25
@@ -41,6 +41,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--run-id", metavar="ID", help="the run id of rows that have none")
     parser.add_argument("--environment", metavar="NAME", help="the environment of rows that have none")
     parser.add_argument("--split", choices=get_args(Split), help="the split of rows that have none; default: train")
+    parser.add_argument("--messages-field", metavar="PATH", help="where a row has its messages, such as body.messages")
     parser.add_argument("--dry-run", action="store_true", help="print the rows as read; needs no mesh")
 
     parser = add_command(commands, "export", export, json=False)
@@ -85,16 +86,18 @@ def _wait_for_job(client: Client, job_id: str) -> JobState:
 
 
 def import_file(arguments: Namespace, settings: Settings) -> None:
-    """bring in trajectories: evomesh's own rows, Youtu-agent's, or OpenAI `messages`"""
-    labels = validate(ImportDefaults, {name: getattr(arguments, name) for name in ImportDefaults.model_fields})
+    """bring in trajectories: evomesh's own rows, logs of chats, preference pairs, ratings or spans"""
+    options = validate(ImportOptions, {name: getattr(arguments, name) for name in ImportOptions.model_fields})
     with _open_seekable(arguments.file) as file:
         if arguments.dry_run:
-            rows = rows_in("rows", read_trajectories(file, labels))
+            rows = rows_in("rows", read_trajectories(file, options))
             sys.stdout.buffer.writelines(encode(rows, "rows", "jsonl"))
             return
-        document = Client(settings).upload("/agentgym/trajectories/import", file, **labels.model_dump())
+        document = Client(settings).upload("/agentgym/trajectories/import", file, **options.model_dump())
     counts = parse_reply(ImportCounts, document)
     line = f"Of {counts.rows:,} rows, {counts.added:,} are new and {counts.known:,} were there already."
+    if counts.good or counts.bad:
+        line += f" By their ratings and rewards, {counts.good:,} are good and {counts.bad:,} are bad."
     print_result(arguments.json, document, line)
 
 

@@ -47,6 +47,8 @@ class ImportCounts(BaseModel):
     rows: int
     added: int
     known: int  # rows that were stored already
+    good: int  # by `success`, or else by a reward above 0
+    bad: int
 
 
 class WrongAnswersQuery(BaseModel):

@@ -74,6 +74,7 @@ class RunLease(RunAttempt):
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint
     demonstrations: str | None  # the manifest of the trajectories to imitate
+    imported_shards: list[str] = []  # or else the files of an import, which hold them among others
     has_baseline: bool
     reward_scale: RewardScale = RewardScale()  # as of the last recorded batch
     steps_before: int  # the steps of the runs that this run resumes

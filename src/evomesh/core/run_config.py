@@ -296,7 +296,9 @@ class RunConfig(StrictModel):
         "Continue this completed run from its last weights and optimiser state. Its starting model stays the baseline.",
     )
     trajectories_from: RunId | None = _setting(
-        None, "For `sft`: imitate the successful episodes of this run, and not the tasks' solutions.", read_by=("sft",)
+        None,
+        "For `sft`: imitate the good episodes of this run or import, and not the tasks' solutions.",
+        read_by=("sft",),
     )
     tasks_from: RunId | None = _setting(
         None, "Use the version of the uploaded tasks that this run had, and not the latest version."

@@ -18,6 +18,8 @@ def turns_to_imitate(policy: Policy, episode: Trajectory | EpisodeRecord) -> lis
     turns = []
     for conversation in conversations_of(episode):
         for index in replies_in(conversation.messages, conversation.prompt_length):
+            if conversation.messages[index].get("weight") == 0:  # OpenAI's mark for a reply that is not to be trained
+                continue
             *earlier, reply = [as_text(message) for message in conversation.messages[: index + 1]]
             context = policy.chat.encode(earlier, conversation.tools)
             turns.append(Turn(context, _UNUSED_RNG, policy.chat.encode_reply(earlier, reply, conversation.tools)))

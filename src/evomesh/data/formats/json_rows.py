@@ -19,7 +19,7 @@ _MAX_CUT_TOKEN = 12  # the longest token that a chunk's end can cut is a pair of
 # Also a byte order mark where files were joined, a record separator, the end mark of DOS, comments and code fences.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1e\x1a]|(?:#|//|```).*\n)*+")
 _OPEN_COMMENT = re.compile(r"(?:#|//|```).*\Z|[/`]{0,2}\Z")
-_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"')
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from)"')
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 

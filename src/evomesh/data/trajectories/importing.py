@@ -1,22 +1,23 @@
-"""From a file's rows to trajectories: our own, Youtu-agent's, and plain OpenAI `messages`."""
+"""From a file's rows to trajectories: our own, and other programs' logs."""
 
 import math
 from collections.abc import Iterator
 from typing import IO
 from uuid import UUID
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from evomesh.chat.messages import parse_if_json, read_messages, read_tools, text_or_json
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
-from evomesh.core.messages import SYSTEM_ROLES, Message, text_message, text_of
+from evomesh.core.messages import text_of
 from evomesh.core.names import EnvironmentName, RunId
 from evomesh.core.tasks import Split
-from evomesh.core.text import shorten, storable
+from evomesh.core.text import storable
 from evomesh.core.validation import StrictModel, validate, without_none
 from evomesh.data.formats import Row, read_rows
 from evomesh.data.splits import split_named
+from evomesh.data.trajectories.logs.layouts import conversations_in, is_row, no_messages_error, rows_under
 from evomesh.data.trajectories.shards import as_line
 from evomesh.data.trajectories.trajectory import Trajectory, replies_in
 
@@ -25,54 +26,59 @@ _OWN_KEYS = {"id", "split", "task_id", "prompt_length"}  # a row with all of the
 _ESSENTIAL_KEYS = {"split", "reward", "success"}
 
 
-class ImportDefaults(StrictModel):
-    """Defaults for the rows that lack these fields."""
+class ImportOptions(StrictModel):
+    """Defaults for the rows that lack these fields, and where the rows have their messages."""
 
     run_id: RunId | None = None
     environment: EnvironmentName | None = None
     split: Split | None = None
+    messages_field: str | None = Field(default=None, min_length=1, max_length=200)
 
 
-def read_trajectories(file: IO[bytes], labels: ImportDefaults, largest: float = math.inf) -> Iterator[Trajectory]:
+def read_trajectories(file: IO[bytes], options: ImportOptions, largest: float = math.inf) -> Iterator[Trajectory]:
     """`largest` is the limit on the file's unpacked size, in bytes."""
-    defaults = labels.model_dump(exclude_none=True)
-    is_empty = True
+    has_rows = False
+    has_conversations = False
     for place, value in read_rows(file, largest):
-        wrapped = _wrapped_rows(value)
+        has_rows = True
+        wrapped = _wrapped_rows(value, options.messages_field)
         for number, row in enumerate(wrapped or [value], 1):
             try:
-                trajectory = _read_trajectory(row, defaults)
+                trajectories = _read_row(row, options)
             except Invalid as error:
                 where = f"{place}, row {number}" if wrapped else place
                 raise Invalid(f"{where}: {error}") from error
             except (RecursionError, ValueError) as error:
                 raise Invalid(f"{place}: the row is nested too deeply") from error
-            is_empty = False
-            yield trajectory
-    if is_empty:
+            has_conversations = has_conversations or bool(trajectories)
+            yield from trajectories
+    if not has_rows:
         raise Invalid("The file has no rows.")
+    if not has_conversations:
+        raise Invalid("No span has `gen_ai.input.messages` and a reply. Have the program record the messages' content.")
 
 
-def _wrapped_rows(value: object) -> list[object]:
+def _wrapped_rows(value: object, messages_field: str | None) -> list[object]:
     """The rows in {"data": [...]} or {"train": [...], "test": [...]}. They inherit a split that the wrapper names."""
+
+    def is_one_row(item: object) -> bool:
+        if messages_field and isinstance(item, dict):
+            return messages_field in item or messages_field.partition(".")[0] in item
+        return is_row(item)
+
+    def is_list_of_rows(items: object) -> bool:
+        return isinstance(items, list) and len(items) > 0 and is_one_row(items[0])
+
     if isinstance(value, list):
-        return value if _is_list_of_rows(value) else []
-    if not isinstance(value, dict) or _is_row(value):
+        return value if is_list_of_rows(value) else []
+    if not isinstance(value, dict) or is_one_row(value):
         return []
     rows: list[object] = []
     for key, items in value.items():
-        if _is_list_of_rows(items):
+        if is_list_of_rows(items):
             inherited = {"split": _as_split(key) or value.get("split")}
             rows += [inherited | item if isinstance(item, dict) else item for item in items]
     return rows
-
-
-def _is_row(value: object) -> bool:
-    return isinstance(value, dict) and ("messages" in value or "query" in value)
-
-
-def _is_list_of_rows(value: object) -> bool:
-    return isinstance(value, list) and len(value) > 0 and _is_row(value[0])
 
 
 def _as_split(name: object) -> Split | None:
@@ -80,18 +86,26 @@ def _as_split(name: object) -> Split | None:
     return split_named(name) if isinstance(name, str) else None
 
 
-def _read_trajectory(value: object, defaults: Row) -> Trajectory:
+def _read_row(value: object, options: ImportOptions) -> list[Trajectory]:
     if isinstance(value, list):
         value = {"messages": value}
     if not isinstance(value, dict):
         raise Invalid("a row must be a JSON object")
     row = without_none(storable(value))
-    is_own = row.keys() >= _OWN_KEYS
+    defaults = options.model_dump(exclude_none=True, exclude={"messages_field"})
+    if row.keys() >= _OWN_KEYS:
+        row.pop("system_prompt", None)  # a copy of the first message
+        row["messages"] = read_messages(row.get("messages"))
+        return [_as_trajectory(row, defaults, is_own=True)]
 
-    messages = _pop_messages(row, may_be_empty=is_own)
-    tools = read_tools(row.pop("tools", None) or row.pop("functions", None))
-    row["messages"] = messages
-    row["tools"] = tools
+    rows = rows_under(row, options.messages_field) if options.messages_field else [row]
+    if not rows:
+        raise no_messages_error(row, options.messages_field)
+    return [_as_trajectory(each, defaults, is_own=False) for found in rows for each in conversations_in(found)]
+
+
+def _as_trajectory(row: Row, defaults: Row, *, is_own: bool) -> Trajectory:
+    row["tools"] = read_tools(row.pop("tools", None) or row.pop("functions", None))
     for key in ("task", "reward_parts", "metadata"):  # Parquet holds them as JSON strings
         if key in row:
             row[key] = parse_if_json(row[key])
@@ -107,30 +121,6 @@ def _read_trajectory(value: object, defaults: Row) -> Trajectory:
 
     trajectory = _from_own_row(row, defaults) if is_own else _from_foreign_row(row, defaults)
     return Trajectory.model_validate_json(as_line(trajectory))  # what is stored must read back
-
-
-def _pop_messages(row: Row, *, may_be_empty: bool) -> list[Message]:
-    """The row's messages, with its `query` and `system_prompt` where the messages lack them."""
-    messages = read_messages(row.pop("messages", None))
-    has_question = any(message["role"] == "user" for message in messages)
-    if isinstance(row.get("query"), str) and not has_question:
-        output = row.get("final_output")
-        if not messages and isinstance(output, str) and output:
-            messages = [text_message("assistant", output)]
-        position = 1 if _has_system_message(messages) else 0
-        messages.insert(position, text_message("user", row["query"]))
-    if not messages and not may_be_empty:
-        keys = shorten(", ".join(row), 200) or "nothing else"
-        raise Invalid(f"messages: required, as a list of objects with `role` and `content` (the row has {keys})")
-    if isinstance(row.get("system_prompt"), str):
-        system_prompt = row.pop("system_prompt")
-        if system_prompt and not _has_system_message(messages):
-            messages.insert(0, text_message("system", system_prompt))
-    return messages
-
-
-def _has_system_message(messages: list[Message]) -> bool:
-    return len(messages) > 0 and messages[0]["role"] in SYSTEM_ROLES
 
 
 def _from_own_row(row: Row, defaults: Row) -> Trajectory:

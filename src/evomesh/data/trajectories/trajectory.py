@@ -10,6 +10,8 @@ from evomesh.core.hashing import digest
 from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_of
 from evomesh.core.tasks import Ending, Split
 
+PREFERENCE_PAIR = "preference_pair"  # in the metadata of the two trajectories that an imported pair gives
+
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -60,6 +62,13 @@ class Trajectory(BaseModel):
     def system_prompt(self) -> str | None:
         first = self.messages[0] if self.messages else {}
         return text_of(first.get("content")) if first.get("role") in SYSTEM_ROLES else None
+
+    @property
+    def is_good(self) -> bool | None:
+        """Where nothing says what a success is, any positive reward will do. None if it has neither."""
+        if self.success is None and self.reward is not None:
+            return self.reward > 0
+        return self.success
 
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)
