@@ -94,7 +94,6 @@ def measure(run_id: str, folder: Path, arguments: argparse.Namespace) -> Json:
     max_new_tokens = status["plan"]["max_new_tokens"]
 
     def is_right(reply: str, episode: Json) -> bool:
-
         return SCORERS[arguments.scorer](reply, episode["task"]) >= 1
 
     if any(is_right(episode["final_output"] or "", episode) < bool(episode["success"]) for episode in episodes):

@@ -1,7 +1,8 @@
-"""Tokens a second and the time to the first token, beside llama-server. It takes about six minutes.
+"""Tokens a second and the time to the first token, beside llama-server. It takes about seven minutes.
 
 Both serve one trained model: we its adapter, and llama-server its GGUF in 16 bits. The two take turns. At the end a run
-trains while we serve, and no request may fail. llama-server must be on the PATH.
+trains while we serve, and no request may fail. llama-server must be on the PATH, and built for this CPU:
+conda-forge's build uses no AVX, and would flatter us.
 """
 
 import argparse
@@ -162,7 +163,7 @@ def main() -> None:
     parser.add_argument("--port-offset", type=int, default=600)
     arguments = parser.parse_args()
     if not shutil.which("llama-server"):
-        sys.exit("llama-server is not on the PATH. conda-forge has it, as llama.cpp.")
+        sys.exit("llama-server is not on the PATH. Build it from llama.cpp's source, for this CPU.")
     with own_home() as home, running(arguments.port_offset, workers=1, serves=True) as mesh:
         figures = measure(mesh, home, arguments)
     print(json.dumps(figures))
