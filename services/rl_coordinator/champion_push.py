@@ -31,6 +31,7 @@ class ChampionPush:
         self.problem: str | None = None
         self._service = service
         self._artifacts = artifacts
+        self._checked: dict[tuple[str, str], str] = {}  # by server and name: the subfolder whose adapter had an effect
         self._servers = {model: server for model, server in service.settings.vllm_servers.items() if server.champions}
         if self._servers:
             service.periodic(self._update_servers, every=_EVERY_SECONDS)
@@ -72,8 +73,9 @@ class ChampionPush:
                 if name in roots.keys() - ours:
                     raise Invalid("The server has another model of that name.")
                 is_loaded = roots.get(name) == server.path_on_server(_subfolder(run))
+                is_checked = self._checked.get((server.url, name)) == _subfolder(run)
                 # vLLM reads the folder again when the adapter has dropped out of its memory.
-                if not is_loaded or not (server.folder / _subfolder(run)).exists():
+                if not (is_loaded and is_checked and (server.folder / _subfolder(run)).exists()):
                     await self._push(client, server, name, run, base)
                 kept.add(name)
             except Invalid as error:
@@ -85,12 +87,14 @@ class ChampionPush:
         return problems
 
     async def _push(self, client: VllmClient, server: VllmServer, name: str, run: Run, base: str) -> None:
+        self._checked.pop((server.url, name), None)
         await asyncio.to_thread(self._copy_adapter, server, run)
         await client.load(name, _subfolder(run))
         samples = await client.probe(name, _PROBE_PROMPT, temperature=1)
         if samples == await client.probe(base, _PROBE_PROMPT, temperature=1):
             await client.unload(name)
             raise Invalid("The server accepts its adapter, and ignores it.")
+        self._checked[server.url, name] = _subfolder(run)
         log.info("The vLLM server answers for %s with run %s", name, run.run_id)
 
     def _copy_adapter(self, server: VllmServer, run: Run) -> None:

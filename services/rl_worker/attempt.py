@@ -39,7 +39,7 @@ from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
 from evomesh.train.loop import BatchReport, train
 from evomesh.train.planning.planner import make_plan
-from rl_worker.demonstrations import read_demonstrations
+from rl_worker.demonstrations import read_demonstrations, without_imitated
 
 log = logging.getLogger(__name__)
 
@@ -123,14 +123,18 @@ class _Attempt:
     def _leave_out_trained_tasks(self) -> list[str]:
         """Drop the held-out tasks that an ancestor of the run trained on. Returns warnings."""
         split = self._config.eval_split
-        if split == "train" or not self._lease.ancestors_task_sets:
+        if split == "train" or not (self._lease.ancestors_task_sets or self._lease.ancestors_imports):
             return []
         warnings = []
         for name, tasks in self._task_sets.items():
             if not tasks.rows:
                 continue
             earlier = map(self._read_task_set, self._lease.ancestors_task_sets)
-            self._task_sets[name], same, reworded = without_trained(tasks, split, earlier)
+            untrained, same, reworded = without_trained(tasks, split, earlier)
+            self._task_sets[name], imitated = without_imitated(
+                untrained, self._lease.ancestors_imports, self._artifacts
+            )
+            same += imitated
             if same:
                 warnings.append(f"Held-out tasks that an ancestor of this run trained on are left out: {same:,}.")
             if reworded:

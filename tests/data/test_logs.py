@@ -1,7 +1,9 @@
 """Logs in other programs' forms give the conversation that they hold, or are refused."""
 
+import io
 import json
 
+import pyarrow.parquet
 import pytest
 
 from evomesh.core.errors import Invalid
@@ -146,6 +148,7 @@ def test_a_reply_beside_its_prompt_is_found_and_a_flag_opens_any_wrapper(row, fi
         {"prompt": USER["content"], "chosen": "Yes.", "rejected": "Ask later."},
         {"prompt": [USER], "chosen": REPLY, "rejected": WORSE},
         {"prompt": USER["content"], "messages": [USER, REPLY], "chosen": [USER, REPLY], "rejected": [USER, WORSE]},
+        {"messages": [USER, WORSE], "chosen": "Yes.", "rejected": "Ask later.", "success": True},
         {"messages": [USER, REPLY], "chosen": "Yes.", "rejected": "Ask later."},
         {
             "conversations": [{"from": "human", "value": USER["content"]}],
@@ -174,6 +177,7 @@ def test_a_preference_row_comes_back_as_the_same_pair(row):
         (chat("q", "a", reward=0, success=True), True),
         ({"prompt": "q", "completion": "a", "label": 0}, False),
         (chat("q", "a", label=0), None),
+        ({"input": "I hate it", "output": "negative", "label": 0}, None),
         (chat("q", "a", rating=1), None),
     ],
 )
@@ -194,6 +198,8 @@ def test_a_rating_is_read_unless_it_may_be_a_class_or_on_a_scale(row, is_good):
         ({"messages": [USER, REPLY | {"content": [{"type": "server_tool_use"}]}]}, "'server_tool_use' can't be read"),
         ({"messages": [USER, {"role": "model", "parts": [{"functionCall": {}}]}]}, "'functionCall' can't be read"),
         ({"input": [USER], "output": [{"type": "reasoning"}, {"type": "web_search_call"}]}, "web_search_call"),
+        ({"request": {"input": "And?", "previous_response_id": "r"}, "response": "No."}, "start is not in this row"),
+        ({"prompt": [USER], "history": [["Hi", "Hello"]], "completion": "Yes."}, "`history` and `prompt`"),
         ({"chosen": "Yes.", "rejected": "No."}, "no prompt that both answer"),
         (otlp({"name": "GET /"}), "No span has"),
         (otlp(span(1, [{"role": "user", "parts": [{"type": "text"}]}], CALLED)), "record the content"),
@@ -217,4 +223,73 @@ def test_held_out_questions_are_found_in_other_peoples_templates():
         "Where is my card?": False,
         "What is the fee abroad?": False,
     }
-    assert {text: held_out.are_asked_in(only(chat(text, "a"))) for text in asks} == asks
+    assert {text: bool(held_out.asked_in(only(chat(text, "a")))) for text in asks} == asks
+
+
+def test_held_out_questions_are_found_without_the_task_files_template():
+    splits = {"Hvor er kortet\nmitt?": "test", "Привет": "test", "Где карта": "train"}
+    rows = [TaskRow(prompt=f"Classify: {text} One word.", answer="a", split=split) for text, split in splits.items()]
+    held_out = HeldOutPrompts([TaskSet(scorer="exact", rows=rows)])
+    asks = {
+        json.dumps({"ticket": "Hvor er kortet\nmitt?"}): {rows[0].id},
+        "привет!": {rows[1].id},
+        "Привет, где я?": set(),
+    }
+    assert {text: held_out.asked_in(only(chat(text, "a"))) for text in asks} == asks
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"test": [otlp(span(1, [ASKED], CALLED))]},
+        {"metadata": {"split": "test"}, "request": {"messages": [USER], "metadata": {"user": "u"}}, "response": "Yes."},
+        {"input": "a.jsonl", "output": "out", "test": [{"messages": [USER, REPLY]}]},
+    ],
+)
+def test_a_split_survives_every_wrapper(row):
+    assert only(row).split == "test"
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"from": "Oslo"}]', '[{"role": "user"}]', '[{"message": "bad"}]', "[]", '{"error": 1}']
+)
+def test_an_answer_in_json_stays_text(text):
+    assert only({"prompt": "q", "completion": text}).final_output == text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": {"messages": [USER, REPLY | {"content": "Ye"}]}, "response": REPLY | {"content": "s."}},
+        {"prompt": "\n\nHuman: Rain in Oslo?\n\nAssistant: ", "completion": "Yes."},
+        {"input": {"messages": [USER]}, "output": [USER, REPLY]},
+        {"messages": [USER], "response": json.dumps({"done": True, "message": REPLY})},
+        {"messages": [USER], "response": "", "completion": "Yes."},
+        {"messages": [USER, REPLY], "response": {"choices": [{"message": REPLY}]}},
+        {"messages": [USER, REPLY], "chosen": "large", "rejected": "small", "instructions": "Rate it.", "output": "x"},
+    ],
+)
+def test_nothing_is_doubled_invented_or_left_half_written(row):
+    assert only(row).messages == [USER, REPLY]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER], "response": json.dumps({"error": {"message": "Slow down."}})},
+        {"messages": [USER], "response": {"choices": [{"message": REPLY | {"content": None}}]}},
+        {"prompt": "q", "output": ""},
+    ],
+)
+def test_a_call_that_gave_no_reply_is_a_failed_episode(row):
+    assert only(row).ending == "error"
+
+
+def test_parquet_adds_no_arguments_to_a_call():
+    def asking(arguments):
+        return {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": arguments}]}]}
+
+    arguments = [{"city": "Oslo"}, {"days": 1}]
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([asking(each) for each in arguments]), file)
+    assert [each.messages[0]["tool_calls"][0]["function"]["arguments"] for each in read(file.getvalue())] == arguments

@@ -134,7 +134,7 @@ async def test_sft_on_an_import_takes_its_good_episodes_as_they_were_and_no_held
 
     imitated = set()
     monkeypatch.setattr(trainer, "turns_to_imitate", spy)
-    tasks = "prompt,answer,split\n" + "".join(f"go {n},hall,{'test' if n < 8 else 'train'}\n" for n in range(40))
+    tasks = "prompt,answer,split\n" + "".join(f"go {n},hall,{'test' if n < 8 else 'train'}\n" for n in range(20))
     (await mesh.coordinator.http.put("/agentgym/tasks/ways", content=tasks)).raise_for_status()
     picture = [{"type": "image_url", "image_url": {"url": "x"}}]
     rows = [
@@ -158,11 +158,17 @@ async def test_sft_on_an_import_takes_its_good_episodes_as_they_were_and_no_held
     assert sorted(map(json.loads, imitated)) == [["go 20", "hall"], ["go 21", "hall"], ["go 22", "[REDACTED]"]]
     warnings = " ".join((await mesh.status("student"))["warnings"])
     assert "ask a held-out task are not imitated: 1." in warnings
-    assert "images or files are not imitated: 1." in warnings
-
-    await mesh.train("child", environment="ways", from_run="student", steps=1)
-    await outsider.wait("train.completed", "child")
+    assert "images, files or custom tools are not imitated: 1." in warnings
     assert len(await exported(mesh, "prod", form="sft")) == 6, "without the bad ones and the one that is held out"
+
+    tasks = "prompt,answer,split\n" + "".join(
+        f"go {n},hall,{'test' if 20 <= n < 30 else 'train'}\n" for n in range(9, 40)
+    )
+    (await mesh.coordinator.http.put("/agentgym/tasks/more", content=tasks)).raise_for_status()
+    await mesh.train("child", environment="more", from_run="student", steps=1)
+    await outsider.wait("train.completed", "child")
+    tested = {row["task"]["prompt"] for row in await exported(mesh, "child", split="test")}
+    assert tested == {f"go {n}" for n in range(23, 30)}, "without those that its parent imitated"
 
 
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):

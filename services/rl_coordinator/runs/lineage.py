@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
+from evomesh.contracts.workers import ImitatedImport
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import ASKS_FOR_RL, PROMPT_SEARCH, PROMPTING
 from evomesh.core.run_metrics import METRICS
@@ -99,7 +100,7 @@ def weights_of(run: Run) -> str | None:
 
 
 def ancestors_of(sql: Connection, run: Run) -> dict[str, Run]:
-    """By run id, every run whose weights or episodes went into `run`. The rows have `config` and `task_sets`."""
+    """By run id, every run whose weights or episodes went into `run`. The rows have only some columns."""
     ancestors: dict[str, Run] = {}
     unvisited = [run]
     while unvisited:
@@ -123,6 +124,19 @@ def ancestors_task_sets(sql: Connection, run: Run) -> list[str]:
     for ancestor in ancestors_of(sql, run).values():
         keys.update((ancestor.task_sets or {}).values())
     return sorted(keys - set(run.task_sets.values()))
+
+
+def ancestors_imports(sql: Connection, run: Run) -> list[ImitatedImport]:
+    """Those that were not checked against the run's own tasks."""
+    return [
+        ImitatedImport(
+            run_id=ancestor.config["trajectories_from"],
+            shards=imported_shards_of(sql, ancestor),
+            task_sets=list((ancestor.task_sets or {}).values()),
+        )
+        for ancestor in (ancestors_of(sql, run).values() if run.task_sets else ())
+        if imitates_import(ancestor) and ancestor.task_sets != run.task_sets
+    ]
 
 
 def _resume(request: TrainRequested, parent: Run) -> Inherited:

@@ -220,6 +220,7 @@ def _lease(sql: Connection, run: Run, lease_seconds: float) -> RunLease:
         max_new_tokens=decided.max_new_tokens if decided else None,
         task_sets=run.task_sets or {},
         ancestors_task_sets=lineage.ancestors_task_sets(sql, run),
+        ancestors_imports=lineage.ancestors_imports(sql, run),
         demonstrations=None if lineage.imitates_import(run) else run.demonstrations,
         imported_shards=lineage.imported_shards_of(sql, run),
         geometry=geometry_weights(config.geometry_config),

@@ -96,6 +96,8 @@ def import_file(arguments: Namespace, settings: Settings) -> None:
         document = Client(settings).upload("/agentgym/trajectories/import", file, **options.model_dump())
     counts = parse_reply(ImportCounts, document)
     line = f"Of {counts.rows:,} rows, {counts.added:,} are new and {counts.known:,} were there already."
+    if counts.known and options.run_id:
+        line += " Those keep the run id that they had."
     if counts.good or counts.bad:
         line += f" By their ratings and rewards, {counts.good:,} are good and {counts.bad:,} are bad."
     print_result(arguments.json, document, line)

@@ -58,6 +58,14 @@ class RunAttempt(BaseModel):
     attempt: int
 
 
+class ImitatedImport(BaseModel):
+    """What an ancestor of a run imitated."""
+
+    run_id: str  # of the import
+    shards: list[str]
+    task_sets: list[str]  # the ancestor's. It left out the episodes that ask their held-out tasks.
+
+
 class RunLease(RunAttempt):
     """The right to train a run, from its last recorded step."""
 
@@ -70,6 +78,7 @@ class RunLease(RunAttempt):
     max_new_tokens: int | None = None  # once it is decided
     task_sets: dict[str, str]  # the files of those environments that are uploaded tasks, or agents
     ancestors_task_sets: list[str] = []  # other such files, which the run's ancestors trained on
+    ancestors_imports: list[ImitatedImport] = []
     geometry: dict[str, float]  # more reward weights
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint

@@ -7,11 +7,13 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
+from jinja2 import TemplateError
 from pydantic import BaseModel, ConfigDict, Field
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import GROUP_RL
+from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.sampler import TokenSampler
 from evomesh.model.sampling import Turn
@@ -156,13 +158,26 @@ class Trainer(Algorithm):
     def _demonstrations(self, step: int) -> list[list[Turn]]:
         """The turns of each episode to imitate in this step, for those that fit in the model's context."""
         episodes = self._episodes_to_imitate(step)
-        turns_by_episode = [turns_to_imitate(self.policy, episode) for episode in episodes]
+        turns_by_episode = [self._turns_of(episode) for episode in episodes]
         fitting = [turns for turns in turns_by_episode if turns]
+        if all(turns is None for turns in turns_by_episode):
+            raise Invalid("The model's chat template refuses the episodes to imitate. Name another base_model.")
         if not fitting:
             raise Invalid("The episodes to imitate don't fit in the model's context. Name another base_model.")
-        if len(fitting) < len(episodes):
+        if [] in turns_by_episode:
             self.context.mixture.warn("Some episodes don't fit in the model's context, and are not imitated.")
         return fitting
+
+    def _turns_of(self, episode: Trajectory | EpisodeRecord) -> list[Turn] | None:
+        """None for an episode from elsewhere that this model's chat template refuses."""
+        try:
+            return turns_to_imitate(self.policy, episode)
+        except (TemplateError, TypeError, ValueError, KeyError) as error:
+            if not self.context.demonstrations:
+                raise
+            warning = "The model's chat template refuses some episodes, which are not imitated. The first: "
+            self.context.mixture.warn(warning, shorten(str(error), 200))
+            return None
 
     def _episodes_to_imitate(self, step: int) -> Sequence[Trajectory | EpisodeRecord]:
         """The step's share of the epochs; or else a sample of another run's episodes, or of the tasks' solutions."""

@@ -1,6 +1,7 @@
 """Parquet, with declared columns. An inferred schema would give unlike tools each other's keys, and turn 1 into 1.0."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
@@ -15,6 +16,8 @@ from evomesh.core.validation import check_file_size
 _MAX_GROUP_ROWS = 2000
 _MAX_GROUP_BYTES = 8 * 2**20
 
+_ARGUMENT_KEYS = ("arguments", "input")  # of a tool call
+_ARGUMENT_COLUMN = re.compile(r"\.(arguments|input)\.")
 _JSON_LIST = pa.list_(pa.json_())
 _SCHEMAS = {
     "sft": pa.schema({"messages": _JSON_LIST, "tools": pa.string()}),
@@ -86,6 +89,7 @@ def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any
         table = parquet.ParquetFile(file, pre_buffer=False)
         groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
         check_file_size(max_bytes, sum(group.total_byte_size for group in groups))
+        has_call_structs = any(_ARGUMENT_COLUMN.search(column.path) for column in table.schema)
         size = 0
         number = 0
         for batch in table.iter_batches(200, use_threads=False):
@@ -93,6 +97,19 @@ def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any
             check_file_size(max_bytes, size)  # dictionary encoding hides repeats from the first check
             for row in from_json(to_json(batch.to_pylist(), bytes_mode="base64")):
                 number += 1
-                yield f"row {number}", row
+                yield f"row {number}", _without_null_arguments(row) if has_call_structs else row
     except (pa.ArrowException, OSError) as error:
         raise Invalid(f"The Parquet file is cut short or damaged: {error}") from error
+
+
+def _without_null_arguments(value: Any, *, are_arguments: bool = False) -> Any:
+    """As a struct, each call's arguments have those of all other calls too, as nulls."""
+    if isinstance(value, list):
+        return [_without_null_arguments(item, are_arguments=are_arguments) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_null_arguments(item, are_arguments=are_arguments or key in _ARGUMENT_KEYS)
+        for key, item in value.items()
+        if item is not None or not are_arguments
+    }

@@ -36,6 +36,6 @@ def _comparable(message: Message) -> tuple[object, object]:
     """The parts of a message that stay the same when an agent sends it back."""
     if message["role"] != "assistant":
         return message["role"], message.get("content")
-    functions = [call["function"] for call in message.get("tool_calls") or ()]
-    calls = [(function["name"], function.get("arguments")) for function in functions]
+    functions = [call.get("function") or {"arguments": call} for call in message.get("tool_calls") or ()]
+    calls = [(function.get("name"), function.get("arguments")) for function in functions]
     return text_of(message.get("content")).strip(), calls

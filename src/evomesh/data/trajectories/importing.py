@@ -19,7 +19,7 @@ from evomesh.data.formats import Row, read_rows
 from evomesh.data.splits import split_named
 from evomesh.data.trajectories.logs.layouts import conversations_in, is_row, no_messages_error, rows_under
 from evomesh.data.trajectories.shards import as_line
-from evomesh.data.trajectories.trajectory import Trajectory, replies_in
+from evomesh.data.trajectories.trajectory import PREFERENCE_PAIR, Trajectory, replies_in
 
 _OWN_KEYS = {"id", "split", "task_id", "prompt_length"}  # a row with all of these is evomesh's own
 # Without these a row would be trained on wrongly. Another program may mean something else by any other name.
@@ -141,6 +141,9 @@ def _from_foreign_row(row: Row, defaults: Row) -> Trajectory:
     replies = replies_in(messages, _earliest_reply_index(row))
     prompt_length = replies[0] if replies else len(messages)
     last_reply = text_of(messages[replies[-1]].get("content")) if replies else ""
+    is_blank = bool(replies) and not (last_reply.strip() or messages[replies[-1]].get("tool_calls"))
+    if is_blank and PREFERENCE_PAIR not in row and not row.get("error"):  # or it would be imitated
+        row = row | {"error": "The last reply is empty."}
     derived = {
         "task_id": digest(row["tools"], messages[:prompt_length])[:16],
         "task": {"query": row["query"]} if "query" in row else {},

@@ -8,6 +8,7 @@ from evomesh.core.completions import ChatRequestError
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import Message, is_text_part, text_message, text_of
 from evomesh.core.text import shorten
+from evomesh.core.validation import without_none
 
 _ROLE_ALIASES = {
     "human": "user",
@@ -18,12 +19,15 @@ _ROLE_ALIASES = {
     "function_response": "tool",
     "observation": "tool",
     "ipython": "tool",
+    "environment": "tool",
 }
 # Parts that are kept as they are, though a text model can't be trained on them.
-_OTHER_PARTS = ("image", "image_url", "input_audio", "audio", "video", "file", "document", "refusal")
-_MESSAGE_BODIES = ("content", "tool_calls", "function_call", "refusal", "reasoning", "reasoning_content")
+_OTHER_PARTS = (
+    *("image", "image_url", "input_image", "audio", "input_audio", "video"),
+    *("file", "input_file", "document", "uri", "blob", "refusal"),
+)
+_OTHER_NAMES_FOR_CONTENT = ("text", "value", "message")
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
-_RESPONSES_PARTS = ("input_text", "output_text", "input_image")
 
 
 def looks_like_messages(value: object) -> bool:
@@ -35,7 +39,7 @@ def looks_like_messages(value: object) -> bool:
 def read_conversation(value: object, field: str) -> list[Message]:
     """Raises for anything in it that would otherwise be lost."""
     items = read_objects(value, field)
-    if any(map(_is_responses_item, items)):
+    if any(item.get("type") in _RESPONSES_ITEMS for item in items):
         try:
             return read_messages(items_as_messages(items, field))
         except ChatRequestError as error:
@@ -46,12 +50,6 @@ def read_conversation(value: object, field: str) -> list[Message]:
     return read_messages(messages)
 
 
-def _is_responses_item(item: JsonObject) -> bool:
-    content = item.get("content")
-    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    return item.get("type") in _RESPONSES_ITEMS or any(part.get("type") in _RESPONSES_PARTS for part in parts)
-
-
 def _translate(item: JsonObject, field: str) -> list[Message]:
     if "from" in item and item.get("role") is None:
         item = _from_sharegpt(item, field)
@@ -60,18 +58,25 @@ def _translate(item: JsonObject, field: str) -> list[Message]:
         parts = read_objects(item["parts"], f"{field}.parts")
         return _from_blocks(role, [_as_block(part, f"{field}.parts") for part in parts], f"{field}.parts")
 
-    content = item.get("content")
-    may_lack_content = role in ("assistant", "tool") and not item.keys().isdisjoint(_MESSAGE_BODIES)
-    if content is None and not may_lack_content:
-        raise Invalid(f"{field}.content: required (the message has {shorten(', '.join(item), 100)})")
+    message = _with_calls_and_refusal(item) | {"role": role}
+    content = message.get("content")
+    if content is None and (role == "user" or any(message.get(key) for key in _OTHER_NAMES_FOR_CONTENT)):
+        raise Invalid(f"{field}.content: required (the message has {shorten(', '.join(without_none(item)), 100)})")
     if not isinstance(content, list) or all(map(_is_openai_part, content)):
-        return [item | {"role": role}]
+        return [message]
     if role == "tool":  # a result that happens to be a list
-        return [item | {"role": role, "content": text_or_json(content)}]
-    messages = _from_blocks(role, content, f"{field}.content")
-    if item.get("tool_calls"):
-        messages[-1].setdefault("tool_calls", item["tool_calls"])
-    return messages
+        return [message | {"content": text_or_json(content)}]
+    *results, last = _from_blocks(role, content, f"{field}.content")
+    return [*results, message | last]
+
+
+def _with_calls_and_refusal(item: JsonObject) -> JsonObject:
+    match item:
+        case {"additional_kwargs": {"tool_calls": [_, *_] as calls}} if not item.get("tool_calls"):  # LangChain's
+            return item | {"tool_calls": calls}
+        case {"refusal": str(refusal)} if not item.get("content"):
+            return item | {"content": refusal}
+    return item
 
 
 def _role(given: object, field: str) -> str:

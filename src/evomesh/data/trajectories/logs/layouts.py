@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
 
-from evomesh.chat.messages import parse_if_json, read_objects
+from evomesh.chat.messages import parse_if_json
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
-from evomesh.core.messages import SYSTEM_ROLES, Message, text_message, text_of
+from evomesh.core.messages import SYSTEM_ROLES, Message, is_text_part, text_message, text_of
 from evomesh.core.text import shorten
 from evomesh.core.validation import without_none
 from evomesh.data.formats import Row
 from evomesh.data.trajectories.logs.dialects import looks_like_messages, read_conversation
+from evomesh.data.trajectories.logs.replies import continued, error_in, opened, replies_in
 from evomesh.data.trajectories.logs.spans import holds_spans, rows_of_spans
 from evomesh.data.trajectories.trajectory import PREFERENCE_PAIR
 
@@ -20,8 +20,8 @@ _PROMPT_KEYS = ("prompt", "input", "question")
 _REQUEST_KEYS = ("request", "responses_create_params", "input")  # may hold a request's body
 _REPLY_KEYS = ("response", "completion", "output", "choices")
 _PAIR_KEYS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
-_SYSTEM_KEYS = ("system_prompt", "system", "instructions")
-_MORE_PROMPT_KEYS = (*_PROMPT_KEYS, "instruction", "context", "history")
+_LABEL_KEYS = ("split", "run_id", "environment", "reward", "success", "metadata")
+_MORE_PROMPT_KEYS = (*_PROMPT_KEYS, "instruction", "context")
 _YOUTU_KEYS = ("messages", "final_output", "error", "trace_id")  # without any, `query` may as well be SQL
 _RATING_KEYS = ("label", "kto_tag", "desirable", "thumbs_up", "rating")
 _RATINGS = {"true": True, "good": True, "up": True, "false": False, "bad": False, "down": False}
@@ -34,9 +34,16 @@ def is_row(value: object) -> bool:
         return False
     if "messages" in value or "query" in value or holds_spans(value) or _pair_keys(value):
         return True
+    if any(looks_like_messages(value.get(key)) for key in _CONVERSATION_KEYS):
+        return True
     has_prompt = any(key in value for key in (*_PROMPT_KEYS, *_REQUEST_KEYS))
     has_reply = any(key in value for key in _REPLY_KEYS)
-    return (has_prompt and has_reply) or any(looks_like_messages(value.get(key)) for key in _CONVERSATION_KEYS)
+    has_rows = any(isinstance(items, list) and items and _has_messages(items[0]) for items in value.values())
+    return has_prompt and has_reply and not has_rows
+
+
+def _has_messages(item: object) -> bool:
+    return isinstance(item, dict) and "messages" in item
 
 
 def rows_under(row: Row, field: str) -> list[Row]:
@@ -44,7 +51,8 @@ def rows_under(row: Row, field: str) -> list[Row]:
     others = dict(row)
     if field in row:
         messages = others.pop(field)
-        return [others | {"messages": messages}] if looks_like_messages(messages) else []
+        key = field if field in _PROMPT_KEYS and "messages" not in others else "messages"
+        return [others | {key: messages}] if looks_like_messages(messages) else []
     head, _, rest = field.partition(".")
     inner = parse_if_json(others.pop(head, None))
     found = []
@@ -52,7 +60,7 @@ def rows_under(row: Row, field: str) -> list[Row]:
         if isinstance(holder, dict):
             # The wrapper's own input and output are not those of a call inside it.
             outer = {key: value for key, value in others.items() if not isinstance(inner, list) or _is_label(key)}
-            found += [outer | each for each in rows_under(without_none(holder), rest)]
+            found += [_merged(outer, each) for each in rows_under(without_none(holder), rest)]
     return found
 
 
@@ -60,31 +68,55 @@ def _is_label(key: str) -> bool:
     return key not in (*_PROMPT_KEYS, *_REPLY_KEYS)
 
 
+def _merged(outer: Row, inner: Row) -> Row:
+    """A request's own metadata must not hide the split that the row names."""
+    merged = outer | inner
+    if isinstance(outer.get("metadata"), dict) and isinstance(inner.get("metadata"), dict):
+        merged["metadata"] = inner["metadata"] | outer["metadata"]
+    return merged
+
+
 def conversations_in(given: Row) -> Iterator[Row]:
     """Rows with `messages` in OpenAI's form. The keys that went into those are gone, and all others are kept."""
     if "messages" not in given and holds_spans(given):
-        yield from rows_of_spans(given)
+        labels = {key: given[key] for key in _LABEL_KEYS if key in given}
+        yield from (labels | row for row in rows_of_spans(given))
         return
     row = _with_request_opened(given)
-    pair_keys = _pair_keys(row)
-    if pair_keys:
-        yield from _pair(row, *pair_keys)
+    if row.get("previous_response_id"):
+        raise Invalid("previous_response_id: the conversation's start is not in this row")
+    pair = _pair(dict(row))
+    if pair:
+        yield from pair
         return
 
     reply_key = next((key for key in _REPLY_KEYS if _may_hold_reply(row, key)), None)
-    messages = _pop_conversation(row) or _pop_prompt(row, may_be_text=reply_key is not None)
-    messages = _with_query(messages, row)
+    messages = _pop_conversation(row)
+    is_whole = bool(messages) and "messages" in given  # then a column beside it may be anything
+    messages = _with_query(messages or _pop_prompt(row, may_be_text=reply_key is not None), row)
     if not messages:
         raise no_messages_error(given)
     messages = _with_system_message(messages, row)
-    if reply_key is None or messages[-1]["role"] == "assistant":
-        yield _rated(row, is_completion=False) | {"messages": messages}
-        return
-    replies = _replies_in(row.pop(reply_key), reply_key)
-    if not replies:
-        raise Invalid(f"{reply_key}: must be a reply, as a text, as messages or as the response of an API")
-    for reply in replies:
-        yield _rated(row, is_completion=True) | _continued(messages, reply)
+    if reply_key:
+        yield from _with_reply(messages, row, reply_key, is_whole=is_whole)
+    else:
+        yield _rated(row) | {"messages": messages}
+
+
+def _with_reply(messages: list[Message], row: Row, key: str, *, is_whole: bool) -> Iterator[Row]:
+    value = opened(row[key], key)
+    replies = replies_in(value, key)
+    error = error_in(value)
+    others = {name: item for name, item in row.items() if name != key}
+    is_response = bool(replies) and not isinstance(value, str)
+    if is_whole and messages[-1]["role"] != "user" and not is_response:
+        yield _rated(row) | {"messages": messages}
+    elif replies:
+        yield from (_rated(others, key) | continued(messages, reply) for reply in replies)
+    elif error:
+        yield others | {"messages": messages, "prompt_length": len(messages), "error": error}
+    else:
+        raise Invalid(f"{key}: must be a reply, as a text, as messages or as the response of an API")
 
 
 def no_messages_error(row: Row, field: str | None = None) -> Invalid:
@@ -108,14 +140,14 @@ def _fields_with_messages(row: Row) -> Iterator[str]:
 
 
 def _with_request_opened(row: Row) -> Row:
-    opened = dict(row)
+    others = dict(row)
     if "messages" not in row:
         for key in _REQUEST_KEYS:
             request = parse_if_json(row.get(key))
             if isinstance(request, dict) and ("messages" in request or "input" in request):
-                del opened[key]
-                return opened | without_none(request)
-    return opened
+                del others[key]
+                return _merged(others, without_none(request))
+    return others
 
 
 def _pop_conversation(row: Row) -> list[Message]:
@@ -127,6 +159,10 @@ def _pop_conversation(row: Row) -> list[Message]:
 
 def _pop_prompt(row: Row, *, may_be_text: bool) -> list[Message]:
     key = next((key for key in _PROMPT_KEYS if row.get(key)), None)
+    if key and row.get("history"):
+        raise Invalid(f"`history` and `{key}` may both belong to the prompt. Join them into `messages`")
+    if key == "input" and isinstance(row.get("instructions"), str):  # as in a request to Responses
+        row.setdefault("system", row.pop("instructions"))
     if key and looks_like_messages(row[key]):
         return read_conversation(row.pop(key), key)
     if not (key and may_be_text and isinstance(row[key], str)):
@@ -137,11 +173,11 @@ def _pop_prompt(row: Row, *, may_be_text: bool) -> list[Message]:
     return _text_prompt(row.pop(key))
 
 
-def _text_prompt(text: str) -> list[Message]:
-    """Anthropic's preference data has a whole conversation in one text."""
+def _text_prompt(text: str, *, is_open: bool = True) -> list[Message]:
+    """Anthropic's preference data has a whole conversation in one text. An open one ends by asking for a reply."""
     if not text.startswith("\n\nHuman:"):
         return [text_message("user", text)]
-    _, *pieces = _SPEAKER.split(text.removesuffix("\n\nAssistant:"))
+    _, *pieces = _SPEAKER.split(re.sub(r"\n\nAssistant: ?\Z", "", text) if is_open else text)
     turns = [text_message(speaker, said) for speaker, said in zip(pieces[::2], pieces[1::2], strict=True)]
     return read_conversation(turns, "prompt")
 
@@ -160,8 +196,10 @@ def _with_query(messages: list[Message], row: Row) -> list[Message]:
 
 def _with_system_message(messages: list[Message], row: Row) -> list[Message]:
     """A second system prompt stays in the row, unless it is our own column's copy of the first."""
-    for key in _SYSTEM_KEYS:
-        if isinstance(row.get(key), str | list) and (key == "system_prompt" or not _has_system_message(messages)):
+    for key in ("system_prompt", "system"):
+        value = row.get(key)
+        is_text = isinstance(value, str) or (isinstance(value, list) and all(map(is_text_part, value)))
+        if is_text and (key == "system_prompt" or not _has_system_message(messages)):
             text = text_of(row.pop(key))
             if text and not _has_system_message(messages):
                 messages = [text_message("system", text), *messages]
@@ -173,43 +211,21 @@ def _has_system_message(messages: list[Message]) -> bool:
 
 
 def _may_hold_reply(row: Row, key: str) -> bool:
-    value = parse_if_json(row.get(key))
     if key == "choices":  # they may as well be those of a multiple-choice question
-        return isinstance(value, list) and any(isinstance(item, dict) and "message" in item for item in value)
-    return value not in (None, [])
+        items = parse_if_json(row.get(key))
+        return isinstance(items, list) and any(isinstance(item, dict) and "message" in item for item in items)
+    if row.get(key) == "":
+        return not any(row.get(other) for other in _REPLY_KEYS) and "messages" not in row
+    return row.get(key) not in (None, [])
 
 
-def _replies_in(value: object, field: str) -> list[list[Message]] | None:
-    """The messages of each choice, or None if the value is no reply."""
-    match parse_if_json(value):
-        case {"body": {"choices": _} | {"output": _} as body}:  # a batch's result
-            return _replies_in(body, f"{field}.body")
-        case {"choices": [{"message": _}, *_] as choices} | ([{"message": _}, *_] as choices):
-            messages = [choice.get("message") for choice in read_objects(choices, field)]
-            return [read_conversation([message], field) for message in messages]
-        case {"output": list(items)} if looks_like_messages(items):
-            return [read_conversation(items, f"{field}.output")]
-        case ({"role": "assistant"} | {"from": _, "value": _}) as message:
-            return [read_conversation([message], field)]
-        case list(items) if looks_like_messages(items):
-            return [read_conversation(items, field)]
-    if isinstance(value, str):  # also one that is JSON
-        return [[text_message("assistant", value)]]
-    return None
-
-
-def _continued(prompt: list[Message], reply: list[Message]) -> Row:
-    """Earlier replies in the prompt may be another's, and a rating is not about them."""
-    return {"messages": [*prompt, *reply], "prompt_length": len(prompt)}
-
-
-def _rated(row: Row, *, is_completion: bool) -> Row:
-    """A thumbs-up or thumbs-down becomes `success`. Beside a whole conversation, a `label` of 0 or 1 may be a class."""
+def _rated(row: Row, reply_key: str | None = None) -> Row:
+    """A thumbs-up or thumbs-down becomes `success`. A `label` of 0 or 1 may be a class, except in data for KTO."""
     if row.get("success") not in (None, ""):
         return row
     for key in _RATING_KEYS:
         text = str(row.get(key)).strip().lower().removesuffix(".0")
-        takes_numbers = key != "rating" and (key != "label" or is_completion)
+        takes_numbers = key != "rating" and (key != "label" or reply_key == "completion")
         rating = {"1": True, "0": False}.get(text) if takes_numbers and text.isdigit() else _RATINGS.get(text)
         if rating is not None:
             return row | {"success": rating}
@@ -217,36 +233,61 @@ def _rated(row: Row, *, is_completion: bool) -> Row:
 
 
 def _pair_keys(row: Row) -> tuple[str, str] | None:
-    return next((keys for keys in _PAIR_KEYS if all(isinstance(row.get(key), str | list | dict) for key in keys)), None)
+    for keys in _PAIR_KEYS:
+        sides = [row.get(key) for key in keys]
+        if any(sides) and all(isinstance(side, str | list | dict) for side in sides):
+            return keys
+    return None
 
 
-def _pair(row: Row, chosen_key: str, rejected_key: str) -> Iterator[Row]:
-    """The preferred side has a reward of 1, and the other of 0. Each side may repeat the prompt."""
-    chosen, rejected = (_side(row.pop(key), key) for key in (chosen_key, rejected_key))
+def _pair(row: Row) -> list[Row]:
+    """The preferred side has a reward of 1, and the other of 0. Empty if the row is no pair."""
+    keys = _pair_keys(row)
+    if keys is None:
+        return []
+    chosen, rejected = (_side(row.pop(key), key) for key in keys)
     prompt = _pop_conversation(row)
-    if chosen[0]["role"] != "assistant":
-        shared = takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False))
-        prompt = [message for message, _ in shared]
-        while prompt and {chosen[len(prompt)]["role"], rejected[len(prompt)]["role"]} != {"assistant"}:
-            prompt.pop()
+    if chosen[0]["role"] != "assistant":  # both sides repeat the prompt, though perhaps not its system message
+        given = prompt or (_pop_prompt(row, may_be_text=False))
+        prompt = _shared_prompt(chosen, rejected)
         chosen = chosen[len(prompt) :]
         rejected = rejected[len(prompt) :]
+        if prompt and _has_system_message(given) and not _has_system_message(prompt):
+            prompt = [given[0], *prompt]
     elif not prompt:
         prompt = _pop_prompt(row, may_be_text=True)
-    elif prompt[-len(chosen) :] == chosen:  # a copy of the preferred conversation
-        prompt = prompt[: -len(chosen)]
+    elif prompt[-1]["role"] == "assistant":
+        repeated = next((side for side in (chosen, rejected) if prompt[-len(side) :] == side), None)
+        if repeated is None:  # the columns mean something else, such as the names of two models
+            return []
+        prompt = prompt[: -len(repeated)]
     if not prompt:
-        raise Invalid(f"`{chosen_key}` and `{rejected_key}` have no prompt that both answer")
+        raise Invalid(f"`{keys[0]}` and `{keys[1]}` have no prompt that both answer")
+
     prompt = _with_system_message(prompt, row)
-    pair = {PREFERENCE_PAIR: digest(prompt, chosen, rejected)[:16]}
-    yield row | pair | _continued(prompt, chosen) | {"reward": 1.0}
-    yield row | pair | _continued(prompt, rejected) | {"reward": 0.0}
+    row.pop("success", None)  # it can't hold for both sides
+    row[PREFERENCE_PAIR] = digest(prompt, chosen, rejected)[:16]
+    return [row | continued(prompt, chosen) | {"reward": 1.0}, row | continued(prompt, rejected) | {"reward": 0.0}]
+
+
+def _shared_prompt(chosen: list[Message], rejected: list[Message]) -> list[Message]:
+    """Up to the last place where both go on with a reply to the same messages."""
+    forks = (
+        index
+        for index in range(1, min(len(chosen), len(rejected)))
+        if chosen[index]["role"] == rejected[index]["role"] == "assistant" != chosen[index - 1]["role"]
+        and chosen[:index] == rejected[:index]
+    )
+    return chosen[: max(forks, default=0)]
 
 
 def _side(value: object, field: str) -> list[Message]:
     if isinstance(value, str) and value.startswith("\n\nHuman:"):
-        return _text_prompt(f"{value} " if value.endswith("Assistant:") else value)
-    replies = _replies_in(value, field)
+        return _text_prompt(value, is_open=False)
+    match parse_if_json(value):
+        case [{"role": "system" | "user", "content": _}, *_, {"role": "assistant"}] as conversation:
+            return read_conversation(conversation, field)
+    replies = replies_in(opened(value, field), field)
     if not replies or not replies[0]:
         raise Invalid(f"{field}: must be a reply, as a text or as messages")
     return replies[0]
