@@ -31,7 +31,7 @@ if sys.platform == "linux":  # only there do children end with a parent that is 
 async def test_stopping_leaves_no_process_behind(tmp_path, how):
     with Up(tmp_path, "--workers", "0") as up:
         children = up.children()
-        assert len(children) == 4
+        assert len(children) == 5
         up.process.send_signal(how)
         assert up.process.wait() == (-how if how == signal.SIGKILL else 0)
         if how == signal.SIGKILL:
@@ -59,7 +59,7 @@ def test_a_broker_without_jetstream_gets_a_plain_message(broker):
 
 def test_two_meshes_share_neither_a_home_nor_a_broker(broker, tmp_path):
     with Up(tmp_path, "--workers", "0", NATS_URL=broker.url) as up:
-        assert len(up.children()) == 3
+        assert len(up.children()) == 4
         assert "Another mesh uses" in evomesh("up", "--port-offset", free_offset()).stderr
         assert "A mesh runs on" in evomesh("demo", "--port-offset", free_offset(), NATS_URL=broker.url).stderr
 

@@ -27,11 +27,11 @@ from tests.support.web import application
 
 # These pages go first and in this order, because other pages use the agents and runs that they create.
 FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "controller")
-# These need Docker or other machines, never end, or start a mesh of their own, which other tests do. Their flags are
-# still parsed.
+# These need Docker, vLLM or other machines, never end, or start a mesh of their own, which other tests do. Their
+# flags are still parsed.
 NOT_RUN = re.compile(
     r"docker compose (?!exec)|deploy/check_stack|\./run (up|test|bench|events tail)|evomesh (up|serve)"
-    r"|export (NATS_URL|EVOMESH_ARTIFACTS)"
+    r"|export (NATS_URL|EVOMESH_ARTIFACTS)|VLLM|vllm serve|--sampling-lag"
 )
 
 ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "generations": 1, "validation_tasks": 4, "max_new_tokens": 4}
@@ -207,6 +207,7 @@ def create_example_files(model):
     Path("test.csv").write_text("text,category\nHall?,yard\nAttic?,cave\n")
     Path("tickets.jsonl").write_bytes(jsonl({"ticket": number} for number in range(30)))
     Path("agent.js").write_text("console.log(1)")
+    Path("logs.jsonl").write_bytes(jsonl([chat("Where?", "yard")]))
     Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
 
 

@@ -78,7 +78,7 @@ async def test_trls_trainers_take_a_step_on_the_exports_of_a_run_and_of_tool_cal
             file.write_bytes(await export(mesh, form=form, format=format))
             dataset = load_dataset(builder, data_files=str(file), cache_dir="cache", split="train")
             if form == "sft":
-                assert len(dataset) == successes + 2
+                assert len(dataset) == successes + 1, "the imported row with a reward of 0 is left out"
             else:
                 assert len(dataset) > 4
             assert json.loads(dataset[-1]["tools"]) == YOUTU[0]["tools"]

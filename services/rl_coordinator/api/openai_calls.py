@@ -13,7 +13,7 @@ from evomesh.chat.messages import JsonObject
 from evomesh.chat.openai_requests import ChatRequestBody, read_request
 from evomesh.chat.openai_responses import ChatCompletion, ChatWriter, ReplyWriter
 from evomesh.chat.responses_requests import ResponsesBody, as_chat_body
-from evomesh.chat.responses_writer import ResponsesWriter
+from evomesh.chat.responses_writer import ResponseObject, ResponsesWriter
 from evomesh.core.completions import Completion, Delta
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.text import storable
@@ -31,7 +31,7 @@ def add_model_routes(routes: APIRouter, endpoint: Callable[..., Awaitable[Respon
     routes.post("/chat/completions", response_model=ChatCompletion, openapi_extra=openapi_body(ChatRequestBody))(
         endpoint
     )
-    routes.post(_RESPONSES, response_model=dict[str, Any], openapi_extra=openapi_body(ResponsesBody))(endpoint)
+    routes.post(_RESPONSES, response_model=ResponseObject, openapi_extra=openapi_body(ResponsesBody))(endpoint)
 
 
 class ModelCall:

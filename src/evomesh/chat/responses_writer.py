@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Literal
 from uuid import uuid4
 
+from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
 from evomesh.chat.messages import JsonObject
@@ -25,6 +27,21 @@ _DEFAULTS: JsonObject = {
     "tools": [],
     "top_p": None,
 }
+
+
+class ResponseObject(BaseModel):
+    """It also repeats the request's parameters. With `stream`, the response is server-sent events."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: JsonObject | None
+    output: list[JsonObject]
+    usage: JsonObject
 
 
 @dataclass(frozen=True)
@@ -68,7 +85,7 @@ class ResponsesWriter(ReplyWriter):
     def whole(self, completions: Sequence[Completion]) -> bytes:
         for _ in self.finish(completions):
             pass
-        return to_json(self._response)
+        return to_json(ResponseObject.model_validate(self._response))
 
     def error(self, error: ChatError) -> Iterator[bytes]:
         details = {"code": error.code or "server_error", "message": error.message}

@@ -13,7 +13,7 @@ from evomesh.data.formats import Row
 from evomesh.data.trajectories.logs.dialects import looks_like_messages, read_conversation
 from evomesh.data.trajectories.logs.replies import continued, error_in, opened, replies_in
 from evomesh.data.trajectories.logs.spans import holds_spans, rows_of_spans
-from evomesh.data.trajectories.trajectory import PREFERENCE_PAIR
+from evomesh.data.trajectories.trajectory import PREFERENCE_PAIR, Trajectory
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("prompt", "input", "question")
@@ -22,7 +22,7 @@ _REPLY_KEYS = ("response", "completion", "output", "choices")
 _PAIR_KEYS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 _LABEL_KEYS = ("split", "run_id", "environment", "reward", "success", "metadata")
 _MORE_PROMPT_KEYS = (*_PROMPT_KEYS, "instruction", "context")
-_YOUTU_KEYS = ("messages", "final_output", "error", "trace_id")  # without any, `query` may as well be SQL
+_YOUTU_KEYS = ("messages", "final_output", "error", "trace_id")  # among other columns, `query` may as well be SQL
 _RATING_KEYS = ("label", "kto_tag", "desirable", "thumbs_up", "rating")
 _RATINGS = {"true": True, "good": True, "up": True, "false": False, "bad": False, "down": False}
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -184,7 +184,9 @@ def _text_prompt(text: str, *, is_open: bool = True) -> list[Message]:
 
 def _with_query(messages: list[Message], row: Row) -> list[Message]:
     """Youtu-agent has the question under `query`, and no messages for a task that failed."""
-    is_youtu = isinstance(row.get("query"), str) and (messages or any(key in row for key in _YOUTU_KEYS))
+    has_no_other_columns = row.keys() <= {"query", "system_prompt", *Trajectory.model_fields}
+    has_youtu_keys = has_no_other_columns or any(key in row for key in _YOUTU_KEYS)
+    is_youtu = isinstance(row.get("query"), str) and (messages or has_youtu_keys)
     if not is_youtu or any(message["role"] == "user" for message in messages):
         return messages
     output = row.get("final_output")
