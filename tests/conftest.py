@@ -102,6 +102,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMESH_PRECISION", "float32")
     yield
     hardware.set_precision("float32")
+    assert torch.get_default_dtype() == torch.float32  # or later tests would fail, far from the cause
 
 
 @pytest.fixture(autouse=True)

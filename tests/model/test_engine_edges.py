@@ -32,7 +32,7 @@ def sampled_by(engine):
 def test_layers_that_share_weights_give_the_models_own_results(tmp_path, monkeypatch, tokenizer, precision):
     hardware.set_precision(precision)
     random_model(tmp_path, tokenizer=tokenizer)
-    load = policy._load_model
+    load = policy.load_model
 
     def load_tied(*arguments, **options):
         model = load(*arguments, **options)
@@ -40,7 +40,7 @@ def test_layers_that_share_weights_give_the_models_own_results(tmp_path, monkeyp
         second.mlp.down_proj.weight = first.mlp.down_proj.weight
         return model
 
-    monkeypatch.setattr(policy, "_load_model", load_tied)
+    monkeypatch.setattr(policy, "load_model", load_tied)
     engine = load_policy(tmp_path).engine
     turn = Turn([3, 4, 5], Random(), [6])
     stock = load_tied(tmp_path, torch.float32, hardware.device())

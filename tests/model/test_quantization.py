@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from evomesh.core.run_config import RunConfig
 from evomesh.envs.fetch import Fetch
 from evomesh.model import hardware, memory, quantization
-from evomesh.model.checks import skeleton
+from evomesh.model.construction import skeleton
 from evomesh.model.sampling import Turn
 from tests.support.models import load_policy, random_model
 from tests.support.toys import WatchedTrainer

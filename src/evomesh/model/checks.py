@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 from jinja2 import TemplateError, TemplateSyntaxError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import RunConfig
 from evomesh.model import adapters, hardware, memory, quantization
+from evomesh.model.construction import skeleton
 from evomesh.model.exports.chat_format import find_chat_format
 from evomesh.model.exports.errors import NotExportable
 from evomesh.model.exports.families import family_of
@@ -27,13 +27,6 @@ _OTHER_HEADS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassificat
 
 class ModelTooLarge(Invalid):
     """The model does not fit in this worker's free memory. It might fit later, or on another worker."""
-
-
-def skeleton(model_config: PreTrainedConfig) -> PreTrainedModel:
-    """The model's modules, with weights that take no memory."""
-    with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False)
-    return model
 
 
 def require_trainable(name: str, folder: Path, config: RunConfig, example: str) -> None:

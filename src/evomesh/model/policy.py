@@ -11,13 +11,14 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from evomesh.contracts.exports import GGUF_TYPES, gguf_name
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware, memory, quantization
 from evomesh.model.adapters import ADAPTER_CONFIG, add_adapter
 from evomesh.model.base_models import BaseModelFiles, context_limit
+from evomesh.model.construction import BUILDING, load_model
 from evomesh.model.engines import choose_engine
 from evomesh.model.exports.folder import complete_folder
 from evomesh.model.exports.gguf_file import write_gguf
@@ -53,7 +54,7 @@ class Policy:
         # cuDNN's attention builds a plan for each new shape, and under a mask its gradients can be NaN.
         torch.backends.cuda.enable_cudnn_sdp(False)
         dtype = memory.weights_dtype(config)
-        self.model = _load_model(base.folder, dtype, hardware.device(), load_in_4bit=config.load_in_4bit)
+        self.model = load_model(base.folder, dtype, hardware.device(), load_in_4bit=config.load_in_4bit)
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
         self.chat = ChatRenderer(tokenizer, _stop_ids(self.model, tokenizer), config.thinking)
         self.context_limit = context_limit(self.model.config)
@@ -62,12 +63,13 @@ class Policy:
         self._generation_config.eos_token_id = sorted(self.chat.stop_ids)  # a saved model stops where it did here
         self.model.generation_config = GenerationConfig()
 
-        torch.manual_seed(config.seed)
         self._peft_model: Any = None
         if config.tune == "lora":
             if start and not stored_adapter:
                 stored_adapter = (start / ADAPTER_CONFIG).read_bytes()
-            self._peft_model = add_adapter(self.model, config, stored_adapter)
+            with BUILDING:
+                torch.manual_seed(config.seed)
+                self._peft_model = add_adapter(self.model, config, stored_adapter)
         self.model.eval()  # dropout would set the update apart from the sampler
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
@@ -131,7 +133,7 @@ class Policy:
 
     def load(self, folder: Path) -> None:
         if self._peft_model is None:
-            self.model.load_state_dict(_load_model(folder, torch.float32, torch.device("cpu")).state_dict())
+            self.model.load_state_dict(load_model(folder, torch.float32, torch.device("cpu")).state_dict())
         else:
             set_peft_model_state_dict(self._peft_model, load_file(folder / _ADAPTER))
 
@@ -166,9 +168,9 @@ class Policy:
 
         Always in fp32, because bf16 would round much of a small update away.
         """
-        base = _load_model(self._base.folder, torch.float32, torch.device("cpu"))
+        base = load_model(self._base.folder, torch.float32, torch.device("cpu"))
         base.generation_config = GenerationConfig()  # saving refuses many that load
-        with TemporaryDirectory() as adapter:
+        with TemporaryDirectory() as adapter, BUILDING:
             self.save(Path(adapter))
             adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
         adapted.merge_and_unload().save_pretrained(folder)
@@ -178,22 +180,6 @@ class Policy:
 def _write_gguf_files(full_model: Path, folder: Path) -> None:
     for gguf_type in GGUF_TYPES:
         write_gguf(full_model, folder / gguf_name(gguf_type), gguf_type)
-
-
-def _load_model(folder: Path, dtype: torch.dtype, device: torch.device, *, load_in_4bit: bool = False) -> Any:
-    quantization.import_bitsandbytes()
-    model_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        device_map=device,
-        use_safetensors=True,
-        trust_remote_code=False,
-        use_kernels=False,  # on a GPU the default is to download kernels from the Hub, and fail without a network
-        **quantization.loading_options(model_config, load_in_4bit=load_in_4bit),
-    )
-    quantization.prepare_layers(model)
-    return model
 
 
 def _stop_ids(model: Any, tokenizer: Any) -> set[int]:

@@ -12,7 +12,7 @@ from evomesh.core.errors import EvomeshError
 from evomesh.core.messages import Message, Tool
 from evomesh.model import hardware
 from evomesh.model.base_models import BaseModelFiles, context_limit
-from evomesh.model.checks import skeleton
+from evomesh.model.construction import skeleton
 from evomesh.model.engines.frozen import product
 from evomesh.model.profile import ModelProfile
 from evomesh.model.renderer import ChatRenderer

@@ -43,7 +43,8 @@ class Learner:
         self._ranks = ranks
         self._check_cancelled = check_cancelled
         width = policy.model.get_output_embeddings().in_features
-        self._value_D = nn.Parameter(torch.zeros(width + 1, device=hardware.device()))  # weights, then a bias
+        # Weights, then a bias.
+        self._value_D = nn.Parameter(torch.zeros(width + 1, dtype=torch.float32, device=hardware.device()))
         self._parameters = policy.parameters | {"value_head": self._value_D}
         # Adam moves each weight by about its rate, so the value head's rate moves the value by at most 0.2 a step.
         groups = [{"params": list(policy.parameters.values())}, {"params": [self._value_D], "lr": 0.2 / width}]

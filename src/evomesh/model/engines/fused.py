@@ -67,7 +67,7 @@ def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
 
 @lru_cache
 def _constant(value: float) -> Tensor:
-    return torch.tensor(value)
+    return torch.tensor(value, dtype=torch.float32)
 
 
 class _Normalize(torch.autograd.Function):

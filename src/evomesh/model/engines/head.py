@@ -60,7 +60,7 @@ class OutputHead:
     ) -> tuple[Tensor, Tensor]:
         """Each token's log-probability at its row, and the entropy there (or zeros). Logits exist for `max_rows`."""
         is_fused = self._frozen and not (entropy or self._softcap)
-        scores_2T = torch.zeros(2, len(rows_T), device=states_RD.device)
+        scores_2T = torch.zeros(2, len(rows_T), dtype=torch.float32, device=states_RD.device)
         for start in range(0, len(states_RD), max_rows):
             end = start + max_rows
             places = ((start <= rows_T) & (rows_T < end)).nonzero().flatten()
