@@ -14,12 +14,16 @@ RunFields = dict[str, Any]  # some of the fields of `train.requested`
 _FIXED_BY_CHAMPION = ("tune", "lora_rank", "lora_experts", "load_in_4bit", "warm_start")
 _USED_IN_A_CHECK = (
     "horizon",
+    "max_repeats",
     "eval_tasks",
     "env_timeout",
     "runner_wait",
     "device",
     "metric",
     "reward_weights",
+    "judge",
+    "rubric",
+    "judge_budget",
     *PROMPTING,
     "load_in_4bit",
     "memory_budget_gb",
@@ -81,4 +85,6 @@ def for_check(training: RunFields, settings: Settings) -> RunFields:
     """A check measures fitness on the validation tasks, because only the gate may use the test tasks."""
     retraining = for_retraining(None, training, settings)
     fields = {name: value for name, value in retraining.items() if name in _USED_IN_A_CHECK}
+    if fields.get("metric") == "win_rate":  # a check has no rival, so the judge rates each episode
+        del fields["metric"]
     return fields | {"algorithm": "baseline", "eval_split": "validation"}

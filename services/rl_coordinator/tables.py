@@ -63,6 +63,7 @@ class Run(SyncedRow):
     # What the run takes from other runs.
     start_checkpoint: Mapped[str | None] = mapped_column(index=True)
     demonstrations: Mapped[str | None]
+    teacher_run: Mapped[str | None]  # the run that `teacher` named, if it named one
     revision: Mapped[str | None]
     ancestry: Mapped[list[Ancestor] | None] = mapped_column(ModelJson(list[Ancestor]))  # the runs that it resumes
 

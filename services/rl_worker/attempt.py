@@ -9,13 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from evomesh.chat.openai_client import OpenAIClient
 from evomesh.contracts.exports import OllamaSetup
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import Batch, RunSetup
 from evomesh.contracts.workers import PlanReport, ProgressReport, RunLease, attempt_folder, trajectory_id
 from evomesh.core.errors import Damaged
-from evomesh.core.run_config import WITHOUT_GRADIENTS, RunConfig
+from evomesh.core.run_config import WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.ancestors import without_trained
 from evomesh.data.task_files.task_set import TaskSet
@@ -32,14 +31,19 @@ from evomesh.model.loading import describe_model, load_base
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
 from evomesh.model.vllm.sampler import VllmSampler, obstacle
-from evomesh.rollout.collector import Model
+from evomesh.rollout.judge.judge import Judge
+from evomesh.rollout.judge.scoring import JudgeScorer
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.train.algorithms import make_algorithm
 from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
 from evomesh.train.loop import BatchReport, train
 from evomesh.train.planning.planner import make_plan
-from rl_worker.demonstrations import read_demonstrations, without_imitated
+from evomesh.train.teacher import Teacher
+from rl_worker.cache import StoredCache
+from rl_worker.demonstrations import read_demonstrations
+from rl_worker.imports import logs_environment, without_imitated
+from rl_worker.side_models import SideModels
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +107,7 @@ class _Attempt:
 
             tasks = self._task_sets.get(lease.environment)
             recorder = _ArtifactRecorder(lease, self._link, self._artifacts, self._algorithm, self._setup, tasks)
-            train(self._algorithm, recorder, steps_done=lease.step, has_baseline=lease.has_baseline)
+            train(self._algorithm, recorder, steps_done=lease.step, tests_done=lease.tests_done)
 
     def _open_environments(self) -> None:
         lease = self._lease
@@ -111,7 +115,19 @@ class _Attempt:
         link.phase = "opening the environment"
         self._task_sets = {name: self._read_task_set(key) for name, key in lease.task_sets.items()}
         warnings = self._leave_out_trained_tasks()
-        sources = Catalog(self._settings).load_all(lease.environment, self._config.mix, self._task_sets)
+        logs = None
+        if lease.logs:
+            ancestors = map(self._read_task_set, lease.ancestors_task_sets)
+            logs = logs_environment(
+                lease.logs,
+                self._settings,
+                self._config,
+                lease.given,
+                warnings.append,
+                ancestors,
+                lease.ancestors_imports,
+            )
+        sources = Catalog(self._settings).load_all(lease.environment, self._config, self._task_sets, logs)
         mixture = EnvironmentMixture(sources, self._config, lease.geometry, link.check_cancelled, link.runners)
         self._mixture = self._cleanup.enter_context(closing(mixture))
         for warning in warnings:
@@ -161,19 +177,33 @@ class _Attempt:
         if config.load_in_4bit:
             versions["bitsandbytes"] = version("bitsandbytes")
         self._setup = RunSetup(revision=None, max_new_tokens=self._mixture.max_new_tokens, versions=versions)
-        server = self._connect(lease.base_model) if config.algorithm in WITHOUT_GRADIENTS else None
+        # The side models come first, so that the policy's ceiling on memory lies above them.
+        self._link.phase = "loading the other models"
+        others = SideModels(self._settings, config, self._mixture.loop, self._cleanup, self._link.check_cancelled)
+        critic = others.model(config.critic_model) if config.critic_model else None
+        teacher = others.teacher(config.teacher, lease.teacher_run) if config.teacher else None
+        cache = StoredCache(self._artifacts, lease.run_uuid)
+        scorer = None
+        if config.judge and config.rubric:
+            judge = Judge(others.judge(config.judge), config.rubric, config.judge_budget, cache, self._mixture.loop)
+            scorer = JudgeScorer(judge, config, self._ranks, self._mixture.warn)
+        server = others.connect(lease.base_model) if config.algorithm in WITHOUT_GRADIENTS else None
         context = RunContext(
             server or self._load_policy(),
             self._mixture,
             config,
             demonstrations=demonstrations,
-            critic=self._load_critic(config.critic_model) if config.critic_model else None,
+            critic=critic,
+            judge=scorer,
+            cache=cache,
             ranks=self._ranks,
             check_cancelled=self._link.check_cancelled,
-            has_scored_episodes=lease.has_baseline or lease.step > 0,
+            has_scored_episodes=bool(lease.tests_done) or lease.step > 0,
             steps_before=lease.steps_before,
             reward_scale=lease.reward_scale.model_copy(deep=True),
         )
+        if teacher:
+            context.teacher = Teacher(teacher, context, cache)
         self._algorithm = make_algorithm(context)
 
     def _load_policy(self) -> Policy:
@@ -218,26 +248,6 @@ class _Attempt:
                 return (folder / ADAPTER_CONFIG).read_bytes()
         except (Damaged, FileNotFoundError) as error:
             raise CheckpointLost(str(error)) from error
-
-    def _load_critic(self, name: str) -> Model:
-        self._link.phase = "loading the critic"
-        server = self._connect(name)
-        if server:
-            return server
-        config = RunConfig(memory_budget_gb=self._config.memory_budget_gb)
-        return Policy(load_base(self._settings, name, None, config, self._link.check_cancelled), config)
-
-    def _connect(self, name: str) -> OpenAIClient | None:
-        """A client for the model, if it is on an outside server."""
-        if name not in self._settings.model_servers:
-            return None
-        server = OpenAIClient(name, self._settings.model_servers[name])
-        self._cleanup.callback(self._disconnect, server)
-        return server
-
-    def _disconnect(self, server: OpenAIClient) -> None:
-        if not self._mixture.loop.stuck:
-            self._mixture.loop.run(server.close())
 
 
 @dataclass

@@ -1,103 +1,60 @@
-"""The episodes that a run with `trajectories_from` imitates: another run's, or an import's."""
+"""The episodes that a run with `trajectories_from` learns from: another run's, or an import's."""
 
-from collections.abc import Mapping, Sequence
-from random import Random
+from collections.abc import Mapping
 
-from evomesh.chat.messages import for_template
-from evomesh.contracts.workers import ImitatedImport, RunLease
+from evomesh.contracts.workers import RunLease
 from evomesh.core.errors import Invalid
-from evomesh.core.operator_secrets import redactor_for
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.held_out_prompts import HeldOutPrompts
 from evomesh.data.task_files.task_set import TaskSet
-from evomesh.data.trajectories.redaction import redact
-from evomesh.data.trajectories.trajectory import Trajectory, conversations_of
+from evomesh.data.trajectories.offline import OfflineExample, examples_for
+from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
 from evomesh.rollout.mixture import EnvironmentMixture
+from rl_worker.imports import as_trainable, stored_episodes, training_episodes
 
-_MEDIA = ("image", "video", "audio")  # a message may have a placeholder for what is in such a column
+_NEEDED = {"dpo": "pair of a better and a worse episode with one prompt", "kto": "rated episode"}
 
 
 def read_demonstrations(
     lease: RunLease, settings: Settings, mixture: EnvironmentMixture, task_sets: Mapping[str, TaskSet]
-) -> list[Trajectory]:
+) -> list[OfflineExample[Trajectory]]:
     artifacts = Artifacts.of(settings)
+    algorithm = lease.config.algorithm
     source = lease.config.trajectories_from
     if lease.demonstrations:
-        return _successes_of_run(artifacts, lease.demonstrations, source)
-    if not lease.imported_shards:
+        examples = examples_for(algorithm, _training_episodes_of_run(artifacts, lease.demonstrations))
+        if not examples:
+            raise Invalid(
+                f"Run {source} has no {_NEEDED.get(algorithm, 'successful training episode to imitate')}. "
+                "A baseline run collects some with eval_split train."
+            )
+        return examples
+    if not lease.imported:
         return []
 
-    episodes = _good_episodes(artifacts, source, lease.imported_shards)
-    texts = list(filter(_is_plain_chat, episodes))
-    if len(texts) < len(episodes):
-        mixture.warn(
-            f"Imported episodes with images, files or custom tools are not imitated: {len(episodes) - len(texts):,}."
-        )
-    episodes = _without_held_out_tasks(texts, mixture, task_sets)
-    if not episodes:
+    episodes = training_episodes(stored_episodes(artifacts, lease.imported))
+    if algorithm == "sft":
+        episodes = [episode for episode in episodes if episode.is_good is not False]
+    episodes = _without_held_out_tasks(episodes, mixture, task_sets)
+    examples = examples_for(algorithm, as_trainable(episodes, settings, mixture.warn))
+    if not examples:
         raise Invalid(
-            f"The import {source} has no episode to imitate. One must have a reply and only text, be in the split "
-            "train, not be rated bad, and not ask one of the run's held-out tasks."
+            f"The import {source} has no {_NEEDED.get(algorithm, 'episode to imitate that is not rated bad')}. One "
+            "must have a reply and only text, be in the split train, and not ask one of the run's held-out tasks."
         )
-    redactor = redactor_for(settings)  # a model can learn a secret by heart, and is published
-    return [redact(episode, redactor) for episode in episodes]
+    return examples
 
 
-def _successes_of_run(artifacts: Artifacts, manifest: str, run_id: str | None) -> list[Trajectory]:
+def _training_episodes_of_run(artifacts: Artifacts, manifest: str) -> list[Trajectory]:
     """Its held-out episodes stay held out."""
     episodes = (episode for batch in batches_in(artifacts, manifest) for episode in episodes_in(artifacts, batch.key))
-    successes = [episode for episode in episodes if episode.split == "train" and episode.is_good]
-    if not successes:
-        raise Invalid(
-            f"Run {run_id} has no successful training episode to imitate. "
-            "A baseline run collects some with eval_split train."
-        )
-    return successes
-
-
-def without_imitated(tasks: TaskSet, imports: Sequence[ImitatedImport], artifacts: Artifacts) -> tuple[TaskSet, int]:
-    """Drop the held-out tasks that were asked in what the run's ancestors imitated, and count them."""
-    held_out = HeldOutPrompts([tasks])
-    seen: set[str] = set()
-    for imitated in imports:
-        held_out_then = HeldOutPrompts(TaskSet.unpack(artifacts.read(key)) for key in imitated.task_sets)
-        for episode in _good_episodes(artifacts, imitated.run_id, imitated.shards):
-            if not held_out_then.asked_in(episode):
-                seen |= held_out.asked_in(episode)
-    if not seen:
-        return tasks, 0
-    rest = tasks.model_copy(update={"rows": [row for row in tasks.rows if row.id not in seen]})
-    test_tasks = tasks.splits().draw("test", len(tasks.rows), Random(0))
-    if all(tasks.rows[index].id in seen for index in test_tasks):
-        raise Invalid("An ancestor of this run imitated an import that asks all of its test tasks. Give it new tasks.")
-    return rest, len(seen)
-
-
-def _good_episodes(artifacts: Artifacts, run_id: str | None, shards: Sequence[str]) -> list[Trajectory]:
-    stored = (episode for key in shards for episode in episodes_in(artifacts, key))
-    episodes = {episode.id: episode for episode in stored if episode.run_id == run_id}.values()
-    held_out = {episode.prompt_digest() for episode in episodes if episode.split != "train"}
     return [
         episode
         for episode in episodes
-        if episode.is_good is not False
-        and episode.reply_indices()
-        and not episode.error
-        and episode.prompt_digest() not in held_out
+        if episode.split == "train" and episode.is_good is not None and not episode.error
     ]
-
-
-def _is_plain_chat(episode: Trajectory) -> bool:
-    for conversation in conversations_of(episode):
-        for message in conversation.messages:
-            content = for_template(message)["content"]
-            if not isinstance(content, str) or not all("function" in call for call in message.get("tool_calls") or ()):
-                return False
-            if any(f"<{kind}>" in content and episode.metadata.keys() & {kind, f"{kind}s"} for kind in _MEDIA):
-                return False
-    return not episode.metadata.get("images")
 
 
 def _without_held_out_tasks(

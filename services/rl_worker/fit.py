@@ -7,7 +7,7 @@ from functools import partial
 
 from evomesh.contracts.workers import STORE_PROBE_KEY, RunProposal, Unfit
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
-from evomesh.core.run_config import RunConfig
+from evomesh.core.run_config import SELF, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.envs.catalog import Catalog
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
@@ -15,6 +15,7 @@ from evomesh.model import hardware
 from evomesh.model.base_models import ModelGated
 from evomesh.model.checks import ModelTooLarge
 from evomesh.model.loading import load_base
+from rl_worker.side_models import side_config, teacher_is_function
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +57,7 @@ class FitChecker:
             if not self._artifacts.exists(STORE_PROBE_KEY):
                 return unfit(reason=_OTHER_STORE, unknown=True)
             self._check_model(run.base_model, run.revision, config)
-            if config.critic_model:
-                self._check_model(config.critic_model, None, RunConfig(memory_budget_gb=config.memory_budget_gb))
+            self._check_side_models(run)
         except StoreDown as error:
             return unfit(reason=str(error), holds_for=2)
         except _LOCAL_ERRORS as error:
@@ -66,9 +66,19 @@ class FitChecker:
             log.debug("Run %s could not be checked: %r", run.run_id, error)
         return None
 
+    def _check_side_models(self, run: RunProposal) -> None:
+        config = run.config
+        names = [config.critic_model, config.judge]
+        if run.teacher_run:
+            self._check_model(run.teacher_run.base_model, run.teacher_run.revision, run.teacher_run.config)
+        elif config.teacher and config.teacher != SELF and not teacher_is_function(config.teacher, self._settings):
+            names.append(config.teacher)
+        for name in filter(None, names):
+            self._check_model(name, None, side_config(config))
+
     def _check_model(self, name: str, revision: str | None, config: RunConfig) -> None:
         memory_settings = config.model_dump_json(include=_MEMORY_SETTINGS)
-        key = (name, revision, memory_settings, bool(config.kl_coef))
+        key = (name, revision, memory_settings, config.needs_reference)
         self._cache = {model: check for model, check in self._cache.items() if check.expires_at > time.monotonic()}
         if key not in self._cache:
             try:

@@ -10,6 +10,7 @@ from evomesh.contracts.runs import Batch
 from evomesh.core.tasks import Split
 from evomesh.infra.metrics import Metrics
 
+_TOKEN_KINDS = ("sampled", "trained", "judge")
 _STEP_SECONDS = (1, 2.5, 5, 10, 30, 60, 180, 600, 1800)
 
 
@@ -25,7 +26,7 @@ class WorkerMetrics:
         self._steps = metrics.histogram("step_duration_seconds", "Training steps recorded.", _STEP_SECONDS)
         self._episodes = metrics.counter("episodes", "Episodes recorded.", split=get_args(Split))
         self._errors = metrics.counter("episode_errors", "Those of them that ended in an error.")
-        self._tokens = metrics.counter("tokens", "The model's tokens in them.", kind=("sampled", "trained"))
+        self._tokens = metrics.counter("tokens", "The model's tokens in them, and the judge's.", kind=_TOKEN_KINDS)
         self._latest = {
             "mean_reward": metrics.gauge("step_reward", "The mean reward in the latest step of its run."),
             "success_rate": metrics.gauge("step_success_ratio", "The share of that step's episodes that succeeded."),
@@ -44,7 +45,7 @@ class WorkerMetrics:
         self._progressed_at = time.monotonic()
         self._episodes.labels(split).inc(batch.episodes)
         self._errors.inc(batch.metrics.get("episode_errors", 0) + batch.metrics.get("reply_errors", 0))
-        for kind in ("sampled", "trained"):
+        for kind in _TOKEN_KINDS:
             self._tokens.labels(kind).inc(batch.metrics.get(f"{kind}_tokens", 0))
         if batch.kind == "step":
             self._steps.observe(batch.metrics["seconds"])

@@ -70,6 +70,7 @@ from rl_worker.agent_rollouts import AgentRollouts
 from rl_worker.attempt import CheckpointLost, CoordinatorLink, run_as_leader
 from rl_worker.calls import ROLLOUT_OVER, call_until_answered
 from rl_worker.fit import FitChecker
+from rl_worker.imports import logs_environment
 from rl_worker.metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
@@ -291,8 +292,9 @@ class Worker(Process):
             task_sets = {name: TaskSet.unpack(artifacts.read(key)) for name, key in query.task_sets.items()}
             base_model = query.base_model or self._default_model
             profile = describe_model(self.settings, base_model, query.revision, query.config)
+            logs = logs_environment(query.logs, self.settings, query.config, query.given) if query.logs else None
             return preview_plan(
-                Catalog(self.settings), query.environment, query.config, query.given, task_sets, profile
+                Catalog(self.settings), query.environment, query.config, query.given, task_sets, profile, logs
             )
 
         async with self._previewing:

@@ -14,7 +14,7 @@ from evomesh.core.statistics import wilson
 from evomesh.model import adapters, hardware
 from evomesh.model.policy import Policy
 from evomesh.model.quantization import loading_options
-from evomesh.train import trainer
+from evomesh.train import demonstrations
 from evomesh.train.imitation import turns_to_imitate
 from evomesh.train.learner import Learner
 from tests.support.commands import evomesh
@@ -133,7 +133,7 @@ async def test_sft_on_an_import_takes_its_good_episodes_as_they_were_and_no_held
         return turns_to_imitate(policy, episode)
 
     imitated = set()
-    monkeypatch.setattr(trainer, "turns_to_imitate", spy)
+    monkeypatch.setattr(demonstrations, "turns_to_imitate", spy)
     tasks = "prompt,answer,split\n" + "".join(f"go {n},hall,{'test' if n < 8 else 'train'}\n" for n in range(20))
     (await mesh.coordinator.http.put("/agentgym/tasks/ways", content=tasks)).raise_for_status()
     picture = [{"type": "image_url", "image_url": {"url": "x"}}]

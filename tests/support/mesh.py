@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from evo_controller.service import Controller
 from evomesh.core.settings import Settings
+from evomesh.core.validation import without_none
 from hf_publisher.service import Publisher
 from inference_server.service import InferenceServer
 from rl_coordinator.service import Coordinator
@@ -90,9 +91,9 @@ class Mesh:
         await asyncio.gather(*(self.running.pop(role).stop() for role in roles or list(self.running)))
 
     async def train(self, run_id, **fields):
-        response = await self.coordinator.http.post(
-            "/agentgym/train/start", json=QUICK | {"training_run_id": run_id} | fields
-        )
+        """A field that is None is left out."""
+        request = without_none(QUICK | {"training_run_id": run_id} | fields)
+        response = await self.coordinator.http.post("/agentgym/train/start", json=request)
         return response.raise_for_status().json()
 
     async def command(self, *arguments, **settings):

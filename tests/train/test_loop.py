@@ -60,7 +60,7 @@ def test_a_run_learns_and_resumes_without_a_broker(novice, tmp_path):
     assert [weights_versions(report) for report in steps] == [{0}, {1}, {2}, {3}, {4}, {5}]
 
     resumed = FolderRecorder(tmp_path / "resumed", checkpoint=unbroken.folder / "step-3")
-    run(novice, resumed, steps_done=3, has_baseline=True)
+    run(novice, resumed, steps_done=3, tests_done=["baseline"])
     assert [report.step for report in resumed.reports] == [4, 5, 6, 6]
     assert weights_versions(resumed.reports[0]) == {3}
     torch.testing.assert_close(resumed.final_weights(), unbroken.final_weights(), atol=0, rtol=0)

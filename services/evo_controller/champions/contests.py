@@ -15,13 +15,14 @@ from evomesh.contracts.runs import GateRequest, RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
 from evomesh.core.run_config import PROMPTING, RunConfig
-from evomesh.core.run_metrics import Metric
+from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.gate.paired import LEVEL, STARTING_MODEL, min_test_tasks
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
 
 # The champion is tested with these settings of its challenger.
 _FROM_CHALLENGER = ("eval_tasks", "memory_budget_gb", "runner_wait", "reward_weights", "geometry_config")
+_JUDGING = ("judge", "rubric", "judge_budget")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class _TestConditions:
     metric: Metric
     horizon: int
     env_timeout: float
+    max_repeats: int | None
 
 
 def gate_level_of_try(try_number: int) -> float:
@@ -85,6 +87,10 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
 
     if _baseline_tested_champion(contest.config, champion, conditions):
         rival = None
+    elif METRICS[conditions.metric].is_relative:
+        reason = f"Its {conditions.metric} is against the model that it started from, which is not the champion."
+        void_contest(tx.sql, number, reason)
+        return None
     elif contest.incumbent_test is None:
         _launch_champion_test(tx, agent, contest, champion, conditions)
         return None
@@ -111,12 +117,14 @@ def _test_conditions(
 ) -> _TestConditions:
     """A challenger may not cut the champion's turns or time, or change the metric. The operator's settings may."""
     if is_retraining:
-        return _TestConditions(challenger.metric or "success_rate", challenger.horizon, challenger.env_timeout)
+        metric = challenger.metric or "success_rate"
+        return _TestConditions(metric, challenger.horizon, challenger.env_timeout, challenger.max_repeats)
     current = champion.config if champion else RunConfig().model_copy(update=agent.training)
     return _TestConditions(
         metric=current.metric or challenger.metric or "success_rate",
         horizon=max(challenger.horizon, current.horizon),
         env_timeout=max(challenger.env_timeout, current.env_timeout),
+        max_repeats=challenger.max_repeats and current.max_repeats and max(challenger.max_repeats, current.max_repeats),
     )
 
 
@@ -135,10 +143,19 @@ def _lineage_blocker(
 
 
 def _metric_blocker(challenger: ChallengerConfig, champion: Contest | None, metric: Metric) -> str | None:
-    if metric != challenger.metric and "loss" in (metric, challenger.metric):
+    if metric != challenger.metric and not all(
+        METRICS[each].is_reward for each in (metric, challenger.metric or metric)
+    ):
         return f"Its metric is {challenger.metric}, and the agent's is {metric}."
     if metric == "mean_reward" and champion and _reward_weights(challenger) != _reward_weights(champion.config):
         return "The agent is judged by its mean reward, and this run weighs the rewards otherwise."
+    is_judged = metric in ("mean_reward", "win_rate")
+    if (
+        is_judged
+        and champion
+        and (challenger.judge, challenger.rubric) != (champion.config.judge, champion.config.rubric)
+    ):
+        return "Its judge or its rubric is not the champion's."
     return None
 
 
@@ -150,7 +167,9 @@ def _baseline_tested_champion(
     challenger: ChallengerConfig, champion: Contest | None, conditions: _TestConditions
 ) -> bool:
     """Whether the challenger's test before training was a fair test of the champion, with the champion's own prompt."""
-    if challenger.horizon != conditions.horizon or challenger.env_timeout != conditions.env_timeout:
+    if any(
+        getattr(challenger, name) != getattr(conditions, name) for name in ("horizon", "env_timeout", "max_repeats")
+    ):
         return False
     if champion is None:
         return challenger.from_run is None
@@ -170,7 +189,7 @@ def _launch_champion_test(
     }
     # A champion's prompt and quantisation are inherited with its weights.
     copied = _FROM_CHALLENGER if champion else (*_FROM_CHALLENGER, *PROMPTING, "load_in_4bit")
-    fields |= {name: getattr(contest.config, name) for name in copied}
+    fields |= {name: getattr(contest.config, name) for name in (*copied, *(_JUDGING if contest.config.judge else ()))}
     run_id = f"champion-test-{uuid4().hex[:12]}"
     store.launch(tx, agent, "defence", run_id, fields, Origin(contest.correlation_id))
     store.change(tx.sql, Contest, contest.number, incumbent_test=run_id)

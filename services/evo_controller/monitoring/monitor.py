@@ -29,7 +29,7 @@ from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Invalid
-from evomesh.core.run_metrics import fitness_of
+from evomesh.core.run_metrics import METRICS, fitness_of
 from evomesh.core.settings import Settings
 from evomesh.infra.messaging.mailbox import Event, Transaction
 from evomesh.infra.metrics import Metrics
@@ -192,7 +192,8 @@ class FitnessMonitor:
             if champion:
                 fields["from_run"] = champion.run_id
                 fields.pop("load_in_4bit", None)  # the champion keeps its own
-                fields.setdefault("metric", champion.config.metric)
+                if not METRICS[champion.config.metric or "success_rate"].is_relative:
+                    fields.setdefault("metric", champion.config.metric)
             store.launch(tx, agent, "check", f"check-{uuid4().hex[:12]}", fields, Origin())
             assert agent.every
             store.change(tx.sql, Agent, agent.number, next_check_at=now() + timedelta(seconds=agent.every))

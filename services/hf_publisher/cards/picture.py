@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.runs import Batch, RunRecord
 from evomesh.core.batching import batched
-from evomesh.core.run_metrics import METRICS, Metric, score_text
+from evomesh.core.run_metrics import METRICS, Metric, is_share, score_text
 from evomesh.core.statistics import wilson
 from hf_publisher.cards.svg import BLUE, GREY, ORANGE, Panel, document
 
@@ -24,11 +24,11 @@ class _Point(NamedTuple):
 
 
 class _Axis:
-    """From 0 to 100% for a success rate. Otherwise it covers 0 and all of the scores."""
+    """From 0 to 100% for a share. Otherwise it covers 0 and all of the scores."""
 
     def __init__(self, metric: Metric, scores: Iterable[float]) -> None:
         self.metric = metric
-        covered = [0.0, 1.0] if metric == "success_rate" else [0.0, *scores]
+        covered = [0.0, 1.0] if is_share(metric) else [0.0, *scores]
         self._low = min(covered)
         self._span = max(covered) - self._low or 1.0
         self.labels = [score_text(metric, self._low + share * self._span, tasks=2) for share in (0, 0.5, 1)]

@@ -17,6 +17,12 @@ def scores_table(gate: Gate, run: RunRecord) -> str:
     if breakdown and metric == "success_rate":
         rows.insert(0, _row(metric, _trivial_guess(breakdown, gate), breakdown.trivial_success_rate, breakdown.tasks))
     fitness = (run.result.fitness_metrics or {}) if run.result else {}
+    others = {
+        "warm_start_score": "After imitating the teacher",
+        "teacher_score": f"The teacher, `{run.config.teacher}`",
+    }
+    if metric == run.metric and fitness.get("eval_tasks") == gate.tasks:
+        rows += [_row(metric, label, fitness[name], gate.tasks) for name, label in others.items() if name in fitness]
     for environment in mixed_environments(metric, fitness):
         tasks = fitness[f"eval_tasks/{environment}"]
         for model, name in (("Starting", names.before), ("Trained", names.after)):

@@ -21,6 +21,7 @@ from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import SYSTEM_ROLES, text_message
 from evomesh.core.redaction import Redactor
+from evomesh.core.run_config import FREE_TEXT
 from evomesh.core.tasks import Split
 from evomesh.data.trajectories.export_forms import encode, rows_in
 from evomesh.data.trajectories.redaction import redact, redact_and_count, without_tokens
@@ -32,15 +33,13 @@ from evomesh.model.exports.modelfile import modelfiles
 from hf_publisher.cards import picture
 from hf_publisher.cards.error_analysis import redact_breakdown
 from hf_publisher.cards.readme import (
-    PICTURE,
     PROMPT,
-    CardRepository,
-    TrainedRun,
     dataset_card,
     model_card,
     no_champion_card,
     prompt_card,
 )
+from hf_publisher.cards.trained_run import PICTURE, CardRepository, TrainedRun
 from hf_publisher.destinations import repositories
 from hf_publisher.destinations.base import Destination, File, RepoType, Upload, WrittenRepository
 from hf_publisher.tables import JobResult
@@ -156,7 +155,7 @@ class RepositoryBuilder:
         assert run.setup
         batches = batches_of(self._artifacts, run)
         test_episodes = list(self._episodes(batch for batch in batches if batch.kind == "final"))
-        prompts = self._redactor.clean(run.config.model_dump(include=_PROMPT_SETTINGS))
+        prompts = self._redactor.clean(run.config.model_dump(include=set(FREE_TEXT)))
         redacted = run.model_copy(update={"config": run.config.model_copy(update=prompts)})
         if run.breakdown:
             redacted.breakdown = redact_breakdown(run.breakdown, test_episodes, self._redactor)

@@ -43,12 +43,14 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
 
     @routes.get("/agentgym/environments")
     async def environments() -> EnvironmentList:
-        """What a worker has, and the uploaded tasks."""
+        """What a worker has, the uploaded tasks, and the imports."""
         catalog = await _worker_catalog(bus)
         uploaded = await asyncio.to_thread(task_sets.entries)
         for entry in uploaded:
             if entry.kind == "agent":
                 entry.description += f"; runners: {runners_of(entry.name)}"
+        taken = {entry.name for entry in [*uploaded, *(catalog.environments if catalog else ())]}
+        uploaded += [entry for entry in await asyncio.to_thread(task_sets.imports) if entry.name not in taken]
         if catalog is None:
             return EnvironmentList(environments=uploaded, scorers=[], worker_answered=False)
         return EnvironmentList(

@@ -1,7 +1,7 @@
 """An episode as the dashboard shows it: as a line in a list, or turn by turn."""
 
 from collections.abc import Iterable
-from itertools import count
+from itertools import count, permutations
 from typing import Any
 from uuid import UUID
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from evomesh.chat.reasoning import split_reasoning
 from evomesh.contracts.runs import BatchKind
 from evomesh.core.messages import Message, Tool, text_of
-from evomesh.core.tasks import Ending, Split
+from evomesh.core.tasks import JUDGE, TEACHER, Ending, Split
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
 from rl_coordinator.replies import reply_from
@@ -59,6 +59,17 @@ class ShownConversation(BaseModel):
     messages: list[ShownMessage]
 
 
+class ShownMark(BaseModel):
+    title: str
+    score: float
+    reason: str
+
+
+class ShownJudgement(BaseModel):
+    model: str
+    marks: list[ShownMark]
+
+
 class EpisodeReplay(_EpisodeFields):
     task: dict[str, Any]
     reward_parts: dict[str, float]
@@ -67,6 +78,7 @@ class EpisodeReplay(_EpisodeFields):
     occasion: str  # when the episode was played, in words
     own_run: bool  # whether a run of this mesh played it
     conversations: list[ShownConversation]
+    judgement: ShownJudgement | None
     events: dict[str, Any]  # a session's
     metadata: dict[str, Any]
 
@@ -104,9 +116,12 @@ def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
     metadata = dict(episode.metadata)
     is_session = not episode.messages and isinstance(metadata.get("events"), dict)
     events = metadata.pop("events") if is_session else {}
+    judgement = _show_judgement(metadata.pop(JUDGE)) if batch_kind and JUDGE in metadata else None
     occasions = {
         "baseline": "Before training",
-        "step": f"In step {episode.step}",
+        "teacher": "The teacher, in the test",
+        "warm_start": "After imitating the teacher",
+        "step": f"The teacher, in step {episode.step}" if TEACHER in metadata else f"In step {episode.step}",
         "final": "After training" if episode.step else "In a test",
         None: "From elsewhere",
     }
@@ -118,9 +133,21 @@ def replay(episode: Trajectory, batch_kind: BatchKind | None) -> EpisodeReplay:
         occasion=occasions[batch_kind],
         own_run=batch_kind is not None,
         conversations=conversations,
+        judgement=judgement,
         events=events,
         metadata=metadata,
     )
+
+
+def _show_judgement(stored: dict[str, Any]) -> ShownJudgement:
+    """A mark of its own, or two verdicts against the starting model."""
+    if "verdicts" not in stored:
+        return ShownJudgement(model=stored["model"], marks=[ShownMark(title="This episode", **stored)])
+    marks = []
+    for verdict, (own_place, rival_place) in zip(stored["verdicts"], permutations(("first", "second")), strict=True):
+        marks.append(ShownMark(title=f"This episode, shown {own_place}", **verdict["own"]))
+        marks.append(ShownMark(title=f"The starting model's, shown {rival_place}", **verdict["rival"]))
+    return ShownJudgement(model=stored["model"], marks=marks)
 
 
 def _count_turns(episode: Trajectory) -> int:

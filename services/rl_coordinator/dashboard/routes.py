@@ -39,6 +39,12 @@ _CURVE_METRICS = (
     "heldout_loss",
     "validation_success_rate",
     "validation_mean_reward",
+    "win_rate",
+    "validation_win_rate",
+    "preference_accuracy",
+    "validation_preference_accuracy",
+    "judge_score",
+    "teacher_kl",
     "unfinished_reply_rate",
     "kl",
     "entropy",
@@ -160,7 +166,7 @@ def _curves(run_id: str, sql: Connection) -> Curves:
 
     step = batches.c.step
     is_shown = or_(step.in_([run.step, best_step]), step % step_stride == 0, step % validation_stride == 0)
-    query = select(batches).where(batches.c.run == run.number, is_shown).order_by(step, batches.c.kind == "final")
+    query = select(batches).where(batches.c.run == run.number, is_shown).order_by(*lifecycle.BATCH_ORDER)
     points = []
     for batch in all_rows(sql, BatchRow, query):
         metrics = {name: batch.metrics.get(name) for name in _CURVE_METRICS}

@@ -6,6 +6,8 @@ from evomesh.contracts.events.payloads import RunSettings
 from evomesh.core.run_config import DERIVED, RunConfig
 from rl_coordinator.tables import Run
 
+LOGS_UP_TO = "logs-up-to:"  # begins the `demonstrations` of a run whose environment is an import
+
 
 def stored_config(run: Run) -> RunSettings:
     """The accepted request, for reading its fields. It is not validated again."""
@@ -28,13 +30,17 @@ def config_with_best_prompt(run: Run) -> RunConfig:
     return training_config(run).model_copy(update=best_prompt(run))
 
 
+def trains_on_logs(run: Run) -> bool:
+    return (run.demonstrations or "").startswith(LOGS_UP_TO)
+
+
 def awaits_plan(run: Run) -> bool:
-    """Whether a plan may still change the run's settings. For an environment they are known from the start."""
+    """Whether a plan may still change the run's settings. For plain RL in an environment they are known at once."""
     if run.given is None:
         return False
     config = stored_config(run)
     is_task_file = config.environment in (run.task_sets or {}) and not run.agents and not config.mix
-    return is_task_file or bool(config.epochs)
+    return is_task_file or trains_on_logs(run) or bool(config.epochs or config.teacher or config.judge)
 
 
 def shown_config(run: Run) -> dict[str, JsonValue]:

@@ -18,9 +18,10 @@ from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Full, Invalid, NotFound
 from evomesh.core.logs import log_context
-from evomesh.core.run_config import LEARNING_RATES, WITHOUT_GRADIENTS
+from evomesh.core.run_config import LEARNING_RATES, SELF, WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate
+from evomesh.envs.catalog import Catalog
 from evomesh.gate.paired import min_test_tasks
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows, first_row, one_row
@@ -37,6 +38,7 @@ _TRANSITIONS: Mapping[RunState, set[RunState]] = {
     "failed": set(),
     "cancelled": set(),
 }
+BATCH_ORDER = (batches.c.step, batches.c.kind == "final", batches.c.kind)
 _NOT_SETTINGS = {"training_run_id", "timestamp", "num_epochs"}
 
 
@@ -79,6 +81,7 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
         checkpoint=resolved.inherited.checkpoint,
         start_checkpoint=resolved.inherited.start_checkpoint,
         demonstrations=resolved.inherited.demonstrations,
+        teacher_run=resolved.inherited.teacher_run,
         revision=resolved.inherited.revision,
         ancestry=resolved.inherited.ancestry or null(),
         attempt=0,
@@ -97,7 +100,12 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
 def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> ResolvedRequest:
     _require_allowed_model("base_model", request.base_model, settings)
     _require_allowed_model("critic_model", request.critic_model, settings)
-    inherited = lineage.inherit(sql, request)
+    _require_allowed_model("judge", request.judge, settings)
+    is_uploaded = bool(task_sets.latest_files(sql, [request.environment]))
+    may_be_import = not (is_uploaded or Catalog(settings).has_environment(request.environment))
+    inherited = lineage.inherit(sql, request, may_be_import=may_be_import)
+    if not (inherited.teacher_run or request.teacher == SELF):
+        _require_allowed_model("teacher", request.teacher, settings)
     given = _as_sent(request) | inherited.settings
 
     fields = {"base_model": settings.base_model} | given
@@ -173,7 +181,7 @@ def counts(sql: Connection) -> dict[str, int]:
 
 
 def batches_of(sql: Connection, run: Run) -> list[Batch]:
-    query = select(batches).filter_by(run=run.number).order_by(batches.c.step, batches.c.kind == "final")
+    query = select(batches).filter_by(run=run.number).order_by(*BATCH_ORDER)
     return [Batch.model_validate(row, from_attributes=True) for row in sql.execute(query)]
 
 

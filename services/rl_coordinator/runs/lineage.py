@@ -1,4 +1,4 @@
-"""What a request takes from other runs: a checkpoint to start from or to resume, or episodes to imitate."""
+"""What a request takes from other runs: a checkpoint to start from or to resume, episodes, or a teacher."""
 
 from dataclasses import dataclass, field
 
@@ -7,16 +7,25 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
-from evomesh.contracts.workers import ImitatedImport
+from evomesh.contracts.workers import ImitatedImport, ImportedEpisodes, TeacherRun
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, PROMPT_SEARCH, PROMPTING
+from evomesh.core.run_config import ASKS_FOR_RL, PROMPT_SEARCH, PROMPTING, SELF
 from evomesh.core.run_metrics import METRICS
 from evomesh.infra.storage.rows import first_row, one_row
 from rl_coordinator.runs import scores
-from rl_coordinator.runs.configs import best_prompt, stored_config, training_config
+from rl_coordinator.runs.configs import (
+    LOGS_UP_TO,
+    best_prompt,
+    config_with_best_prompt,
+    stored_config,
+    training_config,
+    trains_on_logs,
+)
 from rl_coordinator.tables import Run, runs, trajectories
 
-_IMPORTED_UP_TO = "imported-up-to:"  # and the number of the last trajectory
+# A run's `demonstrations` is the manifest of the run that it imitates. For an import, which may grow, it is a mark:
+# this one or `LOGS_UP_TO`, and the number of the last trajectory.
+_IMPORTED_UP_TO = "imported-up-to:"
 # A run that starts from another run's checkpoint must have the same values for these.
 _FIXED_BY_CHECKPOINT = ("base_model", "tune", "lora_rank", "lora_experts", "load_in_4bit")
 _FIXED_ON_RESUMING = (*_FIXED_BY_CHECKPOINT, "environment", "from_run")
@@ -39,10 +48,12 @@ class Inherited:
     revision: str | None = None
     ancestry: list[Ancestor] = field(default_factory=list)
     demonstrations: str | None = None
+    teacher_run: str | None = None
     task_sets: dict[str, str] = field(default_factory=dict)
 
 
-def inherit(sql: Connection, request: TrainRequested) -> Inherited:
+def inherit(sql: Connection, request: TrainRequested, *, may_be_import: bool) -> Inherited:
+    """`may_be_import` says that no environment has the name that the request gives."""
     if request.resume_run:
         inherited = _resume(request, _run_with_checkpoint(sql, "resume_run", request.resume_run))
     elif request.from_run:
@@ -55,41 +66,98 @@ def inherit(sql: Connection, request: TrainRequested) -> Inherited:
     else:
         inherited = Inherited()
 
-    if request.trajectories_from:
+    logs = _logs_mark(sql, request) if may_be_import else None
+    if logs:
+        inherited.demonstrations = logs
+        inherited.settings["trajectories_from"] = None
+    elif request.trajectories_from:
         inherited.demonstrations = _demonstrations(sql, request.trajectories_from)
+    if request.teacher and _is_run(sql, request.teacher) and request.teacher != SELF:
+        _manifest_of(sql, "teacher", request.teacher)
+        inherited.teacher_run = request.teacher
     if request.tasks_from:
         inherited.task_sets = _run_with_files(sql, "tasks_from", request.tasks_from).task_sets or {}
     return inherited
 
 
+def _is_run(sql: Connection, run_id: str) -> bool:
+    return sql.scalar(select(runs.c.number).filter_by(run_id=run_id)) is not None
+
+
+def _last_imported(sql: Connection, run_id: str) -> int | None:
+    number: int | None = sql.scalar(select(func.max(trajectories.c.number)).where(*_imported_as(run_id)))
+    return number
+
+
+def _logs_mark(sql: Connection, request: TrainRequested) -> str | None:
+    """If the request's environment is an import."""
+    last_number = _last_imported(sql, request.environment)
+    if last_number is None:
+        return None
+    if request.mix or request.trajectories_from not in (None, request.environment):
+        raise Invalid(f"{request.environment} is an import, which can't go with mix or with other trajectories_from")
+    same_tasks = request.resume_run or request.tasks_from
+    earlier_mark = sql.scalar(select(runs.c.demonstrations).filter_by(run_id=same_tasks)) or ""
+    return earlier_mark if earlier_mark.startswith(LOGS_UP_TO) else f"{LOGS_UP_TO}{last_number}"
+
+
 def _demonstrations(sql: Connection, run_id: str) -> str | None:
-    """The manifest of a run's episodes, or else a mark of how far an import has come, since it may grow."""
-    if first_row(sql, Run, select(runs.c.number).filter_by(run_id=run_id)) is None:
-        last_number = sql.scalar(select(func.max(trajectories.c.number)).where(*_imported_as(run_id)))
-        if last_number is None:
-            raise Invalid(f"trajectories_from: there is no run {run_id!r}, and nothing was imported with that run id")
-        return f"{_IMPORTED_UP_TO}{last_number}"
-    teacher = _run_with_files(sql, "trajectories_from", run_id)
-    if teacher.status != "completed" or teacher.result is None:
-        raise Invalid(f"trajectories_from: {teacher.run_id} is {teacher.status}, not completed")
-    return teacher.result.trajectories_key
+    if _is_run(sql, run_id):
+        return _manifest_of(sql, "trajectories_from", run_id)
+    last_number = _last_imported(sql, run_id)
+    if last_number is None:
+        raise Invalid(f"trajectories_from: there is no run {run_id!r}, and nothing was imported with that run id")
+    return f"{_IMPORTED_UP_TO}{last_number}"
 
 
-def imitates_import(run: Run) -> bool:
-    return (run.demonstrations or "").startswith(_IMPORTED_UP_TO)
+def _manifest_of(sql: Connection, setting: str, run_id: str) -> str | None:
+    run = _run_with_files(sql, setting, run_id)
+    if run.status != "completed" or run.result is None:
+        raise Invalid(f"{setting}: {run_id} is {run.status}, not completed")
+    if setting == "teacher" and run.step and not run.checkpoint:
+        raise Invalid(f"teacher: {run_id} has no checkpoint any more")
+    return run.result.trajectories_key
 
 
-def imported_shards_of(sql: Connection, run: Run) -> list[str]:
-    """Those of the import that the run imitates, as it was when the run was accepted."""
-    if not (run.demonstrations and imitates_import(run)):
-        return []
-    last_number = int(run.demonstrations.removeprefix(_IMPORTED_UP_TO))
-    rows = (*_imported_as(run.config["trajectories_from"]), trajectories.c.number <= last_number)
-    return sorted(sql.scalars(select(trajectories.c.shard).where(*rows).distinct()))
+def imitated_manifest(run: Run) -> str | None:
+    """Of the run whose episodes `run` learns from."""
+    is_imitating_run = run.config.get("trajectories_from") and not (run.demonstrations or "").startswith(
+        _IMPORTED_UP_TO
+    )
+    return run.demonstrations if is_imitating_run else None
+
+
+def imitated_import(sql: Connection, run: Run) -> ImportedEpisodes | None:
+    return _marked_import(sql, run.demonstrations, _IMPORTED_UP_TO, run.config.get("trajectories_from") or "")
+
+
+def import_as_environment(sql: Connection, mark: str | None, environment: str) -> ImportedEpisodes | None:
+    return _marked_import(sql, mark, LOGS_UP_TO, environment)
+
+
+def _marked_import(sql: Connection, mark: str | None, prefix: str, run_id: str) -> ImportedEpisodes | None:
+    """As it was when the run was accepted."""
+    if not (mark and mark.startswith(prefix)):
+        return None
+    rows = (*_imported_as(run_id), trajectories.c.number <= int(mark.removeprefix(prefix)))
+    shards = sorted(sql.scalars(select(trajectories.c.shard).where(*rows).distinct()))
+    return ImportedEpisodes(run_id=run_id, shards=shards)
 
 
 def _imported_as(run_id: str) -> tuple[ColumnElement[bool], ...]:
     return trajectories.c.run_id == run_id, trajectories.c.shard.startswith("imports/")
+
+
+def teacher_run_of(sql: Connection, run: Run) -> TeacherRun | None:
+    if not run.teacher_run:
+        return None
+    teacher = one_row(sql, Run, select(runs).filter_by(run_id=run.teacher_run))
+    return TeacherRun(
+        base_model=teacher.config["base_model"],
+        revision=teacher.revision,
+        config=config_with_best_prompt(teacher),
+        checkpoint=weights_of(teacher),
+    )
 
 
 def weights_of(run: Run) -> str | None:
@@ -106,10 +174,10 @@ def ancestors_of(sql: Connection, run: Run) -> dict[str, Run]:
     while unvisited:
         child = unvisited.pop()
         config = stored_config(child)
-        teacher = None if imitates_import(child) else config.trajectories_from
-        for run_id in (config.resume_run, config.from_run, teacher):
+        imitated = config.trajectories_from if imitated_manifest(child) else None
+        for run_id in (config.resume_run, config.from_run, imitated, child.teacher_run):
             if run_id and run_id not in ancestors:
-                columns = select(runs.c.config, runs.c.task_sets, runs.c.demonstrations)
+                columns = select(runs.c.config, runs.c.task_sets, runs.c.demonstrations, runs.c.teacher_run)
                 parent = one_row(sql, Run, columns.filter_by(run_id=run_id))
                 ancestors[run_id] = parent
                 unvisited.append(parent)
@@ -117,26 +185,28 @@ def ancestors_of(sql: Connection, run: Run) -> dict[str, Run]:
 
 
 def ancestors_task_sets(sql: Connection, run: Run) -> list[str]:
-    """The task files that the run's ancestors had, apart from its own. A run without uploaded tasks needs none."""
-    if not run.task_sets:
+    """The task files that the run's ancestors had, apart from its own. Only uploaded or imported tasks need them."""
+    if not (run.task_sets or trains_on_logs(run)):
         return []
     keys: set[str] = set()
     for ancestor in ancestors_of(sql, run).values():
         keys.update((ancestor.task_sets or {}).values())
-    return sorted(keys - set(run.task_sets.values()))
+    return sorted(keys - set((run.task_sets or {}).values()))
 
 
 def ancestors_imports(sql: Connection, run: Run) -> list[ImitatedImport]:
     """Those that were not checked against the run's own tasks."""
-    return [
-        ImitatedImport(
-            run_id=ancestor.config["trajectories_from"],
-            shards=imported_shards_of(sql, ancestor),
-            task_sets=list((ancestor.task_sets or {}).values()),
-        )
-        for ancestor in (ancestors_of(sql, run).values() if run.task_sets else ())
-        if imitates_import(ancestor) and ancestor.task_sets != run.task_sets
-    ]
+    if not (run.task_sets or trains_on_logs(run)):
+        return []
+    imports = []
+    for ancestor in ancestors_of(sql, run).values():
+        logs = import_as_environment(sql, ancestor.demonstrations, ancestor.config["environment"])
+        imitated = imitated_import(sql, ancestor)
+        if logs and ancestor.demonstrations != run.demonstrations:
+            imports.append(ImitatedImport(**dict(logs), was_environment=True, task_sets=[]))
+        elif imitated and (trains_on_logs(run) or ancestor.task_sets != run.task_sets):
+            imports.append(ImitatedImport(**dict(imitated), task_sets=list((ancestor.task_sets or {}).values())))
+    return imports
 
 
 def _resume(request: TrainRequested, parent: Run) -> Inherited:

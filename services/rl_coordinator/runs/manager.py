@@ -41,7 +41,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.rows import all_rows
 from evomesh.infra.verdicts import verdict
 from rl_coordinator.replies import reply_from
-from rl_coordinator.runs import lifecycle, views
+from rl_coordinator.runs import lifecycle, lineage, views
 from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.runs.model_files import ModelFiles
 from rl_coordinator.tables import Run, runs
@@ -87,6 +87,9 @@ class RunManager:
             config=RunConfig(**config.model_dump(include=set(RunConfig.model_fields))),
             given=resolved.given,
             task_sets=resolved.task_sets,
+            logs=await self._database.run(
+                lambda sql: lineage.import_as_environment(sql, resolved.inherited.demonstrations, config.environment)
+            ),
         )
         return await call_method(self._service.bus, PREVIEW_PLAN, query, timeout=_PLAN_TIMEOUT_SECONDS)
 

@@ -226,7 +226,8 @@ def _unused_uploads(sql: Connection, keys: list[str]) -> list[str]:
         return []
     in_use = set(sql.scalars(select(task_sets.c.key)))
     of_cleared_runs: set[str] = set()
-    for run in all_rows(sql, Run, select(runs.c.config, runs.c.task_sets, runs.c.files_left)):
+    columns = select(runs.c.config, runs.c.task_sets, runs.c.files_left, runs.c.demonstrations, runs.c.teacher_run)
+    for run in all_rows(sql, Run, columns):
         own_files = (run.task_sets or {}).values()
         if run.files_left:
             of_cleared_runs.update(own_files)
@@ -254,6 +255,10 @@ def _require_unneeded(sql: Connection, run: Run, *, has_supabase: bool) -> None:
     manifest = run.result.trajectories_key if run.result else None
     open_imitators = exists().where(runs.c.completed_at.is_(None), runs.c.demonstrations == manifest)
     if manifest and sql.scalar(select(open_imitators)):
+        raise _Spared("imitated")
+
+    open_students = exists().where(runs.c.completed_at.is_(None), runs.c.teacher_run == run.run_id)
+    if sql.scalar(select(open_students)):
         raise _Spared("imitated")
 
     uncatalogued_batches = exists().where(batches.c.run == run.number, ~batches.c.catalogued)

@@ -1,6 +1,9 @@
 """A run's scores, under the names that its events give them."""
 
+from collections.abc import Sequence
+
 from evomesh.contracts.events.fields import Metrics
+from evomesh.contracts.runs import Batch
 from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.statistics import wilson
 from rl_coordinator.runs.configs import stored_config
@@ -35,6 +38,16 @@ def fitness_metrics(before: Metrics | None, after: Metrics) -> Metrics:
         fitness["task_success_rate_low"] = low
         fitness["task_success_rate_high"] = high
     return fitness
+
+
+def side_scores(batches: Sequence[Batch], metric: Metric) -> Metrics:
+    """The tests of the teacher and of the model that had only imitated it, and what the judge has cost."""
+    name = METRICS[metric].in_batch
+    tests = [batch for batch in batches if batch.kind in ("teacher", "warm_start") and name in batch.metrics]
+    scores = {f"{test.kind}_score": test.metrics[name] for test in tests}
+    if "total_judge_tokens" in batches[-1].metrics:
+        scores["judge_tokens"] = batches[-1].metrics["total_judge_tokens"]
+    return scores
 
 
 def final_metrics(run: Run) -> Metrics:

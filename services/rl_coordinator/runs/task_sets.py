@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import get_args
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from evomesh.contracts.environments import CatalogEntry, StoredTasks, UploadedCorpus, UploadedTasks
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
+from evomesh.core.names import is_name
 from evomesh.core.tasks import Split
 from evomesh.data.task_files.documents import check_sources, read_documents
 from evomesh.data.task_files.for_agents import read_agent_tasks
@@ -19,7 +20,7 @@ from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.rows import all_rows, first_row
 from evomesh.scorers import NO_SCORER
-from rl_coordinator.tables import TaskSetRow, task_sets
+from rl_coordinator.tables import TaskSetRow, task_sets, trajectories
 
 
 def latest_files(sql: Connection, names: Collection[str]) -> dict[str, str]:
@@ -88,6 +89,17 @@ class TaskSets:
             for row in rows
         ]
 
+    def imports(self) -> list[CatalogEntry]:
+        """Those that have a run id, by which a run can name them."""
+        is_imported = (trajectories.c.shard > "imports/") & (trajectories.c.shard < "imports0")  # "0" follows "/"
+        run_id = trajectories.c.run_id
+        query = select(run_id, func.count()).where(is_imported, run_id.is_not(None)).group_by(run_id).order_by(run_id)
+        return [
+            CatalogEntry(name=name, kind="import", description=f"{episodes:,} imported episodes")
+            for name, episodes in self._database.wait(lambda sql: sql.execute(query).all())
+            if is_name(name)
+        ]
+
     def _find(self, name: str) -> TaskSetRow | None:
         return self._database.wait(lambda sql: first_row(sql, TaskSetRow, select(task_sets).filter_by(name=name)))
 
@@ -128,6 +140,8 @@ def _corpus_key(digest: str) -> str:
 
 def _describe(row: TaskSetRow) -> str:
     scoring = "rewarded by the agent" if row.scorer == NO_SCORER else f"scored by {row.scorer}"
+    if row.scorer == NO_SCORER and not row.agent:
+        scoring = "without answers, for a judge"
     description = f"{sum(row.sizes.values()):,} tasks, {scoring}"
     if row.documents:
         description += f", over {row.documents:,} documents"

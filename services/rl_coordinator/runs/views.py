@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from evomesh.contracts.runs import FINAL_STATES, AcceptedRun, RunRecord, RunSummary
 from evomesh.core.redaction import Redactor
-from evomesh.core.run_config import PROMPTING
+from evomesh.core.run_config import FREE_TEXT
 from evomesh.core.run_metrics import METRICS
 from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import configs, lineage, scores
@@ -71,7 +71,7 @@ def summary(run: Run) -> RunSummary:
 def redacted_summary(run: Run, redactor: Redactor) -> RunSummary:
     """A summary whose prompts hold no secrets."""
     shown = summary(run)
-    prompts = {name: shown.config[name] for name in PROMPTING if shown.config.get(name)}
+    prompts = {name: shown.config[name] for name in FREE_TEXT if shown.config.get(name)}
     # In one call, so that a secret which is found in one prompt is removed from all.
     prompts, best_prompt = redactor.clean([prompts, shown.best_prompt])
     return shown.model_copy(update={"config": shown.config | prompts, "best_prompt": best_prompt})
@@ -85,6 +85,7 @@ def record(sql: Connection, run: Run) -> RunRecord:
         environment=config.environment,
         base_model=config.base_model,
         config=configs.config_with_best_prompt(run),
+        environment_is_import=configs.trains_on_logs(run),
         geometry_config=config.geometry_config,
         publish=config.publish,
         ancestry=run.ancestry or [],

@@ -171,7 +171,7 @@ def next_free(sql: Connection, may_take: RunFilter) -> Run | None:
 
 def _proposal(sql: Connection, run: Run, claim: ClaimRun) -> RunProposal:
     config = configs.stored_config(run)
-    environments = [config.environment, *(config.mix or {})]
+    environments = [] if configs.trains_on_logs(run) else [config.environment, *(config.mix or {})]
     uploaded = list(run.task_sets or {})
     return RunProposal(
         run_id=run.run_id,
@@ -180,6 +180,7 @@ def _proposal(sql: Connection, run: Run, claim: ClaimRun) -> RunProposal:
         base_model=config.base_model or claim.default_model,
         revision=run.revision,
         config=configs.training_config(run),
+        teacher_run=lineage.teacher_run_of(sql, run),
     )
 
 
@@ -221,11 +222,13 @@ def _lease(sql: Connection, run: Run, lease_seconds: float) -> RunLease:
         task_sets=run.task_sets or {},
         ancestors_task_sets=lineage.ancestors_task_sets(sql, run),
         ancestors_imports=lineage.ancestors_imports(sql, run),
-        demonstrations=None if lineage.imitates_import(run) else run.demonstrations,
-        imported_shards=lineage.imported_shards_of(sql, run),
+        demonstrations=lineage.imitated_manifest(run),
+        imported=lineage.imitated_import(sql, run),
+        logs=lineage.import_as_environment(sql, run.demonstrations, config.environment),
+        teacher_run=lineage.teacher_run_of(sql, run),
         geometry=geometry_weights(config.geometry_config),
         start=run.start_checkpoint,
-        has_baseline=run.baseline is not None,
+        tests_done=list(sql.scalars(select(batches.c.kind).filter_by(run=run.number).where(batches.c.kind != "step"))),
         reward_scale=run.setup.reward_scale if run.setup else RewardScale(),
         steps_before=sum(ancestor.steps for ancestor in run.ancestry or []),
         lease_seconds=lease_seconds,
@@ -291,7 +294,7 @@ def _record_batch(tx: Transaction, report: ProgressReport) -> Run:
     )
     if batch.kind == "baseline":
         return lifecycle.change(tx, run, baseline=batch.metrics)
-    if batch.kind == "final":
+    if batch.kind != "step":
         return run
     run = _advance(tx, run, report)
     event = TrainProgress(
@@ -333,6 +336,7 @@ def _complete(tx: Transaction, report: ProgressReport, manifest_key: str) -> Non
     if report.breakdown:
         fitness["trivial_success_rate"] = report.breakdown.trivial_success_rate
     all_batches = lifecycle.batches_of(tx.sql, run)
+    fitness |= scores.side_scores(all_batches, report.setup.metric)
     episodes = sum(batch.episodes for batch in all_batches)
     event = TrainCompleted(
         training_run_id=run.run_id,

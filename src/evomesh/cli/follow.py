@@ -82,6 +82,8 @@ def _activity(run: RunStatus) -> str:
     parts = [run.phase]
     if run.metric == "success_rate" and "success_rate" in metrics:
         parts.append(f"{percent(metrics['success_rate'], metrics.get('episodes'))} success in the last step")
+    elif "judge_score" in metrics:
+        parts.append(f"judge's score {metrics['judge_score']:.1f} of 10 in the last step")
     elif "mean_reward" in metrics:
         parts.append(f"mean reward {metrics['mean_reward']:.3g} in the last step")
     elif "loss" in metrics:

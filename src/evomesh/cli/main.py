@@ -13,6 +13,7 @@ from evomesh.cli import (
     environments,
     events,
     gc,
+    judge,
     populations,
     processes,
     publishing,
@@ -25,7 +26,21 @@ from evomesh.core.settings import command_name, load_settings
 from evomesh.core.text import shorten
 
 # Each adds its commands in `register`. `--help` lists them in this order.
-_MODULES = (processes, doctor, runs, environments, runners, chat, agents, populations, download, publishing, events, gc)
+_MODULES = (
+    processes,
+    doctor,
+    runs,
+    environments,
+    judge,
+    runners,
+    chat,
+    agents,
+    populations,
+    download,
+    publishing,
+    events,
+    gc,
+)
 
 
 def parser() -> argparse.ArgumentParser:

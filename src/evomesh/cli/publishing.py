@@ -88,7 +88,7 @@ def _wait_for_job(client: Client, job_id: str) -> JobState:
 def import_file(arguments: Namespace, settings: Settings) -> None:
     """bring in trajectories: evomesh's own rows, logs of chats, preference pairs, ratings or spans"""
     options = validate(ImportOptions, {name: getattr(arguments, name) for name in ImportOptions.model_fields})
-    with _open_seekable(arguments.file) as file:
+    with open_seekable(arguments.file) as file:
         if arguments.dry_run:
             rows = rows_in("rows", read_trajectories(file, options))
             sys.stdout.buffer.writelines(encode(rows, "rows", "jsonl"))
@@ -137,7 +137,7 @@ def _write_atomically(target: Path, chunks: Iterable[bytes]) -> None:
 
 
 @contextmanager
-def _open_seekable(path: str) -> Iterator[IO[bytes]]:
+def open_seekable(path: str) -> Iterator[IO[bytes]]:
     """Readers go back to a file's start, so a pipe is copied to a temporary file."""
     with sys.stdin.buffer if path == "-" else Path(path).open("rb") as source:
         if source.seekable():

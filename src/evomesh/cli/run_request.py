@@ -47,6 +47,8 @@ class RunRequest:
         self.fields |= given(arguments, (*arguments.request_flags, "environment"))
         if self._source:
             self.fields["environment"] = self._source.name
+        if "environment" not in self.fields and "trajectories_from" in self.fields:
+            self.fields["environment"] = self.fields.pop("trajectories_from")
         if "environment" not in self.fields:
             raise Invalid("Name an environment, such as fetch, or give --tasks FILE or --agent FILE.py:FUNCTION.")
 

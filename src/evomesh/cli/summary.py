@@ -35,6 +35,7 @@ def print_summary(run: RunStatus) -> None:
             ("Checkpoint", _best_checkpoint(run)),
             (METRICS[run.metric].title, _score(run, fitness)),
             *_scores_by_environment(run.metric, fitness),
+            *_judge_and_teacher(run, fitness),
             ("Trivial guess", _trivial_guess(run.breakdown)),
             *_beside_success_rate(run, fitness),
             *_best_prompts(run.best_prompt or {}),
@@ -118,6 +119,18 @@ def _scores_by_environment(metric: Metric, fitness: Metrics) -> Fields:
         after = fitness[f"{keys.after}/{environment}"]
         tasks = fitness[f"eval_tasks/{environment}"]
         yield f"  in {environment}", f"{format_change(metric, before, after, tasks)}, on {tasks:,.0f}"
+
+
+def _judge_and_teacher(run: RunStatus, fitness: Metrics) -> Fields:
+    tasks = fitness.get("eval_tasks")
+    if "teacher_score" in fitness:
+        yield "Teacher", f"{format_score(run.metric, fitness['teacher_score'], tasks)}, by {run.config['teacher']}"
+    if "warm_start_score" in fitness:
+        yield "After imitation", format_score(run.metric, fitness["warm_start_score"], tasks)
+    if "judge_tokens" in fitness:
+        yield "Judge", f"{run.config['judge']}, with {fitness['judge_tokens']:,.0f} tokens"
+    if run.metric == "win_rate" and "task_success_rate" in fitness:
+        yield "Success rate", format_change("success_rate", run.baseline_success_rate, run.task_success_rate, tasks)
 
 
 def _trivial_guess(breakdown: Breakdown | None) -> str | None:

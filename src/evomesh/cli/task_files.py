@@ -22,7 +22,7 @@ from evomesh.core.validation import validate
 from evomesh.data.task_files.documents import check_sources, read_corpus
 from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
-from evomesh.data.task_files.reading import read_tasks
+from evomesh.data.task_files.reading import lacks_answers, read_tasks
 from evomesh.data.task_files.schemas import MAX_SCHEMA_BYTES, SCHEMA_FILE, read_schema_file
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
 from evomesh.data.task_files.tables import MAX_FILE_BYTES
@@ -82,6 +82,9 @@ class TaskFile:
 
         self._files = _read_files(arguments)
         sources = [source for _, source in self._files]
+        may_lack_answers = getattr(arguments, "judge", None) and not (for_agent or arguments.scorer)
+        if may_lack_answers and lacks_answers(sources, self._options):
+            self._options = self._options.model_copy(update={"no_answers": True})
         if for_agent or arguments.scorer == NO_SCORER:
             self._parsed = read_agent_tasks(sources, self._options)
         else:

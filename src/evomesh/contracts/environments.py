@@ -12,7 +12,7 @@ from evomesh.core.validation import StrictModel
 
 class CatalogEntry(BaseModel):
     name: str
-    kind: Literal["built-in", "plug-in", "server", "tasks", "agent"]
+    kind: Literal["built-in", "plug-in", "server", "tasks", "agent", "import"]
     description: str
 
 
@@ -24,7 +24,7 @@ class CatalogListing(BaseModel):
 
 
 class EnvironmentList(CatalogListing):
-    """A worker's environments and scorers, followed by the uploaded tasks and the agents."""
+    """A worker's environments and scorers, followed by the uploaded tasks, the agents and the imports."""
 
     worker_answered: bool
 

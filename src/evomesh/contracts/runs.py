@@ -22,7 +22,8 @@ from evomesh.core.validation import StrictModel
 RunState = Literal["pending", "running", "completed", "failed", "cancelled"]
 OPEN_STATES: tuple[RunState, ...] = ("pending", "running")
 FINAL_STATES: tuple[RunState, ...] = ("completed", "failed", "cancelled")
-BatchKind = Literal["baseline", "step", "final"]
+# All but `step` are tests: of the starting model, the teacher, the model after imitating it, and the trained model.
+BatchKind = Literal["baseline", "teacher", "step", "warm_start", "final"]
 FilesLeft = Literal["model", "none"]  # after garbage collection
 SparedBecause = Literal[
     "controller", "unpublished", "unverified", "named_dataset", "imitated", "unlisted", "unrecorded"
@@ -112,7 +113,7 @@ class RunSetup(BaseModel):
 
 
 class Batch(BaseModel):
-    """The episodes of one step, or of the test before or after training."""
+    """The episodes of one step, or of one test."""
 
     kind: BatchKind
     step: int
@@ -139,6 +140,7 @@ class RunRecord(BaseModel):
     run_id: str
     status: RunState
     environment: str
+    environment_is_import: bool = False
     base_model: str | None
     config: RunConfig
     geometry_config: dict[str, Any] | None = None

@@ -40,6 +40,15 @@ class ClaimRun(BaseModel):
     unfit: Unfit | None = None
 
 
+class TeacherRun(BaseModel):
+    """The model of a run that is another run's teacher."""
+
+    base_model: str
+    revision: str | None
+    config: RunConfig
+    checkpoint: str | None
+
+
 class RunProposal(BaseModel):
     """A run that a worker must check before it gets the lease."""
 
@@ -49,6 +58,7 @@ class RunProposal(BaseModel):
     base_model: str
     revision: str | None
     config: RunConfig
+    teacher_run: TeacherRun | None = None
 
 
 class RunAttempt(BaseModel):
@@ -58,11 +68,15 @@ class RunAttempt(BaseModel):
     attempt: int
 
 
-class ImitatedImport(BaseModel):
-    """What an ancestor of a run imitated."""
-
+class ImportedEpisodes(BaseModel):
     run_id: str  # of the import
-    shards: list[str]
+    shards: list[str]  # its files, which may hold other episodes too
+
+
+class ImitatedImport(ImportedEpisodes):
+    """What an ancestor of a run learnt from."""
+
+    was_environment: bool = False  # then it held a part out
     task_sets: list[str]  # the ancestor's. It left out the episodes that ask their held-out tasks.
 
 
@@ -83,8 +97,10 @@ class RunLease(RunAttempt):
     revision: str | None  # of the base model, once any attempt, or the parent run, has loaded it
     start: str | None  # the parent run's checkpoint
     demonstrations: str | None  # the manifest of the trajectories to imitate
-    imported_shards: list[str] = []  # or else the files of an import, which hold them among others
-    has_baseline: bool
+    imported: ImportedEpisodes | None = None  # or else an import to imitate
+    logs: ImportedEpisodes | None = None  # the import that is the run's environment
+    teacher_run: TeacherRun | None = None
+    tests_done: list[BatchKind]
     reward_scale: RewardScale = RewardScale()  # as of the last recorded batch
     steps_before: int  # the steps of the runs that this run resumes
     step: int
@@ -162,6 +178,7 @@ class PlanQuery(BaseModel):
     config: RunConfig
     given: list[str]
     task_sets: dict[str, str]
+    logs: ImportedEpisodes | None = None
 
 
 class AgentCall(AttemptRef):
@@ -193,6 +210,11 @@ def run_folder(run_uuid: UUID | str) -> str:
 def run_uuid_of(key: str) -> str:
     """The run in whose folder a file lies."""
     return key.split("/")[1]
+
+
+def cache_folder(run_uuid: UUID | str) -> str:
+    """What all attempts of a run share, until the run ends."""
+    return f"{run_folder(run_uuid)}/cache"
 
 
 def attempt_folder(run_uuid: UUID | str, attempt: int) -> str:

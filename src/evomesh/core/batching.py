@@ -1,6 +1,7 @@
 """Splitting a stream into batches that fit in memory, or in a request."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import ceil
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,3 +23,9 @@ def batched(
         batch_size += size
     if batch:
         yield batch
+
+
+def even_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Batches of at most `size`, with no small one left over."""
+    count = ceil(len(items) / size)
+    return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]

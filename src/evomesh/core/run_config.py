@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from evomesh.core.names import ModelName, Name, RunId
-from evomesh.core.run_metrics import Metric
+from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.tasks import Resources
 from evomesh.core.validation import StrictModel
 
 # `group_rl` is RL that compares the episodes of one task with each other, so it needs several for each task.
-AlgorithmKind = Literal["group_rl", "rl", "imitation", "evaluation", "prompt_search"]
+AlgorithmKind = Literal["group_rl", "rl", "distillation", "imitation", "preference", "evaluation", "prompt_search"]
 
 # The kind decides which settings an algorithm reads. The implementations are in `evomesh.train`.
 ALGORITHMS: Mapping[str, AlgorithmKind] = {
@@ -25,7 +25,10 @@ ALGORITHMS: Mapping[str, AlgorithmKind] = {
     "rloo": "group_rl",
     "reinforce++": "rl",
     "ppo": "rl",
+    "distill": "distillation",
     "sft": "imitation",
+    "dpo": "preference",
+    "kto": "preference",
     "baseline": "evaluation",
     "apo": "prompt_search",
 }
@@ -42,12 +45,16 @@ def _algorithms_of(*kinds: AlgorithmKind) -> tuple[Algorithm, ...]:
 
 GROUP_RL = _algorithms_of("group_rl")
 RL = _algorithms_of("group_rl", "rl")
-WITH_GRADIENTS = _algorithms_of("group_rl", "rl", "imitation")
+ON_POLICY = _algorithms_of("group_rl", "rl", "distillation")  # they learn from the model's own episodes
+PREFERENCE = _algorithms_of("preference")
+OFFLINE = _algorithms_of("imitation", "preference")  # they learn from given episodes
+WITH_GRADIENTS = ON_POLICY + OFFLINE
 PROMPT_SEARCH = _algorithms_of("prompt_search")
 WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
 
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}  # by `tune`
 MAX_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
+SELF = "self"  # as a teacher: the model that the run starts from
 
 _DEFAULT_HORIZON = 10
 _DEFAULT_APO_ROUNDS = 3
@@ -91,7 +98,7 @@ def _setting(
         field = Field(default_factory=lambda: default, description=description, **limits)
     else:
         field = Field(default=default, description=description, **limits)
-    only_rl_reads_it = set(read_by) <= set(RL)
+    only_rl_reads_it = set(read_by) <= set(ON_POLICY)
     usage = Usage(
         derived=bool(derived),
         read_by=read_by,
@@ -136,10 +143,10 @@ class RunConfig(StrictModel):
 
     algorithm: Algorithm = _setting(
         "grpo",
-        "The training method. `sft` imitates solved episodes, `apo` improves a prompt, `baseline` only evaluates, and "
-        "the others are RL.",
+        "The training method. `sft` imitates good episodes, `dpo` learns from pairs, `kto` from ratings, and `distill` "
+        "from a teacher's probabilities. `apo` improves a prompt, `baseline` only evaluates, and the others are RL.",
         derived="`grpo` for an environment, and imitation for a task file with answers, followed by `grpo` where RL "
-        "can add something.",
+        "can add something. For an import, the one that suits its rows.",
     )
     steps: int = _setting(
         24,
@@ -207,8 +214,8 @@ class RunConfig(StrictModel):
     metric: Metric | None = _setting(
         None,
         "The metric that chooses the best checkpoint and decides the gate.",
-        derived="`loss` for a task file of free text, `mean_reward` where rewards are graded, otherwise "
-        "`success_rate`.",
+        derived="`win_rate` where a judge is the only scorer, `preference_accuracy` for `dpo` and `kto` on an import, "
+        "`loss` for free text, `mean_reward` where rewards are graded, otherwise `success_rate`.",
     )
     gate_level: float = _setting(
         0.05, "The gate's significance level: the highest chance that a model which is no better passes.", gt=0, le=0.05
@@ -253,9 +260,9 @@ class RunConfig(StrictModel):
     )
     warm_start: int = _setting(
         0,
-        "The number of extra steps before RL that imitate the tasks' own solutions.",
-        derived="chosen by the size of a task file that is imitated, otherwise 0.",
-        read_by=RL,
+        "The number of extra steps before RL that imitate the teacher, or else the tasks' own solutions.",
+        derived="chosen by the number of tasks, with a teacher or for a task file that is imitated, otherwise 0.",
+        read_by=ON_POLICY,
         ge=0,
         le=100_000,
     )
@@ -263,7 +270,7 @@ class RunConfig(StrictModel):
         None,
         "The batch size during the warm start.",
         derived="`batch_size` if you set that, otherwise chosen as for imitation.",
-        read_by=RL,
+        read_by=ON_POLICY,
         ge=1,
         le=1024,
     )
@@ -271,7 +278,7 @@ class RunConfig(StrictModel):
         None,
         "The learning rate during the warm start.",
         derived="`learning_rate` if you set that, otherwise chosen as for imitation.",
-        read_by=RL,
+        read_by=ON_POLICY,
         gt=0,
         le=1,
     )
@@ -288,6 +295,38 @@ class RunConfig(StrictModel):
         600.0, "The run fails when its agent has had no runner for this many seconds.", for_eval=True, gt=0, le=10**7
     )
 
+    # Judges and teachers
+
+    judge: ModelName | None = _setting(
+        None,
+        "A model that scores the episodes by `rubric`. It gives the only reward, unless `reward_weights` is set: then "
+        "it is the part `judge`, beside the environment's.",
+        for_eval=True,
+    )
+    rubric: str | None = _setting(
+        None, "What the judge is to look for in an episode.", for_eval=True, min_length=1, max_length=20_000
+    )
+    judge_budget: int = _setting(
+        20_000_000,
+        "The most tokens that the judge may read and write. Training stops while enough are left for the test.",
+        for_eval=True,
+        ge=1,
+        le=10**12,
+    )
+    teacher: ModelName | None = _setting(
+        None,
+        f"Whom the model learns from: a model, a completed run, a plug-in's function, or `{SELF}` for the starting "
+        "model with `teacher_hint`.",
+        read_by=(*ON_POLICY, "sft"),
+    )
+    teacher_hint: str | None = _setting(
+        None,
+        "Text that only the teacher sees. A field of the task in braces, such as `{answer}`, stands for its value.",
+        read_by=(*ON_POLICY, "sft"),
+        min_length=1,
+        max_length=100_000,
+    )
+
     # The starting point, and which weights are trained
 
     from_run: RunId | None = _setting(None, "Start from the best checkpoint of this run.", for_eval=True)
@@ -297,8 +336,8 @@ class RunConfig(StrictModel):
     )
     trajectories_from: RunId | None = _setting(
         None,
-        "For `sft`: imitate the good episodes of this run or import, and not the tasks' solutions.",
-        read_by=("sft",),
+        "Learn from the episodes of this run or import, and not from the tasks' solutions.",
+        read_by=OFFLINE,
     )
     tasks_from: RunId | None = _setting(
         None, "Use the version of the uploaded tasks that this run had, and not the latest version."
@@ -339,7 +378,7 @@ class RunConfig(StrictModel):
     horizon_schedule: _HorizonSchedule | None = _setting(
         None,
         "A turn limit that grows during training, as pairs of steps done and turn limit, such as [[0, 5], [10, 10]].",
-        read_by=RL,
+        read_by=ON_POLICY,
     )
     horizon: int = _setting(
         _default_horizon,
@@ -350,8 +389,15 @@ class RunConfig(StrictModel):
         ge=1,
         le=1000,
     )
+    max_repeats: int | None = _setting(
+        None,
+        "End an environment's episode as a failure once the same reply has got the same answer so many times in a row.",
+        for_eval=True,
+        ge=2,
+        le=1000,
+    )
     temperature: float = _setting(
-        1.0, "The sampling temperature in training. Evaluation uses greedy decoding.", read_by=RL, ge=0.01, le=10
+        1.0, "The sampling temperature in training. Evaluation uses greedy decoding.", read_by=ON_POLICY, ge=0.01, le=10
     )
     max_new_tokens: int | None = _setting(
         None,
@@ -383,10 +429,13 @@ class RunConfig(StrictModel):
     )
     passes: int = _setting(1, "The number of updates from each batch.", read_by=WITH_GRADIENTS, ge=1, le=32)
     clip: float = _setting(
-        0.2, "PPO's clip range: how far later passes may move a token's probability.", read_by=RL, gt=0, lt=1
+        0.2, "PPO's clip range: how far later passes may move a token's probability.", read_by=ON_POLICY, gt=0, lt=1
     )
     kl_coef: float = _setting(
-        0.0, "The weight of the KL penalty towards the starting model.", read_by=WITH_GRADIENTS, ge=0, le=100
+        0.0, "The weight of the KL penalty towards the starting model.", read_by=(*ON_POLICY, "sft"), ge=0, le=100
+    )
+    beta: float = _setting(
+        0.1, "For `dpo` and `kto`: a higher value keeps the model nearer to its start.", read_by=PREFERENCE, gt=0, le=10
     )
     entropy_coef: float = _setting(0.0, "The weight of the entropy bonus.", read_by=RL, ge=0, le=10)
     discount: float = _setting(
@@ -445,6 +494,8 @@ class RunConfig(StrictModel):
         self._check_algorithm_reads_settings()
         self._check_batch()
         self._check_combinations()
+        self._check_judge()
+        self._check_teacher()
         self._check_horizon_schedule()
         return self
 
@@ -475,8 +526,10 @@ class RunConfig(StrictModel):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
         if self.epochs and (self.mix or self.trajectories_from or self.steps == 0):
             raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
-        if self.metric == "loss" and self.searches_prompts:
-            raise ValueError(f"metric: {self.algorithm} ranks prompts by their rewards, so it can't be judged by loss")
+        if self.metric and not METRICS[self.metric].is_reward and self.searches_prompts:
+            raise ValueError(f"metric: apo ranks prompts by their rewards, so it can't be judged by {self.metric}")
+        if self.metric and METRICS[self.metric].is_relative and self.algorithm == "baseline":
+            raise ValueError(f"metric: {self.metric} compares a trained model with its start, and baseline trains none")
         if self.tasks_from and self.resume_run:
             raise ValueError("tasks_from: not with resume_run, which keeps the tasks of its own run")
         if self.eval_split == "train" and self.algorithm != "baseline":
@@ -490,6 +543,27 @@ class RunConfig(StrictModel):
             raise ValueError("sampling_lag: vLLM can't sample with load_in_4bit, lora_experts or tune set to all")
         if self.load_in_4bit and self.gguf:
             raise ValueError("gguf: not with load_in_4bit, since an adapter can't be merged into weights in 4 bits")
+
+    def _check_judge(self) -> None:
+        if self.judge and not (self.rubric or "").strip():
+            raise ValueError("judge: give a rubric too, which says what makes an episode good")
+        for name in ("rubric", "judge_budget"):
+            if not self.judge and self._differs_from_default(name):
+                raise ValueError(f"{name}: it needs a judge")
+        if self.metric == "win_rate" and not self.judge:
+            raise ValueError("metric: win_rate needs a judge")
+        if self.judge and self.algorithm in RL and self.group_size < 2:
+            raise ValueError("group_size: a judge ranks a task's episodes, so it needs 2 or more")
+
+    def _check_teacher(self) -> None:
+        if self.algorithm == "distill" and not self.teacher:
+            raise ValueError("teacher: distill needs one")
+        if self.teacher_hint and not self.teacher:
+            raise ValueError(f"teacher_hint: it needs a teacher. For the model itself, set teacher to {SELF}")
+        if self.teacher == SELF and not self.teacher_hint:
+            raise ValueError(f"teacher: {SELF} knows no more than the model, so it needs a teacher_hint")
+        if self.teacher and self.trajectories_from:
+            raise ValueError("teacher: not with trajectories_from, whose episodes would be imitated in its place")
 
     def _check_horizon_schedule(self) -> None:
         if not self.horizon_schedule:
@@ -512,13 +586,23 @@ class RunConfig(StrictModel):
         return self.tune == "lora" and (self.merge or self.gguf)
 
     @property
+    def needs_reference(self) -> bool:
+        """Training or its metric computes with the starting model's weights too."""
+        compares_with_start = self.algorithm in PREFERENCE or self.metric == "preference_accuracy"
+        return bool(self.kl_coef) or compares_with_start or self.teacher == SELF
+
+    @property
+    def judge_is_only_scorer(self) -> bool:
+        return bool(self.judge) and not self.reward_weights
+
+    @property
     def total_steps(self) -> int:
         return 0 if self.algorithm == "baseline" else self.warm_start + self.steps
 
     @property
     def imitation_steps(self) -> int:
-        """How many of the run's first steps imitate solutions."""
-        return self.steps if self.algorithm == "sft" else self.warm_start
+        """How many of the run's first steps learn from given episodes."""
+        return self.steps if self.algorithm in OFFLINE else self.warm_start
 
     @property
     def imitation_batch_size(self) -> int:
@@ -549,5 +633,6 @@ USAGE: Mapping[str, Usage] = {
 DERIVED = tuple(name for name, usage in USAGE.items() if usage.derived)
 ASKS_FOR_RL = tuple(name for name, usage in USAGE.items() if usage.implies_rl)
 PROMPTING = tuple(name for name, usage in USAGE.items() if usage.shapes_prompt)
+FREE_TEXT = (*PROMPTING, "rubric", "teacher_hint")  # they may hold a secret
 READ_BY_RL = tuple(name for name, usage in USAGE.items() if set(usage.read_by) & set(RL))
 READ_BY_EVAL = tuple(name for name, usage in USAGE.items() if usage.for_eval)

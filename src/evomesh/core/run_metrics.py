@@ -9,26 +9,42 @@ from pydantic import BaseModel
 
 from evomesh.core.number_format import percent
 
-Metric = Literal["success_rate", "mean_reward", "loss"]
+Metric = Literal["success_rate", "mean_reward", "loss", "win_rate", "preference_accuracy"]
+
+TIE = 0.5  # what the starting model scores in a metric that is relative to it
 
 
 @dataclass(frozen=True)
-class MetricNames:
+class MetricInfo:
     title: str
     in_batch: str
     after: str  # in `fitness_metrics`, where `_low` and `_high` give its interval
     before: str
+    is_reward: bool = False  # it comes from the episodes' rewards. Any other is in their metadata, under its name
+    is_relative: bool = False  # to the starting model, so the scores of two runs can't be compared
 
 
-METRICS: Mapping[Metric, MetricNames] = {
-    "success_rate": MetricNames("Success rate", "success_rate", "task_success_rate", "baseline_success_rate"),
-    "mean_reward": MetricNames("Mean reward", "mean_reward", "avg_reward", "baseline_avg_reward"),
-    "loss": MetricNames("Held-out loss", "heldout_loss", "heldout_loss", "baseline_heldout_loss"),
+def _relative(title: str, name: str) -> MetricInfo:
+    return MetricInfo(title, name, name, f"baseline_{name}", is_relative=True)
+
+
+METRICS: Mapping[Metric, MetricInfo] = {
+    "success_rate": MetricInfo(
+        "Success rate", "success_rate", "task_success_rate", "baseline_success_rate", is_reward=True
+    ),
+    "mean_reward": MetricInfo("Mean reward", "mean_reward", "avg_reward", "baseline_avg_reward", is_reward=True),
+    "loss": MetricInfo("Held-out loss", "heldout_loss", "heldout_loss", "baseline_heldout_loss"),
+    "win_rate": _relative("Judged win rate", "win_rate"),
+    "preference_accuracy": _relative("Preference accuracy", "preference_accuracy"),
 }
 
 
+def is_share(metric: Metric) -> bool:
+    return metric == "success_rate" or METRICS[metric].is_relative
+
+
 def score_text(metric: Metric, score: float, tasks: float | None = None) -> str:
-    if metric == "success_rate":
+    if is_share(metric):
         return percent(score, tasks)
     return f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.3g}"
 

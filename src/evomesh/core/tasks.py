@@ -12,7 +12,7 @@ from evomesh.core.names import Name
 
 Action = str | dict[str, Any]  # a reply's text, or a call as `name` and `arguments`
 Split = Literal["train", "validation", "test"]
-Ending = Literal["done", "invalid_action", "unfinished", "horizon", "context_full", "error", "timeout"]
+Ending = Literal["done", "invalid_action", "unfinished", "horizon", "repeating", "context_full", "error", "timeout"]
 # What caused an episode's error. An `unclear` error is blamed on the reply if it recurs while other episodes finish.
 Cause = Literal["reply", "outage", "unclear"]
 
@@ -21,6 +21,8 @@ _MAX_RESOURCES_BYTES = 100_000  # a command gets them in one environment variabl
 SUCCESS = "task_success"
 # In a trajectory's metadata: each distinct `response_format` or `tool_choice` that a reply was sampled under.
 CONSTRAINTS = "constraints"
+JUDGE = "judge"  # a reward part, and in a trajectory's metadata what the judge said
+TEACHER = "teacher"  # in the metadata of a trajectory that the run's teacher played: its name
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
 

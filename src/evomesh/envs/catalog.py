@@ -1,15 +1,16 @@
-"""The environments and scorers that a request can name."""
+"""The environments, scorers and teachers that a request can name."""
 
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evomesh.contracts.environments import CatalogEntry, CatalogListing
 from evomesh.core.env_protocols import PROTOCOL_OF_DIALECT
 from evomesh.core.env_servers import PMOVES, EnvServer, with_pmoves
 from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.extras import require_extra
+from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.agent_env import AgentEnvironment
@@ -61,10 +62,20 @@ class Catalog:
         raise self._unknown_environment(name)
 
     def load_all(
-        self, environment: str, mix: Iterable[str] | None, uploaded: Mapping[str, TaskSet]
+        self, environment: str, config: RunConfig, uploaded: Mapping[str, TaskSet], logs: TaskSource | None = None
     ) -> dict[str, TaskSource]:
-        names = dict.fromkeys([environment, *(mix or ())])
-        return {name: self.load(name, uploaded.get(name)) for name in names}
+        """A run's environments. `logs` is the import that `environment` names, if it does."""
+        if logs and self.has_environment(environment):
+            raise Invalid(f"An import and an environment of the workers are both named {environment!r}. Rename one.")
+        if logs:
+            return {environment: logs}
+        sources = {}
+        for name in dict.fromkeys([environment, *(config.mix or ())]):
+            tasks = uploaded.get(name)
+            if tasks and tasks.free_text and (config.judge or config.teacher):  # no other reply matches to the letter
+                tasks = tasks.model_copy(update={"scorer": NO_SCORER})
+            sources[name] = self.load(name, tasks)
+        return sources
 
     def scorer(self, name: str) -> Scorer:
         if name in SCORERS:
@@ -72,14 +83,21 @@ class Catalog:
                 raise Invalid(f"Two scorers are named {name!r} (built-in and plug-in). Rename the plug-in.")
             return SCORERS[name]
         self.require(environments=(), scorers=[name])
-        return self._plugins.scorer(name)
+        return self._plugins.function("scorers", name)
+
+    def has_teacher(self, name: str) -> bool:
+        return name in self._plugins.descriptions("teachers")
+
+    def teacher(self, name: str) -> Callable[..., Any]:
+        return self._plugins.function("teachers", name)
+
+    def has_environment(self, name: str) -> bool:
+        return name in BUILT_IN or name in self._servers or name in self._plugins.descriptions("environments")
 
     def require(self, environments: Iterable[str], scorers: Iterable[str]) -> None:
         """Raise NotFound unless this machine has all of them. Nothing is loaded."""
         for name in environments:
-            if name in BUILT_IN or name in self._servers:
-                continue
-            if name not in self._plugins.descriptions("environments"):
+            if not self.has_environment(name):
                 raise self._unknown_environment(name)
         for name in scorers:
             if name in SCORERS or name == NO_SCORER:
@@ -105,6 +123,8 @@ class Catalog:
         if tasks.agent:
             scorer = None if tasks.scorer == NO_SCORER else self.scorer(tasks.scorer)
             return AgentEnvironment(name, tasks.agent, tasks, scorer)
+        if tasks.scorer == NO_SCORER:
+            return SingleTurnEnvironment(tasks, None)
         if tasks.corpus:
             return Search(tasks, self.scorer(tasks.scorer))
         return SingleTurnEnvironment(tasks, self.scorer(tasks.scorer))
@@ -119,7 +139,7 @@ class Catalog:
             hint = f" Did you mean {nearest[0]}?"
         return NotFound(
             f"There is no environment named {name!r}.{hint} Name one of: {', '.join(names)}; or uploaded tasks, "
-            "or an agent whose runner has started once. "
+            "an import's run id, or an agent whose runner has started once. "
             "The workers find more through EVOMESH_PLUGINS and EVOMESH_ENV_SERVERS."
         )
 

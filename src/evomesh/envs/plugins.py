@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,7 +15,9 @@ from evomesh.envs.interface import Environment
 from evomesh.envs.python_env import PythonEnvironment
 from evomesh.envs.user_errors import describe_error
 
-Kind = Literal["environments", "scorers"]
+Kind = Literal["environments", "scorers", "teachers"]
+
+_FUNCTIONS: Mapping[Kind, str] = {"scorers": "score", "teachers": "teach"}  # what a file of that kind defines
 
 
 class _Contents(NamedTuple):
@@ -49,13 +51,15 @@ class Plugins:
         except (Exception, SystemExit) as error:
             raise Invalid(f"The environment {name} can't be loaded. {describe_error(error)}") from error
 
-    def scorer(self, name: str) -> Callable[..., Any]:
+    def function(self, kind: Kind, name: str) -> Callable[..., Any]:
         try:
-            plugin = self._load("scorers", name)
-            score: Callable[..., Any] = plugin.score if isinstance(plugin, ModuleType) else plugin
+            plugin = self._load(kind, name)
+            function: Callable[..., Any] = (
+                getattr(plugin, _FUNCTIONS[kind]) if isinstance(plugin, ModuleType) else plugin
+            )
         except (Exception, SystemExit) as error:
-            raise Invalid(f"The scorer {name} can't be loaded. {describe_error(error)}") from error
-        return score
+            raise Invalid(f"The {kind.removesuffix('s')} {name} can't be loaded. {describe_error(error)}") from error
+        return function
 
     def _files(self) -> dict[str, Path]:
         if self._folder is None:
@@ -103,14 +107,13 @@ def _scan(file: Path) -> _Contents:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError, OSError):
         # It is listed all the same, so that loading it gives the error.
-        return _Contents({"environments", "scorers"}, "It can't be read as Python.")
+        return _Contents({"environments", *_FUNCTIONS}, "It can't be read as Python.")
     subclasses = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.bases]
     functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
 
-    kinds: set[Kind] = set()
-    if "score" in functions:
-        kinds.add("scorers")
-        # A scorer's file may have classes of its own.
+    kinds = {kind for kind, function in _FUNCTIONS.items() if function in functions}
+    if kinds:
+        # Such a file may have classes of its own.
         has_environment = any("Environment" in ast.dump(base) for node in subclasses for base in node.bases)
     else:
         has_environment = bool(subclasses)

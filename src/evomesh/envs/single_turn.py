@@ -13,14 +13,16 @@ _MIN_FREE_REPLY_TOKENS = 64  # for a scorer that allows more in a reply than the
 
 
 class SingleTurnEnvironment(FiniteTaskSource[int]):
-    has_scorer = True
-
-    def __init__(self, uploaded: TaskSet, scorer: Scorer) -> None:
+    def __init__(self, uploaded: TaskSet, scorer: Scorer | None) -> None:
+        """Without a scorer it gives no reward, and leaves that to a judge."""
+        self.has_scorer = scorer is not None
+        if scorer is None:
+            self.reward_weights = {}
         self._uploaded = uploaded
         self.splits = uploaded.splits()
         self._scorer = scorer
         built_in = SCORERS.get(uploaded.scorer)
-        self.is_instant = built_in is not None and built_in.is_instant
+        self.is_instant = scorer is None or (built_in is not None and built_in.is_instant)
         self._answer_is_reply = built_in is None or built_in.answer_is_reply
 
         longest_answer = max(len(as_reply(row.answer).encode()) for row in uploaded.rows)  # a token is at least a byte
@@ -43,6 +45,8 @@ class SingleTurnEnvironment(FiniteTaskSource[int]):
         return [as_reply(answer)]
 
     async def score(self, reply: str, task: dict[str, Any]) -> float:
+        if self._scorer is None:
+            return 0.0
         return await run_scorer(self._scorer, self._uploaded.scorer, reply, task)
 
 

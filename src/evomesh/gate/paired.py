@@ -7,7 +7,7 @@ from statistics import fmean
 
 from evomesh.contracts.events.payloads import Gate
 from evomesh.core.number_format import p_value_text
-from evomesh.core.run_metrics import METRICS, Metric, score_text
+from evomesh.core.run_metrics import METRICS, Metric, is_share, score_text
 from evomesh.core.statistics import bonett_price, student
 
 LEVEL = 0.05  # of significance
@@ -55,7 +55,7 @@ def paired_test(
     trained = fmean(after)
     effect = trained - baseline
     effect_text = _change_text(metric, effect)
-    if metric == "success_rate":
+    if is_share(metric):
         effect_text += " points"
     if interval:
         low, high = interval
@@ -83,7 +83,7 @@ def paired_test(
 
 
 def _change_text(metric: Metric, change: float) -> str:
-    if metric == "success_rate":
+    if is_share(metric):
         return f"{100 * change:+.1f}"
     sign = "+" if change >= 0 else ""
     return sign + score_text(metric, change)

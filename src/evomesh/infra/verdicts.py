@@ -6,7 +6,7 @@ from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.runs import Batch, BatchKind, RunRecord
 from evomesh.core.errors import Invalid
 from evomesh.core.hashing import digest
-from evomesh.core.run_metrics import Metric
+from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.tasks import is_unjudged
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.paired import STARTING_MODEL, paired_test
@@ -33,6 +33,8 @@ def verdict(
 ) -> Gate:
     """Compares a completed run with the model that it started from, or with the model that the run `rival` tested."""
     metric = metric or run.metric
+    if rival and METRICS[metric].is_relative:
+        raise Invalid(f"Each run measures {metric} against its own starting model, so two runs can't be compared.")
     before = _results(artifacts, rival, "final", metric) if rival else _results(artifacts, run, "baseline", metric)
     after = _results(artifacts, run, "final", metric)
     return compare(before, after, level, metric, rival_name)
@@ -51,9 +53,10 @@ def compare(
     old_scores = []
     new_scores = []
     for old, new in pairs:
-        if metric == "loss" and old.score is None and new.score is None:  # too long for the model's context
+        is_played = METRICS[metric].is_reward or metric == "win_rate"
+        if not is_played and old.score is None and new.score is None:  # too long for the model's context
             continue
-        has_failed = metric != "loss" and (new.failed or (new.unjudged and worst < 0))
+        has_failed = is_played and (new.failed or (new.unjudged and worst < 0))
         new_score = worst if new.score is None or has_failed else new.score
         new_scores.append(new_score)
         old_scores.append(new_score if old.score is None else old.score)
@@ -89,6 +92,6 @@ def _results(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metr
 
 
 def _score(episode: Trajectory, metric: Metric) -> float | None:
-    if metric == "loss":
-        return episode.metadata.get("loss")
+    if not METRICS[metric].is_reward:
+        return episode.metadata.get(metric)
     return episode.reward if metric == "mean_reward" else episode.success

@@ -67,7 +67,7 @@ def required_bytes(size: ModelSize, config: RunConfig) -> int:
     """The least memory with which a model of this size trains."""
     if config.tune == "all":
         copies = 4.0  # the weights, their gradients and Adam's two moments
-        if config.kl_coef:
+        if config.needs_reference:
             copies += 1  # the reference model
         if config.validate_every and not hardware.on_gpu():
             copies += 1  # the best weights so far

@@ -81,8 +81,8 @@ class Policy:
             if (start / BEST_WEIGHTS).exists():
                 self.set_weights(load_file(start / BEST_WEIGHTS))
 
-        # A copy of all weights is expensive, so a full fine-tune has a reference only for a KL penalty.
-        self.has_reference = trains and bool(config.kl_coef or self._peft_model)
+        # A copy of all weights is expensive, so a full fine-tune has a reference only if it needs one.
+        self.has_reference = trains and bool(config.needs_reference or self._peft_model)
         self._reference: dict[str, Tensor] = {}
         if self.has_reference:
             self._reference = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
@@ -96,7 +96,7 @@ class Policy:
 
     @contextmanager
     def reference_weights(self) -> Iterator[None]:
-        """Compute with the weights that the run started from, which are the reference of the KL penalty."""
+        """Compute with the weights that the run started from."""
         trained = {name: parameter.data for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():
             parameter.data = self._reference[name]

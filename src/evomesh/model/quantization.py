@@ -60,7 +60,7 @@ def require_trainable(name: str, model_config: PreTrainedConfig, config: RunConf
 
 
 def loading_options(model_config: PreTrainedConfig, *, load_in_4bit: bool) -> dict[str, Any]:
-    """For `from_pretrained`. A model's card repeats them, in `hf_publisher/cards/readme.py`."""
+    """For `from_pretrained`. A model's card repeats them, in `hf_publisher/cards/usage.py`."""
     stored = stored_format(model_config)
     if stored in _DEQUANTIZED:
         return {"quantization_config": _DEQUANTIZED[stored](dequantize=True)}

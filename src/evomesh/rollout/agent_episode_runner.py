@@ -54,6 +54,7 @@ class AgentEpisodeRunner(EpisodeRunner):
     ) -> None:
         super().__init__(name, source, loop, reward_weights, timeout)
         self.resources: Resources = {}
+        self.has_judge = False
         self._runners = runners
         self._warn = warn
 
@@ -122,11 +123,9 @@ class AgentEpisodeRunner(EpisodeRunner):
             episode.tools = conversations[0].tools
             episode.prompt_length = conversations[0].prompt_length
             episode.branches = conversations[1:]
-        for request, _ in calls:
-            episode.add_constraints(request)
+        for request, completion in calls:
+            episode.add_completion(request, completion)
         completions = [completion for _, completion in calls]
-        for completion in completions:
-            episode.add_completion(completion)
 
         result = outcome.result
         if self.source.scorer and result.printed:  # or a model whose words are printed would write its own reward
@@ -196,7 +195,9 @@ class AgentEpisodeRunner(EpisodeRunner):
             return 0.0
         if self.source.scorer:
             return await self.with_timeout(self.source.score(episode.answer or "", episode.task))
-        if not result.turn_rewards:
+        if not result.turn_rewards and self.has_judge:
+            episode.has_rewards = False
+        elif not result.turn_rewards:
             self._warn(f"{self.name} returned no reward, and its tasks have no scorer. That counts as 0.")
         return 0.0
 

@@ -1,54 +1,44 @@
-"""Collecting episodes: many are played side by side, and their calls to the model are sampled in batches.
+"""Collecting episodes: many are played side by side, and their calls to the model are answered in batches."""
 
-Episodes are coroutines on the episode thread. `_RequestBatcher` gathers their requests there, and hands each batch to
-the training thread, which calls the sampler. That is the only hand-over between threads.
-"""
-
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
 
 from evomesh.chat.openai_client import OpenAIClient
-from evomesh.chat.openai_requests import sampling_parameters
 from evomesh.core.completions import ChatModel, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
-from evomesh.core.tasks import SUCCESS
+from evomesh.core.tasks import SUCCESS, Task
 from evomesh.core.text import shorten
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import ALONE, Ranks
-from evomesh.model.sampler import TokenSampler, decode_completion, encode_request
-from evomesh.model.sampling import SamplingParams, Turn
+from evomesh.model.sampler import TokenSampler
 from evomesh.rollout import failures
+from evomesh.rollout.batcher import run_with_sampler
+from evomesh.rollout.callers import Caller, in_slots, run_with_server
 from evomesh.rollout.episode_runner import EpisodeRunner
-from evomesh.rollout.event_loop import POLL_SECONDS, EventLoopThread, wait_for_all
+from evomesh.rollout.event_loop import wait_for_all
 from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
 from evomesh.rollout.record import EpisodeRecord
 
 Model = Policy | OpenAIClient
-_Caller = Callable[[ChatModel], Awaitable[None]]  # a coroutine that calls the model, such as an episode
+Script = Callable[[Task, ChatRequest], Awaitable[Completion]]  # a function that replies in a model's place
 
 _MAX_CONCURRENT = 64
 _MAX_CONCURRENT_INSTANT = 256  # a product of so many rows nearly reaches a CPU's peak
-_FILL_SECONDS = 0.02  # how long the model waits for slow environments, to fill its batch
-# Calls from agents trickle in, so the model waits until they pause, but not for ever.
-_PAUSE_SECONDS = 0.05
-_MAX_PAUSES = 10
 
 
 @dataclass
 class Collector:
-    model: Model
+    model: Model | Script
     mixture: EnvironmentMixture
     config: RunConfig
     _: KW_ONLY
     ranks: Ranks = ALONE
     check_cancelled: Callable[[], None] = lambda: None  # raises once the run is to stop
     reward_scale: RewardScale = field(default_factory=RewardScale)
+    # Changes what the model reads, and not what is recorded.
+    rewrite_request: Callable[[Task, ChatRequest], ChatRequest] = lambda _, request: request
     _ignored_parameters: set[str] = field(default_factory=set, init=False)
 
     def play(
@@ -101,11 +91,12 @@ class Collector:
                 answers[index] = error
 
         def ask_all() -> list[Completion | Exception]:
-            callers = _in_slots([partial(ask, index) for index in range(len(requests))], _MAX_CONCURRENT)
+            callers = in_slots([partial(ask, index) for index in range(len(requests))], _MAX_CONCURRENT)
+            loop = self.mixture.loop
             if isinstance(model, OpenAIClient):
-                self._run_with_server(model, callers, temperature, max_tokens=None)
+                run_with_server(model, callers, loop, temperature, None, self.check_cancelled)
             else:
-                self._run_with_sampler(model, callers, temperature, max_new_tokens, calls_trickle=False)
+                run_with_sampler(model, callers, loop, temperature, max_new_tokens, self.check_cancelled)
             return [answers[index] for index in range(len(requests))]
 
         return self.ranks.on_first(ask_all)
@@ -114,74 +105,51 @@ class Collector:
         self, episodes: Sequence[EpisodeRecord], horizon: int, temperature: float, sampler: TokenSampler | None
     ) -> list[EpisodeRecord]:
         mixture = self.mixture
-        local: list[_Caller] = []
-        on_runners: list[_Caller] = []  # the runners decide how many of these are played at a time
+        model = self.model
+        local: list[Caller] = []
+        on_runners: list[Caller] = []  # the runners decide how many of these are played at a time
         for episode in episodes:
-            # The mixture has made one for each environment.
-            episode_runner: EpisodeRunner = mixture.episode_runners[episode.environment]
-            caller = partial(episode_runner.play, episode, horizon=horizon)
+            caller = partial(self._play_one, episode, horizon)
             if episode.environment in mixture.agents:
                 on_runners.append(caller)
             else:
                 local.append(caller)
+        is_instant = isinstance(model, Policy) and all(source.is_instant for source in mixture.sources.values())
+        callers = in_slots(local, _MAX_CONCURRENT_INSTANT if is_instant else _MAX_CONCURRENT) + on_runners
 
         mixture.begin_batch()
-        if isinstance(self.model, OpenAIClient):
+        if isinstance(model, OpenAIClient):
             # Only a limit that the run has set applies: one that suits a small model would cut a reasoning one short.
             max_tokens = mixture.max_new_tokens if self.config.max_new_tokens else None
-            callers = _in_slots(local, _MAX_CONCURRENT) + on_runners
-            self._run_with_server(self.model, callers, temperature, max_tokens)
-        else:
-            is_instant = all(source.is_instant for source in mixture.sources.values())
-            callers = _in_slots(local, _MAX_CONCURRENT_INSTANT if is_instant else _MAX_CONCURRENT) + on_runners
-            self._run_with_sampler(
-                self.model,
+            self._ignored_parameters |= run_with_server(
+                model, callers, mixture.loop, temperature, max_tokens, self.check_cancelled
+            )
+        elif isinstance(model, Policy):
+            self._ignored_parameters |= run_with_sampler(
+                model,
                 callers,
+                mixture.loop,
                 temperature,
                 mixture.max_new_tokens,
+                self.check_cancelled,
                 calls_trickle=bool(on_runners),
                 sampler=sampler,
             )
+        else:
+            mixture.loop.run(wait_for_all([caller(_no_model) for caller in callers]), self.check_cancelled)
         return list(episodes)
 
-    def _run_with_server(
-        self, server: OpenAIClient, callers: list[_Caller], temperature: float, max_tokens: int | None
-    ) -> None:
+    async def _play_one(self, episode: EpisodeRecord, horizon: int, chat_model: ChatModel) -> None:
+        # The mixture has made one for each environment.
+        episode_runner: EpisodeRunner = self.mixture.episode_runners[episode.environment]
+
         async def ask(request: ChatRequest, seed: str) -> Completion:
-            self._ignored_parameters |= request.parameters.keys() & {"temperature"}  # the others are passed on
-            return await server.ask(request, temperature, max_tokens)
+            request = self.rewrite_request(episode.task, request)
+            if isinstance(self.model, Model):
+                return await chat_model(request, seed)
+            return await episode_runner.with_timeout(self.model(episode.task, request))
 
-        self.mixture.loop.run(wait_for_all([caller(ask) for caller in callers]), self.check_cancelled)
-
-    def _run_with_sampler(
-        self,
-        policy: Policy,
-        callers: list[_Caller],
-        temperature: float,
-        max_new_tokens: int,
-        *,
-        calls_trickle: bool,
-        sampler: TokenSampler | None = None,
-    ) -> None:
-        """The callers run on the episode thread, while this thread samples the batches that they ask for."""
-        loop = self.mixture.loop
-        sampling = SamplingParams(temperature, max_new_tokens, policy.chat.stop_ids)
-        batcher = _RequestBatcher(policy, sampling, loop, self._ignored_parameters, calls_trickle=calls_trickle)
-        with loop.running(batcher.run(callers)) as outcome:
-            outcome.add_done_callback(lambda _: batcher.batches.put(None))
-            try:
-                while not outcome.done():
-                    self.check_cancelled()
-                    loop.raise_if_stuck()
-                    batch = batcher.next_batch()
-                    if batch:
-                        # A result's last bits depend on its batch, so only batches that recur may reach the update.
-                        keep = batch.is_reproducible and temperature > 0
-                        (sampler or policy.sampler).sample(batch.turns, sampling, self.check_cancelled, keep=keep)
-                        batch.sampled.set_result(None)
-            finally:
-                policy.sampler.release_memory()
-        outcome.result()
+        await episode_runner.play(episode, ask, horizon)
 
     def _warn_of_lost(self, episodes: Sequence[EpisodeRecord]) -> None:
         for episode in episodes:
@@ -203,114 +171,12 @@ class Collector:
         for episode in episodes:
             if episode.error:
                 continue
-            has_grade = SUCCESS in self.mixture.sources[episode.environment].reward_weights
+            has_grade = episode.has_rewards and SUCCESS in self.mixture.sources[episode.environment].reward_weights
             grade = episode.reward_parts.get(SUCCESS, 0.0) if has_grade else None
             reward = sum(episode.turn_rewards)
             self.reward_scale.note(episode.environment, reward, grade, states_success=episode.states_success)
         self.reward_scale.lacked_success = not self.reward_scale.defines_success
 
 
-@dataclass
-class _PendingRequest:
-    seed: str
-    turn: Turn
-    sampled: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-@dataclass
-class _TurnBatch:
-    turns: list[Turn]
-    is_reproducible: bool  # which turns it holds does not depend on timing
-    sampled: Future[None] = field(default_factory=Future)
-
-
-class _RequestBatcher:
-    """A `ChatModel` that holds requests back until every caller waits, or until waiting any longer does not pay."""
-
-    def __init__(
-        self, policy: Policy, sampling: SamplingParams, loop: EventLoopThread, ignored: set[str], *, calls_trickle: bool
-    ) -> None:
-        """`ignored` collects the names of the requests' parameters that don't apply."""
-        self.batches: SimpleQueue[_TurnBatch | None] = SimpleQueue()  # None only wakes the training thread
-        self._policy = policy
-        self._sampling = sampling
-        self._loop = loop
-        self._ignored = ignored
-        self._fill_seconds = _PAUSE_SECONDS if calls_trickle else _FILL_SECONDS
-        self._fill_rounds = _MAX_PAUSES if calls_trickle else 1
-        self._active_callers = 0
-        self._pending: list[_PendingRequest] = []
-        self._changed = asyncio.Event()
-
-    def next_batch(self) -> _TurnBatch | None:
-        """For the training thread. None if no batch comes soon."""
-        try:
-            return self.batches.get(timeout=POLL_SECONDS)
-        except Empty:
-            return None
-
-    async def run(self, callers: list[_Caller]) -> None:
-        waits_before = self._loop.waits
-        self._active_callers = len(callers)
-        tasks = [asyncio.create_task(self._run_caller(caller)) for caller in callers]
-        try:
-            with self._loop.interruptible():
-                while await self._fill_batch():
-                    requests = sorted(self._pending, key=lambda request: request.seed)
-                    self._pending = []
-                    # Until an environment has had to wait, the batches don't depend on timing.
-                    is_reproducible = self._loop.waits == waits_before
-                    turns = [request.turn for request in requests]
-                    await self._hand_to_training_thread(_TurnBatch(turns, is_reproducible))
-                    for request in requests:
-                        request.sampled.set()
-        finally:
-            await wait_for_all(tasks)
-
-    async def _run_caller(self, caller: _Caller) -> None:
-        try:
-            await caller(self._complete)
-        finally:
-            self._active_callers -= 1
-            self._changed.set()
-
-    async def _complete(self, request: ChatRequest, seed: str) -> Completion:
-        self._ignored |= sampling_parameters(request)
-        pending = _PendingRequest(seed, encode_request(self._policy, request, seed, self._sampling))
-        self._pending.append(pending)
-        self._changed.set()
-        await pending.sampled.wait()
-        return decode_completion(self._policy, request, pending.turn, self._sampling)
-
-    async def _hand_to_training_thread(self, batch: _TurnBatch) -> None:
-        batch.sampled.set_running_or_notify_cancel()  # so that an interruption here can't cancel it under the sampler
-        self.batches.put(batch)
-        await asyncio.wrap_future(batch.sampled)
-
-    async def _fill_batch(self) -> bool:
-        """Returns False once every caller is done."""
-        await self._until(lambda: bool(self._pending) or not self._active_callers)
-        for _ in range(self._fill_rounds):
-            before = len(self._pending)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._fill_seconds):
-                    await self._until(lambda: len(self._pending) >= self._active_callers)
-            if len(self._pending) == before:
-                break
-        return self._active_callers > 0
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._changed.clear()
-            await self._changed.wait()
-
-
-def _in_slots(callers: Sequence[_Caller], max_slots: int) -> list[_Caller]:
-    """At most so many callers, which between them run the given ones in order."""
-    queue = iter(callers)
-
-    async def slot(model: ChatModel) -> None:
-        for caller in queue:
-            await caller(model)
-
-    return [slot] * min(len(callers), max_slots)
+async def _no_model(request: ChatRequest, seed: str) -> Completion:
+    raise AssertionError("a script needs no model")

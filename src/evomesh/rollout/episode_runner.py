@@ -52,6 +52,7 @@ class EpisodeRunner:
         self.name = name
         self.source = source
         self.system_prompt: str | None = None
+        self.max_repeats: int | None = None
         self.worked_examples: list[Message] = []
         self.close_error: str | None = None
         self._loop = loop
@@ -125,8 +126,14 @@ class EpisodeRunner:
             episode.messages = _request(episode).with_system_prompt(None).messages
         episode.prompt_length = len(episode.messages)
         episode.tools = list(env.tools)
+        episode.has_rewards = bool(self._weights)
+        turns: list[list[object]] = []
         for _ in range(horizon):
+            if self.max_repeats and turns and turns[-self.max_repeats :] == turns[-1:] * self.max_repeats:
+                episode.ending = "repeating"
+                return
             reply = number_calls(await next_reply(), episode.messages)
+            turns.append([reply["content"], *(call["function"] for call in reply.get("tool_calls") or ())])
             episode.messages.append(reply)
             episode.turn_rewards.append(0.0)
             if self.source.has_scorer and episode.unfinished and not reply.get("tool_calls"):
@@ -139,6 +146,7 @@ class EpisodeRunner:
                 episode.states_success |= feedback.success is not None
                 is_over = feedback.done or feedback.success
                 observation = storable(feedback.observation)
+                turns[-1].append(observation)
                 if call:
                     answering = {"tool_call_id": call["id"], "name": call["function"]["name"]}
                     episode.messages.append(text_message("tool", observation) | answering)
@@ -225,8 +233,7 @@ async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
         if code == TEMPLATE_REFUSES and episode.replies:  # such as two tool calls at once
             raise _ModelCannotContinue("invalid_action") from error
         raise Outage(describe_error(error)) from error  # the model's server failed, and not a reply
-    episode.add_constraints(request)
-    episode.add_completion(completion)
+    episode.add_completion(request, completion)
     episode.unfinished = completion.unfinished
     return completion.message
 

@@ -5,12 +5,16 @@ from statistics import fmean, pstdev
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.runs import BatchKind
+from evomesh.core.run_metrics import METRICS
 from evomesh.core.statistics import student
+from evomesh.core.tasks import JUDGE
 from evomesh.rollout.record import EpisodeRecord
 
 _PER_ENVIRONMENT = ("success_rate", "mean_reward", "episodes", "episode_errors", "reply_errors")
 _UNFINISHED_WARNINGS = {
     "baseline": "In the test before training, some replies of the starting model were unfinished, which is common. ",
+    "teacher": "In the teacher's test, some of its replies were unfinished. ",
+    "warm_start": "In the test after the warm start, some replies were unfinished. ",
     "step": "In training, some replies were unfinished. In the first such step, ",
     "final": "In the final test, some replies were unfinished. ",
 }
@@ -36,6 +40,9 @@ def summarize(episodes: Sequence[EpisodeRecord], *, per_environment: bool = Fals
         "sampled_tokens": len(logprobs),
         "entropy": -fmean(logprobs or [0]),  # estimated from the sampled tokens
     }
+    judge_scores = [episode.metadata.get(JUDGE, {}).get("score") for episode in scored]
+    if any(score is not None for score in judge_scores):
+        metrics["judge_score"] = fmean(score for score in judge_scores if score is not None)
     if per_environment:
         for environment in sorted({episode.environment for episode in episodes}):
             own = [episode for episode in episodes if episode.environment == environment]
@@ -51,16 +58,21 @@ def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
 
 
 def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
-    """What a test reports beyond `summarize`: its loss, if that was measured, and the intervals of its means."""
+    """What a test reports beyond `summarize`: the metrics that are no rewards, and the intervals of its means."""
     metrics = {}
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    losses = [episode.metadata["loss"] for episode in episodes if episode.metadata.get("loss") is not None]
-    if losses:
-        metrics["heldout_loss"] = fmean(losses)
-    for name, values in (("mean_reward", rewards), ("heldout_loss", losses)):
+    samples = {"mean_reward": [episode.reward for episode in episodes if episode.reward is not None]}
+    for metric, info in METRICS.items():
+        scores = [episode.metadata[metric] for episode in episodes if episode.metadata.get(metric) is not None]
+        if scores and not info.is_reward:
+            metrics[info.in_batch] = fmean(scores)
+            samples[info.in_batch] = scores
+    for name, values in samples.items():
         interval = student(values)
         if interval:
-            metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
+            low, high = interval
+            is_bounded = name in ("win_rate", "preference_accuracy")
+            metrics[f"{name}_low"] = max(low, 0.0) if is_bounded else low
+            metrics[f"{name}_high"] = min(high, 1.0) if is_bounded else high
     return metrics
 
 

@@ -9,11 +9,12 @@ from random import Random
 
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
 from evomesh.core.messages import Message, text_message, tool_call_message
-from evomesh.core.run_config import RunConfig
-from evomesh.core.tasks import Resources, Split, Task
+from evomesh.core.run_config import PREFERENCE, RunConfig
+from evomesh.core.tasks import JUDGE, Resources, Split, Task
 from evomesh.core.text import shorten
 from evomesh.envs.agent_env import AgentEnvironment, Runners
 from evomesh.envs.base import TaskSource
+from evomesh.envs.logs import LogsEnvironment
 from evomesh.envs.user_errors import describe_error
 from evomesh.rollout.agent_episode_runner import AgentEpisodeRunner
 from evomesh.rollout.episode_runner import EpisodeRunner
@@ -37,6 +38,7 @@ class EnvironmentMixture:
         """`geometry` holds more reward weights. `runners` play the episodes of users' agents."""
         self.sources = sources
         self.agents = {name: source.spec for name, source in sources.items() if isinstance(source, AgentEnvironment)}
+        self.logs = next((source for source in sources.values() if isinstance(source, LogsEnvironment)), None)
         self.max_new_tokens = config.max_new_tokens or max(source.max_new_tokens for source in sources.values())
         self.warnings: list[str] = []
         self._config = config
@@ -51,11 +53,12 @@ class EnvironmentMixture:
         self.episode_runners: dict[str, EpisodeRunner] = {}
         for name, source in sources.items():
             if isinstance(source, AgentEnvironment):
-                self.episode_runners[name] = AgentEpisodeRunner(
-                    name, source, self.loop, weights, config.env_timeout, runners, self.warn
-                )
+                runner = AgentEpisodeRunner(name, source, self.loop, weights, config.env_timeout, runners, self.warn)
+                runner.has_judge = bool(config.judge)
+                self.episode_runners[name] = runner
             else:
                 self.episode_runners[name] = EpisodeRunner(name, source, self.loop, weights, config.env_timeout)
+                self.episode_runners[name].max_repeats = config.max_repeats
         self.set_prompts(config.system_prompt, config.resources or {})
         try:
             self._open_sources()
@@ -136,7 +139,7 @@ class EnvironmentMixture:
                 return None
             if isinstance(actions, str):
                 actions = [actions]
-            return [_as_reply(action) for action in actions]
+            return [reply_from(action) for action in actions]
         except Exception as error:
             raise Invalid(f"The environment {name} can't give a solution: {describe_error(error)}") from error
 
@@ -155,6 +158,10 @@ class EnvironmentMixture:
         """A weight for an unknown part is an error in the run config, and only a warning in `geometry`."""
         configured = self._config.reward_weights or {}
         parts = list(dict.fromkeys(part for source in self.sources.values() for part in source.reward_weights))
+        if self._config.judge:
+            if JUDGE in parts:
+                raise Invalid(f"judge: {' or '.join(self.sources)} has a reward part of that name already. Rename it.")
+            parts.append(JUDGE)
 
         def lacks(part: str) -> str:
             return f"{' or '.join(self.sources)} has no reward part {part!r}. The parts are: {', '.join(parts)}."
@@ -188,8 +195,15 @@ class EnvironmentMixture:
 
     def _prepare_solutions(self) -> None:
         """If the run needs solutions: find the environments that have some, and add their worked examples."""
-        imitates_solutions = self._config.imitation_steps and not self._config.trajectories_from
-        if not (imitates_solutions or self._config.worked_examples):
+        config = self._config
+        has_other_episodes = config.trajectories_from or config.teacher or self.logs
+        if config.algorithm in PREFERENCE and not has_other_episodes:
+            raise Invalid(
+                f"{config.algorithm} learns from good and bad episodes. Name an import as the environment, or give "
+                "trajectories_from."
+            )
+        imitates_solutions = config.imitation_steps and not has_other_episodes
+        if not (imitates_solutions or config.worked_examples):
             return
         for name, source in self.sources.items():
             tasks = source.tasks("train", _TASKS_TRIED_FOR_SOLUTIONS, Random(0))
@@ -200,7 +214,7 @@ class EnvironmentMixture:
             advice = "Imitate" if self.agents else "Give it a `solution` method, or imitate"
             raise Invalid(
                 f"A warm start and worked examples need solutions, and {lacking} has none. "
-                f"{advice} a stronger model's run with trajectories_from."
+                f"{advice} a stronger model with teacher, or its run with trajectories_from."
             )
         if lacking:
             self.warnings.append(f"{lacking} has no solutions, so it gets no warm start and no worked examples.")
@@ -235,13 +249,19 @@ def _apportion(shares: Mapping[str, float], count: int, rng: Random | None) -> d
     return {name: tasks for name, tasks in counts.items() if tasks}
 
 
-def _as_reply(action: object) -> Message:
+def reply_from(action: object) -> Message:
+    """A solution's or a teacher's action as a message. One with the weight 0 is played, and not imitated."""
     match action:
         case str():
             return text_message("assistant", action)
-        case {"name": str(name), "arguments": dict(arguments)}:
-            return tool_call_message([{"name": name, "arguments": arguments}])
-    raise Invalid(f"a reply must be a text, or a call with `name` and `arguments`, not {shorten(repr(action), 80)}")
+        case {"name": str(name), "arguments": dict(arguments), **more}:
+            reply = tool_call_message([{"name": name, "arguments": arguments}])
+        case {"content": str(content), **more} if more.keys() <= {"role", "weight"}:
+            reply = text_message("assistant", content)
+        case _:
+            shown = shorten(repr(action), 80)
+            raise Invalid(f"a reply must be a text, or a call with `name` and `arguments`, not {shown}")
+    return reply | {"weight": 0} if more.get("weight") == 0 else reply
 
 
 def _unsolved(episode: EpisodeRecord) -> EvomeshError:

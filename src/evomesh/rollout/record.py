@@ -1,6 +1,6 @@
 """The record of an episode, whether an environment or a user's agent drove it. It is stored as a `Trajectory`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -30,6 +30,7 @@ class EpisodeRecord:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     turns: list[Turn] = field(default_factory=list)  # the sampled tokens, which an outside model does not give
+    prompts: list[tuple[list[Message], list[Tool]]] = field(default_factory=list)  # what each turn answered
     constraints: list[dict[str, Any]] = field(default_factory=list)  # see CONSTRAINTS
     replies: int = 0
     cut_off: int = 0  # replies that reached max_new_tokens
@@ -38,6 +39,7 @@ class EpisodeRecord:
 
     turn_rewards: list[float] = field(default_factory=list)
     reward_parts: dict[str, float] = field(default_factory=dict)  # summed over the turns, unweighted
+    has_rewards: bool = True  # False where only a judge can say how good it is
     success: bool = False
     states_success: bool = False  # the environment says itself what a success is
     ending: Ending = "horizon"
@@ -54,6 +56,8 @@ class EpisodeRecord:
     @property
     def is_worth_imitating(self) -> bool:
         """Where rewards are graded and nothing says what a success is, even a solution may get less than 1."""
+        if not self.has_rewards:
+            return self.ending == "done" and not self.unfinished
         if self.success or self.states_success:
             return self.success
         return self.ending == "done" and self.reward_parts.get(SUCCESS, sum(self.turn_rewards)) > 0
@@ -72,9 +76,11 @@ class EpisodeRecord:
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)
 
-    def add_completion(self, completion: Completion) -> None:
+    def add_completion(self, request: ChatRequest, completion: Completion) -> None:
+        self.add_constraints(request)
         if completion.tokens:
             self.turns.append(completion.tokens)
+            self.prompts.append((request.messages, request.tools))
         self.replies += 1
         if completion.cut_off:
             self.cut_off += 1
@@ -109,6 +115,30 @@ class EpisodeRecord:
     def unplayed(self) -> "EpisodeRecord":
         """An empty record for playing the same episode again."""
         return EpisodeRecord(self.environment, self.task, self.sample, self.seed)
+
+    def without_tokens(self) -> "EpisodeRecord":
+        return replace(self, turns=[], prompts=[])
+
+    @staticmethod
+    def from_trajectory(environment: str, task: Task, stored: Trajectory) -> "EpisodeRecord":
+        """Of an episode that ended without an error. It has no tokens."""
+        return EpisodeRecord(
+            environment,
+            task,
+            tools=stored.tools,
+            messages=stored.messages,
+            prompt_length=stored.prompt_length,
+            branches=stored.branches,
+            answer=stored.final_output,
+            metadata=stored.metadata,
+            replies=len(stored.reply_indices()),
+            turn_rewards=stored.turn_rewards,
+            reward_parts=stored.reward_parts,
+            success=bool(stored.success),
+            ending=stored.ending or "done",
+            started_at=stored.started_at or now(),
+            elapsed=stored.elapsed or 0.0,
+        )
 
     def to_trajectory(self, id: UUID, run_id: str, split: Split, step: int, *, has_success: bool) -> Trajectory:
         metadata = dict(self.metadata)

@@ -9,6 +9,7 @@ from typing import Protocol
 from evomesh.core.run_config import RunConfig
 from evomesh.train.base import Group
 from evomesh.train.learner import Example, Learner
+from evomesh.train.teacher import Teacher
 
 Compare = Callable[[Sequence[float]], list[float]]  # the returns of a group's episodes in, their advantages out
 
@@ -52,6 +53,19 @@ class Gae:
             Example(turn, scaled[index], value_target=values[index] + advantages[index])
             for index, turn in enumerate(turns)
         ]
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """Each token against the teacher's probability of it. Rewards play no part."""
+
+    teacher: Teacher
+
+    def examples(self, groups: list[Group], config: RunConfig, learner: Learner) -> list[Example]:
+        episodes = [episode for group in groups for episode in group]
+        turns = [turn for episode in episodes for turn in episode.turns]
+        scored = zip(turns, self.teacher.logprobs(episodes), strict=True)
+        return [Example(turn, 0.0, teacher_T=teacher_T) for turn, teacher_T in scored if teacher_T is not None]
 
 
 def normalized(values: Sequence[float]) -> list[float]:

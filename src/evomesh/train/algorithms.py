@@ -8,18 +8,28 @@ Its kind in `ALGORITHMS` says which episodes are compared: those of one task (`g
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from evomesh.train.advantages import Gae, Relative, leave_one_out, normalized
+from evomesh.train.advantages import Distillation, Gae, Relative, leave_one_out, normalized
 from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
+from evomesh.train.objectives import dpo, kto
 from evomesh.train.prompt_search.apo import PromptSearch
 from evomesh.train.trainer import Trainer
+
+
+def _distillation(context: RunContext) -> Algorithm:
+    assert context.teacher
+    return Trainer(context, estimator=Distillation(context.teacher))
+
 
 REGISTRY: Mapping[str, Callable[[RunContext], Algorithm]] = {
     "grpo": partial(Trainer, estimator=Relative(normalized)),
     "rloo": partial(Trainer, estimator=Relative(leave_one_out)),
     "reinforce++": partial(Trainer, estimator=Relative(normalized)),
     "ppo": partial(Trainer, estimator=Gae()),
-    "sft": partial(Trainer, estimator=None),
+    "distill": _distillation,
+    "sft": Trainer,
+    "dpo": partial(Trainer, objective=dpo),
+    "kto": partial(Trainer, objective=kto),
     "baseline": Algorithm,
     "apo": PromptSearch,
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid
+from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.model.sampling import Turn
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.context import RunContext
@@ -19,9 +20,10 @@ class StepBatch:
     """What one step learns from. `collect` makes it, and `assign_advantages` adds the examples."""
 
     step: int  # from 1, counting those of the runs that this run continues
-    episodes: list[EpisodeRecord] = field(default_factory=list)  # all that the model played, which are recorded
+    episodes: list[EpisodeRecord] = field(default_factory=list)  # all that were played, which are recorded
     groups: list[Group] = field(default_factory=list)  # those to learn from
-    demonstrations: list[list[Turn]] = field(default_factory=list)  # or the turns to imitate, by episode
+    is_offline: bool = False  # then it learns from `demonstrations`, and its episodes are a teacher's
+    demonstrations: list[OfflineExample[list[Turn]]] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     sampling_lag: int = 0  # the updates since the weights that played it
 

@@ -1,29 +1,39 @@
 """What every algorithm works with: a `Collector` of the run's episodes that also evaluates on held-out tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
+from math import ceil
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid, Unavailable
-from evomesh.core.run_config import ALGORITHMS
+from evomesh.core.run_config import ALGORITHMS, RL
 from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
+from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.policy import Policy
 from evomesh.model.sampling import Turn
+from evomesh.rollout.cache import RunCache
 from evomesh.rollout.collector import Collector, Model
+from evomesh.rollout.judge.prompt import MAX_EPISODES
+from evomesh.rollout.judge.scoring import JudgeScorer
 from evomesh.rollout.metrics import summarize
 from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
-from evomesh.train.imitation import reply_tokens, turns_to_imitate
+from evomesh.train.teacher import Teacher
 
 
 @dataclass(kw_only=True)
 class RunContext(Collector):
-    demonstrations: Sequence[Trajectory] = ()  # another run's episodes, to imitate in place of the tasks' solutions
+    # Another run's or an import's episodes, to learn from in place of the tasks' solutions.
+    demonstrations: Sequence[OfflineExample[Trajectory]] = ()
     critic: Model | None = None  # rewrites prompts
+    judge: JudgeScorer | None = None
+    teacher: Teacher | None = None
+    cache: RunCache = field(default_factory=RunCache)
     has_scored_episodes: bool = False
     steps_before: int = 0  # those of the runs that this run continues
 
@@ -43,18 +53,50 @@ class RunContext(Collector):
 
     @property
     def has_success_rate(self) -> bool:
-        return self.metric == "success_rate" or (self.metric == "mean_reward" and self.reward_scale.defines_success)
+        may_have = self.metric in ("mean_reward", "win_rate")
+        return self.metric == "success_rate" or (may_have and self.reward_scale.defines_success)
+
+    @cached_property
+    def rating_weights(self) -> tuple[float, float]:
+        """For KTO: the weights of a good and of a bad episode, with which both kinds weigh the same in all."""
+        logs = self.mixture.logs
+        examples = self.demonstrations
+        if logs:
+            examples = [logs.examples(task)[0] for _, task in self.mixture.every_training_task("")]
+        good = sum(example.good is not None for example in examples)
+        bad = len(examples) - good
+        if not (good and bad):
+            return 1.0, 1.0
+        return max(bad / good, 1.0), max(good / bad, 1.0)
+
+    @property
+    def judge_budget_is_low(self) -> bool:
+        """What is left may not pay for another step, a validation and the test."""
+        if not self.judge:
+            return False
+        config = self.config
+        calls = config.batch_size * ceil(config.group_size / MAX_EPISODES) if config.algorithm in RL else 0
+        calls_per_task = {"win_rate": 2, "mean_reward": 1}.get(str(config.metric), 0)
+        held_out = config.eval_tasks + (config.validation_tasks if config.validate_every else 0)
+        return not self.judge.has_budget_for(calls + calls_per_task * held_out)
 
     def draw(self, split: Split, count: int, seed: str) -> list[NamedTask]:
         return self.ranks.on_all(lambda: self.mixture.draw(split, count, seed))
 
     def play_greedily(self, split: Split, count: int, seed: str) -> list[EpisodeRecord]:
-        return self.play(self.draw(split, count, seed), seed, held_out=split != "train")
+        episodes = self.play(self.draw(split, count, seed), seed, held_out=split != "train")
+        self.add_ratings(episodes)
+        return episodes
 
-    def evaluate(self, split: Split = "test") -> list[EpisodeRecord]:
+    def add_ratings(self, episodes: Sequence[EpisodeRecord]) -> None:
+        """Where the mean reward counts, the judge's part of it must be a score of each episode by itself."""
+        if self.judge and self.config.metric == "mean_reward":
+            self.judge.rate(episodes)
+
+    def evaluate(self, split: Split = "test", count: int | None = None) -> list[EpisodeRecord]:
         """Play held-out tasks greedily. They are the same for every run, so scores can be compared."""
         seed = f"{split}/{self.config.seed}" if split == "train" else split
-        episodes = self.play_greedily(split, self.config.eval_tasks, seed)
+        episodes = self.play_greedily(split, count or self.config.eval_tasks, seed)
         for name in self.mixture.sources:  # or a mix would be scored without one of its parts
             self.check_scorable([episode for episode in episodes if episode.environment == name])
         lost = [episode for episode in episodes if episode.is_lost]
@@ -65,24 +107,20 @@ class RunContext(Collector):
                 f"through the model's reply. The first, in the environment {first.environment}: {first.error}. "
                 f"Its task: {shorten(str(first.task.data), 200)}"
             )
-        if self.metric == "loss":
-            losses = self.solution_losses([(episode.environment, episode.task) for episode in episodes])
-            for episode, loss in zip(episodes, losses, strict=True):
-                episode.metadata["loss"] = loss
         return episodes
 
-    def solution_losses(self, tasks: Sequence[NamedTask]) -> list[float | None]:
-        """For each task, the mean loss of its solution's tokens. None if that does not fit in the model's context."""
-        if not isinstance(self.model, Policy):
-            raise Invalid("metric: a model on an outside server gives no loss. Set metric to success_rate.")
-        solved = self.ranks.on_all(lambda: self.mixture.solve(tasks))
-        turns_by_task = [turns_to_imitate(self.model, episode) for episode in solved]
-        if not any(turns_by_task):
-            raise Invalid(
-                "No held-out answer fits in the model's context, so there is no loss. Name another base_model."
-            )
-        losses = iter(self.turn_losses([turn for turns in turns_by_task for turn in turns]))
-        return [sum(islice(losses, len(turns))) / reply_tokens(turns) if turns else None for turns in turns_by_task]
+    def log_ratios(self, episodes: Sequence[Sequence[Turn]]) -> list[float]:
+        """For each episode, the log-probability of its replies now, less that under the starting model."""
+        turns = [turn for episode in episodes for turn in episode]
+
+        def ratios(share: Sequence[Turn]) -> list[float]:
+            now = self.policy.engine.logprobs(share, self.check_cancelled)
+            with self.policy.reference_weights():
+                before = self.policy.engine.logprobs(share, self.check_cancelled)
+            return [(now_T - before_T).sum().item() for now_T, before_T in zip(now, before, strict=True)]
+
+        by_turn = iter(self.ranks.split(turns, ratios))
+        return [sum(islice(by_turn, len(episode))) for episode in episodes]
 
     def turn_losses(self, turns: Sequence[Turn]) -> list[float]:
         """For each turn, the negative log-probability of its reply."""

@@ -1,13 +1,8 @@
 """Epochs over the training tasks, each in an order of its own. A step takes its share of all epochs."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from math import ceil
-from typing import TypeVar
 
 from evomesh.rollout.mixture import EnvironmentMixture, NamedTask
-
-T = TypeVar("T")
 
 
 class Epochs:
@@ -23,9 +18,3 @@ class Epochs:
 
     def tasks(self, step: int) -> list[NamedTask]:
         return [self._order_in(position // self.size)[position % self.size] for position in self.span(step)]
-
-
-def even_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    """Batches of at most `size`, with no small one left over, whose few tasks would get a whole update."""
-    count = ceil(len(items) / size)
-    return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]

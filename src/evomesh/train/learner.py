@@ -31,6 +31,8 @@ class Example:
     turn: Turn
     advantage: float | None  # None for a turn to imitate
     value_target: float | None = None  # what the value head should have said, if it is trained
+    weight: float = 1.0  # of a turn to imitate. A negative one makes the turn less likely
+    teacher_T: Tensor | None = None  # a teacher's log-probabilities, which give each token its own advantage
     old_T: Tensor | None = None  # log-probabilities before this step's first update
     reference_T: Tensor | None = None  # and under the starting model
 
@@ -94,12 +96,13 @@ class Learner:
         _note_old_logprobs(examples, logprobs_T.detach())
 
         if examples[0].advantage is None:
-            losses_T = -logprobs_T
+            weights_T = logprobs_T.new_tensor([example.weight for example in examples for _ in example.turn.sampled])
+            losses_T = -weights_T * logprobs_T
         else:
-            advantages_T = logprobs_T.new_tensor(
-                [example.advantage for example in examples for _ in example.turn.sampled]
-            )
             old_T = torch.cat([example.old_T for example in examples if example.old_T is not None])
+            advantages_T = _advantages(examples, old_T)
+            if examples[0].teacher_T is not None:
+                metrics["teacher_kl"] -= advantages_T.sum().item() / tokens
             ratios_T = (logprobs_T - old_T).exp()
             unclipped_T = -advantages_T * ratios_T
             clipped_T = -advantages_T * ratios_T.clamp(1 - config.clip, 1 + config.clip)
@@ -190,6 +193,13 @@ class Learner:
                 raise Invalid(f"The checkpoint is of another model: this one has no {name}.")
             parameter = self._parameters[name]
             self._optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
+
+
+def _advantages(examples: Sequence[Example], old_T: Tensor) -> Tensor:
+    """In distillation a token's advantage is the negative of its estimate of the reverse KL from the teacher."""
+    if examples[0].teacher_T is None:
+        return old_T.new_tensor([example.advantage for example in examples for _ in example.turn.sampled])
+    return torch.cat([example.teacher_T for example in examples if example.teacher_T is not None]).to(old_T) - old_T
 
 
 def _kl(reference_T: Tensor, logprobs_T: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The training loop. It needs no broker: a `Recorder` is all that it sees of the world outside."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,14 @@ from evomesh.contracts.runs import BatchKind
 from evomesh.gate.paired import min_test_tasks
 from evomesh.rollout.metrics import held_out_metrics, unfinished_warning
 from evomesh.rollout.record import EpisodeRecord
+from evomesh.train import held_out
 from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
 
 
 @dataclass(frozen=True)
 class BatchReport:
-    """One step, or the test before or after training."""
+    """One step, or one test."""
 
     kind: BatchKind
     step: int
@@ -40,20 +41,34 @@ class Recorder(Protocol):
         """The folder of the checkpoint to resume from, if there is one."""
 
 
-def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_baseline: bool = False) -> None:
-    """Take a run to its end. An earlier attempt may have recorded its baseline test, and some steps.
+def train(
+    algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, tests_done: Collection[BatchKind] = ()
+) -> None:
+    """Take a run to its end. An earlier attempt may have recorded some of its tests and steps.
 
     `algorithm` is a `Trainer`, of `train/trainer.py`, for RL and for imitation: whenever weights are trained.
     """
     context = algorithm.context
     config = context.config
+    is_gated = config.eval_split == "test" and not context.only_evaluates
     _warn_of_too_few_test_tasks(context)
 
-    def record(report: BatchReport) -> None:
-        warning = unfinished_warning(report.episodes, report.kind, context.mixture.max_new_tokens)
+    def record(kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics) -> None:
+        warning = unfinished_warning(episodes, kind, context.mixture.max_new_tokens)
         if warning:
             context.mixture.warn(*warning)
-        context.ranks.on_first(lambda: recorder.record(report))
+        if context.judge:
+            metrics |= context.judge.usage_metrics()
+        save_weights = algorithm.save if kind == "step" else None
+        if kind == "final" and is_gated and algorithm.has_weights:
+            save_weights = context.policy.export
+        context.ranks.on_first(lambda: recorder.record(BatchReport(kind, step, episodes, metrics, save_weights)))
+
+    def test(kind: BatchKind, step: int, phase: str) -> None:
+        if kind not in tests_done:
+            recorder.set_phase(phase)
+            episodes = _test_episodes(context, kind)
+            record(kind, step, episodes, context.summarize(episodes) | held_out_metrics(episodes))
 
     def restore_checkpoint() -> None:
         with recorder.open_checkpoint() as folder:
@@ -61,41 +76,46 @@ def train(algorithm: Algorithm, recorder: Recorder, *, steps_done: int = 0, has_
                 algorithm.restore(folder, inherited=steps_done == 0)
                 algorithm.load_weights(context.steps_before + steps_done)
 
-    # The baseline test, which the gate compares the final test with.
-    is_gated = config.eval_split == "test" and not context.only_evaluates
-    if is_gated and not has_baseline:
-        recorder.set_phase("testing the starting model")
-        episodes = context.evaluate("test")
-        record(BatchReport("baseline", 0, episodes, _test_metrics(context, episodes), None))
+    def should_stop() -> bool:
+        if step < config.total_steps and context.judge_budget_is_low:
+            context.mixture.warn("Training stopped early, to leave enough of judge_budget for the test.")
+            return True
+        return algorithm.should_stop
+
+    # The baseline test, which the gate compares the final test with. A teacher is scored beside it.
+    if is_gated:
+        test("baseline", 0, "testing the starting model")
+    held_out.play_rivals(context)
+    if is_gated and context.teacher and context.metric not in ("loss", "preference_accuracy"):
+        test("teacher", 0, "testing the teacher")
 
     context.ranks.each(restore_checkpoint)
 
-    # The steps. The first `warm_start` of them imitate solutions. `should_stop` is early stopping.
+    # The steps. The first `warm_start` of them imitate. `should_stop` is early stopping.
     step = steps_done
     with closing(algorithm):
-        while step < config.total_steps and not algorithm.should_stop:
+        while step < config.total_steps and not should_stop():
+            if is_gated and context.teacher and step == config.warm_start > 0:  # to show what the later steps add
+                test("warm_start", step, "testing after the warm start")
             step += 1
             recorder.set_phase("warming up on solutions" if step <= config.warm_start else "training")
             episodes, metrics = train_step(algorithm, context.steps_before + step)
 
-            is_last = step == config.total_steps or algorithm.should_stop
+            is_last = step == config.total_steps or should_stop()
             if config.validate_every and (is_last or step == config.warm_start or step % config.validate_every == 0):
                 metrics |= algorithm.measure(episodes)
                 if not is_last or algorithm.best_step is not None:  # or there is no other checkpoint to choose
                     metrics |= algorithm.validate(context.steps_before + step)
 
-            record(BatchReport("step", step, episodes, metrics, algorithm.save))
+            record("step", step, episodes, metrics)
 
     # The final test, with the best weights.
     algorithm.finish(step)
-    recorder.set_phase("collecting episodes" if config.eval_split == "train" else "testing")
-    episodes = context.evaluate(config.eval_split)
-    export = context.policy.export if is_gated and algorithm.has_weights else None
-    record(BatchReport("final", step, episodes, _test_metrics(context, episodes), export))
+    test("final", step, "collecting episodes" if config.eval_split == "train" else "testing")
 
 
 def train_step(algorithm: Algorithm, step: int) -> tuple[list[EpisodeRecord], Metrics]:
-    """Returns the episodes that the model played, and the step's metrics."""
+    """Returns the episodes that were played, and the step's metrics."""
     started = time.monotonic()
     batch = algorithm.collect(step)
     algorithm.assign_advantages(batch)
@@ -104,14 +124,22 @@ def train_step(algorithm: Algorithm, step: int) -> tuple[list[EpisodeRecord], Me
     return batch.episodes, metrics | {"seconds": time.monotonic() - started}
 
 
-def _test_metrics(context: RunContext, episodes: list[EpisodeRecord]) -> Metrics:
-    return context.summarize(episodes) | held_out_metrics(episodes)
+def _test_episodes(context: RunContext, kind: BatchKind) -> list[EpisodeRecord]:
+    split = context.config.eval_split
+    if kind == "teacher":
+        assert context.teacher
+        episodes = context.teacher.take_test(context.draw(split, context.config.eval_tasks, split))
+        context.add_ratings(episodes)
+    else:
+        episodes = context.evaluate(split)
+    held_out.add_scores(context, episodes, split, is_start=kind == "baseline")
+    return episodes
 
 
 def _warn_of_too_few_test_tasks(context: RunContext) -> None:
     needed = min_test_tasks(context.config.gate_level)
-    held_out = len(context.draw("test", needed, "test"))
-    if held_out < needed and held_out <= context.config.eval_tasks:
+    available = len(context.draw("test", needed, "test"))
+    if available < needed and available <= context.config.eval_tasks:
         context.mixture.warn(
-            f"Only {held_out} of the tasks are held out. With fewer than {needed} no model can pass the gate."
+            f"Only {available} of the tasks are held out. With fewer than {needed} no model can pass the gate."
         )

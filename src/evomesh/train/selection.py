@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from evomesh.core.run_metrics import Metric, score_text
+from evomesh.core.run_metrics import METRICS, Metric, score_text
 from evomesh.core.statistics import wilson
 
 _LOSS_GAIN = 0.99  # a loss must fall below this share of the lowest so far, to count as a gain
@@ -15,6 +15,8 @@ class Validation(BaseModel):
     success_rate: float = 0.0
     mean_reward: float = 0.0
     reward_error: float = 0.0  # the standard error of `mean_reward`
+    win_rate: float = 0.0
+    preference_accuracy: float = 0.0
     loss: float | None = None  # on the tasks' own solutions, while they are imitated
 
     def score_text(self, metric: Metric) -> str:
@@ -25,6 +27,8 @@ class Validation(BaseModel):
         if metric == "loss":
             assert self.loss is not None
             return (-self.loss,)
+        if METRICS[metric].is_relative:
+            return (round(getattr(self, metric), 9),)
         reward = round(self.mean_reward, 9)
         return (round(self.success_rate, 9), reward) if metric == "success_rate" else (reward,)
 
@@ -68,8 +72,9 @@ class Selection(BaseModel):
         if metric == "mean_reward":
             has_halved = new.mean_reward - lowest_reward < (best.mean_reward - lowest_reward) / 2
             return has_halved and best.mean_reward - new.mean_reward > 2 * (best.reward_error + new.reward_error)
-        has_halved = new.success_rate < best.success_rate / 2
-        return has_halved and wilson(new.success_rate, new.tasks)[1] < wilson(best.success_rate, best.tasks)[0]
+        new_share: float = getattr(new, metric)
+        best_share: float = getattr(best, metric)
+        return new_share < best_share / 2 and wilson(new_share, new.tasks)[1] < wilson(best_share, best.tasks)[0]
 
 
 def _is_worse(new: Validation, best: Validation, metric: Metric) -> bool:

@@ -1,32 +1,31 @@
-"""The algorithms that train weights: RL with an advantage estimator, and imitation before it or by itself."""
+"""The algorithms that train weights: on-policy steps with an advantage estimator, and offline steps before or alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from random import Random
 from statistics import fmean
 
-from jinja2 import TemplateError
 from pydantic import BaseModel, ConfigDict, Field
 
 from evomesh.contracts.events.fields import Metrics
-from evomesh.core.errors import EvomeshError, Invalid
-from evomesh.core.run_config import GROUP_RL
-from evomesh.core.text import shorten
-from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.core.batching import batched, even_batches
+from evomesh.core.errors import EvomeshError
+from evomesh.core.run_config import GROUP_RL, RL
 from evomesh.model.sampler import TokenSampler
-from evomesh.model.sampling import Turn
-from evomesh.rollout.collector import Collector
+from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
 from evomesh.train.base import Algorithm, Group, StepBatch, check_format
 from evomesh.train.context import RunContext
-from evomesh.train.epochs import Epochs, even_batches
-from evomesh.train.imitation import reply_tokens, turns_to_imitate
-from evomesh.train.learner import Example, Learner
+from evomesh.train.demonstrations import offline_batch
+from evomesh.train.epochs import Epochs
+from evomesh.train.imitation import reply_tokens
+from evomesh.train.learner import Learner
+from evomesh.train.objectives import Demonstration, Objective, WeightedBatch, imitation
 from evomesh.train.sampling_ahead import SamplingAhead
 from evomesh.train.selection import Selection
+from evomesh.train.teacher import IMITATED
 from evomesh.train.validator import COLLAPSED, Validator
 from evomesh.train.zero_variance import ZeroVarianceStreak
 
@@ -50,13 +49,16 @@ class Trainer(Algorithm):
 
     has_weights = True
 
-    def __init__(self, context: RunContext, estimator: AdvantageEstimator | None) -> None:
-        """Without an estimator, every step imitates."""
+    def __init__(
+        self, context: RunContext, estimator: AdvantageEstimator | None = None, objective: Objective = imitation
+    ) -> None:
+        """Without an estimator, every step is offline, and follows the objective."""
         super().__init__(context)
         self.policy = context.policy
         self.learner = Learner(self.policy, self.config, context.ranks, context.check_cancelled)
         self.zero_variance = ZeroVarianceStreak()
         self._estimator = estimator
+        self._objective = objective
         self._validator = Validator(context)
         self._seed = f"{self.config.from_run or ''}/{self.config.seed}"  # a child does not repeat its parent's tasks
         self._latest_step = 0
@@ -68,26 +70,32 @@ class Trainer(Algorithm):
     def collect(self, step: int) -> StepBatch:
         self._latest_step = step
         if self._estimator is None or self._own_step(step) <= self.config.warm_start:
-            return StepBatch(step, demonstrations=self._demonstrations(step))
+            tasks = self._tasks_of_epochs(step) if self.config.epochs else None
+            return offline_batch(self.context, step, tasks, f"{self._seed}/{step}")
         return self._ahead.collect(step) if self._ahead else self._play_groups(step, self.policy.sampler)
 
     def assign_advantages(self, batch: StepBatch) -> None:
-        if batch.demonstrations:
+        if batch.is_offline:
             return
         assert self._estimator
         batch.examples = self._estimator.examples(batch.groups, self.config, self.learner)
-        if any(has_signal(group, self.config.discount) for group in batch.groups):
+        if self.config.algorithm not in RL or any(has_signal(group, self.config.discount) for group in batch.groups):
             self.zero_variance = ZeroVarianceStreak()
         else:
             self.zero_variance.extend(batch.episodes)
 
     def update(self, batch: StepBatch) -> Metrics:
-        if not batch.demonstrations:
+        if not batch.is_offline:
             return self._reinforce(batch)
+        metrics: Metrics = {}
+        if batch.episodes:
+            metrics["teacher_success_rate"] = fmean(episode.metadata[IMITATED] for episode in batch.episodes)
+        if not batch.demonstrations:
+            return metrics | {"trained_tokens": 0}
         if self.config.epochs:
-            return self._imitate_in_epochs(batch)
+            return metrics | self._imitate_in_epochs(batch)
         decay = self._decay((self._own_step(batch.step) - 1) / self.config.imitation_steps)
-        return self._imitate(batch.demonstrations, self.config.imitation_rate * _warm_up(batch.step) * decay)
+        return metrics | self._imitate(batch.demonstrations, self.config.imitation_rate * _warm_up(batch.step) * decay)
 
     def load_weights(self, step: int) -> None:
         self.policy.sampler.load_weights(step)
@@ -97,18 +105,17 @@ class Trainer(Algorithm):
     def _play_groups(self, step: int, sampler: TokenSampler) -> StepBatch:
         """With `resample_rounds`, groups that give no signal are replaced by those of new tasks."""
         context = self.context
-        collector: Collector = context  # a `RunContext` is one
         config = self.config
         batch = StepBatch(step)
         wanted = config.batch_size
         for round_number in range(config.resample_rounds + 1):
             seed = f"{self._seed}/{step}/{round_number}"
             if config.epochs and not config.warm_start and round_number == 0:
-                tasks = context.ranks.on_all(lambda: self._epochs.tasks(self._own_step(step)))
+                tasks = self._tasks_of_epochs(step)
                 wanted = len(tasks)
             else:
                 tasks = context.draw("train", wanted - len(batch.groups), seed)
-            episodes = collector.play(
+            episodes = context.play(
                 tasks,
                 seed,
                 samples=config.group_size,
@@ -116,6 +123,8 @@ class Trainer(Algorithm):
                 temperature=config.temperature,
                 sampler=sampler,
             )
+            if context.judge and config.algorithm in RL:
+                context.judge.rank(list(batched(episodes, config.group_size)))
             batch.episodes += episodes
 
             size = config.group_size if config.algorithm in GROUP_RL else len(episodes)
@@ -137,10 +146,11 @@ class Trainer(Algorithm):
         if self._ahead:
             metrics["sampling_lag"] = batch.sampling_lag
         tokens = reply_tokens([example.turn for example in examples])
-        if not (config.kl_coef or config.entropy_coef):  # then only these have a gradient
+        if config.algorithm in RL and not (config.kl_coef or config.entropy_coef):  # then only these have a gradient
             examples = [example for example in examples if example.advantage or example.value_target is not None]
         decay = 1.0 if config.warm_start else self._decay((self._own_step(batch.step) - 1) / config.steps)
-        return metrics | self._optimize(examples, tokens, config.learning_rate * _warm_up(batch.step) * decay)
+        learning_rate = config.learning_rate * _warm_up(batch.step) * decay
+        return metrics | self._optimize(lambda: WeightedBatch(examples, tokens), learning_rate)
 
     def _watch_for_collapse(self, success_rate: float) -> None:
         """Validation can't see a collapse that comes before the first validation."""
@@ -153,44 +163,7 @@ class Trainer(Algorithm):
                 f"Its training success fell from {self._peak_success_rate:.0%} to 0% for {streak.steps} steps.",
             )
 
-    # Imitation
-
-    def _demonstrations(self, step: int) -> list[list[Turn]]:
-        """The turns of each episode to imitate in this step, for those that fit in the model's context."""
-        episodes = self._episodes_to_imitate(step)
-        turns_by_episode = [self._turns_of(episode) for episode in episodes]
-        fitting = [turns for turns in turns_by_episode if turns]
-        if all(turns is None for turns in turns_by_episode):
-            raise Invalid("The model's chat template refuses the episodes to imitate. Name another base_model.")
-        if not fitting:
-            raise Invalid("The episodes to imitate don't fit in the model's context. Name another base_model.")
-        if [] in turns_by_episode:
-            self.context.mixture.warn("Some episodes don't fit in the model's context, and are not imitated.")
-        return fitting
-
-    def _turns_of(self, episode: Trajectory | EpisodeRecord) -> list[Turn] | None:
-        """None for an episode from elsewhere that this model's chat template refuses."""
-        try:
-            return turns_to_imitate(self.policy, episode)
-        except (TemplateError, TypeError, ValueError, KeyError) as error:
-            if not self.context.demonstrations:
-                raise
-            warning = "The model's chat template refuses some episodes, which are not imitated. The first: "
-            self.context.mixture.warn(warning, shorten(str(error), 200))
-            return None
-
-    def _episodes_to_imitate(self, step: int) -> Sequence[Trajectory | EpisodeRecord]:
-        """The step's share of the epochs; or else a sample of another run's episodes, or of the tasks' solutions."""
-        context = self.context
-        config = self.config
-        mixture = context.mixture
-        seed = f"{self._seed}/{step}"
-        if config.epochs:
-            return context.ranks.on_all(lambda: mixture.successful_solutions(self._epochs.tasks(self._own_step(step))))
-        if context.demonstrations:
-            count = min(config.batch_size * config.group_size, len(context.demonstrations))
-            return sorted(Random(seed).sample(context.demonstrations, count), key=lambda episode: episode.task_id)
-        return context.ranks.on_all(lambda: mixture.demonstrations(config.imitation_batch_size, seed))
+    # Offline steps
 
     def _imitate_in_epochs(self, batch: StepBatch) -> Metrics:
         """One update for each mini-batch of the step."""
@@ -212,19 +185,22 @@ class Trainer(Algorithm):
             "epoch": span.stop / epochs.size,
         }
 
-    def _imitate(self, demonstrations: Sequence[list[Turn]], learning_rate: float) -> Metrics:
-        turns = [turn for episode in demonstrations for turn in episode]
-        return self._optimize([Example(turn, advantage=None) for turn in turns], reply_tokens(turns), learning_rate)
+    def _imitate(self, demonstrations: Sequence[Demonstration], learning_rate: float) -> Metrics:
+        return self._optimize(lambda: self._objective(demonstrations, self.context), learning_rate)
 
     # Shared by both
 
-    def _optimize(self, examples: list[Example], tokens: int, learning_rate: float) -> Metrics:
-        metrics: Metrics = {}
-        if examples:
-            for _ in range(self.config.passes):
-                metrics |= self.learner.update(examples, tokens, learning_rate)
-        trained_tokens = reply_tokens([example.turn for example in examples])
-        return metrics | {"trained_tokens": trained_tokens, "learning_rate": learning_rate}
+    def _optimize(self, weigh: Callable[[], WeightedBatch], learning_rate: float) -> Metrics:
+        metrics: Metrics = {"learning_rate": learning_rate}
+        for _ in range(self.config.passes):
+            batch = weigh()
+            metrics["trained_tokens"] = reply_tokens([example.turn for example in batch.examples])
+            if batch.examples:
+                metrics |= self.learner.update(batch.examples, batch.divisor, learning_rate) | batch.metrics
+        return metrics
+
+    def _tasks_of_epochs(self, step: int) -> list[NamedTask]:
+        return self.context.ranks.on_all(lambda: self._epochs.tasks(self._own_step(step)))
 
     def _own_step(self, step: int) -> int:
         """Not counting the steps of the runs that this run continues."""

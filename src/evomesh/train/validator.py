@@ -14,7 +14,9 @@ from evomesh.core.run_config import PROMPTING
 from evomesh.core.run_metrics import METRICS
 from evomesh.model.policy import BEST_WEIGHTS
 from evomesh.model.sampling import Turn
+from evomesh.rollout.judge.scoring import JudgeFailed
 from evomesh.rollout.mixture import NamedTask
+from evomesh.train import held_out
 from evomesh.train.context import RunContext
 from evomesh.train.imitation import reply_tokens, turns_to_imitate
 from evomesh.train.selection import Selection, Validation
@@ -47,7 +49,11 @@ class Validator:
         context = self._context
         selection = self.selection
         own_step = step - context.steps_before
-        result = self._evaluate(step, is_imitating=own_step <= self._config.imitation_steps)
+        try:
+            result = self._evaluate(step, is_imitating=own_step <= self._config.imitation_steps)
+        except JudgeFailed as error:
+            context.mixture.warn("Some validations are left out. The first: ", str(error))
+            return {}
         if result is None:
             return {}
         metric = context.metric
@@ -69,8 +75,10 @@ class Validator:
         metrics = {}
         if context.has_success_rate:
             metrics["validation_success_rate"] = result.success_rate
-        if context.metric != "loss":
+        if METRICS[metric].is_reward:
             metrics["validation_mean_reward"] = result.mean_reward
+        if METRICS[metric].is_relative:
+            metrics[f"validation_{metric}"] = getattr(result, metric)
         if result.loss is not None:
             metrics["validation_loss"] = result.loss
         return metrics
@@ -102,11 +110,15 @@ class Validator:
         if not tasks:
             return None
         if self._config.metric == "loss":
-            losses = [loss for loss in context.solution_losses(tasks) if loss is not None]
+            losses = [loss for loss in held_out.losses(context, tasks) if loss is not None]
             return Validation(step=step, tasks=len(losses), loss=fmean(losses))
+        if self._config.metric == "preference_accuracy":
+            shares = [share for share in held_out.preference_accuracies(context, tasks) if share is not None]
+            return Validation(step=step, tasks=len(shares), preference_accuracy=fmean(shares))
         episodes = context.play(tasks, _SEED, held_out=True)
         if all(episode.is_lost for episode in episodes):
             return None
+        context.add_ratings(episodes)
         # An episode that is still lost counts as the worst, or a checkpoint could win by losing some.
         lowest = context.reward_scale.lowest
         rewards = [lowest if episode.reward is None else episode.reward for episode in episodes]
@@ -116,6 +128,7 @@ class Validator:
             success_rate=fmean(episode.success for episode in episodes),
             mean_reward=fmean(rewards),
             reward_error=pstdev(rewards) / math.sqrt(len(rewards)),
+            win_rate=fmean(held_out.wins(context, episodes, "validation")) if context.metric == "win_rate" else 0.0,
             loss=self._solution_loss() if is_imitating else None,
         )
 
@@ -126,8 +139,13 @@ class Validator:
     def _conditions_digest(self) -> str:
         """Of what a validation's result depends on, beside the weights."""
         settings = self._config.model_dump(include={"horizon", "reward_weights", *PROMPTING})
-        if self._config.metric == "loss":  # such a validation has no other scores to compare
-            settings["metric"] = "loss"
+        metric = self._config.metric
+        if metric and not METRICS[metric].is_reward:  # such a validation has no other scores to compare
+            settings["metric"] = metric
+        if self._config.max_repeats:
+            settings["max_repeats"] = self._config.max_repeats
+        if self._config.judge:
+            settings |= self._config.model_dump(include={"judge", "rubric", "metric"})
         return digest([task.id for _, task in self._tasks], settings)
 
     def _solution_loss(self) -> float | None:
@@ -138,7 +156,7 @@ class Validator:
 
     @cached_property
     def _solution_turns(self) -> list[Turn]:
-        if self._context.demonstrations:  # the run imitates another run, and the tasks need have no solutions
+        if self._context.demonstrations or self._context.teacher:  # the run does not imitate the tasks' solutions
             return []
         mixture = self._context.mixture
         tasks = [(name, task) for name, task in self._tasks[:_MAX_TASKS_FOR_LOSS] if mixture.solution(name, task)]

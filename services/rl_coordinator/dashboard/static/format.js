@@ -46,6 +46,14 @@ export const METRICS = {
   success_rate: { title: "Success rate", format: percent, inTest: "success_rate", test: "sign test", highest: 1 },
   mean_reward: { title: "Mean reward", format: number, inTest: "mean_reward", test: "permutation test" },
   loss: { title: "Held-out loss", format: number, inTest: "heldout_loss", test: "permutation test" },
+  win_rate: { title: "Judged win rate", format: percent, inTest: "win_rate", test: "permutation test", highest: 1 },
+  preference_accuracy: {
+    title: "Preference accuracy",
+    format: percent,
+    inTest: "preference_accuracy",
+    test: "permutation test",
+    highest: 1,
+  },
 };
 
 export const fitnessFormat = (metric) => (metric === "success_rate" ? percent : number);

@@ -103,7 +103,8 @@ class TrainCompleted(Report):
     model_id: str | None = Field(default=None, description="The base model.")
     population_id: str | None = None
     metric: str | None = Field(
-        default=None, description="What the run is judged by: success_rate, mean_reward or loss."
+        default=None,
+        description="What the run is judged by: success_rate, mean_reward, loss, win_rate or preference_accuracy.",
     )
     fitness_metrics: Metrics | None = Field(
         default=None,

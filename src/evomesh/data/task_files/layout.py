@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from evomesh.core.errors import Invalid
 from evomesh.core.names import Name
@@ -15,7 +15,7 @@ from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
 from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.notation import Mark
 from evomesh.data.task_files.task_set import JsonSchema
-from evomesh.scorers import SCORERS
+from evomesh.scorers import NO_SCORER, SCORERS
 from evomesh.scorers.marks import worked_result
 
 _CONVERSATION = columns.PROMPT[:1]
@@ -27,6 +27,11 @@ class TaskFileOptions(StrictModel):
         default=None,
         description=f"{', '.join(SCORERS)}, a plug-in, or none for an agent that gives its own rewards. "
         "By default the one that suits the answers.",
+    )
+    no_answers: bool | None = Field(
+        default=None,
+        strict=False,  # a query has it as text
+        description="Read only the prompts, for a judge to score. --judge needs it only to ignore answers.",
     )
     prompt_column: list[str] | None = Field(default=None, description="Give it again to join several columns.")
     answer_column: str | None = Field(default=None, description="In JSON, `a.b` names a value inside an object.")
@@ -50,10 +55,16 @@ class TaskFileOptions(StrictModel):
     encoding: str | None = Field(default=None, description="For a file that is not UTF-8 or UTF-16, such as cp1251.")
     decimal_mark: Mark | None = Field(default=None, description="For answers such as 1,234 that can be read both ways.")
 
+    @model_validator(mode="after")
+    def _check_no_answers(self) -> Self:
+        if self.no_answers and (self.scorer not in (None, NO_SCORER) or self.answer_column or self.empty_answer):
+            raise ValueError("no_answers: not with a scorer, an answer column or an empty answer")
+        return self
+
     @property
     def has_plugin_scorer(self) -> bool:
-        """Whether the scorer is a plug-in, which gets every column, and may need no answer."""
-        return self.scorer is not None and self.scorer not in SCORERS
+        """Whether a plug-in or a judge scores the tasks, which keep every column, and may need no answer."""
+        return bool(self.no_answers) or (self.scorer is not None and self.scorer not in SCORERS)
 
 
 @dataclass(frozen=True)
@@ -89,7 +100,7 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
     """Tasks that are `searched` for in a corpus may name their sources, and are not given their context."""
     filled_keys = {key for row in rows for key, value in row.items() if value not in (None, "", [])}
     filled = [name for name in names if name_key(name) in filled_keys]
-    answer = _find_answer(names, filled, options)
+    answer = None if options.no_answers else _find_answer(names, filled, options)
     if not (options.answer_column or options.scorer or options.prompt_column or searched):
         answer = _find_working(filled, rows, answer) or answer
     filled = [name for name in filled if not is_within(name, answer)]
@@ -129,7 +140,7 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
 
 
 def no_answer_error(names: Sequence[str]) -> Invalid:
-    hint = "Call one `answer`, or name it with --answer-column."
+    hint = "Call one `answer`, or name it with --answer-column. Without answers, train with --judge."
     return Invalid(f"No column holds the answer. {hint} {columns.describe(names)}")
 
 

@@ -19,6 +19,7 @@ from evomesh.data.task_files.rows import add_system_message, read_row
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
 from evomesh.data.task_files.tables import Records, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import Document, JsonSchema, TaskRow, TaskSet
+from evomesh.scorers import NO_SCORER
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def read_tasks(
 
     `searched` tasks come with a corpus. With `every_column`, a task also keeps the columns that it does not use.
     """
+    if options.no_answers:
+        options = options.model_copy(update={"scorer": NO_SCORER})
     every_column = every_column or options.has_plugin_scorer
     sources = as_sources(files)
     tables = read_each(sources, partial(_read_file, options=options, searched=searched))
@@ -66,6 +69,8 @@ def read_tasks(
         # A plug-in or an agent may have its own use for a column of schemas.
         if options.schema_column or not (searched or every_column):
             layout = schemas.with_schema_column(layout, names, list(records.values()), options)
+    if options.no_answers and searched:
+        raise Invalid("Tasks with --corpus need their answers.")
     has_schemas = bool(layout.schema or options.json_schema)
     if has_schemas and searched:
         raise Invalid("A schema can't go with --corpus: a reply that must fit it could not call the search tool.")
@@ -127,6 +132,15 @@ def read_tasks(
     return ParsedTasks(
         tasks, scorer, notes, official_test=official_test, free_text=free_text, json_schema=options.json_schema
     )
+
+
+def lacks_answers(files: Sequence[Source], options: TaskFileOptions) -> bool:
+    """Whether the files are tasks, of which none has an answer."""
+    try:
+        parsed = read_tasks(files, options.model_copy(update={"scorer": NO_SCORER}))
+    except Invalid:  # reading them as usual says why
+        return False
+    return all(row.answer is None for row in parsed.rows)
 
 
 def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
@@ -203,6 +217,8 @@ def _summary(layout: Layout, options: TaskFileOptions, scorer: str, every_column
         answer = "its last reply, if any" if options.has_plugin_scorer else "its last reply"
     used = [*layout.prompt, *layout.choices]
     summary = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
+    if options.no_answers:
+        summary = f"The prompt is {' + '.join(map(repr, used))}. There are no answers, so a run needs a judge."
     # An object is named by its values, of which some may be used.
     read = [*used, layout.answer or "", layout.schema or ""]
     unused = [name for name in layout.unused if not any(column.startswith(f"{name}.") for column in read)]

@@ -47,7 +47,7 @@ def read_row(values: Values, layout: Layout, options: TaskFileOptions, every_col
     more = {name: cell(values, name) for name in kept if name != layout.question and "." not in name}
     return TaskRow(
         prompt=prompt,
-        answer=_read_answer(values, reply, layout, options),
+        answer=None if options.no_answers else _read_answer(values, reply, layout, options),
         split=marked_split(as_text(_checked_cell(values, layout.split))),
         sources=[title for title in map(as_text, titles) if title],
         more=json.loads(json.dumps(more, default=str)),

@@ -10,6 +10,7 @@ from evomesh.train.planning.profiles import TaskProfile
 # Relative to a token of a prompt. Measured on two CPU cores, with the default model.
 _SAMPLED_TOKEN_COST = 2.2
 _TRAINED_TOKEN_COST = {"lora": 2.4, "all": 3.6}
+_FURTHER_PASSES = {"dpo": 2, "kto": 4}  # without gradients
 # The rate of the operations that are counted here, relative to that of a large matrix product. Also measured.
 _FP32_RATE = 1.0
 _BF16_RATE = 0.55  # bf16 speeds up the matrix products, but hardly the rest
@@ -48,7 +49,7 @@ class Costs:
             episodes = config.imitation_steps * config.imitation_batch_size
         episode = self.tasks.episode
         tokens = episode.shared / config.imitation_batch_size + episode.prompt + self._reply_tokens(imitated=True)
-        return episodes * tokens * _TRAINED_TOKEN_COST[config.tune]
+        return episodes * tokens * (_TRAINED_TOKEN_COST[config.tune] + _FURTHER_PASSES.get(config.algorithm, 0))
 
     def _playing(self, tasks: float, *, imitated: bool, samples: int = 1) -> float:
         """`imitated` says whether the model has imitated the tasks' solutions by then."""

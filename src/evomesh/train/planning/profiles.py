@@ -4,14 +4,18 @@ import heapq
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from random import Random
 from statistics import fmean, median
 
+from evomesh.chat.messages import for_template
 from evomesh.core.errors import Invalid
-from evomesh.core.messages import Message
+from evomesh.core.messages import Message, text_of
 from evomesh.core.run_config import RunConfig
 from evomesh.core.tasks import Split
 from evomesh.data.task_files.task_set import TaskRow, TaskSet
+from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.envs.logs import LogsEnvironment
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.rollout.record import EpisodeRecord
@@ -66,6 +70,12 @@ class TaskProfile:
     max_new_tokens: int  # the environments' own
     file: FileProfile | None  # None unless the run has just one environment, and that is a task file
     mixed_files: Sequence[FileProfile]  # the task files of a mix
+    logs: LogsEnvironment | None = None
+    has_rewards: bool = True
+
+    @property
+    def is_dataset(self) -> bool:
+        return bool(self.file or self.logs)
 
     def training_tasks(self, config: RunConfig) -> int:
         """The tasks of one epoch. Worked examples are shown in the prompt, and are not trained on."""
@@ -87,23 +97,38 @@ def profile_tasks(
     mixture: EnvironmentMixture, uploaded: Mapping[str, TaskSet], model: ModelProfile | None, *, mixed: bool
 ) -> TaskProfile:
     main_runner = next(iter(mixture.episode_runners.values()))
+    if mixture.logs:
+        size = _logged_size(mixture.logs, model)
+        return TaskProfile(
+            mixture.logs.sizes(), size, mixture.max_new_tokens, None, [], mixture.logs, has_rewards=False
+        )
+    has_rewards = all(source.reward_weights for source in mixture.sources.values())
     files = {name: tasks for name, tasks in uploaded.items() if name not in mixture.agents}
     played = _play_sample(mixture, files)
     episode_size = _episode_size(played, model)
     instructions = main_runner.system_prompt or ""
     profiles = [_profile_file(tasks, played, instructions, episode_size, model) for tasks in files.values()]
     if mixed:
-        return TaskProfile(None, episode_size, mixture.max_new_tokens, file=None, mixed_files=profiles)
+        return TaskProfile(
+            None, episode_size, mixture.max_new_tokens, file=None, mixed_files=profiles, has_rewards=has_rewards
+        )
     sizes = main_runner.source.sizes()
     file = profiles[0] if profiles else None
-    return TaskProfile(sizes, episode_size, mixture.max_new_tokens, file=file, mixed_files=[])
+    return TaskProfile(sizes, episode_size, mixture.max_new_tokens, file=file, mixed_files=[], has_rewards=has_rewards)
+
+
+def _logged_size(logs: LogsEnvironment, model: ModelProfile | None) -> EpisodeSize:
+    """A pair counts with both of its replies."""
+    examples = [logs.examples(task)[0] for task in logs.tasks("train", _SAMPLED_ROWS, Random(0))]
+    size = _episode_size([side for example in examples for side in example.sides], model)
+    return replace(size, reply=(size.reply or 0) * len(examples[0].sides))
 
 
 def _profile_file(
     tasks: TaskSet, played: Sequence[EpisodeRecord], instructions: str, size: EpisodeSize, model: ModelProfile | None
 ) -> FileProfile:
     sample = tasks.rows[:: max(1, len(tasks.rows) // _INSPECTED_ROWS)]
-    solved = sum(episode.success for episode in played)
+    solved = sum(episode.success if episode.has_rewards else episode.is_worth_imitating for episode in played)
     allows_work = not (tasks.has_schemas or tasks.scorer == "json")
     share_asking_for_work = fmean(_asks_for_work(f"{instructions}\n{_prompt_text(row)}") for row in sample)
     replies = [as_reply(row.answer) for row in tasks.rows if row.answer is not None]
@@ -190,14 +215,16 @@ def _shared_prefix_length(sequences: Sequence[list[int]]) -> int:
     return min(map(len, sequences))
 
 
-def _episode_size(played: Sequence[EpisodeRecord], model: ModelProfile | None) -> EpisodeSize:
+def _episode_size(played: Sequence[EpisodeRecord | Trajectory], model: ModelProfile | None) -> EpisodeSize:
     if not played:
         return EpisodeSize(shared=0, prompt=_ASSUMED_PROMPT_TOKENS, reply=None, turns=1, measured=False)
 
     replies = [_replies_of(episode) for episode in played]
     reply = fmean(_count_tokens(messages, model) for messages in replies)
     turns = fmean(map(len, replies))
-    encoded = [model.encode(episode.messages, episode.tools) for episode in played] if model else []
+    encoded = (
+        [model.encode(list(map(for_template, episode.messages)), episode.tools) for episode in played] if model else []
+    )
     if encoded and all(encoded):
         shared = _shared_prefix_length(encoded)
         total = fmean(map(len, encoded))
@@ -207,7 +234,7 @@ def _episode_size(played: Sequence[EpisodeRecord], model: ModelProfile | None) -
     return EpisodeSize(shared, prompt=max(total - shared - reply, 1), reply=reply or None, turns=max(turns, 1))
 
 
-def _replies_of(episode: EpisodeRecord) -> list[Message]:
+def _replies_of(episode: EpisodeRecord | Trajectory) -> list[Message]:
     return [episode.messages[index] for index in episode.reply_indices()]
 
 
@@ -215,7 +242,7 @@ def _count_tokens(messages: Sequence[Message], model: ModelProfile | None) -> fl
     """An estimate without the chat template: each message's text and calls, and one token to end it."""
     total = 0.0
     for message in messages:
-        text = message["content"] or ""
+        text = text_of(message.get("content"))
         if message.get("tool_calls"):
             text += json.dumps(message["tool_calls"])
         total += 1 + (model.count_tokens(text) if model else len(text.encode()) / _BYTES_PER_TOKEN)

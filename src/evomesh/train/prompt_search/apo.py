@@ -16,6 +16,7 @@ from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
 from evomesh.model.policy import Policy
+from evomesh.rollout.collector import Model
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import Algorithm, Group, StepBatch, check_format
 from evomesh.train.context import RunContext
@@ -145,6 +146,7 @@ class PromptSearch(Algorithm):
     def _ask_critic(self, requests: Sequence[ChatRequest], seed: str, max_new_tokens: int) -> list[Completion | None]:
         context = self.context
         model = context.critic or context.model
+        assert isinstance(model, Model)
         answers = context.complete(model, requests, seed, _CRITIC_TEMPERATURE, max_new_tokens)
         errors = [answer for answer in answers if isinstance(answer, Exception)]
         if errors:

@@ -5,6 +5,7 @@ import { number } from "../format.js";
 import { empty, outcome, section, table, tabs, when } from "../parts.js";
 import { clampedInteger, link, linkWith, replaceQuery } from "../route.js";
 import { html, nothing } from "../vendor/lit-html.js";
+import { isOffline } from "./curves.js";
 
 const ROWS_SHOWN = 8;
 const CHANGES = {
@@ -101,7 +102,7 @@ export function stepSection(run, { step, played, problem }, query) {
   const why =
     problem ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
   const body = played.length ? pagedTable(columns, played, "episode", query) : empty("No episodes to show", why);
-  // Imitation plays no episodes in any step.
-  if (!run.total_epochs || run.config.algorithm === "sft") return nothing;
+  // Offline steps play no episodes, unless a teacher does.
+  if (!run.total_epochs || (isOffline(run) && !run.config.teacher)) return nothing;
   return section("Training episodes", body, last > 1 ? slider : nothing);
 }

@@ -8,10 +8,15 @@ import { html } from "../vendor/lit-html.js";
 
 const COLOURS = ["--accent", "--second"];
 const ofSteps = (metric) => (batch) => (batch.kind === "step" ? batch.metrics[metric] : null);
-const ofTests = (metric) => (batch) => (batch.kind === "step" ? null : batch.metrics[metric]);
+// The teacher's test is of another model.
+const ofTests = (metric) => (batch) => (["step", "teacher"].includes(batch.kind) ? null : batch.metrics[metric]);
 const TESTED_ON = { test: "test tasks", validation: "validation tasks", train: "training tasks" };
+export const isOffline = ({ config }) => ["sft", "dpo", "kto"].includes(config.algorithm);
+const comparesReplies = ({ config }) => ["dpo", "kto"].includes(config.algorithm);
 const imitates = ({ config }) => config.algorithm === "sft" || config.warm_start > 0;
-const plays = ({ config }) => config.algorithm && !["sft", "baseline"].includes(config.algorithm);
+const plays = ({ config }) => config.algorithm && config.algorithm !== "baseline" && !isOffline({ config });
+// Ranks within a group always have the same mean.
+const isRanked = ({ config }) => config.judge && !config.reward_weights && config.algorithm !== "apo";
 const hasKl = ({ config }) =>
   config.kl_coef > 0 ||
   (plays({ config }) && config.algorithm !== "apo" && config.tune === "lora" && config.validate_every);
@@ -43,7 +48,26 @@ const curvesOf = (runs) =>
       title: "Reward",
       about: "The mean of each step's episodes.",
       series: [{ name: "Reward", read: ofSteps("mean_reward") }],
-      applies: plays,
+      applies: (run) => plays(run) && !isRanked(run),
+    },
+    {
+      title: "Judge's score",
+      about: "The mean of each step's episodes, out of 10.",
+      series: [{ name: "Judge's score", read: ofSteps("judge_score") }],
+      highest: 10,
+      applies: (run) => plays(run) && run.config.judge && run.config.algorithm !== "distill",
+    },
+    {
+      title: "Distance from the teacher",
+      about: "The reverse KL, for each token.",
+      series: [{ name: "KL from the teacher", read: ofSteps("teacher_kl") }],
+      applies: ({ config }) => config.algorithm === "distill",
+    },
+    {
+      title: "Preference loss",
+      about: "On each step's pairs or ratings.",
+      series: [{ name: "Preference loss", read: ofSteps("loss") }],
+      applies: comparesReplies,
     },
     {
       title: "KL",
@@ -59,7 +83,7 @@ const curvesOf = (runs) =>
     },
     {
       title: "Imitation loss",
-      about: "In the steps that imitate solutions.",
+      about: "In the steps that imitate.",
       series: [
         { name: "Training loss", read: (batch) => (batch.metrics.mean_reward == null ? batch.metrics.loss : null) },
         { name: "Validation loss", read: ofSteps("validation_loss") },
@@ -125,10 +149,11 @@ function chart({ title, about, series, format = number, highest }, runs) {
 export const charts = (runs) => html`<div class="charts">${curvesOf(runs).map((curve) => chart(curve, runs))}</div>`;
 
 export function curvesTable(run) {
-  const kinds = { baseline: "test before", final: "test after" };
+  const kinds = { baseline: "test before", warm_start: "test after imitation", final: "test after" };
   const step = (batch) => kinds[batch.kind] ?? (batch.step === run.best_step ? `${batch.step} (best)` : batch.step);
   const columns = curvesOf([run]).flatMap(({ series, format = number }) =>
     series.map(({ name, read }) => [name, (batch) => format(read(batch)), "numeric"]),
   );
-  return folded("The curves as a table", table([["Step", step], ...columns], run.batches));
+  const rows = run.batches.filter((batch) => batch.kind !== "teacher");
+  return folded("The curves as a table", table([["Step", step], ...columns], rows));
 }

@@ -12,6 +12,7 @@ const ENDINGS = {
   invalid_action: "a reply that was no valid action",
   unfinished: "a reply that was cut off, or never closed its reasoning",
   horizon: "the turn limit",
+  repeating: "the same turn, again and again",
   context_full: "the end of the model's context",
   timeout: "a timeout",
 };
@@ -107,6 +108,11 @@ const rewardParts = (rewards) =>
 
 const errorTitle = ({ reward }) => (reward == null ? "It met an outage, and is not scored." : "A reply caused an error.");
 
+const judgementView = ({ model, marks }) => html`
+  <h3>Judged by ${model}</h3>
+  ${facts(marks.map(({ title, score, reason }) => [title, `${number(score)} of 10. ${reason}`]))}
+`;
+
 const ending = (episode) => html`
   ${when(episode.error, () => callout("warn", errorTitle(episode), episode.error))}
   ${facts([
@@ -116,6 +122,7 @@ const ending = (episode) => html`
     ["Ended by", ENDINGS[episode.ending]],
     ["Final output", episode.final_output && raw(episode.final_output)],
   ])}
+  ${when(episode.judgement, () => judgementView(episode.judgement))}
   ${when(Object.keys(episode.task).length, () => folded("The task's data", raw(episode.task)))}
   ${when(Object.keys(episode.metadata).length, () => folded("Metadata", raw(episode.metadata)))}
 `;

@@ -69,6 +69,11 @@ function stepsNote(run) {
   return notes.join("; ") || count(run.episodes, "episode");
 }
 
+function teacherNote({ config, metric, result }) {
+  const imitation = result.fitness_metrics.warm_start_score;
+  return imitation == null ? config.teacher : `${config.teacher}; imitating it gave ${METRICS[metric].format(imitation)}`;
+}
+
 export function scores(run) {
   const fitness = run.result?.fitness_metrics;
   const { format, test } = METRICS[run.metric];
@@ -76,6 +81,7 @@ export function scores(run) {
   const seconds = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
   const gate = run.publication?.event?.gate;
   const gateNote = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
+  const judgeTokens = fitness?.judge_tokens ?? run.metrics.total_judge_tokens;
   const steps = run.total_epochs == null ? "–" : `${number(run.current_epoch)} of ${number(run.total_epochs)}`;
   return [
     tile(
@@ -84,6 +90,8 @@ export function scores(run) {
       fitness ? `${count(fitness.eval_tasks, "task")}${interval}` : "Before and after training.",
     ),
     when(run.breakdown, () => trivialGuess(run.breakdown)),
+    when(fitness?.teacher_score != null, () => tile("Teacher", format(fitness.teacher_score), teacherNote(run))),
+    when(run.config.judge, () => tile("Judge's tokens", number(judgeTokens), `Judged by ${run.config.judge}`)),
     tile("Steps", steps, stepsNote(run)),
     tile("Time", run.started_at ? duration(seconds) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
     tile("Gate", gate ? verdict(gate) : "–", gateNote),

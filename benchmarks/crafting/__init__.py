@@ -1,0 +1,1 @@
+"""TextCraft for the benchmark: a server, and a teacher."""
