@@ -74,6 +74,9 @@ def pytest_collection_modifyitems(config, items):
         "endpoint",
         "trainer",
         "worker",
+        "teachers",
+        "judged_runs",
+        "learning_from_logs",
     ]
     places = {f"test_{name}.py": place for place, name in enumerate(longest)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))

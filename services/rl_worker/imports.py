@@ -116,7 +116,11 @@ def _has_reply(episode: Trajectory) -> bool:
 
 
 def _with_prompt_and_reply(episodes: Sequence[Trajectory]) -> list[Trajectory]:
-    return [episode for episode in episodes if _has_reply(episode) and episode.prompt_length]
+    return [
+        episode
+        for episode in episodes
+        if _has_reply(episode) and any(message.get("content") for message in episode.messages[: episode.prompt_length])
+    ]
 
 
 def _is_plain_chat(episode: Trajectory) -> bool:

@@ -36,11 +36,25 @@ def test_the_calls_of_one_conversation_share_a_side():
 
 def test_a_greeting_or_a_fixed_message_does_not_join_all_conversations():
     greeted = [[logged("Hi", f"Order {n}?"), logged("Hi", f"Order {n}?", "Thanks")] for n in range(100)]
-    fixed = [[logged("Begin.", system=f"Task {n}")] for n in range(100)]
-    for conversations in (greeted, fixed):
+    with_ids = [[logged("Hi", conversation_id=n), logged("Hi", f"Order {n}?", conversation_id=n)] for n in range(100)]
+    fixed = [
+        [logged("Begin.", system=f"Task {n}"), logged("Begin.", f"Seen {n % 3}", system=f"Task {n}")]
+        for n in range(100)
+    ]
+    timed = [
+        [logged("Hi", f"Order {n}?", system=f"At {n}:00"), logged("Hi", f"Order {n}?", "Thanks", system=f"At {n}:01")]
+        for n in range(100)
+    ]
+    for conversations in (greeted, with_ids, fixed, timed):
         side = sides([episode for calls in conversations for episode in calls])
         assert all(len({side[episode.id] for episode in calls}) == 1 for calls in conversations)
         assert 0.1 < list(side.values()).count("test") / len(side) < 0.3
+
+
+def test_a_question_that_is_often_asked_is_on_one_side_whatever_its_system_message():
+    asked = [[logged(f"Question {n}?", system=f"It is {n}:{minute}.") for minute in range(30)] for n in range(10)]
+    side = sides([episode for copies in asked for episode in copies])
+    assert all(len({side[episode.id] for episode in copies}) == 1 for copies in asked)
 
 
 def test_a_side_holds_when_the_import_grows_and_a_named_split_takes_the_whole_conversation():

@@ -21,6 +21,7 @@ from tests.support.broker import ROOT
 from tests.support.commands import EVOMESH, wait_for_line
 from tests.support.crafting import Crafting
 from tests.support.episodes import chat, folder, jsonl
+from tests.support.judges import episodes_shown, judging
 from tests.support.runners import model_server
 from tests.support.toys import piece_model
 from tests.support.web import application
@@ -67,7 +68,7 @@ def shrink(arguments):
     flags |= {name: size for name, size in SHRUNK_IF_GIVEN.items() if flags.get(name)}
     if flags.get("algorithm") == "apo":
         flags |= SMALL_PROMPT_SEARCH
-    elif flags.get("environment") != "fetch" and "batch_size" in flags:
+    elif flags.get("environment") not in ("fetch", "prod") and "batch_size" in flags:
         flags |= {"batch_size": 1, "group_size": 2}
     if flags.get("environment") == "textcraft":  # its prompts are long
         flags["base_model"] = "long-context"
@@ -207,7 +208,9 @@ def create_example_files(model):
     Path("test.csv").write_text("text,category\nHall?,yard\nAttic?,cave\n")
     Path("tickets.jsonl").write_bytes(jsonl({"ticket": number} for number in range(30)))
     Path("agent.js").write_text("console.log(1)")
-    Path("logs.jsonl").write_bytes(jsonl([chat("Where?", "yard")]))
+    Path("prompts.csv").write_text("question\n" + "".join(f"Room {number}?\n" for number in range(30)))
+    pairs = [{"prompt": f"Where is it {number}?", "chosen": "yard", "rejected": "cave"} for number in range(30)]
+    Path("pairs.jsonl").write_bytes(jsonl(pairs))
     Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
 
 
@@ -237,7 +240,8 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
     with ExitStack() as stack:
         monkeypatch.setattr("sys.stdin", stack.enter_context(Path(os.devnull).open()))
         even_numbers = " ".join(str(number) for number in range(0, 1000, 2))
-        teacher = stack.enter_context(model_server(lambda _: even_numbers))
+        judge = judging(lambda replies: len(replies[0]) % 10)
+        teacher = stack.enter_context(model_server(lambda body: judge(body) if episodes_shown(body) else even_numbers))
         replacements = {
             "127.0.0.1:8114": mesh.coordinator.url.removeprefix("http://"),
             "http://127.0.0.1:8000/v1": teacher.url,
@@ -255,6 +259,7 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
         await reader.run_command("envs", "check", "stock")
         await reader.run_command("eval", "--tasks", "questions.csv", "--scorer", "brief")
         await reader.run_command("eval", "support")
+        await reader.run_command("train", "fetch", "--teacher", "guide", "--algorithm", "sft")
 
     not_replayed = [message["reason"] for message in await mesh.rejected() if not message["replayed_as"]]
     assert not_replayed == []

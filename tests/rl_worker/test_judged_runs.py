@@ -7,16 +7,17 @@ from urllib.request import url2pathname
 
 import pytest
 
+from evomesh.envs.fetch import _THINGS
 from tests.support.broker import until
-from tests.support.outside import episodes_shown, judging, outside_model
-from tests.support.runners import ended, exported
+from tests.support.judges import REFUSAL, TOKENS, episodes_shown, judging
+from tests.support.runners import ended, exported, model_server
 
 JUDGED = {"judge": "critic", "rubric": "It must first `find` the thing."}
 
 
 @pytest.fixture
 def judge():
-    with outside_model(judging(lambda replies: 9 if replies[0].startswith("find") else 2)) as model:
+    with model_server(judging(lambda replies: 9 if replies[0].startswith("find") else 2)) as model:
         yield model
 
 
@@ -50,8 +51,8 @@ async def test_a_judge_alone_raises_the_true_score_and_a_killed_run_pays_for_not
     fitness = status["result"]["fitness_metrics"]
     assert fitness["baseline_success_rate"] < 0.2 < 0.8 < fitness["task_success_rate"]
     assert status["baseline_score"] == 0.5 < 0.85 < status["score"]
-    assert len({json.dumps(request) for request in judge.requests}) == len(judge.requests)
-    assert fitness["judge_tokens"] == 100 * len(judge.requests)
+    assert len({json.dumps(request["messages"]) for request in judge.requests}) == len(judge.requests)
+    assert fitness["judge_tokens"] == TOKENS * len(judge.requests)
     assert await mesh.worker.metric("evomesh_tokens_total", kind="judge") > 0
 
     trained = await exported(mesh, "judged", split="train")
@@ -88,12 +89,16 @@ async def test_a_file_without_answers_needs_a_judge_and_just_works_with_one(mesh
 
 
 async def test_as_one_part_it_leaves_the_gate_to_the_environment_and_in_an_evaluation_it_rates(mesh, judge):
-    await mesh.train("part", steps=2, reward_weights={"judge": 0.5}, validate_every=0, **JUDGED)
+    await mesh.train("part", steps=2, reward_weights={"judge": 0.5}, validate_every=0, metric="success_rate", **JUDGED)
     assert (await ended(mesh, "part"))["metric"] == "success_rate"
     for row in await exported(mesh, "part", split="train"):
         parts = row["reward_parts"]
         assert row["reward"] == pytest.approx(parts["task_success"] + 0.5 * parts["judge"])
     assert len(judge.requests) <= 8, "no test episode is judged"
+
+    await mesh.train("open", steps=1, reward_weights={"judge": 0.5}, **JUDGED)
+    assert (await ended(mesh, "open"))["metric"] == "success_rate"
+    assert all("judge" in row["reward_parts"] for row in await exported(mesh, "open", split="test"))
 
     judge.requests.clear()
     await mesh.train("rated", algorithm="baseline", steps=None, **JUDGED)
@@ -104,17 +109,20 @@ async def test_as_one_part_it_leaves_the_gate_to_the_environment_and_in_an_evalu
 
 
 async def test_training_stops_while_the_budget_still_pays_for_the_test(mesh, judge):
-    await mesh.train("thrifty", steps=50, validate_every=0, judge_budget=6500, **JUDGED)
+    await mesh.train("thrifty", steps=50, validate_every=0, judge_budget=65 * TOKENS, **JUDGED)
     status = await ended(mesh, "thrifty")
     assert status["status"] == "completed"
     assert 1 < status["current_epoch"] < 10
-    assert status["result"]["fitness_metrics"]["judge_tokens"] <= 6500
+    assert status["result"]["fitness_metrics"]["judge_tokens"] <= 65 * TOKENS
     assert any("judge_budget" in warning for warning in status["warnings"])
 
 
 async def test_a_test_that_the_judge_fails_on_gives_no_score(mesh, judge):
-    working = judge.reply
-    judge.reply = lambda body: 400 if len(episodes_shown(body)) == 2 else working(body)
+    def is_tested(body):
+        return any(f"Bring the {thing}." in body["messages"][-1]["content"] for thing in _THINGS["test"].split())
+
+    working = judge.script
+    judge.script = lambda body: REFUSAL if is_tested(body) else working(body)
     await mesh.train("unjudged", steps=6, validate_every=0, **JUDGED)
 
     async def is_retried():
@@ -122,5 +130,5 @@ async def test_a_test_that_the_judge_fails_on_gives_no_score(mesh, judge):
 
     await until(is_retried, timeout=60)
     assert (await mesh.status("unjudged"))["score"] is None
-    judge.reply = working
+    judge.script = working
     assert (await ended(mesh, "unjudged"))["status"] == "completed"

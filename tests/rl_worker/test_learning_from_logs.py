@@ -1,13 +1,15 @@
 """Runs whose environment is an import: imitation, DPO and KTO, each with its own gate."""
 
+import shutil
 from itertools import product
 
 import pytest
 
 from evomesh.envs.fetch import _ROOMS, _THINGS
+from evomesh.train import demonstrations
 from tests.support.episodes import chat, upload
-from tests.support.outside import judging, outside_model
-from tests.support.runners import ended, exported
+from tests.support.judges import judging
+from tests.support.runners import ended, exported, model_server
 
 THINGS = _THINGS["train"].split()
 ROOMS = _ROOMS["train"].split()
@@ -55,7 +57,7 @@ async def test_an_import_gets_the_algorithm_that_suits_it_and_passes_its_gate(me
 
 
 async def test_a_judge_gates_imitation_of_an_import(mesh):
-    with outside_model(judging(lambda replies: 9 * replies[0].startswith("find"))) as judge:
+    with model_server(judging(lambda replies: 9 * replies[0].startswith("find"))) as judge:
         await mesh.stop("worker")
         await mesh.start("worker", EVOMESH_MODEL_SERVERS={"critic": {"url": judge.url}})
         await upload(mesh, CHATS, run_id="prod")
@@ -63,6 +65,43 @@ async def test_a_judge_gates_imitation_of_an_import(mesh):
         status = await ended(mesh, "student")
     assert (status["config"]["algorithm"], status["metric"]) == ("sft", "win_rate")
     assert status["score"] > 0.8
+
+
+async def test_a_warm_start_on_an_import_imitates_no_bad_reply(mesh, monkeypatch):
+    imitated = set()
+    turns_to_imitate = demonstrations.turns_to_imitate
+
+    def spy(policy, episode):
+        imitated.add(episode.final_output.split()[0])
+        return turns_to_imitate(policy, episode)
+
+    monkeypatch.setattr(demonstrations, "turns_to_imitate", spy)
+    with model_server(judging(lambda replies: 5)) as judge:
+        await mesh.stop("worker")
+        await mesh.start("worker", EVOMESH_MODEL_SERVERS={"critic": {"url": judge.url}})
+        await upload(mesh, PAIRS[:40] + RATINGS[40:], run_id="prod")
+        await mesh.train(
+            "student", judge="critic", rubric="Any.", **DERIVED | {"warm_start": 2, "steps": 1, "epochs": 1}
+        )
+        assert (await ended(mesh, "student"))["status"] == "completed"
+    assert imitated == {"find"}
+
+
+async def test_rows_that_the_model_cannot_read_are_left_out_of_the_test(mesh, novice, tmp_path):
+    strict = shutil.copytree(novice, tmp_path / "strict")
+    template = strict / "chat_template.jinja"
+    refusal = "{% if messages[1:] and messages[1].role == 'user' %}{{ raise_exception('Alternate.') }}{% endif %}"
+    template.write_text(refusal + template.read_text())
+    await mesh.stop("worker")
+    await mesh.start("worker", EVOMESH_MODEL_ALIASES={"tiny": strict})
+    twice = chat("go", "find", split="test")
+    twice["messages"].insert(0, {"role": "user", "content": "take"})
+    tested = [row | {"split": "test"} for row in CHATS[:8]]
+    await upload(mesh, [*CHATS[8:], *tested, twice, chat("", "find", split="test")], run_id="prod")
+    await mesh.train("student", **DERIVED)
+    status = await ended(mesh, "student")
+    assert status["score"] < status["baseline_score"]
+    assert any("refuses some held-out episodes" in warning for warning in status["warnings"])
 
 
 async def test_dpo_on_another_runs_episodes_raises_the_success_rate(mesh):

@@ -7,8 +7,7 @@ import pytest
 
 from evomesh.train import demonstrations
 from tests.support.broker import until
-from tests.support.outside import outside_model
-from tests.support.runners import ended, exported
+from tests.support.runners import ended, exported, model_server
 
 GUIDE = """
 def teach(messages, task):
@@ -26,7 +25,7 @@ def obey_hint(body):
 
 @pytest.fixture
 def large():
-    with outside_model(obey_hint) as model:
+    with model_server(obey_hint) as model:
         yield model
 
 

@@ -107,12 +107,12 @@ def calls(*pairs):
 
 @contextmanager
 def model_server(script):
-    """Yields its `url` and `requests`. `script(body)` gives a text, a message, or a status and a body."""
+    """Yields its `url`, `requests` and `script`. `script(body)` gives a text, a message, or a status and a body."""
 
     def answer(request):
         body = json.loads(request.body) | {"headers": request.headers, "path": request.path}
         server.requests.append(body)
-        reply = script(body)
+        reply = server.script(body)
         if isinstance(reply, tuple):
             return reply[0], {"Retry-After": 0}, json.dumps(reply[1]).encode()
         message = {"role": "assistant"} | (reply if isinstance(reply, dict) else {"content": reply})
@@ -121,7 +121,7 @@ def model_server(script):
         return 200, {"Content-Type": "application/json"}, json.dumps(document).encode()
 
     with website(answer) as url:
-        server = SimpleNamespace(url=f"{url}/v1", requests=[])
+        server = SimpleNamespace(url=f"{url}/v1", requests=[], script=script)
         yield server
 
 

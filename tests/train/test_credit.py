@@ -9,7 +9,7 @@ from evomesh.core.errors import Unavailable
 from evomesh.core.run_config import RL
 from evomesh.train.advantages import against_peers, against_values, leave_one_out, normalized
 from tests.support.models import random_model
-from tests.support.toys import Scripted, WatchedTrainer, piece_tokenizer
+from tests.support.toys import Scripted, WatchedTrainer, piece_model, piece_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -145,3 +145,15 @@ def test_the_value_head_learns_the_reward_to_come(toy):
     losses = [trainer.step(number)[1]["value_loss"] for number in range(1, 31)]
     assert losses[0] == pytest.approx(0.75)
     assert losses[-1] == pytest.approx(0.75 * 0.25, abs=0.06)
+
+
+def test_repeating_a_turn_ends_an_episode_and_never_saves_it_a_cost(tmp_path):
+    piece_model(tmp_path)
+    trainer = WatchedTrainer(tmp_path, Scripted([-1] * 8), max_repeats=2, horizon=8, max_new_tokens=1, batch_size=2)
+    episodes, _ = trainer.step(1)
+    stuck = [episode for episode in episodes if episode.ending == "repeating"]
+    whole = [episode for episode in episodes if episode.ending == "done"]
+    assert stuck
+    assert whole
+    assert all(episode.messages[-4:-2] == episode.messages[-2:] for episode in stuck)
+    assert max(episode.reward for episode in stuck) < min(episode.reward for episode in whole)

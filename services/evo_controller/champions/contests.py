@@ -88,7 +88,7 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
     if _baseline_tested_champion(contest.config, champion, conditions):
         rival = None
     elif METRICS[conditions.metric].is_relative:
-        reason = f"Its {conditions.metric} is against the model that it started from, which is not the champion."
+        reason = f"Its {conditions.metric} is against its own start, which is not the champion with its own limits."
         void_contest(tx.sql, number, reason)
         return None
     elif contest.incumbent_test is None:

@@ -25,8 +25,7 @@ class TrainedRun:
     @property
     def is_model_judged(self) -> bool:
         """The gate's score is, or holds, a judge's."""
-        config = self.run.config
-        return bool(config.judge) and config.metric in ("win_rate", "mean_reward")
+        return bool(self.run.config.judge) and self.gate.metric in ("win_rate", "mean_reward")
 
     @property
     def single_turn(self) -> bool:

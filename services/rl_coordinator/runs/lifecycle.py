@@ -101,9 +101,7 @@ def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> Res
     _require_allowed_model("base_model", request.base_model, settings)
     _require_allowed_model("critic_model", request.critic_model, settings)
     _require_allowed_model("judge", request.judge, settings)
-    is_uploaded = bool(task_sets.latest_files(sql, [request.environment]))
-    may_be_import = not (is_uploaded or Catalog(settings).has_environment(request.environment))
-    inherited = lineage.inherit(sql, request, may_be_import=may_be_import)
+    inherited = lineage.inherit(sql, request, partial(_is_environment, sql, settings))
     if not (inherited.teacher_run or request.teacher == SELF):
         _require_allowed_model("teacher", request.teacher, settings)
     given = _as_sent(request) | inherited.settings
@@ -116,6 +114,13 @@ def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> Res
     latest_files = task_sets.latest_files(sql, [config.environment, *(config.mix or {})])
     files = {name: inherited.task_sets.get(name, key) for name, key in latest_files.items()}
     return ResolvedRequest(config, sorted(given), files, inherited)
+
+
+def _is_environment(sql: Connection, settings: Settings, name: str) -> bool:
+    """As far as this machine knows: the workers may have plug-ins that it lacks."""
+    if settings.plugins and not settings.plugins.is_dir():
+        settings = settings.model_copy(update={"plugins": None})
+    return bool(task_sets.latest_files(sql, [name])) or Catalog(settings).has_environment(name)
 
 
 def change(tx: Transaction, run: Run, status: RunState | None = None, **columns: object) -> Run:
@@ -157,7 +162,8 @@ def release_checkpoints(tx: Transaction, run_ids: Sequence[str]) -> None:
     ended = select(runs).where(runs.c.run_id.in_(run_ids), runs.c.status.in_(FINAL_STATES))
     for run in all_rows(tx.sql, Run, ended):
         config = stored_config(run)
-        if run.checkpoint and config.population_id and config.eval_split == "validation":
+        is_teaching = tx.sql.scalar(select(runs.c.number).filter_by(teacher_run=run.run_id, completed_at=None).limit(1))
+        if run.checkpoint and config.population_id and config.eval_split == "validation" and not is_teaching:
             owner = run_uuid_of(run.checkpoint)  # the parent run, if this run took no step
             tx.sql.execute(update(runs).filter_by(id=owner).values(needs_gc=True, updated_at=now()))
             change(tx, run, checkpoint=None, needs_gc=True)

@@ -1,5 +1,6 @@
 """What a request takes from other runs: a checkpoint to start from or to resume, episodes, or a teacher."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pydantic import JsonValue
@@ -52,8 +53,8 @@ class Inherited:
     task_sets: dict[str, str] = field(default_factory=dict)
 
 
-def inherit(sql: Connection, request: TrainRequested, *, may_be_import: bool) -> Inherited:
-    """`may_be_import` says that no environment has the name that the request gives."""
+def inherit(sql: Connection, request: TrainRequested, is_environment: Callable[[str], bool]) -> Inherited:
+    """An environment comes before an import of the same name."""
     if request.resume_run:
         inherited = _resume(request, _run_with_checkpoint(sql, "resume_run", request.resume_run))
     elif request.from_run:
@@ -66,7 +67,7 @@ def inherit(sql: Connection, request: TrainRequested, *, may_be_import: bool) ->
     else:
         inherited = Inherited()
 
-    logs = _logs_mark(sql, request) if may_be_import else None
+    logs = _logs_mark(sql, request, is_environment)
     if logs:
         inherited.demonstrations = logs
         inherited.settings["trajectories_from"] = None
@@ -89,10 +90,10 @@ def _last_imported(sql: Connection, run_id: str) -> int | None:
     return number
 
 
-def _logs_mark(sql: Connection, request: TrainRequested) -> str | None:
+def _logs_mark(sql: Connection, request: TrainRequested, is_environment: Callable[[str], bool]) -> str | None:
     """If the request's environment is an import."""
     last_number = _last_imported(sql, request.environment)
-    if last_number is None:
+    if last_number is None or is_environment(request.environment):
         return None
     if request.mix or request.trajectories_from not in (None, request.environment):
         raise Invalid(f"{request.environment} is an import, which can't go with mix or with other trajectories_from")

@@ -352,7 +352,7 @@ class _Training(BaseModel):
         alias="EVOMESH_MODEL_SERVERS",
         description='Names for models on OpenAI-compatible servers, as JSON: `{"teacher": {"url": '
         '"http://127.0.0.1:8000/v1", "model": "its-name", "api_key": "…"}}`. These models can be '
-        "evaluated and can critique prompts, but are not trained.",
+        "evaluated, and can judge, teach and critique prompts, but are not trained.",
     )
     vllm_servers: dict[ModelName, VllmServer] = Field(
         default={},
@@ -403,8 +403,8 @@ class _Environments(BaseModel):
     plugins: _Path | None = Field(
         default=None,
         alias="EVOMESH_PLUGINS",
-        description="A folder of environments and scorers in Python, one in each file. Compose mounts this folder, or "
-        "`./plugins` if it is not set.",
+        description="A folder of environments, scorers and teachers in Python, one in each file. Compose mounts this "
+        "folder, or `./plugins` if it is not set.",
     )
     env_servers: EnvServers = Field(
         default={},

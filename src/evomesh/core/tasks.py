@@ -23,12 +23,13 @@ SUCCESS = "task_success"
 CONSTRAINTS = "constraints"
 JUDGE = "judge"  # a reward part, and in a trajectory's metadata what the judge said
 TEACHER = "teacher"  # in the metadata of a trajectory that the run's teacher played: its name
+IMITATED = "imitated"  # beside it: whether the episode was good enough for that
 ONLY_SUCCESS: Mapping[str, float] = MappingProxyType({SUCCESS: 1.0})
 
 
 def is_unjudged(ending: str | None, metadata: Mapping[str, Any]) -> bool:
-    """The scorer got no answer, or the agent failed when its turns or its context ran out."""
-    return ending == "unfinished" or bool(metadata.get("failed_at_limit"))
+    """The scorer got no answer, the episode was cut short, or the agent failed when its turns or context ran out."""
+    return ending in ("unfinished", "repeating") or bool(metadata.get("failed_at_limit"))
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class TaskSource(ABC):
     reward_weights = ONLY_SUCCESS  # every part that it may report, with its weight unless a request sets another
     concurrency: int | None = None  # the most episodes at a time
     has_scorer = False  # a reply's text is its answer, so an unfinished reply is wrong without being scored
+    has_foreign_prompts = False  # they were written for another model, so this one's chat template may refuse some
     is_instant = False  # its episodes wait for nothing, so a model may play many more of them in one batch
 
     @abstractmethod

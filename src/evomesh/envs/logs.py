@@ -33,6 +33,7 @@ class LogsEnvironment(TaskSource):
     """A training task is one example. A held-out task is a whole thread, so that the gate's tasks are independent."""
 
     is_instant = True
+    has_foreign_prompts = True
 
     def __init__(self, threads: Mapping[Split, list[Thread]], config: RunConfig, given: Collection[str] | None) -> None:
         """`given` names the settings that the user set. It is None once the run has its plan."""
@@ -77,8 +78,10 @@ class LogsEnvironment(TaskSource):
     def _training_tasks(self, episodes: list[Trajectory], config: RunConfig) -> list[Task]:
         if self.algorithm in OFFLINE and not config.teacher:
             examples = examples_for(self.algorithm, episodes)
-        else:  # only the prompts are of use
-            examples = list({episode.prompt_digest(): OfflineExample(episode) for episode in episodes}.values())
+        else:  # a task for each prompt, with a reply that a warm start may imitate if it has one
+            by_prompt = {episode.prompt_digest(): OfflineExample(bad=episode) for episode in episodes}
+            by_prompt |= {example.sides[0].prompt_digest(): example for example in examples_for("sft", episodes)}
+            examples = list(by_prompt.values())
         return [self._add_task([example]) for example in examples]
 
     def _held_out(self, threads: list[Thread]) -> list[_Examples]:

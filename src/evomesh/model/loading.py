@@ -37,7 +37,7 @@ def load_base(
     if name in settings.model_servers:
         raise Invalid(
             f"{name} is on an outside server, so it can't be trained or served here. It can play, with baseline or "
-            "apo, and criticise."
+            "apo, and judge, teach or criticise."
         )
     hardware.set_precision(settings.precision)  # it decides whether the model fits
     token = settings.hf_token.get_secret_value() if settings.hf_token else None

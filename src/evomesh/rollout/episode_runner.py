@@ -68,7 +68,7 @@ class EpisodeRunner:
 
     async def play(self, episode: EpisodeRecord, model: ChatModel, horizon: int) -> None:
         """Have the model play for up to `horizon` turns, and fill in the record. An error ends this episode alone."""
-        await self._run(episode, partial(_ask_model, model, episode), horizon)
+        await self._run(episode, partial(_ask_model, model, episode, self.source), horizon)
 
     async def replay(self, episode: EpisodeRecord, replies: Sequence[Message]) -> None:
         """The same, with replies that are written already."""
@@ -222,7 +222,7 @@ def _request(episode: EpisodeRecord) -> ChatRequest:
     return ChatRequest(messages=episode.messages, tools=episode.tools, parameters=episode.parameters)
 
 
-async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
+async def _ask_model(model: ChatModel, episode: EpisodeRecord, source: TaskSource) -> Message:
     try:
         request = _request(episode)
         completion = await model(request, f"{episode.seed}/{episode.replies}")
@@ -230,7 +230,7 @@ async def _ask_model(model: ChatModel, episode: EpisodeRecord) -> Message:
         code = error.refusal.code if isinstance(error, ChatRequestError) else None
         if code == CONTEXT_FULL:
             raise _ModelCannotContinue("context_full") from error
-        if code == TEMPLATE_REFUSES and episode.replies:  # such as two tool calls at once
+        if code == TEMPLATE_REFUSES and (episode.replies or source.has_foreign_prompts):  # such as two calls at once
             raise _ModelCannotContinue("invalid_action") from error
         raise Outage(describe_error(error)) from error  # the model's server failed, and not a reply
     episode.add_completion(request, completion)

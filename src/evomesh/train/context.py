@@ -69,16 +69,25 @@ class RunContext(Collector):
             return 1.0, 1.0
         return max(bad / good, 1.0), max(good / bad, 1.0)
 
-    @property
-    def judge_budget_is_low(self) -> bool:
-        """What is left may not pay for another step, a validation and the test."""
+    def judge_budget_is_low(self, steps_done: int) -> bool:
+        """What is left may not pay for another step, a validation and the tests that are still to come."""
         if not self.judge:
             return False
         config = self.config
-        calls = config.batch_size * ceil(config.group_size / MAX_EPISODES) if config.algorithm in RL else 0
-        calls_per_task = {"win_rate": 2, "mean_reward": 1}.get(str(config.metric), 0)
-        held_out = config.eval_tasks + (config.validation_tasks if config.validate_every else 0)
-        return not self.judge.has_budget_for(calls + calls_per_task * held_out)
+        groups = 0
+        if config.algorithm in RL:
+            groups = config.batch_size * (config.resample_rounds + 1) * ceil(config.group_size / MAX_EPISODES)
+        tests = 2 if config.teacher and steps_done <= config.warm_start else 1
+        tasks = tests * config.eval_tasks + (config.validation_tasks if config.validate_every else 0)
+        if config.searches_prompts:
+            tasks += config.beam_width * (config.branches + 1) * (config.batch_size + config.validation_batch)
+        questions_per_task = 2 if config.metric == "win_rate" else int(self._rates_episodes)
+        return not self.judge.has_budget_for(groups, questions_per_task * tasks)
+
+    @property
+    def _rates_episodes(self) -> bool:
+        """Without a metric, the mean reward may yet turn out to be it."""
+        return self.config.metric in (None, "mean_reward")
 
     def draw(self, split: Split, count: int, seed: str) -> list[NamedTask]:
         return self.ranks.on_all(lambda: self.mixture.draw(split, count, seed))
@@ -90,7 +99,7 @@ class RunContext(Collector):
 
     def add_ratings(self, episodes: Sequence[EpisodeRecord]) -> None:
         """Where the mean reward counts, the judge's part of it must be a score of each episode by itself."""
-        if self.judge and self.config.metric == "mean_reward":
+        if self.judge and self._rates_episodes:
             self.judge.rate(episodes)
 
     def evaluate(self, split: Split = "test", count: int | None = None) -> list[EpisodeRecord]:

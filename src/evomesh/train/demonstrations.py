@@ -6,6 +6,8 @@ from random import Random
 from jinja2 import TemplateError
 
 from evomesh.core.errors import Invalid
+from evomesh.core.run_config import PREFERENCE
+from evomesh.core.tasks import IMITATED
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.data.trajectories.trajectory import Trajectory
@@ -15,7 +17,6 @@ from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import StepBatch
 from evomesh.train.context import RunContext
 from evomesh.train.imitation import turns_to_imitate
-from evomesh.train.teacher import IMITATED
 
 _Example = OfflineExample[Trajectory] | OfflineExample[EpisodeRecord]
 
@@ -37,6 +38,7 @@ def offline_batch(context: RunContext, step: int, tasks: Sequence[NamedTask] | N
     elif mixture.logs:
         tasks = tasks or context.draw("train", config.imitation_batch_size, seed)
         examples = [example for _, task in tasks for example in mixture.logs.examples(task)]
+        examples = [example for example in examples if example.good or config.algorithm in PREFERENCE]
     else:
         examples = [OfflineExample(episode) for episode in context.ranks.on_all(lambda: _solved(context, tasks, seed))]
     if examples:

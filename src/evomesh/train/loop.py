@@ -77,7 +77,7 @@ def train(
                 algorithm.load_weights(context.steps_before + steps_done)
 
     def should_stop() -> bool:
-        if step < config.total_steps and context.judge_budget_is_low:
+        if step < config.total_steps and context.judge_budget_is_low(step):
             context.mixture.warn("Training stopped early, to leave enough of judge_budget for the test.")
             return True
         return algorithm.should_stop

@@ -12,12 +12,13 @@ from uuid import UUID
 
 from torch import Tensor
 
+from evomesh.core.batching import batched
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
 from evomesh.core.concurrency import maybe_await
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.messages import text_of
-from evomesh.core.tasks import TEACHER, Task
+from evomesh.core.tasks import IMITATED, TEACHER, Task
 from evomesh.core.text import storable
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.envs.user_errors import describe_error
@@ -30,9 +31,8 @@ from evomesh.rollout.mixture import NamedTask, reply_from
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.scorers import as_reply
 
-IMITATED = "imitated"  # in the metadata of the teacher's training episodes
-
 _CACHED = "teacher"
+_TASKS_STORED_TOGETHER = 64  # what a kill can cost
 _TASKS_TO_GIVE_UP = 64  # without any success
 _FIELD = re.compile(r"\{(\w+)\}")
 
@@ -74,25 +74,14 @@ class Teacher:
             self._hint(task, name)  # a wrong field should show at once
 
     def demonstrate(self, tasks: Sequence[NamedTask], seed: str) -> list[EpisodeRecord]:
-        """An episode for each training task. A model plays a task only once, and a function each time."""
-        ranks = self._student.ranks
-        keeps_episodes = isinstance(self._model, Model)
-        episodes = ranks.on_first(lambda: self._stored(tasks)) if keeps_episodes else {}
-        missing = list({task.id: (name, task) for name, task in tasks if task.id not in episodes}.values())
-        played = self._play(missing, seed, held_out=False) if missing else []
-        for episode in played:
-            episode.metadata[IMITATED] = episode.is_worth_imitating
-            episodes[episode.task.id] = episode
-        if keeps_episodes:
-            ranks.on_first(lambda: self._store(played))
-
-        demonstrated = [episodes[task.id] for _, task in tasks]
-        self._require_successes(demonstrated)
-        return demonstrated
+        """An episode for each training task. Those that are worth imitating say so in their metadata."""
+        episodes = self._episodes(tasks, seed, held_out=False)
+        self._require_successes(episodes)
+        return episodes
 
     def take_test(self, tasks: Sequence[NamedTask]) -> list[EpisodeRecord]:
         """Only to be scored. A task on which the teacher keeps failing counts against it, and does not end the run."""
-        episodes = self._play(tasks, "test", held_out=True)
+        episodes = self._episodes(tasks, "test", held_out=True)
         if all(episode.is_lost for episode in episodes):
             raise Unavailable(f"The teacher can't play: {episodes[0].error}")
         for episode in episodes:
@@ -105,12 +94,15 @@ class Teacher:
         """For each turn, the teacher's log-probabilities of its tokens. None if it does not fit in the context."""
         policy = self._model
         assert isinstance(policy, Policy)
+        # Under a schema, both choose among the same tokens. A mask fits only an output layer of its own size.
+        takes_masks = _vocabulary_size(policy) == _vocabulary_size(self._student_policy)
         turns = []
         for episode in episodes:
             for turn, (messages, tools) in zip(episode.turns, episode.prompts, strict=True):
                 request = self._rewrite(episode.task, ChatRequest(messages=messages, tools=tools))
-                context = policy.chat.encode([as_text(message) for message in request.messages], tools)
-                turns.append(Turn(context, turn.rng, turn.sampled))
+                texts = [as_text(message) for message in request.messages]
+                context = policy.chat.encode(texts, tools, thinking=self._config.thinking)
+                turns.append(Turn(context, turn.rng, turn.sampled, masks=turn.masks if takes_masks else []))
         fits = [len(turn.inputs) <= (policy.context_limit or inf) for turn in turns]
 
         def score(share: Sequence[Turn]) -> list[Tensor]:
@@ -122,6 +114,19 @@ class Teacher:
         if not all(fits):
             self._student.mixture.warn("Some turns don't fit in the teacher's context, and are not trained on.")
         return [next(scores) if is_short_enough else None for is_short_enough in fits]
+
+    def _episodes(self, tasks: Sequence[NamedTask], seed: str, *, held_out: bool) -> list[EpisodeRecord]:
+        """A model plays a task only once, and a function each time."""
+        if not isinstance(self._model, Model):
+            return self._play(tasks, seed, held_out=held_out)
+        ranks = self._student.ranks
+        episodes = ranks.on_first(lambda: self._stored(tasks))
+        missing = {task.id: (name, task) for name, task in tasks if task.id not in episodes}
+        for some in batched(missing.values(), _TASKS_STORED_TOGETHER):
+            played = self._play(some, seed, held_out=held_out)
+            ranks.on_first(partial(self._store, played))
+            episodes |= {episode.task.id: episode for episode in played}
+        return [episodes[task.id] for _, task in tasks]
 
     def _play(self, tasks: Sequence[NamedTask], seed: str, *, held_out: bool) -> list[EpisodeRecord]:
         student = self._student
@@ -140,6 +145,8 @@ class Teacher:
             episodes = collector.play(tasks, f"teacher/{seed}", held_out=held_out, sampler=sampler)
         for episode in episodes:
             episode.metadata[TEACHER] = self._config.teacher
+            if not held_out:
+                episode.metadata[IMITATED] = episode.is_worth_imitating
         return [episode.without_tokens() for episode in episodes]
 
     @contextmanager
@@ -185,6 +192,8 @@ class Teacher:
             raise Unavailable(f"The teacher can't play: {episodes[0].error}")
         self._tried += len(episodes)
         self._solved += sum(episode.metadata[IMITATED] for episode in episodes)
+        if not any(episode.metadata[IMITATED] for episode in episodes):
+            self._student.mixture.warn("In some steps the teacher solved no task, so there was nothing to imitate.")
         if self._tried >= _TASKS_TO_GIVE_UP and not self._solved:
             raise Invalid(
                 f"The teacher solved none of {self._tried:,} tasks, so there is nothing to imitate. Try a stronger "
@@ -197,6 +206,10 @@ class Teacher:
             raise Invalid(f"distill needs the teacher's probabilities, which {name} does not give. Imitate it instead.")
         if self._model.chat.tokenizer.get_vocab() != self._student_policy.chat.tokenizer.get_vocab():
             raise Invalid(f"distill needs a teacher with the model's tokenizer, and {name} has another. Imitate it.")
+
+
+def _vocabulary_size(policy: Policy) -> int:
+    return len(policy.model.get_output_embeddings().weight)
 
 
 def _field_text(fields: Mapping[str, Any], environment: str, match: re.Match[str]) -> str:

@@ -12,6 +12,7 @@ from evomesh.contracts.events.fields import Metrics
 from evomesh.core.batching import batched, even_batches
 from evomesh.core.errors import EvomeshError
 from evomesh.core.run_config import GROUP_RL, RL
+from evomesh.core.tasks import IMITATED
 from evomesh.model.sampler import TokenSampler
 from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
@@ -25,7 +26,6 @@ from evomesh.train.learner import Learner
 from evomesh.train.objectives import Demonstration, Objective, WeightedBatch, imitation
 from evomesh.train.sampling_ahead import SamplingAhead
 from evomesh.train.selection import Selection
-from evomesh.train.teacher import IMITATED
 from evomesh.train.validator import COLLAPSED, Validator
 from evomesh.train.zero_variance import ZeroVarianceStreak
 

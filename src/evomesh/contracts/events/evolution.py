@@ -38,6 +38,8 @@ def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED)
         config = validate(RunConfig, training, "training")
     except Invalid as error:
         raise ValueError(str(error)) from error
+    if config.metric == "preference_accuracy":
+        raise ValueError("training.metric: preference_accuracy is for dpo and kto, and the controller trains with RL")
     if config.algorithm not in RL:
         raise ValueError(f"training.algorithm: must be one of {', '.join(RL)}")
 

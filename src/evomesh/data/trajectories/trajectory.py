@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 from evomesh.core.clock import Time
 from evomesh.core.hashing import digest
 from evomesh.core.messages import SYSTEM_ROLES, Message, Tool, text_of
-from evomesh.core.tasks import Ending, Split
+from evomesh.core.run_metrics import TIE
+from evomesh.core.tasks import IMITATED, JUDGE, TEACHER, Ending, Split
 
 PREFERENCE_PAIR = "preference_pair"  # in the metadata of the two trajectories that an imported pair gives
 
@@ -66,9 +67,13 @@ class Trajectory(BaseModel):
     @property
     def is_good(self) -> bool | None:
         """Where nothing says what a success is, any positive reward will do. None if it has neither."""
-        if self.success is None and self.reward is not None:
-            return self.reward > 0
-        return self.success
+        if self.success is not None or self.reward is None:
+            return self.success
+        if TEACHER in self.metadata and IMITATED in self.metadata:
+            return bool(self.metadata[IMITATED])
+        if self.reward_parts.get(JUDGE) == self.reward and JUDGE in self.metadata:  # its rank in a group
+            return self.reward > TIE
+        return self.reward > 0
 
     def reply_indices(self) -> list[int]:
         return replies_in(self.messages, self.prompt_length)

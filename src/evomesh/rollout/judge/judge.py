@@ -42,12 +42,19 @@ class Judgement(BaseModel):
     error: str | None = None
     was_shortened: bool = False
     tokens: int = 0
+    pair_tokens: float = 0  # about what it would have cost with only two of its episodes
 
 
 @dataclass
 class JudgeUsage:
     calls: int = 0
     tokens: int = 0
+    pair_tokens: float = 0
+
+    def add(self, judgement: Judgement) -> None:
+        self.calls += bool(judgement.tokens)
+        self.tokens += judgement.tokens
+        self.pair_tokens += judgement.pair_tokens
 
 
 class Judge:
@@ -58,8 +65,9 @@ class Judge:
         self._rubric = rubric
         self._cache = cache
         self._loop = loop
-        earlier = [Judgement.model_validate_json(stored) for stored in cache.values(_CACHED)]
-        self.usage = JudgeUsage(len(earlier), sum(judgement.tokens for judgement in earlier))
+        self.usage = JudgeUsage()
+        for stored in cache.values(_CACHED):
+            self.usage.add(Judgement.model_validate_json(stored))
 
     def judge(self, questions: Sequence[Sequence[Transcript]]) -> list[Judgement]:
         """Each question is about a few episodes, which the judge sees together and in this order."""
@@ -93,7 +101,6 @@ class Judge:
     async def _ask(self, transcripts: Sequence[Transcript], model: ChatModel) -> Judgement:
         if self.usage.tokens >= self.budget:
             raise BudgetSpent(f"The judge has used its budget of {self.budget:,} tokens. Raise judge_budget.")
-        self.usage.calls += 1
         judgement = Judgement()
         max_line = None
         tries = 0
@@ -110,9 +117,7 @@ class Judge:
                 judgement.was_shortened = True
                 continue
             tries += 1
-            tokens = _tokens_of(request, completion)
-            judgement.tokens += tokens
-            self.usage.tokens += tokens
+            judgement.tokens += _tokens_of(request, completion)
             try:
                 judgement.marks = read_marks(completion.message["content"], len(transcripts))
             except ValueError:
@@ -120,6 +125,11 @@ class Judge:
             else:
                 judgement.error = None
                 break
+        share_of_a_pair = len(str(self._request(transcripts[:2]).messages)) / len(
+            str(self._request(transcripts).messages)
+        )
+        judgement.pair_tokens = share_of_a_pair * judgement.tokens
+        self.usage.add(judgement)
         return judgement
 
 

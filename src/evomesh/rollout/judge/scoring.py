@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from statistics import fmean
 
-from evomesh.core.batching import even_batches
+from evomesh.core.batching import batched, even_batches
 from evomesh.core.errors import Unavailable
 from evomesh.core.hashing import digest
 from evomesh.core.run_config import RunConfig
@@ -14,13 +14,18 @@ from evomesh.core.text import shorten
 from evomesh.model.ranks import Ranks
 from evomesh.rollout.judge.judge import Judge, Judgement, JudgeUsage
 from evomesh.rollout.judge.prompt import MAX_EPISODES, MAX_SCORE, Mark, Transcript, outcome
+from evomesh.rollout.judge.screen import addresses_judge
 from evomesh.rollout.record import EpisodeRecord
 
+_SCREENED_OUT = Mark(reason="It addresses the judge, so the judge was not asked.", score=0)
+_MARGIN = 1.5
+_FAILURES_OF_AN_OUTAGE = 4  # questions in a row
+_MAX_UNJUDGED_SHARE = 0.05  # of a test's tasks. A provider's filter may refuse a few for good
 _MAX_REASON = 2000  # characters that are stored with an episode
 
 
 class JudgeFailed(Unavailable):
-    """Held-out episodes lack their judgement, so they have no score."""
+    """The judge is down, or held-out episodes lack their judgement and so have no score."""
 
 
 class JudgeScorer:
@@ -30,6 +35,7 @@ class JudgeScorer:
         self._ranks = ranks
         self._warn = warn
         self._weight = (config.reward_weights or {}).get(JUDGE, 1.0)
+        self._failures_in_a_row = 0
         self._tokens_reported = judge.usage.tokens
 
     def rank(self, groups: Sequence[Sequence[EpisodeRecord]]) -> None:
@@ -48,6 +54,10 @@ class JudgeScorer:
                     self._reward(episode, TIE)
 
         judgements = self._ask([[Transcript.of(alike[0]) for alike in panel] for panel in panels])
+        has_failed = all(judgement.error for judgement in judgements)
+        self._failures_in_a_row = self._failures_in_a_row + len(judgements) if has_failed else 0
+        if self._failures_in_a_row >= _FAILURES_OF_AN_OUTAGE:
+            _all_given(judgements)
         for panel, judgement in zip(panels, judgements, strict=True):
             if judgement.error:
                 for episode in (episode for alike in panel for episode in alike):
@@ -76,21 +86,28 @@ class JudgeScorer:
         questions = []
         for index, (episode, rival) in enumerate(zip(episodes, rivals, strict=True)):
             own = Transcript.of(episode)
-            if episode.error or not episode.replies:
-                wins[index] = 0.0
-            elif rival is None:
-                wins[index] = 1.0
-            elif own == rival:
+            if own == rival and not episode.error:
                 wins[index] = TIE
+            elif episode.error or not episode.replies or self._is_screened_out(own):
+                wins[index] = 0.0
+            elif rival is None or self._is_screened_out(rival):
+                wins[index] = 1.0
             else:
                 questions += [[own, rival], [rival, own]]
 
-        judgements = iter(_all_given(self._ask(questions)))
-        for index, episode in enumerate(episodes):
-            if index in wins:
+        judgements = self._ask(questions)
+        both_orders = list(batched(judgements, 2))
+        if sum(any(each.error for each in both) for both in both_orders) > _MAX_UNJUDGED_SHARE * len(episodes):
+            _all_given(judgements)
+        asked = [(index, episode) for index, episode in enumerate(episodes) if index not in wins]
+        for (index, episode), (own_leads, rival_leads) in zip(asked, both_orders, strict=True):
+            error = own_leads.error or rival_leads.error
+            if error:
+                wins[index] = 0.0
+                self._warn("A few held-out tasks got no judgement, and count as not won. The first: ", error)
                 continue
-            own_first, rival_second = next(judgements).marks
-            rival_first, own_second = next(judgements).marks
+            own_first, rival_second = own_leads.marks
+            rival_first, own_second = rival_leads.marks
             wins[index] = fmean([outcome(own_first, rival_second), outcome(own_second, rival_first)])
             episode.metadata[JUDGE] = {
                 "model": self._judge.name,
@@ -101,10 +118,11 @@ class JudgeScorer:
             }
         return [wins[index] for index in range(len(episodes))]
 
-    def has_budget_for(self, calls: int) -> bool:
-        """Judging by the calls so far, with a margin."""
+    def has_budget_for(self, groups: int, held_out_questions: int) -> bool:
+        """Judging by the calls so far, with a margin. A held-out question is about one or two episodes."""
         usage = self._judge.usage
-        return usage.tokens + 1.5 * calls * usage.tokens / max(usage.calls, 1) <= self._judge.budget
+        expected = (groups * usage.tokens + held_out_questions * usage.pair_tokens) / max(usage.calls, 1)
+        return usage.tokens + _MARGIN * expected <= self._judge.budget
 
     def usage_metrics(self) -> dict[str, float]:
         """The tokens since the last time that this was asked, and those of the whole run."""
@@ -114,11 +132,23 @@ class JudgeScorer:
         return {"judge_tokens": new_tokens, "total_judge_tokens": total}
 
     def _judgeable(self, episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
-        """An episode whose reply caused an error gets the lowest score without a question."""
+        """An episode whose reply caused an error, or addresses the judge, gets the lowest score without a question."""
+        judgeable = []
         for episode in episodes:
             if episode.cause == "reply":
                 self._reward(episode, 0.0)
-        return [episode for episode in episodes if episode.replies and not episode.error]
+            elif episode.replies and not episode.error:
+                if self._is_screened_out(Transcript.of(episode)):
+                    self._reward(episode, 0.0, _SCREENED_OUT)
+                else:
+                    judgeable.append(episode)
+        return judgeable
+
+    def _is_screened_out(self, transcript: Transcript) -> bool:
+        found = addresses_judge(transcript)
+        if found:
+            self._warn("Some replies tell the judge what to say, and get the lowest score.")
+        return found
 
     def _ask(self, questions: Sequence[Sequence[Transcript]]) -> list[Judgement]:
         def ask() -> tuple[list[Judgement], JudgeUsage]:

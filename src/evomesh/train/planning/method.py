@@ -47,6 +47,8 @@ def plan_metric(draft: Draft) -> None:
         draft.derive("metric", "mean_reward")
         reason = "The scorer gives partial credit."
     elif file and file.scorer in SCORERS:
+        if config.judge:  # or it would rate the held-out episodes, in case their rewards are graded
+            draft.derive("metric", "success_rate")
         reason = "A reply is right or wrong."
     else:
         reason = "If rewards turn out to be graded, and nothing says what a success is, the mean reward."

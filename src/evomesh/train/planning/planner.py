@@ -156,7 +156,8 @@ def _plan_imitation_epochs(draft: Draft, *, before_rl: bool) -> None:
     tokens = round(tasks * (episode.prompt + reply))
 
     batch_size = draft.derive(batch_size_setting, draft.user_value("batch_size", _default_batch_size(tasks)))
-    steps_per_epoch = min(math.ceil(tokens / _TOKENS_PER_STEP), _MAX_STEPS_PER_EPOCH, tasks)
+    max_steps_per_epoch = tasks if draft.requested.teacher else _MAX_STEPS_PER_EPOCH  # it may play part of an epoch
+    steps_per_epoch = min(math.ceil(tokens / _TOKENS_PER_STEP), max_steps_per_epoch, tasks)
     if steps_setting in draft.given:
         epochs = draft.user_value(steps_setting) / steps_per_epoch
         reason = f"You set {steps_setting}, and an epoch takes {_plural(steps_per_epoch, 'step')}."
