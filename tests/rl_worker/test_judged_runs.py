@@ -5,10 +5,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import httpx2
 import pytest
 
 from evomesh.envs.fetch import _THINGS
+from tests.support.agents import decided, order
 from tests.support.broker import until
+from tests.support.browser import chromium, shows
 from tests.support.judges import REFUSAL, TOKENS, episodes_shown, judging
 from tests.support.runners import ended, exported, model_server
 
@@ -51,6 +54,7 @@ async def test_a_judge_alone_raises_the_true_score_and_a_killed_run_pays_for_not
     fitness = status["result"]["fitness_metrics"]
     assert fitness["baseline_success_rate"] < 0.2 < 0.8 < fitness["task_success_rate"]
     assert status["baseline_score"] == 0.5 < 0.85 < status["score"]
+    assert status["score_low"] < 0.85, "16 tasks can show no more, even if all are won"
     assert len({json.dumps(request["messages"]) for request in judge.requests}) == len(judge.requests)
     assert fitness["judge_tokens"] == TOKENS * len(judge.requests)
     assert await mesh.worker.metric("evomesh_tokens_total", kind="judge") > 0
@@ -132,3 +136,57 @@ async def test_a_test_that_the_judge_fails_on_gives_no_score(mesh, judge):
     assert (await mesh.status("unjudged"))["score"] is None
     judge.script = working
     assert (await ended(mesh, "unjudged"))["status"] == "completed"
+
+
+async def test_an_agent_without_rewards_imitates_a_teacher_and_is_then_judged(mesh, runners, judge, tmp_path):
+    (tmp_path / "plugins").mkdir()
+    (tmp_path / "plugins/guide.py").write_text("def teach(messages, task):\n    return 'find key'\n")
+    await mesh.stop("worker")
+    await mesh.start("worker", EVOMESH_PLUGINS=tmp_path / "plugins")
+
+    def agent(task, context):
+        body = {"model": "any", "messages": [{"role": "user", "content": f"Bring the key {task}."}]}
+        headers = {"Authorization": f"Bearer {context.api_key}"}
+        httpx2.post(f"{context.base_url}/chat/completions", json=body, headers=headers, trust_env=False)
+
+    await runners.start(agent, tasks=range(40), max_new_tokens=3)
+    settings = {"teacher": "guide", "warm_start": 2, "epochs": 1, "steps": 1, "batch_size": 2, "group_size": 2}
+    await mesh.train("both", environment="mine", learning_rate=1e-2, **settings, **JUDGED)
+    status = await ended(mesh, "both")
+    assert (status["error_message"], status["metric"], status["task_success_rate"]) == (None, "win_rate", None)
+    assert status["result"]["fitness_metrics"]["teacher_score"] > 0.8
+    assert status["score"] > 0.8
+    assert not any("no reward" in warning for warning in status["warnings"])
+
+
+async def test_a_judged_agent_is_checked_challenged_and_evolved(mesh, outsider):
+    await mesh.start("controller", "publisher")
+    training = JUDGED | {"eval_tasks": 16, "learning_rate": 2e-3}
+    await order(mesh, "agents/watch", environment="fetch", base_model="tiny", every=3600, training=training)
+    await mesh.train("first", steps=6, **JUDGED)
+    await decided(mesh, "gate_passed", "first")
+    check = next(job for job in await mesh.jobs() if job["run_id"].startswith("check-"))
+    check = await ended(mesh, check["run_id"])
+    assert (check["status"], check["metric"]) == ("completed", "mean_reward")
+
+    await mesh.train("stranger", steps=1, **JUDGED)
+    assert "its own start" in (await decided(mesh, "not_judged", "stranger"))["explanation"]
+
+    population = {"population_size": 2, "interval": 1, "generations": 2, "validation_tasks": 4, "training": training}
+    await outsider.send("evolution.requested", {"environment": "fetch", "base_model": "tiny"} | population)
+    evolved = await outsider.wait("evolution.completed", timeout=120)
+    assert (evolved["status"], evolved["metric"]) == ("completed", "mean_reward"), evolved
+    assert evolved["best_fitness"] == pytest.approx(0.9)
+
+
+async def test_the_dashboard_shows_the_win_rate_and_the_judges_reasons_as_text(mesh):
+    await mesh.start("controller", "publisher")
+    await mesh.train("judged", steps=3, eval_tasks=4, validate_every=2, **JUDGED)
+    await ended(mesh, "judged")
+    ranked = next(row for row in await exported(mesh, "judged", split="train") if "judge" in row["metadata"])
+    async with chromium(mesh.coordinator.url) as page:
+        await page.goto("/#/runs/judged")
+        for words in ("Judged win rate", "Judged by critic", "Judge's score"):
+            await shows(page.locator("main"), words)
+        await page.goto(f"/#/episodes/{ranked['id']}")
+        await shows(page.locator("main"), ranked["metadata"]["judge"]["reason"])

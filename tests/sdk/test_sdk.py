@@ -130,7 +130,7 @@ async def test_an_agent_that_exits_ends_only_its_attempt(kind):
         ('{"board": [[1, 2]], "goal": {"x": 1}}\n{"board": []}', "none", {"board": [[1, 2]], "goal": {"x": 1}}),
     ],
 )
-def test_a_file_gives_an_agent_every_column_and_needs_no_answers(text, scorer, first):
+def test_a_file_gives_an_agent_every_column_and_needs_prompts_only(text, scorer, first):
     parsed = read_agent_tasks(text.encode(), TaskFileOptions())
     row = parsed.rows[0]
     task = row.more["task"] if parsed.verbatim else row.task().data

@@ -22,6 +22,8 @@ READ = (
     "/agentgym/train/jobs",
     "/agentgym/train/status/champion",
     "/agentgym/train/status/collapsed",
+    "/agentgym/train/status/student",
+    "/agentgym/train/status/preferring",
     "/agentgym/champions",
     "/agentgym/decisions",
     "/agentgym/populations/pop/lineage",
@@ -53,6 +55,11 @@ async def fill(mesh, outsider):
     collapsing = {"learning_rate": 0.05, "steps": 16, "validate_every": 2, "eval_tasks": 8, "publish": "none"}
     await whole_run(mesh, "collapsed", environment="fetch", base_model="tiny", **collapsing)
     assert list(Path("home").rglob("best.safetensors")), "No checkpoint holds an earlier step's weights."
+    brief = {"base_model": "tiny", "steps": 1, "eval_tasks": 2, "publish": "none"}
+    await whole_run(mesh, "student", environment="fetch", teacher="champion", warm_start=1, group_size=2, **brief)
+    pairs = [{"prompt": f"go {number}", "chosen": "find", "rejected": "seek"} for number in range(12)]
+    await http.post("/agentgym/trajectories/import?run_id=pairs", json=pairs)
+    await whole_run(mesh, "preferring", environment="pairs", max_new_tokens=2, **brief)
     population = {"population_id": "pop", "environment": "fetch", "base_model": "tiny", "population_size": 2}
     population |= {"interval": 1, "generations": 2, "validation_tasks": 8, "target": 2, "training": {"eval_tasks": 8}}
     await outsider.send("evolution.requested", population)

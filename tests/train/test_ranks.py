@@ -1,5 +1,6 @@
 """One run on two processes, with gloo."""
 
+import json
 import os
 import socket
 import subprocess
@@ -12,6 +13,8 @@ from safetensors.torch import load
 from evomesh.infra.storage.artifacts import Artifacts
 from tests.support.broker import free_port
 from tests.support.commands import EVOMESH
+from tests.support.judges import judging
+from tests.support.runners import model_server
 
 
 @contextmanager
@@ -40,9 +43,19 @@ def two_ranks(**settings):
             rank.wait()
 
 
-async def test_two_ranks_make_the_update_of_one_and_outlive_runs_that_end_badly(mesh, broker, outsider, novice):
+@pytest.fixture
+def judge(monkeypatch):
+    with model_server(judging(lambda replies: 9 * replies[0].startswith("find"))) as server:
+        monkeypatch.setenv("EVOMESH_MODEL_SERVERS", json.dumps({"critic": {"url": server.url}}))
+        yield
+
+
+async def test_two_ranks_make_the_update_of_one_and_outlive_runs_that_end_badly(mesh, broker, outsider, novice, judge):
     # Three groups on two ranks, so one group is cut in the middle.
     runs = {"grpo": {"kl_coef": 0.1}, "ppo": {"algorithm": "ppo", "passes": 2}}
+    runs["dpo"] = {"algorithm": "dpo", "trajectories_from": "one-grpo"}
+    runs["distill"] = {"algorithm": "distill", "teacher": "one-grpo", "warm_start": 1}
+    runs["judged"] = {"judge": "critic", "rubric": "Any.", "validate_every": 2}
 
     async def train(prefix):
         weights = {}

@@ -84,7 +84,7 @@ class TaskFile:
         sources = [source for _, source in self._files]
         may_lack_answers = getattr(arguments, "judge", None) and not (for_agent or arguments.scorer)
         if may_lack_answers and lacks_answers(sources, self._options):
-            self._options = self._options.model_copy(update={"no_answers": True})
+            self._options = self._options.model_copy(update={"prompts_only": True})
         if for_agent or arguments.scorer == NO_SCORER:
             self._parsed = read_agent_tasks(sources, self._options)
         else:

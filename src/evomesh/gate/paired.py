@@ -7,8 +7,8 @@ from statistics import fmean
 
 from evomesh.contracts.events.payloads import Gate
 from evomesh.core.number_format import p_value_text
-from evomesh.core.run_metrics import METRICS, Metric, is_share, score_text
-from evomesh.core.statistics import bonett_price, student
+from evomesh.core.run_metrics import METRICS, TIE, Metric, is_share, score_text
+from evomesh.core.statistics import bonett_price, student, wilson
 
 LEVEL = 0.05  # of significance
 STARTING_MODEL = "the starting model"
@@ -47,6 +47,9 @@ def paired_test(
         test = "permutation test"
         p_value = _permutation_test(gains)
         interval = student(changes)
+        if METRICS[metric].is_relative:  # Student's has no width if every task is won
+            low, high = wilson(fmean(after), tasks)
+            interval = (low - TIE, high - TIE)
         counts = f"did better than {rival} on {won:,}, and worse on {lost:,}"
     p_value = max(p_value, sys.float_info.min)  # with over a thousand wins it would underflow to 0
     passed = p_value <= level

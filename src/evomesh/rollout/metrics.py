@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.runs import BatchKind
 from evomesh.core.run_metrics import METRICS
-from evomesh.core.statistics import student
+from evomesh.core.statistics import student, wilson
 from evomesh.core.tasks import JUDGE
 from evomesh.rollout.record import EpisodeRecord
 
@@ -60,19 +60,15 @@ def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
 def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
     """What a test reports beyond `summarize`: the metrics that are no rewards, and the intervals of its means."""
     metrics = {}
-    samples = {"mean_reward": [episode.reward for episode in episodes if episode.reward is not None]}
+    intervals = {"mean_reward": student([episode.reward for episode in episodes if episode.reward is not None])}
     for metric, info in METRICS.items():
         scores = [episode.metadata[metric] for episode in episodes if episode.metadata.get(metric) is not None]
         if scores and not info.is_reward:
             metrics[info.in_batch] = fmean(scores)
-            samples[info.in_batch] = scores
-    for name, values in samples.items():
-        interval = student(values)
+            intervals[info.in_batch] = wilson(fmean(scores), len(scores)) if info.is_relative else student(scores)
+    for name, interval in intervals.items():
         if interval:
-            low, high = interval
-            is_bounded = name in ("win_rate", "preference_accuracy")
-            metrics[f"{name}_low"] = max(low, 0.0) if is_bounded else low
-            metrics[f"{name}_high"] = min(high, 1.0) if is_bounded else high
+            metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
     return metrics
 
 

@@ -28,7 +28,7 @@ class TaskFileOptions(StrictModel):
         description=f"{', '.join(SCORERS)}, a plug-in, or none for an agent that gives its own rewards. "
         "By default the one that suits the answers.",
     )
-    no_answers: bool | None = Field(
+    prompts_only: bool | None = Field(
         default=None,
         strict=False,  # a query has it as text
         description="Read only the prompts, for a judge to score. --judge needs it only to ignore answers.",
@@ -56,15 +56,15 @@ class TaskFileOptions(StrictModel):
     decimal_mark: Mark | None = Field(default=None, description="For answers such as 1,234 that can be read both ways.")
 
     @model_validator(mode="after")
-    def _check_no_answers(self) -> Self:
-        if self.no_answers and (self.scorer not in (None, NO_SCORER) or self.answer_column or self.empty_answer):
-            raise ValueError("no_answers: not with a scorer, an answer column or an empty answer")
+    def _check_prompts_only(self) -> Self:
+        if self.prompts_only and (self.scorer not in (None, NO_SCORER) or self.answer_column or self.empty_answer):
+            raise ValueError("prompts_only: not with a scorer, an answer column or an empty answer")
         return self
 
     @property
     def has_plugin_scorer(self) -> bool:
         """Whether a plug-in or a judge scores the tasks, which keep every column, and may need no answer."""
-        return bool(self.no_answers) or (self.scorer is not None and self.scorer not in SCORERS)
+        return bool(self.prompts_only) or (self.scorer is not None and self.scorer not in SCORERS)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def find_layout(names: list[str], rows: Sequence[Values], options: TaskFileOptio
     """Tasks that are `searched` for in a corpus may name their sources, and are not given their context."""
     filled_keys = {key for row in rows for key, value in row.items() if value not in (None, "", [])}
     filled = [name for name in names if name_key(name) in filled_keys]
-    answer = None if options.no_answers else _find_answer(names, filled, options)
+    answer = None if options.prompts_only else _find_answer(names, filled, options)
     if not (options.answer_column or options.scorer or options.prompt_column or searched):
         answer = _find_working(filled, rows, answer) or answer
     filled = [name for name in filled if not is_within(name, answer)]

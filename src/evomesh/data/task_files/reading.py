@@ -54,7 +54,7 @@ def read_tasks(
 
     `searched` tasks come with a corpus. With `every_column`, a task also keeps the columns that it does not use.
     """
-    if options.no_answers:
+    if options.prompts_only:
         options = options.model_copy(update={"scorer": NO_SCORER})
     every_column = every_column or options.has_plugin_scorer
     sources = as_sources(files)
@@ -69,7 +69,7 @@ def read_tasks(
         # A plug-in or an agent may have its own use for a column of schemas.
         if options.schema_column or not (searched or every_column):
             layout = schemas.with_schema_column(layout, names, list(records.values()), options)
-    if options.no_answers and searched:
+    if options.prompts_only and searched:
         raise Invalid("Tasks with --corpus need their answers.")
     has_schemas = bool(layout.schema or options.json_schema)
     if has_schemas and searched:
@@ -147,7 +147,10 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     """A file that has no tasks of its own is refused here, where the message can name it."""
     is_task_header = partial(is_header, options=options)
     resembles = partial(resembles_header, options=options)
-    table = read_table(data, is_task_header, options.encoding, options.header, options.rows, resembles)
+    prompts_only = options.scorer == NO_SCORER
+    table = read_table(
+        data, is_task_header, options.encoding, options.header, options.rows, resembles, prompts_only=prompts_only
+    )
     table.records = {place: columns.flattened(storable(values)) for place, values in table.records.items()}
     names = _column_names(table.records)
     if table.records and not is_task_header(names):
@@ -159,7 +162,8 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
             if table.separator and not options.header and not resembles(names):
                 raise Invalid(
                     f"{error} If the first row is a task and no header, name the columns with --header, such as "
-                    "--header prompt,answer or --header question,A,B,C,D,answer."
+                    "--header prompt,answer or --header question,A,B,C,D,answer. For a judge, --header prompt "
+                    "reads a prompt from each line."
                 ) from error
             raise
     return table
@@ -193,6 +197,8 @@ def _check_columns(table: Table, layout: Layout) -> list[str]:
 
 
 def _drop_total_row(records: dict[str, Values], layout: Layout) -> list[str]:
+    if layout.answer is None:
+        return []
     place = next(reversed(records))
     label = as_text(cell(records[place], layout.prompt[0]))
     answer = as_text(records[place].get(name_key(layout.answer)))
@@ -217,7 +223,7 @@ def _summary(layout: Layout, options: TaskFileOptions, scorer: str, every_column
         answer = "its last reply, if any" if options.has_plugin_scorer else "its last reply"
     used = [*layout.prompt, *layout.choices]
     summary = f"The prompt is {' + '.join(map(repr, used))}, the answer is {answer}, and the scorer is {scorer}."
-    if options.no_answers:
+    if options.prompts_only:
         summary = f"The prompt is {' + '.join(map(repr, used))}. There are no answers, so a run needs a judge."
     # An object is named by its values, of which some may be used.
     read = [*used, layout.answer or "", layout.schema or ""]

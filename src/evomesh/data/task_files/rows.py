@@ -19,6 +19,7 @@ from evomesh.data.task_files.cells import (
 from evomesh.data.task_files.columns import Values, cell, describe
 from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer_error
 from evomesh.data.task_files.task_set import TaskRow
+from evomesh.scorers import NO_SCORER
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|#{4,})")
 _MIN_COPIED_LENGTH = 30  # a text of this length is in another only if it was copied there
@@ -47,7 +48,7 @@ def read_row(values: Values, layout: Layout, options: TaskFileOptions, every_col
     more = {name: cell(values, name) for name in kept if name != layout.question and "." not in name}
     return TaskRow(
         prompt=prompt,
-        answer=None if options.no_answers else _read_answer(values, reply, layout, options),
+        answer=None if options.prompts_only else _read_answer(values, reply, layout, options),
         split=marked_split(as_text(_checked_cell(values, layout.split))),
         sources=[title for title in map(as_text, titles) if title],
         more=json.loads(json.dumps(more, default=str)),
@@ -111,7 +112,7 @@ def _read_answer(values: Values, reply: Message | None, layout: Layout, options:
     if isinstance(given, dict) and given.get("role") == "assistant":
         given = [given]
     answer = as_answer(given)
-    if options.has_plugin_scorer and layout.answer is None:
+    if options.scorer == NO_SCORER or (options.has_plugin_scorer and layout.answer is None):
         return answer
 
     last_reply = last_message(given) if has_roles(given) else {}

@@ -76,11 +76,14 @@ def read_table(
     header: str | None = None,
     rows: str | None = None,
     resembles_header: HeaderTest | None = None,
+    *,
+    prompts_only: bool = False,
 ) -> Table:
     """Read a file's records. `encoding`, `header` and `rows` are the values of those flags.
 
     If no row of delimited text passes `is_header`, there is one record, so that the caller can say what is missing.
     Its names are the cells of the likeliest header, and its values are NO_HEADER.
+    With `prompts_only`, a row may be just a text: a JSON string, or a whole line under a header of one name.
     """
     names = [name.strip() for name in header.split(",")] if header else None
     if data.startswith(GZIP_MAGIC):
@@ -101,11 +104,13 @@ def read_table(
     if not text.strip():
         raise Invalid("The file is empty.")
     if _JSON_START.match(text):
-        table = _read_objects(text.encode(errors="replace"), is_header, names, rows)
+        table = _read_objects(text.encode(errors="replace"), is_header, names, rows, prompts_only=prompts_only)
     else:
         lines = _FENCED.sub(r"\n\1", text).split("\n")  # a code fence leaves an empty line, so line numbers hold
         if names:
             table = _read_headerless(lines, names)
+        elif prompts_only and lines[0].strip().isidentifier() and is_header([lines[0].strip()]):
+            table = _read_lone_column(lines)
         else:
             table = _read_delimited(lines, is_header, resembles_header or is_header)
     table.notes = [*notes, *table.notes]
@@ -154,7 +159,9 @@ def drop_if_total(records: Records, last_place: str, label: str) -> list[str]:
     return []
 
 
-def _read_objects(data: bytes, is_header: HeaderTest, header: list[str] | None, path: str | None) -> Table:
+def _read_objects(
+    data: bytes, is_header: HeaderTest, header: list[str] | None, path: str | None, *, prompts_only: bool = False
+) -> Table:
     """A file whose rows are values and not lines of cells: JSON, Parquet and the like."""
     rows = list(islice(read_rows(io.BytesIO(data), MAX_FILE_BYTES), MAX_TASKS + 1))
     if len(rows) > MAX_TASKS:
@@ -174,7 +181,8 @@ def _read_objects(data: bytes, is_header: HeaderTest, header: list[str] | None, 
         rows = _as_items(wrapped)
     for place, row in rows:
         with located(place):
-            table.records[place] = _named_values(row, header)
+            is_prompt = prompts_only and isinstance(row, str)
+            table.records[place] = {"prompt": row} if is_prompt else _named_values(row, header)
     return table
 
 
@@ -286,6 +294,11 @@ def _read_delimited(lines: list[str], is_header: HeaderTest, resembles_header: H
             "If the file has no header, give --header."
         )
     return table
+
+
+def _read_lone_column(lines: list[str]) -> Table:
+    """Its commas need no quotes. A tab still separates, so that a second column is noticed."""
+    return Table(_read_records(lines, 1, "\t", [lines[0].strip()]), "\t")
 
 
 def _read_headerless(lines: list[str], names: list[str]) -> Table:

@@ -146,6 +146,7 @@ export const uploadForm = ({ environments, scorers }) => html`
         </label>
         ${input("header", "if it has none: prompt,answer")} ${input("rows", "such as data.paragraphs.qas")}
         ${input("first_choice", "0 or 1")} ${input("empty_answer", "for rows that have none")}
+        ${input("prompts_only", "true, for a judge to score")}
         ${input("encoding", "such as cp1251")} ${input("decimal_mark", ". or ,")}
         ${input("schema_column", "found, or none")}
         <div class="field last"><button aria-disabled=${Boolean(state.busy)}>Upload again</button></div>
