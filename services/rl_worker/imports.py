@@ -96,7 +96,8 @@ def _trained_episodes(artifacts: Artifacts, imitated: ImitatedImport) -> list[Tr
     if imitated.was_environment:
         return [episode for thread in split_threads(_with_prompt_and_reply(episodes))["train"] for episode in thread]
     held_out_then = HeldOutPrompts(TaskSet.unpack(artifacts.read(key)) for key in imitated.task_sets)
-    return [episode for episode in training_episodes(episodes) if not held_out_then.asked_in(episode)]
+    trained = (each for each in training_episodes(episodes) if imitated.with_bad_episodes or each.is_good is not False)
+    return [episode for episode in trained if not held_out_then.asked_in(episode)]
 
 
 def _trained_questions(

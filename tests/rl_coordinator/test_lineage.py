@@ -170,6 +170,13 @@ async def test_sft_on_an_import_takes_its_good_episodes_as_they_were_and_no_held
     tested = {row["task"]["prompt"] for row in await exported(mesh, "child", split="test")}
     assert tested == {f"go {n}" for n in range(23, 30)}, "without those that its parent imitated"
 
+    await mesh.train("rated", environment="ways", algorithm="kto", trajectories_from="prod", steps=1)
+    await outsider.wait("train.completed", "rated")
+    await mesh.train("rated-child", environment="more", from_run="rated", steps=1)
+    await outsider.wait("train.completed", "rated-child")
+    tested = {row["task"]["prompt"] for row in await exported(mesh, "rated-child", split="test")}
+    assert not tested & {"go 21", "go 23", "go 24"}, "KTO learns from the bad episodes too"
+
 
 async def test_sft_on_another_runs_successes_is_a_warm_start(mesh, outsider):
     await mesh.train("teacher", steps=2)

@@ -166,7 +166,7 @@ async def test_mistakes_in_an_agent_end_its_run_with_the_cause(mesh, runners):
             ("keyless", {"algorithm": "apo"}, "KeyError: 'x'"),
             ("keyless", {"resources": {"q": ""}}, "no resource 'q'. It has: p."),
             ("aloof", {}, "never called the run's model"),
-            ("aloof", {"warm_start": 1}, "Imitate a stronger model's run"),
+            ("aloof", {"warm_start": 1}, "Imitate a stronger model with teacher"),
             ("idle", {}, "has no tasks"),
         ]
     ):

@@ -195,7 +195,7 @@ def test_twice_the_peak_in_bf16_saves_less_than_half_the_time():
 
 def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):
     graded = replace(SCORERS["contains"], is_graded=True)
-    monkeypatch.setattr("evomesh.train.planning.planner.SCORERS", {"contains": graded})
+    monkeypatch.setitem(SCORERS, "contains", graded)
     config = planned_config(labels(100), scorer="contains")
     assert config.algorithm == "grpo"
     assert config.warm_start > 0
@@ -207,7 +207,7 @@ def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):
 )
 def test_the_plan_names_the_metric_of_a_built_in_scorer(monkeypatch, is_graded, given, shown):
     scorer = replace(SCORERS["contains"], is_graded=is_graded)
-    monkeypatch.setattr("evomesh.train.planning.planner.SCORERS", {"contains": scorer})
+    monkeypatch.setitem(SCORERS, "contains", scorer)
     plan, _ = plan_for(labels(100), scorer="contains", **given)
     assert [line.choice for line in plan.lines if line.topic == "Metric"] == [shown]
 

@@ -10,7 +10,7 @@ from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.runs import Ancestor
 from evomesh.contracts.workers import ImitatedImport, ImportedEpisodes, TeacherRun
 from evomesh.core.errors import Invalid
-from evomesh.core.run_config import ASKS_FOR_RL, PROMPT_SEARCH, PROMPTING, SELF
+from evomesh.core.run_config import ASKS_FOR_RL, PREFERENCE, PROMPT_SEARCH, PROMPTING, SELF
 from evomesh.core.run_metrics import METRICS
 from evomesh.infra.storage.rows import first_row, one_row
 from rl_coordinator.runs import scores
@@ -206,7 +206,9 @@ def ancestors_imports(sql: Connection, run: Run) -> list[ImitatedImport]:
         if logs and ancestor.demonstrations != run.demonstrations:
             imports.append(ImitatedImport(**dict(logs), was_environment=True, task_sets=[]))
         elif imitated and (trains_on_logs(run) or ancestor.task_sets != run.task_sets):
-            imports.append(ImitatedImport(**dict(imitated), task_sets=list((ancestor.task_sets or {}).values())))
+            task_sets = list((ancestor.task_sets or {}).values())
+            with_bad_episodes = stored_config(ancestor).algorithm in PREFERENCE
+            imports.append(ImitatedImport(**dict(imitated), with_bad_episodes=with_bad_episodes, task_sets=task_sets))
     return imports
 
 

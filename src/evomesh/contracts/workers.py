@@ -77,6 +77,7 @@ class ImitatedImport(ImportedEpisodes):
     """What an ancestor of a run learnt from."""
 
     was_environment: bool = False  # then it held a part out
+    with_bad_episodes: bool = False  # DPO and KTO learn from these too
     task_sets: list[str]  # the ancestor's. It left out the episodes that ask their held-out tasks.
 
 
