@@ -25,11 +25,11 @@ from nats.aio.client import Client as Nats
 
 from benchmarks._local import own_home, peak_mb, running
 from benchmarks.parts.filling import fill
-from evomesh.cli.client import Client
 from evomesh.cli.local.mesh import LocalMesh
 from evomesh.core.clock import now
 from evomesh.infra.messaging.pull import FETCH_SIZE
 from evomesh.infra.messaging.streams import OUR_STREAM, consumer_name
+from evomesh.sdk.client import Client
 
 FITNESS = "agentgym.fitness.reported.v1"
 LIMITS_MB = {"controller": 200, "coordinator": 200, "publisher": 300}

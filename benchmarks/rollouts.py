@@ -25,10 +25,10 @@ from pydantic import BaseModel
 
 from benchmarks._local import own_home, running
 from benchmarks.parts.trivial import SPANS
-from evomesh.cli.client import Client
 from evomesh.contracts.rollouts import RolloutSettings, RolloutTask
 from evomesh.contracts.workers import ClaimRun, EnqueueRollouts
 from evomesh.core.batching import batched
+from evomesh.sdk.client import Client
 
 SIDES = Path(__file__).parent / "parts"
 AT_A_TIME = 32

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from evomesh.cli.client import Client
+from evomesh.sdk.client import Client
 
 _STRIDE = 10_000  # the coordinator gets its turn between two
 

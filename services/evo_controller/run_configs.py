@@ -5,6 +5,8 @@ They stay dictionaries, since a setting that is left out is derived by the run's
 
 from typing import Any
 
+from evo_controller.tables import ChallengerConfig
+from evomesh.contracts.traffic import Improvement
 from evomesh.core.run_config import LEARNING_RATES, PROMPTING, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import without_none
@@ -12,6 +14,20 @@ from evomesh.core.validation import without_none
 RunFields = dict[str, Any]  # some of the fields of `train.requested`
 
 _FIXED_BY_CHAMPION = ("tune", "lora_rank", "lora_experts", "load_in_4bit", "warm_start")
+_KEPT_FROM_CHAMPION = (
+    "metric",
+    "eval_tasks",
+    "horizon",
+    "max_repeats",
+    "env_timeout",
+    "runner_wait",
+    "reward_weights",
+    "geometry_config",
+    "memory_budget_gb",
+    "tune",
+    "merge",
+    "gguf",
+)
 _USED_IN_A_CHECK = (
     "horizon",
     "max_repeats",
@@ -79,6 +95,13 @@ def for_retraining(trigger: str | None, training: RunFields, settings: Settings)
         max_turns = min(max_turns, _CONSTELLATION_MAX_TURNS)  # in training only: the test keeps its horizon
     fields["horizon_schedule"] = [[steps_done, min(turns, max_turns)] for steps_done, turns in schedule]
     return fields
+
+
+def for_feedback(champion: ChallengerConfig, improvement: Improvement) -> RunFields:
+    """The run is tested as the champion was. Only the champion's repository ever gets its weights."""
+    copied = (*_KEPT_FROM_CHAMPION, *(("judge", "rubric", "judge_budget") if champion.judge else ()))
+    fields = {name: getattr(champion, name) for name in copied}
+    return fields | improvement.training | {"algorithm": "feedback", "publish": "none"}
 
 
 def for_check(training: RunFields, settings: Settings) -> RunFields:

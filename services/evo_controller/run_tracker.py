@@ -17,6 +17,7 @@ from evo_controller.champions.contests import add_challenger, decide_contest, pr
 from evo_controller.monitoring.monitor import FitnessMonitor
 from evo_controller.populations import evolution
 from evo_controller.tables import (
+    OPEN_CONTESTS,
     Agent,
     AgentOwned,
     Contest,
@@ -69,8 +70,9 @@ class RunTracker:
 
     async def poll(self) -> None:
         open_launches = select(launches).filter_by(outcome=None)
-        oldest_of_each_agent = select(func.min(contests.c.number)).filter_by(status="pending").group_by("agent")
-        next_contests = select(contests).where(contests.c.number.in_(oldest_of_each_agent))
+        is_open = contests.c.status.in_(OPEN_CONTESTS)
+        oldest_of_each_agent = select(func.min(contests.c.number)).where(is_open).group_by("agent")
+        next_contests = select(contests).filter_by(status="pending").where(contests.c.number.in_(oldest_of_each_agent))
         open_populations = select(populations).where(populations.c.status.in_(OPEN_STATES))
 
         await self._verify_completions()
@@ -146,9 +148,9 @@ class RunTracker:
         except Unavailable:
             raise
         except EvomeshError as error:
-            await self._database.run(partial(void_contest, number=contest.number, explanation=str(error)))
+            await self._transact(partial(void_contest, number=contest.number, explanation=str(error)))
         else:
-            await self._database.run(partial(decide_contest, number=contest.number, gate=gate))
+            await self._transact(partial(decide_contest, number=contest.number, gate=gate))
 
     async def _advance(self, population: Population) -> None:
         await self._transact(lambda tx: evolution.advance(tx, population.number))

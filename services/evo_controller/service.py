@@ -8,7 +8,8 @@ from typing import Any, cast
 from sqlalchemy import Connection, select, update
 
 from evo_controller import store, views
-from evo_controller.champions import contests, repositories
+from evo_controller.champions import canaries, contests, repositories
+from evo_controller.monitoring import live
 from evo_controller.monitoring.monitor import FitnessMonitor
 from evo_controller.pmoves import routes as pmoves_routes
 from evo_controller.pmoves.poller import PacketPoller
@@ -19,6 +20,7 @@ from evomesh.contracts import controller
 from evomesh.contracts.controller import (
     AgentInfo,
     AgentRef,
+    ImproveRequest,
     PopulationDetail,
     PopulationInfo,
     PopulationRef,
@@ -52,6 +54,7 @@ class Controller(Service):
         self._has_considered_all = False
 
         self._tracking = self.periodic(RunTracker(self, self._monitor).poll, every=_POLL_SECONDS)
+        self.periodic(live.LiveMonitor(self, self._monitor).poll, every=_POLL_SECONDS)
         self.periodic(partial(repositories.publish_moves, self), every=_POLL_SECONDS)
         self.periodic(self._consider_due_agents, every=min(settings.poll_seconds, _CONSIDER_SECONDS))
         self.periodic(partial(repositories.follow_destination, self), every=_CONSIDER_SECONDS)
@@ -76,6 +79,10 @@ class Controller(Service):
         self._serve(controller.UNWATCH_AGENT, self._unwatch)
         self._serve(controller.REMOVE_AGENT, self._remove)
         self._serve(controller.ROLL_BACK, self._roll_back)
+        self._serve(controller.IMPROVE_AGENT, self._improve)
+        self._serve(controller.STOP_IMPROVING, self._on_agent(live.turn_off))
+        self._serve(controller.APPROVE_CANARY, self._on_agent(canaries.approve))
+        self._serve(controller.WITHDRAW_CANARY, self._on_agent(canaries.withdraw_on_request))
         self._serve(controller.START_POPULATION, self._start_population)
         self._serve(controller.GET_POPULATION, self._get_population)
         self._serve(controller.CANCEL_POPULATION, self._cancel_population)
@@ -151,8 +158,28 @@ class Controller(Service):
 
     def _roll_back(self, tx: Transaction, request: RollbackRequest) -> AgentInfo:
         agent = self._get_agent(tx.sql, request)
-        contests.roll_back(tx.sql, agent, to_base=request.to_base)
+        contests.roll_back(tx, agent, to_base=request.to_base)
         return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
+
+    def _improve(self, tx: Transaction, request: ImproveRequest) -> AgentInfo:
+        """Without a base model, it means the environment's agent that has a champion, if there is one."""
+        of_environment = all_rows(tx.sql, Agent, select(agents).filter_by(environment=request.environment))
+        serving = [agent for agent in of_environment if agent.champion or agent.improvement]
+        if serving and not request.base_model:
+            agent = serving[0]
+        else:
+            agent = store.get_or_add_agent(tx.sql, request.environment, request.base_model or self.settings.base_model)
+        live.turn_on(tx, agent, request, self.settings)
+        tx.after_commit(self._tracking.wake)
+        return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
+
+    def _on_agent(self, act: Callable[[Transaction, Agent], None]) -> Callable[[Transaction, AgentRef], AgentInfo]:
+        def handle(tx: Transaction, ref: AgentRef) -> AgentInfo:
+            agent = self._get_agent(tx.sql, ref)
+            act(tx, agent)
+            return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
+
+        return handle
 
     def _get_agent(self, sql: Connection, ref: AgentRef) -> Agent:
         """The base model may be left out if the environment has only one agent."""

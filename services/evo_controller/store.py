@@ -8,6 +8,7 @@ from sqlalchemy import Connection, delete, insert, select, true, update
 
 from evo_controller.run_configs import RunFields
 from evo_controller.tables import (
+    OPEN_CONTESTS,
     Agent,
     Base,
     Contest,
@@ -33,7 +34,7 @@ from evomesh.core.logs import log_context
 from evomesh.core.text import storable
 from evomesh.core.validation import validate, without_none
 from evomesh.infra.messaging.mailbox import Transaction
-from evomesh.infra.storage.rows import first_row, one_row, table_of
+from evomesh.infra.storage.rows import all_rows, first_row, one_row, table_of
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,11 @@ class Decision:
     reason: str
     explanation: str
     numbers: dict[str, Any] = field(default_factory=dict)
+
+    def with_bad_settings(self, error: Exception) -> "Decision":
+        """For a decision to train that can't be carried out."""
+        explanation = f"{self.explanation} The settings for its run don't go together: {error}"
+        return Decision("wait", "bad_settings", explanation, self.numbers)
 
 
 def get(sql: Connection, row_type: type[R], number: int) -> R:
@@ -107,13 +113,27 @@ def champion_of(sql: Connection, agent: Agent) -> Contest | None:
     return get(sql, Contest, agent.champion) if agent.champion else None
 
 
+def canary_of(sql: Connection, agent: Agent) -> Contest | None:
+    return find(sql, Contest, agent=agent.number, status="canary")
+
+
+def open_retrainings(sql: Connection, agent: Agent) -> list[Launch]:
+    return all_rows(sql, Launch, select(launches).filter_by(agent=agent.number, kind="retrain", outcome=None))
+
+
+def latest_feedback_fitness(sql: Connection, agent: Agent) -> float | None:
+    from_feedback = select(fitness.c.fitness).filter_by(agent=agent.number, source="feedback")
+    latest: float | None = sql.scalar(from_feedback.order_by(fitness.c.number.desc()).limit(1))
+    return latest
+
+
 def in_flight(sql: Connection, agent: Agent, *, count_pending_populations: bool = True) -> str | None:
     """The id of the run or population that the agent is busy with. A run counts until its contest is decided."""
     states = ("running", "pending") if count_pending_populations else ("running",)
     queries = (
         select(populations.c.population_id).filter_by(agent=agent.number).where(populations.c.status.in_(states)),
         select(launches.c.run_id).filter_by(agent=agent.number, outcome=None).where(launches.c.kind != "check"),
-        select(contests.c.run_id).filter_by(agent=agent.number, status="pending"),
+        select(contests.c.run_id).filter_by(agent=agent.number).where(contests.c.status.in_(OPEN_CONTESTS)),
     )
     for query in queries:
         found: str | None = sql.scalar(query.order_by("number").limit(1))
@@ -126,7 +146,7 @@ def needed_runs(sql: Connection, run_ids: list[str]) -> list[str]:
     """Those of the runs whose files may still be used: champions, also earlier ones, and all that is undecided."""
     open_populations = select(populations.c.number).where(populations.c.status.in_(OPEN_STATES))
     references = (
-        (contests.c.run_id, contests.c.status.in_(("won", "pending"))),
+        (contests.c.run_id, contests.c.status.in_(("won", *OPEN_CONTESTS))),
         (contests.c.run_id, contests.c.number.in_(select(moves.c.contest))),
         (contests.c.incumbent_test, contests.c.status == "pending"),
         (launches.c.run_id, launches.c.outcome.is_(None) | launches.c.population.in_(open_populations)),

@@ -13,6 +13,7 @@ from evomesh.contracts.events.genes import Genes
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.publications import ChampionRepository
 from evomesh.contracts.runs import RunState
+from evomesh.contracts.traffic import CanaryInfo, Improvement, ImprovementStatus
 from evomesh.core.run_config import RunConfig
 from evomesh.infra.storage.columns import Int64, ModelJson, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
@@ -20,7 +21,8 @@ from evomesh.infra.storage.rows import table_of
 
 # A `defence` tests the champion on a challenger's tasks, and a `final` tests a population's winner.
 LaunchKind = Literal["retrain", "check", "defence", "member", "final"]
-ContestStatus = Literal["pending", "won", "lost", "void", "rolled_back"]
+ContestStatus = Literal["pending", "canary", "won", "lost", "void", "withdrawn", "rolled_back"]
+OPEN_CONTESTS: tuple[ContestStatus, ...] = ("pending", "canary")
 MoveReason = Literal["promoted", "rolled_back", "republished"]
 
 
@@ -74,6 +76,14 @@ class Agent(Base):
     reconsider_at: Mapped[datetime | None] = mapped_column(index=True)  # null if only a report can trigger a run
     # It lags behind `champion` while the agent has moves.
     repository: Mapped[ChampionRepository | None] = mapped_column(ModelJson(ChampionRepository, none_as_null=True))
+
+    # Null unless its calls are recorded.
+    improvement: Mapped[Improvement | None] = mapped_column(ModelJson(Improvement, none_as_null=True))
+    improvement_status: Mapped[ImprovementStatus | None] = mapped_column(
+        ModelJson(ImprovementStatus, none_as_null=True)
+    )
+    feedback_mark: Mapped[int | None]  # the number of the newest feedback when the latest run on feedback began
+    fitness_mark: Mapped[int | None]  # and when its live score was last stored as a fitness
 
 
 class Move(AgentOwned):
@@ -156,6 +166,8 @@ class Contest(AgentOwned):
     # The run that tests the incumbent, unless the challenger's own baseline test did that.
     incumbent_test: Mapped[str | None] = mapped_column("defence", key="incumbent_test")
     gate: Mapped[Gate | None] = mapped_column(ModelJson(Gate, none_as_null=True))
+    canary: Mapped[CanaryInfo | None] = mapped_column(ModelJson(CanaryInfo, none_as_null=True))
+    canary_since: Mapped[datetime | None]  # null once it has ended
     decided_at: Mapped[datetime | None]
 
 
@@ -209,5 +221,6 @@ TIMERS = Timers(
         moves.c.not_before,
         launches.c.sent_at,
         fitness.c.reported_at,
-    )
+    ),
+    waiting_since=(contests.c.canary_since,),
 )

@@ -47,7 +47,8 @@ _LINEAGE_PAGE_SIZE = 200
 
 
 def list_agents(sql: Connection, query: AgentsQuery) -> AgentList:
-    found = [agent_info(sql, agent) for agent in _page(sql, Agent, query)]
+    conditions = [agents.c.improvement.is_not(None)] if query.improving else []
+    found = [agent_info(sql, agent) for agent in _page(sql, Agent, query, *conditions)]
     return AgentList(agents=found, count=len(found))
 
 
@@ -75,7 +76,9 @@ def list_populations(sql: Connection, query: AgentsQuery) -> PopulationList:
 def agent_info(sql: Connection, agent: Agent) -> AgentInfo:
     champion = store.champion_of(sql, agent)
     move = store.find(sql, Move, agent=agent.number)
+    canary = store.canary_of(sql, agent)
     derived = {
+        "canary": canary.canary if canary else None,
         "fitness": _latest_fitness(sql, agent),
         "in_flight": store.in_flight(sql, agent),
         "fruitless_runs": agent.fruitless,

@@ -13,7 +13,7 @@ from functools import partial
 from evomesh.contracts.serving import WEIGHTS_GONE, ChatCall, ServedModel
 from evomesh.core.completions import ChatRequestError, Completion
 from evomesh.core.concurrency import in_thread
-from evomesh.core.errors import Unavailable
+from evomesh.core.errors import Damaged, Unavailable
 from evomesh.core.settings import Settings
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.model import hardware
@@ -90,6 +90,9 @@ class Runtime:
         completion = await asyncio.to_thread(model.decode, call.request, turn)
         completion.name_calls(call.id)
         completion.tokens = None
+        if call.with_tokens:
+            completion.sampled_ids = turn.sampled
+            completion.logprobs = turn.logprobs
         return completion
 
     async def _load(self, key: str, served: ServedModel) -> LoadedModel:
@@ -117,6 +120,8 @@ class Runtime:
         try:
             with self._artifacts.reading(served.weights) if served.weights else nullcontext() as folder:
                 return LoadedModel.load(self._settings, served, folder, self.models)
+        except Damaged as error:  # no fault of the caller's
+            raise ChatRequestError(str(error), status=503) from error
         except FileNotFoundError as error:
             message = f"The checkpoint of run {served.run_id} is not in the inference server's artifact store."
             raise ChatRequestError(message, status=503, code=WEIGHTS_GONE) from error

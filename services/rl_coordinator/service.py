@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +16,7 @@ from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.publications import FINISH_PUBLICATION, GET_HUB_STATE, SELECT_TRAJECTORIES
 from evomesh.contracts.runs import RunState
 from evomesh.core.concurrency import AsyncFunction
+from evomesh.core.errors import Unavailable
 from evomesh.core.settings import Settings
 from evomesh.core.validation import StrictModel, validate
 from evomesh.infra.messaging.mailbox import Event, Transaction
@@ -25,7 +27,7 @@ from evomesh.infra.service.process import degraded
 from evomesh.infra.service.service import Service
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.supabase import connect_supabase
-from rl_coordinator.api import environments, events, openai_attempts, openai_runs, publications, trajectories
+from rl_coordinator.api import environments, events, openai_attempts, openai_runs, publications, traffic, trajectories
 from rl_coordinator.api import rollouts as rollout_routes
 from rl_coordinator.api import runs as run_routes
 from rl_coordinator.champion_push import ChampionPush
@@ -40,6 +42,7 @@ from rl_coordinator.runs.task_sets import TaskSets
 from rl_coordinator.scheduling.attempts import Dispatcher
 from rl_coordinator.scheduling.recovery import Recovery
 from rl_coordinator.tables import TIMERS, Run, runs
+from rl_coordinator.traffic.manager import TrafficManager
 from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 from rl_coordinator.trajectories.selections import Selections
 from rl_coordinator.webhook import Webhook
@@ -60,6 +63,8 @@ class Coordinator(Service):
         self._retention = Retention(self, self.artifacts)
         self._webhook = Webhook(self)
         self._champion_push = ChampionPush(self, self.artifacts)
+
+        self._traffic = TrafficManager(self, self.artifacts, on_ready_run=self._wake_workers)
 
         self._supabase = connect_supabase(settings)
         external_trajectories = PmovesTrajectories(self.database, self._supabase)
@@ -92,6 +97,7 @@ class Coordinator(Service):
     def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
         run = lifecycle.accept(tx, request, origin, self.settings, notes)
         tx.after_commit(self._wake_workers)
+        tx.after_commit(self._traffic.collecting.wake)
         return run
 
     def _wake_workers(self) -> None:
@@ -106,7 +112,8 @@ class Coordinator(Service):
             environments.router(self.bus, task_sets, self._rollouts.count_runners_of),
             rollout_routes.router(self.database, self._rollouts, self.redactor),
             openai_attempts.router(self, self._rollouts),
-            openai_runs.router(self),
+            openai_runs.router(self, self._traffic.recorder),
+            traffic.router(self._traffic),
             events.router(self.bus, self.mailbox),
             trajectories.router(self._catalog, self.settings, self._supabase),
             publications.router(self.bus, self.database),
@@ -137,6 +144,10 @@ class Coordinator(Service):
         jobs += await self._pmoves.prepare(client)
         return jobs
 
+    async def stop(self) -> None:
+        with suppress(Unavailable):
+            await self._traffic.recorder.flush()
+
     async def health(self) -> dict[str, Any]:
         workers = self._dispatcher.placement.count()
         health = await super().health()
@@ -149,6 +160,7 @@ class Coordinator(Service):
             self._dispatcher.store.problem,
             self._retention.problem,
             self._champion_push.problem,
+            self._traffic.judge.problem,
             f"The Hub is out of reach: see the {PUBLISHER}'s /healthz." if self._hub_state == "disconnected" else None,
         )
 

@@ -12,6 +12,7 @@ from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.rollouts import AgentSpec, AttemptState, RolloutState
 from evomesh.contracts.runs import Ancestor, BatchKind, FilesLeft, RunResult, RunSetup, RunState
+from evomesh.contracts.traffic import FeedbackSet
 from evomesh.core.tasks import Split
 from evomesh.infra.storage.columns import Int64, ModelJson, Str, UtcTime
 from evomesh.infra.storage.lease import Timers
@@ -64,6 +65,8 @@ class Run(SyncedRow):
     start_checkpoint: Mapped[str | None] = mapped_column(index=True)
     demonstrations: Mapped[str | None]
     teacher_run: Mapped[str | None]  # the run that `teacher` named, if it named one
+    awaits_feedback: Mapped[bool | None]  # no worker gets the run until it has `feedback`
+    feedback: Mapped[FeedbackSet | None] = mapped_column(ModelJson(FeedbackSet, none_as_null=True))
     revision: Mapped[str | None]
     ancestry: Mapped[list[Ancestor] | None] = mapped_column(ModelJson(list[Ancestor]))  # the runs that it resumes
 
@@ -244,6 +247,64 @@ class ImportedShardRow(Base):
     key: Mapped[str] = mapped_column(primary_key=True)
 
 
+class CallRow(Base):
+    """A call to a champion or a canary. It is in no shard, so that it can be deleted and is never published."""
+
+    __tablename__ = "coordinator_calls"
+    __table_args__ = (
+        Index("ix_coordinator_calls_version", "environment", "run_id", "created_at"),
+        Index("ix_coordinator_calls_judged", "environment", "judged_at", "number"),
+        {"sqlite_autoincrement": True},
+    )
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    environment: Mapped[str]
+    episode: Mapped[str] = mapped_column(index=True)
+    user: Mapped[str | None] = mapped_column(index=True)  # a digest
+    run_id: Mapped[str]  # that answered
+    canary: Mapped[str | None]  # the challenger whose test the episode is in
+    to_challenger: Mapped[bool]  # by lot. The champion answers for a challenger that fails
+    reply: Mapped[str]  # a digest
+    judged_at: Mapped[datetime | None]  # also if the judge has passed it over
+    judge_tokens: Mapped[int | None]
+    created_at: Mapped[datetime]
+    expires_at: Mapped[datetime] = mapped_column(index=True)
+    trajectory: Mapped[str | None] = mapped_column(Text)
+
+
+class FeedbackRow(Base):
+    """A row that replaces another gets a new number."""
+
+    __tablename__ = "coordinator_feedback"
+    __table_args__ = (
+        Index("ix_coordinator_feedback_target", "target", "source", "is_judge", unique=True),
+        Index("ix_coordinator_feedback_environment", "environment", "number"),
+        {"sqlite_autoincrement": True},
+    )
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    target: Mapped[str]  # the id of a call or of an episode
+    source: Mapped[str] = mapped_column(index=True)  # "" if none was named
+    is_judge: Mapped[bool]
+    environment: Mapped[str | None]  # null until its call is stored
+    value: Mapped[float | None]
+    corrected: Mapped[str | None]  # the digest of the correction
+    reported_at: Mapped[datetime]
+    received_at: Mapped[datetime]
+    correction: Mapped[JsonObject | None] = mapped_column(JSON(none_as_null=True))
+    comment: Mapped[str | None] = mapped_column(Text)
+
+
+class LearntRow(Base):
+    """A run has trained on this call, episode or user. The row outlives the records, and holds only an id."""
+
+    __tablename__ = "coordinator_learnt"
+
+    run: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_runs.number"), primary_key=True)
+    subject: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
 metadata = Base.metadata
 runs = table_of(Run)
 clock = table_of(ClockRow)
@@ -257,6 +318,9 @@ publications = table_of(PublicationRow)
 trajectories = table_of(TrajectoryRow)
 session_events = table_of(SessionEventRow)
 imported_shards = table_of(ImportedShardRow)
+calls = table_of(CallRow)
+feedback = table_of(FeedbackRow)
+learnt = table_of(LearntRow)
 
 TIMERS = Timers(
     due=(runs.c.not_before, rollouts.c.not_before),

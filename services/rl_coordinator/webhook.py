@@ -13,6 +13,7 @@ from pydantic import JsonValue
 from sqlalchemy import Connection, delete, insert, select
 
 from evomesh.contracts.events.evolution import ChampionChanged, EvolutionCompleted
+from evomesh.contracts.events.feedback import ChallengerChanged
 from evomesh.contracts.events.fields import Payload
 from evomesh.contracts.events.payloads import ModelPublished, PublishFailed, TrainFailed
 from evomesh.contracts.events.wire import decode
@@ -30,9 +31,8 @@ from rl_coordinator.forwarding import Outages, consumer_jobs, event_id
 log = logging.getLogger(__name__)
 
 _CONSUMER = "webhook"
-_SUBJECTS = [
-    event.subject for event in (TrainFailed, PublishFailed, ModelPublished, ChampionChanged, EvolutionCompleted)
-]
+_EVENTS = (TrainFailed, PublishFailed, ModelPublished, ChampionChanged, ChallengerChanged, EvolutionCompleted)
+_SUBJECTS = [event.subject for event in _EVENTS]
 _PERMANENT_REFUSALS = (400, 413, 422)  # a retry with the same body would be refused too
 
 
@@ -63,6 +63,9 @@ def describe(event: Payload) -> str | None:
         case ChampionChanged(reason="promoted" | "rolled_back"):
             change = "has a new champion:" if event.reason == "promoted" else "is rolled back to"
             return f"{event.environment} {change} {event.training_run_id or 'its base model'}, at {event.model_url}"
+        case ChallengerChanged(status="awaiting_approval" | "withdrawn"):
+            change = "is withdrawn" if event.status == "withdrawn" else "needs your approval"
+            return f"The canary {event.training_run_id} of {event.environment} {change}. {event.explanation}"
         case EvolutionCompleted(status="failed"):
             return f"Population {event.population_id} has failed. {event.reason}"
     return None

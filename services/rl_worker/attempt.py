@@ -41,7 +41,7 @@ from evomesh.train.loop import BatchReport, train
 from evomesh.train.planning.planner import make_plan
 from evomesh.train.teacher import Teacher
 from rl_worker.cache import StoredCache
-from rl_worker.demonstrations import read_demonstrations
+from rl_worker.demonstrations import read_demonstrations, read_feedback
 from rl_worker.imports import logs_environment, without_imitated
 from rl_worker.side_models import SideModels
 
@@ -132,6 +132,7 @@ class _Attempt:
         self._mixture = self._cleanup.enter_context(closing(mixture))
         for warning in warnings:
             mixture.warn(warning)
+        self._feedback = read_feedback(lease, self._artifacts, mixture, self._task_sets)
 
     def _read_task_set(self, key: str) -> TaskSet:
         return TaskSet.unpack(self._artifacts.read(key))
@@ -165,7 +166,7 @@ class _Attempt:
         link = self._link
         link.phase = "planning"
         profile = describe_model(self._settings, lease.base_model, lease.revision, self._config, link.check_cancelled)
-        plan = make_plan(self._config, lease.given or (), self._mixture, self._task_sets, profile)
+        plan = make_plan(self._config, lease.given or (), self._mixture, self._task_sets, profile, lease.feedback)
         link.report(PlanReport(run_id=lease.run_id, attempt=lease.attempt, plan=plan))
         return plan
 
@@ -193,6 +194,7 @@ class _Attempt:
             self._mixture,
             config,
             demonstrations=demonstrations,
+            feedback=self._feedback,
             critic=critic,
             judge=scorer,
             cache=cache,

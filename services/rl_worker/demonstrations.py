@@ -1,16 +1,17 @@
-"""The episodes that a run with `trajectories_from` learns from: another run's, or an import's."""
+"""The given episodes that a run learns from: another run's, an import's, or its agent's rated calls."""
 
 from collections.abc import Mapping
 
 from evomesh.contracts.workers import RunLease
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import Settings
+from evomesh.data.feedback import RatedCalls
 from evomesh.data.task_files.held_out_prompts import HeldOutPrompts
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.data.trajectories.offline import OfflineExample, examples_for
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.storage.artifacts import Artifacts
-from evomesh.infra.storage.episodes import batches_in, episodes_in
+from evomesh.infra.storage.episodes import batches_in, episodes_in, lines_in
 from evomesh.rollout.mixture import EnvironmentMixture
 from rl_worker.imports import as_trainable, stored_episodes, training_episodes
 
@@ -45,6 +46,22 @@ def read_demonstrations(
             "must have a reply and only text, be in the split train, and not ask one of the run's held-out tasks."
         )
     return examples
+
+
+def read_feedback(
+    lease: RunLease, artifacts: Artifacts, mixture: EnvironmentMixture, task_sets: Mapping[str, TaskSet]
+) -> list[RatedCalls]:
+    """Without the calls that ask one of the run's fixed held-out tasks, unless they are held out too."""
+    if not lease.feedback:
+        return []
+    examples = list(map(RatedCalls.model_validate_json, lines_in(artifacts, lease.feedback.key)))
+    held_out = HeldOutPrompts(task_sets.values())
+    kept = [each for each in examples if each.use == "held_out" or not any(map(held_out.asked_in, each.calls))]
+    if len(kept) < len(examples):
+        mixture.warn(f"Rated calls that ask a held-out task are not trained on: {len(examples) - len(kept):,}.")
+    if not any(example.use == "fresh" for example in kept):
+        raise Invalid("All newly rated calls ask held-out tasks, so there is nothing to learn from.")
+    return kept
 
 
 def _training_episodes_of_run(artifacts: Artifacts, manifest: str) -> list[Trajectory]:

@@ -7,7 +7,8 @@ from importlib.metadata import version as _version
 
 from evomesh.envs.base import Feedback
 from evomesh.envs.interface import Environment, tool
+from evomesh.sdk.feedback import report_feedback
 from evomesh.sdk.interface import Context, agent
 
 __version__ = _version("evomesh")
-__all__ = ["Context", "Environment", "Feedback", "__version__", "agent", "tool"]
+__all__ = ["Context", "Environment", "Feedback", "__version__", "agent", "report_feedback", "tool"]

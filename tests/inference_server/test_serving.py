@@ -15,7 +15,7 @@ from evomesh.model.checks import ModelTooLarge
 from evomesh.model.engines import tree
 from evomesh.model.serving import scheduler
 from evomesh.model.serving.models import LoadedModel
-from rl_coordinator.api import openai_runs
+from rl_coordinator import model_calls
 from tests.support import models
 from tests.support.agents import decided, order, report, teach
 from tests.support.bigram import ANSWER, bigram_model
@@ -250,7 +250,7 @@ async def test_a_stream_outlives_its_server_and_without_any_the_error_says_what_
     assert "".join(filter(None, pieces)) == " on and" * 300
     assert await mesh.inference.metric("evomesh_serving_requests_total", outcome="completed") == 1
 
-    monkeypatch.setattr(openai_runs, "_WAIT_FOR_SERVER_SECONDS", 0.3)
+    monkeypatch.setattr(model_calls, "_WAIT_FOR_SERVER_SECONDS", 0.3)
     stream = await create(model="run", stream=True, **ENDLESS)
     await mesh.stop("inference")
     with pytest.raises(openai.APIError, match="evomesh serve inference"):

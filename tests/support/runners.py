@@ -10,10 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
-from evomesh.cli.client import Client
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.sdk.client import Client
 from evomesh.sdk.runner import Runner
 from tests.support.broker import until
 from tests.support.web import website

@@ -6,9 +6,9 @@ from uuid import uuid4
 from sqlalchemy import Connection, func, select, update
 
 from evo_controller import store
-from evo_controller.champions.repositories import queue_move
+from evo_controller.champions import canaries
 from evo_controller.store import Decision
-from evo_controller.tables import Agent, ChallengerConfig, Contest, Launch, MoveReason, contests, launches
+from evo_controller.tables import Agent, ChallengerConfig, Contest, ContestStatus, Launch, contests, launches
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import GateRequest, RunRecord
@@ -82,14 +82,14 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
     if objection is None and not is_retraining:
         objection = _metric_blocker(contest.config, champion, conditions.metric)
     if objection:
-        void_contest(tx.sql, number, objection)
+        void_contest(tx, number, objection)
         return None
 
     if _baseline_tested_champion(contest.config, champion, conditions):
         rival = None
     elif METRICS[conditions.metric].is_relative:
         reason = f"Its {conditions.metric} is against its own start, which is not the champion with its own limits."
-        void_contest(tx.sql, number, reason)
+        void_contest(tx, number, reason)
         return None
     elif contest.incumbent_test is None:
         _launch_champion_test(tx, agent, contest, champion, conditions)
@@ -99,7 +99,7 @@ def prepare_contest(tx: Transaction, number: int) -> GateRequest | None:
         if test.outcome is None:
             return None
         if test.outcome != "completed":
-            void_contest(tx.sql, number, f"The champion could not be tested. {test.error or 'The run was cancelled.'}")
+            void_contest(tx, number, f"The champion could not be tested. {test.error or 'The run was cancelled.'}")
             return None
         rival = test.run_id
 
@@ -137,6 +137,8 @@ def _lineage_blocker(
         same_weights = undone.config.resume_run if undone.config.steps == 0 else None
         if undone.run_id in ancestors or same_weights in ancestors:
             return f"It started from {undone.run_id}, which was rolled back."
+    if challenger.learns_from_feedback and challenger.from_run != (champion and champion.run_id):
+        return "It was tested on the feedback against its own start, which is not the champion."
     if champion and challenger.base_model != champion.config.base_model:
         return f"Its base model is {challenger.base_model}, and the champion's is {champion.config.base_model}."
     return None
@@ -195,41 +197,48 @@ def _launch_champion_test(
     store.change(tx.sql, Contest, contest.number, incumbent_test=run_id)
 
 
-def decide_contest(sql: Connection, number: int, gate: Gate) -> None:
-    contest = store.get(sql, Contest, number)
-    agent = store.get(sql, Agent, contest.agent)
+def decide_contest(tx: Transaction, number: int, gate: Gate) -> None:
+    contest = store.get(tx.sql, Contest, number)
+    agent = store.get(tx.sql, Agent, contest.agent)
     if contest.incumbent != agent.champion:  # a rollback came in between, so the contest is prepared again
         return
     wins_needed = min_test_tasks(gate.level)
-    if gate.tasks < wins_needed:  # the challenger had no chance, so it does not use up a try
-        void_contest(sql, number, f"It was tested on {gate.tasks} tasks, and must win {wins_needed}. Raise eval_tasks.")
+    if gate.tasks < wins_needed and not gate.feedback:  # the challenger had no chance, so it does not use up a try
+        void_contest(tx, number, f"It was tested on {gate.tasks} tasks, and must win {wins_needed}. Raise eval_tasks.")
         return
     champion_failures = round((1 - gate.baseline) * gate.tasks)
-    if gate.metric == "success_rate" and champion_failures < wins_needed:
+    if gate.metric == "success_rate" and champion_failures < wins_needed and not gate.feedback:
         hint = (
             f"The champion fails only {champion_failures}, and a challenger must win {wins_needed}: "
             "only more eval_tasks can help."
         )
         gate = gate.model_copy(update={"reason": f"{gate.reason} {hint}"})
 
-    store.change(sql, Contest, number, status="won" if gate.passed else "lost", gate=gate, decided_at=now())
+    store.change(tx.sql, Contest, number, gate=gate)
     numbers = gate.model_dump(exclude={"reason", "overridden", "metric"}, exclude_none=True)
-    if gate.passed:
-        _set_champion(sql, agent, number, "promoted")
-        store.add_decision(sql, agent, Decision("promote", "gate_passed", gate.reason, numbers), contest.run_id)
+    passed = Decision("promote", "gate_passed", gate.reason, numbers)
+    if not gate.passed:
+        _refuse(tx, number, "lost", Decision("keep", "gate_failed", gate.reason, numbers))
+    elif agent.improvement and agent.champion:
+        canaries.start(tx, agent, contest, passed)
+    elif gate.feedback:
+        void_contest(tx, number, "A run on feedback is promoted only as a canary, and its agent's calls go unrecorded.")
     else:
-        store.add_decision(sql, agent, Decision("keep", "gate_failed", gate.reason, numbers), contest.run_id)
-    _cool_down_after(sql, contest, gained=gate.passed)
+        canaries.promote(tx, agent, contest, passed)
 
 
-def void_contest(sql: Connection, number: int, explanation: str) -> None:
-    contest = store.change(sql, Contest, number, status="void", decided_at=now())
-    agent = store.get(sql, Agent, contest.agent)
-    store.add_decision(sql, agent, Decision("keep", "not_judged", explanation), contest.run_id)
-    _cool_down_after(sql, contest, gained=False)
+def void_contest(tx: Transaction, number: int, explanation: str) -> None:
+    _refuse(tx, number, "void", Decision("keep", "not_judged", explanation))
 
 
-def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
+def _refuse(tx: Transaction, number: int, status: ContestStatus, decision: Decision) -> None:
+    contest = store.change(tx.sql, Contest, number, status=status, decided_at=now())
+    canaries.announce(tx, store.get(tx.sql, Agent, contest.agent), contest, "refused", decision)
+    canaries.cool_down_after(tx, contest, gained=False)
+
+
+def roll_back(tx: Transaction, agent: Agent, *, to_base: bool) -> None:
+    sql = tx.sql
     champion = store.champion_of(sql, agent)
     if champion is None:
         raise Conflict(f"{agent.environment} has no champion.")
@@ -238,21 +247,10 @@ def roll_back(sql: Connection, agent: Agent, *, to_base: bool) -> None:
             f"{champion.run_id} is the first champion, so its repository would be left without weights. If that is "
             "meant, set to_base (--to-base)."
         )
+    if store.canary_of(sql, agent):
+        canaries.withdraw_on_request(tx, agent, "The champion that it was tried against is rolled back.")
     store.change(sql, Contest, champion.number, status="rolled_back")
     sql.execute(update(launches).filter_by(agent=agent.number, kind="retrain", outcome=None).values(to_cancel=True))
     decision = Decision("roll_back", "requested", "It was rolled back on request.")
-    _set_champion(sql, agent, champion.incumbent, "rolled_back")
+    canaries.set_champion(tx, agent, champion.incumbent, "rolled_back")
     store.add_decision(sql, agent, decision, champion.run_id)
-
-
-def _set_champion(sql: Connection, agent: Agent, contest: int | None, reason: MoveReason) -> None:
-    """Store the decision after this. Reports from after the decision are shown as the new champion's fitness."""
-    store.change(sql, Agent, agent.number, champion=contest, fruitless=0)
-    store.reset_fitness_history(sql, agent.number)
-    queue_move(sql, agent, contest, reason)
-
-
-def _cool_down_after(sql: Connection, contest: Contest, *, gained: bool) -> None:
-    """Only the controller's own runs start a cooldown. A user's experiment does not."""
-    if store.find(sql, Launch, run_id=contest.run_id):
-        store.start_cooldown(sql, contest.agent, gained=gained)

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from evo_controller import run_configs, store
 from evo_controller.champions.contests import add_challenger, next_level
 from evo_controller.monitoring.triggers import AgentState, Trigger, decide, seconds_until_change
+from evo_controller.run_configs import RunFields
 from evo_controller.store import Decision
 from evo_controller.tables import (
     Agent,
@@ -80,7 +81,7 @@ class FitnessMonitor:
 
     def _decide_routine_reports(self, sql: Connection, agent: Agent, reports: list[Report]) -> list[Decision]:
         """Decides in memory, up to the first report that is late, names a new constellation or triggers a run."""
-        state = self._state_of(sql, agent)
+        state = self.state_of(sql, agent)
         times = select(fitness.c.reported_at).filter_by(agent=agent.number)
         newest_time = sql.scalar(times.order_by(*_NEWEST_FIRST).limit(1))
         named = {report.payload.constellation_id for report in reports} - {None}
@@ -104,19 +105,23 @@ class FitnessMonitor:
 
     def consider(self, tx: Transaction, agent: Agent, origin: Origin, *, has_new_data: bool = True) -> None:
         """Decides whether to retrain. If only time has passed, a decision that repeats the last one is not stored."""
-        state = self._state_of(tx.sql, agent)
+        state = self.state_of(tx.sql, agent)
         decision = decide(state, self._settings)
         seconds = seconds_until_change(state, self._settings)
         reconsider_at = None if seconds is None else now() + timedelta(seconds=seconds)
         store.change(tx.sql, Agent, agent.number, reconsider_at=reconsider_at)
 
         if decision.action == "train":
+            champion = store.champion_of(tx.sql, agent)
+            training = run_configs.from_champion(champion.config if champion else None, agent.training)
+            fields = run_configs.for_retraining(decision.reason, training, self._settings)
             try:
-                self._retrain(tx, agent, decision, origin)
-                return
+                run_id = self.retrain(tx, agent, decision, fields, origin)
             except Invalid as error:
-                explanation = f"{decision.explanation} The settings for its run don't go together: {error}"
-                decision = replace(decision, action="wait", reason="bad_settings", explanation=explanation)
+                decision = decision.with_bad_settings(error)
+            else:
+                tx.sql.execute(update(constellations).filter_by(agent=agent.number, run_id=None).values(run_id=run_id))
+                return
         if has_new_data or decision.reason not in ("no_trigger", _last_reason(tx.sql, agent)):
             store.add_decision(tx.sql, agent, decision)
 
@@ -128,8 +133,9 @@ class FitnessMonitor:
             self.consider(tx, agent, Origin(), has_new_data=False)
         return len(due) == _AGENTS_PER_TRANSACTION
 
-    def _state_of(self, sql: Connection, agent: Agent) -> AgentState:
+    def state_of(self, sql: Connection, agent: Agent) -> AgentState:
         reported = select(fitness.c.fitness).filter_by(agent=agent.number).where(fitness.c.fitness.is_not(None))
+        reported = reported.where(fitness.c.source != "feedback")  # it has triggers of its own
         if agent.judged_from:
             reported = reported.where(fitness.c.reported_at > agent.judged_from)
         newest_first = sql.scalars(reported.order_by(*_NEWEST_FIRST).limit(self._history_length)).all()
@@ -154,12 +160,12 @@ class FitnessMonitor:
             fruitless=agent.fruitless,
         )
 
-    def _retrain(self, tx: Transaction, agent: Agent, decision: Decision, origin: Origin) -> None:
+    def retrain(self, tx: Transaction, agent: Agent, decision: Decision, fields: RunFields, origin: Origin) -> str:
+        """Starts a run from the champion, and returns its id."""
         trigger = decision.reason
         champion = store.champion_of(tx.sql, agent)
         earlier_runs = select(func.count()).where(launches.c.agent == agent.number, launches.c.kind == "retrain")
-        training = run_configs.from_champion(champion.config if champion else None, agent.training)
-        fields = run_configs.for_retraining(trigger, training, self._settings) | {
+        fields = fields | {
             "from_run": champion.run_id if champion else None,
             "gate_level": next_level(tx.sql, agent),
             "seed": tx.sql.scalar(earlier_runs),  # with the last run's seed, this run would repeat it exactly
@@ -167,10 +173,10 @@ class FitnessMonitor:
         }
         run_id = f"{trigger.rpartition('_')[2]}-{uuid4().hex[:12]}"
         store.launch(tx, agent, "retrain", run_id, fields, origin)
-        tx.sql.execute(update(constellations).filter_by(agent=agent.number, run_id=None).values(run_id=run_id))
         store.change(tx.sql, Agent, agent.number, launched_at=now())
         store.add_decision(tx.sql, agent, decision, run_id)
         tx.after_commit(self._triggers.labels(trigger).inc)
+        return run_id
 
     def retraining_ended(self, tx: Transaction, launch: Launch, run: RunRecord | None) -> None:
         agent = store.get(tx.sql, Agent, launch.agent)
@@ -214,7 +220,8 @@ class FitnessMonitor:
     def prune(self, sql: Connection) -> None:
         cutoff = now() - _RETENTION
         # An agent that reports seldom keeps enough values for every rule. Packets stay while a poll could return them.
-        rank = func.row_number().over(partition_by=(fitness.c.agent, fitness.c.key.is_(None)), order_by=_NEWEST_FIRST)
+        kind = (fitness.c.agent, fitness.c.key.is_(None), fitness.c.source == "feedback")
+        rank = func.row_number().over(partition_by=kind, order_by=_NEWEST_FIRST)
         ranked = select(fitness.c.number, fitness.c.key, rank.label("place")).subquery()
         unneeded = select(ranked.c.number).where(
             ranked.c.place > self._history_length, ranked.c.key.is_(None) | (ranked.c.place > _MIN_PACKETS_KEPT)

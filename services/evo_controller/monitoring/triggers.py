@@ -7,9 +7,13 @@ from statistics import fmean
 from typing import Literal
 
 from evo_controller.store import Decision
+from evomesh.contracts.traffic import Improvement, LiveState
 from evomesh.core.settings import Settings
+from evomesh.data.feedback import MIN_HELD_OUT
 
-Trigger = Literal["fitness_plateau", "new_constellation", "scheduled", "fitness_degradation"]
+Trigger = Literal[
+    "fitness_plateau", "new_constellation", "scheduled", "fitness_degradation", "new_feedback", "falling_score"
+]
 
 _NO_TRIGGER = ("at_target", "no_trigger")
 _RECHECK_SECONDS = 5
@@ -52,6 +56,53 @@ def decide(state: AgentState, settings: Settings) -> Decision:
         reason, details = obstacle
         return Decision("wait", reason, f"{explanation} {details}", numbers | {"trigger": trigger})
     return Decision("train", trigger, explanation, numbers)
+
+
+def decide_on_feedback(state: AgentState, live: LiveState, improvement: Improvement, settings: Settings) -> Decision:
+    needed = needed_episodes(live, improvement)
+    numbers = {
+        "new_episodes": live.new,
+        "needed_episodes": needed,
+        "recent_score": live.recent.score,
+        "earlier_score": live.earlier.score,
+        "runs_today": state.runs_today,
+        "fruitless_runs": state.fruitless,
+    }
+    if not improvement.retrain:
+        return Decision("wait", "recording_only", "Retraining is turned off.", numbers)
+    if live.new >= needed:
+        trigger = "new_feedback"
+        explanation = f"{live.new:,} episodes are newly rated."
+    elif has_fallen(live) and live.new >= score_window(improvement):
+        trigger = "falling_score"
+        explanation = f"The live score fell from {live.earlier.score:.1%} to {live.recent.score:.1%}."
+    else:
+        explanation = f"It has {live.new:,} of the {needed:,} newly rated episodes that start a retraining."
+        return Decision("wait", "collecting_feedback", explanation, numbers)
+
+    obstacle = _blocker(state, settings)
+    if not (obstacle or live.is_testable):
+        obstacle = "nothing_to_test_on", f"Of the held-out ones, {MIN_HELD_OUT} must be good and {MIN_HELD_OUT} bad."
+    if obstacle:
+        reason, details = obstacle
+        return Decision("wait", reason, f"{explanation} {details}", numbers | {"trigger": trigger})
+    return Decision("train", trigger, explanation, numbers)
+
+
+def needed_episodes(live: LiveState, improvement: Improvement) -> int:
+    """Twice as many as the last run had, within limits. Less would give a gain too small for a canary to show."""
+    least = improvement.min_feedback
+    return min(max(2 * (live.recorded - live.new), least), 10 * least)
+
+
+def score_window(improvement: Improvement) -> int:
+    """The number of episodes in the champion's recent score."""
+    return max(improvement.min_feedback // 5, 20)
+
+
+def has_fallen(live: LiveState) -> bool:
+    """The intervals of the champion's recent and earlier scores are apart."""
+    return live.recent.high is not None and live.earlier.low is not None and live.recent.high < live.earlier.low
 
 
 def seconds_until_change(state: AgentState, settings: Settings) -> float | None:

@@ -23,7 +23,7 @@ from evo_controller.populations.rules import (
     total_steps,
 )
 from evo_controller.store import Decision
-from evo_controller.tables import Agent, Launch, Population, contests, launches, populations
+from evo_controller.tables import OPEN_CONTESTS, Agent, Launch, Population, contests, launches, populations
 from evomesh.contracts.controller import PopulationConfig
 from evomesh.contracts.events.evolution import (
     EvolutionCompleted,
@@ -284,7 +284,7 @@ def _finish(tx: Transaction, population: Population, test: Launch) -> None:
         _end(tx, population, "failed", f"The winner could not be tested. {test.error or 'Its run was cancelled.'}")
         return
     status = tx.sql.scalar(select(contests.c.status).filter_by(run_id=test.run_id))
-    if status in (None, "pending"):
+    if status is None or status in OPEN_CONTESTS:
         return
     assert population.result
     assert population.reason

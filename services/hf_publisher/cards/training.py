@@ -15,6 +15,8 @@ def method_text(trained: TrainedRun) -> str:
     config = trained.run.config
     if config.algorithm in PREFERENCE:
         return f"with {config.algorithm.upper()} on {_source_text(trained)}"
+    if config.learns_from_feedback:
+        return "on the ratings and corrections of its users' calls"
     if not _had_own_steps(trained):
         return f"by imitating {_source_text(trained)}"
     if config.algorithm == "distill":
@@ -79,6 +81,8 @@ def _applies(setting: str, trained: TrainedRun) -> bool:
         return config.algorithm in ON_POLICY
     if setting in ("rubric", "judge_budget"):
         return bool(config.judge)
+    if setting == "replay":
+        return config.learns_from_feedback
     if setting == "beta":
         return config.algorithm in PREFERENCE
     if setting in _APO_SETTINGS:

@@ -29,11 +29,11 @@ from rl_coordinator.api.openai_replies import (
     ModelList,
     OpenAiRoute,
     as_chat_error,
-    ask_model,
     model_list,
     read_json,
     refuse_other_paths,
 )
+from rl_coordinator.model_calls import ask_model
 from rl_coordinator.rollouts import store
 from rl_coordinator.rollouts.manager import RolloutManager
 from rl_coordinator.tables import rollouts, runs

@@ -41,6 +41,10 @@ class ModelCall:
         self.body, self.choices = read_request(as_chat_body(document) if is_responses else document, again=is_retry)
         with_usage = bool(self.body.stream_options.include_usage)
         self._writer: ReplyWriter = ResponsesWriter(document) if is_responses else ChatWriter(usage=with_usage)
+        self.reply_id = self._writer.id
+        self.own_fields = self._writer.own_fields  # of the reply, beside OpenAI's
+        self.headers = request.headers
+        self.has_streamed = False
         self._request = request
         self._events: list[bytes] = []
         self._has_news = asyncio.Event()
@@ -83,6 +87,7 @@ class ModelCall:
     def _on_delta(self, choice: int, delta: Delta) -> None:
         events = list(self._writer.delta(choice, delta))
         if events:
+            self.has_streamed = True
             self._events += events
             self._has_news.set()
 

@@ -1,26 +1,18 @@
-"""What the two OpenAI endpoints share: asking a model, the list of models, and the form of errors."""
+"""What the two OpenAI endpoints share: the list of models and the form of errors."""
 
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from pydantic_core import to_json
 
 from evomesh.chat import openai_responses
-from evomesh.contracts.method import Method
-from evomesh.contracts.workers import POLL_SECONDS, ChatReply
-from evomesh.core.completions import CONTEXT_FULL, ChatError, ChatRequestError
+from evomesh.core.completions import ChatError, ChatRequestError
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
 from evomesh.core.validation import parse_json
-from evomesh.infra.messaging.bus import Bus, max_body_bytes
-from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.bodies import read_body
-
-Call = TypeVar("Call", bound=BaseModel)
-Reply = TypeVar("Reply", bound=ChatReply)
 
 _MAX_BODY_BYTES = 16 * 2**20
 _STATUSES: dict[type[EvomeshError], Literal[404, 503]] = {NotFound: 404, Unavailable: 503}
@@ -60,18 +52,6 @@ def refuse_other_paths(routes: APIRouter) -> None:
 async def read_json(request: Request) -> Any:
     body = await read_body(request, _MAX_BODY_BYTES, f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes.")
     return parse_json(body)
-
-
-async def ask_model(bus: Bus, method: Method[Call, Reply], call: Call, service: str) -> Reply:
-    """A long poll. The reply has no answer while the model is still sampling."""
-    limit = max_body_bytes(bus.client)
-    if len(to_json(call)) > limit:
-        message = f"The messages are over the limit of {limit:,} bytes."
-        raise ChatRequestError(message, code=CONTEXT_FULL, param="messages")
-    reply = await call_method(bus, method, call, timeout=POLL_SECONDS + 5, service=service)
-    if reply.refusal:
-        raise ChatRequestError(**reply.refusal.model_dump())
-    return reply
 
 
 class ListedModel(BaseModel):

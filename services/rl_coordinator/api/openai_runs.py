@@ -1,51 +1,50 @@
-"""The OpenAI endpoint that serves runs and champions, through the inference servers. Nothing is recorded."""
+"""The OpenAI endpoint that serves runs, champions and canaries, through the inference servers."""
 
 import asyncio
-import time
-from contextlib import suppress
-from functools import partial
+import logging
 from uuid import uuid4
 
 from fastapi import APIRouter, Request, Response
 
 from evomesh.chat.openai_requests import read_sampling_options
-from evomesh.contracts.events.topics import INFERENCE, inference_at
-from evomesh.contracts.serving import ANSWER_CHAT, CANCEL_CHAT_SUBJECT, WEIGHTS_GONE, ChatCall
+from evomesh.contracts.serving import WEIGHTS_GONE, ChatCall
+from evomesh.contracts.traffic import EPISODE_HEADER
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion
-from evomesh.core.errors import Conflict, Unavailable
-from evomesh.infra.messaging.bus import NATS_ERRORS, Bus
+from evomesh.core.errors import EvomeshError
 from evomesh.infra.messaging.deltas import receiving_deltas
 from evomesh.infra.service.service import Service
 from rl_coordinator.api.openai_calls import ModelCall, add_model_routes
-from rl_coordinator.api.openai_replies import ModelList, OpenAiRoute, ask_model, model_list, refuse_other_paths
-from rl_coordinator.api.served_models import ServedModels
+from rl_coordinator.api.openai_replies import ModelList, OpenAiRoute, model_list, refuse_other_paths
+from rl_coordinator.api.served_models import ServedModels, Version
+from rl_coordinator.model_calls import ask_inference_server
+from rl_coordinator.traffic.recorder import Recorder
 
-_WAIT_FOR_SERVER_SECONDS = 10  # long enough for one to restart
-_RETRY_SECONDS = 0.2
+log = logging.getLogger(__name__)
+
 _LOOKUPS = 3
 
 
-def router(service: Service) -> APIRouter:
+def router(service: Service, recorder: Recorder) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=OpenAiRoute)
     models = ServedModels(service)
 
-    async def complete(call: ModelCall) -> list[Completion]:
+    async def sample(call: ModelCall, version: Version, *, with_tokens: bool = False) -> list[Completion]:
         """All choices are of one model, even if the champion changes meanwhile."""
         options = read_sampling_options(call.choices[0])
-        model, system_prompt = await models.find(call.body.model)
 
         async def get_completion(request: ChatRequest) -> Completion:
             call_id = uuid4().hex
             chat_call = ChatCall(
                 id=call_id,
-                model=model,
-                request=request.with_system_prompt(system_prompt),
+                model=version.model,
+                request=request.with_system_prompt(version.system_prompt),
                 options=options,
                 seed=call_id if call.body.seed is None else f"{call.body.seed}/{request.choice}",
                 stream=call.body.stream,
+                with_tokens=with_tokens,
             )
             async with receiving_deltas(service.bus, call_id, request.on_delta):
-                return await _ask_a_server(service.bus, chat_call)
+                return await ask_inference_server(service.bus, chat_call)
 
         choices = [asyncio.create_task(get_completion(choice)) for choice in call.choices]
         try:
@@ -53,6 +52,31 @@ def router(service: Service) -> APIRouter:
         finally:
             for choice in choices:  # after one has failed, the others would be sampled for nothing
                 choice.cancel()
+
+    async def complete(call: ModelCall) -> list[Completion]:
+        version, agent = await models.find(call.body.model)
+        if not (agent and agent.improvement):
+            return await sample(call, version)
+
+        recording = await recorder.begin(agent, call.reply_id, call.choices[0], call.headers.get(EPISODE_HEADER))
+        call.own_fields["episode_id"] = recording.episode
+        failure = None
+        if recording.canary and recording.to_challenger:
+            try:
+                challenger = await models.version(recording.canary)
+                completions = await sample(call, challenger, with_tokens=recording.keeps_text)
+            except EvomeshError as error:
+                if call.has_streamed:
+                    raise
+                failure = error
+            else:
+                recorder.finish(recording, challenger.model, completions[0])
+                return completions
+        completions = await sample(call, version, with_tokens=recording.keeps_text)
+        if failure:  # and it was not the caller's fault, or the champion would have failed too
+            log.warning("The champion has answered for the canary %s. %s", recording.canary, failure)
+        recorder.finish(recording, version.model, completions[0])
+        return completions
 
     async def complete_with_newest_checkpoint(call: ModelCall) -> list[Completion]:
         for _ in range(_LOOKUPS - 1):
@@ -78,30 +102,3 @@ def router(service: Service) -> APIRouter:
 
     refuse_other_paths(routes)
     return routes
-
-
-async def _ask_a_server(bus: Bus, call: ChatCall) -> Completion:
-    """If the server goes away, another samples the reply again, from the same seed."""
-    ask = partial(ask_model, bus, ANSWER_CHAT, call)
-    server = INFERENCE
-    failing_since: float | None = None
-    try:
-        while True:
-            try:
-                reply = await ask(server)
-            except (Conflict, Unavailable) as error:
-                server = INFERENCE
-                failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since > _WAIT_FOR_SERVER_SECONDS:
-                    advice = "Start one with `evomesh serve inference`."
-                    raise Unavailable(bus.problem or f"No inference server answers. {advice}") from error
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if reply.answer:
-                return reply.answer
-            server = inference_at(reply.address)
-            failing_since = None
-    except asyncio.CancelledError:
-        with suppress(Unavailable, *NATS_ERRORS):
-            await bus.client.publish(CANCEL_CHAT_SUBJECT, call.id.encode())
-        raise

@@ -1,11 +1,12 @@
 """Which run and which weights a request's `model` names."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from sqlalchemy import Connection, select
 
-from evomesh.contracts.controller import LIST_AGENTS, AgentsQuery
+from evomesh.contracts.controller import LIST_AGENTS, AgentInfo, AgentsQuery
 from evomesh.contracts.serving import ServedModel
 from evomesh.core.completions import ChatRequestError
 from evomesh.core.errors import Conflict, Invalid, Unavailable
@@ -21,51 +22,58 @@ _LOADING_SETTINGS = {"tune", "lora_rank", "lora_experts", "load_in_4bit", "memor
 _MAX_AGENTS = 500
 
 
+@dataclass(frozen=True)
+class Version:
+    model: ServedModel
+    system_prompt: str | None
+
+
 class ServedModels:
     def __init__(self, service: Service) -> None:
         self._database = service.database
         self._bus = service.bus
-        self._last_champions: dict[str, list[str]] = {}  # by environment, for while the controller is away
+        self._last_agents: dict[str, list[AgentInfo]] = {}  # by environment, for while the controller is away
 
-    async def find(self, name: str) -> tuple[ServedModel, str | None]:
-        """The model, and its run's system prompt. A run's id goes before an environment's name."""
+    async def find(self, name: str) -> tuple[Version, AgentInfo | None]:
+        """A run's id goes before an environment's name, which gives the champion and its agent."""
         run = await self._database.run_grouped(partial(lifecycle.find, run_id=name))
-        if run is None:
-            run = await self._database.run_grouped(partial(lifecycle.get, run_id=await self._champion_of(name)))
-        return _served_model(run), configs.config_with_best_prompt(run).system_prompt
+        if run:
+            return _version(run), None
+        agent = await self._agent_of(name)
+        assert agent.champion
+        return await self.version(agent.champion), agent
+
+    async def version(self, run_id: str) -> Version:
+        return _version(await self._database.run_grouped(partial(lifecycle.get, run_id=run_id)))
 
     async def names(self) -> list[str]:
         environments: list[str] = []
         with suppress(Unavailable):
-            environments = list(await self._champions(None))
+            environments = list(dict.fromkeys(agent.environment for agent in await self._with_champions(None)))
         return [*environments, *await self._database.run(_newest_completed_runs)]
 
-    async def _champion_of(self, name: str) -> str:
+    async def _agent_of(self, name: str) -> AgentInfo:
         message = f"There is no run {shorten(name, 100)!r}, and no champion in an environment of that name."
         try:
-            run_ids = (await self._champions(name)).get(name, [])
+            agents = await self._with_champions(name)
         except Invalid:  # no environment can have that name
-            run_ids = []
+            agents = []
         except Unavailable as error:
-            run_ids = self._last_champions.get(name, [])
+            agents = self._last_agents.get(name, [])
             message += f" {error}"
-        if len(run_ids) == 1:
-            self._last_champions[name] = run_ids
-            return run_ids[0]
-        self._last_champions.pop(name, None)
-        if run_ids:
-            message = f"{name} has a champion for each of several base models. Name one: {', '.join(run_ids)}."
+        if len(agents) == 1:
+            self._last_agents[name] = agents
+            return agents[0]
+        self._last_agents.pop(name, None)
+        if agents:
+            run_ids = ", ".join(str(agent.champion) for agent in agents)
+            message = f"{name} has a champion for each of several base models. Name one: {run_ids}."
         raise ChatRequestError(message, status=404, code="model_not_found", param="model")
 
-    async def _champions(self, environment: str | None) -> dict[str, list[str]]:
-        """The champions' run ids, by environment."""
+    async def _with_champions(self, environment: str | None) -> list[AgentInfo]:
         query = validate(AgentsQuery, {"environment": environment, "limit": _MAX_AGENTS})
         reply = await call_method(self._bus, LIST_AGENTS, query, timeout=2)
-        champions: dict[str, list[str]] = {}
-        for agent in reply.agents:
-            if agent.champion:
-                champions.setdefault(agent.environment, []).append(agent.champion)
-        return champions
+        return [agent for agent in reply.agents if agent.champion]
 
 
 def _newest_completed_runs(sql: Connection) -> list[str]:
@@ -73,7 +81,7 @@ def _newest_completed_runs(sql: Connection) -> list[str]:
     return list(sql.scalars(completed.order_by(runs.c.number.desc()).limit(100)))
 
 
-def _served_model(run: Run) -> ServedModel:
+def _version(run: Run) -> Version:
     weights = lineage.weights_of(run)
     if not (run.setup or run.revision or weights):
         raise Conflict(f"Run {run.run_id} is {run.status}, and has not loaded its model.")
@@ -83,6 +91,7 @@ def _served_model(run: Run) -> ServedModel:
         **configs.training_config(run).model_dump(include=_LOADING_SETTINGS),
         max_new_tokens=run.setup.max_new_tokens if run.setup else None,
     )
-    return ServedModel(
+    model = ServedModel(
         run_id=run.run_id, base_model=run.config["base_model"], revision=run.revision, weights=weights, config=config
     )
+    return Version(model, configs.config_with_best_prompt(run).system_prompt)

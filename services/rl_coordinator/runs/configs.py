@@ -40,7 +40,8 @@ def awaits_plan(run: Run) -> bool:
         return False
     config = stored_config(run)
     is_task_file = config.environment in (run.task_sets or {}) and not run.agents and not config.mix
-    return is_task_file or trains_on_logs(run) or bool(config.epochs or config.teacher or config.judge)
+    is_dataset = is_task_file or trains_on_logs(run) or config.learns_from_feedback
+    return is_dataset or bool(config.epochs or config.teacher or config.judge)
 
 
 def shown_config(run: Run) -> dict[str, JsonValue]:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from uuid import uuid4
 
@@ -16,7 +15,7 @@ from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import FINAL_STATES, Batch, RunState
 from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.clock import now
-from evomesh.core.errors import Conflict, Full, Invalid, NotFound
+from evomesh.core.errors import Conflict, Full, NotFound
 from evomesh.core.logs import log_context
 from evomesh.core.run_config import LEARNING_RATES, SELF, WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
@@ -82,6 +81,7 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
         start_checkpoint=resolved.inherited.start_checkpoint,
         demonstrations=resolved.inherited.demonstrations,
         teacher_run=resolved.inherited.teacher_run,
+        awaits_feedback=resolved.config.learns_from_feedback or None,
         revision=resolved.inherited.revision,
         ancestry=resolved.inherited.ancestry or null(),
         attempt=0,
@@ -98,12 +98,12 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
 
 
 def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> ResolvedRequest:
-    _require_allowed_model("base_model", request.base_model, settings)
-    _require_allowed_model("critic_model", request.critic_model, settings)
-    _require_allowed_model("judge", request.judge, settings)
+    settings.require_allowed_model("base_model", request.base_model)
+    settings.require_allowed_model("critic_model", request.critic_model)
+    settings.require_allowed_model("judge", request.judge)
     inherited = lineage.inherit(sql, request, partial(_is_environment, sql, settings))
     if not (inherited.teacher_run or request.teacher == SELF):
-        _require_allowed_model("teacher", request.teacher, settings)
+        settings.require_allowed_model("teacher", request.teacher)
     given = _as_sent(request) | inherited.settings
 
     fields = {"base_model": settings.base_model} | given
@@ -203,14 +203,6 @@ def _require_same_request(run: Run, sent: Mapping[str, JsonValue]) -> None:
     differing = sorted(name for name in names if sent.get(name) != run.request.get(name))
     if differing:
         raise Conflict(f"training_run_id: {run.run_id} exists with other settings ({', '.join(differing)})")
-
-
-def _require_allowed_model(field: str, model: str | None, settings: Settings) -> None:
-    patterns = settings.allowed_models
-    if not patterns or model is None or model == settings.base_model:
-        return
-    if not any(fnmatchcase(model.lower(), pattern.lower()) for pattern in patterns):
-        raise Invalid(f"{field}: {model} is not among the operator's EVOMESH_ALLOWED_MODELS ({', '.join(patterns)})")
 
 
 def _require_room(sql: Connection, settings: Settings) -> None:

@@ -100,6 +100,8 @@ def _phase(run: Run) -> str | None:
     if run.awaited and run.awaited_since:
         deadline = run.awaited_since + timedelta(seconds=configs.stored_config(run).runner_wait)
         return f"waiting for a runner of {run.awaited}, until {deadline:%Y-%m-%d %H:%M:%S} UTC"
+    if run.awaits_feedback:
+        return "collecting its feedback"
     if run.unfit:
         return f"waiting for a worker that fits. {run.unfit}"
     return run.phase if run.worker else "waiting for a worker"

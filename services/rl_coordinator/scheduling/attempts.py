@@ -34,6 +34,7 @@ from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid
 from evomesh.core.logs import log_context
 from evomesh.core.run_metrics import RewardScale
+from evomesh.gate.feedback import feedback_metrics
 from evomesh.infra.messaging.bus import NATS_ERRORS
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.service.service import Service
@@ -162,6 +163,7 @@ def next_free(sql: Connection, may_take: RunFilter) -> Run | None:
     free_runs = (
         select(runs.c.run_id, runs.c.agents)
         .where(runs.c.status.in_(OPEN_STATES), runs.c.worker.is_(None), runs.c.not_before <= now())
+        .where(runs.c.awaits_feedback.is_(None))
         .order_by(runs.c.number)
     )
     with sql.execute(free_runs) as rows:
@@ -336,7 +338,7 @@ def _complete(tx: Transaction, report: ProgressReport, manifest_key: str) -> Non
     if report.breakdown:
         fitness["trivial_success_rate"] = report.breakdown.trivial_success_rate
     all_batches = lifecycle.batches_of(tx.sql, run)
-    fitness |= scores.side_scores(all_batches, report.setup.metric)
+    fitness |= scores.side_scores(all_batches, report.setup.metric) | feedback_metrics(report.batch.metrics)
     episodes = sum(batch.episodes for batch in all_batches)
     event = TrainCompleted(
         training_run_id=run.run_id,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 from uuid import uuid4
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from evomesh.chat.messages import JsonObject, text_or_json
@@ -44,6 +44,9 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[Choice]
     usage: Usage
+    episode_id: str | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="Only while the agent's calls are recorded."
+    )
 
 
 def to_wire_format(message: Message) -> Message:
@@ -62,7 +65,9 @@ def error_body(error: ChatError) -> JsonObject:
 class ReplyWriter(ABC):
     """The body of one response: `whole`, or else any number of `delta` and then `finish` or `error`."""
 
-    def __init__(self) -> None:
+    def __init__(self, id_prefix: str) -> None:
+        self.id = f"{id_prefix}{uuid4().hex}"
+        self.own_fields: dict[str, str] = {}  # beside OpenAI's
         self._has_begun = False
         self._sent: dict[tuple[int, TextField], str] = {}  # by choice and field
 
@@ -121,9 +126,8 @@ class ReplyWriter(ABC):
 class ChatWriter(ReplyWriter):
     def __init__(self, *, usage: bool) -> None:
         """`usage` says whether a stream ends with it."""
-        super().__init__()
+        super().__init__("chatcmpl-")
         self._with_usage = usage
-        self._id = f"chatcmpl-{uuid4().hex}"
         self._created = int(time.time())
         self._model = ""
         self._started_choices: set[int] = set()
@@ -134,12 +138,13 @@ class ChatWriter(ReplyWriter):
             for index, each in enumerate(completions)
         ]
         body = ChatCompletion(
-            id=self._id,
+            id=self.id,
             object="chat.completion",
             created=self._created,
             model=completions[0].model,
             choices=choices,
             usage=_usage(completions),
+            **self.own_fields,
         )
         return to_json(body)
 
@@ -175,8 +180,8 @@ class ChatWriter(ReplyWriter):
         yield self._chunk(choices=[{"index": choice, "delta": delta, "finish_reason": finish_reason}])
 
     def _chunk(self, **fields: object) -> bytes:
-        header = {"id": self._id, "object": "chat.completion.chunk", "created": self._created, "model": self._model}
-        return b"data: %s\n\n" % to_json(header | fields)
+        header = {"id": self.id, "object": "chat.completion.chunk", "created": self._created, "model": self._model}
+        return b"data: %s\n\n" % to_json(header | self.own_fields | fields)
 
 
 def _usage(completions: Sequence[Completion]) -> Usage:

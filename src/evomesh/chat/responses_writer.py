@@ -65,10 +65,10 @@ _KINDS: dict[TextField, _TextKind] = {
 
 class ResponsesWriter(ReplyWriter):
     def __init__(self, request: JsonObject) -> None:
-        super().__init__()
+        super().__init__("resp_")
         given = without_none(request)
         self._response = {name: given.get(name, default) for name, default in _DEFAULTS.items()} | {
-            "id": f"resp_{uuid4().hex}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "store": False,
@@ -94,7 +94,7 @@ class ResponsesWriter(ReplyWriter):
         yield self._event("response.failed", response=self._response)
 
     def _begin(self, model: str) -> Iterator[bytes]:
-        self._response |= {"model": model, "status": "in_progress", "output": []}
+        self._response |= {"model": model, "status": "in_progress", "output": []} | self.own_fields
         yield self._event("response.created", response=self._response)
         yield self._event("response.in_progress", response=self._response)
 

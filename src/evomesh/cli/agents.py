@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import Row, format_score, format_time, print_json, print_list, print_result, say
 from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import READ_BY_RL, RunConfig
 from evomesh.core.settings import Settings, command_name
+from evomesh.sdk.client import Client, parse_reply
 
 # The settings that a user may choose for the runs that the controller starts.
 TRAINING_FLAGS = tuple(name for name in READ_BY_RL if name not in DECIDED)
@@ -29,6 +29,8 @@ def register(commands: Commands) -> None:
     _add_agent_flags(parser, environment_help="default: all")
     parser.add_argument("--rollback", action="store_true", help="go back to the previous champion")
     parser.add_argument("--to-base", action="store_true", help="with --rollback: to the base model if there is none")
+    parser.add_argument("--approve", action="store_true", help="promote the canary that waits for approval")
+    parser.add_argument("--withdraw", action="store_true", help="end the canary, and keep the champion")
 
     parser = add_command(commands, "decisions", decisions)
     _add_agent_flags(parser, environment_help="default: all")
@@ -89,13 +91,17 @@ def _list_agents(client: Client, arguments: Namespace) -> None:
 
 
 def champions(arguments: Namespace, settings: Settings) -> None:
-    """list the champions, the newest first, or roll one back"""
+    """list the champions, the newest first, roll one back, or decide on a canary"""
     client = Client(settings)
     agent = given(arguments, _AGENT_FLAGS)
     if arguments.to_base and not arguments.rollback:
         raise Invalid("--to-base goes with --rollback.")
-    if arguments.rollback:
-        document = client.post("/agentgym/champions/rollback", agent | {"to_base": arguments.to_base})
+    actions = [name for name in ("rollback", "approve", "withdraw") if getattr(arguments, name)]
+    if len(actions) > 1:
+        raise Invalid(f"--{actions[0]} and --{actions[1]} don't go together.")
+    if actions:
+        options = {"to_base": True} if arguments.to_base else {}
+        document = client.post(f"/agentgym/champions/{actions[0]}", agent | options)
         champion = parse_reply(AgentInfo, document).champion
         print_result(arguments.json, document, f"The champion is now {champion or 'the base model'}.")
         return

@@ -5,10 +5,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client
 from evomesh.cli.output import print_json, print_text, say
 from evomesh.core.messages import Message, text_message
 from evomesh.core.settings import Settings
+from evomesh.sdk.client import Client
 
 
 def register(commands: Commands) -> None:

@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 
 from evomesh.cli.arguments import Commands, add_command
-from evomesh.cli.client import Client, parse_reply, path_segment
 from evomesh.cli.output import print_result, say
 from evomesh.contracts.controller import AgentList
 from evomesh.contracts.exports import ModelFile, ModelForm, ModelListing
@@ -15,6 +14,7 @@ from evomesh.core.errors import Conflict, Damaged, Invalid, NotFound, Unavailabl
 from evomesh.core.names import is_name
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.text import shorten
+from evomesh.sdk.client import Client, parse_reply, path_segment
 
 
 def register(commands: Commands) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from evomesh.cli.client import Client, Json, parse_reply
 from evomesh.cli.output import StatusLine, format_score
 from evomesh.cli.plans import print_plan
 from evomesh.contracts.runs import FINAL_STATES, RunStatus, RunSummary
 from evomesh.core.errors import Unavailable
 from evomesh.core.number_format import percent
 from evomesh.core.text import printable
+from evomesh.sdk.client import Client, Json, parse_reply
 
 _POLL_SECONDS = 0.25
 _TRAINING_PHASES = ("training", "warming up on solutions")

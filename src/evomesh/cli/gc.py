@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from evomesh.cli.arguments import Commands, add_command
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import print_json, say
 from evomesh.contracts.runs import GcReport, SparedBecause
 from evomesh.core.settings import Settings
+from evomesh.sdk.client import Client, parse_reply
 
 _DEFAULT_DAYS = 30
 _REASONS: dict[SparedBecause, str] = {

@@ -16,7 +16,6 @@ from typing import Any
 from pydantic_core import to_json
 
 from evomesh.cli.arguments import given, json_value
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import print_json_lines, say
 from evomesh.cli.task_files import TaskFile, format_sizes, refuse_stray_flags
 from evomesh.contracts.environments import StoredTasks
@@ -31,6 +30,7 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.python_env import as_plain, each_task
 from evomesh.envs.user_errors import describe_error
 from evomesh.scorers import NO_SCORER
+from evomesh.sdk.client import Client, parse_reply
 from evomesh.sdk.commands import CommandAgent
 from evomesh.sdk.functions import FunctionAgent
 from evomesh.sdk.runner import Runner

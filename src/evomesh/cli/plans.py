@@ -1,6 +1,5 @@
 """Printing a run's plan, and making a plan for a dry run."""
 
-from evomesh.cli.client import Client, Json, parse_reply
 from evomesh.cli.output import say
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.plan import Plan
@@ -12,6 +11,7 @@ from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.model.profile import ModelProfile
+from evomesh.sdk.client import Client, Json, parse_reply
 from evomesh.train.planning.preview import preview_plan
 
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
-from evomesh.cli.client import Client, Json, parse_reply, path_segment
 from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.output import (
     StatusLine,
@@ -30,6 +29,7 @@ from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.settings import Settings, command_name
+from evomesh.sdk.client import Client, Json, parse_reply, path_segment
 
 _POPULATION_FLAGS = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
 _RUN_LENGTH = ("steps", "epochs", "early_stopping")  # a member always trains for one --interval

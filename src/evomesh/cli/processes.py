@@ -12,7 +12,6 @@ from uuid import uuid4
 from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.local.mesh import LocalMesh, command_for
 from evomesh.cli.output import print_json, say
@@ -24,6 +23,7 @@ from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import PORTS, Settings, command_name
 from evomesh.core.validation import validate
+from evomesh.sdk.client import Client, parse_reply
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -13,7 +13,6 @@ from typing import IO, get_args
 from uuid import uuid4
 
 from evomesh.cli.arguments import Commands, add_command, given
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import StatusLine, print_fields, print_json, print_result, say
 from evomesh.cli.summary import published_fields
 from evomesh.contracts.events.payloads import ModelPublished, PublishRequested
@@ -26,6 +25,7 @@ from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
+from evomesh.sdk.client import Client, parse_reply
 
 _EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
 _POLL_SECONDS = 0.25

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from evomesh.cli import task_files
 from evomesh.cli.arguments import add_fields, given
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.plans import print_dry_run_plan
 from evomesh.cli.task_files import TaskFile
@@ -16,6 +15,7 @@ from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import READ_BY_EVAL, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import validate, without_none
+from evomesh.sdk.client import Client, parse_reply
 
 TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
 EVAL_FLAGS = ("base_model", *READ_BY_EVAL)

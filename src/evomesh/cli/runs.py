@@ -8,7 +8,6 @@ from typing import get_args
 
 from evomesh.cli import populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.client import Client, Json, parse_reply
 from evomesh.cli.follow import follow, format_steps, succeeded
 from evomesh.cli.output import (
     format_score,
@@ -25,6 +24,7 @@ from evomesh.cli.summary import print_summary
 from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.settings import Settings, command_name
+from evomesh.sdk.client import Client, Json, parse_reply
 
 
 def register(commands: Commands) -> None:

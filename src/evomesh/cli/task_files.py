@@ -12,7 +12,6 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from evomesh.cli.arguments import add_fields, flag_name, given
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import print_json_lines, say
 from evomesh.contracts.environments import UploadedCorpus, UploadedTasks
 from evomesh.core.errors import Invalid, located
@@ -28,6 +27,7 @@ from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
 from evomesh.data.task_files.tables import MAX_FILE_BYTES
 from evomesh.data.task_files.task_set import Document
 from evomesh.scorers import NO_SCORER
+from evomesh.sdk.client import Client, parse_reply
 
 _OPTION_FLAGS = [name for name in TaskFileOptions.model_fields if name != "json_schema"]  # that comes from a file
 _FLAGS_THAT_NEED_TASKS = ("test_file", "validation_file", SCHEMA_FILE, "corpus", *_OPTION_FLAGS)

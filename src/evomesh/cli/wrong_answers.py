@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import count
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.output import print_json, print_table, say
 from evomesh.contracts.trajectories import WrongAnswer, WrongAnswerList
 from evomesh.core.text import shorten
+from evomesh.sdk.client import Client, parse_reply
 
 _DEFAULT_LIMIT = 20
 _MAX_TEXT_LENGTH = 500

@@ -20,12 +20,13 @@ from evomesh.contracts.events.topics import CONTROLLER
 from evomesh.contracts.method import Method
 from evomesh.contracts.publications import ChampionRepository
 from evomesh.contracts.runs import RunIds
-from evomesh.core.names import EnvironmentName, ModelName, PopulationId
+from evomesh.contracts.traffic import CanaryInfo, Improvement, ImprovementStatus
+from evomesh.core.names import EnvironmentName, ModelName, PopulationId, RunId
 from evomesh.core.run_metrics import Metric
 from evomesh.core.validation import StrictModel
 
-Action = Literal["train", "wait", "promote", "keep", "roll_back"]
-FitnessSource = Literal["report", "check", "packet"]
+Action = Literal["train", "wait", "canary", "promote", "keep", "withdraw", "roll_back"]
+FitnessSource = Literal["report", "check", "packet", "feedback"]
 
 
 class AgentRef(StrictModel):
@@ -44,6 +45,17 @@ class WatchRequest(AgentRef):
         return self
 
 
+class ImproveRequest(AgentRef, Improvement):
+    """Turns on recording and learning from feedback. Settings that are left out stay as they are."""
+
+    from_run: RunId | None = Field(default=None, description="A completed run that is to challenge for champion.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """The settings are checked together with those that are stored."""
+        return self
+
+
 class RollbackRequest(AgentRef):
     to_base: bool = Field(default=False, description="Allow the rollback even if no champion is left.")
 
@@ -51,6 +63,7 @@ class RollbackRequest(AgentRef):
 class AgentsQuery(StrictModel):
     environment: EnvironmentName | None = None
     base_model: ModelName | None = None
+    improving: bool = False  # of agents: only those whose calls are recorded
     limit: int = Field(default=50, ge=1, le=500)
     before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last row
 
@@ -84,6 +97,9 @@ class AgentInfo(AgentEntry):
     repository: ChampionRepository | None
     repository_is_current: bool
     repository_problem: str | None
+    improvement: Improvement | None = Field(default=None, description="Null unless its calls are recorded.")
+    improvement_status: ImprovementStatus | None = None
+    canary: CanaryInfo | None = None
 
 
 class AgentList(BaseModel):
@@ -209,6 +225,11 @@ WATCH_AGENT = Method[WatchRequest, AgentInfo](CONTROLLER, "watch")
 UNWATCH_AGENT = Method[AgentRef, AgentInfo](CONTROLLER, "unwatch")
 REMOVE_AGENT = Method[AgentRef, AgentInfo](CONTROLLER, "remove")
 ROLL_BACK = Method[RollbackRequest, AgentInfo](CONTROLLER, "rollback")
+
+IMPROVE_AGENT = Method[ImproveRequest, AgentInfo](CONTROLLER, "improve")
+STOP_IMPROVING = Method[AgentRef, AgentInfo](CONTROLLER, "stop_improving")
+APPROVE_CANARY = Method[AgentRef, AgentInfo](CONTROLLER, "approve")
+WITHDRAW_CANARY = Method[AgentRef, AgentInfo](CONTROLLER, "withdraw")
 
 START_POPULATION = Method[EvolutionRequested, PopulationDetail](CONTROLLER, "evolve")
 GET_POPULATION = Method[PopulationRef, PopulationDetail](CONTROLLER, "population")

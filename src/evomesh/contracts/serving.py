@@ -32,6 +32,7 @@ class ChatCall(BaseModel):
     options: SamplingOptions
     seed: str
     stream: bool
+    with_tokens: bool = False
 
 
 class ServerReply(ChatReply):

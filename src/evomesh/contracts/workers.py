@@ -10,6 +10,7 @@ from evomesh.contracts.method import Method
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.rollouts import AttemptRef, RolloutOutcome, RolloutSettings, RolloutTask, StoredSpan
 from evomesh.contracts.runs import Batch, BatchKind, RunSetup
+from evomesh.contracts.traffic import FeedbackSet
 from evomesh.core.completions import ChatError, ChatRequest, Completion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import RewardScale
@@ -101,6 +102,7 @@ class RunLease(RunAttempt):
     imported: ImportedEpisodes | None = None  # or else an import to imitate
     logs: ImportedEpisodes | None = None  # the import that is the run's environment
     teacher_run: TeacherRun | None = None
+    feedback: FeedbackSet | None = None
     tests_done: list[BatchKind]
     reward_scale: RewardScale = RewardScale()  # as of the last recorded batch
     steps_before: int  # the steps of the runs that this run resumes

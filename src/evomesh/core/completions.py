@@ -108,6 +108,8 @@ class Completion(BaseModel):
     unclosed: bool = False  # its reasoning never closed
     turn: int = 0  # its number among the attempt's completions, from 0
     tokens: Any = Field(default=None, exclude=True)  # as sampled, if the model is ours
+    sampled_ids: list[int] = []  # of a served call that is recorded
+    logprobs: list[float] = []
 
     @property
     def unfinished(self) -> bool:

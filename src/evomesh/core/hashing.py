@@ -7,3 +7,8 @@ import json
 def digest(*values: object) -> str:
     """128 bits that depend on the content alone, and not on the order of keys."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def lot(*values: object) -> float:
+    """A number from 0 up to 1 that is as good as random, and always the same for these values."""
+    return int(digest(*values)[:13], 16) / 16**13

@@ -12,6 +12,7 @@ _RUN_ID = r"^[A-Za-z0-9_-]{1,100}$"
 _POPULATION_ID = r"^[A-Za-z0-9_-]{1,80}$"  # its runs' ids begin with it
 _MODEL = f"^{_WORD}(/{_WORD})?$"
 _KEY = f"^{_WORD}(/{_WORD})*$"
+_CALL_ID = r"^(chatcmpl-|resp_)[0-9a-f]{32}$"
 
 PATTERN_DESCRIPTIONS = MappingProxyType(
     {
@@ -20,12 +21,14 @@ PATTERN_DESCRIPTIONS = MappingProxyType(
         _POPULATION_ID: "1 to 80 ASCII letters, digits, `_` and `-`",
         _MODEL: "a name on the Hugging Face Hub, such as org/model, or a folder's alias in EVOMESH_MODEL_ALIASES",
         _KEY: "a key inside the artifact store",
+        _CALL_ID: "the `id` of one of this mesh's replies, which begins with `chatcmpl-` or `resp_`",
     }
 )
 
 Name = Annotated[str, StringConstraints(pattern=_NAME)]
 RunId = Annotated[str, StringConstraints(pattern=_RUN_ID), Field(description=f"{PATTERN_DESCRIPTIONS[_RUN_ID]}.")]
 PopulationId = Annotated[str, StringConstraints(pattern=_POPULATION_ID)]
+CallId = Annotated[str, StringConstraints(pattern=_CALL_ID)]
 EnvironmentName = Annotated[Name, Field(description="An environment that the workers have, or uploaded tasks.")]
 ModelName = Annotated[
     str,

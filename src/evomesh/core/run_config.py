@@ -17,7 +17,9 @@ from evomesh.core.tasks import Resources
 from evomesh.core.validation import StrictModel
 
 # `group_rl` is RL that compares the episodes of one task with each other, so it needs several for each task.
-AlgorithmKind = Literal["group_rl", "rl", "distillation", "imitation", "preference", "evaluation", "prompt_search"]
+AlgorithmKind = Literal[
+    "group_rl", "rl", "distillation", "imitation", "preference", "feedback", "evaluation", "prompt_search"
+]
 
 # The kind decides which settings an algorithm reads. The implementations are in `evomesh.train`.
 ALGORITHMS: Mapping[str, AlgorithmKind] = {
@@ -29,6 +31,7 @@ ALGORITHMS: Mapping[str, AlgorithmKind] = {
     "sft": "imitation",
     "dpo": "preference",
     "kto": "preference",
+    "feedback": "feedback",
     "baseline": "evaluation",
     "apo": "prompt_search",
 }
@@ -47,7 +50,8 @@ GROUP_RL = _algorithms_of("group_rl")
 RL = _algorithms_of("group_rl", "rl")
 ON_POLICY = _algorithms_of("group_rl", "rl", "distillation")  # they learn from the model's own episodes
 PREFERENCE = _algorithms_of("preference")
-OFFLINE = _algorithms_of("imitation", "preference")  # they learn from given episodes
+FEEDBACK = _algorithms_of("feedback")
+OFFLINE = _algorithms_of("imitation", "preference", "feedback")  # they learn from given episodes
 WITH_GRADIENTS = ON_POLICY + OFFLINE
 PROMPT_SEARCH = _algorithms_of("prompt_search")
 WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
@@ -144,7 +148,8 @@ class RunConfig(StrictModel):
     algorithm: Algorithm = _setting(
         "grpo",
         "The training method. `sft` imitates good episodes, `dpo` learns from pairs, `kto` from ratings, and `distill` "
-        "from a teacher's probabilities. `apo` improves a prompt, `baseline` only evaluates, and the others are RL.",
+        "from a teacher's probabilities. `feedback` learns from the agent's rated calls, `apo` improves a prompt, "
+        "`baseline` only evaluates, and the others are RL.",
         derived="`grpo` for an environment, and imitation for a task file with answers, followed by `grpo` where RL "
         "can add something. For an import, the one that suits its rows.",
     )
@@ -337,7 +342,14 @@ class RunConfig(StrictModel):
     trajectories_from: RunId | None = _setting(
         None,
         "Learn from the episodes of this run or import, and not from the tasks' solutions.",
-        read_by=OFFLINE,
+        read_by=_algorithms_of("imitation", "preference"),
+    )
+    replay: Literal["solutions", "successes"] = _setting(
+        "solutions",
+        "How `feedback` replays training tasks: by their solutions where they have any, or by the model's own "
+        "successful episodes.",
+        derived="`successes` where bare answers would teach the model to skip its working, otherwise `solutions`.",
+        read_by=FEEDBACK,
     )
     tasks_from: RunId | None = _setting(
         None, "Use the version of the uploaded tasks that this run had, and not the latest version."
@@ -524,6 +536,8 @@ class RunConfig(StrictModel):
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
         if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
+        if self.learns_from_feedback and (self.resume_run or self.mix):
+            raise ValueError("algorithm: feedback goes with from_run, and not with resume_run or mix")
         if self.epochs and (self.mix or self.trajectories_from or self.steps == 0):
             raise ValueError("epochs: not with mix, trajectories_from or 0 steps. Give steps")
         if self.metric and not METRICS[self.metric].is_reward and self.searches_prompts:
@@ -581,6 +595,10 @@ class RunConfig(StrictModel):
         return self.algorithm in PROMPT_SEARCH
 
     @property
+    def learns_from_feedback(self) -> bool:
+        return self.algorithm in FEEDBACK
+
+    @property
     def merges_adapter(self) -> bool:
         """The run merges its adapter into the base model, to publish the result as it is or as GGUF."""
         return self.tune == "lora" and (self.merge or self.gguf)
@@ -588,7 +606,7 @@ class RunConfig(StrictModel):
     @property
     def needs_reference(self) -> bool:
         """Training or its metric computes with the starting model's weights too."""
-        compares_with_start = self.algorithm in PREFERENCE or self.metric == "preference_accuracy"
+        compares_with_start = self.algorithm in PREFERENCE + FEEDBACK or self.metric == "preference_accuracy"
         return bool(self.kl_coef) or compares_with_start or self.teacher == SELF
 
     @property

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -657,6 +658,14 @@ class Settings(
     def _drop_comments(cls, values: dict[str, object]) -> dict[str, object]:
         """Compose and some shells pass the line `KEY=  # a hint` on with the hint as its value."""
         return {key: value for key, value in values.items() if not _is_blank_or_comment(value)}
+
+    def require_allowed_model(self, field: str, model: str | None) -> None:
+        patterns = self.allowed_models
+        if not patterns or model is None or model == self.base_model:
+            return
+        if not any(fnmatchcase(model.lower(), pattern.lower()) for pattern in patterns):
+            listed = ", ".join(patterns)
+            raise Invalid(f"{field}: {model} is not among the operator's EVOMESH_ALLOWED_MODELS ({listed})")
 
     @property
     def publishes_to_hub(self) -> bool:

@@ -45,7 +45,7 @@ def paired_test(
         counts = f"solved {won:,} that {rival} failed, and failed {lost:,} that {rival} solved"
     else:
         test = "permutation test"
-        p_value = _permutation_test(gains)
+        p_value = permutation_test(gains)
         interval = student(changes)
         if METRICS[metric].is_relative:  # Student's has no width if every task is won
             low, high = wilson(fmean(after), tasks)
@@ -100,9 +100,9 @@ def _sign_test(won: int, lost: int) -> float:
     return float(binomtest(won, won + lost, alternative="greater").pvalue)
 
 
-def _permutation_test(gains: Sequence[float]) -> float:
+def permutation_test(gains: Sequence[float]) -> float:
     """The probability of so large a sum if each gain had a random sign."""
-    from scipy.stats import permutation_test
+    from scipy import stats
 
     total = fsum(gains)
     if total <= 0:
@@ -113,7 +113,7 @@ def _permutation_test(gains: Sequence[float]) -> float:
     bound = exp(-(total**2) / (2 * fsum(gain**2 for gain in gains)))
     if bound < 1 / _RESAMPLES:
         return bound
-    result = permutation_test(
+    result = stats.permutation_test(
         (gains,),
         lambda sample, axis: sample.sum(axis),
         permutation_type="samples",

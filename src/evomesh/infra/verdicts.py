@@ -9,6 +9,7 @@ from evomesh.core.hashing import digest
 from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.tasks import is_unjudged
 from evomesh.data.trajectories.trajectory import Trajectory
+from evomesh.gate.feedback import with_feedback
 from evomesh.gate.paired import STARTING_MODEL, paired_test
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
@@ -37,13 +38,31 @@ def verdict(
         raise Invalid(f"Each run measures {metric} against its own starting model, so two runs can't be compared.")
     before = _results(artifacts, rival, "final", metric) if rival else _results(artifacts, run, "baseline", metric)
     after = _results(artifacts, run, "final", metric)
-    return compare(before, after, level, metric, rival_name)
+    gate = compare(before, after, level, metric, rival_name)
+    if not run.config.learns_from_feedback:
+        return gate
+    assert run.result
+    old_scores, new_scores = _paired_scores(before, after, metric)
+    loss = paired_test(new_scores, old_scores, metric=metric)
+    return with_feedback(gate, loss.p_value, run.result.fitness_metrics or {})
 
 
 def compare(
     before: dict[str, Result], after: dict[str, Result], level: float, metric: Metric, rival_name: str = STARTING_MODEL
 ) -> Gate:
-    """Compares two models on the tasks that both were tested on. An error never favours the later model."""
+    """Compares two models on the tasks that both were tested on."""
+    gate = paired_test(*_paired_scores(before, after, metric), level, metric, rival_name)
+    left_out = len(after.keys() - before.keys())
+    if not left_out:
+        return gate
+    reason = f"{gate.reason} Tasks that {rival_name} did not meet as they are now were left out: {left_out:,}."
+    return gate.model_copy(update={"reason": reason})
+
+
+def _paired_scores(
+    before: dict[str, Result], after: dict[str, Result], metric: Metric
+) -> tuple[list[float], list[float]]:
+    """An error never favours the later model."""
     pairs = [(before[task], after[task]) for task in after if task in before]
     measured = [result.score for pair in pairs for result in pair if result.score is not None]
     if not measured:
@@ -60,13 +79,7 @@ def compare(
         new_score = worst if new.score is None or has_failed else new.score
         new_scores.append(new_score)
         old_scores.append(new_score if old.score is None else old.score)
-    gate = paired_test(old_scores, new_scores, level, metric, rival_name)
-
-    left_out = len(after) - len(pairs)
-    if not left_out:
-        return gate
-    reason = f"{gate.reason} Tasks that {rival_name} did not meet as they are now were left out: {left_out:,}."
-    return gate.model_copy(update={"reason": reason})
+    return old_scores, new_scores
 
 
 def batches_of(artifacts: Artifacts, run: RunRecord) -> list[Batch]:

@@ -196,7 +196,7 @@ class EnvironmentMixture:
     def _prepare_solutions(self) -> None:
         """If the run needs solutions: find the environments that have some, and add their worked examples."""
         config = self._config
-        has_other_episodes = config.trajectories_from or config.teacher or self.logs
+        has_other_episodes = config.trajectories_from or config.teacher or self.logs or config.learns_from_feedback
         if config.algorithm in PREFERENCE and not has_other_episodes:
             raise Invalid(
                 f"{config.algorithm} learns from good and bad episodes. Name an import as the environment, or give "

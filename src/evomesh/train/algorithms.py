@@ -11,6 +11,7 @@ from functools import partial
 from evomesh.train.advantages import Distillation, Gae, Relative, leave_one_out, normalized
 from evomesh.train.base import Algorithm
 from evomesh.train.context import RunContext
+from evomesh.train.feedback import FeedbackTrainer
 from evomesh.train.objectives import dpo, kto
 from evomesh.train.prompt_search.apo import PromptSearch
 from evomesh.train.trainer import Trainer
@@ -30,6 +31,7 @@ REGISTRY: Mapping[str, Callable[[RunContext], Algorithm]] = {
     "sft": Trainer,
     "dpo": partial(Trainer, objective=dpo),
     "kto": partial(Trainer, objective=kto),
+    "feedback": FeedbackTrainer,
     "baseline": Algorithm,
     "apo": PromptSearch,
 }

@@ -68,6 +68,10 @@ class Algorithm:
     def finish(self, steps: int) -> None:
         """After the run's last step: go back to the best weights, and raise if nothing was learnt."""
 
+    def test_metrics(self) -> Metrics:
+        """Of a test of its own, beside the final one."""
+        return {}
+
     @property
     def best_step(self) -> int | None:
         """The step whose weights validation prefers so far. 0 for the weights of the run that this run continues."""

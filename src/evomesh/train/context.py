@@ -12,6 +12,7 @@ from evomesh.core.run_config import ALGORITHMS, RL
 from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
+from evomesh.data.feedback import RatedCalls
 from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.policy import Policy
@@ -30,6 +31,7 @@ from evomesh.train.teacher import Teacher
 class RunContext(Collector):
     # Another run's or an import's episodes, to learn from in place of the tasks' solutions.
     demonstrations: Sequence[OfflineExample[Trajectory]] = ()
+    feedback: Sequence[RatedCalls] = ()
     critic: Model | None = None  # rewrites prompts
     judge: JudgeScorer | None = None
     teacher: Teacher | None = None
@@ -121,15 +123,19 @@ class RunContext(Collector):
     def log_ratios(self, episodes: Sequence[Sequence[Turn]]) -> list[float]:
         """For each episode, the log-probability of its replies now, less that under the starting model."""
         turns = [turn for episode in episodes for turn in episode]
-
-        def ratios(share: Sequence[Turn]) -> list[float]:
-            now = self.policy.engine.logprobs(share, self.check_cancelled)
-            with self.policy.reference_weights():
-                before = self.policy.engine.logprobs(share, self.check_cancelled)
-            return [(now_T - before_T).sum().item() for now_T, before_T in zip(now, before, strict=True)]
-
-        by_turn = iter(self.ranks.split(turns, ratios))
+        now = self.logprob_sums(turns)
+        with self.policy.reference_weights():
+            before = self.logprob_sums(turns)
+        by_turn = (after - earlier for after, earlier in zip(now, before, strict=True))
         return [sum(islice(by_turn, len(episode))) for episode in episodes]
+
+    def logprob_sums(self, turns: Sequence[Turn]) -> list[float]:
+        """For each turn, the log-probability of its reply under the weights that the learner has now."""
+
+        def sums(share: Sequence[Turn]) -> list[float]:
+            return [logprobs_T.sum().item() for logprobs_T in self.policy.engine.logprobs(share, self.check_cancelled)]
+
+        return self.ranks.split(turns, sums) if turns else []
 
     def turn_losses(self, turns: Sequence[Turn]) -> list[float]:
         """For each turn, the negative log-probability of its reply."""

@@ -68,7 +68,10 @@ def train(
         if kind not in tests_done:
             recorder.set_phase(phase)
             episodes = _test_episodes(context, kind)
-            record(kind, step, episodes, context.summarize(episodes) | held_out_metrics(episodes))
+            metrics = context.summarize(episodes) | held_out_metrics(episodes)
+            if kind == "final":
+                metrics |= algorithm.test_metrics()
+            record(kind, step, episodes, metrics)
 
     def restore_checkpoint() -> None:
         with recorder.open_checkpoint() as folder:

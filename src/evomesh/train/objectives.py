@@ -1,12 +1,13 @@
-"""The losses of the offline algorithms: imitation, DPO and KTO.
+"""The losses of the offline algorithms: imitation, DPO, KTO and that for feedback.
 
-DPO's and KTO's depend on whole replies, which need not fit in one chunk. So the replies are first scored without
+All but the first depend on whole replies, which need not fit in one chunk. So the replies are first scored without
 gradients. The loss's slope in each reply's log-probability then weighs that reply in an ordinary update.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import inf
+from itertools import islice
+from math import exp, inf, log
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ from evomesh.train.learner import Example
 
 Demonstration = OfflineExample[list[Turn]]
 
+# Of a bad reply. Near certainty its odds magnify rounding, and near 0 its gradient is not worth a backward pass.
+_MAX_PROBABILITY = 0.99
+_MIN_WEIGHT = 0.01
+
 
 @dataclass(frozen=True)
 class WeightedBatch:
@@ -29,6 +34,7 @@ class WeightedBatch:
     examples: list[Example]
     divisor: int
     metrics: Metrics = field(default_factory=dict)
+    loss_offset: float = 0.0  # from those weighted log-probabilities to the objective's own loss
 
 
 Objective = Callable[[Sequence[Demonstration], RunContext], WeightedBatch]
@@ -58,6 +64,28 @@ def kto(batch: Sequence[Demonstration], context: RunContext) -> WeightedBatch:
     weights_E = ratios_E.new_tensor([good_weight if rated.good else bad_weight for rated in batch])
     loss = (weights_E * (1 - torch.sigmoid(context.config.beta * signs_E * (ratios_E - kl)))).mean()
     return _weighted(episodes, ratios_E, loss, {"kl": kl})
+
+
+def rated_likelihood(batch: Sequence[Demonstration], context: RunContext) -> WeightedBatch:
+    """The cross-entropy of each rating r with the reply's probability p: -r log p - (1 - r) log (1 - p).
+
+    It is the likelihood of the ratings given the replies, so it needs no correction for the model that logged them.
+    """
+    by_turn = iter(context.logprob_sums([turn for rated in batch for turn in rated.bad or ()]))
+    examples = []
+    offset = 0.0
+    for rated in batch:
+        weight = rated.rating
+        if rated.bad:
+            logprob = sum(islice(by_turn, len(rated.bad)))
+            probability = min(exp(logprob), _MAX_PROBABILITY)
+            weight -= (1 - rated.rating) * probability / (1 - probability)
+            weight = weight if abs(weight) >= _MIN_WEIGHT else 0
+            offset += (weight - rated.rating) * logprob - (1 - rated.rating) * log(1 - probability)
+        if weight:
+            examples += [Example(turn, advantage=None, weight=weight) for turn in rated.sides[0]]
+    tokens = reply_tokens([turn for rated in batch for turn in rated.sides[0]])
+    return WeightedBatch(examples, tokens, loss_offset=offset / tokens)
 
 
 def _kl_estimate(episodes: Sequence[list[Turn]], context: RunContext) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,7 +15,6 @@ from evomesh.core.errors import EvomeshError
 from evomesh.core.run_config import GROUP_RL, RL
 from evomesh.core.tasks import IMITATED
 from evomesh.model.sampler import TokenSampler
-from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
 from evomesh.train.base import Algorithm, Group, StepBatch, check_format
@@ -178,7 +178,8 @@ class Trainer(Algorithm):
             learning_rate = config.imitation_rate * warm_up * self._decay(done / epochs.total)
             updates.append(self._imitate(mini_batch, learning_rate))
             done += len(mini_batch)
-        metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
+        names = dict.fromkeys(name for update in updates for name in update)
+        metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
         return metrics | {
             "trained_tokens": sum(update["trained_tokens"] for update in updates),
             "updates": len(updates) * config.passes,
@@ -197,9 +198,10 @@ class Trainer(Algorithm):
             metrics["trained_tokens"] = reply_tokens([example.turn for example in batch.examples])
             if batch.examples:
                 metrics |= self.learner.update(batch.examples, batch.divisor, learning_rate) | batch.metrics
+                metrics["loss"] += batch.loss_offset
         return metrics
 
-    def _tasks_of_epochs(self, step: int) -> list[NamedTask]:
+    def _tasks_of_epochs(self, step: int) -> Sequence[Any]:
         return self.context.ranks.on_all(lambda: self._epochs.tasks(self._own_step(step)))
 
     def _own_step(self, step: int) -> int:
@@ -210,10 +212,13 @@ class Trainer(Algorithm):
         return 1 - share_done if self.config.lr_schedule == "linear" else 1.0
 
     @cached_property
-    def _epochs(self) -> Epochs:
+    def _epochs(self) -> Epochs[Any]:
         assert self.config.epochs
         steps = self.config.imitation_steps or self.config.steps
-        return Epochs(self.context.mixture, self.config.epochs, steps, f"{self._seed}/{self.context.steps_before}")
+        return Epochs(self._draw_epoch, self.config.epochs, steps, f"{self._seed}/{self.context.steps_before}")
+
+    def _draw_epoch(self, seed: str) -> Sequence[object]:
+        return self.context.mixture.every_training_task(seed)
 
     # Validation and stopping
 

@@ -60,7 +60,8 @@ export async function send(method, url, body, signal) {
   });
   const reply = await response.json().catch(() => null);
   if (response.ok && reply) return reply;
-  throw new ApiError(reply?.detail ?? `The coordinator answered with HTTP ${response.status}.`, response.status);
+  const message = reply?.detail ?? reply?.error?.message; // the second is OpenAI's form
+  throw new ApiError(message ?? `The coordinator answered with HTTP ${response.status}.`, response.status);
 }
 
 export const get = (url, query = {}) => send("GET", url + queryString(query), null, AbortSignal.timeout(60_000));

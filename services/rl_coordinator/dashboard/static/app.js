@@ -3,6 +3,7 @@
 // A page whose data never changes has `isStatic`.
 
 import { ApiError, hasToken, NoResponse, setToken } from "./api.js";
+import { agentPage } from "./pages/agent.js";
 import { agentsPage } from "./pages/agents.js";
 import { comparePage } from "./pages/compare.js";
 import { episodePage } from "./pages/episode.js";
@@ -28,7 +29,7 @@ const PAGES = new Map([
   ["runs", [runsPage, runPage, comparePage]],
   ["wrong", [null, wrongPage]],
   ["episodes", [episodesPage, episodePage, episodePage]],
-  ["agents", [agentsPage]],
+  ["agents", [agentsPage, agentPage]],
   ["populations", [populationsPage, populationPage]],
   ["publications", [publicationsPage]],
   ["rejected", [rejectedPage]],

@@ -7,8 +7,8 @@ import { html, nothing } from "./vendor/lit-html.js";
 
 const TONES = {
   good: ["ok", "completed", "published", "champion", "promote", "passed", "solved", "replayed"],
-  busy: ["running", "training", "train", "busy"],
-  warn: ["degraded", "pending", "waiting", "overridden", "rolled_back", "roll_back", "refused", "outage"],
+  busy: ["running", "training", "train", "busy", "canary"],
+  warn: ["degraded", "pending", "waiting", "overridden", "rolled_back", "roll_back", "withdraw", "refused", "outage"],
   bad: ["unhealthy", "down", "failed", "error"],
 };
 

@@ -3,7 +3,6 @@
 import asyncio
 
 from evomesh.cli.checks.finding import Finding, sentence
-from evomesh.cli.client import Client, parse_reply
 from evomesh.cli.local.nats_server import MIN_NATS_VERSION, installed_nats_server
 from evomesh.contracts.dashboard import MeshOverview
 from evomesh.core.errors import EvomeshError, Invalid, Unavailable
@@ -12,6 +11,7 @@ from evomesh.core.settings import Settings, command_name
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.streams import list_streams, refuse_rpc_capture
 from evomesh.infra.service.access import require_token_off_loopback
+from evomesh.sdk.client import Client, parse_reply
 
 
 def broker(settings: Settings) -> Finding:

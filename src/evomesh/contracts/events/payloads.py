@@ -153,6 +153,17 @@ class PublishFailed(_Stopped):
     subject = "agentgym.publish.failed.v1"
 
 
+class FeedbackTest(StrictModel):
+    """How often each model ranks the better rated of two held-out replies higher."""
+
+    model_config = ConfigDict(extra="allow")
+
+    before: float
+    after: float
+    episodes: int
+    p_value: float
+
+
 class Gate(StrictModel):
     """Whether the trained model beat the one it started from, on the same held-out tasks."""
 
@@ -170,6 +181,11 @@ class Gate(StrictModel):
     p_value: float
     level: float = Field(description="The chance that a model which is no better passes, at most.")
     overridden: bool = Field(description="Whether the weights went out although they did not pass.")
+    feedback: FeedbackTest | None = Field(
+        default=None,
+        exclude_if=lambda test: test is None,
+        description="A run on feedback must win here. On the tasks above, it only must not lose.",
+    )
 
 
 class ModelPublished(Report):

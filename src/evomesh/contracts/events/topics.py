@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from types import MappingProxyType
 from typing import Literal
 
-from evomesh.contracts.events import evolution, payloads
+from evomesh.contracts.events import evolution, feedback, payloads
 from evomesh.contracts.events.fields import Payload
 from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
@@ -46,6 +46,8 @@ TOPICS: Mapping[str, Topic] = MappingProxyType(
             Topic(evolution.EvolutionGeneration, (CONTROLLER,)),
             Topic(evolution.EvolutionCompleted, (CONTROLLER,)),
             Topic(evolution.ChampionChanged, (CONTROLLER,)),
+            Topic(feedback.FeedbackReported, (), (COORDINATOR,)),
+            Topic(feedback.ChallengerChanged, (CONTROLLER,)),
             Topic(payloads.GeometryEvent, (), (COORDINATOR,)),
             Topic(payloads.TokenismGeometryEvent, (), (COORDINATOR,)),
             Topic(payloads.ModelDownloaded, (), (COORDINATOR,)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from evomesh.core.hashing import digest
 from evomesh.core.messages import Message, Tool, text_of
 from evomesh.data.trajectories.trajectory import Branch
 
@@ -30,6 +31,11 @@ def _continues(branch: Branch, messages: list[Message], tools: list[Tool]) -> bo
         return False
     history = zip(branch.messages, messages, strict=False)
     return all(_comparable(stored) == _comparable(sent) for stored, sent in history)
+
+
+def reply_digest(reply: Message) -> str:
+    """Equal for replies that say the same, and make the same calls."""
+    return digest(_comparable(reply))
 
 
 def _comparable(message: Message) -> tuple[object, object]:

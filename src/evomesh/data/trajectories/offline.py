@@ -18,6 +18,7 @@ class OfflineExample(Generic[T]):
 
     good: T | None = None
     bad: T | None = None
+    rating: float = 1.0  # in feedback, where an episode between 0 and 1 is both sides
 
     @property
     def sides(self) -> list[T]:

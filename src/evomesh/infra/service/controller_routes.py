@@ -57,6 +57,10 @@ def controller_router(call: Call) -> APIRouter:
     add_post("/agents/unwatch", controller.UNWATCH_AGENT, AgentInfo)
     add_post("/agents/remove", controller.REMOVE_AGENT, AgentInfo)
     add_post("/champions/rollback", controller.ROLL_BACK, AgentInfo)
+    add_post("/agents/improve", controller.IMPROVE_AGENT, AgentInfo)
+    add_post("/agents/stop-improving", controller.STOP_IMPROVING, AgentInfo)
+    add_post("/champions/approve", controller.APPROVE_CANARY, AgentInfo)
+    add_post("/champions/withdraw", controller.WITHDRAW_CANARY, AgentInfo)
     add_post("/populations", controller.START_POPULATION, PopulationDetail)
 
     @routes.get("/populations/{population_id}")

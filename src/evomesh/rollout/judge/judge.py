@@ -117,7 +117,7 @@ class Judge:
                 judgement.was_shortened = True
                 continue
             tries += 1
-            judgement.tokens += _tokens_of(request, completion)
+            judgement.tokens += tokens_of(request, completion)
             try:
                 judgement.marks = read_marks(completion.message["content"], len(transcripts))
             except ValueError:
@@ -133,7 +133,7 @@ class Judge:
         return judgement
 
 
-def _tokens_of(request: ChatRequest, completion: Completion) -> int:
+def tokens_of(request: ChatRequest, completion: Completion) -> int:
     reported = completion.prompt_tokens + completion.completion_tokens
     texts = [message["content"] for message in (*request.messages, completion.message)]
     return reported or len("".join(texts).encode()) // _BYTES_PER_TOKEN

@@ -7,9 +7,9 @@ from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.rollout.callers import run_with_server
 from evomesh.rollout.judge.judge import JudgeModel
+from evomesh.rollout.judge.prompt import LOCAL_REASON_CHARACTERS
 
 _LOCAL_CONCURRENCY = 32
-_LOCAL_REASON_CHARACTERS = 120
 _LOCAL_MAX_TOKENS = 4096  # each question has a lower limit of its own
 
 
@@ -30,5 +30,5 @@ def local_judge(settings: Settings, name: str, config: RunConfig, check_cancelle
         name,
         lambda callers, loop: run_with_sampler(policy, callers, loop, 0, _LOCAL_MAX_TOKENS, check_cancelled),
         _LOCAL_CONCURRENCY,
-        _LOCAL_REASON_CHARACTERS,
+        LOCAL_REASON_CHARACTERS,
     )

@@ -21,6 +21,7 @@ from evomesh.rollout.record import EpisodeRecord
 
 MAX_SCORE = 10
 MAX_EPISODES = 8  # in one question
+LOCAL_REASON_CHARACTERS = 120  # a small model would otherwise never come to its score
 
 _INSTRUCTIONS = """\
 You judge episodes of an AI assistant by a rubric. You get the opening that all episodes share, and then each episode \

@@ -24,6 +24,7 @@ class Costs:
     tasks: TaskProfile
     max_new_tokens: int
     reasons: bool  # the model reasons before it replies
+    offline_tokens: float | None = None  # of an epoch that is not over the tasks
 
     def whole_run(self, config: RunConfig) -> float:
         """The training, its validations, and the tests before and after."""
@@ -43,6 +44,8 @@ class Costs:
         return self._playing(self.tasks.validation_tasks(config), imitated=config.imitation_steps > 0)
 
     def _imitation_pass(self, config: RunConfig) -> float:
+        if self.offline_tokens and config.epochs:
+            return config.epochs * self.offline_tokens * _TRAINED_TOKEN_COST[config.tune]
         if config.epochs and config.imitation_steps:
             episodes = round(config.epochs * self.tasks.training_tasks(config))
         else:

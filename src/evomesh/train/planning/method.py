@@ -84,9 +84,9 @@ def choose_method(draft: Draft) -> Method:
     if not file:
         return Method("An environment gives rewards, and RL learns from those.", uses_rl=True)
 
-    why_not_imitate = _why_not_imitate(file, draft.model)
-    if why_not_imitate:
-        return Method(why_not_imitate, uses_rl=True)
+    objection = why_not_imitate(file, draft.model)
+    if objection:
+        return Method(objection, uses_rl=True)
     why_rl = "RL then learns from the judge." if draft.requested.judge else _why_rl(file, draft.given)
     if not why_rl:
         return Method("Each task has its answer, and RL could add nothing to that.", in_epochs=True)
@@ -102,7 +102,7 @@ def _with_teacher(draft: Draft) -> Method:
     return Method(reason, in_epochs=bool(draft.tasks.sizes), uses_rl=algorithm != "sft", has_teacher=True)
 
 
-def _why_not_imitate(file: FileProfile, model: ModelProfile | None) -> str | None:
+def why_not_imitate(file: FileProfile, model: ModelProfile | None) -> str | None:
     if not file.can_imitate:
         return "The file has no answers that would be right as replies, so RL learns from the rewards."
     has_bare_answers = not (file.worked_solutions or file.free_text)

@@ -5,8 +5,10 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from evomesh.contracts.plan import Plan
+from evomesh.contracts.traffic import FeedbackSet
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import (
     MAX_TEST_TASKS,
@@ -21,15 +23,18 @@ from evomesh.gate.paired import min_test_tasks
 from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.scorers import NO_SCORER, SCORERS
+from evomesh.train.epochs import replay_sizes
 from evomesh.train.planning.cost import Costs, duration_text, seconds_for
 from evomesh.train.planning.draft import SET_BY_USER, Draft
-from evomesh.train.planning.method import choose_method, plan_metric
+from evomesh.train.planning.method import choose_method, plan_metric, why_not_imitate
 from evomesh.train.planning.profiles import profile_tasks
 from evomesh.train.planning.reply_length import reply_limit
 
 _MIN_UPDATES = 150
 _MAX_EPOCHS = 10
 _TOKENS_PER_STEP = 50_000
+_TOKENS_FOR_ONE_EPOCH = 1_000_000
+_BYTES_PER_TOKEN = 3  # of a message as JSON, against its tokens in a chat template
 _MAX_STEPS_PER_EPOCH = 20
 _MAX_IMITATION_STEPS = 100
 _MAX_TEACHER_TASKS = 2000  # a teacher may be paid for each
@@ -50,6 +55,7 @@ def make_plan(
     mixture: EnvironmentMixture,
     uploaded: Mapping[str, TaskSet],
     model: ModelProfile | None,
+    feedback: FeedbackSet | None = None,
 ) -> Plan:
     """`given` names the settings that the request set or inherited. `model` is None if nothing is known of it."""
     tasks = profile_tasks(mixture, uploaded, model, mixed=bool(config.mix))
@@ -60,7 +66,9 @@ def make_plan(
     _plan_test(draft)
     plan_metric(draft)
     costs = Costs(tasks, max_new_tokens, reasons=bool(model and model.reasons))
-    if draft.config.algorithm in WITH_GRADIENTS:
+    if config.learns_from_feedback:
+        costs = replace(costs, offline_tokens=_plan_feedback(draft, feedback))
+    elif draft.config.algorithm in WITH_GRADIENTS:
         _plan_training(draft)
         _plan_validation(draft, costs)
     seconds = _estimate_time(draft, costs)
@@ -146,6 +154,38 @@ def _plan_training(draft: Draft) -> None:
         _plan_rl(draft)
 
 
+def _plan_feedback(draft: Draft, feedback: FeedbackSet | None) -> float:
+    """Returns about how many tokens an epoch has."""
+    if feedback is None:
+        raise Invalid("algorithm: a run on feedback is planned only once it has its calls, so there is no dry run.")
+    file = draft.tasks.file
+    objection = why_not_imitate(file, draft.model) if file else None
+    replay = draft.derive("replay", "successes" if objection or draft.requested.thinking else "solutions")
+    earlier, tasks = replay_sizes(feedback.fresh, feedback.earlier)
+    if draft.tasks.sizes:
+        tasks = min(tasks, draft.tasks.training_tasks(draft.requested))
+    replayed = f"{_plural(earlier, 'earlier example')}, and {_plural(tasks, 'training task')} by {replay}"
+    draft.add_line(
+        "Method", f"feedback, on {_plural(feedback.fresh, 'new example')}", f"Each epoch replays {replayed}."
+    )
+
+    size = feedback.fresh + earlier + tasks
+    tokens = size * feedback.mean_bytes / _BYTES_PER_TOKEN
+    batch_size = draft.derive("batch_size", _default_batch_size(size))
+    epochs = draft.derive("epochs", 1.0 if tokens > _TOKENS_FOR_ONE_EPOCH else 2.0)
+    steps_per_epoch = min(math.ceil(tokens / _TOKENS_PER_STEP), _MAX_STEPS_PER_EPOCH, feedback.fresh)
+    steps = draft.derive("steps", min(math.ceil(epochs * steps_per_epoch), _MAX_IMITATION_STEPS))
+    choice = (
+        f"{_plural(epochs, 'epoch')} over {size:,} examples, in {_plural(steps, 'step')} and batches of {batch_size}"
+    )
+    draft.add_line("Feedback", choice, draft.reason_for("epochs", "Two passes, or one over a million tokens."))
+    _plan_imitation_rate(draft, before_rl=False)
+    draft.derive("validate_every", 0)
+    reason = "It must rank them better than its start, and must not lose on the test tasks."
+    draft.add_line("Gate", _plural(feedback.held_out, "held-out example"), reason)
+    return tokens
+
+
 def _plan_imitation_epochs(draft: Draft, *, before_rl: bool) -> None:
     """The batch size follows the number of tasks. Epochs and steps follow the number of tokens."""
     batch_size_setting = "warm_start_batch_size" if before_rl else "batch_size"
@@ -196,7 +236,7 @@ def _default_batch_size(tasks: int) -> int:
 
 
 def _default_epochs(tokens_per_epoch: int, updates_per_epoch: int) -> tuple[int, str]:
-    if tokens_per_epoch > 1_000_000:
+    if tokens_per_epoch > _TOKENS_FOR_ONE_EPOCH:
         return 1, f"One pass is enough for {tokens_per_epoch:,} tokens."
     if tokens_per_epoch > 200_000:
         return 2, f"Two passes suit {tokens_per_epoch:,} tokens."

@@ -16,6 +16,7 @@ import {
   verdict,
   when,
 } from "../parts.js";
+import { link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
 export const agentName = (row) =>
@@ -36,7 +37,7 @@ const LISTS = {
       "evomesh watch fetch",
     ),
     columns: [
-      AGENT,
+      ["Agent", (agent) => html`<a href=${link(["agents", agent.environment])}>${agentName(agent)}</a>`, "name"],
       ["Fitness", (agent) => number(agent.fitness), "numeric"],
       ["Champion", (agent) => (agent.champion ? runLink(agent.champion) : "the base model"), "name"],
       ["Tested", (agent) => (agent.every ? `every ${duration(agent.every)}` : "by reports")],
@@ -69,7 +70,7 @@ const LISTS = {
   },
 };
 
-function listSection(key, rows) {
+export function listSection(key, rows) {
   const { title, columns, none } = LISTS[key];
   return section(title, paged(columns, rows, none, { key }));
 }

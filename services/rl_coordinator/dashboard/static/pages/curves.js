@@ -11,7 +11,7 @@ const ofSteps = (metric) => (batch) => (batch.kind === "step" ? batch.metrics[me
 // The teacher's test is of another model.
 const ofTests = (metric) => (batch) => (["step", "teacher"].includes(batch.kind) ? null : batch.metrics[metric]);
 const TESTED_ON = { test: "test tasks", validation: "validation tasks", train: "training tasks" };
-export const isOffline = ({ config }) => ["sft", "dpo", "kto"].includes(config.algorithm);
+export const isOffline = ({ config }) => ["sft", "dpo", "kto", "feedback"].includes(config.algorithm);
 const comparesReplies = ({ config }) => ["dpo", "kto"].includes(config.algorithm);
 const imitates = ({ config }) => config.algorithm === "sft" || config.warm_start > 0;
 const plays = ({ config }) => config.algorithm && config.algorithm !== "baseline" && !isOffline({ config });

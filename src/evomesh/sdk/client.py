@@ -1,4 +1,4 @@
-"""The HTTP client through which the commands reach the coordinator.
+"""The HTTP client through which the commands and the SDK reach the coordinator.
 
 Its methods return a reply's JSON as it came, which `--json` prints. `parse_reply` turns that JSON into a model.
 """

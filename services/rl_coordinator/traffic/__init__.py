@@ -1,0 +1,1 @@
+"""Recorded calls to champions, and the feedback on them."""

@@ -1,0 +1,119 @@
+"""From single pieces of feedback to ratings: what counts, what is held out, and the examples that a run gets."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel
+
+from evomesh.core.hashing import lot
+from evomesh.data.trajectories.trajectory import Trajectory
+
+K = TypeVar("K")
+
+HELD_OUT_SHARE = 0.15
+MIN_HELD_OUT = 5  # episodes that are rated better than the worst, and as many that are rated worse than the best
+
+Use = Literal["fresh", "earlier", "held_out"]
+
+
+@dataclass(frozen=True, slots=True)
+class Vote:
+    """One source's rating of one call or episode."""
+
+    number: int  # a later vote has a higher one
+    target: str
+    episode: str
+    source: str  # a digest
+    value: float
+    correction: str | None = None  # its digest, if it differs from the reply
+    source_name: str = ""
+    is_judge: bool = False
+    is_trusted: bool = False
+
+    # Of the target's last call.
+    call: int = 0
+    run_id: str = ""
+    canary: str | None = None  # the canary whose test the episode is in
+    to_challenger: bool = False
+    has_text: bool = True
+
+
+class RatedCalls(BaseModel):
+    """An example for a run: one call, or all calls of an episode that was rated as a whole."""
+
+    use: Use
+    episode: str
+    rating: float
+    calls: list[Trajectory]
+
+
+def is_held_out(episode: str) -> bool:
+    return lot("held out", episode) < HELD_OUT_SHARE
+
+
+def grouped(votes: Iterable[Vote], key: Callable[[Vote], K]) -> dict[K, list[Vote]]:
+    groups = defaultdict(list)
+    for vote in votes:
+        groups[key(vote)].append(vote)
+    return groups
+
+
+def without_overruled(votes: Sequence[Vote]) -> list[Vote]:
+    """A judge only stands in for people."""
+    rated_by_people = {vote.episode for vote in votes if not vote.is_judge}
+    return [vote for vote in votes if not (vote.is_judge and vote.episode in rated_by_people)]
+
+
+def capped(votes: Iterable[Vote]) -> list[Vote]:
+    """No source keeps more votes than all others have together. It keeps its earliest.
+
+    A trusted source is not capped. Nor does it cap others, or one correction by the operator would silence an
+    application that sends all its feedback under one name. For the same reason the judge does not cap people.
+    """
+    kept = sorted(votes, key=lambda vote: vote.number)
+    for includes_judge in (False, True):
+        rivals = [vote for vote in kept if not vote.is_trusted and (includes_judge or not vote.is_judge)]
+        counts = Counter(vote.source for vote in rivals)
+        if len(counts) < 2:
+            continue
+        largest, count = counts.most_common(1)[0]
+        own = [vote for vote in rivals if vote.source == largest]
+        if own[0].is_judge == includes_judge:
+            surplus = set(own[len(rivals) - count :])
+            kept = [vote for vote in kept if vote not in surplus]
+    return kept
+
+
+def episode_ratings(votes: Iterable[Vote]) -> list[float]:
+    """One for each episode, since its calls are not independent. The oldest episode comes first."""
+    episodes = grouped(sorted(votes, key=lambda vote: vote.call), lambda vote: vote.episode)
+    return [fmean(vote.value for vote in own) for own in episodes.values()]
+
+
+def chosen_correction(votes: Sequence[Vote]) -> Vote | None:
+    """Among one call's votes: a trusted correction, or else the commonest, if at least half of the votes have one."""
+    correcting = [vote for vote in votes if vote.correction]
+    trusted = [vote for vote in correcting if vote.is_trusted]
+    if trusted:
+        return max(trusted, key=lambda vote: vote.number)
+    if not correcting or 2 * len(correcting) < len(votes):
+        return None
+    counts = Counter(vote.correction for vote in correcting)
+    return max(correcting, key=lambda vote: (counts[vote.correction], vote.number))
+
+
+def can_test_on(held_out: Iterable[Vote]) -> bool:
+    """The test ranks better replies against worse ones, so it needs both. A correction is a good reply."""
+    ratings = []
+    for target in grouped(held_out, lambda vote: vote.target).values():
+        ratings.append((target[0].episode, fmean(vote.value for vote in target)))
+        if chosen_correction(target):
+            ratings.append((target[0].episode, 1.0))
+    lowest = min((rating for _, rating in ratings), default=0)
+    highest = max((rating for _, rating in ratings), default=0)
+    better = {episode for episode, rating in ratings if rating > lowest}
+    worse = {episode for episode, rating in ratings if rating < highest}
+    return min(len(better), len(worse)) >= MIN_HELD_OUT
