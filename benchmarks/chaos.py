@@ -1,6 +1,7 @@
 """Small real runs, while a seeded schedule kills and freezes every process and takes away what they depend on.
 
 Beside plain runs there are an outside agent's, and the controller retrains, evolves and rolls back.
+An application meanwhile calls a champion, and corrects it until a better one is promoted.
 Exits with 1 if anything was lost or done twice, or a damaged model was published.
 """
 
@@ -22,7 +23,7 @@ import nats
 import torch
 
 from benchmarks._local import own_home, running
-from benchmarks.parts import backends, champions
+from benchmarks.parts import backends, champions, feedback
 from benchmarks.parts.audit import Witness, audit, weights_of
 from benchmarks.parts.damage import Damage
 from benchmarks.parts.faults import LEASE_SECONDS, Faults, Surroundings
@@ -39,6 +40,7 @@ REQUESTED = "agentgym.train.requested.v1"
 SMALL = {"environment": "fetch", "base_model": "tiny", "steps": 5, "learning_rate": 2e-3, "eval_tasks": 8}
 OF_AGENT = {"environment": "fetcher", "steps": 2, "batch_size": 1, "eval_tasks": 4}
 AGENT_EVERY = 4
+_OF_THE_CONTROLLER = (*champions.MODELS, feedback.MODEL)
 AHEAD = 3  # runs that wait, so that requests arrive among the faults too
 
 
@@ -142,11 +144,14 @@ async def run_chaos(mesh: LocalMesh, around: Surroundings, arguments: argparse.N
     storm.add_done_callback(lambda task: task.result())
     controlled = champions.Champions(client.http)
     controlling = asyncio.create_task(controlled.work(stop))
+    loops = feedback.FeedbackLoops(mesh.urls["coordinator"], arguments.seed)
+    improving = asyncio.create_task(loops.work(stop))
     names = await client.train("shaken", arguments.runs, seeds, arguments.faults)
     while client.faults.made.total() < arguments.faults and not storm.done():
         await asyncio.sleep(0.1)
     stop.set()
-    await asyncio.gather(storm, controlling)
+    await asyncio.gather(storm, controlling, improving)
+    await asyncio.wait_for(loops.settle(), 120)
     statuses = {name: await client.wait(name, published=True, timeout=120) for name in names}
     await client.witness.catch_up()
 
@@ -154,8 +159,9 @@ async def run_chaos(mesh: LocalMesh, around: Surroundings, arguments: argparse.N
     found = audit(client.artifacts, around.hub, client.witness, statuses, expected, client.damage.with_damaged_weights)
     listed = (await client.http.get("/agentgym/train/jobs", params={"limit": 1000}, timeout=60)).json()["jobs"]
     controlled.audit(found, client.artifacts, around.hub, client.witness, listed)
+    await loops.audit(found, client.witness)
     for run in listed:
-        if run["run_id"] not in client.accepted and run["base_model"] not in champions.MODELS:
+        if run["run_id"] not in client.accepted and run["base_model"] not in _OF_THE_CONTROLLER:
             found.duplicated.append(f"{run['run_id']} was never asked for")
     stored = Counter(await client.reports_stored(len(client.accepted)))
     for number in range(1, len(client.accepted) + 1)[-400:]:
@@ -177,6 +183,9 @@ async def run_chaos(mesh: LocalMesh, around: Surroundings, arguments: argparse.N
         "retrainings": len(controlled.retrained),
         "populations": len(controlled.evolved),
         "rollbacks": len(controlled.promoted),
+        "feedback": loops.feedback,
+        "canaries_promoted": loops.promotions,
+        "calls_not_recorded": loops.unrecorded_calls,
         "faults_by_kind": dict(sorted(client.faults.made.items())),
         "seconds": round(time.monotonic() - started),
         "seed": arguments.seed,
@@ -220,7 +229,9 @@ def main() -> None:
             stack.callback(shutil.copytree, home / "logs", arguments.logs, dirs_exist_ok=True)
         torch.set_num_threads(1)  # more gain nothing at this size, and spin on a busy machine
         models.novice(home / "tiny")
-        os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps(dict.fromkeys(("tiny", *champions.MODELS), str(home / "tiny")))
+        os.environ["EVOMESH_MODEL_ALIASES"] = json.dumps(
+            dict.fromkeys(("tiny", *_OF_THE_CONTROLLER), str(home / "tiny"))
+        )
         Faults.prepare(home)
         around = Surroundings(
             home=home,
@@ -229,7 +240,7 @@ def main() -> None:
             cluster=stack.enter_context(backends.cluster(home)) if arguments.cluster else None,
             clock_offset=None if "clock" in arguments.without else stack.enter_context(backends.movable_clock()),
         )
-        mesh = stack.enter_context(running(arguments.port_offset, arguments.workers))
+        mesh = stack.enter_context(running(arguments.port_offset, arguments.workers, serves=True))
         mesh.children |= around.cluster.brokers if around.cluster else {}
         start_runner(mesh, home)
         figures = asyncio.run(run_chaos(mesh, around, arguments))

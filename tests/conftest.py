@@ -45,10 +45,12 @@ def pytest_collection_modifyitems(config, items):
     longest = [
         "manual",
         "end_to_end",
+        "improving",
         "engines",
         "local_mesh",
         "vllm",
         "serving",
+        "traffic",
         "runtimes",
         "clients",
         "standby",

@@ -162,11 +162,13 @@ async def test_each_way_for_a_canary_to_end_without_a_verdict(mesh, outsider, no
 async def test_feedback_that_contradicts_the_fixed_tasks_does_not_pass(mesh, outsider, novice):
     app = await first_champion(mesh, novice, retrain=False)
     swapped = {"cave": "hut", "hut": "cave"}
-    await app.use(300, lambda _, right: {"correction": swapped[right]}, things=TAUGHT)
+    app.fillers = 2
+    await app.use(160, lambda _, right: {"correction": swapped[right]}, things=TAUGHT)
     await app.improve(retrain=True)
     refused = await decided(mesh, "gate_failed")
     assert refused["numbers"]["feedback"]["p_value"] < 0.01
     assert "which is a loss" in refused["explanation"]
+    assert "ask a held-out task are not trained on" in str((await mesh.status(refused["run_id"]))["warnings"])
     assert (await app.agent())["champion"] == "first"
 
 

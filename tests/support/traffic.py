@@ -19,8 +19,9 @@ IMPROVING = {
 }
 
 
-def question(thing, rng):
-    return " ".join([*rng.choice(_FILLERS), thing])
+def question(thing, rng, fillers=3):
+    """The task file's have two fillers."""
+    return " ".join([*rng.choice(_FILLERS)[:fillers], thing])
 
 
 def task_file():
@@ -42,9 +43,10 @@ class Application:
         self.http = http
         self.model = model
         self.rng = Random(seed)
+        self.fillers = 3
 
     async def ask(self, thing, headers=None, **more):
-        messages = [{"role": "user", "content": question(thing, self.rng) if thing in PLACES else thing}]
+        messages = [{"role": "user", "content": question(thing, self.rng, self.fillers) if thing in PLACES else thing}]
         request = {"model": self.model, "messages": messages, "temperature": 0, "max_tokens": 3} | more
         response = await self.http.post("/v1/chat/completions", json=request, headers=headers)
         return response.raise_for_status().json()

@@ -198,3 +198,22 @@ def test_distillation_has_the_loss_and_gradient_of_trls_reverse_kl_in_expectatio
     ours = {name: parameter.grad for name, parameter in trainer.policy.parameters.items()}
     theirs = {name: parameter.grad for name, parameter in student.named_parameters()}
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
+
+
+def test_the_loss_on_feedback_is_the_cross_entropy_of_the_ratings(tmp_path):
+    with moved_trainer(tmp_path, algorithm="feedback") as trainer:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "moved")
+        loss = 0
+        demonstrations = []
+        for (prompt, *_), rating in zip(ROWS, (1, 0, 0.3, 0), strict=True):
+            context = trainer.policy.chat.encode(user(prompt))
+            logprobs = model(torch.tensor([context])).logits[0, -1].log_softmax(-1)
+            token = logprobs.argmax().item()  # an unlikely bad reply would be left out
+            assert logprobs[token].exp() > 0.011
+            loss += torch.nn.functional.binary_cross_entropy(logprobs[token].exp(), torch.tensor(float(rating))) / 4
+            turns = [Turn(context, Random(0), [token])]
+            demonstrations.append(OfflineExample(turns if rating else None, turns if rating < 1 else None, rating))
+        loss.backward()
+        metrics = trainer.update(StepBatch(1, is_offline=True, demonstrations=demonstrations))
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    torch.testing.assert_close(trainer.gradients, {name: each.grad for name, each in model.named_parameters()})
