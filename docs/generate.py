@@ -20,6 +20,7 @@ from evomesh.cli.main import parser
 from evomesh.contracts.events import schemas
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.events.topics import TOPICS
+from evomesh.contracts.traffic import Improvement
 from evomesh.core.run_config import ALGORITHMS, RL, USAGE, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import field_schemas
@@ -107,6 +108,18 @@ def request_fields_table() -> str:
         if name not in RunConfig.model_fields and "description" in schema
     ]
     return markdown_table(("Field", "Default", "Values", "Description"), rows)
+
+
+def improvement_table() -> str:
+    rows = [
+        (
+            code(name),
+            default_value(name, schema) if schema["type"] not in ("array", "object") else "",
+            schema["description"],
+        )
+        for name, schema in field_schemas(Improvement).items()
+    ]
+    return markdown_table(("Setting", "Default", "Description"), rows)
 
 
 # The operator's settings
@@ -200,6 +213,7 @@ def events_table() -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "run-config": run_config_table,
     "request-fields": request_fields_table,
+    "improvement": improvement_table,
     "settings": settings_tables,
     "commands": commands_table,
     "events": events_table,

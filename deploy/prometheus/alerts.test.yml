@@ -131,3 +131,29 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning }
             exp_annotations: { summary: "Over a quarter of the episodes end in an error. Look at the environment, or the agent." }
+
+  - name: a short dip, a lasting fall, a promotion that waits, and dropped calls
+    interval: 1m
+    input_series:
+      - { series: 'evomesh_live_score_fallen{environment="support"}', values: "1x5 0x9 1x60" }
+      - { series: 'evomesh_canary_awaits_approval{environment="support"}', values: "1x75" }
+      - { series: 'evomesh_recorded_calls_total{outcome="dropped"}', values: "0x20 3x54" }
+    alert_rule_test:
+      - { eval_time: 12m, alertname: EvomeshLiveScoreFallen }
+      - { eval_time: 50m, alertname: EvomeshPromotionWaits }
+      - { eval_time: 50m, alertname: EvomeshCallsDropped }
+      - eval_time: 30m
+        alertname: EvomeshLiveScoreFallen
+        exp_alerts:
+          - exp_labels: { severity: warning, environment: support }
+            exp_annotations: { summary: "Users rate support lower than before. Its page has the worst calls." }
+      - eval_time: 65m
+        alertname: EvomeshPromotionWaits
+        exp_alerts:
+          - exp_labels: { severity: warning, environment: support }
+            exp_annotations: { summary: "A canary waits for `evomesh champions support --approve`." }
+      - eval_time: 25m
+        alertname: EvomeshCallsDropped
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations: { summary: "Calls were not recorded. Read the coordinator's log, and check its database." }

@@ -84,3 +84,23 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A publication has failed. Mend its cause, and run `evomesh publish RUN`."
+
+      - alert: EvomeshLiveScoreFallen
+        expr: evomesh_live_score_fallen == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Users rate {{ $labels.environment }} lower than before. Its page has the worst calls."
+
+      - alert: EvomeshPromotionWaits
+        expr: evomesh_canary_awaits_approval == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "A canary waits for `evomesh champions {{ $labels.environment }} --approve`."
+
+      - alert: EvomeshCallsDropped
+        expr: sum(increase(evomesh_recorded_calls_total{outcome="dropped"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls were not recorded. Read the coordinator's log, and check its database."

@@ -1,16 +1,23 @@
 """The whole loop: calls, feedback, retraining, the gate, the canary and the promotion."""
 
+import asyncio
 import gzip
 from contextlib import suppress
+from pathlib import Path
+from random import Random
 
 import pytest
 
 from evo_controller.monitoring import live
+from evomesh.cli.main import parser
+from evomesh.core.settings import load_settings
+from evomesh.sdk import feedback as sdk
+from tests.mesh.test_manual import code_blocks
 from tests.support.agents import decided, listed
-from tests.support.broker import until
+from tests.support.broker import ROOT, until
 from tests.support.episodes import folder
 from tests.support.runners import ended
-from tests.support.traffic import PLACES, TAUGHT, correcting, first_champion, thumbs
+from tests.support.traffic import PLACES, TAUGHT, correcting, first_champion, question, task_file, thumbs
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +46,7 @@ async def use_until(app, outsider, run_id, status, rate=correcting):
 
 def stored_text(home):
     texts = []
-    for path in (path for folder in ("artifacts", "published") for path in (home / folder).rglob("*")):
+    for path in (path for name in ("artifacts", "published") for path in (home / name).rglob("*")):
         with suppress(FileNotFoundError, IsADirectoryError):
             texts.append(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
     return b"".join(texts)
@@ -93,6 +100,39 @@ async def test_corrections_make_a_new_champion_without_a_command(mesh, outsider,
     await mesh.train("next", environment="places", algorithm="feedback", from_run=run_id, steps=None, publish="none")
     method = next(line for line in (await ended(mesh, "next"))["plan"]["lines"] if line["topic"] == "Method")
     assert "replays 0 earlier" not in method["reason"]
+
+
+async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypatch):
+    """Only the data, the sizes, the rate and the model are the test's."""
+    mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "AGENTGYM_BASE_MODEL": "tiny"}
+    await mesh.start("coordinator", "controller", "publisher", "worker", "inference")
+    monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
+    sdk._client.cache_clear()
+    rng = Random(0)
+    asked = "".join(f"{question(thing, rng)},{PLACES[thing]}\n" for thing in list(PLACES) * 40)
+    Path("train.csv").write_text(task_file().replace("prompt,answer", "text,category") + asked)
+    flags = {
+        "train": "--epochs 4 --learning-rate 0.01",
+        "improve": "--min-feedback 120 --canary-share 0.5 --learning-rate 0.01 --epochs 3",
+    }
+
+    async def follow(language, text):
+        if language == "python":
+            text = text.replace("LABELLED = 5", "LABELLED = 36").replace("http://127.0.0.1:8114", mesh.coordinator.url)
+            return await asyncio.to_thread(exec, text, {})
+        for _, *words in map(str.split, text.splitlines()):
+            arguments = parser().parse_args([*words, *flags.get(words[0], "").split()])
+            assert not await asyncio.to_thread(arguments.command, arguments, load_settings())
+
+    *setting_up, application, watching = code_blocks(ROOT / "docs/feedback-tutorial.md")
+    for block in (*setting_up, application):
+        await follow(*block)
+    assert (await outsider.wait("challenger.changed", count=2))["status"] == "canary"
+    await follow(*application)
+    await decided(mesh, "canary_better")
+    await follow(*watching)
+    steps = [(each["action"], each["reason"]) for each in await listed(mesh, "decisions") if each["action"] != "wait"]
+    assert steps[::-1][1:4] == [("train", "new_feedback"), ("canary", "gate_passed"), ("promote", "canary_better")]
 
 
 async def test_thumbs_alone_teach_and_a_promotion_can_wait_for_approval(mesh, outsider, novice):

@@ -27,7 +27,8 @@ from tests.support.toys import piece_model
 from tests.support.web import application
 
 # These pages go first and in this order, because other pages use the agents and runs that they create.
-FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "controller")
+FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "feedback", "controller")
+OWN_TEST = "feedback-tutorial.md"  # in test_improving.py, where the model has to learn
 # These need Docker, vLLM or other machines, never end, or start a mesh of their own, which other tests do. Their
 # flags are still parsed.
 NOT_RUN = re.compile(
@@ -51,7 +52,7 @@ SHRUNK_IF_GIVEN = {
 def pages():
     first = [ROOT / f"docs/{name}.md" for name in FIRST_PAGES]
     others = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
-    return first + [page for page in others if page not in first]
+    return first + [page for page in others if page not in first and page.name != OWN_TEST]
 
 
 def code_blocks(page):
@@ -254,6 +255,7 @@ async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
             for language, text in code_blocks(page):
                 await reader.follow(language, text)
             await reader.cancel_runs()
+            await mesh.coordinator.http.post("/agentgym/agents/stop-improving", json={"environment": "fetch"})
 
         # The pages save these plug-ins and start this agent, but have no command that uses them.
         await reader.run_command("envs", "check", "stock")

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from evomesh.infra.messaging.streams import consumer_name
-from tests.support.agents import report
+from tests.support.agents import order, report
 from tests.support.broker import ROOT, envelope, free_port, subject, until
 from tests.support.postgres import listening
 from tests.support.web import website
@@ -96,6 +96,8 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
             await outsider.send("train.requested", b"{")
             await report(outsider, [0.5] * 5)
             await until(published)
+            await order(mesh, "agents/improve", environment="fetch")
+            await until(lambda: values("evomesh_live_score_fallen"))
 
             dashboard = json.loads((DEPLOY / "grafana/dashboards/evomesh.json").read_text())
             [source] = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())["datasources"]

@@ -45,7 +45,7 @@ async def given(app, call_id):
 
 async def test_what_is_recorded(mesh, novice, monkeypatch):
     app = await first_champion(mesh, novice, retrain=False)
-    publishable = await app.get("trajectories/stats")
+    publishable = (await app.get("trajectories/stats"))["total_trajectories"]
     assert "episode_id" not in await app.ask("rope", model="first")
     async with AsyncOpenAI(base_url=f"{mesh.coordinator.url}/v1", api_key="any") as client:
         options = {"model": "places", "temperature": 0}
@@ -71,7 +71,7 @@ async def test_what_is_recorded(mesh, novice, monkeypatch):
     assert calls[3]["trajectory"] is None
     assert calls[4]["trajectory"]["messages"][0]["content"] == "[REDACTED] rope"
     assert "ann@" not in json.dumps(calls)
-    assert await app.get("trajectories/stats") == publishable
+    assert (await app.get("trajectories/stats"))["total_trajectories"] == publishable
 
     # The probabilities are those that the reply was sampled with.
     await app.ask("rope", temperature=2, logit_bias=dict.fromkeys(first["sampled_ids"][0], -100))
