@@ -1,6 +1,7 @@
 """Simulates canaries with the default settings, whose test is read after every few rated episodes.
 
 Exits with 1 if an equal model is promoted more than 5% of the time, or one that is 10 points worse 0.5%.
+Any other is withdrawn: by the test, or as undecided after the default number of episodes.
 """
 
 import argparse

@@ -98,10 +98,10 @@ def for_retraining(trigger: str | None, training: RunFields, settings: Settings)
 
 
 def for_feedback(champion: ChallengerConfig, improvement: Improvement) -> RunFields:
-    """The run is tested as the champion was. Only the champion's repository ever gets its weights."""
+    """The run is tested as the champion was."""
     copied = (*_KEPT_FROM_CHAMPION, *(("judge", "rubric", "judge_budget") if champion.judge else ()))
     fields = {name: getattr(champion, name) for name in copied}
-    return fields | improvement.training | {"algorithm": "feedback", "publish": "none"}
+    return fields | improvement.training | {"algorithm": "feedback"}
 
 
 def for_check(training: RunFields, settings: Settings) -> RunFields:

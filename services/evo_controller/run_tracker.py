@@ -176,9 +176,11 @@ def _is_in_doubt(launch: Launch, run: RunRecord | None) -> bool:
 
 
 def _resolve_completion(completion: UnverifiedCompletion, run: RunRecord | None, sql: Connection) -> None:
-    """Someone else's run challenges a champion if it is completed, publishes a model and has one environment."""
+    """Someone else's run challenges a champion if it is completed, has one environment, and offers its model."""
     sql.execute(delete(unverified_completions).filter_by(number=completion.number))
-    if run and run.status == "completed" and run.publish in ("both", "model") and not run.config.mix:
+    if run is None or run.status != "completed" or run.config.mix:
+        return
+    if run.publish in ("both", "model") or (run.config.learns_from_feedback and run.config.eval_split == "test"):
         agent = _agent_of(sql, run)
         if agent:
             add_challenger(sql, agent, run)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -157,25 +158,21 @@ class Controller(Service):
         return info
 
     def _roll_back(self, tx: Transaction, request: RollbackRequest) -> AgentInfo:
-        agent = self._get_agent(tx.sql, request)
+        serving = _serving_agent(tx.sql, request)
+        agent = serving if serving and serving.improvement else self._get_agent(tx.sql, request)
         contests.roll_back(tx, agent, to_base=request.to_base)
         return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
 
     def _improve(self, tx: Transaction, request: ImproveRequest) -> AgentInfo:
-        """Without a base model, it means the environment's agent that has a champion, if there is one."""
-        of_environment = all_rows(tx.sql, Agent, select(agents).filter_by(environment=request.environment))
-        serving = [agent for agent in of_environment if agent.champion or agent.improvement]
-        if serving and not request.base_model:
-            agent = serving[0]
-        else:
-            agent = store.get_or_add_agent(tx.sql, request.environment, request.base_model or self.settings.base_model)
+        base_model = request.base_model or self.settings.base_model
+        agent = _serving_agent(tx.sql, request) or store.get_or_add_agent(tx.sql, request.environment, base_model)
         live.turn_on(tx, agent, request, self.settings)
         tx.after_commit(self._tracking.wake)
         return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
 
     def _on_agent(self, act: Callable[[Transaction, Agent], None]) -> Callable[[Transaction, AgentRef], AgentInfo]:
         def handle(tx: Transaction, ref: AgentRef) -> AgentInfo:
-            agent = self._get_agent(tx.sql, ref)
+            agent = _serving_agent(tx.sql, ref) or self._get_agent(tx.sql, ref)
             act(tx, agent)
             return views.agent_info(tx.sql, store.get(tx.sql, Agent, agent.number))
 
@@ -208,6 +205,16 @@ class Controller(Service):
     def _cancel_population(self, tx: Transaction, ref: PopulationRef) -> PopulationInfo:
         tx.after_commit(self._tracking.wake)
         return views.population_info(tx.sql, evolution.cancel(tx, ref.population_id))
+
+
+def _serving_agent(sql: Connection, ref: AgentRef) -> Agent | None:
+    """If no base model is named: the environment's agent whose calls are recorded, or else one with a champion."""
+    if ref.base_model:
+        return None
+    found = all_rows(sql, Agent, select(agents).filter_by(environment=ref.environment).order_by("number"))
+    return next(
+        chain((agent for agent in found if agent.improvement), (agent for agent in found if agent.champion)), None
+    )
 
 
 def _reading(view: Callable[[Connection, Request], Reply]) -> Callable[[Transaction, Request], Reply]:

@@ -82,7 +82,7 @@ class Agent(Base):
     improvement_status: Mapped[ImprovementStatus | None] = mapped_column(
         ModelJson(ImprovementStatus, none_as_null=True)
     )
-    feedback_mark: Mapped[int | None]  # the number of the newest feedback when the latest run on feedback began
+    feedback_mark: Mapped[int | None]  # the number of the newest feedback when its last completed run on feedback began
     fitness_mark: Mapped[int | None]  # and when its live score was last stored as a fitness
 
 
@@ -151,6 +151,8 @@ class Launch(AgentOwned):
     fitness: Mapped[float | None]
     # Null while its checkpoint is needed, then true, and false once the coordinator has released the checkpoint.
     to_release: Mapped[bool | None] = mapped_column("spare", key="to_release", index=True)
+
+    feedback_mark: Mapped[int | None]  # the agent's, once this run on feedback has completed
 
 
 class Contest(AgentOwned):
@@ -221,6 +223,6 @@ TIMERS = Timers(
         moves.c.not_before,
         launches.c.sent_at,
         fitness.c.reported_at,
-    ),
-    waiting_since=(contests.c.canary_since,),
+        contests.c.canary_since,
+    )
 )

@@ -252,7 +252,7 @@ class CallRow(Base):
 
     __tablename__ = "coordinator_calls"
     __table_args__ = (
-        Index("ix_coordinator_calls_version", "environment", "run_id", "created_at"),
+        Index("ix_coordinator_calls_age", "environment", "created_at"),
         Index("ix_coordinator_calls_judged", "environment", "judged_at", "number"),
         {"sqlite_autoincrement": True},
     )
@@ -271,6 +271,18 @@ class CallRow(Base):
     created_at: Mapped[datetime]
     expires_at: Mapped[datetime] = mapped_column(index=True)
     trajectory: Mapped[str | None] = mapped_column(Text)
+
+
+class CallCountRow(Base):
+    """Counting the calls themselves would hold up the database, and with it the replies."""
+
+    __tablename__ = "coordinator_call_counts"
+
+    environment: Mapped[str] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(primary_key=True)
+    calls: Mapped[int]
+    failed_calls: Mapped[int]
+    last_call_at: Mapped[datetime]
 
 
 class FeedbackRow(Base):
@@ -319,6 +331,7 @@ trajectories = table_of(TrajectoryRow)
 session_events = table_of(SessionEventRow)
 imported_shards = table_of(ImportedShardRow)
 calls = table_of(CallRow)
+call_counts = table_of(CallCountRow)
 feedback = table_of(FeedbackRow)
 learnt = table_of(LearntRow)
 

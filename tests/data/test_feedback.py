@@ -6,10 +6,11 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evomesh.contracts.events.feedback import episode_id_of
 from evomesh.data.feedback import (
+    SourceCap,
     Vote,
     can_test_on,
-    capped,
     chosen_correction,
     episode_ratings,
     is_held_out,
@@ -23,6 +24,10 @@ def vote(source="ann", value=1.0, **more):
     number = next(NUMBERS)
     fields = {"target": f"call{number}", "episode": f"episode{number}", "is_judge": source == "judge"} | more
     return Vote(number=number, source=source, value=value, **fields)
+
+
+def capped(votes):
+    return SourceCap(votes)(votes)
 
 
 def counts(votes):
@@ -51,6 +56,29 @@ def test_trusted_sources_and_the_judge_silence_no_application():
     application = [vote("app") for _ in range(50)]
     assert counts([*application, vote("dashboard", is_trusted=True), vote("judge")])["app"] == 50
     assert counts([vote("ann"), *(vote("qa", is_trusted=True) for _ in range(50))]) == {"ann": 1, "qa": 50}
+
+
+def test_each_figure_has_its_own_cap():
+    earlier = [vote(source) for source in ["app", "app", "ann"] * 10]
+    recent = [vote(source) for source in ["app", "app", "ann"] * 2]
+    flood = [vote("spam") for _ in range(100)]
+    cap = SourceCap(earlier + recent + flood)
+    assert Counter(each.source for each in cap(recent)) == {"app": 2, "ann": 2}
+    assert cap(flood) == flood[:36]
+
+
+def test_one_user_among_many_cannot_decide_a_canary():
+    earlier = [vote(f"user{number}") for number in range(100)]
+    in_canary = [vote("fan") for _ in range(30)] + [vote(f"user{number}") for number in range(20)]
+    assert Counter(each.source for each in SourceCap(earlier + in_canary).for_canary(in_canary))["fan"] == 3
+    of_a_team = [vote(source) for source in ["ann", "bob", "eve"] * 50]
+    assert SourceCap(of_a_team).for_canary(of_a_team) == of_a_team
+
+
+def test_an_episode_stays_in_its_environment():
+    own = episode_id_of("support", "42")
+    assert episode_id_of("support", own) == episode_id_of(None, own) == own
+    assert len({own, episode_id_of("sales", own), episode_id_of("sales", "42")}) == 3
 
 
 def test_a_person_overrules_the_judge_on_an_episode():

@@ -13,7 +13,7 @@ from evomesh.cli.main import parser
 from evomesh.core.settings import load_settings
 from evomesh.sdk import feedback as sdk
 from tests.mesh.test_manual import code_blocks
-from tests.support.agents import decided, listed
+from tests.support.agents import decided, listed, report
 from tests.support.broker import ROOT, until
 from tests.support.episodes import folder
 from tests.support.runners import ended
@@ -193,10 +193,15 @@ async def test_each_way_for_a_canary_to_end_without_a_verdict(mesh, outsider, no
     for weights in (mesh.home / "artifacts" / (await mesh.status("broken"))["checkpoint_path"]).glob("*.safetensors"):
         weights.write_bytes(b"")
     await mesh.start("inference")
-    assert {(await app.ask("key"))["model"] for _ in range(16)} == {"first"}
+    assert {(await app.ask("key"))["model"] for _ in range(40)} == {"first"}
+    assert (await decided(mesh, "canary_failing", "broken"))["action"] == "withdraw"
+
+    await challenge("stopped")
+    await report(outsider, [1], environment="places")  # a second agent, without a base model
     await app.post("agents/stop-improving", environment="places")
-    assert (await decided(mesh, "requested", "broken"))["action"] == "withdraw"
+    assert (await decided(mesh, "requested", "stopped"))["action"] == "withdraw"
     assert "episode_id" not in await app.ask("key")
+    assert [event["training_run_id"] for event in outsider.events("model.published")] == ["first"]
 
 
 async def test_feedback_that_contradicts_the_fixed_tasks_does_not_pass(mesh, outsider, novice):
@@ -232,3 +237,10 @@ async def test_a_falling_score_retrains_early_and_forgetting_cancels_the_run(mes
     await until(has_its_feedback)
     assert (await app.post("traffic/forget", user="bob"))["cancelled_runs"] == [request["training_run_id"]]
     await until(lambda: not list(mesh.home.rglob("calls.jsonl.gz")))
+    await decided(mesh, "run_cancelled")
+
+    async def counts_again():
+        status = (await app.agent())["improvement_status"]
+        return (status["reason"], status["new_episodes"]) in [("backing_off", 230), ("collecting_feedback", 230)]
+
+    await until(counts_again)

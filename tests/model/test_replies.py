@@ -26,6 +26,7 @@ from evomesh.model.sampling import SamplingParams
 from evomesh.rollout.metrics import summarize, unfinished_warning
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.rollout.record import EpisodeRecord
+from evomesh.train.imitation import answer_turn
 from tests.support.environments import uploaded
 from tests.support.models import load_policy, random_model, word_tokenizer
 from tests.support.runners import calls, model_server
@@ -434,6 +435,18 @@ def test_an_imitated_reply_is_read_back_as_a_finished_answer(family, thinking):
         assert reply.message["content"].strip() == "12"
         assert not reply.unclosed
         assert reply.message.get("reasoning_content", "") == (reasoning if chat.reasons else "")
+
+
+@pytest.mark.parametrize("asked_by_the_call", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_r1_distill", "gemma4_v10"])
+def test_a_corrected_answer_is_trained_after_the_reasoning_and_without_it(family, asked_by_the_call):
+    chat = chat_of(family, not asked_by_the_call)
+    reply = text_message("assistant", "12") | {"reasoning_content": "Add them."}
+    turn = answer_turn(chat, ASKED, reply, (), True if asked_by_the_call else None)
+    assert "Add them." in chat.tokenizer.decode(turn.context)
+    assert "Add" not in chat.tokenizer.decode(turn.sampled)
+    prompt = chat.encode(ASKED, thinking=True)
+    assert chat.parse(turn.tokens[len(prompt) :], prompt=prompt).message["content"].strip() == "12"
 
 
 def test_a_call_is_imitated_without_its_reasoning_when_thinking_is_off():

@@ -13,7 +13,7 @@ import evomesh
 from evomesh.core.clock import now
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.sdk import feedback as sdk
-from rl_coordinator.traffic import manager, recorder
+from rl_coordinator.traffic import judge, manager, recorder
 from tests.support.broker import envelope, until
 from tests.support.browser import chromium, fits_a_phone, region, shows
 from tests.support.judges import REFUSAL, TOKENS, judging
@@ -31,6 +31,7 @@ def always_current(monkeypatch):
     monkeypatch.setattr(manager, "_REST_FACTOR", 0)
     monkeypatch.setattr(manager, "_EXPIRY_SECONDS", 0.5)
     monkeypatch.setattr(manager, "_JUDGE_SECONDS", 0.2)
+    monkeypatch.setattr(judge, "_REST_AFTER_OUTAGE_SECONDS", 2)
 
 
 async def live_score(app):
@@ -103,8 +104,7 @@ async def test_what_is_recorded(mesh, novice, monkeypatch):
     await app.improve(keep_days=1e-9)
 
     async def is_empty():
-        traffic = await app.traffic()
-        return not (traffic["versions"] or traffic["feedback"])
+        return not (await app.calls() or (await app.traffic())["feedback"])
 
     await until(is_empty)
 
@@ -138,6 +138,9 @@ async def test_feedback_that_is_late_early_repeated_or_replaced(mesh, outsider, 
     assert await given(app, call) == [("bob", 0), ("", None)]
     assert await live_score(app) == (1, 0.5), "a correction that repeats the reply is a good rating"
     assert SECRET not in json.dumps(await app.calls())
+    await app.report(call, thumb="down", source="ann")
+    assert await live_score(app) == (1, 0), "the call's user is the same source"
+    await app.report(call, thumb="up", source="ann")
     with pytest.raises(Invalid, match="a thumb, a score"):
         evomesh.report_feedback(call)
 
@@ -171,13 +174,14 @@ async def test_a_judge_rates_what_nobody_has(mesh, novice):
     async def has_problem():
         return "The judge of places fails" in (await mesh.coordinator.health())[1].get("reason", "")
 
-    with model_server(lambda _: REFUSAL) as server:
+    with model_server(lambda _: (503, {"error": {"message": "Too busy for: go the rope"}})) as server:
         mesh.settings["EVOMESH_MODEL_SERVERS"] = {"big": {"url": server.url}}
         app = await first_champion(mesh, novice, retrain=False)
         await app.use(2, lambda *_: {"thumb": "up"})
         unrated = [await app.ask("rope") for _ in range(6)]
         await app.improve(judge="big", rubric="Be right.", judge_share=1, judge_after=0, judge_budget=4 * TOKENS)
         await until(has_problem)
+        assert "rope" not in (await mesh.coordinator.health())[1]["reason"]
         assert await live_score(app) == (2, 1)
 
         server.script = judging(lambda _: 3)
@@ -188,7 +192,8 @@ async def test_a_judge_rates_what_nobody_has(mesh, novice):
         assert await live_score(app) == (6, pytest.approx(0.65))
         assert await judged(4), "its budget is spent"
 
-        server.script = lambda _: "No idea."
+        failures = iter(["No idea.", REFUSAL])
+        server.script = lambda _: next(failures)
         await app.improve(judge_budget=10**6)
 
         async def has_failed_twice():

@@ -15,8 +15,9 @@ from unittest.mock import patch
 from evomesh.cli.local.nats_server import find_nats_server
 from tests.support import models
 from tests.support.broker import Broker, Outsider
-from tests.support.mesh import Mesh
+from tests.support.mesh import ROLES, Mesh
 from tests.support.runners import Runners, whole_run
+from tests.support.traffic import Application, thumbs
 
 READ = (
     "/agentgym/train/jobs",
@@ -33,11 +34,13 @@ READ = (
     "/agentgym/trajectories?run_id=champion&limit=2",
     "/agentgym/rollouts",
     "/events/rejected",
+    "/agentgym/traffic/fetch",
+    "/agentgym/traffic/fetch/calls",
 )
 
 
 async def fill(mesh, outsider):
-    await mesh.start("coordinator", "publisher", "controller", "worker", EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
+    await mesh.start(*ROLES, EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
     http = mesh.coordinator.http
     runners = Runners(mesh)
     await outsider.send("fitness.reported", {"environment": "fetch", "base_model": "tiny", "fitness": 1})
@@ -45,6 +48,10 @@ async def fill(mesh, outsider):
     await outsider.send("geometry.event.v1", {"session_id": "session", "type": "step"})
     await mesh.train("champion", eval_tasks=8)
     await outsider.wait("champion.changed")
+    app = Application(http, "fetch")
+    await app.improve(base_model="tiny", keep_days=36_500)
+    await app.use(4, thumbs, user="someone")
+    await app.use(2)
     await http.put(
         "/agentgym/tasks/sums", content="question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(20))
     )

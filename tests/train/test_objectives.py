@@ -20,6 +20,7 @@ from evomesh.train.base import StepBatch
 from evomesh.train.context import RunContext
 from evomesh.train.imitation import turns_to_imitate
 from evomesh.train.learner import Example
+from evomesh.train.objectives import rated_likelihood
 from evomesh.train.teacher import Teacher, TeacherModel
 from tests.support.models import load_policy, random_model
 
@@ -205,7 +206,7 @@ def test_the_loss_on_feedback_is_the_cross_entropy_of_the_ratings(tmp_path):
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "moved")
         loss = 0
         demonstrations = []
-        for (prompt, *_), rating in zip(ROWS, (1, 0, 0.3, 0), strict=True):
+        for (prompt, *_), rating in zip(ROWS, (1, 0, 0.7, 0), strict=True):
             context = trainer.policy.chat.encode(user(prompt))
             logprobs = model(torch.tensor([context])).logits[0, -1].log_softmax(-1)
             token = logprobs.argmax().item()  # an unlikely bad reply would be left out
@@ -214,6 +215,7 @@ def test_the_loss_on_feedback_is_the_cross_entropy_of_the_ratings(tmp_path):
             turns = [Turn(context, Random(0), [token])]
             demonstrations.append(OfflineExample(turns if rating else None, turns if rating < 1 else None, rating))
         loss.backward()
+        assert not rated_likelihood([OfflineExample(turns, turns, 0.4)], trainer.context).examples, "it is not imitated"
         metrics = trainer.update(StepBatch(1, is_offline=True, demonstrations=demonstrations))
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     torch.testing.assert_close(trainer.gradients, {name: each.grad for name, each in model.named_parameters()})

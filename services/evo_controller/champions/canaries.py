@@ -6,12 +6,15 @@ from evo_controller.store import Decision
 from evo_controller.tables import Agent, Contest, Launch, MoveReason
 from evomesh.contracts.events.feedback import ChallengerChanged, ChallengerState
 from evomesh.contracts.events.wire import Origin
-from evomesh.contracts.traffic import CanaryInfo, LiveState
+from evomesh.contracts.traffic import CanaryInfo, LiveState, VersionInfo
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
 from evomesh.core.number_format import percent
 from evomesh.gate.sequential import expected_rating, weigh
 from evomesh.infra.messaging.mailbox import Transaction
+
+_MAX_FAILED_SHARE = 0.05
+_MIN_FAILED_CALLS = 5
 
 
 def set_champion(tx: Transaction, agent: Agent, contest: int | None, reason: MoveReason) -> None:
@@ -64,7 +67,7 @@ def start(tx: Transaction, agent: Agent, contest: Contest, passed: Decision) -> 
         run_id=contest.run_id,
         share=settings.canary_share,
         max_episodes=settings.canary_episodes,
-        days=settings.canary_days,
+        days=min(settings.canary_days, settings.keep_days),
         expected_rating=expected_rating(store.latest_feedback_fitness(tx.sql, agent)),
     )
     store.change(tx.sql, Contest, contest.number, status="canary", canary=canary, canary_since=now())
@@ -93,8 +96,13 @@ def follow(tx: Transaction, agent: Agent, contest: Contest, live: LiveState) -> 
     scores = _describe(canary)
     numbers = canary.model_dump(exclude={"run_id", "awaits_approval"})
     has_had_its_episodes = canary.challenger.episodes + canary.champion.episodes >= canary.max_episodes
-    has_had_its_time = (now() - contest.canary_since).total_seconds() >= canary.days * 86_400
-    if evidence.worse >= 1:
+    days = min(canary.days, agent.improvement.keep_days)  # a test that lost its first ratings would start afresh
+    has_had_its_time = (now() - contest.canary_since).total_seconds() >= days * 86_400
+    own = next((version for version in live.versions if version.run_id == canary.run_id), None)
+    if own and own.failed_calls and _is_failing(own, is_over=has_had_its_episodes or has_had_its_time):
+        explanation = f"It failed {own.failed_calls:,} calls, and answered {own.calls:,}. See the coordinator's log."
+        withdraw(tx, agent, contest, Decision("withdraw", "canary_failing", explanation, numbers))
+    elif evidence.worse >= 1:
         withdraw(tx, agent, contest, Decision("withdraw", "canary_worse", f"It is worse. {scores}", numbers))
     elif canary.awaits_approval:
         if not agent.improvement.approval:  # the operator has turned that off meanwhile
@@ -103,12 +111,18 @@ def follow(tx: Transaction, agent: Agent, contest: Contest, live: LiveState) -> 
         _succeed(tx, agent, contest, canary, Decision("promote", "canary_better", f"It is better. {scores}", numbers))
     elif has_had_its_episodes or has_had_its_time:
         reason = "canary_undecided" if has_had_its_episodes else "too_little_traffic"
-        limit = f"{canary.max_episodes:,} rated episodes" if has_had_its_episodes else f"{canary.days:g} days"
+        limit = f"{canary.max_episodes:,} rated episodes" if has_had_its_episodes else f"{days:g} days"
         explanation = f"After {limit} it is shown to be neither better nor worse. {scores}"
         if agent.improvement.if_undecided == "promote":
             _succeed(tx, agent, contest, canary, Decision("promote", reason, explanation, numbers))
         else:
             withdraw(tx, agent, contest, Decision("withdraw", reason, explanation, numbers))
+
+
+def _is_failing(version: VersionInfo, *, is_over: bool) -> bool:
+    """The champion answers in its place, so its ratings would not show that."""
+    is_frequent = version.failed_calls >= _MAX_FAILED_SHARE * (version.calls + version.failed_calls)
+    return is_frequent and (is_over or version.failed_calls >= _MIN_FAILED_CALLS)
 
 
 def approve(tx: Transaction, agent: Agent) -> None:

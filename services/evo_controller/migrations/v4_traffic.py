@@ -14,5 +14,6 @@ def upgrade() -> None:
     op.add_column("controller_agents", Column("improvement_status", JSON))
     op.add_column("controller_agents", Column("feedback_mark", Int64))
     op.add_column("controller_agents", Column("fitness_mark", Int64))
+    op.add_column("controller_launches", Column("feedback_mark", Int64))
     op.add_column("controller_contests", Column("canary", JSON))
     op.add_column("controller_contests", Column("canary_since", DateTime(timezone=True)))

@@ -14,7 +14,7 @@ _Series = tuple[Gauge, tuple[str, ...]]
 
 class LiveGauges:
     def __init__(self, metrics: Metrics) -> None:
-        self._calls = metrics.gauge("live_calls", "Recorded calls that the model answered.", environment=(), model=())
+        self._calls = metrics.gauge("live_calls", "Calls that the model answered.", environment=(), model=())
         self._rated = metrics.gauge(
             "live_rated_episodes", "Its episodes whose ratings count.", environment=(), model=()
         )

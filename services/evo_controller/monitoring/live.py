@@ -101,8 +101,8 @@ class LiveMonitor:
         if decision.action == "train":
             fields = run_configs.for_feedback(champion.config, improvement)
             try:
-                self._monitor.retrain(tx, agent, decision, fields, Origin())
-                store.change(tx.sql, Agent, agent.number, feedback_mark=live.mark)
+                run_id = self._monitor.retrain(tx, agent, decision, fields, Origin())
+                tx.sql.execute(update(launches).filter_by(run_id=run_id).values(feedback_mark=live.mark))
             except Invalid as error:
                 decision = decision.with_bad_settings(error)
 

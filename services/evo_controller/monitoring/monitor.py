@@ -181,6 +181,8 @@ class FitnessMonitor:
     def retraining_ended(self, tx: Transaction, launch: Launch, run: RunRecord | None) -> None:
         agent = store.get(tx.sql, Agent, launch.agent)
         if run and run.status == "completed":
+            if launch.feedback_mark:
+                store.change(tx.sql, Agent, agent.number, feedback_mark=launch.feedback_mark)
             add_challenger(tx.sql, agent, run)
             return
         tx.sql.execute(update(constellations).filter_by(run_id=launch.run_id).values(run_id=None))  # new again

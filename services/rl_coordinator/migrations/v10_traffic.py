@@ -31,8 +31,16 @@ def upgrade() -> None:
         Column("trajectory", Text),
         sqlite_autoincrement=True,
     )
-    op.create_index("ix_coordinator_calls_version", "coordinator_calls", ["environment", "run_id", "created_at"])
+    op.create_index("ix_coordinator_calls_age", "coordinator_calls", ["environment", "created_at"])
     op.create_index("ix_coordinator_calls_judged", "coordinator_calls", ["environment", "judged_at", "number"])
+    op.create_table(
+        "coordinator_call_counts",
+        Column("environment", Str, primary_key=True),
+        Column("run_id", Str, primary_key=True),
+        Column("calls", Int64, nullable=False),
+        Column("failed_calls", Int64, nullable=False),
+        Column("last_call_at", time, nullable=False),
+    )
     op.create_table(
         "coordinator_feedback",
         Column("number", Int64, primary_key=True),

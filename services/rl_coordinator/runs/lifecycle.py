@@ -107,7 +107,8 @@ def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> Res
     given = _as_sent(request) | inherited.settings
 
     fields = {"base_model": settings.base_model} | given
-    if request.algorithm == "baseline" or request.eval_split != "test":
+    # What has learnt from users' words goes only to the champion's repository.
+    if request.algorithm == "baseline" or request.eval_split != "test" or request.learns_from_feedback:
         fields["publish"] = "none"
     config = validate(TrainRequested, fields)
 

@@ -14,14 +14,15 @@ from evomesh.contracts.workers import cache_folder
 from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import number_calls
+from evomesh.core.validation import without_none
 from evomesh.data.feedback import (
     HELD_OUT_SHARE,
     MIN_HELD_OUT,
     RatedCalls,
+    SourceCap,
     Use,
     Vote,
     can_test_on,
-    capped,
     chosen_correction,
     grouped,
     is_held_out,
@@ -50,7 +51,9 @@ class _Example:
 def collect(database: Database, artifacts: Artifacts, run: Run, trusted_sources: Collection[str]) -> FeedbackSet:
     """Writes the file, and notes what the run learns from. It blocks, and may be repeated."""
     environment = run.config["environment"]
-    votes = [vote for vote in capped(read_votes(database, environment, trusted_sources)) if vote.has_text]
+    given = read_votes(database, environment, trusted_sources)
+    capped = SourceCap(given)
+    votes = [vote for vote in given if vote.has_text]
     known, mark = _learnt_by_ancestors(database, run)
     changed = {vote.target for vote in votes if vote.number > mark or _as_target(vote.target) not in known}
 
@@ -144,8 +147,9 @@ def _rated_calls(
     correction = database.wait(lambda sql: sql.scalar(stored)) if chosen else None
     if correction:
         (call,) = recorded
-        prompt = call.messages[:-1]
-        corrected = without_tokens(call.model_copy(update={"messages": [*prompt, number_calls(correction, prompt)]}))
+        *prompt, reply = call.messages
+        better = number_calls(correction, prompt) | without_none({"reasoning_content": reply.get("reasoning_content")})
+        corrected = without_tokens(call.model_copy(update={"messages": [*prompt, better]}))
         yield RatedCalls(use=use, episode=episode, rating=1, calls=[corrected])
     if not correction or use == "held_out":
         yield RatedCalls(use=use, episode=episode, rating=fmean(vote.value for vote in votes), calls=recorded)

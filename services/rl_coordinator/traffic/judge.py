@@ -1,6 +1,8 @@
 """A judge that rates a share of the calls which nobody has rated."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from datetime import timedelta
@@ -14,7 +16,7 @@ from evomesh.contracts.events.feedback import FeedbackReported
 from evomesh.contracts.serving import ChatCall, ServedModel
 from evomesh.contracts.traffic import Improvement
 from evomesh.core.clock import now
-from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion, SamplingOptions
+from evomesh.core.completions import ChatRequest, ChatRequestError, Completion, SamplingOptions
 from evomesh.core.errors import EvomeshError
 from evomesh.core.hashing import lot
 from evomesh.core.run_config import RunConfig
@@ -30,7 +32,9 @@ from rl_coordinator.traffic.store import add_feedback
 
 _CONCURRENCY = 4  # a local judge shares the inference server with the users
 _PAGE_SIZE = 200
-_UNREADABLE_FOR_A_PROBLEM = 5
+_FAILURES_FOR_A_PROBLEM = 5
+_TRIES = 5
+_REST_AFTER_OUTAGE_SECONDS = 60
 
 Ask = Callable[[ChatRequest], Awaitable[Completion]]
 
@@ -40,19 +44,28 @@ class TrafficJudge:
         self.problem: str | None = None
         self._service = service
         self._database = service.database
-        self._unreadable_in_a_row = 0
+        self._failures_in_a_row = 0
+        self._last_failure = ""
+        self._outages: dict[str, tuple[float, str]] = {}  # by environment: when to try again, and the problem
+        self._tries = Counter[int]()  # by the call's number
         self._judged = service.metrics.counter("judged_calls", "Calls put to a judge.", outcome=("rated", "failed"))
 
     async def rate_all(self, agents: Mapping[str, Improvement]) -> None:
-        problems = []
         judged = {environment: settings for environment, settings in agents.items() if settings.judge}
+        self._outages = {name: outage for name, outage in self._outages.items() if name in judged}
         for environment, settings in judged.items():
+            if environment in self._outages and time.monotonic() < self._outages[environment][0]:
+                continue
             try:
                 await self._rate_page(environment, settings)
             except EvomeshError as error:
-                problems.append(f"The judge of {environment} fails. {error}")
-        if judged and self._unreadable_in_a_row >= _UNREADABLE_FOR_A_PROBLEM:
-            problems.append(f"A judge's last {self._unreadable_in_a_row:,} answers were no judgements.")
+                problem = f"The judge of {environment} fails. {_cause(error)}"
+                self._outages[environment] = (time.monotonic() + _REST_AFTER_OUTAGE_SECONDS, problem)
+            else:
+                self._outages.pop(environment, None)
+        problems = [problem for _, problem in self._outages.values()]
+        if judged and self._failures_in_a_row >= _FAILURES_FOR_A_PROBLEM:
+            problems.append(f"A judge has failed {self._failures_in_a_row:,} times in a row. {self._last_failure}")
         self.problem = " ".join(problems) or None
 
     async def _rate_page(self, environment: str, settings: Improvement) -> None:
@@ -84,7 +97,7 @@ class TrafficJudge:
         return await ask_inference_server(self._service.bus, call)
 
     async def _rate(self, number: int, settings: Improvement, ask: Ask, max_reason: int | None) -> None:
-        """A failed judgement is no score. After an outage the call is tried again, and after any other failure not."""
+        """A failed judgement is no score. Only after an outage is the call tried again."""
         call = await self._database.run(lambda sql: first_row(sql, CallRow, select(calls).filter_by(number=number)))
         if not call:  # it was deleted meanwhile
             return
@@ -100,12 +113,15 @@ class TrafficJudge:
                 tokens = tokens_of(request, completion)
                 (mark,) = read_marks(completion.message["content"], 1)
             except ValueError:
-                self._unreadable_in_a_row += 1
+                self._note_failure("Its answer is no judgement.")
             except ChatRequestError as error:
-                if error.refusal.code != CONTEXT_FULL:
+                self._tries[number] += 1
+                if error.refusal.status >= 429 and self._tries[number] < _TRIES:
                     raise
+                self._note_failure(_cause(error))
             else:
-                self._unreadable_in_a_row = 0
+                self._failures_in_a_row = 0
+        del self._tries[number]
 
         def store(sql: Connection) -> None:
             judged = update(calls).filter_by(number=number).values(judged_at=now(), judge_tokens=tokens)
@@ -115,6 +131,15 @@ class TrafficJudge:
 
         await self._database.run(store)
         self._judged.labels("rated" if mark else "failed").inc()
+
+    def _note_failure(self, cause: str) -> None:
+        self._failures_in_a_row += 1
+        self._last_failure = cause
+
+
+def _cause(error: EvomeshError) -> str:
+    """Without a server's own message, which may quote the call. /healthz is public."""
+    return str(error).partition(": ")[0]
 
 
 def _choose_calls(sql: Connection, environment: str, settings: Improvement) -> list[int]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -26,7 +26,7 @@ from evomesh.data.trajectories.redaction import redact
 from evomesh.data.trajectories.shards import as_line
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.service.service import Service
-from rl_coordinator.tables import calls, feedback
+from rl_coordinator.tables import call_counts, calls, feedback
 
 log = logging.getLogger(__name__)
 
@@ -204,3 +204,17 @@ def _insert(rows: list[dict[str, Any]], sql: Connection) -> None:
         targets = [row[name] for row in new_rows if row["environment"] == environment for name in ("id", "episode")]
         waiting = update(feedback).where(feedback.c.target.in_(targets), feedback.c.environment.is_(None))
         sql.execute(waiting.values(environment=environment))
+    _count(sql, new_rows)
+
+
+def _count(sql: Connection, rows: list[dict[str, Any]]) -> None:
+    answered = Counter((row["environment"], row["run_id"]) for row in rows)
+    failed = Counter(
+        (row["environment"], row["canary"]) for row in rows if row["to_challenger"] and row["run_id"] != row["canary"]
+    )
+    for version in answered.keys() | failed.keys():
+        key = dict(zip(("environment", "run_id"), version, strict=True))
+        more = {"calls": answered[version], "failed_calls": failed[version]}
+        added = {name: call_counts.c[name] + count for name, count in more.items()}
+        if not sql.execute(update(call_counts).filter_by(**key).values(**added, last_call_at=now())).rowcount:
+            sql.execute(insert(call_counts).values(**key, **more, last_call_at=now()))

@@ -1,4 +1,4 @@
-"""Live scores, from the votes that count. The cap on a source holds in all, and again within each figure."""
+"""Live scores, from the votes that count. The cap on a source holds within each figure."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from sqlalchemy import Connection, func, select
 
 from evomesh.contracts.traffic import LiveQuery, LiveScore, LiveState, Traffic, VersionInfo
 from evomesh.core.statistics import wilson
-from evomesh.data.feedback import Vote, can_test_on, capped, chosen_correction, episode_ratings, grouped, is_held_out
+from evomesh.data.feedback import SourceCap, Vote, can_test_on, chosen_correction, episode_ratings, grouped, is_held_out
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.rows import all_rows
-from rl_coordinator.tables import CallRow, calls, feedback
+from rl_coordinator.replies import reply_from
+from rl_coordinator.tables import CallCountRow, CallRow, call_counts, calls, feedback
 from rl_coordinator.traffic.store import read_votes, with_feedback
 
 _MAX_VERSIONS = 20
@@ -29,14 +30,14 @@ def live_score(ratings: Sequence[float]) -> LiveScore:
 
 def live_state(database: Database, query: LiveQuery) -> LiveState:
     """It blocks."""
-    given = read_votes(database, query.environment, query.trusted_sources)
-    votes = capped(given)
+    votes = read_votes(database, query.environment, query.trusted_sources)
+    capped = SourceCap(votes)
     with_text = [vote for vote in votes if vote.has_text]
     of_champion = [vote for vote in votes if vote.run_id == query.champion]
     episodes = list(grouped(sorted(of_champion, key=lambda vote: -vote.call), lambda vote: vote.episode).values())
     recent = episodes[: query.window]
     earlier = episodes[query.window : query.window * (1 + _EARLIER_WINDOWS)]
-    in_canary = capped(vote for vote in votes if query.canary and vote.canary == query.canary)
+    in_canary = capped.for_canary(vote for vote in votes if query.canary and vote.canary == query.canary)
 
     def score(some: list[list[Vote]]) -> LiveScore:
         return live_score(episode_ratings(capped(vote for episode in some for vote in episode)))
@@ -44,12 +45,12 @@ def live_state(database: Database, query: LiveQuery) -> LiveState:
     challenger = episode_ratings(vote for vote in in_canary if vote.to_challenger)
     champion = episode_ratings(vote for vote in in_canary if not vote.to_challenger)
     return LiveState(
-        versions=_versions(database, query.environment, votes),
-        mark=max((vote.number for vote in given), default=0),
-        recorded=len({vote.episode for vote in with_text}),
+        versions=_versions(database, query.environment, votes, capped),
+        mark=max((vote.number for vote in votes), default=0),
+        recorded=len({vote.episode for vote in capped(with_text)}),
         new=len({vote.episode for vote in capped(vote for vote in with_text if vote.number > query.mark)}),
         is_testable=can_test_on(capped(vote for vote in with_text if is_held_out(vote.episode))),
-        capped=_describe_cap(given, votes),
+        capped=_describe_cap(votes, capped(votes)),
         recent=score(recent),
         earlier=score(earlier),
         challenger=live_score(challenger),
@@ -62,6 +63,7 @@ def live_state(database: Database, query: LiveQuery) -> LiveState:
 def overview(database: Database, environment: str, trusted_sources: Sequence[str]) -> Traffic:
     """It blocks."""
     given = read_votes(database, environment, trusted_sources)
+    capped = SourceCap(given)
     votes = capped(given)
     targets = [own for own in grouped(votes, lambda vote: vote.target).values() if own[0].has_text]
     corrected = {own[0].call for own in targets if chosen_correction(own)}
@@ -79,23 +81,17 @@ def overview(database: Database, environment: str, trusted_sources: Sequence[str
             worst=with_feedback(sql, sorted(rows, key=lambda call: numbers.index(call.number))),
         )
 
-    versions = _versions(database, environment, votes)
+    versions = _versions(database, environment, given, capped)
     return database.wait(read)
 
 
-def _versions(database: Database, environment: str, votes: Sequence[Vote]) -> list[VersionInfo]:
-    last_call_at = func.max(calls.c.created_at)
-    by_run = select(calls.c.run_id, func.count(), last_call_at).filter_by(environment=environment).group_by("run_id")
-    rows = database.wait(lambda sql: sql.execute(by_run.order_by(last_call_at.desc()).limit(_MAX_VERSIONS)).all())
+def _versions(database: Database, environment: str, votes: Sequence[Vote], capped: SourceCap) -> list[VersionInfo]:
+    newest = select(call_counts).filter_by(environment=environment).order_by(call_counts.c.last_call_at.desc())
+    rows = database.wait(lambda sql: all_rows(sql, CallCountRow, newest.limit(_MAX_VERSIONS)))
     by_version = grouped(votes, lambda vote: vote.run_id)
     return [
-        VersionInfo(
-            run_id=run_id,
-            calls=count,
-            last_call_at=last,
-            rating=live_score(episode_ratings(capped(by_version.get(run_id, ())))),
-        )
-        for run_id, count, last in rows
+        reply_from(row, VersionInfo, rating=live_score(episode_ratings(capped(by_version.get(row.run_id, ())))))
+        for row in rows
     ]
 
 

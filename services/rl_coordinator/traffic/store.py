@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from evomesh.contracts.events.feedback import FeedbackReported
-from evomesh.contracts.traffic import DASHBOARD, GivenFeedback, RecordedCall, StoredFeedback
+from evomesh.contracts.traffic import OPERATOR_SOURCES, GivenFeedback, RecordedCall, StoredFeedback
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
 from evomesh.core.redaction import Redactor
@@ -63,7 +63,8 @@ def add_feedback(
 
 def read_votes(database: Database, environment: str, trusted_sources: Collection[str]) -> list[Vote]:
     """The agent's newest feedback that rates something. It blocks."""
-    votes: dict[tuple[str, str, bool], Vote] = {}  # one may be replaced between two pages
+    trusted = {JUDGE if name == JUDGE else person_key(name) for name in trusted_sources}
+    votes: dict[tuple[str, str], Vote] = {}  # a source's newest, whether it was named or is the call's user
     before = None
     while len(votes) < MAX_VOTES:
         page, last_calls = database.wait(partial(_page_of_feedback, environment=environment, before=before))
@@ -73,7 +74,8 @@ def read_votes(database: Database, environment: str, trusted_sources: Collection
         for row in page:
             call = last_calls.get(row.target)
             if call and (row.value is not None or row.corrected):
-                votes.setdefault((row.target, row.source, row.is_judge), _as_vote(row, call, trusted_sources))
+                vote = _as_vote(row, call, trusted)
+                votes.setdefault((vote.target, vote.source), vote)
     return without_overruled(list(votes.values()))
 
 
@@ -96,7 +98,7 @@ def _page_of_feedback(
     return page, last_calls
 
 
-def _as_vote(row: FeedbackRow, call: Any, trusted_sources: Collection[str]) -> Vote:
+def _as_vote(row: FeedbackRow, call: Any, trusted: Collection[str]) -> Vote:
     """A correction alone rates the reply as bad, unless it is the same."""
     name = JUDGE if row.is_judge else row.source
     if row.is_judge:
@@ -115,7 +117,7 @@ def _as_vote(row: FeedbackRow, call: Any, trusted_sources: Collection[str]) -> V
         correction=correction,
         source_name=name,
         is_judge=row.is_judge,
-        is_trusted=name == DASHBOARD or name in trusted_sources,
+        is_trusted=name in OPERATOR_SOURCES or source in trusted,
         call=call.number,
         run_id=call.run_id,
         canary=call.canary,

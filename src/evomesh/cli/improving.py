@@ -9,6 +9,7 @@ from evomesh.contracts.controller import AgentInfo, AgentList, DecisionList
 from evomesh.contracts.events.feedback import FeedbackReported
 from evomesh.contracts.runs import RunList, RunSummary
 from evomesh.contracts.traffic import (
+    COMMAND_LINE,
     FEEDBACK_TRAINING,
     CallList,
     ForgetRequest,
@@ -118,7 +119,8 @@ def _await_champion(client: Client, environment: str, run_id: str) -> Json:
 
 def feedback(arguments: Namespace, settings: Settings) -> None:
     """rate or correct a champion's reply"""
-    document = Client(settings).post("/agentgym/feedback", given(arguments, ("call_id", *_FEEDBACK_FLAGS)))
+    report = {"source": COMMAND_LINE} | given(arguments, ("call_id", *_FEEDBACK_FLAGS))
+    document = Client(settings).post("/agentgym/feedback", report)
     stored = parse_reply(StoredFeedback, document)
     text = "A later one from that source stands." if stored.outcome == "outdated" else "The feedback is stored."
     if not stored.is_matched:

@@ -16,7 +16,8 @@ from evomesh.core.run_config import RunConfig
 from evomesh.core.validation import StrictModel, validate
 
 EPISODE_HEADER = "X-Evomesh-Episode"
-DASHBOARD = "dashboard"  # as a source of feedback
+COMMAND_LINE = "command line"
+OPERATOR_SOURCES = ("dashboard", COMMAND_LINE)  # of feedback, which are trusted
 # The settings that the operator may choose for the runs on feedback.
 FEEDBACK_TRAINING = ("epochs", "batch_size", "learning_rate", "eval_tasks", "device", "memory_budget_gb")
 
@@ -39,7 +40,9 @@ class Improvement(StrictModel):
     canary_episodes: int = Field(
         default=3000, ge=10, le=50_000, description="A canary ends after so many rated episodes, of both models."
     )
-    canary_days: float = Field(default=14.0, gt=0, le=3650, description="A canary ends after so many days.")
+    canary_days: float = Field(
+        default=14.0, gt=0, le=3650, description="A canary ends after so many days, or after keep_days."
+    )
     if_undecided: Literal["withdraw", "promote"] = Field(
         default="withdraw", description="What happens to a canary that ends without proof either way."
     )
@@ -79,7 +82,7 @@ class ImprovementStatus(BaseModel):
 
     reason: str
     explanation: str
-    new_episodes: int = Field(description="Rated since the last retraining began.")
+    new_episodes: int = Field(description="Rated since the last completed retraining began.")
     needed_episodes: int
     score_has_fallen: bool
 
@@ -101,7 +104,8 @@ class VersionInfo(BaseModel):
     """The traffic of one model."""
 
     run_id: str
-    calls: int
+    calls: int = Field(description="That it has answered, with those whose records are deleted.")
+    failed_calls: int = Field(description="That the champion answered in its place, while it was a canary.")
     last_call_at: datetime
     rating: LiveScore
 

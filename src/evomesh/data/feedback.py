@@ -15,6 +15,7 @@ K = TypeVar("K")
 
 HELD_OUT_SHARE = 0.15
 MIN_HELD_OUT = 5  # episodes that are rated better than the worst, and as many that are rated worse than the best
+_MIN_CANARY_VOTES = 3  # of one person, which is too few to decide
 
 Use = Literal["fresh", "earlier", "held_out"]
 
@@ -67,24 +68,39 @@ def without_overruled(votes: Sequence[Vote]) -> list[Vote]:
     return [vote for vote in votes if not (vote.is_judge and vote.episode in rated_by_people)]
 
 
-def capped(votes: Iterable[Vote]) -> list[Vote]:
-    """No source keeps more votes than all others have together. It keeps its earliest.
+class SourceCap:
+    """In any figure, no source keeps more votes than all others have together. It keeps its earliest.
 
     A trusted source is not capped. Nor does it cap others, or one correction by the operator would silence an
     application that sends all its feedback under one name. For the same reason the judge does not cap people.
     """
-    kept = sorted(votes, key=lambda vote: vote.number)
-    for includes_judge in (False, True):
-        rivals = [vote for vote in kept if not vote.is_trusted and (includes_judge or not vote.is_judge)]
-        counts = Counter(vote.source for vote in rivals)
-        if len(counts) < 2:
-            continue
-        largest, count = counts.most_common(1)[0]
-        own = [vote for vote in rivals if vote.source == largest]
-        if own[0].is_judge == includes_judge:
-            surplus = set(own[len(rivals) - count :])
-            kept = [vote for vote in kept if vote not in surplus]
-    return kept
+
+    def __init__(self, all_votes: Iterable[Vote]) -> None:
+        self._people = Counter(vote.source for vote in all_votes if not (vote.is_trusted or vote.is_judge))
+
+    def __call__(self, votes: Iterable[Vote]) -> list[Vote]:
+        """A source that is alone among these votes is held to what the others have given in all."""
+        kept = sorted(votes, key=lambda vote: vote.number)
+        by_person = grouped((vote for vote in kept if not (vote.is_trusted or vote.is_judge)), lambda vote: vote.source)
+        largest = max(by_person.values(), key=len, default=[])
+        surplus = []
+        people = sum(map(len, by_person.values()))
+        if largest:
+            others = people - len(largest) or self._people.total() - self._people[largest[0].source]
+            surplus = largest[others:] if others else []
+        allowed = people - len(surplus) or self._people.total()
+        if allowed:
+            surplus += [vote for vote in kept if vote.is_judge and not vote.is_trusted][allowed:]
+        left_out = set(surplus)
+        return [vote for vote in kept if vote not in left_out]
+
+    def for_canary(self, votes: Iterable[Vote]) -> list[Vote]:
+        """A reply shows which model gave it, so a few chosen ratings could decide. A person gets twice the average."""
+        kept = self(votes)
+        limit = max(2 * len(kept) // max(len(self._people), 1), _MIN_CANARY_VOTES)
+        by_person = grouped((vote for vote in kept if not (vote.is_trusted or vote.is_judge)), lambda vote: vote.source)
+        left_out = {vote for own in by_person.values() for vote in own[limit:]}
+        return [vote for vote in kept if vote not in left_out]
 
 
 def episode_ratings(votes: Iterable[Vote]) -> list[float]:

@@ -111,10 +111,12 @@ class ChatRenderer:
         messages, tools = self._prepared(messages, tools)
         return self._markers.encode(self._render(messages, tools, prompt=True, thinking=thinking))
 
-    def encode_reply(self, messages: list[Message], reply: Message, tools: Sequence[Tool] = ()) -> list[int]:
+    def encode_reply(
+        self, messages: list[Message], reply: Message, tools: Sequence[Tool] = (), *, thinking: bool | None = None
+    ) -> list[int]:
         """The tokens that the model would have to sample to give this reply, up to the one that ends its turn."""
-        conversation, tools = self._prepared([*messages, self._as_training_target(reply)], tools)
-        text = self._reply_text(conversation[:-1], conversation[-1], tools)
+        conversation, tools = self._prepared([*messages, self._as_training_target(reply, thinking)], tools)
+        text = self._reply_text(conversation[:-1], conversation[-1], tools, thinking)
         tokens = self._markers.encode(text)
         for index, token in enumerate(tokens):
             if token in self.stop_ids:
@@ -332,13 +334,13 @@ class ChatRenderer:
             messages = [with_lfm2_calls_in_text(message) for message in messages]
         return messages, self._markers.escape(tools)
 
-    def _as_training_target(self, reply: Message) -> Message:
+    def _as_training_target(self, reply: Message, thinking: bool | None) -> Message:
         """The reply with its reasoning in a field of its own, or dropped if the model is not to reason."""
         reply = dict(reply)
         content = reply.get("content") or ""
         if self._template_marks and begins_with(content) == self._template_marks:
             reply["reasoning_content"], reply["content"] = split_reasoning(content)
-        if not self.reasons:
+        if not self.may_reason(thinking):
             reply.pop("reasoning_content", None)
         return reply
 

@@ -20,7 +20,7 @@ from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import StepBatch
 from evomesh.train.context import RunContext
 from evomesh.train.epochs import replay_sizes
-from evomesh.train.imitation import reply_tokens, turns_to_imitate
+from evomesh.train.imitation import answer_turn, reply_tokens, turns_to_imitate
 from evomesh.train.objectives import Demonstration, rated_likelihood
 from evomesh.train.trainer import Trainer
 
@@ -86,14 +86,14 @@ class FeedbackTrainer(Trainer):
         return turns
 
     def _turn(self, call: Trajectory) -> Turn:
-        """In the context that serving would give it. A correction has no sampled tokens."""
-        chat = self.policy.chat
+        """In the context that serving would give it."""
         request = ChatRequest(messages=call.messages[:-1]).with_system_prompt(self.config.system_prompt)
         earlier = [as_text(message) for message in request.messages]
-        context = chat.encode(earlier, call.tools, thinking=call.metadata.get("thinking"))
+        thinking = call.metadata.get("thinking")
         if call.sampled_ids and call.metadata.get("base_model") == self.policy.name:
+            context = self.policy.chat.encode(earlier, call.tools, thinking=thinking)
             return Turn(context, _UNUSED_RNG, call.sampled_ids[0])
-        return Turn(context, _UNUSED_RNG, chat.encode_reply(earlier, as_text(call.messages[-1]), call.tools))
+        return answer_turn(self.policy.chat, earlier, as_text(call.messages[-1]), call.tools, thinking)
 
     def test_metrics(self) -> Metrics:
         held_out = [(each, self._turns(each)) for each in self.context.feedback if each.use == "held_out"]

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from random import Random
 
+from evomesh.core.messages import Message, Tool, text_message
 from evomesh.data.trajectories.trajectory import Trajectory, conversations_of, replies_in
 from evomesh.model.policy import Policy
+from evomesh.model.renderer import ChatRenderer
 from evomesh.model.sampler import as_text
 from evomesh.model.sampling import Turn
 from evomesh.rollout.record import EpisodeRecord
@@ -24,6 +27,20 @@ def turns_to_imitate(policy: Policy, episode: Trajectory | EpisodeRecord) -> lis
             context = policy.chat.encode(earlier, conversation.tools)
             turns.append(Turn(context, _UNUSED_RNG, policy.chat.encode_reply(earlier, reply, conversation.tools)))
     return [turn for turn in turns if len(turn.inputs) <= (policy.context_limit or math.inf)]
+
+
+def answer_turn(
+    chat: ChatRenderer, earlier: list[Message], reply: Message, tools: Sequence[Tool], thinking: bool | None
+) -> Turn:
+    """The reply's reasoning is only context. So a corrected answer teaches neither that reasoning, nor to skip it."""
+    context = chat.encode(earlier, tools, thinking=thinking)
+    tokens = chat.encode_reply(earlier, reply, tools, thinking=thinking)
+    if not reply.get("reasoning_content"):
+        return Turn(context, _UNUSED_RNG, tokens)
+    unanswered = text_message("assistant", "") | {"reasoning_content": reply["reasoning_content"]}
+    pairs = zip(tokens[:-1], chat.encode_reply(earlier, unanswered, tools, thinking=thinking), strict=False)
+    start = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return Turn(context + tokens[:start], _UNUSED_RNG, tokens[start:])
 
 
 def reply_tokens(turns: Sequence[Turn]) -> int:

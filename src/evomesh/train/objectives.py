@@ -25,6 +25,7 @@ Demonstration = OfflineExample[list[Turn]]
 # Of a bad reply. Near certainty its odds magnify rounding, and near 0 its gradient is not worth a backward pass.
 _MAX_PROBABILITY = 0.99
 _MIN_WEIGHT = 0.01
+_LOWEST_TO_IMITATE = 0.5
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ def rated_likelihood(batch: Sequence[Demonstration], context: RunContext) -> Wei
             logprob = sum(islice(by_turn, len(rated.bad)))
             probability = min(exp(logprob), _MAX_PROBABILITY)
             weight -= (1 - rated.rating) * probability / (1 - probability)
+            if rated.rating < _LOWEST_TO_IMITATE:  # a long reply is always less likely than its rating
+                weight = min(weight, 0)
             weight = weight if abs(weight) >= _MIN_WEIGHT else 0
             offset += (weight - rated.rating) * logprob - (1 - rated.rating) * log(1 - probability)
         if weight:

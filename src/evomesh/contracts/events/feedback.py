@@ -19,8 +19,11 @@ _Text = Annotated[str, StringConstraints(max_length=200_000)]
 
 
 def episode_id_of(environment: str | None, given: str) -> str:
-    """The id that replies carry, for an id of the application's own. Such an id stays as it is."""
-    return given if _EPISODE_ID.fullmatch(given) else f"ep_{digest(environment, given)}"
+    """The id that replies carry. It stays as it is, unless it is another environment's."""
+    prefix = f"ep_{digest(environment)[:8]}"
+    if _EPISODE_ID.fullmatch(given) and (environment is None or given.startswith(prefix)):
+        return given
+    return prefix + digest(environment, given)[:24]
 
 
 def check_episode(environment: str | None, episode_id: str | None) -> None:
