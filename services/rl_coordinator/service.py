@@ -64,7 +64,9 @@ class Coordinator(Service):
         self._webhook = Webhook(self)
         self._champion_push = ChampionPush(self, self.artifacts)
 
-        self._traffic = TrafficManager(self, self.artifacts, on_ready_run=self._wake_workers)
+        self._traffic = TrafficManager(
+            self, self.artifacts, self._wake_workers, self._dispatcher.garbage_collection.wake
+        )
 
         self._supabase = connect_supabase(settings)
         external_trajectories = PmovesTrajectories(self.database, self._supabase)

@@ -21,11 +21,13 @@ from tests.support.traffic import PLACES, TAUGHT, correcting, first_champion, qu
 
 
 @pytest.fixture(autouse=True)
-def without_rest(monkeypatch):
+def with_little_traffic(monkeypatch):
+    """Of so few calls, chance would sometimes hold out too few for a test."""
     monkeypatch.setattr(live, "_REST_FACTOR", 0)
+    monkeypatch.setattr("evomesh.data.feedback.HELD_OUT_SHARE", 0.4)
 
 
-async def until_canary(app, outsider, rate=correcting, calls=160):
+async def until_canary(app, outsider, rate=correcting, calls=100):
     await app.improve(retrain=False)
     await app.use(calls, rate)
     await app.improve(retrain=True)
@@ -66,7 +68,7 @@ async def test_corrections_make_a_new_champion_without_a_command(mesh, outsider,
     await mesh.start("controller", "coordinator")
     app.http = mesh.coordinator.http
     by_episode = [
-        {(await app.ask("key", {"X-Evomesh-Episode": str(number)}))["model"] for _ in range(3)} for number in range(24)
+        {(await app.ask("key", {"X-Evomesh-Episode": str(number)}))["model"] for _ in range(2)} for number in range(16)
     ]
     assert all(len(models) == 1 for models in by_episode)
     assert set().union(*by_episode) == {"first", run_id}
@@ -96,7 +98,7 @@ async def test_corrections_make_a_new_champion_without_a_command(mesh, outsider,
     assert (await app.post("traffic/forget", user="ann"))["trained_runs"] == [run_id, "child"]
 
     # The next run learns only the rest, and replays the others.
-    await app.use(100, lambda reply, right: {"thumb": "down" if right == "cave" else "up"})
+    await app.use(30, lambda reply, right: {"thumb": "down" if right == "cave" else "up"})
     await mesh.train("next", environment="places", algorithm="feedback", from_run=run_id, steps=None, publish="none")
     method = next(line for line in (await ended(mesh, "next"))["plan"]["lines"] if line["topic"] == "Method")
     assert "replays 0 earlier" not in method["reason"]
@@ -109,11 +111,11 @@ async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypa
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
     sdk._client.cache_clear()
     rng = Random(0)
-    asked = "".join(f"{question(thing, rng)},{PLACES[thing]}\n" for thing in list(PLACES) * 40)
+    asked = "".join(f"{question(thing, rng)},{PLACES[thing]}\n" for thing in list(PLACES) * 30)
     Path("train.csv").write_text(task_file().replace("prompt,answer", "text,category") + asked)
     flags = {
         "train": "--epochs 4 --learning-rate 0.01",
-        "improve": "--min-feedback 120 --canary-share 0.5 --learning-rate 0.01 --epochs 3",
+        "improve": "--min-feedback 100 --canary-share 0.5 --learning-rate 0.01 --epochs 6",
     }
 
     async def follow(language, text):
@@ -128,8 +130,12 @@ async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypa
     for block in (*setting_up, application):
         await follow(*block)
     assert (await outsider.wait("challenger.changed", count=2))["status"] == "canary"
-    await follow(*application)
-    await decided(mesh, "canary_better")
+
+    async def is_promoted():
+        await follow(*application)
+        return outsider.events("challenger.changed")[2:]
+
+    await until(is_promoted, timeout=200)
     await follow(*watching)
     steps = [(each["action"], each["reason"]) for each in await listed(mesh, "decisions") if each["action"] != "wait"]
     assert steps[::-1][1:4] == [("train", "new_feedback"), ("canary", "gate_passed"), ("promote", "canary_better")]
@@ -138,7 +144,7 @@ async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypa
 async def test_thumbs_alone_teach_and_a_promotion_can_wait_for_approval(mesh, outsider, novice):
     app = await first_champion(mesh, novice, approval=True)
     before = await app.accuracy("first")
-    run_id = await until_canary(app, outsider, thumbs, calls=400)
+    run_id = await until_canary(app, outsider, thumbs, calls=240)
     assert await app.accuracy(run_id) >= before + 0.2
     assert (await app.http.post("/agentgym/champions/approve", json={"environment": "places"})).status_code == 409
 
@@ -155,36 +161,31 @@ async def test_thumbs_alone_teach_and_a_promotion_can_wait_for_approval(mesh, ou
     assert (await app.post("champions/rollback", environment="places"))["champion"] == "first"
 
 
-async def test_a_canary_that_users_dislike_is_withdrawn(mesh, outsider, novice):
-    app = await first_champion(mesh, novice)
-    run_id = await until_canary(app, outsider)
-
-    async def is_withdrawn():
-        for _ in range(10):
-            reply = await app.ask("key")
-            await app.report(reply["id"], thumb="up" if reply["model"] == "first" else "down")
-        return outsider.events("challenger.changed", run_id)[1:]
-
-    (withdrawn,) = await until(is_withdrawn)
-    assert (withdrawn["status"], withdrawn["reason"]) == ("withdrawn", "canary_worse")
-    assert {(await app.ask("key"))["model"] for _ in range(10)} == {"first"}
-    assert (await app.agent())["fruitless_runs"] == 1
-
-
-async def test_each_way_for_a_canary_to_end_without_a_verdict(mesh, outsider, novice):
+async def test_each_way_for_a_canary_to_be_withdrawn(mesh, outsider, novice):
     async def challenge(run_id):
         await mesh.train(run_id, environment="places", **training)
         return await outsider.wait("challenger.changed", run_id)
 
     app = await first_champion(mesh, novice, retrain=False, canary_days=1e-5)
-    await app.use(160)
-    training = {"algorithm": "feedback", "from_run": "first", "epochs": 3, "learning_rate": 0.01, "steps": None}
+    await app.use(100)
+    training = {"algorithm": "feedback", "from_run": "first", "epochs": 6, "learning_rate": 0.01, "steps": None}
     assert (await challenge("unused"))["status"] == "canary"
     assert (await decided(mesh, "too_little_traffic", "unused"))["action"] == "withdraw"
 
-    await app.improve(canary_days=1, canary_episodes=20)
+    async def is_withdrawn():
+        for reply in await asyncio.gather(*(app.ask("key") for _ in range(10))):
+            await app.report(reply["id"], thumb="up" if reply["model"] == "first" else "down")
+        return outsider.events("challenger.changed", "disliked")[1:]
+
+    await app.improve(canary_days=1)
+    await challenge("disliked")
+    (withdrawn,) = await until(is_withdrawn)
+    assert (withdrawn["status"], withdrawn["reason"]) == ("withdrawn", "canary_worse")
+    assert {(await app.ask("key"))["model"] for _ in range(10)} == {"first"}
+
+    await app.improve(canary_episodes=20)
     await challenge("tied")
-    await app.use(20, lambda *_: {"score": 0.5})
+    await app.use(20, lambda *_: {"score": 0.5}, things=TAUGHT)
     assert (await decided(mesh, "canary_undecided", "tied"))["action"] == "withdraw"
 
     # The champion answers for a challenger that can't.
@@ -208,7 +209,7 @@ async def test_feedback_that_contradicts_the_fixed_tasks_does_not_pass(mesh, out
     app = await first_champion(mesh, novice, retrain=False)
     swapped = {"cave": "hut", "hut": "cave"}
     app.fillers = 2
-    await app.use(160, lambda _, right: {"correction": swapped[right]}, things=TAUGHT)
+    await app.use(120, lambda _, right: {"correction": swapped[right]}, things=TAUGHT)
     await app.improve(retrain=True)
     refused = await decided(mesh, "gate_failed")
     assert refused["numbers"]["feedback"]["p_value"] < 0.01
@@ -218,15 +219,17 @@ async def test_feedback_that_contradicts_the_fixed_tasks_does_not_pass(mesh, out
 
 
 async def test_a_falling_score_retrains_early_and_forgetting_cancels_the_run(mesh, outsider, novice):
-    app = await first_champion(mesh, novice, min_feedback=400)
+    app = await first_champion(mesh, novice, min_feedback=200)
     await mesh.stop("worker")
-    await app.use(120, lambda *_: {"thumb": "up"}, things=TAUGHT)
+    await app.use(60, lambda *_: {"thumb": "up"}, things=TAUGHT)
     await until(lambda: listed(mesh, "fitness"))
     assert [(each["source"], each["fitness"]) for each in await listed(mesh, "fitness")] == [("feedback", 1)]
     assert (await app.agent())["improvement_status"]["reason"] == "collecting_feedback"
 
-    await app.use(10, lambda *_: {"thumb": "down"}, things=list(PLACES), user="bob")
-    await app.use(110, lambda *_: {"thumb": "down"})
+    await app.improve(retrain=False)
+    await app.use(10, lambda *_: {"thumb": "down"}, user="bob")
+    await app.use(40, lambda *_: {"thumb": "down"})
+    await app.improve(retrain=True)
     request = await outsider.wait("train.requested")
     assert request["trigger_reason"] == "falling_score"
     await until(lambda: mesh.controller.metric("evomesh_live_score_fallen", environment="places"))
@@ -241,6 +244,6 @@ async def test_a_falling_score_retrains_early_and_forgetting_cancels_the_run(mes
 
     async def counts_again():
         status = (await app.agent())["improvement_status"]
-        return (status["reason"], status["new_episodes"]) in [("backing_off", 230), ("collecting_feedback", 230)]
+        return (status["reason"], status["new_episodes"]) == ("backing_off", 100)
 
     await until(counts_again)

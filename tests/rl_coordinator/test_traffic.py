@@ -203,7 +203,7 @@ async def test_a_judge_rates_what_nobody_has(mesh, novice):
         assert await judged(4)
 
 
-async def test_the_agents_page(mesh, outsider, novice):
+async def test_the_agents_page(mesh, outsider, novice, monkeypatch):
     app = await first_champion(mesh, novice, retrain=False)
     bad = await app.ask(f"{HOSTILE} key")
     await app.report(bad["id"], thumb="down", comment=HOSTILE)
@@ -234,7 +234,8 @@ async def test_the_agents_page(mesh, outsider, novice):
         assert [each["value"] for call in (first, second) for each in call["feedback"]] == [1, 0]
         assert [call["feedback"][-1]["correction"]["content"] for call in (second, corrected)] == ["yard", "cave house"]
 
-        await app.use(120)
+        monkeypatch.setattr("evomesh.data.feedback.HELD_OUT_SHARE", 0.4)  # or chance may hold out too few
+        await app.use(100)
         await app.improve(retrain=True)
         canary = region(page, "Canary")
         await outsider.wait("challenger.changed", count=2)

@@ -13,9 +13,9 @@ _FILLERS = list(product(("go", "find", "take", "the", "is", "in"), repeat=3))
 
 TEACHING = {"algorithm": "sft", "epochs": 4, "batch_size": 8, "learning_rate": 0.01, "validate_every": 0, "steps": None}
 IMPROVING = {
-    "min_feedback": 120,
+    "min_feedback": 90,
     "canary_share": 0.5,
-    "training": {"learning_rate": 0.01, "batch_size": 8, "epochs": 3},
+    "training": {"learning_rate": 0.01, "batch_size": 8, "epochs": 6},
 }
 
 

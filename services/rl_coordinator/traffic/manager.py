@@ -42,13 +42,20 @@ _REST_FACTOR = 10  # an overview is reused for so many times as long as it took
 
 
 class TrafficManager:
-    def __init__(self, service: Service, artifacts: Artifacts, on_ready_run: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        artifacts: Artifacts,
+        on_ready_run: Callable[[], None],
+        collect_garbage: Callable[[], None],
+    ) -> None:
         self.recorder = Recorder(service)
         self.judge = TrafficJudge(service)
         self._service = service
         self._database = service.database
         self._artifacts = artifacts
         self._on_ready_run = on_ready_run
+        self._collect_garbage = collect_garbage
         self._copying = asyncio.Lock()  # so that no run gets a copy of what is being deleted
         self._overviews: dict[str, tuple[float, Traffic]] = {}
         outcomes = ("stored", "unchanged", "outdated")
@@ -76,6 +83,7 @@ class TrafficManager:
         async with self._copying:
             forgotten = await deletion.forget(self._service.mailbox, request)
         self._overviews.clear()
+        self._collect_garbage()  # the copies of the runs that are cancelled
         return forgotten
 
     async def overview(self, environment: str) -> Traffic:
