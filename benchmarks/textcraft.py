@@ -53,6 +53,7 @@ def with_depths(tests: dict[str, list[Trajectory]], depths: dict[str, int]) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--agentgym", metavar="URL", help="AgentGym's own TextCraft server, to play on afterwards")
+    parser.add_argument("--agentgym-goals", default="544", metavar="N", help="default: all that are held out")
     parser.add_argument("--port-offset", type=int, default=600)
     parser.add_argument("--keep", action="store_true", help="keep the mesh's state and the model afterwards too")
     arguments, flags = parser.parse_known_args()
@@ -77,7 +78,8 @@ def main() -> None:
             trained = evomesh(coordinator, "train", "textcraft", "--run-id", "textcraft", *settings)
             played = None
             if arguments.agentgym:
-                settings = ["--run-id", "agentgym", "--from-run", "textcraft", *TESTING]
+                goals = arguments.agentgym_goals
+                settings = ["--run-id", f"agentgym-{goals}", "--from-run", "textcraft", *TESTING, "--eval-tasks", goals]
                 played = evomesh(coordinator, "eval", "textcraft-agentgym", *settings)
 
     episodes = episodes_by_kind(home, trained)

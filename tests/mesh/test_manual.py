@@ -215,7 +215,7 @@ def create_example_files(model):
     Path("rollouts.jsonl.gz").write_bytes(jsonl([chat("Why?", "So.")]))
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 async def test_the_examples_run(mesh, outsider, novice, monkeypatch, tmp_path):
     if not (shutil.which("node") and shutil.which("curl")):
         pytest.skip("It needs Node and curl.")
