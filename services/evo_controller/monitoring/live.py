@@ -50,7 +50,7 @@ def turn_off(tx: Transaction, agent: Agent) -> None:
     if store.canary_of(tx.sql, agent):
         canaries.withdraw_on_request(tx, agent, "Its agent no longer improves from feedback.")
     for launch in store.open_retrainings(tx.sql, agent):
-        if launch.request.get("algorithm") == "feedback":  # or it would be promoted without a canary
+        if launch.request.get("algorithm") == "feedback":  # without a canary it could never be promoted
             tx.sql.execute(update(launches).filter_by(number=launch.number).values(to_cancel=True))
     store.change(tx.sql, Agent, agent.number, improvement=None, improvement_status=None)
 
