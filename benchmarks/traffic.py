@@ -14,8 +14,8 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import chdir
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -35,6 +35,7 @@ from evomesh.core.hashing import digest, lot
 Row = tuple[str, str]  # a question and its intent
 
 MODEL = "banking"
+FIRST = "first"  # the first champion's run
 FIRST_ROWS_PER_INTENT = 5
 CONCURRENCY = 64
 FEEDBACK: dict[str, Callable[[str, Row], dict[str, Any]]] = {
@@ -113,31 +114,47 @@ class Application:
         return not agent["canary"] and bool(agent["in_flight"] or is_resting)
 
 
-def measure(folder: Path, kind: str, arguments: argparse.Namespace, flags: list[str]) -> Figures:
-    first, traffic, test = divide(folder)
-    traffic = traffic[: arguments.calls]
-    test = test[: arguments.test_rows]
-    home = folder / kind
+@contextmanager
+def mesh_in(home: Path, port_offset: int) -> Iterator[str]:
+    """The coordinator's URL."""
+    os.environ |= {"EVOMESH_HOME": str(home), "EVOMESH_PUBLISH_TO": "local", "EVOMESH_COOLDOWN_SECONDS": "0"}
+    with chdir(home), running(port_offset, workers=1, serves=True) as mesh:
+        yield mesh.urls["coordinator"]
+
+
+def first_champion(folder: Path, arguments: argparse.Namespace) -> Figures:
+    """Each kind starts from a copy of this mesh's state."""
+    first, _, test = divide(folder)
+    home = folder / FIRST
     home.mkdir(exist_ok=True)
     with (home / f"{MODEL}.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("prompt", "answer"), *first])
+    with mesh_in(home, arguments.port_offset) as url:
+        trained = evomesh(url, "train", "--tasks", f"{MODEL}.csv", "--run-id", FIRST)
+        figures = asyncio.run(Application(url).test(FIRST, test[: arguments.test_rows]))
+    return figures | {"precision": trained["precision"]}
+
+
+def measure(folder: Path, kind: str, before: Figures, arguments: argparse.Namespace, flags: list[str]) -> Figures:
+    _, traffic, test = divide(folder)
+    traffic = traffic[: arguments.calls]
+    test = test[: arguments.test_rows]
+    home = folder / kind
+    if not home.exists():
+        shutil.copytree(folder / FIRST, home)
 
     def run(work: Callable[[Application], Any]) -> Any:
         return asyncio.run(work(Application(url)))
 
-    os.environ |= {"EVOMESH_HOME": str(home), "EVOMESH_PUBLISH_TO": "local", "EVOMESH_COOLDOWN_SECONDS": "0"}
     started = time.monotonic()
-    with chdir(home), running(arguments.port_offset, workers=1, serves=True) as mesh:
-        url = mesh.urls["coordinator"]
-        trained = evomesh(url, "train", "--tasks", f"{MODEL}.csv", "--run-id", "first")
-        before = part(home, "before", lambda: run(lambda app: app.test("first", test)))
+    with mesh_in(home, arguments.port_offset) as url:
         if not (home / "sent").exists():
             evomesh(url, "improve", MODEL, *flags)
         run(lambda app: app.serve(traffic, kind, home / "sent"))
 
         app = Application(url)
         champion = app.agent()["champion"]
-        after = before if champion == "first" else run(lambda app: app.test(champion, test))
+        after = before if champion == FIRST else run(lambda app: app.test(champion, test))
         decisions = [each for each in app.get("decisions", limit=500)["decisions"] if each["action"] != "wait"]
         for decision in reversed(decisions):
             print(f"{decision['action']} {decision['run_id']}: {decision['explanation']}", file=sys.stderr)
@@ -151,7 +168,7 @@ def measure(folder: Path, kind: str, arguments: argparse.Namespace, flags: list[
         "refused": reasons["gate_failed"],
         "withdrawn": sum(decision["action"] == "withdraw" for decision in decisions),
         "promoted": reasons["canary_better"],
-        "precision": trained["precision"],
+        "precision": before["precision"],
         "seconds": round(time.monotonic() - started),  # since the last restart
     }
 
@@ -170,7 +187,10 @@ def main() -> None:
         (folder / name).write_bytes(public_file(f"banking77/{name}", f"{SOURCE}/{name}"))
 
     forget_settings()
-    figures = {kind: part(folder, kind, partial(measure, folder, kind, arguments, flags)) for kind in arguments.only}
+    before = part(folder, FIRST, partial(first_champion, folder, arguments))
+    figures = {
+        kind: part(folder, kind, partial(measure, folder, kind, before, arguments, flags)) for kind in arguments.only
+    }
     if arguments.keep:
         print(f"The parts are in {folder}.", file=sys.stderr)
     else:

@@ -120,6 +120,13 @@ def loggers_left_alone():
     assert (logging.root.level, logging.root.manager.disable) == (logging.WARNING, logging.NOTSET)
 
 
+@pytest.fixture
+def little_traffic(monkeypatch):
+    """Of so few calls, chance would sometimes hold out too few for a test."""
+    monkeypatch.setattr("evo_controller.monitoring.live._REST_FACTOR", 0)
+    monkeypatch.setattr("evomesh.data.feedback.HELD_OUT_SHARE", 0.4)
+
+
 @pytest.fixture(scope="session")
 def nats_server():
     return find_nats_server(print)

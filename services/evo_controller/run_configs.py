@@ -8,6 +8,7 @@ from typing import Any
 from evo_controller.tables import ChallengerConfig
 from evomesh.contracts.traffic import Improvement
 from evomesh.core.run_config import LEARNING_RATES, PROMPTING, RunConfig
+from evomesh.core.run_metrics import Metric
 from evomesh.core.settings import Settings
 from evomesh.core.validation import without_none
 
@@ -101,7 +102,12 @@ def for_feedback(champion: ChallengerConfig, improvement: Improvement) -> RunFie
     """The run is tested as the champion was."""
     copied = (*_KEPT_FROM_CHAMPION, *(("judge", "rubric", "judge_budget") if champion.judge else ()))
     fields = {name: getattr(champion, name) for name in copied}
-    return fields | improvement.training | {"algorithm": "feedback"}
+    return fields | improvement.training | {"algorithm": "feedback", "metric": metric_for_feedback(champion.metric)}
+
+
+def metric_for_feedback(champions_metric: Metric | None) -> Metric | None:
+    """Preference accuracy counts only gains since the start, so a model that forgets nothing could fail it."""
+    return "loss" if champions_metric == "preference_accuracy" else champions_metric
 
 
 def for_check(training: RunFields, settings: Settings) -> RunFields:

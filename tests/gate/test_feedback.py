@@ -7,7 +7,8 @@ from statistics import fmean
 import pytest
 
 from benchmarks.canary import summarize
-from evomesh.gate.feedback import as_metrics, ranking_test, with_feedback
+from evomesh.contracts.events.payloads import FeedbackTest
+from evomesh.gate.feedback import as_metrics, forgetting_test, ranking_test, with_feedback
 from evomesh.gate.paired import paired_test
 from evomesh.gate.sequential import expected_rating, weigh
 
@@ -54,9 +55,23 @@ def test_it_must_win_on_the_feedback_and_not_lose_on_the_fixed_tasks(has_won, lo
     test = ranking_test(list(map(str, range(20))), ratings, [0] * 20, ratings if has_won else [0] * 20)
     before = [1] * 20
     after = [0] * lost + [1] * (20 - lost)
-    gate = with_feedback(paired_test(before, after), paired_test(after, before).p_value, as_metrics(test))
+    gate = with_feedback(paired_test(before, after), forgetting_test(before, after, "success_rate"), as_metrics(test))
     assert gate.passed == passes
     assert gate.feedback == test
+
+
+@pytest.mark.parametrize(("rise", "has_forgotten"), [(-0.3, False), (0.001, False), (0.04, False), (0.06, True)])
+def test_a_held_out_loss_may_rise_a_little(rise, has_forgotten):
+    before = [number / 10 for number in range(10, 40)]
+    assert (forgetting_test(before, [loss + rise for loss in before], "loss") <= 0.2) == has_forgotten
+
+
+def test_a_modest_win_on_little_feedback_reaches_the_canary_however_many_have_tried():
+    test = FeedbackTest(before=0.82, after=0.89, episodes=80, p_value=0.08)
+    fixed = paired_test([1, 0], [1, 0], level=0.001)
+    gate = with_feedback(fixed, 1, as_metrics(test))
+    assert (gate.passed, gate.level) == (True, 0.2)
+    assert not with_feedback(fixed, 1, as_metrics(test.model_copy(update={"p_value": 0.21}))).passed
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from random import Random
 
 import pytest
 
-from evo_controller.monitoring import live
 from evomesh.cli.main import parser
 from evomesh.core.settings import load_settings
 from evomesh.sdk import feedback as sdk
@@ -17,25 +16,9 @@ from tests.support.agents import decided, listed, report
 from tests.support.broker import ROOT, until
 from tests.support.episodes import folder
 from tests.support.runners import ended
-from tests.support.traffic import PLACES, TAUGHT, correcting, first_champion, question, task_file, thumbs
+from tests.support.traffic import PLACES, TAUGHT, correcting, first_champion, question, task_file, thumbs, until_canary
 
-
-@pytest.fixture(autouse=True)
-def with_little_traffic(monkeypatch):
-    """Of so few calls, chance would sometimes hold out too few for a test."""
-    monkeypatch.setattr(live, "_REST_FACTOR", 0)
-    monkeypatch.setattr("evomesh.data.feedback.HELD_OUT_SHARE", 0.4)
-
-
-async def until_canary(app, outsider, rate=correcting, calls=100):
-    await app.improve(retrain=False)
-    await app.use(calls, rate)
-    await app.improve(retrain=True)
-    request = await outsider.wait("train.requested")
-    step = await outsider.wait("challenger.changed", request["training_run_id"])
-    assert step["status"] == "canary", step["explanation"]
-    await app.improve(retrain=False)
-    return request["training_run_id"]
+pytestmark = pytest.mark.usefixtures("little_traffic")
 
 
 async def use_until(app, outsider, run_id, status, rate=correcting):

@@ -97,14 +97,34 @@ def text_of(reply):
     return reply["choices"][0]["message"]["content"].strip()
 
 
-async def first_champion(mesh, novice, **improving):
-    """Starts a mesh in which the run `first` is the champion of `places`, and returns its application."""
-    mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "EVOMESH_COOLDOWN_SECONDS": 0}
+async def start_mesh(mesh, model):
+    mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": model}, "EVOMESH_COOLDOWN_SECONDS": 0}
     await mesh.start("coordinator", "controller", "publisher", "worker", "inference")
+
+
+async def crown(mesh, teaching, **improving):
+    """Makes the run `first` the champion of `places`, and returns its application."""
     app = Application(mesh.coordinator.http)
-    (await app.http.put("/agentgym/tasks/places", content=task_file())).raise_for_status()
-    await mesh.train("first", environment="places", **TEACHING)
-    await ended(mesh, "first")
+    await mesh.train("first", environment="places", **teaching)
+    assert (await ended(mesh, "first"))["error_message"] is None
     await app.improve(base_model="tiny", from_run="first", **IMPROVING | improving)
     await decided(mesh, "gate_passed", "first")
     return app
+
+
+async def first_champion(mesh, novice, **improving):
+    """Starts a mesh whose champion has learnt the task file."""
+    await start_mesh(mesh, novice)
+    (await mesh.coordinator.http.put("/agentgym/tasks/places", content=task_file())).raise_for_status()
+    return await crown(mesh, TEACHING, **improving)
+
+
+async def until_canary(app, outsider, rate=correcting, calls=100):
+    await app.improve(retrain=False)
+    await app.use(calls, rate)
+    await app.improve(retrain=True)
+    request = await outsider.wait("train.requested")
+    step = await outsider.wait("challenger.changed", request["training_run_id"])
+    assert step["status"] == "canary", step["explanation"]
+    await app.improve(retrain=False)
+    return request["training_run_id"]

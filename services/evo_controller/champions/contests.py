@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, select, update
 
 from evo_controller import store
 from evo_controller.champions import canaries
+from evo_controller.run_configs import metric_for_feedback
 from evo_controller.store import Decision
 from evo_controller.tables import Agent, ChallengerConfig, Contest, ContestStatus, Launch, contests, launches
 from evomesh.contracts.events.payloads import Gate
@@ -120,8 +121,9 @@ def _test_conditions(
         metric = challenger.metric or "success_rate"
         return _TestConditions(metric, challenger.horizon, challenger.env_timeout, challenger.max_repeats)
     current = champion.config if champion else RunConfig().model_copy(update=agent.training)
+    own_metric = metric_for_feedback(current.metric) if challenger.learns_from_feedback else current.metric
     return _TestConditions(
-        metric=current.metric or challenger.metric or "success_rate",
+        metric=own_metric or challenger.metric or "success_rate",
         horizon=max(challenger.horizon, current.horizon),
         env_timeout=max(challenger.env_timeout, current.env_timeout),
         max_repeats=challenger.max_repeats and current.max_repeats and max(challenger.max_repeats, current.max_repeats),

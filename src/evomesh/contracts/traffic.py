@@ -34,7 +34,7 @@ class Improvement(StrictModel):
     )
     retrain: bool = Field(default=True, description="Retrain on the feedback. Otherwise it is only recorded.")
     min_feedback: int = Field(
-        default=500, ge=10, le=10**6, description="The fewest newly rated episodes that start a retraining."
+        default=600, ge=10, le=10**6, description="The fewest newly rated episodes that start a retraining."
     )
     canary_share: float = Field(default=0.2, ge=0.01, le=0.5, description="The share of episodes that a canary gets.")
     canary_episodes: int = Field(

@@ -536,6 +536,8 @@ class RunConfig(StrictModel):
             raise ValueError("steps: must be 1 or more, unless resume_run is given")
         if self.resume_run and (self.warm_start or self.algorithm in WITHOUT_GRADIENTS):
             raise ValueError("resume_run: not with warm_start, baseline or apo. Use from_run")
+        if self.learns_from_feedback and self.metric == "preference_accuracy":
+            raise ValueError("metric: preference_accuracy can't show what a run on feedback forgets. Use loss")
         if self.learns_from_feedback and (self.resume_run or self.mix):
             raise ValueError("algorithm: feedback goes with from_run, and not with resume_run or mix")
         if self.epochs and (self.mix or self.trajectories_from or self.steps == 0):

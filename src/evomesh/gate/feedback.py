@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.events.payloads import FeedbackTest, Gate
 from evomesh.core.number_format import p_value_text, percent
-from evomesh.core.run_metrics import METRICS, score_text
-from evomesh.gate.paired import permutation_test
+from evomesh.core.run_metrics import METRICS, Metric, score_text
+from evomesh.gate.paired import paired_test, permutation_test
 
-# A loss on the fixed tasks counts on little evidence: a wrong refusal only delays a gain.
-LOSS_LEVEL = 0.2
+# For a win and for a loss. A few hundred ratings can show no more, and only the canary's test promotes such a run.
+SCREENING_LEVEL = 0.2
 
+# In nats a token. Learning anything new moves the held-out loss a little, and a paired test would see even that.
+_TOLERATED_RISE = 0.05
 _PREFIX = "feedback_"
 
 
@@ -54,17 +56,24 @@ def feedback_metrics(metrics: Metrics) -> Metrics:
     return {name: value for name, value in metrics.items() if name.startswith(_PREFIX)}
 
 
+def forgetting_test(before: Sequence[float], after: Sequence[float], metric: Metric) -> float:
+    """The p-value for a loss on the fixed test tasks."""
+    tolerated = [score + _TOLERATED_RISE for score in before] if metric == "loss" else before
+    return paired_test(after, tolerated, metric=metric).p_value
+
+
 def with_feedback(fixed: Gate, p_value_of_loss: float, metrics: Metrics) -> Gate:
     """`fixed` compares the models on the fixed test tasks, and `metrics` hold the test on the feedback."""
     test = FeedbackTest.model_validate({name: metrics[_PREFIX + name] for name in FeedbackTest.model_fields})
-    has_won = test.p_value <= fixed.level
-    has_lost = p_value_of_loss <= LOSS_LEVEL
+    has_won = test.p_value <= SCREENING_LEVEL
+    has_lost = p_value_of_loss <= SCREENING_LEVEL
     before, after = (score_text(fixed.metric, score, fixed.tasks) for score in (fixed.baseline, fixed.trained))
     reason = (
         f"On {test.episodes:,} held-out episodes, the share of pairs of rated replies that it ranks rightly went from "
         f"{percent(test.before)} to {percent(test.after)}: {'better' if has_won else 'not shown to be better'} at the "
-        f"{100 * fixed.level:.2g}% level ({p_value_text(test.p_value)}). On {fixed.tasks:,} fixed test tasks, the "
+        f"{SCREENING_LEVEL:.0%} level ({p_value_text(test.p_value)}). On {fixed.tasks:,} fixed test tasks, the "
         f"{METRICS[fixed.metric].title.lower()} went from {before} to {after}"
     )
     reason += f", which is a loss ({p_value_text(p_value_of_loss)})." if has_lost else "."
-    return fixed.model_copy(update={"passed": has_won and not has_lost, "reason": reason, "feedback": test})
+    passed = has_won and not has_lost
+    return fixed.model_copy(update={"passed": passed, "level": SCREENING_LEVEL, "reason": reason, "feedback": test})

@@ -9,7 +9,7 @@ from evomesh.core.hashing import digest
 from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.tasks import is_unjudged
 from evomesh.data.trajectories.trajectory import Trajectory
-from evomesh.gate.feedback import with_feedback
+from evomesh.gate.feedback import forgetting_test, with_feedback
 from evomesh.gate.paired import STARTING_MODEL, paired_test
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.infra.storage.episodes import batches_in, episodes_in
@@ -42,9 +42,8 @@ def verdict(
     if not run.config.learns_from_feedback:
         return gate
     assert run.result
-    old_scores, new_scores = _paired_scores(before, after, metric)
-    loss = paired_test(new_scores, old_scores, metric=metric)
-    return with_feedback(gate, loss.p_value, run.result.fitness_metrics or {})
+    p_value_of_loss = forgetting_test(*_paired_scores(before, after, metric), metric)
+    return with_feedback(gate, p_value_of_loss, run.result.fitness_metrics or {})
 
 
 def compare(
