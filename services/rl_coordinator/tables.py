@@ -336,6 +336,6 @@ feedback = table_of(FeedbackRow)
 learnt = table_of(LearntRow)
 
 TIMERS = Timers(
-    due=(runs.c.not_before, rollouts.c.not_before, feedback.c.reported_at),
+    due=(runs.c.not_before, rollouts.c.not_before, feedback.c.received_at),
     waiting_since=(runs.c.heard_at, runs.c.awaited_since, runs.c.unfit_since),
 )

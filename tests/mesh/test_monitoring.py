@@ -16,6 +16,7 @@ from evomesh.infra.messaging.streams import consumer_name
 from tests.support.agents import order, report
 from tests.support.broker import ROOT, envelope, free_port, subject, until
 from tests.support.postgres import listening
+from tests.support.traffic import Application, thumbs
 from tests.support.web import website
 
 DEPLOY = ROOT / "deploy"
@@ -88,6 +89,10 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
     async def published():
         return await values('evomesh_publications_total{outcome="with_weights"} > 0')
 
+    async def has_a_live_score():
+        await Application(mesh.coordinator.http, "fetch").use(1, thumbs)
+        return await values("evomesh_live_score")
+
     defaults = {"AGENTGYM_BASE_MODEL": "tiny", "AGENTGYM_DEFAULT_EPOCHS": 5, "AGENTGYM_DEFAULT_LR": 2e-3}
     await mesh.start(*ROLE_OF_JOB.values(), EVOMESH_MODEL_ALIASES={"tiny": novice}, **defaults)
     with prometheus(mesh) as api:
@@ -98,6 +103,7 @@ async def test_every_query_of_grafana_and_of_the_alerts_finds_its_series(mesh, o
             await until(published)
             await order(mesh, "agents/improve", environment="fetch")
             await until(lambda: values("evomesh_live_score_fallen"))
+            await until(has_a_live_score)
 
             dashboard = json.loads((DEPLOY / "grafana/dashboards/evomesh.json").read_text())
             [source] = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())["datasources"]

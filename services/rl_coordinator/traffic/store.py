@@ -1,7 +1,7 @@
 """Storing feedback, and reading it back with the calls that it is about."""
 
 from collections.abc import Collection, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from rl_coordinator.traffic.recorder import person_key
 
 MAX_VOTES = 100_000  # of an agent. Older ones no longer count
 
+_MAX_CLOCK_ERROR = timedelta(days=7)  # a timestamp further ahead is ignored, or no later one could replace it
 _PAGE_SIZE = 500  # each query is short, since replies wait for the same database
 _CALLS_PER_PAGE = 50
 
@@ -45,20 +46,27 @@ def add_feedback(
         "correction": redactor.clean(storable(correction)),
         "comment": redactor.clean(storable(report.comment, nul=False)),
     }
-    reported_at = min(report.timestamp or arrived_at, arrived_at)  # a date in the future could never be replaced
+    timestamp = report.timestamp if report.timestamp and report.timestamp < arrived_at + _MAX_CLOCK_ERROR else None
+    times = {"reported_at": timestamp or arrived_at, "received_at": now()}
     environment = sql.scalar(select(calls.c.environment).where(calls_of([report.target])).limit(1))
     is_matched = environment is not None
 
     earlier = first_row(sql, FeedbackRow, select(feedback).filter_by(**key))
-    if earlier and earlier.reported_at > reported_at:
+    if earlier and _is_newer(earlier, timestamp, arrived_at):
         return StoredFeedback(outcome="outdated", is_matched=is_matched)
     if earlier and all(getattr(earlier, name) == value for name, value in content.items()):
-        sql.execute(update(feedback).filter_by(**key).values(reported_at=reported_at))
+        sql.execute(update(feedback).filter_by(**key).values(times))
         return StoredFeedback(outcome="unchanged", is_matched=is_matched)
     sql.execute(delete(feedback).filter_by(**key))
-    times = {"reported_at": reported_at, "received_at": now()}
     sql.execute(insert(feedback), key | content | times | {"environment": environment})
     return StoredFeedback(outcome="stored", is_matched=is_matched)
+
+
+def _is_newer(stored: FeedbackRow, timestamp: datetime | None, arrived_at: datetime) -> bool:
+    """A source's timestamps are compared only with each other, since its clock and ours may differ."""
+    if timestamp:
+        return stored.reported_at > timestamp
+    return min(stored.reported_at, stored.received_at) > arrived_at
 
 
 def read_votes(database: Database, environment: str, trusted_sources: Collection[str]) -> list[Vote]:
