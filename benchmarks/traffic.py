@@ -70,6 +70,7 @@ def divide(folder: Path) -> tuple[list[Row], list[Row], list[Row]]:
 class Application:
     def __init__(self, url: str) -> None:
         self._url = url
+        self._http = httpx2.Client(base_url=f"{url}/agentgym", trust_env=False, timeout=120)
         self._openai = AsyncOpenAI(base_url=f"{url}/v1", api_key="any", http_client=httpx2.AsyncClient(trust_env=False))
 
     async def answer(self, model: str, question: str) -> tuple[str, str]:
@@ -103,7 +104,7 @@ class Application:
         await asyncio.sleep(30)  # for the canary's test to read the last feedback
 
     def get(self, path: str, **query: Any) -> Any:
-        return httpx2.get(f"{self._url}/agentgym/{path}", params=query, trust_env=False, timeout=120).json()
+        return self._http.get(path, params=query).json()
 
     def agent(self) -> Any:
         return self.get("agents")["agents"][0]

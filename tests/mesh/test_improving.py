@@ -197,6 +197,7 @@ async def test_feedback_that_contradicts_the_fixed_tasks_does_not_pass(mesh, out
     refused = await decided(mesh, "gate_failed")
     assert refused["numbers"]["feedback"]["p_value"] < 0.01
     assert "which is a loss" in refused["explanation"]
+    assert (await app.agent())["next_gate_level"] == 0.05 / 2, "it has not used up a try"
     assert "ask a held-out task are not trained on" in str((await mesh.status(refused["run_id"]))["warnings"])
     assert (await app.agent())["champion"] == "first"
 

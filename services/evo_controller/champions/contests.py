@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from uuid import uuid4
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, select, update
 
 from evo_controller import store
 from evo_controller.champions import canaries
@@ -42,10 +42,11 @@ def gate_level_of_try(try_number: int) -> float:
 
 
 def next_level(sql: Connection, agent: Agent) -> float:
-    tries = select(func.count()).where(
+    """A run on feedback is no try, since it is not tested at these levels."""
+    gates = select(contests.c.gate).where(
         contests.c.agent == agent.number, contests.c.incumbent == agent.champion, contests.c.gate.is_not(None)
     )
-    return gate_level_of_try(sql.execute(tries).scalar_one() + 1)
+    return gate_level_of_try(sum(gate.feedback is None for gate in sql.scalars(gates)) + 1)
 
 
 def add_challenger(sql: Connection, agent: Agent, run: RunRecord) -> None:

@@ -51,7 +51,8 @@ def train(
     context = algorithm.context
     config = context.config
     is_gated = config.eval_split == "test" and not context.only_evaluates
-    _warn_of_too_few_test_tasks(context)
+    if not config.learns_from_feedback:  # which need not win on them
+        _warn_of_too_few_test_tasks(context)
 
     def record(kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics) -> None:
         warning = unfinished_warning(episodes, kind, context.mixture.max_new_tokens)

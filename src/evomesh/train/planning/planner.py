@@ -118,7 +118,7 @@ def _plan_test(draft: Draft) -> None:
 
     count = draft.tasks.test_tasks(draft.config)
     wins_needed = min_test_tasks(draft.config.gate_level)
-    if split == "test" and count < 2 * wins_needed:
+    if split == "test" and count < 2 * wins_needed and not draft.config.learns_from_feedback:
         reason += f" So few can hardly show a gain: the gate needs {wins_needed} more right than before."
     draft.add_line("Test", f"{_plural(count, f'{split} task')} (eval_tasks)", reason)
 
