@@ -33,7 +33,7 @@ class GrammarConstraint:
                 self._grammar.allow_json(request.reply_schema)
         except Invalid as error:
             raise self._refusal(str(error)) from error
-        self.grammar = self._grammar.source
+        self.grammar = self._grammar.source  # in llguidance's Lark, for a server that enforces it itself
         self._matcher = LLMatcher(tokenizer, self.grammar, log_level=0, limits=_LIMITS)
         self._consumed = 0
         self.mask_after([])  # some schemas fail only now

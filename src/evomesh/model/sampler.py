@@ -171,7 +171,7 @@ def decode_completion(model: ChatCodec, request: ChatRequest, turn: Turn, sampli
 
 
 def _parse(chat: ChatRenderer, request: ChatRequest, turn: Turn) -> Reply:
-    if turn.constraint and turn.sampled[-1] in chat.stop_ids:
+    if isinstance(turn.constraint, GrammarConstraint) and turn.sampled[-1] in chat.stop_ids:
         return Reply(turn.constraint.read(turn.sampled), unclosed=False)
     # A constrained reply that has not come to its end is no call, even if it looks like one.
     reply = chat.parse(turn.sampled, () if turn.constraint else request.callable_tools, request.stop, turn.context)

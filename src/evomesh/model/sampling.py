@@ -7,7 +7,6 @@ from typing import Protocol
 
 from evomesh.core.completions import SamplingOptions
 from evomesh.core.errors import EvomeshError
-from evomesh.core.messages import Message
 
 TEMPLATE_REFUSES = "chat_template_error"  # the code of a request that the chat template can't render
 
@@ -18,13 +17,8 @@ class Diverged(EvomeshError):
 
 
 class Constraint(Protocol):
-    grammar: str  # in llguidance's Lark, for a server that enforces it itself
-
     def mask_after(self, sampled: Sequence[int]) -> bytes:
         """One bit for each token, which is set if the token may come next."""
-
-    def read(self, sampled: Sequence[int]) -> Message:
-        """The reply of a turn that has ended by itself."""
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """Learning from rated calls, with a replay of what the model has learnt before. No call is stored with the run."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
+from math import inf
 from random import Random
 
 from jinja2 import TemplateError
@@ -14,17 +16,19 @@ from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.feedback import as_metrics, ranking_test
 from evomesh.model.sampler import as_text
-from evomesh.model.sampling import Turn
+from evomesh.model.sampling import SamplingParams, Turn
 from evomesh.rollout.mixture import NamedTask
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.base import StepBatch
 from evomesh.train.context import RunContext
 from evomesh.train.epochs import replay_sizes
 from evomesh.train.imitation import answer_turn, reply_tokens, turns_to_imitate
-from evomesh.train.objectives import Demonstration, rated_likelihood
+from evomesh.train.known_replies import KnownReplies, OtherReplies, find_known_replies
+from evomesh.train.objectives import LOWEST_GOOD_RATING, Demonstration, WrongChoice, rated_likelihood
 from evomesh.train.trainer import Trainer
 
-_UNUSED_RNG = Random(0)  # nothing is sampled
+_UNUSED_RNG = Random(0)  # nothing is drawn at random
+_TASKS_FOR_KNOWN_REPLIES = 500
 
 
 class FeedbackTrainer(Trainer):
@@ -34,10 +38,12 @@ class FeedbackTrainer(Trainer):
     def collect(self, step: int) -> StepBatch:
         self._latest_step = step
         items = self._tasks_of_epochs(step)
-        rated = [self._as_demonstration(item) for item in items if isinstance(item, RatedCalls)]
-        tasks = [item for item in items if not isinstance(item, RatedCalls)]
-        replayed = [turns_to_imitate(self.policy, episode) for episode in self._solved(tasks, step)]
-        demonstrations = [each for each in rated if each] + [OfflineExample(turns) for turns in replayed if turns]
+        rated = self._demonstrations([item for item in items if isinstance(item, RatedCalls)])
+        solved, others = self._solve([item for item in items if not isinstance(item, RatedCalls)])
+        played = self.context.play(others, f"{self._seed}/{step}") if others else []
+        episodes = [*solved, *(episode for episode in played if episode.is_worth_imitating)]
+        replayed = [turns_to_imitate(self.policy, episode) for episode in episodes]
+        demonstrations = rated + [OfflineExample(turns) for turns in replayed if turns]
         Random(f"{self._seed}/{step}").shuffle(demonstrations)
         return StepBatch(step, is_offline=True, demonstrations=demonstrations)
 
@@ -52,26 +58,77 @@ class FeedbackTrainer(Trainer):
         rng.shuffle(items)
         return items
 
-    def _solved(self, tasks: Sequence[NamedTask], step: int) -> Sequence[Trajectory | EpisodeRecord]:
-        """By the tasks' own solutions. Where there is none, by the model itself, if it succeeds."""
+    def _solve(self, tasks: Sequence[NamedTask]) -> tuple[Sequence[Trajectory | EpisodeRecord], list[NamedTask]]:
+        """The successes of the tasks' own solutions, and the tasks that the model has to play itself."""
         context = self.context
         mixture = context.mixture
         if mixture.logs:
-            return [example.good for _, task in tasks for example in mixture.logs.examples(task) if example.good]
+            return [example.good for _, task in tasks for example in mixture.logs.examples(task) if example.good], []
         by_solutions = self.config.replay == "solutions"
         has_solution = context.ranks.on_all(lambda: [by_solutions and bool(mixture.solution(*task)) for task in tasks])
         scripted = [task for task, has in zip(tasks, has_solution, strict=True) if has]
         others = [task for task, has in zip(tasks, has_solution, strict=True) if not has]
         solved = context.ranks.on_all(lambda: mixture.solve(scripted)) if scripted else []
-        played = context.play(others, f"{self._seed}/{step}") if others else []
-        return [episode for episode in (*solved, *played) if episode.is_worth_imitating]
+        return [episode for episode in solved if episode.is_worth_imitating], others
 
-    def _as_demonstration(self, example: RatedCalls) -> Demonstration | None:
-        turns = self._turns(example)
-        if not turns:
-            return None
-        rating = example.rating
-        return OfflineExample(good=turns if rating > 0 else None, bad=turns if rating < 1 else None, rating=rating)
+    def _demonstrations(self, examples: Sequence[RatedCalls]) -> list[Demonstration]:
+        demonstrations: list[Demonstration] = []
+        wrong_choices: list[tuple[Turn, float]] = []
+        for example in examples:
+            turns = self._turns(example)
+            rating = example.rating
+            if not turns:
+                continue
+            if self._is_wrong_choice(example, turns):
+                wrong_choices.append((turns[0], rating))
+            else:
+                good = turns if rating > 0 else None
+                bad = turns if rating < 1 else None
+                demonstrations.append(OfflineExample(good, bad, rating))
+        return demonstrations + self._with_next_choices(wrong_choices)
+
+    def _is_wrong_choice(self, example: RatedCalls, turns: Sequence[Turn]) -> bool:
+        """Among several calls it is not known which was wrong. A long reply may be to another kind of question."""
+        has_reasoned = example.calls[0].messages[-1].get("reasoning_content")
+        if example.rating >= LOWEST_GOOD_RATING or len(turns) > 1 or has_reasoned or not self._known_replies:
+            return False
+        (turn,) = turns
+        max_length = self._known_replies.max_length
+        any_reply_fits = len(turn.context) + max_length <= (self.policy.context_limit or inf)
+        return any_reply_fits and len(turn.sampled) <= 2 * max_length
+
+    def _with_next_choices(self, wrong_choices: Sequence[tuple[Turn, float]]) -> list[WrongChoice]:
+        if not wrong_choices:
+            return []
+        known = self._known_replies
+        assert known
+        greedy = SamplingParams(0, known.max_length, frozenset(self.policy.chat.stop_ids))
+
+        def choose_again(share: Sequence[tuple[Turn, float]]) -> list[list[int]]:
+            turns = [Turn(bad.context, bad.rng, constraint=OtherReplies(known, tuple(bad.sampled))) for bad, _ in share]
+            self.policy.engine.sample(turns, greedy, self.context.check_cancelled)
+            return [turn.sampled for turn in turns]
+
+        replies = self.context.ranks.split(wrong_choices, choose_again)
+        return [
+            WrongChoice(
+                bad=[known.as_choice(bad)] if bad.sampled in known else [],
+                rating=rating,
+                next_choice=known.as_choice(Turn(bad.context, bad.rng, reply)),
+            )
+            for (bad, rating), reply in zip(wrong_choices, replies, strict=True)
+        ]
+
+    @cached_property
+    def _known_replies(self) -> KnownReplies | None:
+        """They don't depend on the weights, so a run that resumes finds the same."""
+        solved, _ = self._solve(self.context.draw("train", _TASKS_FOR_KNOWN_REPLIES, "known replies"))
+        trained = [example for example in self.context.feedback if example.use != "held_out"]
+        return find_known_replies(
+            (turn for episode in solved for turn in turns_to_imitate(self.policy, episode)),
+            (turn for example in trained if example.rating >= LOWEST_GOOD_RATING for turn in self._turns(example)),
+            self.policy.chat.stop_ids,
+        )
 
     def _turns(self, example: RatedCalls) -> list[Turn]:
         """Empty if the model can't read one of its calls."""

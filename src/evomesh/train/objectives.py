@@ -5,7 +5,7 @@ gradients. The loss's slope in each reply's log-probability then weighs that rep
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import exp, inf, log
 
@@ -25,7 +25,14 @@ Demonstration = OfflineExample[list[Turn]]
 # Of a bad reply. Near certainty its odds magnify rounding, and near 0 its gradient is not worth a backward pass.
 _MAX_PROBABILITY = 0.99
 _MIN_WEIGHT = 0.01
-_LOWEST_TO_IMITATE = 0.5
+LOWEST_GOOD_RATING = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongChoice(Demonstration):
+    """A bad reply of an agent that chooses among known replies. `bad` is empty if it was none of them."""
+
+    next_choice: Turn  # the model's best other known reply. Like `bad`, it is masked to the known replies
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,9 @@ def rated_likelihood(batch: Sequence[Demonstration], context: RunContext) -> Wei
     """The cross-entropy of each rating r with the reply's probability p: -r log p - (1 - r) log (1 - p).
 
     It is the likelihood of the ratings given the replies, so it needs no correction for the model that logged them.
+
+    A wrong choice adds log q - log p of its next choice, where q is p under the masks. That moves probability from
+    unknown replies to known ones. Imitating the next choice would also prefer it to the rest, and it is mostly wrong.
     """
     by_turn = iter(context.logprob_sums([turn for rated in batch for turn in rated.bad or ()]))
     examples = []
@@ -81,13 +91,16 @@ def rated_likelihood(batch: Sequence[Demonstration], context: RunContext) -> Wei
             logprob = sum(islice(by_turn, len(rated.bad)))
             probability = min(exp(logprob), _MAX_PROBABILITY)
             weight -= (1 - rated.rating) * probability / (1 - probability)
-            if rated.rating < _LOWEST_TO_IMITATE:  # a long reply is always less likely than its rating
+            if rated.rating < LOWEST_GOOD_RATING:  # a long reply is always less likely than its rating
                 weight = min(weight, 0)
             weight = weight if abs(weight) >= _MIN_WEIGHT else 0
             offset += (weight - rated.rating) * logprob - (1 - rated.rating) * log(1 - probability)
         if weight:
             examples += [Example(turn, advantage=None, weight=weight) for turn in rated.sides[0]]
-    tokens = reply_tokens([turn for rated in batch for turn in rated.sides[0]])
+    choices = [rated.next_choice for rated in batch if isinstance(rated, WrongChoice)]
+    for choice in choices:
+        examples += [Example(replace(choice, masks=[]), advantage=None), Example(choice, advantage=None, weight=-1)]
+    tokens = reply_tokens([turn for rated in batch for turn in rated.sides[0]] + choices)
     return WeightedBatch(examples, tokens, loss_offset=offset / tokens)
 
 

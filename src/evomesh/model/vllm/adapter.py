@@ -17,6 +17,7 @@ from evomesh.chat.vllm_client import Sample, VllmClient
 from evomesh.core.concurrency import race
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.model_servers import VllmServer
+from evomesh.model.constraints import GrammarConstraint
 from evomesh.model.sampling import SamplingParams, Turn
 
 log = logging.getLogger(__name__)
@@ -157,6 +158,7 @@ class RemoteAdapter:
             "ignore_eos": True,  # only our stop tokens count
         }
         if turn.constraint:
+            assert isinstance(turn.constraint, GrammarConstraint)
             options["structured_outputs"] = {"grammar": turn.constraint.grammar}
         turn.sampled.clear()
         turn.logprobs.clear()
