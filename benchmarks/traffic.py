@@ -174,6 +174,15 @@ def measure(folder: Path, kind: str, before: Figures, arguments: argparse.Namesp
     }
 
 
+def remove_parts(folder: Path, kinds: Sequence[str]) -> None:
+    """Another kind may be stopped, or running beside this one."""
+    for kind in kinds:
+        shutil.rmtree(folder / kind)
+        (folder / f"{kind}.json").unlink()
+    if not any((folder / kind).exists() for kind in FEEDBACK):
+        shutil.rmtree(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", nargs="+", choices=FEEDBACK, default=list(FEEDBACK))
@@ -195,7 +204,7 @@ def main() -> None:
     if arguments.keep:
         print(f"The parts are in {folder}.", file=sys.stderr)
     else:
-        shutil.rmtree(folder)
+        remove_parts(folder, arguments.only)
     print(json.dumps(figures))
     sys.exit(0 if all(TARGETS[kind](own["before"], own["after"]) for kind, own in figures.items()) else 1)
 

@@ -6,14 +6,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from evomesh.core.tasks import Task
 from evomesh.data.feedback import RatedCalls
 from evomesh.model.sampling import Turn
 from evomesh.train.known_replies import find_known_replies
 from evomesh.train.objectives import WrongChoice
+from tests.support.toys import Scripted
 from tests.train.test_objectives import assistant, episode, moved_trainer, user
 
 STOP = 0
 YES, NO, RARE = [1, STOP], [2, STOP], [3, 3, STOP]
+COMMON = [YES, NO] * 20
 LABELS = ("go hall", "go kitchen", "take")
 
 
@@ -25,25 +28,29 @@ def known(solutions, well_rated):
     return find_known_replies(asked(solutions, 1000), asked(well_rated), {STOP})
 
 
-def test_a_reply_is_known_if_it_solves_a_task_or_suits_several_prompts():
-    common = [YES, NO] * 20
-    assert YES in known([], common)
-    assert RARE in known([*common, RARE], common)
-    assert RARE in known([], [*common, RARE, RARE])
-    assert RARE not in known([], [*common, RARE])
-    asked_again = asked(common) + asked([RARE]) * 5
-    assert RARE not in find_known_replies([], asked_again, {STOP})
-    assert [1] not in known([], [*common, [1], [1]]), "it was cut off"
+def test_a_reply_is_known_if_it_solves_a_task_and_suits_several_prompts():
+    assert YES in known(COMMON, COMMON)
+    assert RARE in known([*COMMON, RARE], [*COMMON, RARE])
+    assert RARE not in known([*COMMON, RARE], COMMON)
+    assert RARE not in known(COMMON, [*COMMON, RARE, RARE]), "it may be a user's own text"
+    assert [1] not in known([*COMMON, [1], [1]], COMMON), "it was cut off"
 
 
 def test_open_ended_replies_are_not_known():
-    common = [YES, NO] * 20
     unique = [[10 + number, STOP] for number in range(3)]
-    assert known([], common + unique) is None
-    assert known(common * 10, common + unique) is None, "the traffic is unlike the tasks"
-    assert known(unique, common * 10) is None
-    assert known(common, [YES, NO] * 5) is None, "too few to tell"
-    assert known([], [YES] * 40) is None
+    assert known(COMMON * 10, COMMON + unique) is None
+    assert known(COMMON + unique, COMMON * 10) is None
+    assert known([], COMMON) is None
+    assert known(COMMON, [YES, NO] * 5) is None, "too few to tell"
+    assert known([YES] * 40, [YES] * 40) is None
+
+
+class Labels(Scripted):
+    def tasks(self, split, count, rng):
+        return [Task(label, {}) for label in LABELS]
+
+    def solution(self, task):
+        return [task.id]
 
 
 def rated(prompt, reply, rating, use="fresh", calls=1):
@@ -52,7 +59,7 @@ def rated(prompt, reply, rating, use="fresh", calls=1):
 
 @pytest.fixture
 def trainer(tmp_path):
-    with moved_trainer(tmp_path, algorithm="feedback", replay="successes", epochs=1, steps=1) as trainer:
+    with moved_trainer(tmp_path, algorithm="feedback", source=Labels([1]), epochs=1, steps=1) as trainer:
         good = [rated("seek " * count, label, 1) for count in range(1, 9) for label in LABELS]
         held_out = [rated(prompt, "find", 1, "held_out") for prompt in ("go", "take")]
         trainer.context.feedback = good + held_out
@@ -102,5 +109,13 @@ def test_only_a_short_bad_reply_of_one_call_is_a_wrong_choice(trainer):
     reasoned = rated("go", "take", 0)
     reasoned.calls[0].messages[-1]["reasoning_content"] = "seek"
     others = [rated("go", "take", 0.5), rated("go", "take", 0, calls=2), rated("go", "take " * 9, 0), reasoned]
+    take, unknown = trainer.policy.chat.tokenizer.convert_tokens_to_ids(["take", "<|unk|>"])
+    trainer.policy.chat.stop_ids |= {unknown}
+    for tokens in ([take], [take, unknown]):  # cut off, and with another stop token
+        served = rated("go", "take", 0)
+        served.calls[0] = served.calls[0].model_copy(
+            update={"sampled_ids": [tokens], "metadata": {"base_model": "tiny"}}
+        )
+        others.append(served)
     demonstrations = trainer._demonstrations([*others, rated("go", "take", 0.2)])
-    assert [isinstance(each, WrongChoice) for each in demonstrations] == [False] * 4 + [True]
+    assert [isinstance(each, WrongChoice) for each in demonstrations] == [False] * 6 + [True]

@@ -45,7 +45,7 @@ def episode(prompt, reply):
 
 
 @contextmanager
-def moved_trainer(folder, examples=(), *, sign=1, **settings):
+def moved_trainer(folder, examples=(), *, sign=1, source=None, **settings):
     """One whose weights have moved from the start, and are saved in `moved`. It notes its unclipped gradients."""
     random_model(folder / "start")
     settings |= {"tune": "all"}
@@ -54,7 +54,7 @@ def moved_trainer(folder, examples=(), *, sign=1, **settings):
     policy.set_weights({name: each + sign * 0.03 * torch.randn_like(each) for name, each in policy.parameters.items()})
     policy.save(folder / "moved")
     config = RunConfig(**settings)
-    with closing(EnvironmentMixture({"fetch": Fetch()}, config)) as mixture:
+    with closing(EnvironmentMixture({"fetch": source or Fetch()}, config)) as mixture:
         context = RunContext(policy, mixture, config, demonstrations=examples)
         if config.teacher:
             context.teacher = Teacher(TeacherModel(None), context, context.cache)

@@ -23,7 +23,7 @@ from evomesh.train.base import StepBatch
 from evomesh.train.context import RunContext
 from evomesh.train.epochs import replay_sizes
 from evomesh.train.imitation import answer_turn, reply_tokens, turns_to_imitate
-from evomesh.train.known_replies import KnownReplies, OtherReplies, find_known_replies
+from evomesh.train.known_replies import KnownReplies, OtherReplies, find_known_replies, is_whole
 from evomesh.train.objectives import LOWEST_GOOD_RATING, Demonstration, WrongChoice, rated_likelihood
 from evomesh.train.trainer import Trainer
 
@@ -88,14 +88,20 @@ class FeedbackTrainer(Trainer):
         return demonstrations + self._with_next_choices(wrong_choices)
 
     def _is_wrong_choice(self, example: RatedCalls, turns: Sequence[Turn]) -> bool:
-        """Among several calls it is not known which was wrong. A long reply may be to another kind of question."""
+        """Among several calls it is not known which was wrong."""
         has_reasoned = example.calls[0].messages[-1].get("reasoning_content")
         if example.rating >= LOWEST_GOOD_RATING or len(turns) > 1 or has_reasoned or not self._known_replies:
             return False
         (turn,) = turns
-        max_length = self._known_replies.max_length
-        any_reply_fits = len(turn.context) + max_length <= (self.policy.context_limit or inf)
-        return any_reply_fits and len(turn.sampled) <= 2 * max_length
+        known = self._known_replies
+        if len(turn.context) + known.max_length > (self.policy.context_limit or inf):
+            return False
+        if turn.sampled in known:
+            return True
+        if len(turn.sampled) > 2 * known.max_length:  # it may answer another kind of question
+            return False
+        # A known reply that was cut off, or is in other tokens, would be its own next choice.
+        return is_whole(turn.sampled, self.policy.chat.stop_ids) and self._text(turn.sampled) not in self._known_texts
 
     def _with_next_choices(self, wrong_choices: Sequence[tuple[Turn, float]]) -> list[WrongChoice]:
         if not wrong_choices:
@@ -107,6 +113,7 @@ class FeedbackTrainer(Trainer):
         def choose_again(share: Sequence[tuple[Turn, float]]) -> list[list[int]]:
             turns = [Turn(bad.context, bad.rng, constraint=OtherReplies(known, tuple(bad.sampled))) for bad, _ in share]
             self.policy.engine.sample(turns, greedy, self.context.check_cancelled)
+            self.policy.engine.release_memory()  # the update needs it
             return [turn.sampled for turn in turns]
 
         replies = self.context.ranks.split(wrong_choices, choose_again)
@@ -129,6 +136,14 @@ class FeedbackTrainer(Trainer):
             (turn for example in trained if example.rating >= LOWEST_GOOD_RATING for turn in self._turns(example)),
             self.policy.chat.stop_ids,
         )
+
+    @cached_property
+    def _known_texts(self) -> set[str]:
+        assert self._known_replies
+        return {self._text(reply) for reply in self._known_replies.replies}
+
+    def _text(self, whole_reply: Sequence[int]) -> str:
+        return str(self.policy.chat.tokenizer.decode(list(whole_reply[:-1]))).strip()
 
     def _turns(self, example: RatedCalls) -> list[Turn]:
         """Empty if the model can't read one of its calls."""

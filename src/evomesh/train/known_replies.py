@@ -11,7 +11,7 @@ from evomesh.model.sampling import Turn
 
 Tokens = tuple[int, ...]
 
-# Of the good replies, the share that no other prompt had. It estimates the chance that the next is new (Good, 1953).
+# Of the good replies, the share that is not known. It estimates the chance that the next is new (Good, 1953).
 _MAX_NEW_SHARE = 0.05
 
 
@@ -19,7 +19,7 @@ class KnownReplies:
     """A prefix tree of whole replies, each with its stop token."""
 
     def __init__(self, replies: Collection[Tokens]) -> None:
-        self._replies = replies
+        self.replies = replies
         self.max_length = max(map(len, replies))
         self._continuations: dict[Tokens, list[Tokens]] = defaultdict(list)
         for reply in replies:
@@ -27,7 +27,7 @@ class KnownReplies:
                 self._continuations[reply[:length]].append(reply)
 
     def __contains__(self, reply: Sequence[int]) -> bool:
-        return tuple(reply) in self._replies
+        return tuple(reply) in self.replies
 
     def mask_after(self, sampled: Sequence[int], without: Tokens = ()) -> bytes:
         allowed = {reply[len(sampled)] for reply in self._continuations[tuple(sampled)] if reply != without}
@@ -55,25 +55,26 @@ def find_known_replies(
 ) -> KnownReplies | None:
     """None if the agent's replies are open-ended.
 
-    A well-rated reply counts only if it suits several prompts, so that no user's own text is taught for another's.
+    They are taught for other prompts than their own. So none comes from the traffic alone, where it may be a user's
+    own text, and none is particular to one prompt.
     """
     of_tasks = _prompts_and_replies(solutions)
     of_traffic = _prompts_and_replies(well_rated)
-    prompts = Counter(reply for _, reply in of_tasks | of_traffic if _is_whole(reply, stop_ids))
-    repeated = {reply for reply, count in prompts.items() if count > 1}
-    if len(repeated) < 2 or len(of_traffic) < 1 / _MAX_NEW_SHARE:
+    prompts = Counter(reply for _, reply in of_tasks | of_traffic)
+    known = {reply for _, reply in of_tasks if prompts[reply] > 1 and is_whole(reply, stop_ids)}
+    if len(known) < 2 or len(of_traffic) < 1 / _MAX_NEW_SHARE:
         return None
     for pairs in (of_tasks, of_traffic):  # each by itself, since the traffic may be unlike the tasks
-        if sum(reply not in repeated for _, reply in pairs) > _MAX_NEW_SHARE * len(pairs):
+        if sum(reply not in known for _, reply in pairs) > _MAX_NEW_SHARE * len(pairs):
             return None
-    return KnownReplies(repeated | {reply for _, reply in of_tasks if reply in prompts})
+    return KnownReplies(known)
 
 
 def _prompts_and_replies(turns: Iterable[Turn]) -> set[tuple[int, Tokens]]:
     return {(hash(tuple(turn.context)), tuple(turn.sampled)) for turn in turns}
 
 
-def _is_whole(reply: Tokens, stop_ids: Collection[int]) -> bool:
-    """Then it is no prefix of another."""
+def is_whole(reply: Sequence[int], stop_ids: Collection[int]) -> bool:
+    """It has ended by itself, so it is no prefix of another."""
     stops = [place for place, token in enumerate(reply) if token in stop_ids]
     return stops == [len(reply) - 1]
