@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.config_file import add_config_flag, apply_config
 from evomesh.cli.output import Row, format_score, format_time, print_json, print_list, print_result, say
 from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
@@ -23,6 +24,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--target", type=float, metavar="N", help="don't retrain on a plateau at this fitness or more")
     parser.add_argument("--stop", action="store_true", help="stop testing the agent; fitness reports still count")
     parser.add_argument("--remove", action="store_true", help="forget the agent, with its fitness and its champions")
+    add_config_flag(parser)
     add_fields(parser.add_argument_group("settings for its runs"), RunConfig, TRAINING_FLAGS)
 
     parser = add_command(commands, "champions", champions)
@@ -44,6 +46,7 @@ def _add_agent_flags(parser: ArgumentParser, environment_help: str) -> None:
 
 def watch(arguments: Namespace, settings: Settings) -> None:
     """have an agent's champion tested at intervals, and retrained when it stalls"""
+    apply_config(arguments)
     client = Client(settings)
     options = given(arguments, ("every", "target"))
     training = given(arguments, TRAINING_FLAGS)

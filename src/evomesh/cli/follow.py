@@ -1,10 +1,14 @@
 """Following a run to its end, with a live progress bar."""
 
+import shutil
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from tqdm import tqdm
+from tqdm.contrib import DummyTqdmFile
 
 from evomesh.cli.output import StatusLine, format_score
 from evomesh.cli.plans import print_plan
@@ -25,11 +29,7 @@ def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: No
     plan_printed = False
     status = StatusLine()
 
-    console = Console(stderr=True)
-    description = TextColumn("{task.description}", markup=False)
-    columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=None)
+    with _progress_bar() as bar:
         while True:
             run = parse_reply(RunStatus, document)
             if run.plan and not plan_printed:
@@ -39,9 +39,11 @@ def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: No
                 return document
 
             activity = printable(_activity(run)) if coordinator_answers else "waiting for the coordinator"
-            bar.update(task, completed=run.current_epoch, total=run.total_epochs, description=activity)
-            bar.tasks[0].finished_time = None  # the last step is not the end, so keep the clock running
-            if not console.is_terminal:
+            if bar is not None:
+                bar.n = run.current_epoch
+                bar.total = run.total_epochs
+                bar.set_description_str(activity)
+            else:
                 status.say(f"{format_steps(run)} {activity}")
 
             time.sleep(_POLL_SECONDS)
@@ -51,6 +53,21 @@ def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: No
                 coordinator_answers = True
             except Unavailable:
                 coordinator_answers = False
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Any]:
+    """None unless there is a terminal. What is printed meanwhile, also by the user's agent, goes above the bar."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    layout = "{bar:30} {n_fmt}/{total_fmt} {elapsed} {desc}"
+    size = shutil.get_terminal_size()  # tqdm's own would hide the bar on a terminal that reports no size
+    symbols = " ━" if sys.stderr.encoding.startswith("utf") else " #"
+    with tqdm(bar_format=layout, ascii=symbols, leave=False, ncols=size.columns - 1, nrows=size.lines) as bar:
+        above_bar = DummyTqdmFile(sys.stderr)
+        with redirect_stderr(above_bar), redirect_stdout(above_bar if sys.stdout.isatty() else sys.stdout):
+            yield bar
 
 
 def format_steps(run: RunSummary) -> str:

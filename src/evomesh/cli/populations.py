@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.config_file import add_config_flag, apply_config
 from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.output import (
     StatusLine,
@@ -42,6 +43,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("environment", nargs="?", help="one that `envs` lists; without one, the populations are listed")
     parser.add_argument("--limit", type=count, metavar="N", help="the most rows in that list; default: 50")
     parser.add_argument("--detach", action="store_true", help="print the population's id, and don't wait")
+    add_config_flag(parser)
     add_fields(parser, EvolutionRequested, _POPULATION_FLAGS)
     members = parser.add_argument_group("settings for all members; one that is given does not evolve")
     add_fields(members, RunConfig, _MEMBER_FLAGS)
@@ -49,6 +51,7 @@ def register(commands: Commands) -> None:
 
 def evolve(arguments: Namespace, settings: Settings) -> int:
     """train a population whose settings evolve, then test and publish its winner"""
+    apply_config(arguments)
     client = Client(settings)
     options = given(arguments, _POPULATION_FLAGS)
     training = given(arguments, _MEMBER_FLAGS)

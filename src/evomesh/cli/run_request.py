@@ -19,6 +19,7 @@ from evomesh.sdk.client import Client, parse_reply
 
 TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
 EVAL_FLAGS = ("base_model", *READ_BY_EVAL)
+WITHOUT_FLAGS = ("num_epochs", "population_id", "trigger_reason", "geometry_config")
 
 
 def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
@@ -44,7 +45,7 @@ class RunRequest:
         """`settings` lead to the mesh, if it is running already."""
         self._source = _load_source(arguments, settings)
         self.fields = without_none(defaults)
-        self.fields |= given(arguments, (*arguments.request_flags, "environment"))
+        self.fields |= given(arguments, (*arguments.request_flags, *WITHOUT_FLAGS, "environment"))
         if self._source:
             self.fields["environment"] = self._source.name
         if "environment" not in self.fields and "trajectories_from" in self.fields:

@@ -8,6 +8,7 @@ from typing import get_args
 
 from evomesh.cli import populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.config_file import add_config_flag, apply_config
 from evomesh.cli.follow import follow, format_steps, succeeded
 from evomesh.cli.output import (
     format_score,
@@ -19,7 +20,7 @@ from evomesh.cli.output import (
     print_table,
     say,
 )
-from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, RunRequest, add_request_flags
+from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, WITHOUT_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
 from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
 from evomesh.core.errors import Invalid, NotFound, Unavailable
@@ -49,6 +50,7 @@ def _add_start_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
         "--run-id", dest="training_run_id", metavar="ID", help="the run's id, which makes the request idempotent"
     )
     parser.add_argument("--detach", action="store_true", help="print the run id, and don't wait")
+    add_config_flag(parser, WITHOUT_FLAGS)
     add_request_flags(parser, fields)
 
 
@@ -63,6 +65,7 @@ def evaluate(arguments: Namespace, settings: Settings) -> int:
 
 
 def _start(arguments: Namespace, settings: Settings, algorithm: str | None = None) -> int:
+    apply_config(arguments)
     if arguments.agent and arguments.detach:
         raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
     request = RunRequest(arguments, settings, training_run_id=arguments.training_run_id, algorithm=algorithm)
