@@ -119,7 +119,7 @@ class Reader:
 
     async def save_or_run_python(self, source):
         """A block that starts with a file's name is saved under that name."""
-        file_name = re.match(r"# (\S+\.py)", source)
+        file_name = re.match(r"# (\S+\.(py|yaml))", source)
         if file_name:
             Path(file_name[1]).write_text(source)
         else:
