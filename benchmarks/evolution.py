@@ -1,100 +1,104 @@
-"""Evolution against random search on fetch, through real meshes. About 13 minutes a seed on two cores.
+"""What a budget of tokens buys: `evolve` with each method, and one run of `train`. About 45 minutes a seed and core.
 
-Random search is the same population, with the same founders and steps, in one long generation. So nobody is replaced
-and nothing mutates. Each side's winner is chosen on validation tasks and scored on test tasks.
+Each search has a mesh of its own, so that it starts from the base model. Finished searches are kept until all are
+done, so a benchmark that was stopped goes on. Banking77 is read from `banking77/` under $BENCH_DATA, or downloaded.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
-import subprocess
+import shutil
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
-from statistics import fmean
-from tempfile import TemporaryDirectory
+from statistics import fmean, stdev
 from typing import Any
 
-import httpx2
+from benchmarks._data import public_file
+from benchmarks._local import evomesh, own_home, running
+from benchmarks.banking import SOURCE, cpu_name, part
 
-from benchmarks._local import own_home
-from evomesh.cli.local.mesh import LocalMesh
-from evomesh.core.settings import Settings
+METHODS = ("evolution", "random_search", "halving", "single_run")
+BUDGETS = {"banking77": 100_000, "helpdesk": 60_000}
+TEST_TASKS = {"banking77": 1000, "helpdesk": 256}
+ROOT = Path(__file__).parent.parent
 
-SIDES = ("evolution", "random_search")
-GENES = {"learning_rate": [1e-6, 1e-2]}  # the other genes keep their default ranges
+Figures = dict[str, Any]
 
 
-def search(side: str, seed: int, offset: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    """In a mesh of its own, so that it starts from the base model and not from the other's champion."""
-    generations = arguments.generations
-    interval = arguments.interval
-    if side == "random_search":
-        interval *= generations
-        generations = 1
-    flags = {
-        "population-size": arguments.members,
-        "generations": generations,
-        "interval": interval,
-        "genes": json.dumps(GENES),
-        "validation-tasks": arguments.validation_tasks,
-        "eval-tasks": arguments.test_tasks,
-        "target": 2,  # so that neither side stops early
-        "patience": generations,
-        "seed": seed,
-    }
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    with TemporaryDirectory() as home:
-        settings = Settings(EVOMESH_HOME=Path(home), EVOMESH_PUBLISH_TO="local")
-        mesh = LocalMesh(settings, 1, offset, lambda _: None)
+def search(folder: Path, task: str, method: str, seed: int, port_offset: int) -> Figures:
+    flags = ["--budget", str(BUDGETS[task]), "--eval-tasks", str(TEST_TASKS[task]), "--seed", str(seed), task]
+    if task == "banking77":
+        flags += ["--tasks", str(folder / "train.csv"), "--test-file", str(folder / "test.csv")]
+        flags += ["--answer-column", "category"]
+    figures: Figures = {"task": task, "method": method, "seed": seed}
+    paths = os.pathsep.join([str(ROOT), *sys.path])  # the plug-in imports the example
+    plugins = str(ROOT / "benchmarks/parts/plugins")
+    with own_home(EVOMESH_PLUGINS=plugins, PYTHONPATH=paths), running(port_offset, workers=1) as mesh:
+        url = mesh.urls["coordinator"]
         started = time.monotonic()
-        with mesh.running(log_to_files=True):
-            url = mesh.urls["coordinator"]
-            command = [sys.executable, "-m", "evomesh", "evolve", "fetch", "--json", *words]
-            done = subprocess.run(command, env=os.environ | {"EVOMESH_URL": url}, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(f"{side} failed: {done.stderr[-500:]} {done.stdout[:1000]}")
-            population = json.loads(done.stdout)
-            lineage = f"{url}/agentgym/populations/{population['population_id']}/lineage"
-            members = httpx2.get(lineage, trust_env=False).json()["members"]
-    figures = {
-        "side": side,
-        "seed": seed,
-        "before": population["result"]["baseline_success_rate"],
-        "test": population["result"]["task_success_rate"],
-        "validation": population["best_fitness"],
-        "steps": len(members) * interval,
-        "seconds": round(time.monotonic() - started),
-        "members": [
-            [one["generation"], float(f"{one['genes']['learning_rate']:.2g}"), one["fitness"]] for one in members
-        ],
+        if method == "single_run":
+            scores = evomesh(url, "train", *flags)["result"]["fitness_metrics"]
+            figures |= {"test": scores["task_success_rate"], "tokens": round(scores["computed_tokens"])}
+        else:
+            population = evomesh(url, "evolve", "--method", method, *flags)
+            figures |= {"test": population["result"]["task_success_rate"], "tokens": population["tokens"]}
+            figures["stages"] = population["schedule"].get("stages", [])
+        return figures | {"seconds": round(time.monotonic() - started)}
+
+
+def search_once(folder: Path, task: str, method: str, seed: int, port_offset: int) -> Figures:
+    return part(folder, f"{task}-{method}-{seed}", lambda: search(folder, task, method, seed, port_offset))
+
+
+def summarize(runs: list[Figures]) -> Figures:
+    scores = [run["test"] for run in runs]
+    return {
+        "mean": round(fmean(scores), 3),
+        "sd": round(stdev(scores), 3) if len(scores) > 1 else None,
+        "seeds": [round(score, 3) for score in scores],
+        "tokens": round(fmean(run["tokens"] for run in runs)),
+        "seconds": round(fmean(run["seconds"] for run in runs)),
     }
-    print(json.dumps(figures), file=sys.stderr)
-    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    for name, default in {
-        "members": 6,
-        "generations": 3,
-        "interval": 2,
-        "validation-tasks": 32,
-        "test-tasks": 128,
-    }.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--tasks", nargs="+", choices=list(BUDGETS), default=list(BUDGETS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--jobs", type=int, default=2, help="meshes at a time, each with one thread and 3 GB")
-    parser.add_argument("--port-offset", type=int, default=800)
+    parser.add_argument("--keep", action="store_true", help="keep the finished searches afterwards too")
+    parser.add_argument("--port-offset", type=int, default=1000)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    plan = [(side, seed) for side in SIDES for seed in arguments.seeds]
-    with own_home(), ThreadPoolExecutor(arguments.jobs) as pool:
-        started = [pool.submit(search, *one, arguments.port_offset + 10 * n, arguments) for n, one in enumerate(plan)]
+    folder = Path(sys.prefix, "evolution")
+    folder.mkdir(exist_ok=True)
+    for name in ("train.csv", "test.csv"):
+        (folder / name).write_bytes(public_file(f"banking77/{name}", f"{SOURCE}/{name}"))
+
+    searches = product(arguments.seeds, arguments.tasks, arguments.methods)
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        started = [
+            pool.submit(search_once, folder, task, method, seed, arguments.port_offset + 10 * index)
+            for index, (seed, task, method) in enumerate(searches)
+        ]
         runs = [run.result() for run in started]
-    means = {side: round(fmean(run["test"] for run in runs if run["side"] == side), 3) for side in SIDES}
-    print(json.dumps(means | {"runs": runs}))
+
+    result: Figures = {}
+    for method in arguments.methods:
+        result[method] = round(fmean(run["test"] for run in runs if run["method"] == method), 3)
+    for task in arguments.tasks:
+        own = [run for run in runs if run["task"] == task]
+        result[task] = {
+            method: summarize([run for run in own if run["method"] == method]) for method in arguments.methods
+        }
+    if not arguments.keep:
+        shutil.rmtree(folder)
+    print(json.dumps(result | {"cpu": cpu_name()}))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ def pytest_collection_modifyitems(config, items):
         "upgrades",
         "damage",
         "populations",
+        "budgeted_populations",
         "own_tasks",
         "planning",
         "lineage",

@@ -14,7 +14,7 @@ from evo_controller.monitoring import live
 from evo_controller.monitoring.monitor import FitnessMonitor
 from evo_controller.pmoves import routes as pmoves_routes
 from evo_controller.pmoves.poller import PacketPoller
-from evo_controller.populations import evolution
+from evo_controller.populations import evolution, intake
 from evo_controller.run_tracker import RunTracker
 from evo_controller.tables import TIMERS, Agent, Launch, Population, UnverifiedCompletion, agents
 from evomesh.contracts import controller
@@ -197,7 +197,7 @@ class Controller(Service):
 
     def _accept_population(self, tx: Transaction, request: EvolutionRequested, origin: Origin) -> Population:
         tx.after_commit(self._tracking.wake)
-        return evolution.accept(tx.sql, request, origin, self.settings)
+        return intake.accept(tx.sql, request, origin, self.settings)
 
     def _get_population(self, tx: Transaction, ref: PopulationRef) -> PopulationDetail:
         return views.population_detail(tx.sql, evolution.get(tx.sql, ref.population_id))

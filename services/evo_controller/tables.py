@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import WrapValidator
+from pydantic import BaseModel, WrapValidator
 from sqlalchemy import JSON, Float, ForeignKey, Index, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -37,6 +37,18 @@ class ChallengerConfig(RunConfig):
     def load(cls, stored: dict[str, Any]) -> "ChallengerConfig":
         """Not validated, since the run is over. Settings that an earlier version lacked get their defaults."""
         return cls.model_construct(**stored)
+
+
+class MemberResult(BaseModel):
+    """Of the completed run of a population's member."""
+
+    settings: dict[str, Any]  # those that a plan derives or a stage can change, as the run had them
+    steps: int
+    tokens: int
+    training_tokens: int  # the others are its validation's
+    standard_error: float  # of its score
+    solution_loss: float | None
+    mean_reward: float
 
 
 _StoredConfig = Annotated[ChallengerConfig, WrapValidator(lambda stored, _: ChallengerConfig.load(stored))]
@@ -149,6 +161,7 @@ class Launch(AgentOwned):
     slot: Mapped[int | None]
     genes: Mapped[Genes | None] = mapped_column(JSON)
     fitness: Mapped[float | None]
+    result: Mapped[MemberResult | None] = mapped_column(ModelJson(MemberResult, none_as_null=True))
     # Null while its checkpoint is needed, then true, and false once the coordinator has released the checkpoint.
     to_release: Mapped[bool | None] = mapped_column("spare", key="to_release", index=True)
 

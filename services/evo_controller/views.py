@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from evo_controller import store
 from evo_controller.champions.contests import next_level
-from evo_controller.populations import evolution
+from evo_controller.populations import evolution, findings
 from evo_controller.tables import (
     Agent,
     AgentOwned,
@@ -100,10 +100,14 @@ def population_info(sql: Connection, population: Population) -> PopulationInfo:
 
 def population_detail(sql: Connection, population: Population) -> PopulationDetail:
     all_genes = {name: list(span) for name, span in population.config.gene_ranges.items()}
+    members = evolution.all_members(sql, population)
     return PopulationDetail(
         **dict(population_info(sql, population)),
         config=population.config.model_copy(update={"genes": all_genes}),
-        members=[evolution.as_member(launch) for launch in evolution.current_members(sql, population)],
+        members=[evolution.as_member(launch) for launch in members if launch.generation == population.generation],
+        tokens=evolution.tokens_spent(members),
+        gene_effects=findings.gene_effects(members, population.config.gene_ranges),
+        schedule=findings.schedule(population, members),
     )
 
 

@@ -122,7 +122,13 @@ def test_every_other_gene_takes_effect_after_a_restore(novice, parent, gene, val
         ({"genes": {"horizon": [1, 9]}, "training": {"horizon": 4}}, "genes: horizon_schedule"),
         ({"training": {"stps": 1}}, "training.stps: unknown key"),
         ({"training": {"from_run": "a"}}, "training.from_run: the controller decides this"),
-        ({"training": {"algorithm": "sft"}}, "must be one of grpo"),
+        ({"training": {"algorithm": "sft"}, "interval": 2}, "must be one of grpo"),
+        ({"training": {"algorithm": "apo"}}, "must be one of grpo"),
+        ({"training": {"budget": 5}}, "training.budget: the controller decides this"),
+        ({"training": {"algorithm": "sft"}, "genes": {"temperature": [0.5, 1]}}, "temperature: only for"),
+        ({"budget": 1000, "generations": 2}, "generations: only for the method pbt"),
+        ({"method": "halving", "exploit": "truncate"}, "exploit: only for the method pbt"),
+        ({"method": "pbt", "budget": 1000}, "Give budget_steps"),
     ],
 )
 def test_a_request_that_makes_no_sense_is_refused(fields, message):

@@ -36,11 +36,13 @@ NOT_RUN = re.compile(
     r"|export (NATS_URL|EVOMESH_ARTIFACTS)|VLLM|vllm serve|--sampling-lag"
 )
 
-ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "generations": 1, "validation_tasks": 4, "max_new_tokens": 4}
+ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "validation_tasks": 4, "max_new_tokens": 4}
 SMALL_PROMPT_SEARCH = {"beam_width": 1, "branches": 1, "validation_batch": 2}
 SHRUNK_IF_GIVEN = {
     "warm_start": 1,
     "interval": 1,
+    "generations": 1,
+    "budget": 2000,
     "population_size": 2,
     "batch_size": 2,
     "group_size": 2,

@@ -265,7 +265,13 @@ async def test_an_agent_is_watched_promoted_and_talked_to_like_any_environment(m
     await mesh.start("coordinator", "worker", "controller", "publisher", "inference", AGENTGYM_BASE_MODEL="tiny")
     await runners.serve(own_agent(FETCHER))
     training = {"batch_size": 2, "learning_rate": 2e-3, "eval_tasks": 8}
-    request = {"environment": "fetcher", "population_size": 1, "interval": 6, "generations": 1, "training": training}
+    request = {
+        "environment": "fetcher",
+        "population_size": 2,
+        "budget": 12_000,
+        "validation_tasks": 8,
+        "training": training,
+    }
     response = await mesh.coordinator.http.post(
         "/agentgym/populations", json=request | {"genes": {"learning_rate": [2e-3, 3e-3]}}
     )

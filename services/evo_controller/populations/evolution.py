@@ -1,49 +1,39 @@
-"""Population-based training, as changes to stored rows. Each member of each generation is one run.
+"""A population's life, as changes to stored rows. Each member of each generation is one run.
 
-A population is accepted, started, advanced one generation at a time, and ended after its winner's test and contest.
+A population is started, advanced one generation at a time, and ended after its winner's test and contest.
 """
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
-from uuid import uuid4
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, select, update
 
 from evo_controller import run_configs, store
 from evo_controller.champions.contests import add_challenger, next_level
-from evo_controller.populations.rules import (
+from evo_controller.populations import pbt, pilot
+from evo_controller.populations.members import (
     NewMember,
-    breed,
     check_metric,
-    exceeds_budget,
-    first_generation,
-    reason_to_stop,
+    member_fields,
+    ranked,
+    result_of,
     run_fields,
-    total_steps,
+    tokens_of,
 )
+from evo_controller.populations.search import Search
 from evo_controller.store import Decision
-from evo_controller.tables import OPEN_CONTESTS, Agent, Launch, Population, contests, launches, populations
-from evomesh.contracts.controller import PopulationConfig
-from evomesh.contracts.events.evolution import (
-    EvolutionCompleted,
-    EvolutionGeneration,
-    EvolutionRequested,
-    Member,
-    PopulationState,
-)
+from evo_controller.tables import OPEN_CONTESTS, Agent, Launch, Population, contests, launches
+from evomesh.contracts.events.evolution import EvolutionCompleted, EvolutionGeneration, Member, PopulationState
 from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import OPEN_STATES, RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
+from evomesh.core.run_config import OFFLINE
 from evomesh.core.run_metrics import METRICS, fitness_of
-from evomesh.core.settings import Settings
-from evomesh.core.validation import validate
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
-
-# A population does not take these from the agent's settings or the operator's defaults.
-_NOT_INHERITED = ("steps", "epochs", "patience", "horizon_schedule", "learning_rate", "kl_coef")
 
 
 def get(sql: Connection, population_id: str) -> Population:
@@ -58,6 +48,18 @@ def current_members(sql: Connection, population: Population) -> list[Launch]:
     return all_rows(sql, Launch, query.order_by(launches.c.slot))
 
 
+def all_members(sql: Connection, population: Population) -> list[Launch]:
+    query = select(launches).filter_by(population=population.number, kind="member")
+    return all_rows(sql, Launch, query.order_by(launches.c.generation, launches.c.slot))
+
+
+def tokens_spent(members: Sequence[Launch]) -> int | None:
+    """None if an earlier version ran some of them, and did not count."""
+    if any(member.outcome == "completed" and member.result is None for member in members):
+        return None
+    return sum(tokens_of(member) or 0 for member in members)
+
+
 def as_member(launch: Launch) -> Member:
     assert launch.slot is not None
     return Member(
@@ -67,52 +69,8 @@ def as_member(launch: Launch) -> Member:
         genes=launch.genes or {},
         status=launch.outcome or "running",
         fitness=launch.fitness,
-    )
-
-
-def accept(sql: Connection, request: EvolutionRequested, origin: Origin, settings: Settings) -> Population:
-    """Idempotent for a request with an id. The population stays pending while its agent is busy."""
-    agent = store.get_or_add_agent(sql, request.environment, request.base_model or settings.base_model)
-    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
-    population_id = request.population_id or f"population-{uuid4().hex[:12]}"
-    known = store.find(sql, Population, population_id=population_id)
-    if known:
-        differing = sorted(key for key in sent | known.request if sent.get(key) != known.request.get(key))
-        if differing:
-            raise Conflict(f"population_id: {population_id} exists with other settings ({', '.join(differing)})")
-        return known
-
-    operator_defaults = run_configs.operator_defaults(settings)
-    geometry_config = operator_defaults.pop("geometry_config", None)
-    inherited = {
-        name: value for name, value in (operator_defaults | agent.training).items() if name not in _NOT_INHERITED
-    }
-    defaults = {
-        "population_size": settings.population_size,
-        "interval": settings.interval,
-        "exploit": settings.exploit,
-        "explore": settings.explore,
-        "seed": sql.scalar(select(func.count()).where(populations.c.agent == agent.number)),
-    }
-    filled = validate(EvolutionRequested, defaults | sent | {"training": inherited | request.training})
-    config = PopulationConfig(**filled.model_dump(), geometry_config=geometry_config)
-    if exceeds_budget(config, generations=1):
-        raise Invalid(f"budget_steps: one generation alone takes {total_steps(config, generations=1)} steps")
-
-    created_at = now()
-    return store.add(
-        sql,
-        Population,
-        agent=agent.number,
-        population_id=population_id,
-        request=sent,
-        config=config,
-        correlation_id=origin.correlation_id or str(uuid4()),
-        status="pending",
-        generation=0,
-        improved_in=0,
-        created_at=created_at,
-        updated_at=created_at,
+        solution_loss=launch.result.solution_loss if launch.result else None,
+        tokens=tokens_of(launch),
     )
 
 
@@ -158,7 +116,9 @@ def member_ended(sql: Connection, launch: Launch, run: RunRecord | None) -> None
         if METRICS[metric].after in scores:
             fitness = fitness_of(metric, scores)
     to_release = None if population.status in OPEN_STATES else True
-    store.change(sql, Launch, launch.number, fitness=fitness, to_release=to_release)
+    store.change(
+        sql, Launch, launch.number, fitness=fitness, result=result_of(run) if run else None, to_release=to_release
+    )
 
 
 def winner_tested(sql: Connection, launch: Launch, run: RunRecord | None) -> None:
@@ -182,16 +142,25 @@ def _start(tx: Transaction, population: Population, agent: Agent) -> None:
     config.training = run_configs.from_champion(champion.config if champion else None, config.training)
     if champion and "horizon" not in config.training and "horizon_schedule" not in config.training:
         # The contest gives both models at least the champion's turns, so the winner is tested with as many.
-        min_turns, max_turns = config.gene_ranges["horizon"]
-        config.genes["horizon"] = [min_turns, max_turns]
-        config.training["horizon"] = max(int(max_turns), champion.config.horizon)
+        config.training["horizon"] = champion.config.horizon
+        if "horizon" in population.config.gene_ranges:
+            min_turns, max_turns = population.config.gene_ranges["horizon"]
+            config.genes["horizon"] = [min_turns, max_turns]
+            config.training["horizon"] = max(int(max_turns), champion.config.horizon)
     from_run = champion.run_id if champion else None
     population = _change(tx.sql, population, status="running", config=config, from_run=from_run)
 
-    _launch_generation(tx, population, agent, first_generation(population))
+    if config.method == "pbt":
+        members = pbt.first_generation(population)
+        size = f"{config.population_size} members"
+        numbers: dict[str, Any] = {"steps": pbt.total_steps(config, config.generations)}
+    else:
+        members = [pilot.first(population)]
+        size = f"at most {config.budget:,} tokens"
+        numbers = {"tokens": config.budget}
+    _launch_generation(tx, population, agent, members)
     store.change(tx.sql, Agent, agent.number, launched_at=now())
-    explanation = f"The population {population.population_id} begins, with {config.population_size} members."
-    numbers = {"steps": total_steps(config, config.generations)}
+    explanation = f"The population {population.population_id} begins, with {size}."
     store.add_decision(tx.sql, agent, Decision("train", "evolution", explanation, numbers))
 
 
@@ -202,6 +171,8 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
         return
     check_metric(population.config)
     population = _update_best(tx.sql, population)
+    if _is_pilot(population, members[0]) and not pilot.has_skipped_warm_start(members[0]):
+        population, members[0] = _adopt_plan(tx.sql, population, members[0])
     scores = [member.fitness for member in members if member.fitness is not None]
     event = EvolutionGeneration(
         population_id=population.population_id,
@@ -217,48 +188,78 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
         first_error = next((member.error for member in members if member.error), "Their runs were cancelled.")
         _end(tx, population, "failed", f"Every member failed. {first_error}")
         return
-    reason = reason_to_stop(population, any_scored=bool(scores))
-    if reason:
-        _test_winner(tx, population, agent, store.get_launch(tx.sql, population.best_run), reason)
+    reason = _reason_to_stop(population, any_scored=bool(scores))
+    children = [] if reason else _next_generation(tx.sql, population, agent, members)
+    if not children:
+        winner = store.get_launch(tx.sql, population.best_run)
+        _test_winner(tx, population, agent, winner, reason or "Its budget is spent.")
         return
-    children = breed(population, members)
     _release_checkpoints(tx.sql, population, keep={population.best_run, *(child.parent for child in children)})
     _launch_generation(tx, population, agent, children)
 
 
+def _is_pilot(population: Population, member: Launch) -> bool:
+    return population.config.method != "pbt" and "resume_run" not in member.request and member.fitness is not None
+
+
+def _adopt_plan(sql: Connection, population: Population, member: Launch) -> tuple[Population, Launch]:
+    """The pilot's settings become its genes."""
+    assert member.result
+    population = _change(sql, population, config=pilot.settle(population, member))
+    genes = pilot.genes_in(member.result.settings, population.config.gene_ranges, member.genes or {})
+    return population, store.change(sql, Launch, member.number, genes=genes)
+
+
+def _reason_to_stop(population: Population, *, any_scored: bool) -> str | None:
+    config = population.config
+    if not any_scored:
+        return f"Every member of generation {population.generation} failed."
+    # A mean reward has no upper bound. Imitation gains from its last generation, also after a perfect validation.
+    has_default_target = config.metric != "mean_reward" and config.training.get("algorithm") not in OFFLINE
+    has_target = has_default_target or "target" in population.request
+    if has_target and population.best_fitness is not None and population.best_fitness >= config.target:
+        return f"A member reached the target of {config.target:g}."
+    return pbt.reason_to_stop(population) if config.method == "pbt" else None
+
+
+def _next_generation(sql: Connection, population: Population, agent: Agent, latest: list[Launch]) -> list[NewMember]:
+    if population.config.method == "pbt":
+        return pbt.next_generation(population, latest)
+    if _is_pilot(population, latest[0]) and pilot.has_skipped_warm_start(latest[0]):
+        return [pilot.with_warm_start(population)]
+
+    members = all_members(sql, population)
+    generations = [list(group) for _, group in groupby(members, key=lambda member: member.generation)]
+    if pilot.has_skipped_warm_start(members[0]):
+        del generations[0]
+    champion = store.champion_of(sql, agent)
+    champion_genes = None
+    if champion and champion.config.algorithm == population.config.training["algorithm"]:
+        champion_genes = pilot.genes_in(
+            dict(champion.config), population.config.gene_ranges, generations[0][0].genes or {}
+        )
+    return Search(population, generations, tokens_spent(members) or 0, champion_genes).next_generation()
+
+
 def _update_best(sql: Connection, population: Population) -> Population:
     """In a tie between generations, the member that has trained longer is the best."""
-    scores = {
-        member.run_id: member.fitness for member in current_members(sql, population) if member.fitness is not None
-    }
-    if not scores:
-        return population
-    leader = max(scores, key=lambda run_id: scores[run_id])
+    leader = next(iter(ranked(current_members(sql, population))), None)
     best_so_far = -math.inf if population.best_fitness is None else population.best_fitness
-    if scores[leader] < best_so_far:
+    if leader is None or leader.fitness is None or leader.fitness < best_so_far:
         return population
-    improved_in = population.generation if scores[leader] > best_so_far else population.improved_in
-    return _change(sql, population, best_run=leader, best_fitness=scores[leader], improved_in=improved_in)
+    improved_in = population.generation if leader.fitness > best_so_far else population.improved_in
+    return _change(sql, population, best_run=leader.run_id, best_fitness=leader.fitness, improved_in=improved_in)
 
 
 def _launch_generation(tx: Transaction, population: Population, agent: Agent, members: Sequence[NewMember]) -> None:
     generation = population.generation + 1
     for slot, member in enumerate(members):
-        fields = run_fields(population, member) | {
-            "eval_split": "validation",
-            "eval_tasks": population.config.validation_tasks,
-            "steps": population.config.interval,
-            # The population decides when to stop, so a member never stops early.
-            "patience": 100_000,
-            "early_stopping": 0,
-        }
-        fields.setdefault("validate_every", 0)  # a generation ends in a validation anyway
         store.launch(
             tx,
             agent,
             "member",
             f"{population.population_id}-g{generation}-m{slot + 1}",
-            fields,
+            member_fields(population, member),
             Origin(population.correlation_id),
             population=population.number,
             generation=generation,
@@ -309,6 +310,7 @@ def _end(
         metric=population.config.metric,
         best_fitness=population.best_fitness,
         promoted=promoted,
+        tokens=tokens_spent(all_members(tx.sql, population)),
         timestamp=now(),
         **winner_fields,
     )

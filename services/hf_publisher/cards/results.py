@@ -66,9 +66,9 @@ def results_section(trained: TrainedRun) -> list[str]:
 
 def _checkpoint(trained: TrainedRun) -> list[str]:
     taken = steps_taken(trained.run)
-    planned = trained.run.config.total_steps
+    planned = trained.run.config.planned_steps
     sentences = []
-    if taken < planned:
+    if planned and taken < planned:
         sentences.append(f"Training stopped early, after {taken} of {planned} steps.")
     best_step = trained.setup.best_step
     if best_step is not None:

@@ -41,7 +41,7 @@ def awaits_plan(run: Run) -> bool:
     config = stored_config(run)
     is_task_file = config.environment in (run.task_sets or {}) and not run.agents and not config.mix
     is_dataset = is_task_file or trains_on_logs(run) or config.learns_from_feedback
-    return is_dataset or bool(config.epochs or config.teacher or config.judge)
+    return is_dataset or bool(config.epochs or config.teacher or config.judge or config.budget)
 
 
 def shown_config(run: Run) -> dict[str, JsonValue]:
@@ -52,4 +52,8 @@ def shown_config(run: Run) -> dict[str, JsonValue]:
 
 
 def total_steps(run: Run) -> int | None:
-    return None if awaits_plan(run) else training_config(run).total_steps
+    """None until it is known. A run with a budget knows it only at its end."""
+    if awaits_plan(run):
+        return None
+    planned = training_config(run).planned_steps
+    return run.step if planned is None and run.status == "completed" else planned

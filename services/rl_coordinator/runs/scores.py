@@ -6,6 +6,7 @@ from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.runs import Batch
 from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.statistics import wilson
+from evomesh.core.tasks import Split
 from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.tables import Run
 
@@ -33,6 +34,8 @@ def fitness_metrics(before: Metrics | None, after: Metrics) -> Metrics:
             if before and key in before and suffix not in interval_suffixes:
                 fitness[names.before + suffix] = before[key]
 
+    if "solution_loss" in after:
+        fitness["solution_loss"] = after["solution_loss"]
     if "success_rate" in after:
         low, high = wilson(after["success_rate"], tasks)
         fitness["task_success_rate_low"] = low
@@ -48,6 +51,17 @@ def side_scores(batches: Sequence[Batch], metric: Metric) -> Metrics:
     if "total_judge_tokens" in batches[-1].metrics:
         scores["judge_tokens"] = batches[-1].metrics["total_judge_tokens"]
     return scores
+
+
+def computed_tokens(batches: Sequence[Batch], eval_split: Split) -> Metrics:
+    """What counts towards a budget: everything but the test tasks."""
+    counted = [batch for batch in batches if batch.kind == "step" or eval_split != "test"]
+    if not all("computed_tokens" in batch.metrics for batch in counted):  # the run began under an earlier version
+        return {}
+    return {
+        "computed_tokens": sum(batch.metrics["computed_tokens"] for batch in counted),
+        "training_tokens": sum(batch.metrics["computed_tokens"] for batch in counted if batch.kind == "step"),
+    }
 
 
 def final_metrics(run: Run) -> Metrics:

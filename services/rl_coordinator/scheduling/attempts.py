@@ -339,6 +339,7 @@ def _complete(tx: Transaction, report: ProgressReport, manifest_key: str) -> Non
         fitness["trivial_success_rate"] = report.breakdown.trivial_success_rate
     all_batches = lifecycle.batches_of(tx.sql, run)
     fitness |= scores.side_scores(all_batches, report.setup.metric) | feedback_metrics(report.batch.metrics)
+    fitness |= scores.computed_tokens(all_batches, config.eval_split)
     episodes = sum(batch.episodes for batch in all_batches)
     event = TrainCompleted(
         training_run_id=run.run_id,

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from io import StringIO
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +43,16 @@ def apply_config(arguments: argparse.Namespace) -> None:
             setattr(arguments, name, _from_folder(path.parent, value) if name in _PATHS else value)
 
 
+def as_yaml(settings: dict[str, Any]) -> str:
+    """In the form that `apply_config` reads."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    text = StringIO()
+    yaml.dump(settings, text)
+    return text.getvalue()
+
+
 def _read(path: Path) -> object:
     """By YAML 1.2, where 3e-4 is a number and `no` is text."""
     try:
@@ -72,7 +83,7 @@ def _flattened(document: object) -> dict[str, Any]:
 def _is_setting(action: argparse.Action) -> bool:
     """Switches such as --detach and --stop say what the command does this time."""
     is_switch = action.nargs == 0 and not isinstance(action, argparse.BooleanOptionalAction)
-    return not is_switch and action.dest not in ("config", "limit")
+    return not is_switch and action.dest not in ("config", "limit", "save_schedule")
 
 
 def _type_of(action: argparse.Action) -> Any:

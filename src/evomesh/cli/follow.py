@@ -71,7 +71,7 @@ def _progress_bar() -> Iterator[Any]:
 
 
 def format_steps(run: RunSummary) -> str:
-    """The total is unknown until the run has its plan."""
+    """The total is unknown until the run has its plan, and while a budget decides it."""
     total = "?" if run.total_epochs is None else run.total_epochs
     return f"{run.current_epoch}/{total}"
 

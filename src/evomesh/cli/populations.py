@@ -3,10 +3,11 @@
 import time
 from argparse import Namespace
 from contextlib import suppress
+from pathlib import Path
 
 from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
-from evomesh.cli.config_file import add_config_flag, apply_config
+from evomesh.cli.config_file import add_config_flag, apply_config, as_yaml
 from evomesh.cli.follow import follow, succeeded
 from evomesh.cli.output import (
     StatusLine,
@@ -21,7 +22,9 @@ from evomesh.cli.output import (
     print_table,
     say,
 )
+from evomesh.cli.run_request import add_source_flags, check_splits, load_source, prepared
 from evomesh.cli.summary import published_fields
+from evomesh.cli.task_files import refuse_stray_flags
 from evomesh.contracts.controller import PopulationDetail, PopulationInfo, PopulationList
 from evomesh.contracts.events.evolution import EvolutionRequested
 from evomesh.contracts.events.payloads import ModelPublished
@@ -30,19 +33,24 @@ from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import METRICS
 from evomesh.core.settings import Settings, command_name
+from evomesh.core.validation import validate
 from evomesh.sdk.client import Client, Json, parse_reply, path_segment
 
 _POPULATION_FLAGS = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
-_RUN_LENGTH = ("steps", "epochs", "early_stopping")  # a member always trains for one --interval
-_MEMBER_FLAGS = tuple(name for name in TRAINING_FLAGS if name not in _POPULATION_FLAGS + _RUN_LENGTH)
+_RUN_LENGTH = ("steps", "epochs", "stages", "early_stopping")  # the population decides how long a member trains
+_MEMBER_FLAGS = (*(name for name in TRAINING_FLAGS if name not in _POPULATION_FLAGS + _RUN_LENGTH), "beta")
 _POLL_SECONDS = 0.5
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "evolve", evolve)
     parser.add_argument("environment", nargs="?", help="one that `envs` lists; without one, the populations are listed")
+    add_source_flags(parser)
     parser.add_argument("--limit", type=count, metavar="N", help="the most rows in that list; default: 50")
     parser.add_argument("--detach", action="store_true", help="print the population's id, and don't wait")
+    parser.add_argument(
+        "--save-schedule", type=Path, metavar="FILE", help="write the winner's settings for `train --config`"
+    )
     add_config_flag(parser)
     add_fields(parser, EvolutionRequested, _POPULATION_FLAGS)
     members = parser.add_argument_group("settings for all members; one that is given does not evolve")
@@ -55,20 +63,51 @@ def evolve(arguments: Namespace, settings: Settings) -> int:
     client = Client(settings)
     options = given(arguments, _POPULATION_FLAGS)
     training = given(arguments, _MEMBER_FLAGS)
-    if arguments.environment is None:
-        if options or training or arguments.detach:
-            raise Invalid("Name the environment to evolve in.")
+    if not (arguments.environment or arguments.tasks or arguments.agent):
+        if options or training or arguments.detach or arguments.save_schedule:
+            raise Invalid("Name the environment to evolve in, or give --tasks FILE or --agent FILE.py:FUNCTION.")
+        refuse_stray_flags(arguments)
         _list_populations(client, arguments)
         return 0
+    if arguments.detach and arguments.save_schedule:
+        raise Invalid(f"--save-schedule has to wait. After --detach, use `{command_name()} show ID --schedule`.")
 
-    request = {"environment": arguments.environment, **options, "training": training}
-    document = client.post("/agentgym/populations", request)
-    population_id = parse_reply(PopulationInfo, document).population_id
-    if arguments.detach:
-        print_result(arguments.json, document, population_id)
+    source = load_source(arguments, settings)
+    if arguments.dry_run:
+        if source is None:
+            raise Invalid(f"--dry-run goes with --tasks or --agent. `{command_name()} train --dry-run` shows the plan.")
+        source.print_tasks()
         return 0
-    say(f"Population {population_id} is accepted. Watch it at {client.dashboard_url('populations', population_id)}")
-    return show(client, population_id, wait=True, as_json=arguments.json)
+    request = {"environment": source.name if source else arguments.environment, **options, "training": training}
+    if source:  # so that an upload replaces no stored tasks for a request that would be refused
+        validate(EvolutionRequested, request)
+        check_splits(source)
+    with prepared(source, client):
+        document = client.post("/agentgym/populations", request)
+        population_id = parse_reply(PopulationInfo, document).population_id
+        if arguments.detach:
+            print_result(arguments.json, document, population_id)
+            return 0
+        say(f"Population {population_id} is accepted. Watch it at {client.dashboard_url('populations', population_id)}")
+        exit_status = show(client, population_id, wait=True, as_json=arguments.json)
+    if arguments.save_schedule and exit_status == 0:
+        _save_schedule(client, population_id, arguments.save_schedule)
+    return exit_status
+
+
+def schedule_of(client: Client, population_id: str) -> str:
+    schedule = parse_reply(PopulationDetail, client.get(population_path(population_id))).schedule
+    if schedule is None:
+        raise Invalid(f"Population {population_id} has no best member whose settings are known.")
+    return as_yaml(schedule)
+
+
+def _save_schedule(client: Client, population_id: str, path: Path) -> None:
+    try:
+        path.write_text(schedule_of(client, population_id), encoding="utf-8")
+    except OSError as error:
+        advice = f"`{command_name()} show {population_id} --schedule` prints it."
+        raise Invalid(f"The schedule can't be written to {path}: {error.strerror}. {advice}") from error
 
 
 def _list_populations(client: Client, arguments: Namespace) -> None:
@@ -134,9 +173,16 @@ def _activity(population: PopulationDetail) -> str:
     if population.final_run:
         return f"testing the winner, {population.best_run}"
     generation = f"generation {population.generation} of at most {population.config.generations}"
+    if population.config.budget:
+        generation = f"generation {population.generation}, {_tokens(population)} tokens"
     done = sum(member.status != "running" for member in population.members)
     best = _format_fitness(population, population.best_fitness)
     return f"{generation}: {done} of {len(population.members)} members done, best so far {best}"
+
+
+def _tokens(population: PopulationDetail) -> str:
+    budget = f" of {population.config.budget:,}" if population.config.budget else ""
+    return f"{population.tokens or 0:,}{budget}"
 
 
 def _print_population(population: PopulationDetail, published: ModelPublished | None) -> None:
@@ -144,8 +190,11 @@ def _print_population(population: PopulationDetail, published: ModelPublished | 
         ("Population", population.population_id),
         ("Status", f"{population.status}. {population.reason or ''}"),
         ("Environment", population.environment),
+        ("Method", population.config.method),
         ("Generation", population.generation),
     ]
+    if population.tokens:
+        fields.append(("Tokens", _tokens(population)))
     if population.best_run:
         best_fitness = _format_fitness(population, population.best_fitness)
         fields.append(("Best", f"{population.best_run}, {best_fitness} on validation"))
@@ -154,6 +203,10 @@ def _print_population(population: PopulationDetail, published: ModelPublished | 
     if result and result.training_run_id:
         fields.append(("Test", format_change(population.metric, result.baseline_score, result.score)))
         fields.append(("Champion", result.training_run_id if result.promoted else "unchanged"))
+    clear = [effect for effect in population.gene_effects if effect.is_clear]
+    if clear:
+        better = (f"a {'higher' if effect.correlation > 0 else 'lower'} {effect.gene}" for effect in clear)
+        fields.append(("Did better with", ", ".join(better)))
     if published:
         fields.extend(published_fields(published))
     print_fields(fields)

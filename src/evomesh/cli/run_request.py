@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from evomesh.cli import task_files
 from evomesh.cli.arguments import add_fields, given
@@ -13,7 +13,7 @@ from evomesh.contracts.environments import EnvironmentList
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.run_config import READ_BY_EVAL, RunConfig
-from evomesh.core.settings import Settings
+from evomesh.core.settings import Settings, command_name
 from evomesh.core.validation import validate, without_none
 from evomesh.sdk.client import Client, parse_reply
 
@@ -28,14 +28,18 @@ def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
         nargs="?",
         help="one that `envs` lists; with --tasks, the name to store them under (by default the file's)",
     )
+    add_fields(parser, TrainRequested, fields)
+    add_source_flags(parser)
+    parser.set_defaults(request_flags=fields)
+
+
+def add_source_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--agent",
         metavar="FILE.py:FUNCTION",
-        help="run this agent of yours for as long as the run lasts, as `runner` would",
+        help="run this agent of yours for as long as the command lasts, as `runner` would",
     )
-    add_fields(parser, TrainRequested, fields)
     task_files.add_flags(parser)
-    parser.set_defaults(request_flags=fields)
 
 
 class RunRequest:
@@ -43,7 +47,7 @@ class RunRequest:
 
     def __init__(self, arguments: Namespace, settings: Settings | None, **defaults: str | None) -> None:
         """`settings` lead to the mesh, if it is running already."""
-        self._source = _load_source(arguments, settings)
+        self._source = load_source(arguments, settings)
         self.fields = without_none(defaults)
         self.fields |= given(arguments, (*arguments.request_flags, *WITHOUT_FLAGS, "environment"))
         if self._source:
@@ -56,8 +60,7 @@ class RunRequest:
         # Check now, so that an upload replaces no stored tasks for a run that would be refused.
         if self._source and not arguments.dry_run:
             validate(TrainRequested, self.fields)
-            if isinstance(self._source, TaskFile):
-                self._source.tasks.splits()  # raises if there are too few tasks to split
+            check_splits(self._source)
 
     def print_dry_run(self, settings: Settings) -> None:
         """Print the tasks on standard output, and the plan on standard error."""
@@ -71,20 +74,31 @@ class RunRequest:
             return
         print_dry_run_plan(self.fields, self._source.tasks, settings)
 
-    @contextmanager
-    def prepared(self, client: Client) -> Iterator[None]:
-        """Upload the tasks, or register the agent and run it while the block lasts."""
-        if isinstance(self._source, OwnAgent):
-            self._source.register(client)
-            with self._source.running_in_background(client):
-                yield
-            return
-        if self._source:
-            self._source.upload(client)
-        yield
+    def prepared(self, client: Client) -> AbstractContextManager[None]:
+        return prepared(self._source, client)
 
 
-def _load_source(arguments: Namespace, settings: Settings | None) -> OwnAgent | TaskFile | None:
+def check_splits(source: OwnAgent | TaskFile) -> None:
+    if isinstance(source, TaskFile):
+        source.tasks.splits()  # raises if there are too few tasks to split
+
+
+@contextmanager
+def prepared(source: OwnAgent | TaskFile | None, client: Client) -> Iterator[None]:
+    """Upload the tasks, or register the agent and run it while the block lasts."""
+    if isinstance(source, OwnAgent):
+        source.register(client)
+        with source.running_in_background(client):
+            yield
+        return
+    if source:
+        source.upload(client)
+    yield
+
+
+def load_source(arguments: Namespace, settings: Settings | None) -> OwnAgent | TaskFile | None:
+    if arguments.agent and getattr(arguments, "detach", False):
+        raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
     if arguments.agent:
         # Here these two flags are settings of the run, and not of the agent.
         agent_arguments = Namespace(**vars(arguments) | {"resources": None, "reward_weights": None})

@@ -23,7 +23,7 @@ from evomesh.cli.output import (
 from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, WITHOUT_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
 from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
-from evomesh.core.errors import Invalid, NotFound, Unavailable
+from evomesh.core.errors import NotFound, Unavailable
 from evomesh.core.settings import Settings, command_name
 from evomesh.sdk.client import Client, Json, parse_reply
 
@@ -39,6 +39,9 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "show", show)
     parser.add_argument("run", help="the id of a run or a population")
     parser.add_argument("--follow", action="store_true", help="wait for its end, with a progress bar")
+    parser.add_argument(
+        "--schedule", action="store_true", help="print a population's best settings, for `train --config`"
+    )
     wrong_answers.add_flags(parser)
 
     parser = add_command(commands, "cancel", cancel)
@@ -66,8 +69,6 @@ def evaluate(arguments: Namespace, settings: Settings) -> int:
 
 def _start(arguments: Namespace, settings: Settings, algorithm: str | None = None) -> int:
     apply_config(arguments)
-    if arguments.agent and arguments.detach:
-        raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
     request = RunRequest(arguments, settings, training_run_id=arguments.training_run_id, algorithm=algorithm)
     if arguments.dry_run:
         request.print_dry_run(settings)
@@ -136,6 +137,9 @@ def show(arguments: Namespace, settings: Settings) -> int:
         if arguments.follow:
             _follow(client, arguments.run)
         wrong_answers.print_wrong_answers(client, arguments)
+        return 0
+    if arguments.schedule:
+        print(populations.schedule_of(client, arguments.run), end="")
         return 0
     if _is_population(client, arguments.run):
         return populations.show(client, arguments.run, wait=arguments.follow, as_json=arguments.json)

@@ -77,7 +77,7 @@ def _state(run: RunStatus) -> str:
 
 def _steps(run: RunStatus) -> str | None:
     if not run.total_epochs:
-        return None
+        return f"{run.current_epoch}, {run.config['algorithm']}" if run.current_epoch else None
     text = f"{run.current_epoch} of {run.total_epochs}, {run.config['algorithm']}"
     if run.status == "completed" and run.current_epoch < run.total_epochs:
         text += ", stopped early"

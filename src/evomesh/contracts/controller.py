@@ -12,9 +12,10 @@ from evomesh.contracts.events.evolution import (
     Explore,
     Member,
     PopulationState,
+    SearchMethod,
     check_training,
 )
-from evomesh.contracts.events.genes import Ranges, ranges_for
+from evomesh.contracts.events.genes import Ranges, as_ranges, ranges_for
 from evomesh.contracts.events.payloads import Gate
 from evomesh.contracts.events.topics import CONTROLLER
 from evomesh.contracts.method import Method
@@ -152,6 +153,8 @@ class PopulationConfig(BaseModel):
     population_id: str | None
     environment: str
     base_model: str | None
+    method: SearchMethod = "pbt"  # state version 1 has no other
+    budget: int | None = None
     population_size: int
     interval: int
     generations: int
@@ -173,7 +176,8 @@ class PopulationConfig(BaseModel):
 
     @property
     def gene_ranges(self) -> Ranges:
-        return ranges_for(self.genes, self.training)
+        """Under a budget, the default ranges are added to `genes` once the first member has shown the defaults."""
+        return ranges_for(self.genes, self.training) if self.method == "pbt" else as_ranges(self.genes)
 
 
 # With only the keys that were sent.
@@ -195,9 +199,19 @@ class PopulationInfo(AgentEntry):
     result: PopulationResult | None = Field(description="The payload of `evolution.completed`, once that was sent.")
 
 
+class GeneEffect(BaseModel):
+    gene: str
+    correlation: float = Field(description="Of the gene with a member's rank among its siblings.")
+    members: int
+    is_clear: bool = Field(description="Whether chance alone would give such a correlation less than once in 20.")
+
+
 class PopulationDetail(PopulationInfo):
     config: PopulationConfig
     members: list[Member] = Field(description="The members of the latest generation.")
+    tokens: int | None = Field(description="That the ended members computed.")
+    gene_effects: list[GeneEffect]
+    schedule: dict[str, Any] | None = Field(description="A request for one run that trains as the best member did.")
 
 
 class PopulationList(BaseModel):

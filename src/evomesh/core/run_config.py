@@ -7,14 +7,15 @@ form, and a row of the manual's reference table.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
+from evomesh.core.errors import Invalid
 from evomesh.core.names import ModelName, Name, RunId
 from evomesh.core.run_metrics import METRICS, Metric
 from evomesh.core.tasks import Resources
-from evomesh.core.validation import StrictModel
+from evomesh.core.validation import StrictModel, validate
 
 # `group_rl` is RL that compares the episodes of one task with each other, so it needs several for each task.
 AlgorithmKind = Literal[
@@ -53,11 +54,13 @@ PREFERENCE = _algorithms_of("preference")
 FEEDBACK = _algorithms_of("feedback")
 OFFLINE = _algorithms_of("imitation", "preference", "feedback")  # they learn from given episodes
 WITH_GRADIENTS = ON_POLICY + OFFLINE
+ON_TASKS = ON_POLICY + _algorithms_of("imitation", "preference")  # they train weights, and not on feedback
 PROMPT_SEARCH = _algorithms_of("prompt_search")
 WITHOUT_GRADIENTS = _algorithms_of("evaluation", "prompt_search")
 
 LEARNING_RATES = {"lora": 4e-4, "all": 1e-5}  # by `tune`
 MAX_TEST_TASKS = 5000  # of a task file, unless eval_tasks asks for more
+MAX_STEPS = 100_000
 SELF = "self"  # as a teacher: the model that the run starts from
 
 _DEFAULT_HORIZON = 10
@@ -140,6 +143,23 @@ _Mix = Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e6)]], Field(max_le
 _RewardWeights = Annotated[dict[Name, Annotated[float, Field(ge=-1e6, le=1e6)]], Field(max_length=50)]
 _StepsAndTurns = Annotated[list[Annotated[int, Field(ge=0, le=100_000)]], Field(min_length=2, max_length=2)]
 _HorizonSchedule = Annotated[list[_StepsAndTurns], Field(min_length=1, max_length=100)]
+_StageSetting = Literal[
+    "steps",
+    "epochs",
+    "budget",
+    "learning_rate",
+    "lr_schedule",
+    "batch_size",
+    "group_size",
+    "temperature",
+    "kl_coef",
+    "entropy_coef",
+    "horizon_schedule",
+    "reward_weights",
+]
+_Stages = Annotated[list[dict[_StageSetting, JsonValue]], Field(max_length=200)]
+STAGE_SETTINGS: tuple[str, ...] = get_args(_StageSetting)
+_OF_FIRST_STAGE = {"stages", "epochs", "warm_start", "warm_start_batch_size", "warm_start_learning_rate"}
 
 
 class RunConfig(StrictModel):
@@ -156,10 +176,10 @@ class RunConfig(StrictModel):
     steps: int = _setting(
         24,
         "The number of training steps. Each step stores a checkpoint.",
-        derived=f"computed from `epochs`, otherwise 24, or {_DEFAULT_APO_ROUNDS} for `apo`.",
+        derived=f"computed from `epochs` or `budget`, otherwise 24, or {_DEFAULT_APO_ROUNDS} for `apo`.",
         read_by=WITH_GRADIENTS + PROMPT_SEARCH,
         ge=0,
-        le=100_000,
+        le=MAX_STEPS,
     )
     epochs: float | None = _setting(
         None,
@@ -168,6 +188,18 @@ class RunConfig(StrictModel):
         read_by=WITH_GRADIENTS,
         gt=0,
         le=100_000,
+    )
+    budget: int | None = _setting(
+        None,
+        "Train until so many tokens are computed, in training and validation together.",
+        read_by=ON_TASKS,
+        ge=1,
+        le=10**15,
+    )
+    stages: _Stages | None = _setting(
+        None,
+        "More training after the run's own steps. Each stage has its `steps`, and the settings that differ in it.",
+        read_by=ON_TASKS,
     )
     batch_size: int = _setting(
         4,
@@ -509,6 +541,7 @@ class RunConfig(StrictModel):
         self._check_judge()
         self._check_teacher()
         self._check_horizon_schedule()
+        self._check_stages()
         return self
 
     def _differs_from_default(self, name: str) -> bool:
@@ -591,6 +624,29 @@ class RunConfig(StrictModel):
         if not (starts_are_valid and limits_are_valid):
             raise ValueError("horizon_schedule: must start at 0 steps, and grow from 1 turn or more up to horizon")
 
+    def _check_stages(self) -> None:
+        for name in ("budget", "sampling_lag"):
+            if self.stages and getattr(self, name):
+                raise ValueError(f"stages: not with {name}")
+        for index, stage in enumerate(self.stages or ()):
+            if not stage.get("steps"):
+                raise ValueError(f"stages.{index}.steps: must be 1 or more")
+            try:
+                self.stage(index + 1)
+            except Invalid as error:
+                raise ValueError(f"stages.{index}: {error}") from error
+
+    def stage(self, number: int) -> "RunConfig":
+        """The settings of a stage, counted from 1. It trains as a run with `resume_run` and these settings would."""
+        assert self.stages
+        kept = self.model_dump(include=RunConfig.model_fields.keys() - _OF_FIRST_STAGE)
+        return validate(RunConfig, kept | self.stages[number - 1])
+
+    @property
+    def all_stages(self) -> list["RunConfig"]:
+        """The run's own settings first."""
+        return [self, *(self.stage(index + 1) for index in range(len(self.stages or ())))]
+
     @property
     def searches_prompts(self) -> bool:
         """The run improves a prompt, and trains no weights."""
@@ -609,7 +665,8 @@ class RunConfig(StrictModel):
     def needs_reference(self) -> bool:
         """Training or its metric computes with the starting model's weights too."""
         compares_with_start = self.algorithm in PREFERENCE + FEEDBACK or self.metric == "preference_accuracy"
-        return bool(self.kl_coef) or compares_with_start or self.teacher == SELF
+        has_penalty = any(stage.kl_coef for stage in self.all_stages)
+        return has_penalty or compares_with_start or self.teacher == SELF
 
     @property
     def judge_is_only_scorer(self) -> bool:
@@ -617,7 +674,13 @@ class RunConfig(StrictModel):
 
     @property
     def total_steps(self) -> int:
-        return 0 if self.algorithm == "baseline" else self.warm_start + self.steps
+        """The most that the run takes."""
+        return 0 if self.algorithm == "baseline" else sum(stage.warm_start + stage.steps for stage in self.all_stages)
+
+    @property
+    def planned_steps(self) -> int | None:
+        """None if a budget decides."""
+        return None if any(stage.budget for stage in self.all_stages) else self.total_steps
 
     @property
     def imitation_steps(self) -> int:

@@ -616,7 +616,7 @@ class _Populations(BaseModel):
         ge=1,
         le=128,
         alias="AGENTGYM_PBT_POPULATION_SIZE",
-        description="The number of members in a population.",
+        description="The number of members in a population. If it is not set, methods other than `pbt` take fewer.",
     )
     interval: int = Field(
         default=10,

@@ -57,9 +57,12 @@ class EpisodeRunner:
         self.close_error: str | None = None
         self._loop = loop
         self._timeout = timeout
-        self._weights = {part: reward_weights.get(part, weight) for part, weight in source.reward_weights.items()}
         self._slots = asyncio.Semaphore(source.concurrency) if source.concurrency else None
+        self.set_reward_weights(reward_weights)
         self.begin_batch()
+
+    def set_reward_weights(self, weights: Mapping[str, float]) -> None:
+        self._weights = {part: weights.get(part, default) for part, default in self.source.reward_weights.items()}
 
     def begin_batch(self) -> None:
         self._timeouts = 0

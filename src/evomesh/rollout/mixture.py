@@ -46,7 +46,8 @@ class EnvironmentMixture:
         self._shares = {name: (config.mix or {}).get(name, 1.0) for name in sources}
         self._example_task_ids: dict[str, set[str]] = {name: set() for name in sources}
         self._solvable: set[str] = set()
-        weights = self._checked_reward_weights(geometry or {})
+        self._geometry = geometry or {}
+        weights = self._checked_reward_weights(self._geometry)
         self.resources = self._checked_resources()
 
         self.loop = EventLoopThread()
@@ -86,6 +87,10 @@ class EnvironmentMixture:
             if isinstance(episode_runner, AgentEpisodeRunner):
                 declared = self.agents[name].resources
                 episode_runner.resources = {key: resources.get(key, default) for key, default in declared.items()}
+
+    def set_reward_weights(self, weights: Mapping[str, float]) -> None:
+        for episode_runner in self.episode_runners.values():
+            episode_runner.set_reward_weights({**self._geometry, **weights})
 
     def begin_batch(self) -> None:
         for episode_runner in self.episode_runners.values():
@@ -166,7 +171,7 @@ class EnvironmentMixture:
         def lacks(part: str) -> str:
             return f"{' or '.join(self.sources)} has no reward part {part!r}. The parts are: {', '.join(parts)}."
 
-        for part in configured:
+        for part in (part for stage in self._config.all_stages for part in stage.reward_weights or {}):
             if part not in parts:
                 raise Invalid(f"reward_weights: {lacks(part)}")
         for part in geometry:

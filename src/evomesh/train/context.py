@@ -8,7 +8,7 @@ from math import ceil
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.errors import Invalid, Unavailable
-from evomesh.core.run_config import ALGORITHMS, RL
+from evomesh.core.run_config import ALGORITHMS, RL, RunConfig
 from evomesh.core.run_metrics import Metric
 from evomesh.core.tasks import Split
 from evomesh.core.text import shorten
@@ -17,6 +17,7 @@ from evomesh.data.trajectories.offline import OfflineExample
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.model.policy import Policy
 from evomesh.model.sampling import Turn
+from evomesh.model.token_meter import TokenMeter
 from evomesh.rollout.cache import RunCache
 from evomesh.rollout.collector import Collector, Model
 from evomesh.rollout.judge.prompt import MAX_EPISODES
@@ -36,6 +37,7 @@ class RunContext(Collector):
     judge: JudgeScorer | None = None
     teacher: Teacher | None = None
     cache: RunCache = field(default_factory=RunCache)
+    meter: TokenMeter = field(default_factory=TokenMeter)
     has_scored_episodes: bool = False
     steps_before: int = 0  # those of the runs that this run continues
 
@@ -91,11 +93,21 @@ class RunContext(Collector):
         """Without a metric, the mean reward may yet turn out to be it."""
         return self.config.metric in (None, "mean_reward")
 
+    def enter_stage(self, config: RunConfig) -> None:
+        self.config = config
+        self.mixture.set_reward_weights(config.reward_weights or {})
+        if self.judge:
+            self.judge.set_weight(config.reward_weights or {})
+
+    def count_tokens_of(self, episodes: Sequence[EpisodeRecord]) -> None:
+        self.meter.add(turn for episode in episodes for turn in episode.turns)
+
     def draw(self, split: Split, count: int, seed: str) -> list[NamedTask]:
         return self.ranks.on_all(lambda: self.mixture.draw(split, count, seed))
 
     def play_greedily(self, split: Split, count: int, seed: str) -> list[EpisodeRecord]:
         episodes = self.play(self.draw(split, count, seed), seed, held_out=split != "train")
+        self.count_tokens_of(episodes)
         self.add_ratings(episodes)
         return episodes
 
@@ -135,6 +147,7 @@ class RunContext(Collector):
         def sums(share: Sequence[Turn]) -> list[float]:
             return [logprobs_T.sum().item() for logprobs_T in self.policy.engine.logprobs(share, self.check_cancelled)]
 
+        self.meter.add(turns)
         return self.ranks.split(turns, sums) if turns else []
 
     def turn_losses(self, turns: Sequence[Turn]) -> list[float]:
@@ -145,6 +158,7 @@ class RunContext(Collector):
                 -logprobs_T.sum().item() for logprobs_T in self.policy.sampler.logprobs(share, self.check_cancelled)
             ]
 
+        self.meter.add(turns)
         return self.ranks.split(turns, losses)
 
     def summarize(self, episodes: Sequence[EpisodeRecord]) -> Metrics:

@@ -35,12 +35,12 @@ class FeedbackTrainer(Trainer):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context, objective=rated_likelihood)
 
-    def collect(self, step: int) -> StepBatch:
-        self._latest_step = step
+    def _collect(self, step: int) -> StepBatch:
         items = self._tasks_of_epochs(step)
         rated = self._demonstrations([item for item in items if isinstance(item, RatedCalls)])
         solved, others = self._solve([item for item in items if not isinstance(item, RatedCalls)])
         played = self.context.play(others, f"{self._seed}/{step}") if others else []
+        self.context.count_tokens_of(played)
         episodes = [*solved, *(episode for episode in played if episode.is_worth_imitating)]
         replayed = [turns_to_imitate(self.policy, episode) for episode in episodes]
         demonstrations = rated + [OfflineExample(turns) for turns in replayed if turns]

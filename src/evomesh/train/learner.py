@@ -19,6 +19,7 @@ from evomesh.model import hardware, memory
 from evomesh.model.policy import Policy
 from evomesh.model.ranks import Ranks
 from evomesh.model.sampling import Diverged, Turn
+from evomesh.model.token_meter import TokenMeter
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,18 @@ class Example:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: RunConfig, ranks: Ranks, check_cancelled: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        config: RunConfig,
+        ranks: Ranks,
+        check_cancelled: Callable[[], None],
+        meter: TokenMeter | None = None,
+    ) -> None:
+        self.config = config
+        self._meter = meter or TokenMeter()
         self._policy = policy
         self._engine = policy.engine
-        self._config = config
         self._ranks = ranks
         self._check_cancelled = check_cancelled
         width = policy.model.get_output_embeddings().in_features
@@ -58,6 +67,7 @@ class Learner:
 
     def update(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> Metrics:
         """One pass and one step of the optimiser. The loss is a mean over `tokens`, however the batch is cut."""
+        self._meter.add((example.turn for example in examples), passes=3 if self.config.kl_coef else 2)
         by_rank = self._ranks.each(lambda: self._gradients(self._ranks.share(examples), tokens, len(examples)))
         self._ranks.sum_gradients(self._parameters.values())
         metrics = {}
@@ -87,7 +97,7 @@ class Learner:
 
     def _loss(self, examples: Sequence[Example], tokens: int, turns: int, metrics: Metrics) -> Tensor:
         """One chunk's part of the loss. Its parts of the metrics are added to `metrics`."""
-        config = self._config
+        config = self.config
         if config.kl_coef:
             self._note_reference_logprobs(examples)
         chunk = [example.turn for example in examples]
@@ -130,7 +140,7 @@ class Learner:
         if all(example.reference_T is not None for example in examples):
             return
         with self._policy.reference_weights():
-            scores = self._engine.score([example.turn for example in examples], self._config.temperature)
+            scores = self._engine.score([example.turn for example in examples], self.config.temperature)
         for example, reference_T in zip(examples, _by_example(scores.logprobs_T, examples), strict=True):
             example.reference_T = reference_T
 
@@ -154,6 +164,7 @@ class Learner:
                 values += self._value(self._engine.score(share[chunk], 1.0).states_UD).tolist()
             return values
 
+        self._meter.add(turns)
         return self._ranks.split(turns, estimate)
 
     def kl_from_reference(self, turns: Sequence[Turn]) -> float:
@@ -164,11 +175,12 @@ class Learner:
             for chunk in self._engine.chunks(share):
                 self._check_cancelled()
                 with self._policy.reference_weights():
-                    reference_T = self._engine.score(share[chunk], self._config.temperature).logprobs_T
+                    reference_T = self._engine.score(share[chunk], self.config.temperature).logprobs_T
                 sampled_T = reference_T.new_tensor([logprob for turn in share[chunk] for logprob in turn.logprobs])
                 sums.append(_kl(reference_T, sampled_T).sum().item())
             return sums
 
+        self._meter.add(turns)
         return sum(self._ranks.split(turns, sums_by_chunk)) / sum(len(turn.sampled) for turn in turns)
 
     def _value(self, states_UD: Tensor) -> Tensor:

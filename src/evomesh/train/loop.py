@@ -54,7 +54,8 @@ def train(
     if not config.learns_from_feedback:  # which need not win on them
         _warn_of_too_few_test_tasks(context)
 
-    def record(kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics) -> None:
+    def record(kind: BatchKind, step: int, episodes: list[EpisodeRecord], metrics: Metrics, tokens_before: int) -> None:
+        metrics["computed_tokens"] = context.meter.tokens - tokens_before
         warning = unfinished_warning(episodes, kind, context.mixture.max_new_tokens)
         if warning:
             context.mixture.warn(*warning)
@@ -68,11 +69,12 @@ def train(
     def test(kind: BatchKind, step: int, phase: str) -> None:
         if kind not in tests_done:
             recorder.set_phase(phase)
+            tokens_before = context.meter.tokens
             episodes = _test_episodes(context, kind)
             metrics = context.summarize(episodes) | held_out_metrics(episodes)
             if kind == "final":
                 metrics |= algorithm.test_metrics()
-            record(kind, step, episodes, metrics)
+            record(kind, step, episodes, metrics, tokens_before)
 
     def restore_checkpoint() -> None:
         with recorder.open_checkpoint() as folder:
@@ -95,7 +97,7 @@ def train(
 
     context.ranks.each(restore_checkpoint)
 
-    # The steps. The first `warm_start` of them imitate. `should_stop` is early stopping.
+    # The steps. The first `warm_start` of them imitate. `should_stop` is early stopping, or the budget.
     step = steps_done
     with closing(algorithm):
         while step < config.total_steps and not should_stop():
@@ -103,6 +105,7 @@ def train(
                 test("warm_start", step, "testing after the warm start")
             step += 1
             recorder.set_phase("warming up on solutions" if step <= config.warm_start else "training")
+            tokens_before = context.meter.tokens
             episodes, metrics = train_step(algorithm, context.steps_before + step)
 
             is_last = step == config.total_steps or should_stop()
@@ -111,7 +114,7 @@ def train(
                 if not is_last or algorithm.best_step is not None:  # or there is no other checkpoint to choose
                     metrics |= algorithm.validate(context.steps_before + step)
 
-            record("step", step, episodes, metrics)
+            record("step", step, episodes, metrics, tokens_before)
 
     # The final test, with the best weights.
     algorithm.finish(step)

@@ -13,11 +13,13 @@ from evomesh.contracts.events.fields import Metrics
 from evomesh.core.batching import batched, even_batches
 from evomesh.core.errors import EvomeshError
 from evomesh.core.run_config import GROUP_RL, RL
+from evomesh.core.run_metrics import METRICS
 from evomesh.core.tasks import IMITATED
 from evomesh.model.sampler import TokenSampler
 from evomesh.rollout.record import EpisodeRecord
 from evomesh.train.advantages import AdvantageEstimator, has_signal
 from evomesh.train.base import Algorithm, Group, StepBatch, check_format
+from evomesh.train.budget import Spending
 from evomesh.train.context import RunContext
 from evomesh.train.demonstrations import offline_batch
 from evomesh.train.epochs import Epochs
@@ -35,6 +37,12 @@ _WARM_UP_SHARE = 0.03  # of an imitation in epochs, if that is more
 _STEPS_OF_A_COLLAPSE = 5
 
 
+class _Stage(BaseModel):
+    number: int = 0  # 0 has the run's own settings
+    steps_before: int  # counting those of the runs that this run continues
+    spending: Spending = Spending()
+
+
 class _CheckpointState(BaseModel):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -42,6 +50,7 @@ class _CheckpointState(BaseModel):
     zero_variance: ZeroVarianceStreak = Field(default=ZeroVarianceStreak(), alias="drought")  # its key in format 1
     selection: Selection = Selection()
     peak_success_rate: float = 0.0
+    stage: _Stage | None = None
 
 
 class Trainer(Algorithm):
@@ -55,20 +64,28 @@ class Trainer(Algorithm):
         """Without an estimator, every step is offline, and follows the objective."""
         super().__init__(context)
         self.policy = context.policy
-        self.learner = Learner(self.policy, self.config, context.ranks, context.check_cancelled)
+        self.learner = Learner(self.policy, self.config, context.ranks, context.check_cancelled, context.meter)
         self.zero_variance = ZeroVarianceStreak()
         self._estimator = estimator
         self._objective = objective
         self._validator = Validator(context)
         self._seed = f"{self.config.from_run or ''}/{self.config.seed}"  # a child does not repeat its parent's tasks
-        self._latest_step = 0
+        self._latest_step = context.steps_before
+        self._stages = self.config.all_stages
+        self._stage = _Stage(steps_before=context.steps_before)
+        self._metered = 0  # the meter's reading when spending was last noted
         self._peak_success_rate = 0.0  # in training
         self._ahead = SamplingAhead(context, self._play_groups) if self.config.sampling_lag else None
 
     # One step
 
     def collect(self, step: int) -> StepBatch:
-        self._latest_step = step
+        if self._is_stage_over and not self._is_last_stage:
+            self._enter(_Stage(number=self._stage.number + 1, steps_before=step - 1))
+        self._metered = self.context.meter.tokens
+        return self._collect(step)
+
+    def _collect(self, step: int) -> StepBatch:
         if self._estimator is None or self._own_step(step) <= self.config.warm_start:
             tasks = self._tasks_of_epochs(step) if self.config.epochs else None
             return offline_batch(self.context, step, tasks, f"{self._seed}/{step}")
@@ -85,20 +102,40 @@ class Trainer(Algorithm):
             self.zero_variance.extend(batch.episodes)
 
     def update(self, batch: StepBatch) -> Metrics:
-        if not batch.is_offline:
-            return self._reinforce(batch)
-        metrics: Metrics = {}
-        if batch.episodes:
+        if batch.is_offline and batch.demonstrations and self.config.epochs:
+            metrics = self._imitate_in_epochs(batch)
+        else:
+            metrics = self._imitate_once(batch) if batch.is_offline else self._reinforce(batch)
+            self._stage.spending.add_work(self._new_tokens())
+        if batch.is_offline and batch.episodes:
             metrics["teacher_success_rate"] = fmean(episode.metadata[IMITATED] for episode in batch.episodes)
-        if not batch.demonstrations:
-            return metrics | {"trained_tokens": 0}
-        if self.config.epochs:
-            return metrics | self._imitate_in_epochs(batch)
-        decay = self._decay((self._own_step(batch.step) - 1) / self.config.imitation_steps)
-        return metrics | self._imitate(batch.demonstrations, self.config.imitation_rate * _warm_up(batch.step) * decay)
+        return metrics
 
     def load_weights(self, step: int) -> None:
+        self._latest_step = step
         self.policy.sampler.load_weights(step)
+
+    # Stages and the budget
+
+    def _enter(self, stage: _Stage) -> None:
+        self._stage = stage
+        self.config = self.learner.config = self._stages[stage.number]
+        self.context.enter_stage(self.config)
+        vars(self).pop("_epochs", None)
+
+    @property
+    def _is_last_stage(self) -> bool:
+        return self._stage.number == len(self._stages) - 1
+
+    @property
+    def _is_stage_over(self) -> bool:
+        has_had_steps = self._own_step(self._latest_step) >= self.config.warm_start + self.config.steps
+        return has_had_steps or self._stage.spending.exhausts(self.config.budget)
+
+    def _new_tokens(self) -> int:
+        earlier = self._metered
+        self._metered = self.context.meter.tokens
+        return self._metered - earlier
 
     # RL
 
@@ -138,6 +175,7 @@ class Trainer(Algorithm):
 
     def _reinforce(self, batch: StepBatch) -> Metrics:
         config = self.config
+        self.context.count_tokens_of(batch.episodes)
         metrics = self.context.summarize(batch.episodes) | {"horizon": config.horizon_at(batch.step)}
         if self.context.metric == "success_rate":
             self._watch_for_collapse(metrics["success_rate"])
@@ -165,25 +203,39 @@ class Trainer(Algorithm):
 
     # Offline steps
 
+    def _imitate_once(self, batch: StepBatch) -> Metrics:
+        if not batch.demonstrations:
+            return {"trained_tokens": 0}
+        decay = self._decay((self._own_step(batch.step) - 1) / self.config.imitation_steps)
+        return self._imitate(batch.demonstrations, self.config.imitation_rate * _warm_up(batch.step) * decay)
+
     def _imitate_in_epochs(self, batch: StepBatch) -> Metrics:
-        """One update for each mini-batch of the step."""
+        """One update for each mini-batch of the step, as far as the budget goes."""
         config = self.config
         epochs = self._epochs
+        spending = self._stage.spending
         span = epochs.span(self._own_step(batch.step))
         warm_up_tasks = max(_WARM_UP_UPDATES * config.imitation_batch_size, _WARM_UP_SHARE * epochs.total)
+        if self._stage.steps_before:  # the optimiser has its moments already
+            warm_up_tasks = 1
         done = span.start
-        updates = []
+        end = span.stop
+        updates: list[Metrics] = []
         for mini_batch in even_batches(batch.demonstrations, config.imitation_batch_size):
+            if updates and spending.exhausts(config.budget):
+                end = done
+                break
             warm_up = min(1.0, (done + len(mini_batch)) / warm_up_tasks)
             learning_rate = config.imitation_rate * warm_up * self._decay(done / epochs.total)
             updates.append(self._imitate(mini_batch, learning_rate))
+            spending.add_work(self._new_tokens())
             done += len(mini_batch)
         names = dict.fromkeys(name for update in updates for name in update)
         metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
         return metrics | {
             "trained_tokens": sum(update["trained_tokens"] for update in updates),
             "updates": len(updates) * config.passes,
-            "epoch": span.stop / epochs.size,
+            "epoch": end / epochs.size,
         }
 
     def _imitate(self, demonstrations: Sequence[Demonstration], learning_rate: float) -> Metrics:
@@ -205,17 +257,18 @@ class Trainer(Algorithm):
         return self.context.ranks.on_all(lambda: self._epochs.tasks(self._own_step(step)))
 
     def _own_step(self, step: int) -> int:
-        """Not counting the steps of the runs that this run continues."""
-        return step - self.context.steps_before
+        """Not counting the steps of earlier stages, or of the runs that this run continues."""
+        return step - self._stage.steps_before
 
     def _decay(self, share_done: float) -> float:
+        share_done = max(share_done, self._stage.spending.share_of(self.config.budget))
         return 1 - share_done if self.config.lr_schedule == "linear" else 1.0
 
     @cached_property
     def _epochs(self) -> Epochs[Any]:
         assert self.config.epochs
         steps = self.config.imitation_steps or self.config.steps
-        return Epochs(self._draw_epoch, self.config.epochs, steps, f"{self._seed}/{self.context.steps_before}")
+        return Epochs(self._draw_epoch, self.config.epochs, steps, f"{self._seed}/{self._stage.steps_before}")
 
     def _draw_epoch(self, seed: str) -> Sequence[object]:
         return self.context.mixture.every_training_task(seed)
@@ -231,7 +284,17 @@ class Trainer(Algorithm):
     def validate(self, step: int) -> Metrics:
         if self._ahead:
             self._ahead.wait()
-        return _finite(self._validator.validate(step))
+        metrics = _finite(self._validator.validate(step))
+        self._stage.spending.add_validation(self._new_tokens())
+        return metrics
+
+    def test_metrics(self) -> Metrics:
+        """On a few validation tasks, the loss tells two models apart much better than their successes do."""
+        config = self.config
+        if config.eval_split != "validation" or config.algorithm != "sft" or not METRICS[self.context.metric].is_reward:
+            return {}
+        loss = self._validator.solution_loss()
+        return {} if loss is None else _finite({"solution_loss": loss})
 
     @property
     def best_step(self) -> int | None:
@@ -239,7 +302,8 @@ class Trainer(Algorithm):
 
     @property
     def should_stop(self) -> bool:
-        return self._has_given_up or self._validator.has_stalled
+        is_over = self._is_last_stage and self._is_stage_over
+        return is_over or self._has_given_up or self._validator.has_stalled
 
     @property
     def _has_given_up(self) -> bool:
@@ -252,14 +316,15 @@ class Trainer(Algorithm):
     def finish(self, steps: int) -> None:
         self._validator.load_best_weights()
         streak = self.zero_variance
-        rl_steps = steps - self.config.warm_start
+        warm_start = self._stages[0].warm_start
+        rl_steps = steps - warm_start
         rl_had_no_signal = 0 < rl_steps <= streak.steps
         if not (self._has_given_up or rl_had_no_signal):
             return
         is_unchanged = streak.steps == steps and not self.context.steps_before
         if self._has_given_up and is_unchanged:
             raise EvomeshError(f"Nothing was learnt. {streak.explain()}")
-        solved_by_warm_start = self.config.warm_start and streak.successes == streak.episodes
+        solved_by_warm_start = warm_start and streak.successes == streak.episodes
         if not solved_by_warm_start:
             self.context.mixture.warn(streak.explain())
 
@@ -275,6 +340,7 @@ class Trainer(Algorithm):
             zero_variance=self.zero_variance,
             selection=self._validator.selection,
             peak_success_rate=self._peak_success_rate,
+            stage=self._stage,
         )
         (folder / "checkpoint.json").write_text(state.model_dump_json())
 
@@ -288,6 +354,8 @@ class Trainer(Algorithm):
         self._validator.restore(folder, state.selection, inherited=inherited)
         self.zero_variance = ZeroVarianceStreak() if inherited else state.zero_variance
         self._peak_success_rate = 0.0 if inherited else state.peak_success_rate
+        if state.stage and not inherited:
+            self._enter(state.stage)
 
 
 def _trainable(episodes: Sequence[EpisodeRecord]) -> Group:

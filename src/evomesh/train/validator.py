@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evomesh.contracts.events.fields import Metrics
 from evomesh.core.hashing import digest
-from evomesh.core.run_config import PROMPTING
+from evomesh.core.run_config import OFFLINE, PROMPTING
 from evomesh.core.run_metrics import METRICS
 from evomesh.model.policy import BEST_WEIGHTS
 from evomesh.model.sampling import Turn
@@ -49,8 +49,9 @@ class Validator:
         context = self._context
         selection = self.selection
         own_step = step - context.steps_before
+        is_imitating = self._config.algorithm in OFFLINE or own_step <= self._config.warm_start
         try:
-            result = self._evaluate(step, is_imitating=own_step <= self._config.imitation_steps)
+            result = self._evaluate(step, is_imitating=is_imitating)
         except JudgeFailed as error:
             context.mixture.warn("Some validations are left out. The first: ", str(error))
             return {}
@@ -116,6 +117,7 @@ class Validator:
             shares = [share for share in held_out.preference_accuracies(context, tasks) if share is not None]
             return Validation(step=step, tasks=len(shares), preference_accuracy=fmean(shares))
         episodes = context.play(tasks, _SEED, held_out=True)
+        context.count_tokens_of(episodes)
         if all(episode.is_lost for episode in episodes):
             return None
         context.add_ratings(episodes)
@@ -129,7 +131,7 @@ class Validator:
             mean_reward=fmean(rewards),
             reward_error=pstdev(rewards) / math.sqrt(len(rewards)),
             win_rate=fmean(held_out.wins(context, episodes, "validation")) if context.metric == "win_rate" else 0.0,
-            loss=self._solution_loss() if is_imitating else None,
+            loss=self.solution_loss() if is_imitating else None,
         )
 
     @cached_property
@@ -148,7 +150,7 @@ class Validator:
             settings |= self._config.model_dump(include={"judge", "rubric", "metric"})
         return digest([task.id for _, task in self._tasks], settings)
 
-    def _solution_loss(self) -> float | None:
+    def solution_loss(self) -> float | None:
         turns = self._context.ranks.on_all(lambda: self._solution_turns)
         if not turns:
             return None

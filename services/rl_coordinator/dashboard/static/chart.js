@@ -1,8 +1,9 @@
-// <line-chart .plot=${{ lines, format, highest, steps, best }}>. `best` is a step to mark.
+// <line-chart .plot=${{ lines, format, highest, steps, best, unit }}>. `best` is a step to mark.
+// `unit` names what the x axis counts, if that is not steps.
 // A line has `label`, `colour` (a CSS variable) and `points`, and may be `dashed` or only `dots`.
 
 const HEIGHT = 190;
-const WHOLE_STEPS = [1, 2, 5].flatMap((digit) => [0, 1, 2, 3, 4, 5].map((power) => digit * 10 ** power));
+const WHOLE_STEPS = [1, 2, 5].flatMap((digit) => Array.from({ length: 15 }, (_, power) => digit * 10 ** power));
 const scheme = matchMedia("(prefers-color-scheme: dark)");
 const colourOf = (name) => () => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
@@ -76,7 +77,7 @@ class LineChart extends HTMLElement {
   }
 
   #options() {
-    const { lines, format, highest, steps, best } = this.#plot;
+    const { lines, format, highest, steps, best, unit } = this.#plot;
     const axis = {
       stroke: colourOf("--muted"),
       font: `12px ${getComputedStyle(this).fontFamily}`,
@@ -94,11 +95,11 @@ class LineChart extends HTMLElement {
       cursor: { y: false, drag: { x: false } },
       scales: { x: { time: false, range: [0, Math.max(steps, 1)] }, y: { range: highest ? [0, highest] : padded } },
       axes: [
-        { ...axis, size: 26, grid: { show: false }, incrs: WHOLE_STEPS.toSorted((a, b) => a - b) },
+        { ...axis, size: 26, space: unit ? 90 : 50, grid: { show: false }, incrs: WHOLE_STEPS.toSorted((a, b) => a - b) },
         { ...axis, size: 52, grid: { stroke: colourOf("--line"), width: 1 }, values: (_, ticks) => ticks.map(format) },
       ],
       series: [
-        { label: "step", value: (_, step) => step ?? "latest" },
+        { label: unit ?? "step", value: (_, step) => step ?? "latest" },
         ...lines.map((line) => ({
           label: line.label,
           stroke: colourOf(line.colour),

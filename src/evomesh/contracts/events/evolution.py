@@ -6,9 +6,10 @@ from pydantic import Field, StringConstraints, model_validator
 
 from evomesh.contracts.events.fields import Payload, Report
 from evomesh.contracts.events.genes import (
-    DEFAULT_RANGES,
+    GENE_NAMES,
     INTEGER_GENES,
     REWARD_WEIGHT_PREFIX,
+    as_ranges,
     member_settings,
     ranges_for,
 )
@@ -16,21 +17,23 @@ from evomesh.contracts.events.payloads import Gate
 from evomesh.core.clock import Time
 from evomesh.core.errors import Invalid
 from evomesh.core.names import EnvironmentName, ModelName, PopulationId
-from evomesh.core.run_config import RL, RunConfig
+from evomesh.core.run_config import ON_TASKS, RL, RunConfig
 from evomesh.core.run_metrics import Metric
 from evomesh.core.validation import validate
 
+SearchMethod = Literal["evolution", "halving", "random_search", "pbt"]
 Exploit = Literal["truncate", "tournament"]
 Explore = Literal["perturb", "resample"]
 PopulationState = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 # What the controller decides for every run that it asks for.
 DECIDED = ("from_run", "resume_run", "trajectories_from", "tasks_from", "eval_split", "gate_level", "seed", "mix")
+_OF_PBT = ("interval", "generations", "budget_steps", "patience", "exploit", "explore")
 
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
-def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED) -> None:
+def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED, *, only_rl: bool = True) -> None:
     for name in decided:
         if name in training:
             raise ValueError(f"training.{name}: the controller decides this")
@@ -38,14 +41,15 @@ def check_training(training: dict[str, Any], decided: tuple[str, ...] = DECIDED)
         config = validate(RunConfig, training, "training")
     except Invalid as error:
         raise ValueError(str(error)) from error
-    if config.metric == "preference_accuracy":
+    if only_rl and config.metric == "preference_accuracy":
         raise ValueError("training.metric: preference_accuracy is for dpo and kto, and the controller trains with RL")
-    if config.algorithm not in RL:
-        raise ValueError(f"training.algorithm: must be one of {', '.join(RL)}")
+    algorithms = RL if only_rl else ON_TASKS
+    if config.algorithm not in algorithms:
+        raise ValueError(f"training.algorithm: must be one of {', '.join(algorithms)}")
 
 
 class EvolutionRequested(Payload):
-    """Asks for population-based training of an agent, from its champion. Only `environment` is required."""
+    """Asks to search for an agent's settings while it trains, from its champion. Only `environment` is required."""
 
     subject = "agentgym.evolution.requested.v1"
 
@@ -56,33 +60,53 @@ class EvolutionRequested(Payload):
     base_model: ModelName | None = Field(
         default=None, description="The model to train. By default the worker chooses a model that suits it."
     )
+    method: SearchMethod | None = Field(
+        default=None, description="How to search. By default `evolution`, or `pbt` if one of its own fields is given."
+    )
+    budget: int | None = Field(
+        default=None,
+        ge=1,
+        le=10**15,
+        description="The tokens that all members may compute, validation included. By default a million.",
+    )
     population_size: int | None = Field(
-        default=None, ge=1, le=128, description="Members. By default AGENTGYM_PBT_POPULATION_SIZE, or 8."
+        default=None,
+        ge=1,
+        le=128,
+        description="The members to begin with. By default AGENTGYM_PBT_POPULATION_SIZE, or 3 to 8 by the method.",
     )
     interval: int | None = Field(
         default=None,
         ge=1,
         le=10_000,
-        description="Steps in a generation. By default AGENTGYM_PBT_EVAL_INTERVAL, or 10.",
+        description="For `pbt`: steps in a generation. By default AGENTGYM_PBT_EVAL_INTERVAL, or 10.",
     )
-    generations: int = Field(default=4, ge=1, le=200, description="The most generations.")
+    generations: int = Field(default=4, ge=1, le=200, description="For `pbt`: the most generations.")
     budget_steps: int | None = Field(
-        default=None, ge=1, le=10**9, description="The most steps, of all members together."
+        default=None, ge=1, le=10**9, description="For `pbt`: the most steps, of all members together."
     )
-    patience: int = Field(default=3, ge=1, le=200, description="Stop after so many generations without a new best.")
+    patience: int = Field(
+        default=3, ge=1, le=200, description="For `pbt`: stop after so many generations without a new best."
+    )
     target: float = Field(
         default=1.0, ge=0, description="Stop once a member's fitness is this or more. For a mean reward, only if given."
     )
     exploit: Exploit | None = Field(
-        default=None, description="How parents are chosen. By default AGENTGYM_PBT_EXPLOIT_STRATEGY, or truncate."
+        default=None,
+        description="For `pbt`: how parents are chosen. By default AGENTGYM_PBT_EXPLOIT_STRATEGY, or truncate.",
     )
     explore: Explore | None = Field(
-        default=None, description="How genes mutate. By default AGENTGYM_PBT_EXPLORE_STRATEGY, or perturb."
+        default=None, description="For `pbt`: how genes mutate. By default AGENTGYM_PBT_EXPLORE_STRATEGY, or perturb."
     )
     genes: Annotated[dict[Annotated[str, StringConstraints(max_length=120)], _Range], Field(max_length=60)] = Field(
         default={}, description='Ranges in place of the default ones, such as {"learning_rate": [1e-6, 1e-2]}.'
     )
-    validation_tasks: int = Field(default=64, ge=1, le=10_000, description="Tasks on which fitness is measured.")
+    validation_tasks: int = Field(
+        default=64,
+        ge=1,
+        le=10_000,
+        description="Tasks on which fitness is measured. Under a budget, the default is 32 to 256 by its size.",
+    )
     seed: int | None = Field(
         default=None,
         ge=0,
@@ -93,17 +117,34 @@ class EvolutionRequested(Payload):
         default={}, description="Settings of `train.requested` for all members. One that is given does not evolve."
     )
 
+    @property
+    def implied_method(self) -> SearchMethod:
+        return self.method or ("pbt" if self._fields_of_pbt else "evolution")
+
+    @property
+    def _fields_of_pbt(self) -> list[str]:
+        return [name for name in _OF_PBT if name in self.model_fields_set and getattr(self, name) is not None]
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self._fields_of_pbt and (self.budget or self.implied_method != "pbt"):
+            raise ValueError(f"{self._fields_of_pbt[0]}: only for the method pbt, which takes no budget in tokens")
+        if self.budget and self.method == "pbt":
+            raise ValueError("budget: not for the method pbt. Give budget_steps")
+        return self
+
     @model_validator(mode="after")
     def _check_genes(self) -> Self:
-        check_training(self.training, (*DECIDED, "steps", "epochs", "patience"))
+        is_pbt = self.implied_method == "pbt"
+        check_training(self.training, (*DECIDED, "steps", "epochs", "budget", "stages", "patience"), only_rl=is_pbt)
         for name, (low, high) in self.genes.items():
-            if name not in DEFAULT_RANGES and not name.startswith(REWARD_WEIGHT_PREFIX):
-                known = ", ".join(DEFAULT_RANGES)
+            if name not in GENE_NAMES and not name.startswith(REWARD_WEIGHT_PREFIX):
+                known = ", ".join(GENE_NAMES)
                 raise ValueError(f"genes.{name}: the genes are {known} and {REWARD_WEIGHT_PREFIX}PART")
             if low > high or (name in INTEGER_GENES and (low % 1 or high % 1)):
                 kind = "whole value" if name in INTEGER_GENES else "value"
                 raise ValueError(f"genes.{name}: must be the lowest and the highest {kind}")
-        ranges = ranges_for(self.genes, self.training)
+        ranges = ranges_for(self.genes, self.training) if is_pbt else as_ranges(self.genes)
         for end in (0, 1):
             genes = {name: span[end] for name, span in ranges.items()}
             try:
@@ -124,6 +165,8 @@ class Member(Report):
     fitness: float | None = Field(
         description="By the population's metric, on the validation tasks. Null if it has none."
     )
+    solution_loss: float | None = Field(default=None, description="On the same tasks. It ranks members that imitate.")
+    tokens: int | None = Field(default=None, description="That it computed, in training and validation.")
 
 
 class EvolutionGeneration(Report):
@@ -157,6 +200,7 @@ class EvolutionCompleted(Report):
     task_success_rate: float | None = Field(default=None, description="Null where rewards define no success.")
     baseline_success_rate: float | None = None
     promoted: bool = False
+    tokens: int | None = Field(default=None, description="That all members computed, in training and validation.")
     timestamp: Time | None = None
 
 

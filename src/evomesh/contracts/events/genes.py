@@ -9,7 +9,7 @@ from evomesh.core.run_config import RunConfig
 Genes = dict[str, float]
 Ranges = Mapping[str, tuple[float, float]]
 
-INTEGER_GENES = ("group_size", "horizon")
+INTEGER_GENES = ("batch_size", "group_size", "horizon")
 REWARD_WEIGHT_PREFIX = "reward_weights."
 DEFAULT_RANGES: Ranges = MappingProxyType(
     {
@@ -21,6 +21,7 @@ DEFAULT_RANGES: Ranges = MappingProxyType(
         "horizon": (5, 10),
     }
 )
+GENE_NAMES = (*DEFAULT_RANGES, "batch_size")
 _ALL_WEIGHTS_RATES = (1e-6, 1e-4)
 
 
@@ -33,7 +34,11 @@ def ranges_for(given: Mapping[str, list[float]], training: Mapping[str, Any]) ->
     if "horizon_schedule" in training:
         fixed.add("horizon")
     ranges = {name: span for name, span in defaults.items() if name not in fixed}
-    return ranges | {name: (low, high) for name, (low, high) in given.items()}
+    return ranges | as_ranges(given)
+
+
+def as_ranges(given: Mapping[str, list[float]]) -> dict[str, tuple[float, float]]:
+    return {name: (low, high) for name, (low, high) in given.items()}
 
 
 def member_settings(genes: Genes, ranges: Ranges, training: Mapping[str, Any]) -> dict[str, Any]:

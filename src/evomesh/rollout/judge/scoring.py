@@ -1,6 +1,6 @@
 """From a judge's marks to rewards, and to wins over the starting model. A failed judgement is never a score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from statistics import fmean
 
@@ -34,9 +34,12 @@ class JudgeScorer:
         self._config = config
         self._ranks = ranks
         self._warn = warn
-        self._weight = (config.reward_weights or {}).get(JUDGE, 1.0)
         self._failures_in_a_row = 0
         self._tokens_reported = judge.usage.tokens
+        self.set_weight(config.reward_weights or {})
+
+    def set_weight(self, reward_weights: Mapping[str, float]) -> None:
+        self._weight = reward_weights.get(JUDGE, 1.0)
 
     def rank(self, groups: Sequence[Sequence[EpisodeRecord]]) -> None:
         """Reward each episode with the share of its group that it beats. A tie counts half."""

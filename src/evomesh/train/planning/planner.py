@@ -11,6 +11,7 @@ from evomesh.contracts.plan import Plan
 from evomesh.contracts.traffic import FeedbackSet
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import (
+    MAX_STEPS,
     MAX_TEST_TASKS,
     OFFLINE,
     PREFERENCE,
@@ -24,7 +25,7 @@ from evomesh.model.profile import ModelProfile
 from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.scorers import NO_SCORER, SCORERS
 from evomesh.train.epochs import replay_sizes
-from evomesh.train.planning.cost import Costs, duration_text, seconds_for
+from evomesh.train.planning.cost import IN_TOKENS, Costs, duration_text, seconds_for
 from evomesh.train.planning.draft import SET_BY_USER, Draft
 from evomesh.train.planning.method import choose_method, plan_metric, why_not_imitate
 from evomesh.train.planning.profiles import profile_tasks
@@ -47,6 +48,9 @@ _REFERENCE_HIDDEN_SIZE = 576  # for which those rates hold. They fall with the s
 _PREFERENCE_RATE_SHARE = 0.2  # at the rate of imitation, DPO makes the chosen replies unlikely too
 _VALIDATION_SHARE = 0.15  # of the training's cost
 _MIN_RL_STEPS_BETWEEN_VALIDATIONS = 5
+_WARM_START_SHARE = 0.5  # of a budget
+_BUDGET_MARGIN = 1.3
+_UNTIL_SPENT = "As many as the budget pays for."
 
 
 def make_plan(
@@ -69,8 +73,10 @@ def make_plan(
     if config.learns_from_feedback:
         costs = replace(costs, offline_tokens=_plan_feedback(draft, feedback))
     elif draft.config.algorithm in WITH_GRADIENTS:
-        _plan_training(draft)
-        _plan_validation(draft, costs)
+        tokens = replace(costs, prices=IN_TOKENS)
+        _plan_training(draft, tokens)
+        _plan_validation(draft, tokens if config.budget else costs)
+        _describe_stages(draft)
     seconds = _estimate_time(draft, costs)
 
     settings = draft.config.model_dump(include=draft.left_out)
@@ -123,7 +129,7 @@ def _plan_test(draft: Draft) -> None:
     draft.add_line("Test", f"{_plural(count, f'{split} task')} (eval_tasks)", reason)
 
 
-def _plan_training(draft: Draft) -> None:
+def _plan_training(draft: Draft, tokens: Costs) -> None:
     method = choose_method(draft)
     logs = draft.tasks.logs
     offline_algorithm = logs.algorithm if logs and not method.has_teacher else "sft"
@@ -143,13 +149,16 @@ def _plan_training(draft: Draft) -> None:
 
     if draft.user_value("steps") == 0:
         return
+    budget = draft.requested.budget
+    if budget:
+        draft.add_line("Budget", _plural(budget, "token"), "Training and validation stop there. The tests come on top.")
     if method.in_epochs or (has_imitation and draft.user_value("epochs")):
-        _plan_imitation_epochs(draft, before_rl=method.uses_rl)
+        _plan_imitation_epochs(draft, tokens, before_rl=method.uses_rl)
         _plan_imitation_rate(draft, before_rl=method.uses_rl)
     elif has_imitation:
         if method.has_teacher:
             _plan_teacher_steps(draft, before_rl=method.uses_rl)
-        _describe_imitation_steps(draft)
+        _plan_imitation_steps(draft)
     if method.uses_rl:
         _plan_rl(draft)
 
@@ -186,7 +195,7 @@ def _plan_feedback(draft: Draft, feedback: FeedbackSet | None) -> float:
     return tokens
 
 
-def _plan_imitation_epochs(draft: Draft, *, before_rl: bool) -> None:
+def _plan_imitation_epochs(draft: Draft, costs: Costs, *, before_rl: bool) -> None:
     """The batch size follows the number of tasks. Epochs and steps follow the number of tokens."""
     batch_size_setting = "warm_start_batch_size" if before_rl else "batch_size"
     steps_setting = "warm_start" if before_rl else "steps"
@@ -206,6 +215,11 @@ def _plan_imitation_epochs(draft: Draft, *, before_rl: bool) -> None:
         if draft.requested.teacher and tasks > _MAX_TEACHER_TASKS:
             epochs = round(_MAX_TEACHER_TASKS / tasks, 6)
             reason = f"By default a teacher plays at most {_MAX_TEACHER_TASKS:,} tasks."
+        if draft.requested.budget:
+            per_task = draft.requested.passes * costs.imitated_episode(draft.config, batch_size)
+            affordable = draft.requested.budget / (tasks * per_task)
+            epochs, reason = _epochs_within(affordable, epochs, before_rl=before_rl)
+            epochs = max(epochs, min(batch_size / tasks, 1))
     epochs = draft.derive("epochs", float(epochs))
     steps = draft.derive(steps_setting, min(math.ceil(epochs * steps_per_epoch), _MAX_IMITATION_STEPS))
     if steps > round(epochs * tasks):
@@ -213,6 +227,14 @@ def _plan_imitation_epochs(draft: Draft, *, before_rl: bool) -> None:
 
     choice = f"{_plural(epochs, 'epoch')} over {tasks:,} tasks, in {_plural(steps, 'step')} and batches of {batch_size}"
     draft.add_line(_offline_topic(draft), choice, draft.reason_for("epochs", reason))
+
+
+def _epochs_within(affordable: float, usual: float, *, before_rl: bool) -> tuple[float, str]:
+    """`affordable` is an estimate, so a run that only imitates is planned longer, and its budget ends it."""
+    if before_rl:
+        return round(min(usual, _WARM_START_SHARE * affordable), 6), "At most half of the budget, before RL."
+    epochs = round(min(_BUDGET_MARGIN * affordable, _MAX_EPOCHS), 6)
+    return epochs, f"That is the most: the budget pays for about {affordable:.2g}."
 
 
 def _offline_topic(draft: Draft) -> str:
@@ -268,13 +290,25 @@ def _plan_imitation_rate(draft: Draft, *, before_rl: bool) -> None:
     draft.add_line("Rate", choice, reason)
 
 
-def _describe_imitation_steps(draft: Draft) -> None:
+def _plan_imitation_steps(draft: Draft) -> None:
     """Imitation that is not counted in epochs keeps the run config's defaults."""
+    if draft.config.algorithm in OFFLINE and _plan_steps_by_budget(draft):
+        choice = f"steps of one update, at a rate of {draft.config.imitation_rate:g}"
+        draft.add_line(_offline_topic(draft), choice, _UNTIL_SPENT)
+        return
     config = draft.config
     steps_setting = "steps" if config.algorithm in OFFLINE else "warm_start"
     choice = f"{_plural(config.imitation_steps, 'step')} of one update, at a rate of {config.imitation_rate:g}"
     reason = draft.reason_for(steps_setting, "The usual length. Give steps or epochs for another.")
     draft.add_line(_offline_topic(draft), choice, reason)
+
+
+def _plan_steps_by_budget(draft: Draft) -> bool:
+    """Returns whether the budget alone decides their number."""
+    if not draft.requested.budget or "steps" in draft.given:
+        return False
+    draft.derive("steps", MAX_STEPS)
+    return True
 
 
 def _plan_rl(draft: Draft) -> None:
@@ -284,11 +318,14 @@ def _plan_rl(draft: Draft) -> None:
     if epochs and not draft.config.warm_start:  # with a warm start, the epochs are the imitation's
         _derive_rl_steps(draft, epochs)
         reason = f"That makes {_plural(epochs, 'epoch')}."
+    elif _plan_steps_by_budget(draft):
+        reason = _UNTIL_SPENT
 
     config = draft.config
     batch = f"{_plural(config.batch_size, 'task')} with {_plural(config.group_size, 'episode')} each"
+    steps = "steps" if reason == _UNTIL_SPENT else _plural(config.steps, "step")
     topic = "RL" if config.algorithm in RL else "Distillation"
-    draft.add_line(topic, f"{_plural(config.steps, 'step')} of {batch}, at a rate of {config.learning_rate:g}", reason)
+    draft.add_line(topic, f"{steps} of {batch}, at a rate of {config.learning_rate:g}", reason)
 
 
 def _derive_rl_steps(draft: Draft, epochs: float) -> None:
@@ -315,16 +352,20 @@ def _plan_validation(draft: Draft, costs: Costs) -> None:
         draft.add_line("Validation", "none", reason)
         return
 
-    if draft.tasks.is_dataset:
+    if config.budget and 2 * costs.validation(config) > _VALIDATION_SHARE * config.budget:
+        if draft.derive("validate_every", 0) == 0:
+            draft.add_line("Validation", "none", "The budget is too small. The last checkpoint is tested.")
+            return
+    elif draft.tasks.is_dataset or config.budget:
         draft.derive("validate_every", _affordable_validation_interval(config, costs))
-        config = draft.config
+    config = draft.config
     if not config.validate_every:
         draft.add_line("Validation", "none", f"{SET_BY_USER} The last checkpoint is tested and published.")
         return
 
     reason = "The best checkpoint is tested and published."
     validations = config.total_steps / config.validate_every
-    if 0 < config.early_stopping < validations:
+    if 0 < config.early_stopping < validations and config.steps < MAX_STEPS:
         reason += f" The run stops after {_plural(config.early_stopping, 'validation')} without a gain."
     interval = "every step" if config.validate_every == 1 else f"every {config.validate_every:,} steps"
     draft.add_line("Validation", f"{_plural(tasks, 'task')}, {interval}", reason)
@@ -335,6 +376,11 @@ def _affordable_validation_interval(config: RunConfig, costs: Costs) -> int:
     validations = max(2, math.floor(_VALIDATION_SHARE * costs.training(config) / costs.validation(config)))
     min_interval = 1 if config.epochs and config.imitation_steps else _MIN_RL_STEPS_BETWEEN_VALIDATIONS
     return max(min_interval, math.ceil(config.total_steps / validations))
+
+
+def _describe_stages(draft: Draft) -> None:
+    if draft.requested.stages:
+        draft.add_line("Stages", f"{len(draft.requested.stages)} more, after those steps", SET_BY_USER)
 
 
 def _estimate_time(draft: Draft, costs: Costs) -> float | None:
@@ -359,4 +405,4 @@ def _estimate_time(draft: Draft, costs: Costs) -> float | None:
 
 def _plural(count: float, noun: str) -> str:
     suffix = "" if count == 1 else "s"
-    return f"{round(count, 2):,g} {noun}{suffix}"
+    return f"{round(count, 2):,.15g} {noun}{suffix}"

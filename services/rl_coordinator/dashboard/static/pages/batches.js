@@ -103,6 +103,6 @@ export function stepSection(run, { step, played, problem }, query) {
     problem ?? (last ? "This step played none: it imitated solutions, or tried prompts." : "No step is done.");
   const body = played.length ? pagedTable(columns, played, "episode", query) : empty("No episodes to show", why);
   // Offline steps play no episodes, unless a teacher does.
-  if (!run.total_epochs || (isOffline(run) && !run.config.teacher)) return nothing;
+  if (!(run.total_epochs || run.current_epoch) || (isOffline(run) && !run.config.teacher)) return nothing;
   return section("Training episodes", body, last > 1 ? slider : nothing);
 }

@@ -127,7 +127,7 @@ function linesOf(series, runs) {
   return lines.filter((line) => line.points.length);
 }
 
-const lastStep = (run) => (run.status === "completed" ? run.current_epoch : (run.total_epochs ?? 0));
+const lastStep = (run) => (run.status === "completed" ? run.current_epoch : (run.total_epochs ?? run.current_epoch));
 
 function chart({ title, about, series, format = number, highest }, runs) {
   const lines = linesOf(series, runs);

@@ -1,11 +1,12 @@
 // Populations, and one of them with its lineage.
 
 import { get, path, post } from "../api.js";
-import { fitnessFormat } from "../format.js";
+import { fitnessFormat, number } from "../format.js";
 import { badge, change, empty, heading, runLink, section, table, tile, timeAgo, when } from "../parts.js";
 import { confirmHandler, link } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { agentName } from "./agents.js";
+import { computeCharts, effectsTable } from "./findings.js";
 import { genesOf, lineage } from "./lineage.js";
 import { listPage } from "./list.js";
 
@@ -22,10 +23,17 @@ const memberColumns = (metric) => [
   ["Run", (member) => runLink(member.run_id), "name"],
   ["Status", (member) => badge(member.status)],
   ["Fitness", (member) => fitnessFormat(metric)(member.fitness), "numeric"],
+  ["Tokens", (member) => number(member.tokens), "numeric"],
   ["Genes", genesOf, "long"],
   ["Parent", (member) => runLink(member.parent), "name"],
 ];
-const FITNESS = { success_rate: "Success", mean_reward: "Mean reward", loss: "e to the minus loss" };
+const FITNESS = {
+  success_rate: "Success",
+  mean_reward: "Mean reward",
+  loss: "e to the minus loss",
+  win_rate: "Judged win rate",
+  preference_accuracy: "Preference accuracy",
+};
 const NONE = empty(
   "No populations yet",
   "Members train with different settings, and the better ones take the place of the worse.",
@@ -34,7 +42,7 @@ const NONE = empty(
 
 export const populationsPage = listPage({
   title: "Populations",
-  about: "Population-based training searches an agent's settings while it trains.",
+  about: "A population searches for an agent's settings while it trains.",
   url: "agentgym/populations",
   columns: COLUMNS,
   none: NONE,
@@ -53,6 +61,10 @@ function view([population, { members }]) {
   const promoted = result?.promoted ? "yes" : "no";
   const membersTable = table(memberColumns(metric), population.members);
   const waiting = empty("No members yet", "The population begins once its agent has no other run in flight.");
+  const progress = config.budget
+    ? tile("Tokens", number(population.tokens), `of ${number(config.budget)}, by ${config.method.replace("_", " ")}`)
+    : tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`);
+  const replay = html`<pre>evomesh show ${id} --schedule > schedule.yaml\nevomesh train --config schedule.yaml</pre>`;
   const about = [population.environment, population.base_model, population.reason].filter(Boolean).join(" · ");
   return html`
     ${heading(
@@ -61,13 +73,16 @@ function view([population, { members }]) {
       when(["pending", "running"].includes(population.status), () => button),
     )}
     <div class="tiles">
-      ${tile("Generation", `${population.generation} of ${config.generations}`, `${config.population_size} members`)}
+      ${progress}
       ${tile("Best of the ended generations", fitnessFormat(metric)(population.best_fitness), runLink(population.best_run))}
       ${tile("The winner's test", change(metric, result?.baseline_score, result?.score), runLink(population.final_run))}
       ${tile("Promoted", result ? promoted : "–", "Only if it beats the champion.")}
     </div>
+    ${computeCharts(population, members)}
     ${section("Lineage", members.length ? lineage(members, population.best_run, metric) : waiting, legend)}
     ${when(members.length, () => section(`Generation ${population.generation}`, membersTable))}
+    ${when(members.length, () => section("Which settings mattered", effectsTable(population.gene_effects)))}
+    ${when(population.schedule, () => section("Train the best member again", replay))}
   `;
 }
 

@@ -82,7 +82,8 @@ export function scores(run) {
   const gate = run.publication?.event?.gate;
   const gateNote = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
   const judgeTokens = fitness?.judge_tokens ?? run.metrics.total_judge_tokens;
-  const steps = run.total_epochs == null ? "–" : `${number(run.current_epoch)} of ${number(run.total_epochs)}`;
+  const taken = number(run.current_epoch);
+  const steps = run.total_epochs == null ? (run.current_epoch ? taken : "–") : `${taken} of ${number(run.total_epochs)}`;
   return [
     tile(
       scoreTitle(run),
