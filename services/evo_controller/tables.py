@@ -42,10 +42,11 @@ class ChallengerConfig(RunConfig):
 class MemberResult(BaseModel):
     """Of the completed run of a population's member."""
 
-    settings: dict[str, Any]  # those that a plan derives or a stage can change, as the run had them
+    settings: dict[str, Any]  # its model, and those that a plan derives or a stage can change
     steps: int
     tokens: int
     training_tokens: int  # the others are its validation's
+    last_step_tokens: int
     standard_error: float  # of its score
     solution_loss: float | None
     mean_reward: float

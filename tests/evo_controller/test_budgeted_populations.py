@@ -37,7 +37,7 @@ async def check_schedule_trains_the_winner(mesh):
 
 
 def write_tasks():
-    things = "apple bag ball basket bell belt".split()
+    things = ["apple", "bag", "ball", "basket", "bell", "belt"]
     rows = "".join(f"{' '.join(words)},take {words[0]}\n" for words in product(things, repeat=3))
     Path("tasks.csv").write_text("question,answer\n" + rows)
 
@@ -72,6 +72,15 @@ async def test_a_warm_start_is_paid_for_once_before_rl_evolves(mesh):
     assert warm["tokens"] > 3000
     assert "temperature" not in warm["genes"]
     assert population["schedule"]["warm_start"] > 0
+    await check_schedule_trains_the_winner(mesh)
+
+
+async def test_the_member_that_only_shows_the_plan_is_never_the_winner(mesh):
+    """Nothing is learnt at this rate, so no later member is fitter than the first."""
+    write_tasks()
+    flags = "--tasks tasks.csv --budget 6000 --validation-tasks 4 --temperature 1.1 --max-new-tokens 4 --target 0"
+    population = await evolve(mesh, *flags.split(), "--learning-rate", 1e-9)
+    assert population["best_run"] == "pop-g2-m1"
     await check_schedule_trains_the_winner(mesh)
 
 

@@ -117,7 +117,9 @@ async def test_intervals_without_a_mutation_equal_one_unbroken_run(mesh, outside
     await mesh.train("rest", steps=2, kl_coef=0.1, resume_run="half")
     ends = [await outsider.wait("train.completed", name) for name in ("whole", "rest")]
     assert len({Artifacts(mesh.home).read(f"{end['model_key']}/{WEIGHTS}") for end in ends}) == 1
-    assert ends[0]["fitness_metrics"] == ends[1]["fitness_metrics"]
+    whole, rest = (end["fitness_metrics"] for end in ends)
+    half = (await mesh.status("half"))["result"]["fitness_metrics"]
+    assert whole == rest | {name: half[name] + rest[name] for name in ("computed_tokens", "training_tokens")}
 
 
 async def test_of_eight_equal_members_the_published_score_comes_from_fresh_tasks(mesh, outsider):

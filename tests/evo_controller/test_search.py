@@ -25,6 +25,7 @@ def member(name, genes, fitness, loss=None, parent=None, budget=UPDATE, generati
         steps=steps,
         tokens=steps * UPDATE + VALIDATION,
         training_tokens=steps * UPDATE,
+        last_step_tokens=UPDATE,
         standard_error=0.05,
         solution_loss=loss,
         mean_reward=0,
@@ -123,7 +124,18 @@ def test_halving_keeps_the_better_half_unchanged_and_random_search_has_one_gener
 )
 def test_a_search_ends_within_its_budget_and_uses_it(method, algorithm, budget, size, rng):
     generations = search(lambda genes, number: (rng.random(), None), method, algorithm, budget, size)
-    assert budget - (len(generations[-1]) + 2) * UPDATE - VALIDATION <= spent(generations) <= budget
+    assert spent(generations) <= budget
+    if budget > 200 * size * UPDATE:
+        assert spent(generations) > 0.97 * budget
+
+
+def test_a_member_whose_one_update_would_go_over_the_budget_is_left_out():
+    founders = search(best_at(1e-3), "random_search", budget=14_000, size=8)[1]
+    assert (
+        sum(max(UPDATE * one.genes["batch_size"] / 16, one.request["budget"]) + VALIDATION for one in founders)
+        <= 12_500
+    )
+    assert 1 < len(founders) < 8
 
 
 def test_a_member_that_failed_is_no_parent():

@@ -68,7 +68,9 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
     published_runs = [payload["training_run_id"] for payload in publications.values()]
     assert published_runs.count("champion") == 1  # the old event, sent again to the new stream
     assert published_runs.count("unfinished") == 1
-    assert all(run_id in ("champion", "unfinished") or run_id.startswith("pop-") for run_id in published_runs)
+    assert all(
+        run_id in ("champion", "unfinished") or run_id.startswith(("pop-", "search-")) for run_id in published_runs
+    )
 
     if "/agentgym/populations/pop/lineage" in old_replies:
         assert (await ended(mesh, "queued"))["status"] == "completed"

@@ -28,6 +28,7 @@ READ = (
     "/agentgym/champions",
     "/agentgym/decisions",
     "/agentgym/populations/pop/lineage",
+    "/agentgym/populations/search",
     "/agentgym/datasets",
     "/agentgym/trajectories/stats",
     "/agentgym/trajectories?run_id=imported",
@@ -67,6 +68,11 @@ async def fill(mesh, outsider):
     pairs = [{"prompt": f"go {number}", "chosen": "find", "rejected": "seek"} for number in range(12)]
     await http.post("/agentgym/trajectories/import?run_id=pairs", json=pairs)
     await whole_run(mesh, "preferring", environment="pairs", max_new_tokens=2, **brief)
+    search = {"population_id": "search", "environment": "sums", "base_model": "tiny", "budget": 1000}
+    await outsider.send("evolution.requested", search | {"training": {"max_new_tokens": 2}})
+    await outsider.wait("evolution.completed")
+    await outsider.wait("model.published", "search-winner")
+    generations = len(outsider.events("evolution.generation"))
     population = {"population_id": "pop", "environment": "fetch", "base_model": "tiny", "population_size": 2}
     population |= {"interval": 1, "generations": 2, "validation_tasks": 8, "target": 2, "training": {"eval_tasks": 8}}
     await outsider.send("evolution.requested", population)
@@ -74,7 +80,7 @@ async def fill(mesh, outsider):
     await mesh.train("unfinished", steps=8, publish="dataset", eval_tasks=8)
     await outsider.wait("train.progress", "unfinished")
     await mesh.stop("worker")
-    await outsider.wait("evolution.generation")  # the second generation now waits for a worker
+    await outsider.wait("evolution.generation", count=generations + 1)  # the second generation now waits for a worker
     await mesh.train("queued", steps=1, publish="none", eval_tasks=8)
     await asyncio.sleep(2)  # for the garbage collector
     Path("seen.json").write_text(json.dumps({path: (await http.get(path)).raise_for_status().json() for path in READ}))

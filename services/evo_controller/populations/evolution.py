@@ -15,12 +15,12 @@ from evo_controller.champions.contests import add_challenger, next_level
 from evo_controller.populations import pbt, pilot
 from evo_controller.populations.members import (
     NewMember,
+    charge,
     check_metric,
     member_fields,
     ranked,
     result_of,
     run_fields,
-    tokens_of,
 )
 from evo_controller.populations.search import Search
 from evo_controller.store import Decision
@@ -54,10 +54,10 @@ def all_members(sql: Connection, population: Population) -> list[Launch]:
 
 
 def tokens_spent(members: Sequence[Launch]) -> int | None:
-    """None if an earlier version ran some of them, and did not count."""
+    """Of those that completed. None if an earlier version ran some of them, and did not count."""
     if any(member.outcome == "completed" and member.result is None for member in members):
         return None
-    return sum(tokens_of(member) or 0 for member in members)
+    return sum(member.result.tokens for member in members if member.result)
 
 
 def as_member(launch: Launch) -> Member:
@@ -70,7 +70,7 @@ def as_member(launch: Launch) -> Member:
         status=launch.outcome or "running",
         fitness=launch.fitness,
         solution_loss=launch.result.solution_loss if launch.result else None,
-        tokens=tokens_of(launch),
+        tokens=launch.result.tokens if launch.result else None,
     )
 
 
@@ -106,7 +106,8 @@ def member_ended(sql: Connection, launch: Launch, run: RunRecord | None) -> None
     assert launch.population
     population = store.get(sql, Population, launch.population)
     fitness = None
-    if run and run.result and run.checkpoint:
+    result = result_of(run) if run else None
+    if run and run.result and run.checkpoint and (result or population.config.method == "pbt"):
         metric = population.config.metric
         if metric is None:  # the first member to end decides the metric for all
             metric = run.metric
@@ -116,9 +117,7 @@ def member_ended(sql: Connection, launch: Launch, run: RunRecord | None) -> None
         if METRICS[metric].after in scores:
             fitness = fitness_of(metric, scores)
     to_release = None if population.status in OPEN_STATES else True
-    store.change(
-        sql, Launch, launch.number, fitness=fitness, result=result_of(run) if run else None, to_release=to_release
-    )
+    store.change(sql, Launch, launch.number, fitness=fitness, result=result, to_release=to_release)
 
 
 def winner_tested(sql: Connection, launch: Launch, run: RunRecord | None) -> None:
@@ -170,8 +169,11 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
     if not all(member.outcome for member in members):
         return
     check_metric(population.config)
-    population = _update_best(tx.sql, population)
-    if _is_pilot(population, members[0]) and not pilot.has_skipped_warm_start(members[0]):
+    is_pilot = _is_pilot(population, members[0])
+    needs_warm_start = is_pilot and pilot.has_skipped_warm_start(members[0])
+    if not needs_warm_start:  # or this member has only shown the plan
+        population = _update_best(tx.sql, population)
+    if is_pilot and not needs_warm_start:
         population, members[0] = _adopt_plan(tx.sql, population, members[0])
     scores = [member.fitness for member in members if member.fitness is not None]
     event = EvolutionGeneration(
@@ -184,6 +186,9 @@ def _end_generation(tx: Transaction, population: Population, agent: Agent) -> No
     )
     tx.send(event, Origin(population.correlation_id))
 
+    if needs_warm_start:
+        _launch_generation(tx, population, agent, [pilot.with_warm_start(population, charge(members[0]))])
+        return
     if population.best_run is None:
         first_error = next((member.error for member in members if member.error), "Their runs were cancelled.")
         _end(tx, population, "failed", f"Every member failed. {first_error}")
@@ -225,8 +230,6 @@ def _reason_to_stop(population: Population, *, any_scored: bool) -> str | None:
 def _next_generation(sql: Connection, population: Population, agent: Agent, latest: list[Launch]) -> list[NewMember]:
     if population.config.method == "pbt":
         return pbt.next_generation(population, latest)
-    if _is_pilot(population, latest[0]) and pilot.has_skipped_warm_start(latest[0]):
-        return [pilot.with_warm_start(population)]
 
     members = all_members(sql, population)
     generations = [list(group) for _, group in groupby(members, key=lambda member: member.generation)]
@@ -238,7 +241,7 @@ def _next_generation(sql: Connection, population: Population, agent: Agent, late
         champion_genes = pilot.genes_in(
             dict(champion.config), population.config.gene_ranges, generations[0][0].genes or {}
         )
-    return Search(population, generations, tokens_spent(members) or 0, champion_genes).next_generation()
+    return Search(population, generations, sum(map(charge, members)), champion_genes).next_generation()
 
 
 def _update_best(sql: Connection, population: Population) -> Population:

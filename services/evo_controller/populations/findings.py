@@ -15,7 +15,7 @@ from evomesh.contracts.events.genes import Ranges
 from evomesh.core.run_config import RL, STAGE_SETTINGS
 from evomesh.core.validation import without_none
 
-_OF_MEMBERS_ONLY = ("budget", "eval_tasks", "early_stopping", "metric")
+_OF_MEMBERS_ONLY = ("eval_tasks", "early_stopping", "metric")
 
 
 def schedule(population: Population, members: Sequence[Launch]) -> RunFields | None:
@@ -34,10 +34,10 @@ def schedule(population: Population, members: Sequence[Launch]) -> RunFields | N
 
     config = population.config
     first = {name: value for name, value in results[0].settings.items() if name not in _OF_MEMBERS_ONLY}
-    first["steps"] = max(results[0].steps - first.get("warm_start", 0), 1)
+    if len(results) > 1:
+        first = _without_budget(first, results[0].steps)
     fields = {
         "environment": config.environment,
-        "base_model": config.base_model,
         "from_run": population.from_run,
         "seed": config.seed,
         "geometry_config": config.geometry_config,
@@ -49,6 +49,14 @@ def schedule(population: Population, members: Sequence[Launch]) -> RunFields | N
         "stages": [_stage(result, first) for result in results[1:]] or None,
     }
     return without_none(fields)
+
+
+def _without_budget(first: RunFields, steps_taken: int) -> RunFields:
+    """A run with stages has no budget of its own, so its first stage gets the length that it had."""
+    fixed = first | {"budget": None, "steps": steps_taken - first.get("warm_start", 0)}
+    if "epochs" in first and not first.get("warm_start"):
+        fixed["epochs"] = first["epochs"] * steps_taken / first["steps"]
+    return fixed
 
 
 def _stage(result: MemberResult, first: RunFields) -> dict[str, Any]:

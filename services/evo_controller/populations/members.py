@@ -59,21 +59,21 @@ def result_of(run: RunRecord) -> MemberResult | None:
     interval = scores.get(f"{score}_high", 0) - scores.get(f"{score}_low", 0)
     names = {name for name in (*DERIVED, *STAGE_SETTINGS, "horizon") if config.algorithm in USAGE[name].read_by}
     return MemberResult(
-        settings=config.model_dump(include=names, exclude_none=True),
+        settings=config.model_dump(include=names, exclude_none=True) | {"base_model": run.base_model},
         steps=run.result.epoch or 0,
         tokens=round(scores["computed_tokens"]),
         training_tokens=round(scores["training_tokens"]),
+        last_step_tokens=round(run.metrics.get("computed_tokens", 0)),
         standard_error=interval / 4,
         solution_loss=scores.get("solution_loss"),
         mean_reward=scores["avg_reward"],
     )
 
 
-def tokens_of(member: Launch) -> int | None:
-    """A member that failed is charged what it was given."""
-    if member.result:
-        return member.result.tokens
-    return member.request.get("budget") if member.outcome == "failed" else None
+def charge(member: Launch) -> int:
+    """What a member takes from the budget. One that did not complete is charged all that it was given."""
+    tokens: int = member.result.tokens if member.result else member.request["budget"]
+    return tokens
 
 
 def rank(member: Launch) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from random import Random
 
 from evo_controller.populations import breeding
-from evo_controller.populations.members import NewMember, ranked, tokens_of
+from evo_controller.populations.members import NewMember, charge, ranked
 from evo_controller.run_configs import RunFields
 from evo_controller.tables import Launch, Population
 from evomesh.contracts.events.genes import Genes
@@ -29,12 +29,11 @@ class Search:
         """Empty once the budget is spent."""
         if self._left_for_each(1) < self._least_work:
             return []
-        match self.population.config.method:
-            case "random_search":
-                return self._random_search()
-            case "halving":
-                return self._halving()
-        return self._evolution()
+        methods = {"random_search": self._random_search, "halving": self._halving, "evolution": self._evolution}
+        members = methods[self.population.config.method]()
+        while len(members) > 1 and sum(map(self._expected_cost, members)) > self._left:
+            members.remove(max(members[1:], key=self._expected_cost))
+        return members
 
     def _random_search(self) -> list[NewMember]:
         if len(self.generations) > 1:
@@ -152,21 +151,38 @@ class Search:
         return self.population.config.budget - self.spent
 
     def _share(self, share: float) -> int:
-        spent_after_pilot = sum(tokens_of(member) or 0 for members in self.generations[1:] for member in members)
+        spent_after_pilot = sum(charge(member) for members in self.generations[1:] for member in members)
         return round(share * (self._left + spent_after_pilot))
 
     def _left_for_each(self, members: int, share: float = 1.0) -> int:
         """For training, if so many members divide this share of what is left, and each is validated."""
+        return math.floor(share * self._left / members) - self._validation
+
+    @property
+    def _validation(self) -> int:
         results = [member.result for member in self.generations[-1] if member.result]
-        validation = max(result.tokens - result.training_tokens for result in results)
-        return math.floor(share * self._left / members) - validation
+        return max(result.tokens - result.training_tokens for result in results)
 
     @property
     def _least_work(self) -> int:
-        """What an update of the leader costs, which is the least that a member takes."""
-        leader = self._pilot if self._imitates else ranked(self.generations[-1])[0]
-        assert leader.result
-        return 0 if leader.result.settings.get("warm_start") else leader.result.training_tokens // leader.result.steps
+        return self._update_cost(self._reference.genes or {})
+
+    @property
+    def _reference(self) -> Launch:
+        """A member whose last step was one update."""
+        return self._pilot if self._imitates else ranked(self.generations[-1])[0]
+
+    def _update_cost(self, genes: Genes) -> int:
+        """A member takes at least one update, however little it is given."""
+        reference = self._reference
+        assert reference.result
+        sizes = [name for name in ("batch_size", "group_size") if name in genes]
+        scale = math.prod(genes[name] / (reference.genes or genes)[name] for name in sizes)
+        return round(scale * reference.result.last_step_tokens)
+
+    def _expected_cost(self, member: NewMember) -> int:
+        allowance: int = member.length["budget"]
+        return max(allowance, self._update_cost(member.genes)) + self._validation
 
     def _affordable(self, members: int, share: float = 1.0) -> int:
         """At most so many, and at least one."""

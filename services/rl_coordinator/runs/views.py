@@ -89,6 +89,7 @@ def record(sql: Connection, run: Run) -> RunRecord:
         geometry_config=config.geometry_config,
         publish=config.publish,
         ancestry=run.ancestry or [],
+        metrics=run.metrics or {},
         descends_from=list(lineage.ancestors_of(sql, run)),
         model_was_named=any(name in run.request for name in ("base_model", "from_run", "resume_run")),
     )

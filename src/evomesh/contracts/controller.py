@@ -209,7 +209,7 @@ class GeneEffect(BaseModel):
 class PopulationDetail(PopulationInfo):
     config: PopulationConfig
     members: list[Member] = Field(description="The members of the latest generation.")
-    tokens: int | None = Field(description="That the ended members computed.")
+    tokens: int | None = Field(description="That the completed members computed.")
     gene_effects: list[GeneEffect]
     schedule: dict[str, Any] | None = Field(description="A request for one run that trains as the best member did.")
 

@@ -152,6 +152,7 @@ class RunRecord(BaseModel):
     model_was_named: bool  # by the request or a parent run, and not left to the worker
     checkpoint: str | None
     files_left: FilesLeft | None = None
+    metrics: Metrics = {}  # of the latest step
     result: RunResult | None
     breakdown: Breakdown | None = None
     error_message: str | None

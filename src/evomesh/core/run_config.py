@@ -65,7 +65,7 @@ SELF = "self"  # as a teacher: the model that the run starts from
 
 _DEFAULT_HORIZON = 10
 _DEFAULT_APO_ROUNDS = 3
-_MAX_EPISODES_PER_STEP = 16_384
+MAX_EPISODES_PER_STEP = 16_384
 _MIN_VALIDATION_TASKS = 32
 _MAX_VALIDATION_TASKS = 1000
 
@@ -559,9 +559,9 @@ class RunConfig(StrictModel):
             raise ValueError(f"group_size: {self.algorithm} compares a task's episodes, so it needs 2 or more")
         if self.algorithm in RL and episodes < 2:
             raise ValueError(f"batch_size: {self.algorithm} compares a step's episodes, so it needs 2 or more")
-        if episodes > _MAX_EPISODES_PER_STEP:
+        if episodes > MAX_EPISODES_PER_STEP:
             raise ValueError(
-                f"batch_size: a step may have {_MAX_EPISODES_PER_STEP:,} episodes, which is batch_size times group_size"
+                f"batch_size: a step may have {MAX_EPISODES_PER_STEP:,} episodes, which is batch_size times group_size"
             )
 
     def _check_combinations(self) -> None:

@@ -166,7 +166,7 @@ class Member(Report):
         description="By the population's metric, on the validation tasks. Null if it has none."
     )
     solution_loss: float | None = Field(default=None, description="On the same tasks. It ranks members that imitate.")
-    tokens: int | None = Field(default=None, description="That it computed, in training and validation.")
+    tokens: int | None = Field(default=None, description="That it computed, if it has completed.")
 
 
 class EvolutionGeneration(Report):
@@ -200,7 +200,9 @@ class EvolutionCompleted(Report):
     task_success_rate: float | None = Field(default=None, description="Null where rewards define no success.")
     baseline_success_rate: float | None = None
     promoted: bool = False
-    tokens: int | None = Field(default=None, description="That all members computed, in training and validation.")
+    tokens: int | None = Field(
+        default=None, description="That the completed members computed, in training and validation."
+    )
     timestamp: Time | None = None
 
 

@@ -157,7 +157,7 @@ def _plan_training(draft: Draft, tokens: Costs) -> None:
         _plan_imitation_rate(draft, before_rl=method.uses_rl)
     elif has_imitation:
         if method.has_teacher:
-            _plan_teacher_steps(draft, before_rl=method.uses_rl)
+            _plan_teacher_steps(draft, tokens, before_rl=method.uses_rl)
         _plan_imitation_steps(draft)
     if method.uses_rl:
         _plan_rl(draft)
@@ -242,10 +242,14 @@ def _offline_topic(draft: Draft) -> str:
     return algorithm.upper() if algorithm in PREFERENCE else "Imitation"
 
 
-def _plan_teacher_steps(draft: Draft, *, before_rl: bool) -> None:
+def _plan_teacher_steps(draft: Draft, costs: Costs, *, before_rl: bool) -> None:
     """For tasks without end, or a mix."""
-    draft.derive("warm_start" if before_rl else "steps", _TEACHER_STEPS)
     batch_size = draft.user_value("batch_size", _TEACHER_BATCH_SIZE)
+    steps = _TEACHER_STEPS
+    if draft.requested.budget:
+        per_step = batch_size * costs.imitated_episode(draft.config, batch_size)
+        steps = min(steps, math.ceil(_WARM_START_SHARE * draft.requested.budget / per_step))
+    draft.derive("warm_start" if before_rl else "steps", steps)
     draft.derive("warm_start_batch_size" if before_rl else "batch_size", batch_size)
 
 
