@@ -12,24 +12,34 @@ from random import Random
 from statistics import median, quantiles
 from typing import Any
 
-from evomesh.contracts.traffic import Improvement
-from evomesh.gate.sequential import PROMOTION_LEVEL, expected_rating, weigh
+from evomesh.contracts.traffic import Improvement, LiveScore, Tally
+from evomesh.gate.sequential import PROMOTION_LEVEL, expected_rating, grown_share, weigh
 
 DEFAULTS = Improvement()
 CHANGES = {"equal": 0.0, "10_worse": -0.1, "5_better": 0.05, "10_better": 0.1, "20_better": 0.2}
 
 
+def side(tallies: list[Tally], to_challenger: bool) -> LiveScore:
+    own = [tally for tally in tallies if tally.to_challenger == to_challenger]
+    episodes = sum(tally.episodes for tally in own)
+    total = sum(tally.rating * tally.episodes for tally in own)
+    return LiveScore(episodes=episodes, score=total / episodes if episodes else None)
+
+
 def simulate(score: float, change: float, rng: Random, read_every: int, drift: float = 0) -> tuple[str, int]:
     """The outcome, and the rated episodes that it took. `drift` moves both models' scores in the canary's time."""
     expected = expected_rating(score)
-    ratings: dict[bool, Counter[float]] = {True: Counter(), False: Counter()}
+    share = first_share = DEFAULTS.canary_share
+    counts = Counter[tuple[bool, float, float]]()
     for episode in range(1, DEFAULTS.canary_episodes + 1):
-        to_challenger = rng.random() < DEFAULTS.canary_share
+        to_challenger = rng.random() < share
         chance = score + drift * episode / DEFAULTS.canary_episodes + (change if to_challenger else 0)
-        ratings[to_challenger][float(rng.random() < chance)] += 1
+        counts[to_challenger, share, float(rng.random() < chance)] += 1
         if episode % read_every == 0:
-            challenger, champion = (list(ratings[side].items()) for side in (True, False))
-            evidence = weigh(challenger, champion, DEFAULTS.canary_share, expected)
+            tallies = [Tally(*key, episodes) for key, episodes in counts.items()]
+            evidence = weigh(tallies, first_share, expected)
+            if share == first_share:
+                share = grown_share(share, DEFAULTS.canary_growth, side(tallies, True), side(tallies, False))
             if evidence.worse >= 1:
                 return "withdrawn", episode
             if evidence.better >= 1:

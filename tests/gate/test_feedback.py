@@ -8,9 +8,10 @@ import pytest
 
 from benchmarks.canary import summarize
 from evomesh.contracts.events.payloads import FeedbackTest
+from evomesh.contracts.traffic import Tally
 from evomesh.gate.feedback import as_metrics, forgetting_test, ranking_test, with_feedback
 from evomesh.gate.paired import paired_test
-from evomesh.gate.sequential import expected_rating, weigh
+from evomesh.gate.sequential import Evidence, expected_rating, weigh
 
 
 def auc(ratings, scores):
@@ -81,10 +82,18 @@ def test_a_canary_seldom_promotes_an_equal_model_and_withdraws_a_worse_one():
     assert worse["promoted"] == 0
     assert worse["withdrawn"] >= 0.95
     assert summarize(0.5, 0.2, trials=50, read_every=20)["promoted"] == 1
+    assert summarize(0.85, 0.05, trials=100, read_every=50)["promoted"] >= 0.85
 
 
 def test_complaints_alone_decide_a_canary():
     expected = expected_rating(0)
-    assert weigh([(0, 50)], [(0, 800)], 0.2, expected).better == 1
-    assert weigh([(0, 200)], [(0, 800)], 0.2, expected).better == 0
-    assert weigh([(0, 400)], [(0, 800)], 0.2, expected).worse == 1
+    champion = Tally(False, None, 0, 800)
+    assert weigh([Tally(True, None, 0, 50), champion], 0.2, expected).better == 1
+    assert weigh([Tally(True, None, 0, 200), champion], 0.2, expected).better == 0
+    assert weigh([Tally(True, None, 0, 400), champion], 0.2, expected).worse == 1
+
+
+def test_each_episode_is_weighed_by_the_share_that_it_began_with():
+    """Equal models, whose complaints follow the share."""
+    tallies = [Tally(True, 0.2, 0, 200), Tally(False, 0.2, 0, 800), Tally(True, 0.5, 0, 500), Tally(False, 0.5, 0, 500)]
+    assert weigh(tallies, 0.2, expected_rating(0)) == Evidence(better=0, worse=0)

@@ -144,6 +144,33 @@ async def test_thumbs_alone_teach_and_a_promotion_can_wait_for_approval(mesh, ou
     assert (await app.post("champions/rollback", environment="places"))["champion"] == "first"
 
 
+async def test_a_canary_that_is_ahead_gets_more_and_episodes_under_way_stay_where_they_are(mesh, outsider, novice):
+    async def models_of(prefix):
+        headers = [{"X-Evomesh-Episode": f"{prefix}{number}"} for number in range(100)]
+        return [reply["model"] for reply in await asyncio.gather(*(app.ask("key", header) for header in headers))]
+
+    async def has_grown():
+        for reply in await asyncio.gather(*(app.ask("key") for _ in range(50))):
+            await app.report(reply["id"], score=0.51 if reply["model"] == run_id else 0.5)
+        return outsider.events("challenger.changed", run_id)[1:]
+
+    app = await first_champion(mesh, novice, canary_share=0.2)
+    run_id = await until_canary(app, outsider)
+    early = await models_of("early")
+    (step,) = await until(has_grown)
+    assert (step["status"], step["reason"]) == ("canary", "canary_ahead")
+
+    await mesh.stop("controller", "coordinator")
+    await mesh.start("controller", "coordinator")
+    app.http = mesh.coordinator.http
+    canary = (await app.agent())["canary"]
+    assert (canary["grown_from"], canary["share"]) == (0.2, 0.5)
+    assert canary["challenger"]["episodes"] >= 50
+    assert await models_of("early") == early
+    assert (await models_of("late")).count(run_id) > early.count(run_id)
+    assert len(outsider.events("challenger.changed", run_id)) == 2
+
+
 async def test_each_way_for_a_canary_to_be_withdrawn(mesh, outsider, novice):
     async def challenge(run_id):
         await mesh.train(run_id, environment="places", **training)

@@ -11,7 +11,7 @@ import pytest
 from evomesh.contracts.events.compatibility import breaks
 from evomesh.contracts.events.schemas import render
 from evomesh.core.run_config import DERIVED
-from tests.support.broker import ROOT, subject
+from tests.support.broker import ROOT, subject, until
 from tests.support.runners import ended, whole_run
 
 
@@ -74,7 +74,9 @@ async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, out
 
     if "/agentgym/populations/pop/lineage" in old_replies:
         assert (await ended(mesh, "queued"))["status"] == "completed"
-        population = await outsider.wait("evolution.completed")
+        (population, *_) = await until(
+            lambda: [event for event in outsider.events("evolution.completed") if event["population_id"] == "pop"]
+        )
         assert population["status"] == "completed"
         assert population["generations"] == 2
         assert population["score"] > 0.8

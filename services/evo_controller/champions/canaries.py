@@ -10,7 +10,7 @@ from evomesh.contracts.traffic import CanaryInfo, LiveState, VersionInfo
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict
 from evomesh.core.number_format import percent
-from evomesh.gate.sequential import expected_rating, weigh
+from evomesh.gate.sequential import expected_rating, grown_share, weigh
 from evomesh.infra.messaging.mailbox import Transaction
 
 _MAX_FAILED_SHARE = 0.05
@@ -60,7 +60,7 @@ def withdraw(tx: Transaction, agent: Agent, contest: Contest, decision: Decision
 
 
 def start(tx: Transaction, agent: Agent, contest: Contest, passed: Decision) -> None:
-    """Its share and its limits stay as they begin, since the test rests on them."""
+    """Its first share and its limits stay as they begin, since the test rests on them."""
     settings = agent.improvement
     assert settings
     canary = CanaryInfo(
@@ -80,9 +80,7 @@ def follow(tx: Transaction, agent: Agent, contest: Contest, live: LiveState) -> 
     assert agent.improvement
     assert contest.canary
     assert contest.canary_since
-    evidence = weigh(
-        live.challenger_ratings, live.champion_ratings, contest.canary.share, contest.canary.expected_rating
-    )
+    evidence = weigh(live.canary_ratings, contest.canary.first_share, contest.canary.expected_rating)
     progress = {
         "challenger": live.challenger,
         "champion": live.champion,
@@ -117,6 +115,19 @@ def follow(tx: Transaction, agent: Agent, contest: Contest, live: LiveState) -> 
             _succeed(tx, agent, contest, canary, Decision("promote", reason, explanation, numbers))
         else:
             withdraw(tx, agent, contest, Decision("withdraw", reason, explanation, numbers))
+    elif canary.grown_from is None and not (own and own.failed_calls):
+        _grow(tx, agent, contest, canary, agent.improvement.canary_growth)
+
+
+def _grow(tx: Transaction, agent: Agent, contest: Contest, canary: CanaryInfo, growth: float) -> None:
+    share = grown_share(canary.share, growth, canary.challenger, canary.champion)
+    if share == canary.share:
+        return
+    grown = canary.model_copy(update={"share": share, "grown_from": canary.share})
+    store.change(tx.sql, Contest, contest.number, canary=grown)
+    explanation = f"It is ahead, and now gets {share:.0%} of the episodes. {_describe(canary)}"
+    numbers = grown.model_dump(exclude={"run_id", "awaits_approval"})
+    announce(tx, agent, contest, "canary", Decision("canary", "canary_ahead", explanation, numbers))
 
 
 def _is_failing(version: VersionInfo, *, is_over: bool) -> bool:

@@ -16,6 +16,7 @@ from sqlalchemy import Connection, insert, select, update
 from evomesh.contracts.controller import AgentInfo
 from evomesh.contracts.events.feedback import episode_id_of
 from evomesh.contracts.serving import ServedModel
+from evomesh.contracts.traffic import CanaryInfo
 from evomesh.core.clock import now
 from evomesh.core.completions import ChatRequest, Completion, SamplingOptions
 from evomesh.core.errors import Unavailable
@@ -49,6 +50,7 @@ class Recording:
     user: str | None
     request: ChatRequest
     canary: str | None
+    canary_share: float | None
     to_challenger: bool
     keeps_text: bool
     keep_days: float
@@ -89,16 +91,18 @@ class Recorder:
         episode = episode_id_of(agent.environment, named_episode or reply_id)
 
         canary = agent.canary
-        if canary and named_episode and await self._began_without(canary.run_id, episode):
-            canary = None
+        share = None
+        if canary:
+            share = await self._share_at_start(canary, episode) if named_episode else canary.share
         return Recording(
             id=reply_id,
             environment=agent.environment,
             episode=episode,
             user=person_key(user) if user else None,
             request=request,
-            canary=canary.run_id if canary else None,
-            to_challenger=bool(canary and lot(canary.run_id, episode) < canary.share),
+            canary=canary.run_id if canary and share else None,
+            canary_share=share,
+            to_challenger=bool(canary and share and lot(canary.run_id, episode) < share),
             # Feedback could not say which of several choices it means.
             keeps_text=request.choices == 1 and lot("recorded", episode) < settings.record_share,
             keep_days=settings.keep_days,
@@ -138,11 +142,14 @@ class Recorder:
             return 0
         return len(batch)
 
-    async def _began_without(self, canary: str, episode: str) -> bool:
-        """An episode that is under way when a canary begins stays with the champion."""
-        first_call = select(calls.c.canary).filter_by(episode=episode).order_by(calls.c.number).limit(1)
+    async def _share_at_start(self, canary: CanaryInfo, episode: str) -> float | None:
+        """An episode that is under way stays where it is, when a canary begins or its share grows."""
+        columns = select(calls.c.canary, calls.c.canary_share)
+        first_call = columns.filter_by(episode=episode).order_by(calls.c.number).limit(1)
         first = await self._database.run_grouped(lambda sql: sql.execute(first_call).first())
-        return first is not None and first.canary != canary
+        if first is None:
+            return canary.share
+        return (first.canary_share or canary.first_share) if first.canary == canary.run_id else None
 
     def _row(self, answered: _Answered) -> dict[str, Any]:
         recording = answered.recording
@@ -154,6 +161,7 @@ class Recorder:
             "user": recording.user,
             "run_id": answered.model.run_id,
             "canary": recording.canary,
+            "canary_share": recording.canary_share,
             "to_challenger": recording.to_challenger,
             "reply": reply_digest(answered.completion.message),
             "created_at": recording.started_at,

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from sqlalchemy import Connection, func, select
 
-from evomesh.contracts.traffic import LiveQuery, LiveScore, LiveState, Traffic, VersionInfo
+from evomesh.contracts.traffic import LiveQuery, LiveScore, LiveState, Tally, Traffic, VersionInfo
 from evomesh.core.statistics import wilson
 from evomesh.data.feedback import SourceCap, Vote, can_test_on, chosen_correction, episode_ratings, grouped, is_held_out
 from evomesh.infra.storage.database import Database
@@ -55,9 +55,18 @@ def live_state(database: Database, query: LiveQuery) -> LiveState:
         earlier=score(earlier),
         challenger=live_score(challenger),
         champion=live_score(champion),
-        challenger_ratings=sorted(Counter(round(rating, 3) for rating in challenger).items()),
-        champion_ratings=sorted(Counter(round(rating, 3) for rating in champion).items()),
+        canary_ratings=_tallies(in_canary),
     )
+
+
+def _tallies(in_canary: Sequence[Vote]) -> list[Tally]:
+    tallies = []
+    for (to_challenger, share), votes in grouped(
+        in_canary, lambda vote: (vote.to_challenger, vote.canary_share)
+    ).items():
+        counts = Counter(round(rating, 3) for rating in episode_ratings(votes))
+        tallies += [Tally(to_challenger, share, rating, episodes) for rating, episodes in counts.items()]
+    return tallies
 
 
 def overview(database: Database, environment: str, trusted_sources: Sequence[str]) -> Traffic:

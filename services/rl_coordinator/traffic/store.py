@@ -97,7 +97,7 @@ def _page_of_feedback(
         newest = newest.where(feedback.c.number < before)
     page = all_rows(sql, FeedbackRow, newest.limit(_PAGE_SIZE))
 
-    facts = calls.c["number", "id", "episode", "user", "run_id", "canary", "to_challenger", "reply"]
+    facts = calls.c["number", "id", "episode", "user", "run_id", "canary", "canary_share", "to_challenger", "reply"]
     rated = select(*facts, calls.c.trajectory.is_not(None).label("has_text"))
     last_calls = {}
     for call in sql.execute(rated.where(calls_of([row.target for row in page])).order_by(calls.c.number)):
@@ -129,6 +129,7 @@ def _as_vote(row: FeedbackRow, call: Any, trusted: Collection[str]) -> Vote:
         call=call.number,
         run_id=call.run_id,
         canary=call.canary,
+        canary_share=call.canary_share,
         to_challenger=call.to_challenger,
         has_text=call.has_text,
     )

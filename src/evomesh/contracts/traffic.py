@@ -1,7 +1,7 @@
 """Improving an agent from its traffic: the settings, and requests about recorded calls and their feedback."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -36,7 +36,12 @@ class Improvement(StrictModel):
     min_feedback: int = Field(
         default=600, ge=10, le=10**6, description="The fewest newly rated episodes that start a retraining."
     )
-    canary_share: float = Field(default=0.2, ge=0.01, le=0.5, description="The share of episodes that a canary gets.")
+    canary_share: float = Field(
+        default=0.2, ge=0.01, le=0.5, description="The share of episodes that a canary gets at first."
+    )
+    canary_growth: float = Field(
+        default=2.5, ge=1, le=50, description="Once a canary is ahead, its share grows by this factor, to at most half."
+    )
     canary_episodes: int = Field(
         default=3000, ge=10, le=50_000, description="A canary ends after so many rated episodes, of both models."
     )
@@ -90,7 +95,8 @@ class ImprovementStatus(BaseModel):
 class CanaryInfo(BaseModel):
     run_id: str
     awaits_approval: bool = False
-    share: float
+    share: float = Field(description="Of the episodes that begin now.")
+    grown_from: float | None = Field(default=None, description="Its first share, once that has grown.")
     max_episodes: int
     days: float
     expected_rating: float = Field(description="The champion's live score when the canary began, from 0.2 to 0.8.")
@@ -98,6 +104,10 @@ class CanaryInfo(BaseModel):
     champion: LiveScore = Field(default=LiveScore(), description="On the other episodes of the same time.")
     evidence_better: float = Field(default=0, description="It is promoted at 1.")
     evidence_worse: float = Field(default=0, description="It is withdrawn at 1.")
+
+    @property
+    def first_share(self) -> float:
+        return self.grown_from or self.share
 
 
 class VersionInfo(BaseModel):
@@ -119,6 +129,15 @@ class LiveQuery(StrictModel):
     window: int  # the episodes of `recent`
 
 
+class Tally(NamedTuple):
+    """Episodes of a canary's test that have one rating."""
+
+    to_challenger: bool
+    share: float | None  # the canary's when they began. None for its first
+    rating: float
+    episodes: int
+
+
 class LiveState(BaseModel):
     """An agent's feedback, as far as it counts."""
 
@@ -132,8 +151,7 @@ class LiveState(BaseModel):
     earlier: LiveScore
     challenger: LiveScore  # in the canary
     champion: LiveScore
-    challenger_ratings: list[tuple[float, int]]  # each with its number of episodes
-    champion_ratings: list[tuple[float, int]]
+    canary_ratings: list[Tally]
 
 
 class GivenFeedback(BaseModel):

@@ -38,6 +38,7 @@ class Vote:
     call: int = 0
     run_id: str = ""
     canary: str | None = None  # the canary whose test the episode is in
+    canary_share: float | None = None
     to_challenger: bool = False
     has_text: bool = True
 

@@ -2,7 +2,7 @@
 
 Each episode goes to the challenger by lot. If the models are equal, its rating says nothing about that lot, so no
 bet on the lot can gain on average. By Ville's inequality, a fortune from such bets ever reaches 1 / level with a
-chance of at most that level.
+chance of at most that level. The odds of the lot may change with what is known so far.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from math import exp, log, log1p
 from statistics import fmean
 
+from evomesh.contracts.traffic import LiveScore, Tally
+
 PROMOTION_LEVEL = 0.05
 WITHDRAWAL_LEVEL = 0.1
 
 _STAKES = (0.1, 0.2, 0.35, 0.55, 0.8)  # as shares of the most that can be staked. The fortune is split among them
 _MAX_LOG_FORTUNE = 100
-
-Ratings = Sequence[tuple[float, int]]  # each with its number of episodes
+_EPISODES_BEFORE_GROWTH = 50  # of the challenger
+_MAX_SHARE = 0.5  # which gives the test the most power
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,20 @@ def expected_rating(live_score: float | None) -> float:
     return 0.5 if live_score is None else min(max(live_score, 0.2), 0.8)
 
 
-def weigh(challenger: Ratings, champion: Ratings, share: float, expected: float) -> Evidence:
-    """`share` is the challenger's chance of getting an episode. `expected` must be fixed before the first one."""
-    largest = max(share, 1 - share) * max(expected, 1 - expected)
-    outcomes = [((1 - share) * (rating - expected) / largest, count) for rating, count in challenger]
-    outcomes += [(-share * (rating - expected) / largest, count) for rating, count in champion]
+def grown_share(first_share: float, growth: float, challenger: LiveScore, champion: LiveScore) -> float:
+    """A small share protects users from a bad model, but it takes very many episodes to show a modest gain."""
+    if challenger.episodes < _EPISODES_BEFORE_GROWTH or challenger.score is None or champion.score is None:
+        return first_share
+    return min(growth * first_share, _MAX_SHARE) if challenger.score > champion.score else first_share
+
+
+def weigh(tallies: Sequence[Tally], first_share: float, expected: float) -> Evidence:
+    """A share is the challenger's chance of getting an episode. `expected` must be fixed before the first one."""
+    largest = (1 - first_share) * max(expected, 1 - expected)
+    outcomes = [
+        ((tally.to_challenger - (tally.share or first_share)) * (tally.rating - expected) / largest, tally.episodes)
+        for tally in tallies
+    ]
 
     def progress(direction: int, level: float) -> float:
         logs = [sum(count * log1p(direction * stake * outcome) for outcome, count in outcomes) for stake in _STAKES]
