@@ -172,7 +172,7 @@ async def test_a_judged_agent_is_checked_challenged_and_evolved(mesh, outsider):
     await mesh.train("stranger", steps=1, **JUDGED)
     assert "its own start" in (await decided(mesh, "not_judged", "stranger"))["explanation"]
 
-    population = {"population_size": 2, "budget": 6000, "validation_tasks": 4, "training": training}
+    population = {"population_size": 2, "budget": 12_000, "validation_tasks": 4, "training": training}
     await outsider.send("evolution.requested", {"environment": "fetch", "base_model": "tiny"} | population)
     evolved = await outsider.wait("evolution.completed", timeout=120)
     assert (evolved["status"], evolved["metric"]) == ("completed", "mean_reward"), evolved

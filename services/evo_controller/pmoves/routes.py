@@ -84,6 +84,8 @@ def router(settings: Settings, database: Database, call: Call) -> APIRouter:
             if agent is None:
                 raise Invalid("environment: required, since no agent has been heard of")
             body = store.name_of(agent) | body
+        if "budget" not in body:  # PMOVES expects the population that `/config` describes
+            body = {"method": "pbt"} | body
         return await call(START_POPULATION, validate(EvolutionRequested, body))
 
     return routes
