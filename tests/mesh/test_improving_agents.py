@@ -90,7 +90,8 @@ async def test_a_corrected_tool_call_and_a_rated_episode_are_trained_as_they_wer
         await app.report(episode_id=str(number), environment="places", thumb="up")
 
     monkeypatch.setattr(Learner, "update", watch)
-    await mesh.train("next", environment="places", algorithm="feedback", from_run="first", steps=None, epochs=1)
+    gently = {"steps": None, "epochs": 1, "learning_rate": 2e-5}  # the usual rate can wreck the bigram model's replies
+    await mesh.train("next", environment="places", algorithm="feedback", from_run="first", **gently)
     status = await ended(mesh, "next")
     assert (status["error_message"], status["warnings"]) == (None, [])
     with_tools = {(context.rpartition("]<|start|>user\n")[2], *rest) for context, *rest in trained if context[0] == "["}
