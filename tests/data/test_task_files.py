@@ -273,7 +273,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         ('{"q": "a", "choices": ["x", "y", "z"], "answer": 1}', {}, "count from 0 or from 1"),
         ("prompt,answers\na,['x' 'y']", {}, "line 2: .* NumPy array"),
         (f"{HEADER}\na,3\\sqrt{{5}}", {"scorer": "number"}, "holds no number"),
-        (b"PK\3\4", {}, "Save the sheet as CSV"),
+        (b"PK\3\4", {}, "no readable workbook"),
         (gzip.compress(CSV.encode())[:-9], {}, "cut short"),
     ],
     ids=range(31),

@@ -19,9 +19,9 @@ from evomesh.core.names import Name
 from evomesh.core.text import shorten, storable
 from evomesh.core.validation import StrictModel, parse_json, validate
 from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.records import MAX_FILE_BYTES, MAX_TOTAL_BYTES, TOO_LARGE
 from evomesh.data.task_files.schemas import SCHEMA_FILE, read_schema_file
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, TOTAL_TOO_LARGE, Source
-from evomesh.data.task_files.tables import MAX_FILE_BYTES, MAX_TOTAL_BYTES, TOO_LARGE
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import BUILT_IN
 from evomesh.infra.messaging.bus import Bus

@@ -22,9 +22,9 @@ from evomesh.data.task_files.documents import check_sources, read_corpus
 from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import lacks_answers, read_tasks
+from evomesh.data.task_files.records import MAX_FILE_BYTES
 from evomesh.data.task_files.schemas import MAX_SCHEMA_BYTES, SCHEMA_FILE, read_schema_file
 from evomesh.data.task_files.sources import SPLIT_OF_FILE, Source
-from evomesh.data.task_files.tables import MAX_FILE_BYTES
 from evomesh.data.task_files.task_set import Document
 from evomesh.scorers import NO_SCORER
 from evomesh.sdk.client import Client, parse_reply

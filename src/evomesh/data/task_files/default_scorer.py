@@ -12,7 +12,7 @@ from evomesh.core.errors import Invalid
 from evomesh.core.text import shorten
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.notation import is_number, plain_numbers
-from evomesh.data.task_files.tables import Table
+from evomesh.data.task_files.records import Table
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import MATCH_CASE, answer_problem, answers, as_reply, is_worked_out, plain
 from evomesh.scorers.choice import offered_choices, right_letter

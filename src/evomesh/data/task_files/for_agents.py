@@ -16,9 +16,9 @@ from evomesh.data.task_files.cells import as_answer
 from evomesh.data.task_files.columns import name_key
 from evomesh.data.task_files.layout import TaskFileOptions, is_header
 from evomesh.data.task_files.reading import ParsedTasks, read_tasks
+from evomesh.data.task_files.records import NO_HEADER, Table, drop_if_total
 from evomesh.data.task_files.schemas import NO_SCHEMA_COLUMN
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
-from evomesh.data.task_files.tables import NO_HEADER, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import NO_SCORER, SCORERS, answer_problem
 
@@ -27,7 +27,7 @@ _TITLE_LINE = re.compile(r"#.*|sep=.?|.*[,;\t|]|.*[,;\t|]{2}.*")
 
 def read_agent_tasks(files: bytes | Sequence[Source], options: TaskFileOptions) -> ParsedTasks:
     sources = as_sources(files)
-    only_table_options = TaskFileOptions(encoding=options.encoding, header=options.header, rows=options.rows)
+    only_table_options = TaskFileOptions(**options.model_dump(include={"encoding", "header", "rows", "sheet"}))
     has_task_options = options != only_table_options
     if options.scorer != NO_SCORER and (has_task_options or _has_answers(sources[0], options)):
         return read_tasks(sources, options, every_column=True)
@@ -69,7 +69,7 @@ def as_given(tasks: Iterable[tuple[Any, Split | None]], scorer: str) -> ParsedTa
 def _has_answers(source: Source, options: TaskFileOptions) -> bool:
     is_task_header = partial(is_header, options=options)
     with source.naming_errors():
-        table = read_table(source.data, is_task_header, options.encoding, options.header, options.rows)
+        table = options.read_table(source.data, is_task_header)
     names = {name for values in islice(table.records.values(), 100) for name in columns.flattened(values)}
     return is_task_header(list(names))
 
@@ -86,7 +86,7 @@ def _read_any_table(data: bytes, options: TaskFileOptions) -> Table:
         has_merged_cells = any(not name.strip() for name in cells[1:]) and bool(cells[-1].strip())
         return len(filled) > 1 and not has_merged_cells
 
-    table = read_table(data, could_be_header, options.encoding, options.header, options.rows)
+    table = options.read_table(data, could_be_header)
     if not (table.records and table.separator):
         return table
     first = _first_record(table)

@@ -14,6 +14,8 @@ from evomesh.data.task_files import choices, columns
 from evomesh.data.task_files.cells import as_conversation, as_text, has_roles
 from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.notation import Mark
+from evomesh.data.task_files.records import HeaderTest, Table
+from evomesh.data.task_files.tables import read_table
 from evomesh.data.task_files.task_set import JsonSchema
 from evomesh.scorers import NO_SCORER, SCORERS
 from evomesh.scorers.marks import worked_result
@@ -52,6 +54,7 @@ class TaskFileOptions(StrictModel):
     rows: str | None = Field(
         default=None, description="For nested JSON: where the rows are, such as data.paragraphs.qas."
     )
+    sheet: str | None = Field(default=None, description="For a workbook: the name of the sheet that has the tasks.")
     encoding: str | None = Field(default=None, description="For a file that is not UTF-8 or UTF-16, such as cp1251.")
     decimal_mark: Mark | None = Field(default=None, description="For answers such as 1,234 that can be read both ways.")
 
@@ -65,6 +68,20 @@ class TaskFileOptions(StrictModel):
     def has_plugin_scorer(self) -> bool:
         """Whether a plug-in or a judge scores the tasks, which keep every column, and may need no answer."""
         return bool(self.prompts_only) or (self.scorer is not None and self.scorer not in SCORERS)
+
+    def read_table(
+        self, data: bytes, is_header: HeaderTest, resembles: HeaderTest | None = None, *, prompts_only: bool = False
+    ) -> Table:
+        return read_table(
+            data,
+            is_header,
+            self.encoding,
+            self.header,
+            self.rows,
+            resembles,
+            sheet=self.sheet,
+            prompts_only=prompts_only,
+        )
 
 
 @dataclass(frozen=True)

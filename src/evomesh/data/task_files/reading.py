@@ -15,9 +15,9 @@ from evomesh.data.task_files.columns import Values, cell, name_key
 from evomesh.data.task_files.default_scorer import choose_scorer, is_free_text
 from evomesh.data.task_files.duplicates import drop_leaks, merge_repeats
 from evomesh.data.task_files.layout import Layout, TaskFileOptions, find_layout, is_header, resembles_header
+from evomesh.data.task_files.records import Records, Table, drop_if_total
 from evomesh.data.task_files.rows import add_system_message, read_row
 from evomesh.data.task_files.sources import Source, as_sources, joined, read_each
-from evomesh.data.task_files.tables import Records, Table, drop_if_total, read_table
 from evomesh.data.task_files.task_set import Document, JsonSchema, TaskRow, TaskSet
 from evomesh.scorers import NO_SCORER
 
@@ -148,9 +148,7 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     is_task_header = partial(is_header, options=options)
     resembles = partial(resembles_header, options=options)
     prompts_only = options.scorer == NO_SCORER
-    table = read_table(
-        data, is_task_header, options.encoding, options.header, options.rows, resembles, prompts_only=prompts_only
-    )
+    table = options.read_table(data, is_task_header, resembles, prompts_only=prompts_only)
     table.records = {place: columns.flattened(storable(values)) for place, values in table.records.items()}
     names = _column_names(table.records)
     if table.records and not is_task_header(names):

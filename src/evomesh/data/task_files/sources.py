@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from evomesh.core.errors import Invalid, TooLarge, located
 from evomesh.core.tasks import MAX_TASKS, Split
-from evomesh.data.task_files.tables import MAX_TOTAL_BYTES, TOO_MANY_ROWS, Table
+from evomesh.data.task_files.records import MAX_TOTAL_BYTES, TOO_MANY_ROWS, Table
 
 # The split of a file's rows, by the name of the file's flag or of its part in an upload.
 SPLIT_OF_FILE: dict[str, Split | None] = {"tasks": None, "validation_file": "validation", "test_file": "test"}
