@@ -122,11 +122,28 @@ services:
   rl-coordinator:
     <<: *process
     command: ["evomesh", "serve", "coordinator"]
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: service
+      args:
+        EXTRAS: ${EVOMESH_TRACKERS:-}
     environment:
       <<: [*settings, *database, *supabase]
       EVOMESH_PORT: 8114
       EVOMESH_ALLOWED_MODELS: ${EVOMESH_ALLOWED_MODELS:-}
       EVOMESH_WEBHOOK_URL: ${EVOMESH_WEBHOOK_URL:-}
+      EVOMESH_TRACKERS: ${EVOMESH_TRACKERS:-}
+      EVOMESH_TRACKER_PROJECT: ${EVOMESH_TRACKER_PROJECT:-}
+      EVOMESH_DASHBOARD_URL: ${EVOMESH_DASHBOARD_URL:-http://127.0.0.1:8114}
+      MLFLOW_TRACKING_URI: ${MLFLOW_TRACKING_URI:-}
+      MLFLOW_TRACKING_TOKEN: ${MLFLOW_TRACKING_TOKEN:-}
+      MLFLOW_TRACKING_USERNAME: ${MLFLOW_TRACKING_USERNAME:-}
+      MLFLOW_TRACKING_PASSWORD: ${MLFLOW_TRACKING_PASSWORD:-}
+      WANDB_API_KEY: ${WANDB_API_KEY:-}
+      WANDB_BASE_URL: ${WANDB_BASE_URL:-}
+      WANDB_ENTITY: ${WANDB_ENTITY:-}
+      WANDB_MODE: ${WANDB_MODE:-}
       EVOMESH_MAX_QUEUE: ${EVOMESH_MAX_QUEUE:-}
       EVOMESH_MAX_IMPORT_GB: ${EVOMESH_MAX_IMPORT_GB:-}
       EVOMESH_DISK_BUDGET_GB: ${EVOMESH_DISK_BUDGET_GB:-}
@@ -156,6 +173,8 @@ services:
       context: .
       dockerfile: deploy/Dockerfile
       target: worker
+      args:
+        EXTRAS: ${EVOMESH_WORKER_EXTRAS:-}
     environment:
       <<: *settings
       EVOMESH_PORT: 8116
@@ -185,6 +204,8 @@ services:
       context: .
       dockerfile: deploy/Dockerfile
       target: worker
+      args:
+        EXTRAS: ${EVOMESH_WORKER_EXTRAS:-}
     command: ["evomesh", "serve", "inference"]
     environment:
       <<: *settings

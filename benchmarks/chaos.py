@@ -27,9 +27,9 @@ from benchmarks.parts import backends, champions, feedback
 from benchmarks.parts.audit import Witness, audit, weights_of
 from benchmarks.parts.damage import Damage
 from benchmarks.parts.faults import LEASE_SECONDS, Faults, Surroundings
-from evomesh.cli.local.children import Child
 from evomesh.cli.local.mesh import LocalMesh
 from evomesh.contracts.runs import FINAL_STATES
+from evomesh.infra.children import Child
 from evomesh.infra.storage.artifacts import Artifacts
 from tests.support import models
 from tests.support.broker import envelope

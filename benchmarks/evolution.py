@@ -5,6 +5,7 @@ done, so a benchmark that was stopped goes on. Banking77 is read from `banking77
 """
 
 import argparse
+import csv
 import json
 import multiprocessing
 import os
@@ -22,22 +23,38 @@ from benchmarks._local import evomesh, own_home, running
 from benchmarks.banking import SOURCE, cpu_name, part
 
 METHODS = ("evolution", "random_search", "halving", "single_run")
-BUDGETS = {"banking77": 100_000, "helpdesk": 60_000}
-TEST_TASKS = {"banking77": 1000, "helpdesk": 256}
-ROOT = Path(__file__).parent.parent
+TASKS = ("banking77", "topics")
+BUDGET = 100_000
+_TOPICS = 10
 
 Figures = dict[str, Any]
 
 
+def write_topics(folder: Path) -> None:
+    """Ten of the intents, as a task for RL: the prompt lists them, and only a right reply is rewarded."""
+    for split in ("train", "test"):
+        with (folder / f"{split}.csv").open(newline="", encoding="utf-8") as file:
+            rows = [(row["text"], row["category"].replace("_", " ")) for row in csv.DictReader(file)]
+        topics = sorted({topic for _, topic in rows}, key=lambda topic: (topic.count(" "), topic))[:_TOPICS]
+        system = f"Reply with the topic of the message, which is one of: {', '.join(topics)}."
+        with (folder / f"topics-{split}.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(["system", "text", "answer"])
+            writer.writerows((system, text, topic) for text, topic in rows if topic in topics)
+
+
+def task_flags(folder: Path, task: str) -> list[str]:
+    prefix = "topics-" if task == "topics" else ""
+    flags = ["--tasks", str(folder / f"{prefix}train.csv"), "--test-file", str(folder / f"{prefix}test.csv")]
+    if task == "topics":  # without worked examples the model never succeeds
+        return [*flags, "--algorithm", "grpo", "--worked-examples", "6"]
+    return [*flags, "--answer-column", "category", "--eval-tasks", "1000"]
+
+
 def search(folder: Path, task: str, method: str, seed: int, port_offset: int) -> Figures:
-    flags = ["--budget", str(BUDGETS[task]), "--eval-tasks", str(TEST_TASKS[task]), "--seed", str(seed), task]
-    if task == "banking77":
-        flags += ["--tasks", str(folder / "train.csv"), "--test-file", str(folder / "test.csv")]
-        flags += ["--answer-column", "category"]
+    flags = [task, "--budget", str(BUDGET), "--seed", str(seed), *task_flags(folder, task)]
     figures: Figures = {"task": task, "method": method, "seed": seed}
-    paths = os.pathsep.join([str(ROOT), *sys.path])  # the plug-in imports the example
-    plugins = str(ROOT / "benchmarks/parts/plugins")
-    with own_home(EVOMESH_PLUGINS=plugins, PYTHONPATH=paths), running(port_offset, workers=1) as mesh:
+    with own_home(), running(port_offset, workers=1) as mesh:
         url = mesh.urls["coordinator"]
         started = time.monotonic()
         if method == "single_run":
@@ -68,7 +85,7 @@ def summarize(runs: list[Figures]) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--tasks", nargs="+", choices=list(BUDGETS), default=list(BUDGETS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--jobs", type=int, default=2, help="meshes at a time, each with one thread and 3 GB")
     parser.add_argument("--keep", action="store_true", help="keep the finished searches afterwards too")
@@ -79,6 +96,7 @@ def main() -> None:
     folder.mkdir(exist_ok=True)
     for name in ("train.csv", "test.csv"):
         (folder / name).write_bytes(public_file(f"banking77/{name}", f"{SOURCE}/{name}"))
+    write_topics(folder)
 
     searches = product(arguments.seeds, arguments.tasks, arguments.methods)
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

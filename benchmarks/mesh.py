@@ -29,7 +29,7 @@ from evomesh.cli.local.mesh import LocalMesh
 from evomesh.core.clock import now
 from evomesh.infra.messaging.pull import FETCH_SIZE
 from evomesh.infra.messaging.streams import OUR_STREAM, consumer_name
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 
 FITNESS = "agentgym.fitness.reported.v1"
 LIMITS_MB = {"controller": 200, "coordinator": 200, "publisher": 300}
@@ -135,7 +135,7 @@ async def throughput(mesh: LocalMesh, events: int) -> dict[str, Any]:
 async def start_times(mesh: LocalMesh, runs: int) -> list[float]:
     """From a plain publish to hearing `train.started`, with the default model. Each run is cancelled at once."""
     client = await nats.connect(mesh.nats_url)
-    http = Client(mesh.settings)
+    http = Api(mesh.settings)
     times = []
     started = await client.subscribe("agentgym.train.started.v1")
     for number in range(runs):
@@ -144,7 +144,7 @@ async def start_times(mesh: LocalMesh, runs: int) -> list[float]:
         await client.publish("agentgym.train.requested.v1", body.encode())
         await started.next_msg(timeout=120)
         times.append(round(1000 * (time.monotonic() - sent), 1))
-        http.cancel(f"run-{number}")
+        http.post(f"/agentgym/train/cancel/run-{number}", {})
         while httpx2.get(f"{mesh.urls['worker-1']}/healthz", trust_env=False, timeout=60).json()["run_id"]:
             await asyncio.sleep(0.1)
         await asyncio.sleep(0.5)
@@ -158,7 +158,7 @@ def list_times(mesh: LocalMesh, home: Path, runs: int, trajectories: int) -> dic
         assert response.json().get("count", 1), path
         return 1000 * response.elapsed.total_seconds()
 
-    fill(home, Client(mesh.settings), runs, trajectories)
+    fill(home, Api(mesh.settings), runs, trajectories)
     with httpx2.Client(trust_env=False, timeout=60) as http:
         return {path: round(median(milliseconds(path) for _ in range(5))) for path in LISTS}
 

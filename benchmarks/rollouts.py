@@ -28,7 +28,7 @@ from benchmarks.parts.trivial import SPANS
 from evomesh.contracts.rollouts import RolloutSettings, RolloutTask
 from evomesh.contracts.workers import ClaimRun, EnqueueRollouts
 from evomesh.core.batching import batched
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 
 SIDES = Path(__file__).parent / "parts"
 AT_A_TIME = 32
@@ -69,8 +69,8 @@ async def enqueue(nats_url: str, rollouts: int) -> None:
 def ours(rollouts: int, offset: int) -> dict[str, Any]:
     """From the first claim to the last result, by the coordinator's record."""
     with own_home(EVOMESH_LEASE_SECONDS="3600") as home, running(offset) as mesh:  # no worker keeps the run
-        client = Client(mesh.settings)
-        client.start({"environment": "fetch", "algorithm": "baseline"})
+        client = Api(mesh.settings)
+        client.post("/agentgym/train/start", {"environment": "fetch", "algorithm": "baseline"})
         asyncio.run(enqueue(mesh.nats_url, rollouts))
         command = sys.executable, "-m", "evomesh", "runner", SIDES / "trivial.py", "--concurrency", AT_A_TIME
         with started(*command, EVOMESH_URL=client.url, NATS_URL=mesh.nats_url) as runner:

@@ -23,12 +23,14 @@ RUN python -m pip wheel --no-deps --wheel-dir /wheel .
 FROM base AS worker
 RUN python -m pip install --constraint constraints.txt --requirement train.txt
 COPY --from=wheel /wheel /wheel
-RUN python -m pip install --no-deps /wheel/*.whl
+ARG EXTRAS=""
+RUN python -m pip install --constraint constraints.txt "$(ls /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
 USER evomesh
 CMD ["evomesh", "serve", "worker"]
 
 FROM base AS service
 COPY --from=wheel /wheel /wheel
-RUN python -m pip install --no-deps /wheel/*.whl
+ARG EXTRAS=""
+RUN python -m pip install --constraint constraints.txt "$(ls /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
 USER evomesh
 CMD ["evomesh", "serve", "coordinator"]

@@ -1,4 +1,4 @@
-"""Writes the manual's reference tables and `env.example` from the declarations in the code.
+"""Writes the manual's reference tables, `env.example` and the client's types from the declarations in the code.
 
     .venv/bin/python docs/generate.py
 
@@ -6,6 +6,7 @@ A page marks the place of a table with `<!-- generated: NAME -->` and `<!-- end 
 """
 
 import argparse
+import json
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
 from evomesh.cli.main import parser
+from evomesh.cli.predict import READING_FLAGS
+from evomesh.cli.run_request import TRAIN_FLAGS
 from evomesh.contracts.events import schemas
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.events.topics import TOPICS
@@ -25,6 +28,8 @@ from evomesh.core.run_config import ALGORITHMS, RL, USAGE, RunConfig
 from evomesh.core.settings import Settings
 from evomesh.core.validation import field_schemas
 from evomesh.data.task_files.layout import TaskFileOptions
+from evomesh.data.task_files.sources import SPLIT_OF_FILE
+from evomesh.sdk.task_files import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 Schema = Mapping[str, Any]
@@ -210,6 +215,44 @@ def events_table() -> str:
     return markdown_table(("Subject", "Sent by", "Consumed by", "Meaning"), rows)
 
 
+# The Python client's options
+
+_OPTIONS_HEADER = '''\
+"""The keyword arguments of the client, for editors and type checkers. docs/generate.py writes this file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Table = Any  # a path, `hf:OWNER/NAME`, a list of dicts, a DataFrame or a dataset
+'''
+_PYTHON_TYPES = {"boolean": "bool", "integer": "int", "number": "float", "string": "str", "object": "Mapping[str, Any]"}
+_SCHEMA_TYPE = "str | os.PathLike[str] | Mapping[str, Any]"
+
+
+def python_type(schema: Schema) -> str:
+    if "enum" in schema:
+        return f"Literal[{', '.join(map(json.dumps, schema['enum']))}]"
+    if schema["type"] == "array":
+        return "str | Sequence[str]" if schema["items"].get("type") == "string" else "Sequence[Any]"
+    return _PYTHON_TYPES[schema["type"]]
+
+
+def typed_dict(name: str, types: Mapping[str, str]) -> str:
+    fields = [f"    {field}: {kind}{'' if kind == 'Table' else ' | None'}\n" for field, kind in types.items()]
+    return f"\n\nclass {name}(TypedDict, total=False):\n{''.join(fields)}"
+
+
+def client_options() -> str:
+    of_files = {name: python_type(field_schemas(TaskFileOptions)[name]) for name in OPTIONS}
+    of_runs = {name: python_type(field_schemas(TrainRequested)[name]) for name in TRAIN_FLAGS}
+    tables = dict.fromkeys([*SPLIT_OF_FILE, "corpus"], "Table")
+    train = tables | {"subset": "str", "schema": _SCHEMA_TYPE, "run_id": "str"} | of_files | of_runs
+    prompts = {name: of_files[name] for name in READING_FLAGS}
+    prompts |= {"schema": _SCHEMA_TYPE, "max_new_tokens": "int", "concurrency": "int"}
+    return _OPTIONS_HEADER + typed_dict("TrainOptions", train) + typed_dict("PromptOptions", prompts)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "run-config": run_config_table,
     "request-fields": request_fields_table,
@@ -227,7 +270,7 @@ def fill_block(block: re.Match[str]) -> str:
 
 def stale_files() -> dict[Path, str]:
     """The files that differ from the declarations, each with the text that it should have."""
-    wanted = {ROOT / "env.example": env_example()}
+    wanted = {ROOT / "env.example": env_example(), ROOT / "src/evomesh/sdk/options.py": client_options()}
     wanted |= {ROOT / "contracts" / path: text for path, text in schemas.render().items()}
     for page in ROOT.glob("docs/*.md"):
         wanted[page] = _GENERATED_BLOCK.sub(fill_block, page.read_text())

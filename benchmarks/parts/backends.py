@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from evomesh.cli.local.children import Child, stop
 from evomesh.cli.local.nats_server import find_nats_server
+from evomesh.infra.children import Child, stop
 from tests.support.cluster import S3, quiet_ports, seaweed
 from tests.support.postgres import Postgres, postgres
 

@@ -22,9 +22,9 @@ import psutil
 from benchmarks.parts.audit import Witness
 from benchmarks.parts.backends import Cluster
 from benchmarks.parts.damage import Damage
-from evomesh.cli.local.children import Child, stop
 from evomesh.cli.local.mesh import LocalMesh, command_for
 from evomesh.core.settings import Role
+from evomesh.infra.children import Child, stop
 from tests.support.broker import free_port
 from tests.support.hub import Hub, reply
 

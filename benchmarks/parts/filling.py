@@ -6,15 +6,15 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 
 _STRIDE = 10_000  # the coordinator gets its turn between two
 
 
-def fill(home: Path, client: Client, runs: int, trajectories: int) -> None:
+def fill(home: Path, api: Api, runs: int, trajectories: int) -> None:
     rows = ({"messages": [{"role": "user", "content": f"{n} {'x' * 2000}"}]} for n in range(100))
-    client.upload("/agentgym/trajectories/import", io.BytesIO("\n".join(map(json.dumps, rows)).encode()), run_id="real")
-    client.upload("/agentgym/dataset/publish", io.BytesIO(), dataset_name="real", run_id="real")
+    api.upload("/agentgym/trajectories/import", io.BytesIO("\n".join(map(json.dumps, rows)).encode()), run_id="real")
+    api.upload("/agentgym/dataset/publish", io.BytesIO(), dataset_name="real", run_id="real")
     with closing(sqlite3.connect(home / "databases/coordinator.sqlite3", timeout=60)) as sql:
         name = "'filled-' || n"
         _copy(sql, "runs", "number = 1", runs, id=name, run_id=name, status="'completed'", untidy="0")

@@ -59,7 +59,10 @@ def list_champions(sql: Connection, query: AgentsQuery) -> ChampionList:
 
 
 def list_decisions(sql: Connection, query: AgentsQuery) -> DecisionList:
-    found = [DecisionInfo.model_validate(_with_agent(sql, row)) for row in _page(sql, StoredDecision, query)]
+    # Bad settings need somebody's attention, though their action is to wait.
+    conditions = [] if query.waits else [(decisions.c.action != "wait") | (decisions.c.reason == "bad_settings")]
+    rows = _page(sql, StoredDecision, query, *conditions)
+    found = [DecisionInfo.model_validate(_with_agent(sql, row)) for row in rows]
     return DecisionList(decisions=found, count=len(found))
 
 
@@ -77,10 +80,12 @@ def agent_info(sql: Connection, agent: Agent) -> AgentInfo:
     champion = store.champion_of(sql, agent)
     move = store.find(sql, Move, agent=agent.number)
     canary = store.canary_of(sql, agent)
+    in_flight = store.in_flight(sql, agent)
     derived = {
         "canary": canary.canary if canary else None,
         "fitness": _latest_fitness(sql, agent),
-        "in_flight": store.in_flight(sql, agent),
+        "in_flight": in_flight,
+        "in_flight_is_population": bool(in_flight and store.find(sql, Population, population_id=in_flight)),
         "fruitless_runs": agent.fruitless,
         "next_gate_level": next_level(sql, agent),
         "champion": champion.run_id if champion else None,

@@ -38,10 +38,11 @@ from rl_coordinator.rollouts.manager import RolloutManager
 from rl_coordinator.runs import lifecycle
 from rl_coordinator.runs.manager import RunManager
 from rl_coordinator.runs.retention import Retention
-from rl_coordinator.runs.task_sets import TaskSets
+from rl_coordinator.runs.task_sets import TaskSets, require_versions
 from rl_coordinator.scheduling.attempts import Dispatcher
 from rl_coordinator.scheduling.recovery import Recovery
 from rl_coordinator.tables import TIMERS, Run, runs
+from rl_coordinator.trackers.copier import Copier
 from rl_coordinator.traffic.manager import TrafficManager
 from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 from rl_coordinator.trajectories.selections import Selections
@@ -62,6 +63,7 @@ class Coordinator(Service):
         self._runs = RunManager(self, self.artifacts, self._accept, self._dispatcher.garbage_collection.wake)
         self._retention = Retention(self, self.artifacts)
         self._webhook = Webhook(self)
+        self._trackers = [Copier(self, name) for name in dict.fromkeys(settings.trackers)]
         self._champion_push = ChampionPush(self, self.artifacts)
 
         self._traffic = TrafficManager(
@@ -98,6 +100,8 @@ class Coordinator(Service):
 
     def _accept(self, tx: Transaction, request: TrainRequested, origin: Origin, notes: Sequence[str] = ()) -> Run:
         run = lifecycle.accept(tx, request, origin, self.settings, notes)
+        if run.status == "pending":
+            require_versions(tx.sql, self.artifacts, request.task_versions or {})
         tx.after_commit(self._wake_workers)
         tx.after_commit(self._traffic.collecting.wake)
         return run
@@ -158,6 +162,7 @@ class Coordinator(Service):
             None if workers else "No worker is connected, so runs wait.",
             self._pmoves.problem,
             self._webhook.outages.problem,
+            *(tracker.problem for tracker in self._trackers),
             self._rollouts.queue.problem,
             self._dispatcher.store.problem,
             self._retention.problem,

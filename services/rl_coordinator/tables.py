@@ -116,6 +116,16 @@ class BatchRow(Base):
     episodes: Mapped[int]
     metrics: Mapped[Metrics] = mapped_column(JSON)
     catalogued: Mapped[bool] = mapped_column(index=True)
+    stored_at: Mapped[datetime | None]  # null in what an earlier version stored
+
+
+class TrackedRunRow(Base):
+    """A run that the tracker has yet to get in full."""
+
+    __tablename__ = "coordinator_tracked_runs"
+
+    tracker: Mapped[str] = mapped_column(primary_key=True)
+    run: Mapped[int] = mapped_column(Int64, ForeignKey("coordinator_runs.number"), primary_key=True)
 
 
 class TaskSetRow(Base):
@@ -322,6 +332,7 @@ metadata = Base.metadata
 runs = table_of(Run)
 clock = table_of(ClockRow)
 batches = table_of(BatchRow)
+tracked_runs = table_of(TrackedRunRow)
 task_sets = table_of(TaskSetRow)
 resources = table_of(ResourcesRow)
 rollouts = table_of(RolloutRow)

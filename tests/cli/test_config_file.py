@@ -7,7 +7,7 @@ import pytest
 from evomesh.cli.main import parser
 from evomesh.core.errors import Invalid
 from evomesh.core.settings import load_settings
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 
 
 class Sent(Exception):
@@ -27,8 +27,7 @@ def sent(monkeypatch, tmp_path):
         return request.value.args[0]
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Client, "start", stop)
-    monkeypatch.setattr(Client, "post", stop)
+    monkeypatch.setattr(Api, "post", stop)
     return run
 
 

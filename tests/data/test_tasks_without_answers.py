@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from evomesh.cli.main import parser
-from evomesh.cli.task_files import TaskFile
+from evomesh.cli.task_files import read_files
 
 PROMPTS = ["How do I, say, pay?", 'Is "it" here; or not?', "Où est-ce ?"]
 QUOTED = ['"' + prompt.replace('"', '""') + '"' for prompt in PROMPTS]
@@ -23,7 +23,7 @@ FILES = {
 
 def read(text, flags):
     Path("file").write_bytes(text.encode())
-    return TaskFile(parser().parse_args(["train", "--tasks", "file", "--judge", "large", *flags])).tasks
+    return read_files(parser().parse_args(["train", "--tasks", "file", "--judge", "large", *flags])).tasks
 
 
 @pytest.mark.parametrize(("text", "flags"), FILES.values(), ids=FILES)

@@ -173,7 +173,7 @@ def test_several_sheets_with_tasks_need_a_choice():
     workbook = book(march=ROWS, april=[ROWS[0], ["x", "y"]])
     with pytest.raises(Invalid, match=r"'march', 'april'\. Choose one with --sheet"):
         read(workbook)
-    with pytest.raises(Invalid, match="no sheet 'may'. The sheets are: 'march', 'april'"):
+    with pytest.raises(Invalid, match=r"no sheet 'may'\. The sheets are: 'march', 'april'"):
         read(workbook, sheet="may")
     assert pairs(workbook, sheet="april") == [("x", "y")]
 

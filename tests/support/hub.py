@@ -6,7 +6,8 @@ import json
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from urllib.parse import unquote
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote
 
 import pytest
 import yaml
@@ -23,7 +24,9 @@ _ROUTES = {
     "create": r"/api/repos/create",
     "validate": r"/api/validate-yaml",
     "put": r"/storage/(?P<oid>\w+)",
-    **{step: rf"/api/{_REPO}/{step}/(?P<revision>[^/]+)" for step in ("preupload", "commit", "tag", "tree")},
+    **{step: rf"/api/{_REPO}/{step}/(?P<revision>[^/]+)" for step in ("preupload", "commit", "tag")},
+    "tree": rf"/api/{_REPO}/tree/(?P<revision>[^/]+)(?:/(?P<folder>.+))?",
+    "paths": rf"/api/{_REPO}/paths-info/(?P<revision>[^/]+)",
     "xet_token": rf"/api/{_REPO}/xet-write-token/(?P<revision>[^/]+)",
     "info": rf"/api/{_REPO}(?:/revision/(?P<revision>[^/]+))?",
     "batch": rf"/{_PREFIXED}\.git/info/lfs/objects/batch",
@@ -52,6 +55,12 @@ class Repository:
 
 def reply(document, status=200, **headers):
     return status, {"Content-Type": "application/json", **headers}, json.dumps(document).encode()
+
+
+def _entries(files):
+    folders = {str(folder) for name in files for folder in PurePosixPath(name).parents} - {"."}
+    listed = [{"type": "file", "path": k, "size": len(v), "oid": hashlib.sha1(v).hexdigest()} for k, v in files.items()]
+    return [*({"type": "directory", "path": name, "oid": "0" * 40} for name in sorted(folders)), *listed]
 
 
 def refusal(status, code):
@@ -85,7 +94,7 @@ class Hub:
 
     def _act(self, step, request, parts):
         allowed = request.headers.get("Authorization") == f"Bearer {TOKEN}"
-        if not allowed and step not in ("info", "tree", "resolve", "put", "validate"):
+        if not allowed and step not in ("info", "tree", "paths", "resolve", "put", "validate"):
             return reply({"error": "Invalid credentials in Authorization header"}, 401)
         if "name" in parts:
             request.name = parts.pop("name")
@@ -168,11 +177,16 @@ class Hub:
                     sibling["lfs"] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
         return reply({"id": request.name, "sha": sha, "private": repository.private, "siblings": siblings})
 
-    def _tree(self, _, repository, revision):
-        files = repository.at(revision)[1].items()
-        return reply(
-            [{"type": "file", "path": k, "size": len(v), "oid": hashlib.sha1(v).hexdigest()} for k, v in files]
-        )
+    def _tree(self, request, repository, revision, folder):
+        prefix = f"{folder}/" if folder else ""
+        below = [entry for entry in _entries(repository.at(revision)[1]) if entry["path"].startswith(prefix)]
+        if "recursive=true" not in request.query.lower():
+            below = [entry for entry in below if "/" not in entry["path"].removeprefix(prefix)]
+        return reply(below) if below else refusal(404, "EntryNotFound")
+
+    def _paths(self, request, repository, revision):
+        paths = parse_qs(request.body.decode())["paths"]
+        return reply([entry for entry in _entries(repository.at(revision)[1]) if entry["path"] in paths])
 
     def _resolve(self, request, repository, revision, file):
         sha, files = repository.at(revision)

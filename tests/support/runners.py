@@ -13,7 +13,7 @@ from uuid import uuid4
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.layout import TaskFileOptions
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 from evomesh.sdk.runner import Runner
 from tests.support.broker import until
 from tests.support.web import website
@@ -43,7 +43,7 @@ class Runners:
         url = self._mesh.coordinator.url
         stopping = asyncio.Event()
         settings = Settings(**self._mesh.settings, EVOMESH_URL=url, NATS_URL=self._mesh.broker.url)
-        register = partial(asyncio.to_thread, agent.register, Client(settings))
+        register = partial(asyncio.to_thread, agent.register, Api(settings))
         await register()
         runner = Runner(agent.name, agent.play, url, settings, concurrency, register, direct=direct)
         one = SimpleNamespace(stopping=stopping, task=asyncio.create_task(runner.serve(stopping, drain)))

@@ -159,6 +159,7 @@ def _start(tx: Transaction, population: Population, agent: Agent) -> None:
         numbers = {"tokens": config.budget}
     _launch_generation(tx, population, agent, members)
     store.change(tx.sql, Agent, agent.number, launched_at=now())
+    numbers["population_id"] = population.population_id
     explanation = f"The population {population.population_id} begins, with {size}."
     store.add_decision(tx.sql, agent, Decision("train", "evolution", explanation, numbers))
 

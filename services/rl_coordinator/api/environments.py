@@ -11,11 +11,12 @@ from evomesh.contracts.environments import (
     CatalogListing,
     EnvironmentList,
     StoredTasks,
+    TaskForm,
     UploadedCorpus,
     UploadedTasks,
 )
 from evomesh.core.errors import Conflict, Invalid, Unavailable
-from evomesh.core.names import Name
+from evomesh.core.names import Name, TaskVersion
 from evomesh.core.text import shorten, storable
 from evomesh.core.validation import StrictModel, parse_json, validate
 from evomesh.data.task_files.layout import TaskFileOptions
@@ -89,6 +90,10 @@ def router(bus: Bus, task_sets: TaskSets, runners_of: Callable[[str], int]) -> A
     def get_tasks(name: str) -> Response:
         """The tasks as they are stored."""
         return Response(task_sets.file(name), media_type="application/gzip")
+
+    @routes.get("/internal/task-forms/{version}", tags=["internal"])
+    def get_form(version: TaskVersion) -> TaskForm:
+        return task_sets.form(version)
 
     @routes.post("/agentgym/corpora")
     async def post_corpus(request: Request, encoding: str | None = None) -> UploadedCorpus:

@@ -1,15 +1,27 @@
 """The routes for runs, in the forms that PMOVES's callers use."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.comparison import MAX_COMPARED, Comparison
+from evomesh.contracts.events.payloads import Gate, TrainRequested
 from evomesh.contracts.exports import ModelListing
 from evomesh.contracts.plan import Plan
-from evomesh.contracts.runs import AcceptedRun, CancelledRun, GcReport, GcRequest, RunList, RunRef, RunsQuery, RunStatus
+from evomesh.contracts.runs import (
+    AcceptedRun,
+    CancelledRun,
+    GcReport,
+    GcRequest,
+    RepeatedRun,
+    RunList,
+    RunRef,
+    RunsQuery,
+    RunStatus,
+    StepList,
+)
 from evomesh.core.errors import Invalid, NotFound
 from evomesh.core.text import shorten
 from evomesh.core.validation import validate
@@ -19,6 +31,7 @@ from rl_coordinator.runs.retention import Retention
 from rl_coordinator.trajectories.catalog import TrajectoryCatalog
 
 _DEFAULT_ENVIRONMENT = "fetch"
+_MAX_STEPS = 1000  # in one reply
 
 _Fields = dict[str, Any]  # a request's body before validation
 
@@ -43,14 +56,42 @@ def router(runs: RunManager, retention: Retention, catalog: TrajectoryCatalog) -
         return await runs.status(_run_ref(run_id))
 
     @routes.get("/train/jobs")
-    async def jobs(status: str | None = None, limit: int = 50, before: int | None = None) -> RunList:
+    async def jobs(
+        status: str | None = None, limit: int = 50, before: int | None = None, correlation_id: str | None = None
+    ) -> RunList:
         """The newest runs first."""
-        query = validate(RunsQuery, {"status": status or None, "limit": limit, "before": before})
+        query = validate(
+            RunsQuery, {"status": status or None, "limit": limit, "before": before, "correlation_id": correlation_id}
+        )
         return await runs.list_runs(query)
 
     @routes.post("/train/cancel/{run_id:path}")
     async def cancel(run_id: str) -> CancelledRun:
         return await runs.cancel(_run_ref(run_id))
+
+    @routes.get("/train/metrics/{run_id}")
+    async def metrics(
+        run_id: str,
+        after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+        limit: Annotated[int, Query(ge=1, le=_MAX_STEPS)] = _MAX_STEPS,
+    ) -> StepList:
+        """The metrics of each step after the step `after`."""
+        return await runs.steps(_run_ref(run_id), after, limit)
+
+    @routes.get("/train/config/{run_id}")
+    async def config(run_id: str, raw: bool = False) -> RepeatedRun:
+        """The request that repeats a run. Without `raw`, one that holds a secret is refused."""
+        return await runs.repeated(_run_ref(run_id), raw=raw)
+
+    @routes.get("/train/comparison")
+    async def comparison(run_id: Annotated[list[str], Query(min_length=1, max_length=MAX_COMPARED)]) -> Comparison:
+        """Completed runs, on the test tasks that all of them met. Give `run_id` once for each."""
+        return await runs.compare([_run_ref(name) for name in run_id])
+
+    @routes.get("/train/gate/{run_id}")
+    async def gate(run_id: str) -> Gate:
+        """The gate's verdict on a completed run, also if it is not published."""
+        return await runs.own_verdict(_run_ref(run_id))
 
     @routes.get("/train/model/{run_id}")
     async def model(run_id: str) -> ModelListing:

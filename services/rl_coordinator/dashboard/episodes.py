@@ -1,7 +1,8 @@
 """An episode as the dashboard shows it: as a line in a list, or turn by turn."""
 
 from collections.abc import Iterable
-from itertools import count, permutations
+from itertools import count, pairwise, permutations
+from os.path import commonprefix
 from typing import Any
 from uuid import UUID
 
@@ -14,8 +15,10 @@ from evomesh.core.tasks import JUDGE, TEACHER, Ending, Split
 from evomesh.core.text import shorten
 from evomesh.data.trajectories.trajectory import Conversation, Trajectory, conversations_of, replies_in
 from rl_coordinator.replies import reply_from
+from rl_coordinator.trajectories.catalog import Entry
 
 _PREVIEW_CHARACTERS = 200
+_CONTEXT_CHARACTERS = 24
 
 
 class _EpisodeFields(BaseModel):
@@ -29,6 +32,7 @@ class _EpisodeFields(BaseModel):
     error: str | None
     answer: str | None  # the expected one
     turns: int
+    own_run: bool  # whether a run of this mesh played it
 
 
 class EpisodeSummary(_EpisodeFields):
@@ -76,18 +80,38 @@ class EpisodeReplay(_EpisodeFields):
     ending: Ending | None
     final_output: str | None
     occasion: str  # when the episode was played, in words
-    own_run: bool  # whether a run of this mesh played it
     conversations: list[ShownConversation]
     judgement: ShownJudgement | None
     events: dict[str, Any]  # a session's
     metadata: dict[str, Any]
 
 
-def summary(episode: Trajectory, number: int) -> EpisodeSummary:
-    prompt = None
+def summaries(found: Iterable[tuple[Entry, Trajectory]]) -> list[EpisodeSummary]:
+    listed = [_summary(entry, episode) for entry, episode in found]
+    previews = _previews({summary.prompt for summary in listed if summary.prompt})
+    return [summary.model_copy(update={"prompt": previews.get(summary.prompt or "")}) for summary in listed]
+
+
+def _previews(prompts: set[str]) -> dict[str, str]:
+    """Prompts with a long shared opening would all look alike, so each shows where it first differs."""
+    shared = dict.fromkeys(prompts, 0)
+    for first, second in pairwise(sorted(prompts)):
+        length = len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+        shared[first] = max(shared[first], length)
+        shared[second] = length
+    previews = {}
+    for prompt, length in shared.items():
+        shown = prompt
+        if length > 3 * _CONTEXT_CHARACTERS:
+            shown = f"{prompt[:_CONTEXT_CHARACTERS]} … {prompt[length - _CONTEXT_CHARACTERS :]}"
+        previews[prompt] = shorten(shown, _PREVIEW_CHARACTERS)
+    return previews
+
+
+def _summary(entry: Entry, episode: Trajectory) -> EpisodeSummary:
+    """With the whole prompt."""
     user_messages = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
-    if user_messages:
-        prompt = shorten(text_of(user_messages[-1].get("content")), _PREVIEW_CHARACTERS)
+    prompt = text_of(user_messages[-1].get("content")) if user_messages else None
 
     reply = episode.final_output or ""
     reply_indices = episode.reply_indices()
@@ -99,7 +123,8 @@ def summary(episode: Trajectory, number: int) -> EpisodeSummary:
         EpisodeSummary,
         answer=_expected_answer(episode),
         turns=_count_turns(episode),
-        number=number,
+        number=entry.number,
+        own_run=bool(entry.shard and not entry.shard.startswith("imports/")),
         prompt=prompt,
         reply=shorten(reply, _PREVIEW_CHARACTERS),
     )

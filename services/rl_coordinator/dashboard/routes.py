@@ -120,10 +120,12 @@ def router(
         return _episode_list(catalog.find(newest_first.limit(page.limit)))
 
     @routes.get("/episodes/{episode_id}")
-    def get_episode(episode_id: str) -> episodes.EpisodeReplay:
+    def get_episode(
+        episode_id: str, run: Annotated[str | None, Query(pattern=r"^[^\x00]*$")] = None
+    ) -> episodes.EpisodeReplay:
         found = next(catalog.find(ENTRIES.where(trajectories.c.id == episode_id.lower())), None)
         if found is None:
-            raise NotFound(f"There is no episode {shorten(episode_id, 100)!r}.")
+            raise NotFound(service.database.wait(partial(_why_missing, episode_id, run)))
         entry, episode = found
         batch_kind = (
             select(batches.c.kind).join(runs).where(runs.c.run_id == entry.run_id, batches.c.key == entry.shard)
@@ -134,7 +136,16 @@ def router(
 
 
 def _episode_list(found: Iterable[tuple[Entry, Trajectory]]) -> EpisodeList:
-    return EpisodeList(episodes=[episodes.summary(episode, entry.number) for entry, episode in found])
+    return EpisodeList(episodes=episodes.summaries(found))
+
+
+def _why_missing(episode_id: str, run_id: str | None, sql: Connection) -> str:
+    """An episode's id does not show its run, so only a link that names the run gets a sure answer."""
+    cleared = select(runs.c.run_id).where(runs.c.files_left.is_not(None))
+    if run_id and sql.scalar(cleared.filter_by(run_id=run_id)):
+        return f"The episodes of run {run_id} were deleted, to make room."
+    hint = " It may have been deleted with its run's files." if not run_id and sql.scalar(cleared.limit(1)) else ""
+    return f"There is no episode {shorten(episode_id, 100)!r}.{hint}"
 
 
 def _add_work(overview: MeshOverview, devices: dict[str, str], redactor: Redactor, sql: Connection) -> None:

@@ -15,7 +15,7 @@ from evomesh.contracts.events.wire import Origin
 from evomesh.contracts.runs import FINAL_STATES, Batch, RunState
 from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.clock import now
-from evomesh.core.errors import Conflict, Full, NotFound
+from evomesh.core.errors import Conflict, Full, Invalid, NotFound
 from evomesh.core.logs import log_context
 from evomesh.core.run_config import LEARNING_RATES, SELF, WITHOUT_GRADIENTS
 from evomesh.core.settings import Settings
@@ -26,7 +26,7 @@ from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows, first_row, one_row
 from rl_coordinator.runs import lineage, task_sets
 from rl_coordinator.runs.configs import stored_config
-from rl_coordinator.tables import Run, batches, clock, runs
+from rl_coordinator.tables import Run, batches, clock, runs, tracked_runs
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ _TRANSITIONS: Mapping[RunState, set[RunState]] = {
 }
 BATCH_ORDER = (batches.c.step, batches.c.kind == "final", batches.c.kind)
 _NOT_SETTINGS = {"training_run_id", "timestamp", "num_epochs"}
+_VERSIONS = {"base_revision", "task_versions"}  # a run has columns of its own for these
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
         run_id=run_id,
         status="pending",
         request=sent,
-        config=resolved.config.model_dump(exclude=_NOT_SETTINGS),
+        config=resolved.config.model_dump(exclude=_NOT_SETTINGS | _VERSIONS),
         given=resolved.given,
         task_sets=resolved.task_sets,
         agents=task_sets.agents_among(tx.sql, resolved.task_sets) or None,
@@ -93,6 +94,8 @@ def accept(tx: Transaction, request: TrainRequested, origin: Origin, settings: S
         updated_at=accepted_at,
     )
     run = one_row(tx.sql, Run, new_run.returning(runs))
+    for tracker in set(settings.trackers):
+        tx.sql.execute(insert(tracked_runs).values(tracker=tracker, run=run.number))
     tx.after_commit(partial(_log, run, logging.INFO, "is accepted"))
     return run
 
@@ -113,8 +116,23 @@ def resolve(sql: Connection, request: TrainRequested, settings: Settings) -> Res
     config = validate(TrainRequested, fields)
 
     latest_files = task_sets.latest_files(sql, [config.environment, *(config.mix or {})])
+    _pin_versions(request, inherited, latest_files)
     files = {name: inherited.task_sets.get(name, key) for name, key in latest_files.items()}
     return ResolvedRequest(config, sorted(given), files, inherited)
+
+
+def _pin_versions(request: TrainRequested, inherited: lineage.Inherited, latest_files: Mapping[str, str]) -> None:
+    parent = request.resume_run or request.from_run
+    if request.base_revision and parent and request.base_revision != inherited.revision:
+        raise Invalid(f"base_revision: {parent} has another, and a run that starts from it must keep that")
+    inherited.revision = request.base_revision or inherited.revision
+    for name, version in (request.task_versions or {}).items():
+        key = task_sets.key_of(version)
+        if name not in latest_files:
+            raise Invalid(f"task_versions: the run has no uploaded tasks named {name}. Give their file with --tasks")
+        if inherited.task_sets.get(name, key) != key:
+            raise Invalid(f"task_versions: {request.resume_run or request.tasks_from} has another version of {name}")
+        inherited.task_sets = inherited.task_sets | {name: key}
 
 
 def _is_environment(sql: Connection, settings: Settings, name: str) -> bool:

@@ -7,6 +7,7 @@ from itertools import islice
 
 from sqlalchemy import Connection, select
 
+from evomesh.contracts.comparison import Comparison
 from evomesh.contracts.events.payloads import Gate, TrainRequested
 from evomesh.contracts.events.topics import PUBLISHER
 from evomesh.contracts.events.wire import Origin
@@ -24,16 +25,18 @@ from evomesh.contracts.runs import (
     CancelledRun,
     GateRequest,
     PublicationStatus,
+    RepeatedRun,
     RunIds,
     RunList,
     RunRecord,
     RunRef,
     RunsQuery,
     RunStatus,
+    StepList,
 )
 from evomesh.contracts.workers import PREVIEW_PLAN, PlanQuery
 from evomesh.core.errors import Conflict, Unavailable
-from evomesh.core.run_config import RunConfig
+from evomesh.core.run_config import FREE_TEXT, RunConfig
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.messaging.rpc import call_method
 from evomesh.infra.service.service import Service
@@ -42,9 +45,11 @@ from evomesh.infra.storage.rows import all_rows
 from evomesh.infra.verdicts import verdict
 from rl_coordinator.replies import reply_from
 from rl_coordinator.runs import lifecycle, lineage, views
+from rl_coordinator.runs.comparison import compare_runs
 from rl_coordinator.runs.configs import stored_config
 from rl_coordinator.runs.model_files import ModelFiles
-from rl_coordinator.tables import Run, runs
+from rl_coordinator.runs.repeating import request_like
+from rl_coordinator.tables import Run, batches, runs
 
 _PLAN_TIMEOUT_SECONDS = 60  # a worker may have to download a tokenizer
 _MAX_COMPLETED_RUNS = 1000  # in one reply
@@ -108,6 +113,8 @@ class RunManager:
         newest = select(runs).order_by(runs.c.number.desc()).limit(query.limit)
         if query.status:
             newest = newest.filter_by(status=query.status)
+        if query.correlation_id:
+            newest = newest.filter_by(correlation_id=query.correlation_id)
         if query.before is not None:
             newest = newest.where(runs.c.number < query.before)
 
@@ -121,6 +128,36 @@ class RunManager:
         run = await self._service.mailbox.transact(lambda tx: lifecycle.cancel(tx, ref.run_id))
         self._collect_garbage()
         return CancelledRun(run_id=run.run_id, status=run.status)
+
+    async def steps(self, ref: RunRef, after: int, limit: int) -> StepList:
+        def read(sql: Connection) -> StepList:
+            run = lifecycle.get(sql, ref.run_id)
+            later = select(batches.c.step, batches.c.metrics).filter_by(run=run.number, kind="step")
+            rows = sql.execute(later.where(batches.c.step > after).order_by(batches.c.step).limit(limit))
+            return StepList(steps=[{"step": row.step} | row.metrics for row in rows])
+
+        return await self._database.run(read)
+
+    async def repeated(self, ref: RunRef, *, raw: bool) -> RepeatedRun:
+        """A redacted prompt would not repeat the run, so a secret is either shown or refused."""
+        request = request_like(await self._database.run(lambda sql: lifecycle.get(sql, ref.run_id)))
+        for name in FREE_TEXT:
+            if not raw and self._service.redactor.clean(request.get(name)) != request.get(name):
+                raise Conflict(f"The run's {name} holds what looks like a secret. To get it anyway, set raw (--raw).")
+        return RepeatedRun(request=request)
+
+    async def own_verdict(self, ref: RunRef) -> Gate:
+        """Against the model that the run started from, whether or not it is published."""
+        run = await self._record(ref)
+        if run.status != "completed" or run.config.eval_split != "test" or run.config.algorithm == "baseline":
+            raise Conflict(f"Run {run.run_id} has no test before and after training.")
+        if run.files_left:
+            raise Conflict("Its episodes were deleted, to make room.")
+        return await asyncio.to_thread(verdict, self._artifacts, run, run.config.gate_level)
+
+    async def compare(self, refs: Sequence[RunRef]) -> Comparison:
+        records = [await self._record(ref) for ref in refs]
+        return await asyncio.to_thread(compare_runs, self._artifacts, records)
 
     async def model_files(self, ref: RunRef) -> ModelFiles:
         run = await self._record(ref)

@@ -34,8 +34,9 @@ def fitness_metrics(before: Metrics | None, after: Metrics) -> Metrics:
             if before and key in before and suffix not in interval_suffixes:
                 fitness[names.before + suffix] = before[key]
 
-    if "solution_loss" in after:
-        fitness["solution_loss"] = after["solution_loss"]
+    for name in ("solution_loss", "prompt_tokens", "completion_tokens", "latency_seconds"):
+        if name in after:
+            fitness[name] = after[name]
     if "success_rate" in after:
         low, high = wilson(after["success_rate"], tasks)
         fitness["task_success_rate_low"] = low

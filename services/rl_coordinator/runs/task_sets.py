@@ -1,11 +1,11 @@
 """Uploaded tasks, corpora and agents. A name points to its latest file; a run keeps the file it was accepted with."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import get_args
 
 from sqlalchemy import Connection, delete, func, insert, select
 
-from evomesh.contracts.environments import CatalogEntry, StoredTasks, UploadedCorpus, UploadedTasks
+from evomesh.contracts.environments import CatalogEntry, StoredTasks, TaskForm, UploadedCorpus, UploadedTasks
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
 from evomesh.core.names import is_name
@@ -27,6 +27,21 @@ def latest_files(sql: Connection, names: Collection[str]) -> dict[str, str]:
     """The file of each of these environments that is a set of uploaded tasks."""
     query = select(task_sets.c.name, task_sets.c.key).where(task_sets.c.name.in_(names))
     return dict(sql.execute(query).all())
+
+
+def key_of(version: str) -> str:
+    return f"tasks/{version}.json.gz"
+
+
+def version_of(key: str) -> str:
+    return key.removeprefix("tasks/").partition(".")[0]
+
+
+def require_versions(sql: Connection, artifacts: Artifacts, versions: Mapping[str, str]) -> None:
+    latest = latest_files(sql, versions)
+    for name, version in versions.items():
+        if latest.get(name) != key_of(version) and not artifacts.exists(key_of(version)):
+            raise Invalid(f"task_versions: this mesh lacks that version of {name}. Give its file with --tasks")
 
 
 def agents_among(sql: Connection, names: Collection[str]) -> list[str]:
@@ -82,6 +97,12 @@ class TaskSets:
             raise NotFound(f"No tasks were uploaded as {name!r}.")
         return self._artifacts.read(row.key)
 
+    def form(self, version: str) -> TaskForm:
+        if not self._artifacts.exists(key_of(version)):
+            raise NotFound("The file of these tasks was deleted.")
+        tasks = TaskSet.unpack(self._artifacts.read(key_of(version)))
+        return TaskForm(prompt_form=tasks.prompt_form, json_schema=tasks.json_schema)
+
     def entries(self) -> list[CatalogEntry]:
         rows = self._database.wait(lambda sql: all_rows(sql, TaskSetRow, select(task_sets).order_by(task_sets.c.name)))
         return [
@@ -113,7 +134,7 @@ class TaskSets:
         sizes = tasks.splits().sizes() if tasks.rows else dict.fromkeys(get_args(Split), 0)
         documents = len(tasks.corpus)
         digest, packed = tasks.pack()
-        key = f"tasks/{digest}.json.gz"
+        key = key_of(digest)
         self._artifacts.write(key, packed)
 
         def replace_row(sql: Connection) -> None:
@@ -131,7 +152,9 @@ class TaskSets:
 
         self._database.wait(replace_row)
         replaced = previous is not None and previous.key != key and any(previous.sizes.values())
-        return StoredTasks(name=name, scorer=tasks.scorer, sizes=sizes, documents=documents, replaced=replaced)
+        return StoredTasks(
+            name=name, version=digest, scorer=tasks.scorer, sizes=sizes, documents=documents, replaced=replaced
+        )
 
 
 def _corpus_key(digest: str) -> str:

@@ -1,7 +1,6 @@
 """A run's row as the replies that callers get."""
 
 from datetime import timedelta
-from pathlib import Path
 
 from sqlalchemy import Connection
 
@@ -10,7 +9,7 @@ from evomesh.core.redaction import Redactor
 from evomesh.core.run_config import FREE_TEXT
 from evomesh.core.run_metrics import METRICS
 from rl_coordinator.replies import reply_from
-from rl_coordinator.runs import configs, lineage, scores
+from rl_coordinator.runs import configs, lineage, scores, task_sets
 from rl_coordinator.tables import Run
 
 _EXIT_CODES = {"completed": 0, "failed": 1}
@@ -42,7 +41,8 @@ def summary(run: Run) -> RunSummary:
         phase=_phase(run),
         environment=config.environment,
         base_model=config.base_model,
-        task_versions={name: Path(key).name.partition(".")[0] for name, key in (run.task_sets or {}).items()},
+        base_revision=run.revision,
+        task_versions=task_versions(run),
         config=configs.shown_config(run),
         best_prompt=configs.best_prompt(run) or None,
         engine=run.setup.engine if run.setup else None,
@@ -66,6 +66,10 @@ def summary(run: Run) -> RunSummary:
         task_success_rate=final.get("task_success_rate"),
         exit_code=_EXIT_CODES.get(run.status),
     )
+
+
+def task_versions(run: Run) -> dict[str, str]:
+    return {name: task_sets.version_of(key) for name, key in (run.task_sets or {}).items()}
 
 
 def redacted_summary(run: Run, redactor: Redactor) -> RunSummary:

@@ -283,7 +283,7 @@ def _record_batch(tx: Transaction, report: ProgressReport) -> Run:
             return _advance(tx, run, report)
         return run
 
-    tx.sql.execute(insert(batches).values(run=run.number, catalogued=False, **batch.model_dump()))
+    tx.sql.execute(insert(batches).values(run=run.number, catalogued=False, stored_at=now(), **batch.model_dump()))
     run = lifecycle.change(
         tx,
         run,

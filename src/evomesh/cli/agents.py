@@ -2,15 +2,15 @@
 
 from argparse import ArgumentParser, Namespace
 
-from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.arguments import Commands, add_command, add_fields, count, given, list_first
 from evomesh.cli.config_file import add_config_flag, apply_config
-from evomesh.cli.output import Row, format_score, format_time, print_json, print_list, print_result, say
 from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import READ_BY_RL, RunConfig
 from evomesh.core.settings import Settings, command_name
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
+from evomesh.sdk.output import Row, format_score, format_time, print_json, print_list, print_result, say
 
 # The settings that a user may choose for the runs that the controller starts.
 TRAINING_FLAGS = tuple(name for name in READ_BY_RL if name not in DECIDED)
@@ -26,6 +26,8 @@ def register(commands: Commands) -> None:
     parser.add_argument("--remove", action="store_true", help="forget the agent, with its fitness and its champions")
     add_config_flag(parser)
     add_fields(parser.add_argument_group("settings for its runs"), RunConfig, TRAINING_FLAGS)
+    usual = "every target base_model stop remove steps learning_rate eval_tasks config json"
+    list_first(parser, usual.split())
 
     parser = add_command(commands, "champions", champions)
     _add_agent_flags(parser, environment_help="default: all")
@@ -47,7 +49,7 @@ def _add_agent_flags(parser: ArgumentParser, environment_help: str) -> None:
 def watch(arguments: Namespace, settings: Settings) -> None:
     """have an agent's champion tested at intervals, and retrained when it stalls"""
     apply_config(arguments)
-    client = Client(settings)
+    api = Api(settings)
     options = given(arguments, ("every", "target"))
     training = given(arguments, TRAINING_FLAGS)
     if training:
@@ -55,27 +57,27 @@ def watch(arguments: Namespace, settings: Settings) -> None:
     if arguments.environment is None:
         if options or arguments.stop or arguments.remove:
             raise Invalid("Name the environment to watch.")
-        _list_agents(client, arguments)
+        _list_agents(api, arguments)
         return
     if options and (arguments.stop or arguments.remove):
         raise Invalid("--stop and --remove take no settings.")
 
     agent = given(arguments, _AGENT_FLAGS)
     if arguments.remove:
-        document = client.post("/agentgym/agents/remove", agent)
+        document = api.post("/agentgym/agents/remove", agent)
         outcome = "is removed."
     elif arguments.stop:
-        document = client.post("/agentgym/agents/unwatch", agent)
+        document = api.post("/agentgym/agents/unwatch", agent)
         outcome = "is watched no more."
     else:
-        document = client.post("/agentgym/agents/watch", agent | options)
+        document = api.post("/agentgym/agents/watch", agent | options)
         every = parse_reply(AgentInfo, document).every
         outcome = f"is tested every {every:g} s. See `{command_name()} decisions`."
     print_result(arguments.json, document, f"{parse_reply(AgentInfo, document).environment} {outcome}")
 
 
-def _list_agents(client: Client, arguments: Namespace) -> None:
-    document = client.get("/agentgym/agents", base_model=arguments.base_model, limit=arguments.limit)
+def _list_agents(api: Api, arguments: Namespace) -> None:
+    document = api.get("/agentgym/agents", base_model=arguments.base_model, limit=arguments.limit)
     if arguments.json:
         print_json(document)
         return
@@ -95,7 +97,7 @@ def _list_agents(client: Client, arguments: Namespace) -> None:
 
 def champions(arguments: Namespace, settings: Settings) -> None:
     """list the champions, the newest first, roll one back, or decide on a canary"""
-    client = Client(settings)
+    api = Api(settings)
     agent = given(arguments, _AGENT_FLAGS)
     if arguments.to_base and not arguments.rollback:
         raise Invalid("--to-base goes with --rollback.")
@@ -104,16 +106,16 @@ def champions(arguments: Namespace, settings: Settings) -> None:
         raise Invalid(f"--{actions[0]} and --{actions[1]} don't go together.")
     if actions:
         options = {"to_base": True} if arguments.to_base else {}
-        document = client.post(f"/agentgym/champions/{actions[0]}", agent | options)
+        document = api.post(f"/agentgym/champions/{actions[0]}", agent | options)
         champion = parse_reply(AgentInfo, document).champion
         print_result(arguments.json, document, f"The champion is now {champion or 'the base model'}.")
         return
 
-    document = client.get("/agentgym/champions", limit=arguments.limit, **agent)
+    document = api.get("/agentgym/champions", limit=arguments.limit, **agent)
     if arguments.json:
         print_json(document)
         return
-    for info in parse_reply(AgentList, client.get("/agentgym/agents", limit=500, **agent)).agents:
+    for info in parse_reply(AgentList, api.get("/agentgym/agents", limit=500, **agent)).agents:
         if not info.repository_is_current:
             say(f"The repository of {info.environment} has not moved yet. {info.repository_problem or ''}")
     print_list(
@@ -142,7 +144,7 @@ def _champion_row(champion: ChampionInfo) -> Row:
 
 def decisions(arguments: Namespace, settings: Settings) -> None:
     """list what the controller has decided and why, the newest first"""
-    document = Client(settings).get("/agentgym/decisions", limit=arguments.limit, **given(arguments, _AGENT_FLAGS))
+    document = Api(settings).get("/agentgym/decisions", limit=arguments.limit, **given(arguments, _AGENT_FLAGS))
     if arguments.json:
         print_json(document)
         return

@@ -1,7 +1,7 @@
 """Declaring a command and its flags."""
 
 import argparse
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import BaseModel
@@ -39,6 +39,18 @@ def add_fields(
         if metavars and name in metavars:
             options["metavar"] = metavars[name]
         parser.add_argument(flag_name(name), **options)
+
+
+def list_first(parser: argparse.ArgumentParser, usual: Sequence[str]) -> None:
+    """For a command with many flags: `--help` opens with these, and not with a list of all."""
+    actions = {action.dest: action for action in parser._actions}
+    group = parser.add_argument_group("the usual flags")
+    for other in parser._action_groups:
+        other._group_actions = [action for action in other._group_actions if action.dest not in usual]
+    group._group_actions = [actions[name] for name in usual]
+    parser._action_groups.insert(1, parser._action_groups.pop())
+    parser._optionals.title = "more flags"
+    parser.usage = "%(prog)s [ENVIRONMENT] [FLAGS]"
 
 
 def _flag_options(schema: Mapping[str, Any]) -> dict[str, Any]:

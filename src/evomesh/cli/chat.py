@@ -5,10 +5,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.output import print_json, print_text, say
 from evomesh.core.messages import Message, text_message
 from evomesh.core.settings import Settings
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
+from evomesh.sdk.output import print_json, print_text, say
+from evomesh.sdk.run import complete
 
 
 def register(commands: Commands) -> None:
@@ -22,7 +23,7 @@ def register(commands: Commands) -> None:
 
 def chat(arguments: Namespace, settings: Settings) -> None:
     """talk to a run's model, or to a champion"""
-    client = Client(settings)
+    api = Api(settings)
     messages: list[Message] = []
     if arguments.system_prompt:
         messages.append(text_message("system", arguments.system_prompt))
@@ -30,13 +31,7 @@ def chat(arguments: Namespace, settings: Settings) -> None:
 
     for prompt in prompts:
         messages.append(text_message("user", prompt))
-        request = {
-            "model": arguments.run,
-            "messages": messages,
-            "temperature": arguments.temperature,
-            "max_tokens": arguments.max_new_tokens,
-        }
-        completion = client.post("/v1/chat/completions", request, slow=True)  # in OpenAI's format
+        completion = complete(api, arguments.run, messages, arguments.temperature, arguments.max_new_tokens)
         choice = completion["choices"][0]
         messages.append(choice["message"])
         if arguments.json:

@@ -13,9 +13,11 @@ from ruamel.yaml.error import YAMLError
 from evomesh.cli.arguments import json_value
 from evomesh.core.errors import Invalid, located
 from evomesh.core.validation import StrictModel, validate, without_none
+from evomesh.data.task_files import hub_datasets
 
 _PATHS = ("tasks", "test_file", "validation_file", "schema", "corpus", "agent")
 _OTHER_NAMES = {"run_id": "training_run_id"}
+_VERSION_OF = {"base_revision": "base_model", "task_versions": "environment"}
 _TYPES: dict[object, Any] = {int: int, float: float, json_value: JsonValue}
 
 
@@ -38,7 +40,11 @@ def apply_config(arguments: argparse.Namespace) -> None:
                 settings[name] = [value]
         types = {name: _type_of(action) for name, action in actions.items()}
         checked = validate(_model_of(types | dict.fromkeys(arguments.without_flags, JsonValue)), settings)
-    for name, value in without_none(checked.model_dump(by_alias=True)).items():
+    values = without_none(checked.model_dump(by_alias=True))
+    for version, owner in _VERSION_OF.items():  # a flag that names another leaves no use for this one's version
+        if getattr(arguments, owner, None) not in (None, values.get(owner)):
+            values.pop(version, None)
+    for name, value in values.items():
         if getattr(arguments, name, None) is None:
             setattr(arguments, name, _from_folder(path.parent, value) if name in _PATHS else value)
 
@@ -108,4 +114,4 @@ def _from_folder(folder: Path, paths: str | list[str]) -> object:
     """So that the file works from anywhere. No shell has expanded its `~`."""
     if isinstance(paths, list):
         return [_from_folder(folder, path) for path in paths]
-    return paths if paths == "-" else str(folder / Path(paths).expanduser())
+    return paths if paths == "-" or paths.startswith(hub_datasets.PREFIX) else str(folder / Path(paths).expanduser())

@@ -7,7 +7,6 @@ from contextlib import redirect_stdout
 from functools import partial
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.output import print_fields, print_json, print_table, say
 from evomesh.contracts.environments import EnvironmentList
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.messages import Message
@@ -16,7 +15,8 @@ from evomesh.core.text import shorten
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import Report, check
-from evomesh.sdk.client import Client, Json, parse_reply, path_segment
+from evomesh.sdk.api import Api, Json, parse_reply, path_segment
+from evomesh.sdk.output import print_fields, print_json, print_table, say
 
 _MAX_COUNTED_TASKS = 10_000  # where the check stops counting a split
 
@@ -34,7 +34,7 @@ def list_environments(arguments: Namespace, settings: Settings) -> None:
     """list the environments and scorers that a run can name"""
     document: Json
     try:
-        document = Client(settings).get("/agentgym/environments")
+        document = Api(settings).get("/agentgym/environments")
     except Unavailable:
         document = {"environments": [], "worker_answered": False, "scorers": []}
     if not parse_reply(EnvironmentList, document).worker_answered:
@@ -71,7 +71,7 @@ def check_environment(arguments: Namespace, settings: Settings) -> int:
 
 def _download_tasks(settings: Settings, name: str) -> TaskSet | None:
     try:
-        chunks = Client(settings).download(f"/internal/tasks/{path_segment(name)}")
+        chunks = Api(settings).download(f"/internal/tasks/{path_segment(name)}")
         return TaskSet.unpack(b"".join(chunks))
     except (NotFound, Unavailable):  # the check then reports that there is no such environment
         return None

@@ -13,7 +13,6 @@ from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.output import format_time, print_json, print_list, print_result, say
 from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
 from evomesh.contracts.service import RejectionList, SentEvent
@@ -24,7 +23,8 @@ from evomesh.core.settings import Settings, expand
 from evomesh.core.text import printable, shorten
 from evomesh.core.validation import parse_json
 from evomesh.infra.messaging.bus import Bus, connect, disconnect
-from evomesh.sdk.client import Client, Json, parse_reply, path_segment
+from evomesh.sdk.api import Api, Json, parse_reply, path_segment
+from evomesh.sdk.output import format_time, print_json, print_list, print_result, say
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 
@@ -98,12 +98,12 @@ def send(arguments: Namespace, settings: Settings) -> None:
     body = envelope.model_dump(mode="json") if envelope else {"topic": arguments.subject, "payload": payload}
     if arguments.id is not None:
         body["id"] = arguments.id
-    _print_sent(arguments, Client(settings).post("/events/publish", body))
+    _print_sent(arguments, Api(settings).post("/events/publish", body))
 
 
 def rejected(arguments: Namespace, settings: Settings) -> None:
     """list rejected messages, the newest first"""
-    document = Client(settings).get("/events/rejected", limit=arguments.limit)
+    document = Api(settings).get("/events/rejected", limit=arguments.limit)
     listing = parse_reply(RejectionList, document)
     for service in listing.unavailable:
         say(f"The {service} does not answer, so what it rejected is missing.")
@@ -127,7 +127,7 @@ def replay(arguments: Namespace, settings: Settings) -> None:
     """send a rejected message again, as it was or corrected"""
     payload = None if arguments.payload is None else parse_json(_read_payload(arguments.payload))
     path = f"/events/rejected/{path_segment(arguments.id)}/replay"
-    _print_sent(arguments, Client(settings).post(path, {"topic": arguments.subject, "payload": payload}))
+    _print_sent(arguments, Api(settings).post(path, {"topic": arguments.subject, "payload": payload}))
 
 
 def _read_payload(argument: str) -> bytes:

@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from evomesh.cli.arguments import Commands, add_command
-from evomesh.cli.output import print_json, say
 from evomesh.contracts.runs import GcReport, SparedBecause
 from evomesh.core.settings import Settings
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
+from evomesh.sdk.output import print_json, say
 
 _DEFAULT_DAYS = 30
 _REASONS: dict[SparedBecause, str] = {
@@ -44,7 +44,7 @@ def collect(arguments: Namespace, settings: Settings) -> None:
         "dry_run": arguments.dry_run,
         "unverified": arguments.unverified,
     }
-    document = Client(settings).post("/agentgym/gc", request, slow=True)
+    document = Api(settings).post("/agentgym/gc", request, slow=True)
     if arguments.json:
         print_json(document)
         return

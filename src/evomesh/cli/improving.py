@@ -2,9 +2,9 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, given
-from evomesh.cli.output import print_json, print_list, print_result, say
 from evomesh.contracts.controller import AgentInfo, AgentList, DecisionList
 from evomesh.contracts.events.feedback import FeedbackReported
 from evomesh.contracts.runs import RunList, RunSummary
@@ -23,7 +23,9 @@ from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.number_format import percent
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings, command_name
-from evomesh.sdk.client import Client, Json, parse_reply, path_segment
+from evomesh.sdk.api import Api, Json, parse_reply, path_segment
+from evomesh.sdk.output import print_json, print_list, print_result, say
+from evomesh.sdk.run import Run
 
 _IMPROVEMENT_FLAGS = tuple(name for name in Improvement.model_fields if name != "training")
 _FEEDBACK_FLAGS = ("episode_id", "environment", "thumb", "score", "correction", "comment", "source")
@@ -53,47 +55,47 @@ def register(commands: Commands) -> None:
 
 def improve(arguments: Namespace, settings: Settings) -> None:
     """record a champion's calls, retrain it on their feedback, and try each new model as a canary"""
-    client = Client(settings)
+    api = Api(settings)
     name = given(arguments, ("environment", "base_model"))
     options = given(arguments, (*_IMPROVEMENT_FLAGS, "from_run"))
     training = given(arguments, FEEDBACK_TRAINING)
     if arguments.stop:
         if options or training:
             raise Invalid("--stop takes no settings.")
-        document = client.post("/agentgym/agents/stop-improving", name)
+        document = api.post("/agentgym/agents/stop-improving", name)
         print_result(arguments.json, document, f"Calls to {arguments.environment} are recorded no more.")
         return
 
-    serving = _serving_agent(client, arguments.environment)
+    serving = _serving_agent(api, arguments.environment)
     if training:
         options["training"] = (serving.improvement.training if serving and serving.improvement else {}) | training
     if serving is None:
-        first = _first_champion(client, arguments.environment, arguments.from_run)
+        first = _first_champion(api, arguments.environment, arguments.from_run)
         options |= {"from_run": first.run_id, "base_model": first.base_model}
-    document = client.post("/agentgym/agents/improve", options | name)
+    document = api.post("/agentgym/agents/improve", options | name)
     if serving is None:
-        document = _await_champion(client, arguments.environment, options["from_run"])
+        document = _await_champion(api, arguments.environment, options["from_run"])
 
     agent = parse_reply(AgentInfo, document)
     assert agent.improvement
     print_result(
         arguments.json,
         document,
-        f"Calls to the model {agent.environment!r} at {client.url}/v1 go to {agent.champion}, and are recorded for "
-        f"{agent.improvement.keep_days:g} days. Watch it at {client.dashboard_url('agents', agent.environment)}",
+        f"Calls to the model {agent.environment!r} at {api.url}/v1 go to {agent.champion}, and are recorded for "
+        f"{agent.improvement.keep_days:g} days. Watch it at {api.dashboard_url('agents', agent.environment)}",
     )
 
 
-def _serving_agent(client: Client, environment: str) -> AgentInfo | None:
-    agents = parse_reply(AgentList, client.get("/agentgym/agents", environment=environment)).agents
+def _serving_agent(api: Api, environment: str) -> AgentInfo | None:
+    agents = parse_reply(AgentList, api.get("/agentgym/agents", environment=environment)).agents
     return next((agent for agent in agents if agent.champion), None)
 
 
-def _first_champion(client: Client, environment: str, run_id: str | None) -> RunSummary:
+def _first_champion(api: Api, environment: str, run_id: str | None) -> RunSummary:
     if run_id:
-        runs = [parse_reply(RunSummary, client.status(run_id))]
+        runs: Sequence[RunSummary] = [Run(api, run_id).status()]
     else:
-        runs = parse_reply(RunList, client.get("/agentgym/train/jobs", status="completed", limit=1000)).jobs
+        runs = parse_reply(RunList, api.get("/agentgym/train/jobs", status="completed", limit=1000)).jobs
     for run in runs:
         publishes_model = run.config.get("publish") in ("both", "model") and not run.config.get("mix")
         if run.environment == environment and run.status == "completed" and publishes_model:
@@ -104,13 +106,13 @@ def _first_champion(client: Client, environment: str, run_id: str | None) -> Run
     )
 
 
-def _await_champion(client: Client, environment: str, run_id: str) -> Json:
+def _await_champion(api: Api, environment: str, run_id: str) -> Json:
     deadline = time.monotonic() + _WAIT_FOR_GATE_SECONDS
     while time.monotonic() < deadline:
-        agent = _serving_agent(client, environment)
+        agent = _serving_agent(api, environment)
         if agent:
             return agent.model_dump(mode="json")
-        for decision in parse_reply(DecisionList, client.get("/agentgym/decisions", environment=environment)).decisions:
+        for decision in parse_reply(DecisionList, api.get("/agentgym/decisions", environment=environment)).decisions:
             if decision.run_id == run_id and decision.action in ("keep", "roll_back"):
                 raise EvomeshError(f"{run_id} is not champion. {decision.explanation} Train a better model.")
         time.sleep(0.3)
@@ -120,7 +122,7 @@ def _await_champion(client: Client, environment: str, run_id: str) -> Json:
 def feedback(arguments: Namespace, settings: Settings) -> None:
     """rate or correct a champion's reply"""
     report = {"source": COMMAND_LINE} | given(arguments, ("call_id", *_FEEDBACK_FLAGS))
-    document = Client(settings).post("/agentgym/feedback", report)
+    document = Api(settings).post("/agentgym/feedback", report)
     stored = parse_reply(StoredFeedback, document)
     text = "A later one from that source stands." if stored.outcome == "outdated" else "The feedback is stored."
     if not stored.is_matched:
@@ -130,17 +132,17 @@ def feedback(arguments: Namespace, settings: Settings) -> None:
 
 def traffic(arguments: Namespace, settings: Settings) -> None:
     """show an agent's calls and live score by model, or print its recorded calls"""
-    client = Client(settings)
+    api = Api(settings)
     path = f"/agentgym/traffic/{path_segment(arguments.environment)}"
     if arguments.calls:
-        _print_calls(client, f"{path}/calls")
+        _print_calls(api, f"{path}/calls")
         return
-    document = client.get(path)
+    document = api.get(path)
     if arguments.json:
         print_json(document)
         return
 
-    agent = _serving_agent(client, arguments.environment)
+    agent = _serving_agent(api, arguments.environment)
     canary = agent.canary if agent else None
     roles = {agent and agent.champion: "champion", canary and canary.run_id: "canary"}
     rows = [
@@ -163,10 +165,10 @@ def traffic(arguments: Namespace, settings: Settings) -> None:
         say(agent.improvement_status.explanation)
 
 
-def _print_calls(client: Client, path: str) -> None:
+def _print_calls(api: Api, path: str) -> None:
     before = None
     while True:
-        page = parse_reply(CallList, client.get(path, limit=100, before=before)).calls
+        page = parse_reply(CallList, api.get(path, limit=100, before=before)).calls
         if not page:
             return
         for call in page:
@@ -183,7 +185,7 @@ def _score_text(rating: LiveScore) -> str | None:
 def forget(arguments: Namespace, settings: Settings) -> None:
     """delete a user's or an episode's recorded calls and feedback, and name the models that learnt from them"""
     request = given(arguments, ForgetRequest.model_fields)
-    document = Client(settings).post("/agentgym/traffic/forget", request, slow=True)
+    document = Api(settings).post("/agentgym/traffic/forget", request, slow=True)
     forgotten = parse_reply(Forgotten, document)
     text = f"Deleted: {forgotten.calls:,} calls and {forgotten.feedback:,} pieces of feedback."
     if forgotten.trained_runs:

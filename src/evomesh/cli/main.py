@@ -16,15 +16,16 @@ from evomesh.cli import (
     improving,
     judge,
     populations,
+    predict,
     processes,
     publishing,
     runners,
     runs,
 )
-from evomesh.cli.output import say
 from evomesh.core.errors import EvomeshError, Invalid
 from evomesh.core.settings import command_name, load_settings
 from evomesh.core.text import shorten
+from evomesh.sdk.output import say
 
 # Each adds its commands in `register`. `--help` lists them in this order.
 _MODULES = (
@@ -35,6 +36,7 @@ _MODULES = (
     judge,
     runners,
     chat,
+    predict,
     agents,
     improving,
     populations,

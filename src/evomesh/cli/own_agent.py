@@ -16,8 +16,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from evomesh.cli.arguments import given, json_value
-from evomesh.cli.output import print_json_lines, say
-from evomesh.cli.task_files import TaskFile, format_sizes, refuse_stray_flags
+from evomesh.cli.task_files import read_files, refuse_stray_flags
 from evomesh.contracts.environments import StoredTasks
 from evomesh.contracts.rollouts import AgentSpec
 from evomesh.core.errors import Invalid, located
@@ -30,10 +29,12 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.python_env import as_plain, each_task
 from evomesh.envs.user_errors import describe_error
 from evomesh.scorers import NO_SCORER
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
 from evomesh.sdk.commands import CommandAgent
 from evomesh.sdk.functions import FunctionAgent
+from evomesh.sdk.output import print_json_lines, say
 from evomesh.sdk.runner import Runner
+from evomesh.sdk.task_files import format_sizes
 
 DEFAULT_CONCURRENCY = 32
 _FLAGS = ("resources", "reward_weights", "attempts")
@@ -79,20 +80,21 @@ class OwnAgent:
         print_json_lines(row.more["task"] if verbatim else self.tasks.task(index).data for index, row in rows)
         self._report(self.tasks.splits().sizes() if self.tasks.rows else {})
 
-    def register(self, client: Client) -> None:
-        document = client.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")
+    def register(self, api: Api) -> None:
+        document = api.upload(f"/internal/agents/{self.name}", io.BytesIO(to_json(self.tasks)), method="PUT")
         self._report(parse_reply(StoredTasks, document).sizes)
 
-    def runner(self, client: Client, concurrency: int = DEFAULT_CONCURRENCY, *, direct: bool = False) -> Runner:
-        register_again = partial(asyncio.to_thread, self.register, client)
-        return Runner(self.name, self.play, client.url, client.settings, concurrency, register_again, direct=direct)
+    def runner(self, api: Api, concurrency: int = DEFAULT_CONCURRENCY, *, direct: bool = False) -> Runner:
+        register_again = partial(asyncio.to_thread, self.register, api)
+        return Runner(self.name, self.play, api.url, api.settings, concurrency, register_again, direct=direct)
 
     @contextmanager
-    def running_in_background(self, client: Client) -> Iterator[None]:
+    def running_in_background(self, api: Api) -> Iterator[None]:
         """For `train --agent`: a runner that lasts as long as the command follows its run."""
+        self.register(api)
         loop = asyncio.new_event_loop()
         stopping = asyncio.Event()
-        serving = self.runner(client).serve(stopping, drain=0)
+        serving = self.runner(api).serve(stopping, drain=0)
         thread = threading.Thread(target=loop.run_until_complete, args=(serving,), daemon=True)
 
         messaging_log = logging.getLogger("evomesh.infra.messaging")
@@ -127,7 +129,7 @@ def _refuse_unknown_settings(declared: Mapping[str, object]) -> None:
 def _read_tasks(arguments: Namespace, declared_tasks: Any, scorer: str | None) -> tuple[TaskSet, list[str]]:
     """The tasks, and notes on how they were read. `--tasks` replaces the tasks that @agent declares."""
     if arguments.tasks:
-        file = TaskFile(Namespace(**vars(arguments) | {"scorer": scorer}), for_agent=True)
+        file = read_files(Namespace(**vars(arguments) | {"scorer": scorer}), for_agent=True)
         return file.tasks, file.notes
     if declared_tasks is None:
         refuse_stray_flags(arguments)

@@ -1,6 +1,5 @@
-"""Printing a run's plan, and making a plan for a dry run."""
+"""Making a plan for a dry run."""
 
-from evomesh.cli.output import say
 from evomesh.contracts.events.payloads import TrainRequested
 from evomesh.contracts.plan import Plan
 from evomesh.core.errors import EvomeshError, NotFound, Unavailable
@@ -11,15 +10,10 @@ from evomesh.core.validation import validate
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.model.profile import ModelProfile
-from evomesh.sdk.client import Client, Json, parse_reply
+from evomesh.sdk.api import Api, Json, parse_reply
+from evomesh.sdk.output import say
+from evomesh.sdk.progress import print_plan
 from evomesh.train.planning.preview import preview_plan
-
-
-def print_plan(plan: Plan) -> None:
-    width = max(len(line.topic) for line in plan.lines)
-    say("The plan:")
-    for line in plan.lines:
-        say(f"  {line.topic:<{width}}  {line.choice}. {line.reason}")
 
 
 def print_dry_run_plan(fields: Json, tasks: TaskSet | None, settings: Settings) -> None:
@@ -27,7 +21,7 @@ def print_dry_run_plan(fields: Json, tasks: TaskSet | None, settings: Settings) 
     request = validate(TrainRequested, fields)
     if tasks is None:
         try:
-            document = Client(settings).post("/agentgym/train/plan", fields, slow=True)
+            document = Api(settings).post("/agentgym/train/plan", fields, slow=True)
         except Unavailable:
             say("No worker answers, so the plan is made here.")
         else:

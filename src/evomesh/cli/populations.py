@@ -2,14 +2,28 @@
 
 import time
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evomesh.cli.agents import TRAINING_FLAGS
-from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.arguments import Commands, add_command, add_fields, count, given, list_first
 from evomesh.cli.config_file import add_config_flag, apply_config, as_yaml
-from evomesh.cli.follow import follow, succeeded
-from evomesh.cli.output import (
+from evomesh.cli.own_agent import OwnAgent
+from evomesh.cli.run_request import Source, add_source_flags, load_source, print_source
+from evomesh.cli.summary import published_fields
+from evomesh.cli.task_files import refuse_stray_flags
+from evomesh.contracts.controller import PopulationDetail, PopulationInfo, PopulationList
+from evomesh.contracts.events.evolution import EvolutionRequested
+from evomesh.contracts.events.payloads import ModelPublished
+from evomesh.contracts.runs import FINAL_STATES, RunStatus
+from evomesh.core.errors import Invalid, Unavailable
+from evomesh.core.run_config import RunConfig
+from evomesh.core.run_metrics import METRICS
+from evomesh.core.settings import Settings, command_name
+from evomesh.core.validation import validate
+from evomesh.sdk.api import Api, Json, parse_reply, path_segment
+from evomesh.sdk.output import (
     StatusLine,
     format_change,
     format_score,
@@ -22,19 +36,8 @@ from evomesh.cli.output import (
     print_table,
     say,
 )
-from evomesh.cli.run_request import add_source_flags, check_splits, load_source, prepared
-from evomesh.cli.summary import published_fields
-from evomesh.cli.task_files import refuse_stray_flags
-from evomesh.contracts.controller import PopulationDetail, PopulationInfo, PopulationList
-from evomesh.contracts.events.evolution import EvolutionRequested
-from evomesh.contracts.events.payloads import ModelPublished
-from evomesh.contracts.runs import FINAL_STATES, RunStatus
-from evomesh.core.errors import Invalid, Unavailable
-from evomesh.core.run_config import RunConfig
-from evomesh.core.run_metrics import METRICS
-from evomesh.core.settings import Settings, command_name
-from evomesh.core.validation import validate
-from evomesh.sdk.client import Client, Json, parse_reply, path_segment
+from evomesh.sdk.progress import succeeded
+from evomesh.sdk.run import Run
 
 _POPULATION_FLAGS = tuple(name for name in EvolutionRequested.model_fields if name not in ("environment", "training"))
 _RUN_LENGTH = ("steps", "epochs", "stages", "early_stopping")  # the population decides how long a member trains
@@ -55,19 +58,21 @@ def register(commands: Commands) -> None:
     add_fields(parser, EvolutionRequested, _POPULATION_FLAGS)
     members = parser.add_argument_group("settings for all members; one that is given does not evolve")
     add_fields(members, RunConfig, _MEMBER_FLAGS)
+    usual = "tasks test_file agent budget base_model method save_schedule config detach json"
+    list_first(parser, usual.split())
 
 
 def evolve(arguments: Namespace, settings: Settings) -> int:
     """train a population whose settings evolve, then test and publish its winner"""
     apply_config(arguments)
-    client = Client(settings)
+    api = Api(settings)
     options = given(arguments, _POPULATION_FLAGS)
     training = given(arguments, _MEMBER_FLAGS)
     if not (arguments.environment or arguments.tasks or arguments.agent):
         if options or training or arguments.detach or arguments.save_schedule:
             raise Invalid("Name the environment to evolve in, or give --tasks FILE or --agent FILE.py:FUNCTION.")
         refuse_stray_flags(arguments)
-        _list_populations(client, arguments)
+        _list_populations(api, arguments)
         return 0
     if arguments.detach and arguments.save_schedule:
         raise Invalid(f"--save-schedule has to wait. After --detach, use `{command_name()} show ID --schedule`.")
@@ -76,42 +81,54 @@ def evolve(arguments: Namespace, settings: Settings) -> int:
     if arguments.dry_run:
         if source is None:
             raise Invalid(f"--dry-run goes with --tasks or --agent. `{command_name()} train --dry-run` shows the plan.")
-        source.print_tasks()
+        print_source(source)
         return 0
     request = {"environment": source.name if source else arguments.environment, **options, "training": training}
     if source:  # so that an upload replaces no stored tasks for a request that would be refused
         validate(EvolutionRequested, request)
-        check_splits(source)
-    with prepared(source, client):
-        document = client.post("/agentgym/populations", request)
+    with _prepared(source, api):
+        document = api.post("/agentgym/populations", request)
         population_id = parse_reply(PopulationInfo, document).population_id
         if arguments.detach:
             print_result(arguments.json, document, population_id)
             return 0
-        say(f"Population {population_id} is accepted. Watch it at {client.dashboard_url('populations', population_id)}")
-        exit_status = show(client, population_id, wait=True, as_json=arguments.json)
+        say(f"Population {population_id} is accepted. Watch it at {api.dashboard_url('populations', population_id)}")
+        exit_status = show(api, population_id, wait=True, as_json=arguments.json)
     if arguments.save_schedule and exit_status == 0:
-        _save_schedule(client, population_id, arguments.save_schedule)
+        _save_schedule(api, population_id, arguments.save_schedule)
     return exit_status
 
 
-def schedule_of(client: Client, population_id: str) -> str:
-    schedule = parse_reply(PopulationDetail, client.get(population_path(population_id))).schedule
+@contextmanager
+def _prepared(source: Source | None, api: Api) -> Iterator[None]:
+    if isinstance(source, OwnAgent):
+        with source.running_in_background(api):
+            yield
+        return
+    if source:
+        source.tasks.splits()  # raises if there are too few tasks to split
+        for note in source.notes_on(source.upload(api)):
+            say(note)
+    yield
+
+
+def schedule_of(api: Api, population_id: str) -> str:
+    schedule = parse_reply(PopulationDetail, api.get(population_path(population_id))).schedule
     if schedule is None:
         raise Invalid(f"Population {population_id} has no best member whose settings are known.")
     return as_yaml(schedule)
 
 
-def _save_schedule(client: Client, population_id: str, path: Path) -> None:
+def _save_schedule(api: Api, population_id: str, path: Path) -> None:
     try:
-        path.write_text(schedule_of(client, population_id), encoding="utf-8")
+        path.write_text(schedule_of(api, population_id), encoding="utf-8")
     except OSError as error:
         advice = f"`{command_name()} show {population_id} --schedule` prints it."
         raise Invalid(f"The schedule can't be written to {path}: {error.strerror}. {advice}") from error
 
 
-def _list_populations(client: Client, arguments: Namespace) -> None:
-    document = client.get("/agentgym/populations", limit=arguments.limit)
+def _list_populations(api: Api, arguments: Namespace) -> None:
+    document = api.get("/agentgym/populations", limit=arguments.limit)
     if arguments.json:
         print_json(document)
         return
@@ -133,14 +150,15 @@ def population_path(population_id: str) -> str:
     return f"/agentgym/populations/{path_segment(population_id)}"
 
 
-def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> int:
+def show(api: Api, population_id: str, *, wait: bool, as_json: bool) -> int:
     """With `wait`, the exit status says whether the population ended in a published winner."""
     winner = None
     with hint_on_interrupt(population_id, "It goes on."):
-        document = _follow_population(client, population_id) if wait else client.get(population_path(population_id))
+        document = _follow_population(api, population_id) if wait else api.get(population_path(population_id))
         population = parse_reply(PopulationDetail, document)
         if population.status == "completed" and population.final_run:
-            status = follow(client, population.final_run) if wait else client.status(population.final_run)
+            test = Run(api, population.final_run)
+            status = test.follow() if wait else test.status_document()
             winner = parse_reply(RunStatus, status)
 
     published = winner.publication.event if winner and winner.publication else None
@@ -153,9 +171,9 @@ def show(client: Client, population_id: str, *, wait: bool, as_json: bool) -> in
     return 0 if winner and succeeded(winner) else 1
 
 
-def _follow_population(client: Client, population_id: str) -> Json:
+def _follow_population(api: Api, population_id: str) -> Json:
     path = population_path(population_id)
-    document = client.get(path)
+    document = api.get(path)
     status = StatusLine()
     while True:
         population = parse_reply(PopulationDetail, document)
@@ -164,7 +182,7 @@ def _follow_population(client: Client, population_id: str) -> Json:
         status.say(_activity(population))
         time.sleep(_POLL_SECONDS)
         with suppress(Unavailable):
-            document = client.get(path)
+            document = api.get(path)
 
 
 def _activity(population: PopulationDetail) -> str:

@@ -11,10 +11,8 @@ from uuid import uuid4
 
 from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.follow import follow, succeeded
+from evomesh.cli.arguments import Commands, add_command, count, list_first
 from evomesh.cli.local.mesh import LocalMesh, command_for
-from evomesh.cli.output import print_json, say
 from evomesh.cli.run_request import TRAIN_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
 from evomesh.contracts.events.payloads import TrainRequested
@@ -23,7 +21,12 @@ from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import PORTS, Settings, command_name
 from evomesh.core.validation import validate
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
+from evomesh.sdk.client import Client
+from evomesh.sdk.local_mesh import IS_UP
+from evomesh.sdk.output import print_json, say
+from evomesh.sdk.progress import succeeded
+from evomesh.sdk.run import Run
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -42,6 +45,8 @@ def register(commands: Commands) -> None:
     up_parser.add_argument("--workers", type=count, default=1, metavar="N", help="default: 1")
     for parser in (demo_parser, up_parser):
         parser.add_argument("--port-offset", type=int, default=0, metavar="N", help="shift every port, 4222 included")
+    usual = "tasks test_file prompt_column answer_column agent base_model steps dry_run port_offset json"
+    list_first(demo_parser, usual.split())
 
     parser = add_command(commands, "serve", serve, json=False)
     parser.add_argument("role", choices=PORTS)
@@ -54,7 +59,7 @@ def up(arguments: Namespace, settings: Settings) -> None:
     mesh = LocalMesh(settings, arguments.workers, arguments.port_offset, say, serves=True)
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), mesh.running(log_to_files=False):
-        say(f"evomesh is up, with its state in {settings.home}. Ctrl-C stops it.")
+        say(f"{IS_UP}, with its state in {settings.home}. Ctrl-C stops it.")
         urls = {"NATS": without_secrets(mesh.nats_url), **mesh.urls}
         for name, url in urls.items():
             say(f"  {name:<12} {url}")
@@ -80,23 +85,26 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     if arguments.dry_run:
         request.print_dry_run(settings)
         return 0
-    event = validate(TrainRequested, request.fields)
+    validate(TrainRequested, request.fields)
 
     demo_settings = settings.model_copy(update={"publish_to": "local", "worker_wait": 0})
     mesh = LocalMesh(demo_settings, workers=1, port_offset=arguments.port_offset, say=say)
-    client = Client(mesh.settings)
+    client = Client(mesh.settings.url)
+    api = client.api
+    demo_run = Run(api, run_id)
     _interrupt_on_signals()
     say(f"Starting the mesh. Its logs are in {mesh.logs}.")
-    with mesh.running(log_to_files=True, health_timeout=arguments.health_timeout), request.prepared(client):
-        say(f"Sending {event.subject} for run {run_id}. Watch it at {client.dashboard_url('runs', run_id)}")
-        client.post("/events/publish", {"topic": event.subject, "payload": event.as_sent(), "source": "demo"})
+    with mesh.running(log_to_files=True, health_timeout=arguments.health_timeout), request.prepared(client) as fields:
+        event = validate(TrainRequested, fields)
+        say(f"Sending {event.subject} for run {run_id}. Watch it at {demo_run.url}")
+        api.post("/events/publish", {"topic": event.subject, "payload": event.as_sent(), "source": "demo"})
         try:
-            _wait_until_accepted(client, mesh, run_id, arguments.health_timeout)
-            _warn_of_earlier_runs(client, mesh, run_id)
-            document = follow(client, run_id, on_poll=mesh.watch)
+            _wait_until_accepted(demo_run, mesh, arguments.health_timeout)
+            _warn_of_earlier_runs(api, mesh, run_id)
+            document = demo_run.follow(on_poll=mesh.watch)
         except (KeyboardInterrupt, EvomeshError):
             with suppress(EvomeshError):
-                client.cancel(run_id)  # or the next mesh with this state folder would resume the run
+                demo_run.cancel()  # or the next mesh with this state folder would resume the run
             raise
 
     run = parse_reply(RunStatus, document)
@@ -111,7 +119,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
     return 0 if succeeded(run) else 1
 
 
-def _wait_until_accepted(client: Client, mesh: LocalMesh, run_id: str, timeout: float) -> None:
+def _wait_until_accepted(run: Run, mesh: LocalMesh, timeout: float) -> None:
     retrying = Retrying(
         retry=retry_if_exception_type(EvomeshError),
         wait=wait_fixed(0.1),
@@ -119,19 +127,19 @@ def _wait_until_accepted(client: Client, mesh: LocalMesh, run_id: str, timeout: 
         before_sleep=lambda _: mesh.watch(),
     )
     try:
-        retrying(client.status, run_id)
+        retrying(run.status_document)
     except RetryError as error:
         raise Unavailable(
-            f"The coordinator did not take run {run_id} within {timeout:g} s. See the logs in {mesh.logs}."
+            f"The coordinator did not take run {run.id} within {timeout:g} s. See the logs in {mesh.logs}."
         ) from error
 
 
-def _warn_of_earlier_runs(client: Client, mesh: LocalMesh, run_id: str) -> None:
+def _warn_of_earlier_runs(api: Api, mesh: LocalMesh, run_id: str) -> None:
     """An earlier mesh may have left runs in this state folder, and the only worker takes the oldest first."""
     earlier: dict[str, RunSummary] = {}  # by id, since a run may change its state between two requests
     for state in OPEN_STATES:
         try:
-            document = client.get("/agentgym/train/jobs", status=state, limit=1000)
+            document = api.get("/agentgym/train/jobs", status=state, limit=1000)
         except Unavailable:
             return
         earlier |= {run.run_id: run for run in parse_reply(RunList, document).jobs if run.run_id != run_id}

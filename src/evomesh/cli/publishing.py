@@ -13,7 +13,6 @@ from typing import IO, get_args
 from uuid import uuid4
 
 from evomesh.cli.arguments import Commands, add_command, given
-from evomesh.cli.output import StatusLine, print_fields, print_json, print_result, say
 from evomesh.cli.summary import published_fields
 from evomesh.contracts.events.payloads import ModelPublished, PublishRequested
 from evomesh.contracts.publications import JobState
@@ -25,7 +24,8 @@ from evomesh.core.validation import validate
 from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
+from evomesh.sdk.output import StatusLine, print_fields, print_json, print_result, say
 
 _EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
 _POLL_SECONDS = 0.25
@@ -58,11 +58,11 @@ def register(commands: Commands) -> None:
 
 def publish(arguments: Namespace, settings: Settings) -> None:
     """publish what the destination lacks of a run: after a failure, or on the Hub at last"""
-    client = Client(settings)
+    api = Api(settings)
     job_id = str(uuid4())
     request = validate(PublishRequested, {"training_run_id": arguments.run, "override_gate": arguments.override_gate})
-    client.post("/events/publish", {"id": job_id, "topic": request.subject, "payload": request.as_sent()})
-    job = _wait_for_job(client, job_id)
+    api.post("/events/publish", {"id": job_id, "topic": request.subject, "payload": request.as_sent()})
+    job = _wait_for_job(api, job_id)
     if job.status == "failed":
         raise EvomeshError(job.reason)
     if arguments.json:
@@ -71,12 +71,12 @@ def publish(arguments: Namespace, settings: Settings) -> None:
         print_fields(published_fields(parse_reply(ModelPublished, job.event)))
 
 
-def _wait_for_job(client: Client, job_id: str) -> JobState:
+def _wait_for_job(api: Api, job_id: str) -> JobState:
     status = StatusLine()
     while True:
         time.sleep(_POLL_SECONDS)
         try:
-            job = parse_reply(JobState, client.get(f"/agentgym/publications/{job_id}"))
+            job = parse_reply(JobState, api.get(f"/agentgym/publications/{job_id}"))
         except Unavailable as error:
             job = JobState(status="pending", reason=str(error))
         if job.status != "pending":
@@ -93,7 +93,7 @@ def import_file(arguments: Namespace, settings: Settings) -> None:
             rows = rows_in("rows", read_trajectories(file, options))
             sys.stdout.buffer.writelines(encode(rows, "rows", "jsonl"))
             return
-        document = Client(settings).upload("/agentgym/trajectories/import", file, **options.model_dump())
+        document = Api(settings).upload("/agentgym/trajectories/import", file, **options.model_dump())
     counts = parse_reply(ImportCounts, document)
     line = f"Of {counts.rows:,} rows, {counts.added:,} are new and {counts.known:,} were there already."
     if counts.known and options.run_id:
@@ -109,7 +109,7 @@ def export(arguments: Namespace, settings: Settings) -> None:
     extension = target.suffix.lower().removeprefix(".")
     file_format = arguments.format or (extension if extension in get_args(Format) else "jsonl")
     query = given(arguments, _EXPORT_FLAGS)
-    chunks = Client(settings).download("/agentgym/trajectories/export", format=file_format, **query)
+    chunks = Api(settings).download("/agentgym/trajectories/export", format=file_format, **query)
     if arguments.output != "-":
         _write_atomically(target, chunks)
     elif not FORMATS[file_format].is_text and sys.stdout.isatty():

@@ -2,24 +2,27 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from evomesh.cli import task_files
 from evomesh.cli.arguments import add_fields, given
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.plans import print_dry_run_plan
-from evomesh.cli.task_files import TaskFile
-from evomesh.contracts.environments import EnvironmentList
 from evomesh.contracts.events.payloads import TrainRequested
-from evomesh.core.errors import EvomeshError, Invalid
+from evomesh.core.errors import Invalid
 from evomesh.core.run_config import READ_BY_EVAL, RunConfig
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.validation import validate, without_none
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, Json
+from evomesh.sdk.client import Client
+from evomesh.sdk.task_files import TaskFiles, is_registered_agent
 
-TRAIN_FLAGS = ("base_model", "publish", *RunConfig.model_fields)
-EVAL_FLAGS = ("base_model", *READ_BY_EVAL)
+_VERSIONS = ("base_revision", "task_versions")
+TRAIN_FLAGS = ("base_model", "publish", *_VERSIONS, *RunConfig.model_fields)
+EVAL_FLAGS = ("base_model", *_VERSIONS, *READ_BY_EVAL)
 WITHOUT_FLAGS = ("num_epochs", "population_id", "trigger_reason", "geometry_config")
+
+Source = OwnAgent | TaskFiles
 
 
 def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
@@ -30,7 +33,6 @@ def add_request_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
     )
     add_fields(parser, TrainRequested, fields)
     add_source_flags(parser)
-    parser.set_defaults(request_flags=fields)
 
 
 def add_source_flags(parser: ArgumentParser) -> None:
@@ -49,7 +51,7 @@ class RunRequest:
         """`settings` lead to the mesh, if it is running already."""
         self._source = load_source(arguments, settings)
         self.fields = without_none(defaults)
-        self.fields |= given(arguments, (*arguments.request_flags, *WITHOUT_FLAGS, "environment"))
+        self.fields |= given(arguments, (*TRAIN_FLAGS, *WITHOUT_FLAGS, "environment"))
         if self._source:
             self.fields["environment"] = self._source.name
         if "environment" not in self.fields and "trajectories_from" in self.fields:
@@ -57,46 +59,42 @@ class RunRequest:
         if "environment" not in self.fields:
             raise Invalid("Name an environment, such as fetch, or give --tasks FILE or --agent FILE.py:FUNCTION.")
 
-        # Check now, so that an upload replaces no stored tasks for a run that would be refused.
+        # Check now, before an agent is registered or a mesh is started.
         if self._source and not arguments.dry_run:
             validate(TrainRequested, self.fields)
-            check_splits(self._source)
+            if isinstance(self._source, TaskFiles):
+                self._source.tasks.splits()
 
     def print_dry_run(self, settings: Settings) -> None:
         """Print the tasks on standard output, and the plan on standard error."""
         if self._source is None:
             print_dry_run_plan(self.fields, None, settings)
             return
-        self._source.print_tasks()
+        print_source(self._source)
         try:
             self._source.tasks.splits()
         except Invalid:  # too few tasks for a plan, which has just been said
             return
         print_dry_run_plan(self.fields, self._source.tasks, settings)
 
-    def prepared(self, client: Client) -> AbstractContextManager[None]:
-        return prepared(self._source, client)
+    @contextmanager
+    def prepared(self, client: Client) -> Iterator[Json]:
+        """Gives the request to send, once the tasks are uploaded, or while the agent runs."""
+        if isinstance(self._source, OwnAgent):
+            with self._source.running_in_background(client.api):
+                yield self.fields
+        else:
+            yield client.upload(self.fields, self._source)
 
 
-def check_splits(source: OwnAgent | TaskFile) -> None:
-    if isinstance(source, TaskFile):
-        source.tasks.splits()  # raises if there are too few tasks to split
-
-
-@contextmanager
-def prepared(source: OwnAgent | TaskFile | None, client: Client) -> Iterator[None]:
-    """Upload the tasks, or register the agent and run it while the block lasts."""
+def print_source(source: Source) -> None:
     if isinstance(source, OwnAgent):
-        source.register(client)
-        with source.running_in_background(client):
-            yield
-        return
-    if source:
-        source.upload(client)
-    yield
+        source.print_tasks()
+    else:
+        task_files.print_tasks(source)
 
 
-def load_source(arguments: Namespace, settings: Settings | None) -> OwnAgent | TaskFile | None:
+def load_source(arguments: Namespace, settings: Settings | None) -> Source | None:
     if arguments.agent and getattr(arguments, "detach", False):
         raise Invalid(f"--agent runs only while this command does. For --detach, start `{command_name()} runner`.")
     if arguments.agent:
@@ -104,17 +102,9 @@ def load_source(arguments: Namespace, settings: Settings | None) -> OwnAgent | T
         agent_arguments = Namespace(**vars(arguments) | {"resources": None, "reward_weights": None})
         return OwnAgent(agent_arguments, [arguments.agent], arguments.environment, is_command=False)
     if arguments.tasks:
-        for_agent = not arguments.dry_run and _is_registered_agent(settings, arguments.environment)
-        return TaskFile(arguments, for_agent=for_agent)
+        for_agent = bool(
+            settings and not arguments.dry_run and is_registered_agent(Api(settings), arguments.environment)
+        )
+        return task_files.read_files(arguments, for_agent=for_agent)
     task_files.refuse_stray_flags(arguments)
     return None
-
-
-def _is_registered_agent(settings: Settings | None, name: str | None) -> bool:
-    if settings is None or not name:
-        return False
-    try:
-        listing = parse_reply(EnvironmentList, Client(settings).get("/agentgym/environments"))
-    except EvomeshError:  # so that a mistake in the file is reported first
-        return False
-    return any(entry.name == name and entry.kind == "agent" for entry in listing.environments)

@@ -13,13 +13,14 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fix
 
 from evomesh.cli import own_agent, task_files
 from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.output import StatusLine, format_time, print_json, print_list, say
 from evomesh.cli.own_agent import DEFAULT_CONCURRENCY, OwnAgent
 from evomesh.contracts.rollouts import RolloutList, RolloutState
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.text import shorten
-from evomesh.sdk.client import Client, parse_reply, path_segment
+from evomesh.sdk.api import Api, parse_reply, path_segment
+from evomesh.sdk.output import StatusLine, format_time, print_json, print_list, say
+from evomesh.sdk.run import Run
 from evomesh.sdk.runner import Runner
 
 
@@ -74,11 +75,11 @@ def run(arguments: Namespace, settings: Settings) -> None:
         return
 
     _start_logging(settings)
-    client = Client(settings)
-    _register_when_mesh_is_up(agent, client)
+    api = Api(settings)
+    _register_when_mesh_is_up(agent, api)
     train_command = f"{command_name()} train {agent.name}"
     say(f"Running {agent.name}, {arguments.concurrency} at a time. Train it with `{train_command}`.")
-    runner = agent.runner(client, arguments.concurrency, direct=arguments.direct)
+    runner = agent.runner(api, arguments.concurrency, direct=arguments.direct)
     asyncio.run(_serve_until_signal(runner, arguments.drain))
     _exit_now()
 
@@ -93,7 +94,7 @@ def _start_logging(settings: Settings) -> None:
     logger.propagate = False
 
 
-def _register_when_mesh_is_up(agent: OwnAgent, client: Client) -> None:
+def _register_when_mesh_is_up(agent: OwnAgent, api: Api) -> None:
     status = StatusLine()
 
     def report(state: RetryCallState) -> None:
@@ -101,7 +102,7 @@ def _register_when_mesh_is_up(agent: OwnAgent, client: Client) -> None:
         status.say(f"{state.outcome.exception()} Waiting for it.")
 
     retrying = Retrying(retry=retry_if_exception_type(Unavailable), wait=wait_fixed(0.5), before_sleep=report)
-    retrying(agent.register, client)
+    retrying(agent.register, api)
 
 
 async def _serve_until_signal(runner: Runner, drain: float) -> None:
@@ -132,16 +133,16 @@ def _exit_now() -> NoReturn:
 
 def list_rollouts(arguments: Namespace, settings: Settings) -> None:
     """list the rollouts of your own agents, the newest first"""
-    client = Client(settings)
+    api = Api(settings)
     if arguments.id:
         if arguments.run or arguments.status or arguments.limit:
             raise Invalid("--id names one rollout, and goes alone.")
-        print_json(client.get(f"/agentgym/rollouts/{path_segment(arguments.id)}"))
+        print_json(api.get(f"/agentgym/rollouts/{path_segment(arguments.id)}"))
         return
     if arguments.run:
-        client.status(arguments.run)  # so that a mistyped run id is an error, and not an empty list
+        Run(api, arguments.run).status_document()  # so that a mistyped run id is an error, and not an empty list
 
-    document = client.get("/agentgym/rollouts", run_id=arguments.run, status=arguments.status, limit=arguments.limit)
+    document = api.get("/agentgym/rollouts", run_id=arguments.run, status=arguments.status, limit=arguments.limit)
     if arguments.json:
         print_json(document)
         return

@@ -6,11 +6,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import get_args
 
-from evomesh.cli import populations, wrong_answers
-from evomesh.cli.arguments import Commands, add_command, count
-from evomesh.cli.config_file import add_config_flag, apply_config
-from evomesh.cli.follow import follow, format_steps, succeeded
-from evomesh.cli.output import (
+from evomesh.cli import comparison, populations, wrong_answers
+from evomesh.cli.arguments import Commands, add_command, count, list_first
+from evomesh.cli.config_file import add_config_flag, apply_config, as_yaml
+from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, WITHOUT_FLAGS, RunRequest, add_request_flags
+from evomesh.cli.summary import print_summary
+from evomesh.contracts.runs import RunList, RunState, RunStatus
+from evomesh.core.errors import Invalid, NotFound, Unavailable
+from evomesh.core.settings import Settings, command_name
+from evomesh.sdk.api import Api, Json, parse_reply
+from evomesh.sdk.client import Client
+from evomesh.sdk.output import (
     format_score,
     format_time,
     hint_on_interrupt,
@@ -20,17 +26,25 @@ from evomesh.cli.output import (
     print_table,
     say,
 )
-from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, WITHOUT_FLAGS, RunRequest, add_request_flags
-from evomesh.cli.summary import print_summary
-from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
-from evomesh.core.errors import NotFound, Unavailable
-from evomesh.core.settings import Settings, command_name
-from evomesh.sdk.client import Client, Json, parse_reply
+from evomesh.sdk.progress import format_steps, succeeded
+from evomesh.sdk.run import Run
+
+_ONLY_IN_EVAL_FILES = [name for name in TRAIN_FLAGS if name not in EVAL_FLAGS]  # as `show --config` may print them
 
 
 def register(commands: Commands) -> None:
-    _add_start_flags(add_command(commands, "train", train), TRAIN_FLAGS)
-    _add_start_flags(add_command(commands, "eval", evaluate), EVAL_FLAGS)
+    parser = add_command(commands, "train", train)
+    _add_start_flags(parser, TRAIN_FLAGS, WITHOUT_FLAGS)
+    usual = "tasks test_file prompt_column answer_column agent base_model steps config dry_run training_run_id"
+    list_first(parser, usual.split())
+
+    parser = add_command(commands, "eval", evaluate)
+    _add_start_flags(parser, EVAL_FLAGS, (*WITHOUT_FLAGS, *_ONLY_IN_EVAL_FILES))
+    parser.add_argument(
+        "--compare", nargs="+", action="extend", metavar="NAME", help="runs and models to test, for one table"
+    )
+    usual = "compare from_run base_model tasks test_file answer_column eval_tasks system_prompt config json"
+    list_first(parser, usual.split())
 
     parser = add_command(commands, "runs", list_runs)
     parser.add_argument("--status", choices=get_args(RunState))
@@ -42,60 +56,64 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--schedule", action="store_true", help="print a population's best settings, for `train --config`"
     )
+    parser.add_argument("--config", action="store_true", help="print the file that repeats a run, for `train --config`")
+    parser.add_argument("--raw", action="store_true", help="with --config: also if a prompt holds a secret")
     wrong_answers.add_flags(parser)
 
     parser = add_command(commands, "cancel", cancel)
     parser.add_argument("run", help="the id of a run or a population")
 
 
-def _add_start_flags(parser: ArgumentParser, fields: Sequence[str]) -> None:
+def _add_start_flags(parser: ArgumentParser, fields: Sequence[str], only_in_files: Sequence[str]) -> None:
     parser.add_argument(
         "--run-id", dest="training_run_id", metavar="ID", help="the run's id, which makes the request idempotent"
     )
     parser.add_argument("--detach", action="store_true", help="print the run id, and don't wait")
-    add_config_flag(parser, WITHOUT_FLAGS)
+    add_config_flag(parser, only_in_files)
     add_request_flags(parser, fields)
 
 
 def train(arguments: Namespace, settings: Settings) -> int:
     """start a run, and follow it until it is published"""
+    apply_config(arguments)
     return _start(arguments, settings)
 
 
 def evaluate(arguments: Namespace, settings: Settings) -> int:
-    """score a base model, or a run's checkpoint (--from-run), on held-out tasks"""
-    return _start(arguments, settings, algorithm="baseline")
-
-
-def _start(arguments: Namespace, settings: Settings, algorithm: str | None = None) -> int:
+    """score a base model or a run's model on held-out tasks, or compare several in one table"""
     apply_config(arguments)
-    request = RunRequest(arguments, settings, training_run_id=arguments.training_run_id, algorithm=algorithm)
+    if getattr(arguments, "algorithm", None) not in (None, "baseline"):
+        raise Invalid(f"{arguments.config}: algorithm: eval trains nothing. Use `{command_name()} train --config`.")
+    arguments.algorithm = "baseline"
+    if arguments.compare:
+        return comparison.compare(arguments, settings)
+    return _start(arguments, settings)
+
+
+def _start(arguments: Namespace, settings: Settings) -> int:
+    request = RunRequest(arguments, settings, training_run_id=arguments.training_run_id)
     if arguments.dry_run:
         request.print_dry_run(settings)
         return 0
 
-    client = Client(settings)
-    with request.prepared(client):
-        document = client.start(request.fields)
-        run = parse_reply(AcceptedRun, document)
-        for warning in run.warnings:
-            say(f"Warning: {warning}")
+    client = Client(settings.url)
+    with request.prepared(client) as fields:
+        run, document = client.start(fields, announce=not arguments.detach)
         if arguments.detach:
-            print_result(arguments.json, document, run.run_id)
+            print_result(arguments.json, document, run.id)
             return 0
-        say(f"Run {run.run_id} is accepted. Watch it at {client.dashboard_url('runs', run.run_id)}")
-        runner_arguments = [arguments.agent, "--name", run.environment] if arguments.agent else None
-        status = _follow(client, run.run_id, runner_arguments)
+        runner_arguments = [arguments.agent, "--name", fields["environment"]] if arguments.agent else None
+        status = _follow(run, runner_arguments)
     return _print_outcome(status, as_json=arguments.json)
 
 
-def _follow(client: Client, run_id: str, runner_arguments: list[str] | None = None) -> Json:
+def _follow(run: Run, runner_arguments: list[str] | None = None) -> Json:
     """With `--agent`, Ctrl-C also ends the runner, which `runner_arguments` would start again."""
     state = "The run goes on."
     if runner_arguments:
         state = f"The run now waits for `{command_name()} runner {shlex.join(runner_arguments)}`."
-    with hint_on_interrupt(run_id, state):
-        return follow(client, run_id)
+    with hint_on_interrupt(run.id, state):
+        return run.follow()
 
 
 def _print_outcome(document: Json, *, as_json: bool) -> int:
@@ -109,7 +127,7 @@ def _print_outcome(document: Json, *, as_json: bool) -> int:
 
 def list_runs(arguments: Namespace, settings: Settings) -> None:
     """list runs, the newest first"""
-    document = Client(settings).get("/agentgym/train/jobs", status=arguments.status, limit=arguments.limit)
+    document = Api(settings).get("/agentgym/train/jobs", status=arguments.status, limit=arguments.limit)
     if arguments.json:
         print_json(document)
         return
@@ -132,21 +150,24 @@ def list_runs(arguments: Namespace, settings: Settings) -> None:
 
 def show(arguments: Namespace, settings: Settings) -> int:
     """show a run or a population: its state, plan, scores, publication, or wrong answers"""
-    client = Client(settings)
+    api = Api(settings)
     if wrong_answers.are_requested(arguments):
         if arguments.follow:
-            _follow(client, arguments.run)
-        wrong_answers.print_wrong_answers(client, arguments)
+            _follow(Run(api, arguments.run))
+        wrong_answers.print_wrong_answers(api, arguments)
         return 0
     if arguments.schedule:
-        print(populations.schedule_of(client, arguments.run), end="")
+        print(populations.schedule_of(api, arguments.run), end="")
         return 0
-    if _is_population(client, arguments.run):
-        return populations.show(client, arguments.run, wait=arguments.follow, as_json=arguments.json)
+    if arguments.config:
+        _print_config(api, arguments)
+        return 0
+    if _is_population(api, arguments.run):
+        return populations.show(api, arguments.run, wait=arguments.follow, as_json=arguments.json)
     if arguments.follow:
-        return _print_outcome(_follow(client, arguments.run), as_json=arguments.json)
+        return _print_outcome(_follow(Run(api, arguments.run)), as_json=arguments.json)
 
-    document = client.status(arguments.run)
+    document = Run(api, arguments.run).status_document()
     if arguments.json:
         print_json(document)
         return 0
@@ -158,24 +179,36 @@ def show(arguments: Namespace, settings: Settings) -> int:
     return 0
 
 
+def _print_config(api: Api, arguments: Namespace) -> None:
+    if _is_population(api, arguments.run):
+        raise Invalid(f"{arguments.run} is a population. --schedule prints the file that trains its winner again.")
+    run = Run(api, arguments.run)
+    if arguments.follow:
+        _follow(run)
+    if run.status().plan is None:
+        say("The run has no plan, so the file lacks the settings that a plan derives.")
+    config = run.config(raw=arguments.raw)
+    print_result(arguments.json, config, as_yaml(config).rstrip("\n"))
+
+
 def cancel(arguments: Namespace, settings: Settings) -> None:
     """cancel a run that is waiting or training, or a population with all its members"""
-    client = Client(settings)
+    api = Api(settings)
     name = arguments.run
-    if _is_population(client, name):
-        document = client.post(f"{populations.population_path(name)}/cancel", {})
+    if _is_population(api, name):
+        document = api.post(f"{populations.population_path(name)}/cancel", {})
         print_result(arguments.json, document, f"Population {name} is cancelled.")
     else:
-        print_result(arguments.json, client.cancel(name), f"Run {name} is cancelled.")
+        print_result(arguments.json, Run(api, name).cancel_document(), f"Run {name} is cancelled.")
 
 
-def _is_population(client: Client, name: str) -> bool:
+def _is_population(api: Api, name: str) -> bool:
     """If the name is neither a run nor a population, the error is that there is no such run."""
     try:
-        client.status(name)
+        Run(api, name).status_document()
     except NotFound:
         with suppress(NotFound, Unavailable):
-            client.get(populations.population_path(name))
+            api.get(populations.population_path(name))
             return True
         raise
     return False

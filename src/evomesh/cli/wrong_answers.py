@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import count
-from evomesh.cli.output import print_json, print_table, say
 from evomesh.contracts.trajectories import WrongAnswer, WrongAnswerList
 from evomesh.core.text import shorten
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
+from evomesh.sdk.output import print_json, print_table, say
 
 _DEFAULT_LIMIT = 20
 _MAX_TEXT_LENGTH = 500
@@ -27,9 +27,9 @@ def are_requested(arguments: Namespace) -> bool:
     return any((arguments.wrong, arguments.label, arguments.predicted, arguments.no_label, arguments.limit))
 
 
-def print_wrong_answers(client: Client, arguments: Namespace) -> None:
+def print_wrong_answers(api: Api, arguments: Namespace) -> None:
     default_limit = None if arguments.json else _DEFAULT_LIMIT
-    document = client.get(
+    document = api.get(
         "/agentgym/trajectories/wrong",
         run_id=arguments.run,
         label=arguments.label,

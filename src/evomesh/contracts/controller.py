@@ -65,6 +65,7 @@ class AgentsQuery(StrictModel):
     environment: EnvironmentName | None = None
     base_model: ModelName | None = None
     improving: bool = False  # of agents: only those whose calls are recorded
+    waits: bool = True  # of decisions: also those to wait
     limit: int = Field(default=50, ge=1, le=500)
     before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last row
 
@@ -92,6 +93,7 @@ class AgentInfo(AgentEntry):
     training: dict[str, Any]
     fitness: float | None = Field(description="The latest, since the champion last changed.")
     in_flight: str | None = Field(description="The run or population that the agent is busy with.")
+    in_flight_is_population: bool = False
     fruitless_runs: int = Field(description="Runs in a row that failed or gained nothing.")
     next_gate_level: float
     champion: str | None = Field(description="The champion's run id.")

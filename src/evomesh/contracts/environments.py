@@ -1,6 +1,6 @@
 """Which environments and scorers there are, and the replies to uploads of tasks."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -33,6 +33,7 @@ class StoredTasks(BaseModel):
     """The tasks that a name now stands for."""
 
     name: str
+    version: str = Field(description="A digest of the tasks, for `task_versions`.")
     scorer: str
     sizes: dict[Split, int]
     documents: int
@@ -41,6 +42,21 @@ class StoredTasks(BaseModel):
 
 class UploadedTasks(StoredTasks):
     notes: list[str] = Field(description="How the files were read.")
+
+
+class PromptForm(BaseModel):
+    """What a file without answers does not show of how the tasks' prompts were made."""
+
+    prompt_column: list[str] | None = None  # as the user gave them
+    choices_column: list[str] | None = None
+    labels_choices: bool = True
+    schema_column: str | None = None
+    other_columns: list[str] = []  # that went into the prompts, beside the question
+
+
+class TaskForm(BaseModel):
+    prompt_form: PromptForm | None = None
+    json_schema: dict[str, Any] | None = None
 
 
 class UploadedCorpus(BaseModel):

@@ -7,7 +7,7 @@ from uuid import UUID
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, PlainSerializer
 
 from evomesh.contracts.breakdown import Breakdown
-from evomesh.contracts.events.fields import Metrics
+from evomesh.contracts.events.fields import Label, Metrics
 from evomesh.contracts.events.payloads import Gate, ModelPublished, Publish, TrainCompleted, TrainRequested
 from evomesh.contracts.events.topics import COORDINATOR
 from evomesh.contracts.exports import OllamaSetup
@@ -44,6 +44,7 @@ class RunRef(StrictModel):
 
 class RunsQuery(StrictModel):
     status: RunState | None = None
+    correlation_id: Label | None = None
     limit: int = Field(default=50, ge=1, le=1000)
     before: int | None = Field(default=None, ge=0, lt=2**63)  # the number of the previous page's last run
 
@@ -187,6 +188,7 @@ class RunSummary(BaseModel):
     phase: str | None = Field(description="What an open run is doing, or waiting for.")
     environment: str
     base_model: str | None
+    base_revision: str | None = Field(description="The base model's commit on the Hub, once it is known.")
     task_versions: dict[str, str] = Field(description="The digest of each set of uploaded tasks that the run uses.")
     config: ShownConfig
     warnings: list[str]
@@ -241,6 +243,14 @@ class RunStatus(RunSummary):
 class RunList(BaseModel):
     jobs: list[RunSummary]
     count: int
+
+
+class StepList(BaseModel):
+    steps: list[dict[str, int | float]] = Field(description="Each has `step`, and that step's metrics.")
+
+
+class RepeatedRun(BaseModel):
+    request: dict[str, JsonValue] = Field(description="The fields of a `train.requested` that repeats the run.")
 
 
 class CancelledRun(BaseModel):

@@ -57,6 +57,7 @@ class RejectionList(BaseModel):
 
 
 class RejectedBody(BaseModel):
+    correlation_id: str | None  # of the message, or else of its replay
     body: str
 
 

@@ -19,3 +19,9 @@ def is_local_url(url: str) -> bool:
 
 def without_secrets(url: str) -> str:
     return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
+
+
+def dashboard_link(url: str, *parts: str) -> str:
+    """A page of the dashboard at the coordinator's `url`."""
+    url = url if "://" in url else f"http://{url}"
+    return f"{without_secrets(url).rstrip('/')}/#/{'/'.join(parts)}"

@@ -199,6 +199,7 @@ class RunConfig(StrictModel):
     stages: _Stages | None = _setting(
         None,
         "More training after the run's own steps. Each stage has its `steps`, and the settings that differ in it.",
+        examples=[[{"steps": 8, "learning_rate": 0.001}]],
         read_by=ON_TASKS,
     )
     batch_size: int = _setting(
@@ -231,6 +232,14 @@ class RunConfig(StrictModel):
         "The split to evaluate on. With `validation`, the model is evaluated only after training and nothing is "
         "published. With `train`, `baseline` collects episodes to learn from.",
         for_eval=True,
+    )
+    timed_tasks: int = _setting(
+        0,
+        "Before the test, play so many of its tasks one at a time, to measure the latency of a reply.",
+        read_by=_algorithms_of("evaluation"),
+        for_eval=True,
+        ge=0,
+        le=1000,
     )
     validate_every: int = _setting(
         _default_validate_every,
@@ -275,6 +284,7 @@ class RunConfig(StrictModel):
     mix: _Mix | None = _setting(
         None,
         "More environments to train on, with their weights. `environment` has the weight 1 unless it is listed.",
+        examples=[{"search": 0.5}],
         for_eval=True,
     )
     system_prompt: str | None = _setting(
@@ -325,6 +335,7 @@ class RunConfig(StrictModel):
     resources: Resources | None = _setting(
         None,
         "Values that replace an agent's own resources, such as its prompt templates.",
+        examples=[{"prompt": "Be brief."}],
         for_eval=True,
         shapes_prompt=True,
     )
@@ -422,6 +433,7 @@ class RunConfig(StrictModel):
     horizon_schedule: _HorizonSchedule | None = _setting(
         None,
         "A turn limit that grows during training, as pairs of steps done and turn limit, such as [[0, 5], [10, 10]].",
+        examples=[[[0, 5], [10, 10]]],
         read_by=ON_POLICY,
     )
     horizon: int = _setting(
@@ -452,7 +464,10 @@ class RunConfig(StrictModel):
         le=32_768,
     )
     reward_weights: _RewardWeights | None = _setting(
-        None, "Weights for the environment's reward parts, which replace its own weights.", for_eval=True
+        None,
+        "Weights for the environment's reward parts, which replace its own weights.",
+        examples=[{"task_success": 1}],
+        for_eval=True,
     )
 
     # Optimisation

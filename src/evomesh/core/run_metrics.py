@@ -49,6 +49,13 @@ def score_text(metric: Metric, score: float, tasks: float | None = None) -> str:
     return f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.3g}"
 
 
+def change_text(metric: Metric, change: float) -> str:
+    if is_share(metric):
+        return f"{100 * change:+.1f}"
+    sign = "+" if change >= 0 else ""
+    return sign + score_text(metric, change)
+
+
 def fitness_of(metric: Metric, fitness_metrics: Mapping[str, float]) -> float:
     """Higher is better. A loss becomes the geometric mean of the tokens' probabilities."""
     score = fitness_metrics[METRICS[metric].after]

@@ -43,6 +43,7 @@ from evomesh.core.validation import validate
 Role = Literal["inference", "controller", "coordinator", "publisher", "worker"]
 PORTS: dict[Role, int] = {"inference": 8112, "controller": 8113, "coordinator": 8114, "publisher": 8115, "worker": 8116}
 NATS_PORT = 4222
+TrackerName = Literal["mlflow", "wandb", "tensorboard"]
 
 _SUPABASE_KEYS = ("SUPABASE_SERVICE_ROLE_KEY", "SUPABASE_SERVICE_KEY", "SUPABASE_KEY")
 _JSON_EXAMPLES = {
@@ -140,6 +141,7 @@ _WebhookUrl = Annotated[SecretStr, AfterValidator(_check_webhook_url)]
 _Token = Annotated[SecretStr, AfterValidator(_check_token)]
 _Path = Annotated[Path, AfterValidator(expand)]
 _Words = Annotated[list[str], NoDecode, BeforeValidator(_split_words)]
+_TrackerNames = Annotated[list[TrackerName], NoDecode, BeforeValidator(_split_words)]
 _Numbers = Annotated[list[int], NoDecode, BeforeValidator(_split_numbers)]
 _Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
 _LogLevel = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_normalize_log_level)]
@@ -331,6 +333,35 @@ class _Reporting(BaseModel):
         alias="EVOMESH_STARTED_IS_REQUEST",
         description="Treat another system's `train.started` event, for a run that is not known here, as a request for "
         "that run.",
+    )
+
+
+class _Trackers(BaseModel):
+    """Experiment trackers"""
+
+    trackers: _TrackerNames = Field(
+        default=[],
+        alias="EVOMESH_TRACKERS",
+        description="Where the coordinator copies each new run: any of `mlflow`, `wandb` and `tensorboard`, separated "
+        "by commas. Each needs the extra of its name.",
+    )
+    tracker_project: str = Field(
+        default="evomesh",
+        alias="EVOMESH_TRACKER_PROJECT",
+        description="The experiment in MLflow, and the project in Weights & Biases.",
+    )
+    mlflow_url: SecretStr | None = Field(
+        default=None, alias="MLFLOW_TRACKING_URI", description="The URL of the MLflow server."
+    )
+    tensorboard_folder: _Path | None = Field(
+        default=None,
+        alias="EVOMESH_TENSORBOARD_DIR",
+        description="The folder for TensorBoard. If not set, `trackers/tensorboard` in the state folder.",
+    )
+    dashboard_url: ServerUrl | None = Field(
+        default=None,
+        alias="EVOMESH_DASHBOARD_URL",
+        description="The dashboard as your team reaches it, for the links in trackers. If not set, `EVOMESH_URL`.",
     )
 
 
@@ -642,6 +673,7 @@ class Settings(
     _Addresses,
     _Storage,
     _Reporting,
+    _Trackers,
     _Training,
     _Environments,
     _Publishing,

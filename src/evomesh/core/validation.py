@@ -1,7 +1,7 @@
 """Strict models for data from outside, and their errors as sentences that name the field."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, TypeVar
@@ -40,6 +40,17 @@ def validate(model: type[M], data: object, within: str = "") -> M:
         causes = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
         problems = [_describe(model, problem, within) for problem in causes[:_MAX_PROBLEMS]]
         raise Invalid("; ".join(problems)) from error
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise Invalid(f"{name}: {_unknown_key(name, known)}")
+
+
+def _unknown_key(name: str, known: Collection[str]) -> str:
+    nearest = get_close_matches(name[:60], known, n=1, cutoff=0.4)
+    return f"unknown key; the nearest known one is {nearest[0]}" if nearest else "unknown key"
 
 
 def parse_json(data: bytes) -> Any:
@@ -94,8 +105,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any], within: str) -
             message = "required"
         case "extra_forbidden":
             known = [field.alias or name for name, field in model.model_fields.items()]
-            nearest = get_close_matches(str(problem["loc"][-1])[:60], known, n=1, cutoff=0.4)
-            message = f"unknown key; the nearest known one is {nearest[0]}" if nearest else "unknown key"
+            message = _unknown_key(str(problem["loc"][-1]), known)
         case "model_type":
             message = "must be a JSON object"
         case _ if not isinstance(problem["input"], dict | list):

@@ -81,6 +81,10 @@ class TaskSplits(Generic[T]):
         return rng.sample(tasks, min(count, len(tasks)))
 
 
+def split_by_content(content: str) -> Split:
+    return _split_at(_hash_position(content))
+
+
 def more_held_out(first: Split, second: Split) -> Split:
     return min(first, second, key=_PRECEDENCE.index)
 

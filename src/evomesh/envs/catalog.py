@@ -13,6 +13,7 @@ from evomesh.core.extras import require_extra
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings
 from evomesh.data.task_files.task_set import TaskSet
+from evomesh.envs import reasoning_gym
 from evomesh.envs.agent_env import AgentEnvironment
 from evomesh.envs.base import TaskSource
 from evomesh.envs.fetch import Fetch
@@ -48,6 +49,8 @@ class Catalog:
         kinds = [entry.kind for entry in self._entries() if entry.name == name]
         if uploaded:
             kinds.append("tasks")
+        if not kinds and _is_generator(name):
+            return reasoning_gym.ReasoningGym(name)
         if len(kinds) > 1:
             raise Invalid(f"Two environments are named {name!r} ({' and '.join(kinds)}). Rename one.")
         if uploaded:
@@ -92,7 +95,8 @@ class Catalog:
         return self._plugins.function("teachers", name)
 
     def has_environment(self, name: str) -> bool:
-        return name in BUILT_IN or name in self._servers or name in self._plugins.descriptions("environments")
+        is_listed = name in BUILT_IN or name in self._servers or name in self._plugins.descriptions("environments")
+        return is_listed or _is_generator(name)
 
     def require(self, environments: Iterable[str], scorers: Iterable[str]) -> None:
         """Raise NotFound unless this machine has all of them. Nothing is loaded."""
@@ -135,6 +139,8 @@ class Catalog:
         hint = ""
         if name == PMOVES:
             hint = " Set AGENTGYM_ENV_URL to its server."
+        elif reasoning_gym.names_generator(name):
+            hint = f" Install evomesh with `[{reasoning_gym.NAME}]` on the workers."
         elif nearest:
             hint = f" Did you mean {nearest[0]}?"
         return NotFound(
@@ -142,6 +148,10 @@ class Catalog:
             "an import's run id, or an agent whose runner has started once. "
             "The workers find more through EVOMESH_PLUGINS and EVOMESH_ENV_SERVERS."
         )
+
+
+def _is_generator(name: str) -> bool:
+    return reasoning_gym.names_generator(name) and reasoning_gym.is_installed()
 
 
 def _client_for(server: EnvServer) -> TaskSource:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from evomesh.contracts.events.payloads import Gate
 from evomesh.core.number_format import p_value_text
-from evomesh.core.run_metrics import METRICS, TIE, Metric, is_share, score_text
+from evomesh.core.run_metrics import METRICS, TIE, Metric, change_text, is_share, score_text
 from evomesh.core.statistics import bonett_price, student, wilson
 
 LEVEL = 0.05  # of significance
@@ -57,12 +57,12 @@ def paired_test(
     baseline = fmean(before)
     trained = fmean(after)
     effect = trained - baseline
-    effect_text = _change_text(metric, effect)
+    effect_text = change_text(metric, effect)
     if is_share(metric):
         effect_text += " points"
     if interval:
         low, high = interval
-        effect_text += f" (95% interval {_change_text(metric, low)} to {_change_text(metric, high)})"
+        effect_text += f" (95% interval {change_text(metric, low)} to {change_text(metric, high)})"
     verdict = "better" if passed else "not shown to be better"
     return Gate(
         passed=passed,
@@ -83,13 +83,6 @@ def paired_test(
         level=level,
         overridden=False,
     )
-
-
-def _change_text(metric: Metric, change: float) -> str:
-    if is_share(metric):
-        return f"{100 * change:+.1f}"
-    sign = "+" if change >= 0 else ""
-    return sign + score_text(metric, change)
 
 
 def _sign_test(won: int, lost: int) -> float:

@@ -36,8 +36,8 @@ def verdict(
     metric = metric or run.metric
     if rival and METRICS[metric].is_relative:
         raise Invalid(f"Each run measures {metric} against its own starting model, so two runs can't be compared.")
-    before = _results(artifacts, rival, "final", metric) if rival else _results(artifacts, run, "baseline", metric)
-    after = _results(artifacts, run, "final", metric)
+    before = results_of(artifacts, rival, "final", metric) if rival else results_of(artifacts, run, "baseline", metric)
+    after = results_of(artifacts, run, "final", metric)
     gate = compare(before, after, level, metric, rival_name)
     if not run.config.learns_from_feedback:
         return gate
@@ -88,7 +88,7 @@ def batches_of(artifacts: Artifacts, run: RunRecord) -> list[Batch]:
     return batches_in(artifacts, run.result.trajectories_key)
 
 
-def _results(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metric) -> dict[str, Result]:
+def results_of(artifacts: Artifacts, run: RunRecord, kind: BatchKind, metric: Metric) -> dict[str, Result]:
     """Keyed by the task's whole content, so that a task whose answer has changed counts as another task."""
     results = {}
     for batch in batches_of(artifacts, run):

@@ -97,8 +97,9 @@ def fetch_base_model(
     except HfHubHTTPError as error:
         if error.response.status_code not in (401, 403, 404):
             return _from_cache(name, revision, config)
+        model = f"{name!r} at the commit {revision}" if revision else repr(name)
         raise NotFound(
-            f"The Hugging Face Hub has no model {name!r} that we may read (HTTP {error.response.status_code}). Check "
+            f"The Hugging Face Hub has no model {model} that we may read (HTTP {error.response.status_code}). Check "
             "the spelling. A private model needs HF_TOKEN, and a local one an alias in EVOMESH_MODEL_ALIASES."
         ) from error
     except (OfflineModeIsEnabled, LocalEntryNotFoundError, httpx2.TransportError) as error:

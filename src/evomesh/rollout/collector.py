@@ -1,5 +1,6 @@
 """Collecting episodes: many are played side by side, and their calls to the model are answered in batches."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -146,7 +147,10 @@ class Collector:
         async def ask(request: ChatRequest, seed: str) -> Completion:
             request = self.rewrite_request(episode.task, request)
             if isinstance(self.model, Model):
-                return await chat_model(request, seed)
+                started = time.monotonic()
+                completion = await chat_model(request, seed)
+                episode.reply_seconds.append(time.monotonic() - started)
+                return completion
             return await episode_runner.with_timeout(self.model(episode.task, request))
 
         await episode_runner.play(episode, ask, horizon)

@@ -58,7 +58,7 @@ def _environment_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
 
 
 def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
-    """What a test reports beyond `summarize`: the metrics that are no rewards, and the intervals of its means."""
+    """What a test reports beyond `summarize`: the metrics that are no rewards, tokens, and intervals."""
     metrics = {}
     intervals = {"mean_reward": student([episode.reward for episode in episodes if episode.reward is not None])}
     for metric, info in METRICS.items():
@@ -66,6 +66,9 @@ def held_out_metrics(episodes: Sequence[EpisodeRecord]) -> Metrics:
         if scores and not info.is_reward:
             metrics[info.in_batch] = fmean(scores)
             intervals[info.in_batch] = wilson(fmean(scores), len(scores)) if info.is_relative else student(scores)
+    if any(episode.prompt_tokens for episode in episodes):  # an outside server may report none
+        metrics["prompt_tokens"] = fmean(episode.prompt_tokens for episode in episodes)
+        metrics["completion_tokens"] = fmean(episode.completion_tokens for episode in episodes)
     for name, interval in intervals.items():
         if interval:
             metrics[f"{name}_low"], metrics[f"{name}_high"] = interval

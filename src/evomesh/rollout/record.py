@@ -33,6 +33,8 @@ class EpisodeRecord:
     prompts: list[tuple[list[Message], list[Tool]]] = field(default_factory=list)  # what each turn answered
     constraints: list[dict[str, Any]] = field(default_factory=list)  # see CONSTRAINTS
     replies: int = 0
+    prompt_tokens: int = 0  # of all its calls, as the model reports them
+    completion_tokens: int = 0
     cut_off: int = 0  # replies that reached max_new_tokens
     unclosed: int = 0  # replies that the model ended itself, with their reasoning still open
     unfinished: bool = False  # the reply to judge was cut off, or its reasoning never closed
@@ -47,6 +49,7 @@ class EpisodeRecord:
     cause: Cause | None = None  # of the error
     started_at: datetime = field(default_factory=now)
     elapsed: float = 0.0
+    reply_seconds: list[float] = field(default_factory=list)  # in a batch, this includes waiting for the others
 
     @property
     def is_lost(self) -> bool:
@@ -82,6 +85,8 @@ class EpisodeRecord:
             self.turns.append(completion.tokens)
             self.prompts.append((request.messages, request.tools))
         self.replies += 1
+        self.prompt_tokens += completion.prompt_tokens
+        self.completion_tokens += completion.completion_tokens
         if completion.cut_off:
             self.cut_off += 1
         elif completion.unclosed:

@@ -1,131 +1,201 @@
-"""The HTTP client through which the commands and the SDK reach the coordinator.
+"""`Client`: training and testing on a mesh, from Python."""
 
-Its methods return a reply's JSON as it came, which `--json` prints. `parse_reply` turns that JSON into a model.
-"""
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, Unpack
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import IO, Any, TypeVar
-from urllib.parse import quote
+from pydantic import SecretStr
 
-import httpx2
-from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
+from evomesh.contracts.comparison import MAX_COMPARED, Comparison
+from evomesh.contracts.events.payloads import TrainRequested
+from evomesh.contracts.runs import AcceptedRun, RunList, RunState, RunStatus
+from evomesh.core.errors import EvomeshError, Invalid, NotFound
+from evomesh.core.names import is_run_id
+from evomesh.core.run_config import PROMPTING
+from evomesh.core.secret_patterns import REDACTED
+from evomesh.core.settings import load_settings
+from evomesh.core.validation import refuse_unknown, validate, without_none
+from evomesh.envs.python_env import as_plain
+from evomesh.sdk.api import Api, Json, parse_reply
+from evomesh.sdk.local_mesh import OwnMesh
+from evomesh.sdk.options import TrainOptions
+from evomesh.sdk.output import say
+from evomesh.sdk.run import Run
+from evomesh.sdk.task_files import TASK_SETTINGS, TaskFiles, is_registered_agent
 
-from evomesh.core.errors import EvomeshError, Invalid, NotFound, Unavailable
-from evomesh.core.hosts import is_local_url, without_secrets
-from evomesh.core.settings import Settings, command_name
-from evomesh.core.validation import without_none
-
-Json = dict[str, Any]
-M = TypeVar("M", bound=BaseModel)
-
-_TIMEOUT = httpx2.Timeout(15)
-_NO_READ_TIMEOUT = httpx2.Timeout(None, connect=15)  # for files of any size, and for slow work
-_CHUNK_BYTES = 2**20
-_ERRORS: dict[int, Callable[[str], EvomeshError]] = {404: NotFound, 503: Unavailable}
-
-
-def parse_reply(model: type[M], document: Json) -> M:
-    """Unknown fields are ignored, since the mesh may be newer than this client."""
-    try:
-        return model.model_validate(document, strict=False, extra="ignore")
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        raise EvomeshError(
-            f"The coordinator's reply can't be read ({field}: {problem['msg']}). "
-            "Install the same version of evomesh as the mesh has."
-        ) from error
-
-
-def path_segment(name: str) -> str:
-    return quote(name, safe="")
+_TIMED_TASKS = 10
 
 
 class Client:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.url = settings.url if "://" in settings.url else f"http://{settings.url}"
-        headers = {}
-        if settings.api_token:
-            headers["Authorization"] = f"Bearer {settings.api_token.get_secret_value()}"
+    """The mesh is at `url` or `EVOMESH_URL`, and its token is `token` or `EVOMESH_API_TOKEN`.
+
+    Notes and progress go to standard error, unless it is `quiet`. Whatever goes wrong raises `EvomeshError`.
+    """
+
+    def __init__(self, url: str | None = None, *, token: str | None = None, quiet: bool = False) -> None:
+        given = without_none({"url": url, "api_token": SecretStr(token.strip()) if token else None})
+        self.api = Api(load_settings().model_copy(update=given))
+        self.url = self.api.url
+        self._quiet = quiet
+        self._mesh: OwnMesh | None = None
+
+    @classmethod
+    def local(cls, home: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> Self:
+        """Start a mesh here, which lasts until `close` or the end of this process. `home` keeps its state."""
+        mesh = OwnMesh.running_in(home)
+        client = cls(mesh.url, quiet=quiet)
+        client._mesh = mesh
+        client._say(f"The mesh is up. Its dashboard is at {mesh.url}/")
+        return client
+
+    def close(self) -> None:
+        self.api.close()
+        if self._mesh:
+            self._mesh.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def train(self, environment: str | None = None, **options: Unpack[TrainOptions]) -> Run:
+        """Start a run, and return at once. The options are the flags of `evomesh train`, with underscores.
+
+        `tasks` is a path, `hf:OWNER/NAME`, a list of dicts, a DataFrame or a dataset. `environment` then names them.
+        """
+        fields, files = self._read_request(environment, options)
+        return self.start(self.upload(fields, files))[0]
+
+    def eval(self, environment: str | None = None, **options: Unpack[TrainOptions]) -> Run:
+        """Start a test of `base_model`, or of the model of `from_run`."""
+        fields, files = self._read_request(environment, {"algorithm": "baseline", **options})
+        return self.start(self.upload(fields, files))[0]
+
+    def compare(
+        self, models: Sequence[str], environment: str | None = None, **options: Unpack[TrainOptions]
+    ) -> list[dict[str, Any]]:
+        """Test runs and other models on the same tasks, and wait. Returns one dict for each, in order."""
+        if environment is None and options.get("tasks") is None:
+            environment = self.environment_of(models)
+        fields, files = self._read_request(environment, {"algorithm": "baseline", **options})
+        requests = self.comparison_requests(models, fields)
+        comparison = parse_reply(Comparison, self.run_comparison(requests, self.upload(fields, files)))
+        return [{**row.model_dump(), "tasks": comparison.tasks} for row in comparison.runs]
+
+    def run(self, run_id: str) -> Run:
+        """A run that exists."""
+        run = self._run(run_id)
+        run.status_document()
+        return run
+
+    def runs(self, status: RunState | None = None, limit: int = 50) -> list[Run]:
+        """The newest first."""
+        listing = parse_reply(RunList, self.api.get("/agentgym/train/jobs", status=status, limit=limit))
+        return [self._run(summary.run_id) for summary in listing.jobs]
+
+    # The steps of those methods, which the commands take one by one.
+
+    def upload(self, fields: Json, files: TaskFiles | None) -> Json:
+        """Returns the request with the version of its tasks, since others may upload under that name too."""
+        if files is None:
+            return fields
+        # Check now, so that no stored tasks are replaced for a run that would be refused.
+        validate(TrainRequested, fields)
+        files.tasks.splits()
+        stored = files.upload(self.api)
+        for note in files.notes_on(stored):
+            self._say(note)
+        if "resume_run" in fields or "tasks_from" in fields:
+            return fields
+        return fields | {"task_versions": fields.get("task_versions", {}) | {files.name: stored.version}}
+
+    def start(self, fields: Json, *, announce: bool = True) -> tuple[Run, Json]:
+        document = self.api.post("/agentgym/train/start", fields)
+        accepted = parse_reply(AcceptedRun, document)
+        run = self._run(accepted.run_id)
+        for warning in accepted.warnings:
+            self._say(f"Warning: {warning}")
+        if announce:
+            self._say(f"Run {run.id} is accepted. Watch it at {run.url}")
+        return run, document
+
+    def environment_of(self, models: Sequence[str]) -> str | None:
+        """Of the first that is a run."""
+        return next((run.environment for run in map(self._find, models) if run), None)
+
+    def comparison_requests(self, models: Sequence[str], fields: Json) -> list[Json]:
+        """A run's model keeps the prompt that it was trained with, so `system_prompt` is for the other models."""
+        if isinstance(models, str) or not 1 <= len(set(models)) == len(models) <= MAX_COMPARED:
+            raise Invalid(f"Compare a list of up to {MAX_COMPARED} different runs and models.")
+        for name in ("from_run", "base_model", "base_revision", "training_run_id"):
+            if name in fields:
+                raise Invalid(f"{name}: not in a comparison, which has a test for each of its models")
+        fields = {"timed_tasks": _TIMED_TASKS} | fields
+        requests = []
+        for model in models:
+            run = self._find(model)
+            if run is None:
+                request = fields | {"base_model": model}
+            else:
+                request = {name: value for name, value in fields.items() if name not in PROMPTING} | {"from_run": model}
+                if run.environment != fields["environment"]:  # where it would not inherit its prompt
+                    request |= self._prompting(run)
+            validate(TrainRequested, request)
+            requests.append(request)
+        return requests
+
+    def run_comparison(self, requests: list[Json], uploaded: Json) -> Json:
+        """`uploaded` is what `upload` returned."""
+        same_tasks = without_none({"task_versions": uploaded.get("task_versions")})
+        runs: list[Run] = []
         try:
-            self._http = httpx2.Client(
-                base_url=self.url, headers=headers, timeout=_TIMEOUT, trust_env=not is_local_url(self.url)
-            )
-        except (ValueError, httpx2.InvalidURL) as error:
-            raise Invalid(f"EVOMESH_URL is no URL: {error}") from error
+            for request in requests:
+                runs.append(self.start(request | same_tasks)[0])
+                same_tasks["tasks_from"] = runs[0].id
+            for run in runs:
+                run.wait()
+        except (EvomeshError, KeyboardInterrupt):
+            for run in runs:
+                with suppress(EvomeshError):
+                    run.cancel()
+            raise
+        return self.api.get("/agentgym/train/comparison", run_id=[run.id for run in runs])
 
-    def dashboard_url(self, *parts: str) -> str:
-        return f"{without_secrets(self.url).rstrip('/')}/#/{'/'.join(parts)}"
+    def _read_request(self, environment: str | None, options: Mapping[str, Any]) -> tuple[Json, TaskFiles | None]:
+        refuse_unknown(options, [*TrainOptions.__annotations__, *TrainRequested.model_fields])
+        given = without_none(options)
+        of_tasks = {name: given.pop(name) for name in TASK_SETTINGS if name in given}
+        if "run_id" in given:
+            given["training_run_id"] = given.pop("run_id")
+        fields: Json = as_plain(given, "A setting")
+        files = None
+        if "tasks" in of_tasks:
+            for_agent = is_registered_agent(self.api, environment)
+            files = TaskFiles(of_tasks, environment, for_agent=for_agent, has_judge="judge" in fields)
+            environment = files.name
+        elif of_tasks:
+            raise Invalid(f"{next(iter(of_tasks))} goes with tasks.")
+        if environment is None:
+            raise Invalid("Name an environment, such as fetch, or give tasks.")
+        return fields | {"environment": environment}, files
 
-    def start(self, request: Json) -> Json:
-        return self.post("/agentgym/train/start", request)
+    def _prompting(self, run: RunStatus) -> Json:
+        """What goes with the model when it is served."""
+        settings = run.config | (run.best_prompt or {})
+        if REDACTED in str(settings["system_prompt"]):
+            settings |= self._run(run.run_id).config(raw=True)
+        return without_none({name: settings.get(name) for name in ("system_prompt", "thinking")})
 
-    def status(self, run_id: str) -> Json:
-        return self.get(f"/agentgym/train/status/{path_segment(run_id)}")
+    def _find(self, name: str) -> RunStatus | None:
+        with suppress(NotFound):
+            return self._run(name).status() if is_run_id(name) else None
+        return None
 
-    def cancel(self, run_id: str) -> Json:
-        return self.post(f"/agentgym/train/cancel/{path_segment(run_id)}", {})
+    def _run(self, run_id: str) -> Run:
+        return Run(self.api, run_id, quiet=self._quiet)
 
-    def get(self, path: str, **query: Any) -> Json:
-        return self._request("GET", path, query)
-
-    def post(self, path: str, body: Json, *, slow: bool = False) -> Json:
-        """A `slow` request waits for its reply without a limit."""
-        headers = {"Content-Type": "application/json"}
-        timeout = _NO_READ_TIMEOUT if slow else _TIMEOUT
-        return self._request("POST", path, {}, content=to_json(body), headers=headers, timeout=timeout)
-
-    def upload(self, path: str, file: IO[bytes], method: str = "POST", **query: Any) -> Json:
-        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
-        return self._request(method, path, query, content=chunks, timeout=_NO_READ_TIMEOUT)
-
-    def put_files(self, path: str, parts: Sequence[tuple[str, tuple[str, bytes]]], **query: Any) -> Json:
-        """Send a multipart form. Each part is `(field, (file name, content))`."""
-        return self._request("PUT", path, query, files=parts, timeout=_NO_READ_TIMEOUT)
-
-    def download(self, path: str, **query: Any) -> Iterator[bytes]:
-        with self._stream("GET", path, query, timeout=_NO_READ_TIMEOUT) as response:
-            try:
-                yield from response.iter_bytes()
-            except httpx2.HTTPError as error:
-                raise Unavailable("The download broke off. See the coordinator's log.") from error
-
-    def _request(self, method: str, path: str, query: Json, **options: Any) -> Json:
-        with self._stream(method, path, query, **options) as response:
-            return self._read_json(response)
-
-    @contextmanager
-    def _stream(self, method: str, path: str, query: Json, **options: Any) -> Iterator[httpx2.Response]:
-        params = without_none(query)
-        try:
-            with self._http.stream(method, path, params=params, **options) as response:
-                if not response.is_success:
-                    raise self._error_in(response)
-                yield response
-        except httpx2.HTTPError as error:
-            raise Unavailable(
-                f"No coordinator answers at {self.url} ({error}). "
-                f"Start one with `{command_name()} up`, or set EVOMESH_URL."
-            ) from error
-
-    def _read_json(self, response: httpx2.Response) -> Json:
-        try:
-            response.read()
-            document: Json = response.json()
-        except ValueError as error:
-            raise self._not_a_coordinator(response) from error
-        return document
-
-    def _error_in(self, response: httpx2.Response) -> EvomeshError:
-        match self._read_json(response):
-            case {"detail": str(message)} | {"error": {"message": str(message)}}:
-                error_type = _ERRORS.get(response.status_code, EvomeshError)
-                return error_type(message)
-        return self._not_a_coordinator(response)
-
-    def _not_a_coordinator(self, response: httpx2.Response) -> Unavailable:
-        return Unavailable(f"{self.url} answered with HTTP {response.status_code}, and not as a coordinator.")
+    def _say(self, text: str) -> None:
+        if not self._quiet:
+            say(text)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from evomesh.contracts.events.feedback import FeedbackReported
 from evomesh.core.settings import load_settings
 from evomesh.core.validation import validate, without_none
-from evomesh.sdk.client import Client
+from evomesh.sdk.api import Api
 
 
 def report_feedback(
@@ -36,10 +36,10 @@ def report_feedback(
         "source": source,
     }
     report = validate(FeedbackReported, without_none(fields))
-    _client(url).post("/agentgym/feedback", report.as_sent())
+    _api(url).post("/agentgym/feedback", report.as_sent())
 
 
 @cache
-def _client(url: str | None) -> Client:
+def _api(url: str | None) -> Api:
     settings = load_settings()
-    return Client(settings.model_copy(update={"url": url}) if url else settings)
+    return Api(settings.model_copy(update={"url": url}) if url else settings)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Protocol
 
 from evomesh.contracts.events.fields import Metrics
@@ -70,8 +71,9 @@ def train(
         if kind not in tests_done:
             recorder.set_phase(phase)
             tokens_before = context.meter.tokens
+            latency = _latency(context)  # first, while no cache has seen the tasks
             episodes = _test_episodes(context, kind)
-            metrics = context.summarize(episodes) | held_out_metrics(episodes)
+            metrics = context.summarize(episodes) | held_out_metrics(episodes) | latency
             if kind == "final":
                 metrics |= algorithm.test_metrics()
             record(kind, step, episodes, metrics, tokens_before)
@@ -141,6 +143,17 @@ def _test_episodes(context: RunContext, kind: BatchKind) -> list[EpisodeRecord]:
         episodes = context.evaluate(split)
     held_out.add_scores(context, episodes, split, is_start=kind == "baseline")
     return episodes
+
+
+def _latency(context: RunContext) -> Metrics:
+    """The median time of a reply when the model has nothing else to do."""
+    config = context.config
+    if not config.timed_tasks:
+        return {}
+    tasks = context.draw(config.eval_split, config.timed_tasks, config.eval_split)
+    episodes = [episode for task in tasks for episode in context.play([task], "timed", held_out=True)]
+    seconds = [value for episode in episodes for value in episode.reply_seconds]
+    return {"latency_seconds": median(seconds)} if seconds else {}
 
 
 def _warn_of_too_few_test_tasks(context: RunContext) -> None:

@@ -1,6 +1,6 @@
 // The shell: it finds the page for the address, loads its data again every two seconds, and asks for the token.
 // A page has `title(route)`, `load(route)` and `view(data, route)`, and may have `leave()`.
-// A page whose data never changes has `isStatic`.
+// A page whose data may never change again has `isStatic(data)`.
 
 import { ApiError, hasToken, NoResponse, setToken } from "./api.js";
 import { agentPage } from "./pages/agent.js";
@@ -43,6 +43,7 @@ const missingPage = {
 
 let shown = {}; // page, route, data and error
 let notice;
+let turnedPage; // the section whose pager was clicked
 let pollTimer;
 let latestLoad = 0; // the result of an older load is dropped
 
@@ -77,22 +78,24 @@ async function load() {
   clearTimeout(overdue);
   if (thisLoad !== latestLoad) return;
   Object.assign(shown, result);
-  const keepsPolling = result.error ? !needsToken(result.error) : !page.isStatic;
+  const keepsPolling = result.error ? !needsToken(result.error) : !page.isStatic?.(result.data);
   if (keepsPolling) pollTimer = setTimeout(poll, POLL_MS);
   draw();
   if (needsToken(result.error)) document.querySelector("#token").focus();
   else if (shown.wantsFocus) restorePosition(history.state);
+  else if (turnedPage?.getBoundingClientRect().top < 0) turnedPage.scrollIntoView();
   shown.wantsFocus = false;
+  turnedPage = null;
 }
 
 const focusContent = () => document.querySelector("h1")?.focus({ preventScroll: true });
 
 // After Back, the reader is where they were. The position is saved on each click.
 function restorePosition(saved) {
-  const clickedLink = saved && [...document.querySelectorAll("main a")].find((anchor) => anchor.hash === saved.link);
+  const clickedLink = saved?.link && [...document.querySelectorAll("main a")].find((anchor) => anchor.hash === saved.link);
   if (clickedLink) clickedLink.focus({ preventScroll: true });
   else focusContent();
-  if (saved) requestAnimationFrame(() => scrollTo(0, saved.scroll));
+  if (saved?.scroll) requestAnimationFrame(() => scrollTo(0, saved.scroll));
 }
 
 function poll() {
@@ -166,7 +169,8 @@ function draw() {
 history.scrollRestoration = "manual";
 addEventListener("click", ({ target }) => {
   const anchor = target.closest("a");
-  if (anchor) history.replaceState({ scroll: scrollY, link: anchor.hash }, "");
+  if (anchor) history.replaceState({ ...history.state, scroll: scrollY, link: anchor.hash }, "");
+  turnedPage = target.closest(".pager") && anchor?.closest("section");
 });
 addEventListener("hashchange", load);
 addEventListener("redraw", draw);

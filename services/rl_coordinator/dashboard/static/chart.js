@@ -42,6 +42,10 @@ class LineChart extends HTMLElement {
   #resizeObserver = new ResizeObserver(() => this.#chart?.setSize({ width: this.clientWidth, height: HEIGHT }));
   #recolour = () => this.#chart?.redraw(true, true);
 
+  get plot() {
+    return this.#plot;
+  }
+
   set plot(plot) {
     this.#plot = plot;
     if (this.isConnected) this.#draw();

@@ -42,18 +42,23 @@ export const text = (value, indent) =>
   typeof value === "string" ? value : JSON.stringify(value ?? null, null, indent);
 
 // What a run can be judged by. `inTest` is its name among a test's metrics.
+// `before` and `after` are its names in a result.
+const metric = (title, format, inTest, more) => ({
+  title,
+  format,
+  inTest,
+  before: `baseline_${inTest}`,
+  after: inTest,
+  test: "permutation test",
+  highest: format === percent ? 1 : undefined,
+  ...more,
+});
 export const METRICS = {
-  success_rate: { title: "Success rate", format: percent, inTest: "success_rate", test: "sign test", highest: 1 },
-  mean_reward: { title: "Mean reward", format: number, inTest: "mean_reward", test: "permutation test" },
-  loss: { title: "Held-out loss", format: number, inTest: "heldout_loss", test: "permutation test" },
-  win_rate: { title: "Judged win rate", format: percent, inTest: "win_rate", test: "permutation test", highest: 1 },
-  preference_accuracy: {
-    title: "Preference accuracy",
-    format: percent,
-    inTest: "preference_accuracy",
-    test: "permutation test",
-    highest: 1,
-  },
+  success_rate: metric("Success rate", percent, "success_rate", { after: "task_success_rate", test: "sign test" }),
+  mean_reward: metric("Mean reward", number, "mean_reward", { before: "baseline_avg_reward", after: "avg_reward" }),
+  loss: metric("Held-out loss", number, "heldout_loss"),
+  win_rate: metric("Judged win rate", percent, "win_rate"),
+  preference_accuracy: metric("Preference accuracy", percent, "preference_accuracy"),
 };
 
 export const fitnessFormat = (metric) => (metric === "success_rate" ? percent : number);

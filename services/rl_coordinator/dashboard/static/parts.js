@@ -109,6 +109,8 @@ export const timeAgo = (time) =>
 
 export const runLink = (id) => when(id, () => html`<a href=${link(["runs", id])}>${id}</a>`);
 
+export const populationLink = (id) => when(id, () => html`<a href=${link(["populations", id])}>${id}</a>`);
+
 // Only a web address becomes a link. A browser would not follow file:// from here.
 export const address = (url) =>
   /^https?:\/\//.test(url ?? "")

@@ -53,3 +53,9 @@ export const submitHandler = (state, work) => async (event) => {
 export const confirmHandler = (question, work) => async () => {
   if (confirm(question)) await work().then(announce, (error) => announce(error.message, "bad"));
 };
+
+// A request that names its own id can be sent again after a lost reply.
+export function randomId(prefix) {
+  const bytes = [...crypto.getRandomValues(new Uint8Array(6))];
+  return `${prefix}-${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+}

@@ -11,7 +11,7 @@ from evomesh.core.settings import Settings, command_name
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.streams import list_streams, refuse_rpc_capture
 from evomesh.infra.service.access import require_token_off_loopback
-from evomesh.sdk.client import Client, parse_reply
+from evomesh.sdk.api import Api, parse_reply
 
 
 def broker(settings: Settings) -> Finding:
@@ -64,7 +64,7 @@ def api_token(settings: Settings) -> Finding:
     except Invalid as error:
         return _failure_with_fix(error)
     try:
-        Client(settings).get("/agentgym/train/jobs", limit=1)
+        Api(settings).get("/agentgym/train/jobs", limit=1)
     except Unavailable:
         return Finding("skipped", "No coordinator answers, so there is nothing to try it on.")
     except EvomeshError as error:
@@ -74,7 +74,7 @@ def api_token(settings: Settings) -> Finding:
 
 
 def processes(settings: Settings) -> Finding:
-    client = Client(settings)
+    client = Api(settings)
     try:
         document = client.get("/internal/dashboard/mesh")
     except Unavailable:

@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
-from evomesh.cli.local.children import Child, stop
 from evomesh.cli.local.health import HealthMonitor
 from evomesh.cli.local.nats_server import find_nats_server, has_lost_jetstream
 from evomesh.contracts.runs import LIST_RUNS
@@ -21,6 +20,7 @@ from evomesh.core.errors import Conflict, EvomeshError, Invalid, Unavailable
 from evomesh.core.extras import require_extra
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import NATS_PORT, PORTS, Role, Settings, command_name
+from evomesh.infra.children import Child, stop
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.rpc import is_answer, rpc_subject
 from evomesh.infra.messaging.streams import list_streams, refuse_rpc_capture
@@ -193,6 +193,7 @@ class LocalMesh:
     def _environment(self, role: Role, port: int) -> dict[str, str]:
         environment = {
             "NATS_URL": self.nats_url,
+            "EVOMESH_URL": self.urls["coordinator"],
             "EVOMESH_HOST": _LOOPBACK,
             "EVOMESH_PORT": str(port),
             "EVOMESH_HOME": str(self.settings.home),

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, ValidationError, ValidatorFunctionWrapHa
 
 from evomesh.contracts.events.fields import Label, Metrics, Observation, Payload, Report
 from evomesh.core.clock import Time
-from evomesh.core.names import ArtifactKey, EnvironmentName, ModelName, RunId
+from evomesh.core.names import ArtifactKey, Commit, EnvironmentName, ModelName, Name, RunId, TaskVersion
 from evomesh.core.run_config import RunConfig
 from evomesh.core.run_metrics import Metric
 from evomesh.core.validation import StrictModel
@@ -42,6 +42,7 @@ class RunSettings(RunConfig):
     geometry_config: Annotated[dict[Label, _Scalar], Field(max_length=50)] | None = Field(
         default=None,
         description="`PART_weight` weighs that reward part, if there is one. Other keys are only recorded.",
+        examples=[{"efficiency_weight": 0.1}],
     )
     timestamp: Time | None = None
 
@@ -69,6 +70,20 @@ class TrainRequested(RunSettings, Payload):
     training_run_id: RunId | None = Field(
         default=None, description="The run's id. If you choose it, the request is idempotent."
     )
+    base_revision: Commit | None = Field(
+        default=None, description="The base model's commit on the Hub. By default the latest."
+    )
+    task_versions: Annotated[dict[Name, TaskVersion], Field(max_length=33)] | None = Field(
+        default=None,
+        description="The version of each set of uploaded tasks, by its name. By default the latest.",
+        examples=[{"dates": "0f" * 16}],
+    )
+
+    @model_validator(mode="after")
+    def _check_revision(self) -> Self:
+        if self.base_revision and not (self.base_model or self.from_run or self.resume_run):
+            raise ValueError("base_revision: it needs base_model")
+        return self
 
 
 class TrainStarted(RunSettings, Report):

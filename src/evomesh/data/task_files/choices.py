@@ -53,24 +53,15 @@ def find_columns(names: dict[str, str], rows: Sequence[Values], answer: str | No
 
 def add_choices(
     rows: dict[str, TaskRow], records: dict[str, Values], names: Sequence[str], first_choice: str | None
-) -> list[str]:
-    """Change the rows in place, and return warnings. `first_choice` is the value of --first-choice."""
-    choices_by_place: dict[str, list[Choice]] = {}
-    for place, row in rows.items():
-        with located(place):
-            choices = _read_choices(records[place], names)
-        if choices is None:  # they are written out in one text
-            text = as_text(cell(records[place], names[0]))
-            if text not in _question(row):
-                _append(row, text)
-        elif any(choice.text for choice in choices):
-            choices_by_place[place] = choices
+) -> tuple[bool, list[str]]:
+    """Change the rows in place. Returns whether the choices got labels, and warnings."""
+    choices_by_place = _choices_by_place(rows, records, names)
 
     answers_are_texts = all(_answer_is_a_text(rows[place], choices) for place, choices in choices_by_place.items())
     if first_choice is None and answers_are_texts:
         for place, choices in choices_by_place.items():
             _add_to_prompt(rows[place], choices, labelled=False)
-        return []
+        return False, []
 
     start = int(first_choice) if first_choice else _first_number(rows, choices_by_place)
     unmatched = []
@@ -84,9 +75,33 @@ def add_choices(
         elif row.answer is not None:
             unmatched.append(place)
     if not unmatched:
-        return []
+        return True, []
     example = f"{shorten(repr(rows[unmatched[0]].answer), 40)} ({unmatched[0]})"
-    return [f"Warning: answers that are not one of their choices: {len(unmatched):,}, such as {example}."]
+    return True, [f"Warning: answers that are not one of their choices: {len(unmatched):,}, such as {example}."]
+
+
+def add_choices_as_trained(
+    rows: dict[str, TaskRow], records: dict[str, Values], names: Sequence[str], *, labelled: bool
+) -> None:
+    for place, choices in _choices_by_place(rows, records, names).items():
+        _add_to_prompt(rows[place], choices, labelled=labelled)
+
+
+def _choices_by_place(
+    rows: dict[str, TaskRow], records: dict[str, Values], names: Sequence[str]
+) -> dict[str, list[Choice]]:
+    """Choices that are written out in one text go straight into their prompt."""
+    choices_by_place: dict[str, list[Choice]] = {}
+    for place, row in rows.items():
+        with located(place):
+            choices = _read_choices(records[place], names)
+        if choices is None:
+            text = as_text(cell(records[place], names[0]))
+            if text not in _question(row):
+                _append(row, text)
+        elif any(choice.text for choice in choices):
+            choices_by_place[place] = choices
+    return choices_by_place
 
 
 def _answer_is_a_text(row: TaskRow, choices: Sequence[Choice]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from evomesh.contracts.environments import PromptForm
 from evomesh.core.errors import Invalid, located
 from evomesh.core.text import storable
 from evomesh.data.task_files import checks, columns, ratings, schemas
@@ -31,6 +32,7 @@ class ParsedTasks:
     official_test: bool = False  # the test tasks came in a file of their own
     free_text: bool = False
     json_schema: JsonSchema | None = None
+    prompt_form: PromptForm | None = None
 
     def task_set(self, corpus: Sequence[Document] = ()) -> tuple[TaskSet, list[str]]:
         """The tasks to store, without duplicates, and all notes for the user."""
@@ -43,6 +45,7 @@ class ParsedTasks:
             verbatim=self.verbatim,
             free_text=self.free_text,
             json_schema=self.json_schema,
+            prompt_form=self.prompt_form,
         )
         return tasks, [*self.notes, *leaks, *repeats]
 
@@ -58,12 +61,12 @@ def read_tasks(
         options = options.model_copy(update={"scorer": NO_SCORER})
     every_column = every_column or options.has_plugin_scorer
     sources = as_sources(files)
-    tables = read_each(sources, partial(_read_file, options=options, searched=searched))
+    tables = read_each(sources, partial(read_file, options=options, searched=searched))
     combined = joined(tables)
 
     # Decide what each column holds.
-    records = _by_key(combined.records)
-    names = _column_names(combined.records)
+    records = by_key(combined.records)
+    names = column_names(combined.records)
     with sources[0].naming_errors():
         layout = find_layout(names, list(records.values()), options, searched)
         # A plug-in or an agent may have its own use for a column of schemas.
@@ -99,9 +102,10 @@ def read_tasks(
             rows[place] = row
 
     # Complete the prompts, and look for signs of a wrong layout.
-    warnings = []
+    warnings: list[str] = []
+    labels_choices = True
     if layout.choices:
-        warnings += add_choices(rows, records, layout.choices, options.first_choice)
+        labels_choices, warnings = add_choices(rows, records, layout.choices, options.first_choice)
     for place, row in rows.items():
         system = as_text(cell(records[place], layout.system))
         if system:
@@ -129,8 +133,21 @@ def read_tasks(
     if free_text:
         notes.append("The answers are free text, so a model is judged by its held-out loss. See --scorer and --metric.")
     official_test = any(source.split == "test" for source in sources)
+    form = PromptForm(
+        prompt_column=options.prompt_column,
+        choices_column=layout.choices or options.choices_column,
+        labels_choices=labels_choices,
+        schema_column=layout.schema,
+        other_columns=[name for name in (*layout.prompt, layout.system) if name and name != layout.question],
+    )
     return ParsedTasks(
-        tasks, scorer, notes, official_test=official_test, free_text=free_text, json_schema=options.json_schema
+        tasks,
+        scorer,
+        notes,
+        official_test=official_test,
+        free_text=free_text,
+        json_schema=options.json_schema,
+        prompt_form=None if form == PromptForm() else form,
     )
 
 
@@ -143,17 +160,17 @@ def lacks_answers(files: Sequence[Source], options: TaskFileOptions) -> bool:
     return all(row.answer is None for row in parsed.rows)
 
 
-def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
+def read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     """A file that has no tasks of its own is refused here, where the message can name it."""
     is_task_header = partial(is_header, options=options)
     resembles = partial(resembles_header, options=options)
     prompts_only = options.scorer == NO_SCORER
     table = options.read_table(data, is_task_header, resembles, prompts_only=prompts_only)
     table.records = {place: columns.flattened(storable(values)) for place, values in table.records.items()}
-    names = _column_names(table.records)
+    names = column_names(table.records)
     if table.records and not is_task_header(names):
         try:
-            find_layout(names, list(_by_key(table.records).values()), options, searched)
+            find_layout(names, list(by_key(table.records).values()), options, searched)
         except Invalid as error:
             if table.nested_rows:
                 raise Invalid(f"The tasks are in nested lists. Read them with --rows {table.nested_rows}") from error
@@ -167,7 +184,7 @@ def _read_file(data: bytes, options: TaskFileOptions, searched: bool) -> Table:
     return table
 
 
-def _column_names(records: Records) -> list[str]:
+def column_names(records: Records) -> list[str]:
     """Each name as it is first spelt."""
     names: dict[str, str] = {}
     for values in records.values():
@@ -176,13 +193,13 @@ def _column_names(records: Records) -> list[str]:
     return list(names.values())
 
 
-def _by_key(records: Records) -> dict[str, Values]:
+def by_key(records: Records) -> dict[str, Values]:
     return {place: {name_key(name): value for name, value in values.items()} for place, values in records.items()}
 
 
 def _check_columns(table: Table, layout: Layout) -> list[str]:
     """One of several files may lack a column that the others have."""
-    names = _column_names(table.records)
+    names = column_names(table.records)
     known = set(map(name_key, names))
     for name in (layout.question, layout.answer):
         if name and name_key(name) not in known:

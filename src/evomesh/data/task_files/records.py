@@ -34,6 +34,7 @@ class Grid:
     rows: Rows  # all below the header, also those that are no records
     numbers: dict[str, int]  # of each record's row, by its place
     sheet: str | None = None
+    first_column: int = 1  # of the sheet
 
 
 @dataclass

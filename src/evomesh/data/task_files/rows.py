@@ -67,9 +67,7 @@ def add_system_message(row: TaskRow, system: str) -> None:
 def _checked_cell(values: Values, name: str | None) -> Any:
     value = cell(values, name)
     if value == NOT_COMPUTED:
-        raise Invalid(
-            f"{name!r} is a formula that was never computed. Open the file in a spreadsheet, and save it."
-        )
+        raise Invalid(f"{name!r} is a formula that was never computed. Open the file in a spreadsheet, and save it.")
     if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()):
         raise Invalid(f"{name!r} holds the spreadsheet error {value.strip()}. Correct that cell.")
     return value

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from evomesh.contracts.environments import PromptForm
 from evomesh.contracts.rollouts import AgentSpec
 from evomesh.core.errors import Damaged, Invalid
 from evomesh.core.hashing import digest
@@ -101,6 +102,7 @@ class TaskSet(_Stored):
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
     free_text: bool = False  # no scorer was named, and none suits the answers
     json_schema: JsonSchema | None = Field(default=None, exclude_if=_is_none)  # for all rows
+    prompt_form: PromptForm | None = Field(default=None, exclude_if=_is_none)  # None if a prompt is just the question
 
     @cached_property
     def has_schemas(self) -> bool:

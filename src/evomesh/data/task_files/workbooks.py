@@ -59,7 +59,7 @@ def read_workbook(
 
     table = _as_splits(tables) if len(tables) > 1 else tables[sheets[0]]
     if table.grid:
-        table.grid = replace(table.grid, sheet=sheets[0])
+        table.grid = replace(table.grid, sheet=sheets[0], first_column=workbook.first_columns[sheets[0]])
     if sheet_name is None and len(workbook.visible_sheets) > 1:
         table.notes.append(f"Read from the workbook: {quoted(sheets)}. --sheet chooses another sheet.")
     if workbook.has_local_dates:
@@ -90,6 +90,7 @@ class _Workbook:
         self._rows: dict[str, Rows] = {}
         self.sheets = [sheet.title for sheet in self._values.worksheets]
         self.visible_sheets = [name for name in self.sheets if self._values[name].sheet_state == "visible"]
+        self.first_columns: dict[str, int] = {}  # of the sheets that were read
         self.has_local_dates = False
 
     def rows(self, name: str) -> Rows:
@@ -120,6 +121,7 @@ class _Workbook:
 
         columns = [column for row in texts.values() for column in row]
         used = range(min(columns, default=1), max(columns, default=0) + 1)
+        self.first_columns[name] = used.start
         if len(used) * len(texts) > _MAX_CELLS:
             raise TooLarge(f"The sheet {name!r} spans over {_MAX_CELLS:,} cells. Delete what lies beside the table.")
         return [(number, [texts[number].get(column, "") for column in used]) for number in sorted(texts)]

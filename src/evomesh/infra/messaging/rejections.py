@@ -35,10 +35,13 @@ async def list_rejected(mailbox: Mailbox, query: RejectionsQuery) -> list[Reject
 async def rejected_body(mailbox: Mailbox, ref: RejectionRef) -> RejectedBody:
     """The body is neither cut nor redacted, since a corrected copy of it will be replayed."""
     table = mailbox.tables.rejected
-    body = await mailbox.database.run(lambda sql: sql.scalar(select(table.c.body).where(table.c.id == ref.id)))
-    if body is None:
+    row = await mailbox.database.run(lambda sql: sql.execute(select(table).where(table.c.id == ref.id)).first())
+    if row is None:
         raise NotFound(f"There is no rejected message {ref.id!r}.")
-    return RejectedBody(body=body.decode(sniff_encoding(body), errors="replace"))
+    return RejectedBody(
+        body=row.body.decode(sniff_encoding(row.body), errors="replace"),
+        correlation_id=peek_origin(row.body).correlation_id or row.replayed_as,
+    )
 
 
 async def replay(mailbox: Mailbox, handlers: Mapping[str, Handler], request: ReplayRequest) -> SentEvent:

@@ -87,9 +87,13 @@ def controller_router(call: Call) -> APIRouter:
 
 
 async def _list_query(
-    environment: str | None = None, base_model: str | None = None, limit: int = 50, before: int | None = None
+    environment: str | None = None,
+    base_model: str | None = None,
+    limit: int = 50,
+    before: int | None = None,
+    waits: bool = True,
 ) -> AgentsQuery:
-    given = {"environment": environment, "base_model": base_model, "limit": limit, "before": before}
+    given = {"environment": environment, "base_model": base_model, "limit": limit, "before": before, "waits": waits}
     return validate(AgentsQuery, given)
 
 

@@ -6,7 +6,7 @@ import { badge, callout, empty, heading, PAGE_SIZE, raw, runLink, section, table
 import { announce, confirmHandler, submitHandler } from "../route.js";
 import { repeat } from "../vendor/directives/repeat.js";
 import { html } from "../vendor/lit-html.js";
-import { listSection } from "./agents.js";
+import { listSection, rollbackButton } from "./agents.js";
 import { chatSection, clearChat, SOURCE } from "./chat.js";
 
 const SPEAKERS = { assistant: "Model", user: "User", tool: "Tool result", system: "System prompt" };
@@ -118,7 +118,7 @@ function worstCalls(worst) {
 function view({ agent, traffic, decisions }) {
   const status = agent.improvement_status;
   return html`
-    ${heading(agent.environment, status?.explanation)}
+    ${heading(agent.environment, status?.explanation, when(agent.champion, () => rollbackButton(agent)))}
     ${when(status?.score_has_fallen, () => callout("warn", "The live score has fallen.", ""))}
     ${when(agent.canary, () => canarySection(agent))} ${versions(agent, traffic)}
     ${when(agent.champion, () => chatSection(agent))}
@@ -132,7 +132,7 @@ export const agentPage = {
     const [{ agents }, traffic, { decisions }] = await Promise.all([
       get("agentgym/agents", { environment }),
       get(path`agentgym/traffic/${environment}`),
-      get("agentgym/decisions", { environment, before: query.decisions, limit: PAGE_SIZE + 1 }),
+      get("agentgym/decisions", { environment, before: query.decisions, waits: query.waits ?? false, limit: PAGE_SIZE + 1 }),
     ]);
     const agent = agents.find((each) => each.improvement) ?? agents.find((each) => each.champion) ?? agents[0];
     if (!agent) throw new ApiError("There is no such agent.", 404);

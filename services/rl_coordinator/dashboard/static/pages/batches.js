@@ -48,7 +48,7 @@ function pagedTable(columns, rows, key, query) {
 }
 
 export const task = (...episodes) =>
-  html`<a class="clamp" href=${link(["episodes", ...episodes.map(({ id }) => id)])}
+  html`<a class="clamp" href=${link(["episodes", ...episodes.map(({ id }) => id)], { run: episodes[0].run_id })}
     >${episodes[0].prompt || episodes[0].task_id}</a
   >${when(episodes[0].answer, () => html`<span class="clamp muted small">Expected: ${episodes[0].answer}</span>`)}`;
 
@@ -67,7 +67,8 @@ export function testSection(run, { before, after, problem }, query) {
 
   const chosen = pairs.filter(Object.hasOwn(CHANGES, query.tasks) ? CHANGES[query.tasks] : () => true);
   const countOf = (name) => number(pairs.filter(CHANGES[name]).length);
-  const counted = Object.keys(CHANGES).map((name) => [name, `${name} ${countOf(name)}`]);
+  const kinds = before.length && after.length ? Object.keys(CHANGES) : ["unsolved"];
+  const counted = kinds.map((name) => [name, `${name} ${countOf(name)}`]);
   const columns = [
     [
       run.config.eval_split === "train" ? "Training task" : "Held-out task",
@@ -75,7 +76,7 @@ export function testSection(run, { before, after, problem }, query) {
       "long",
     ],
     ["Before", (pair) => result(pair.before), "third"],
-    ["After", (pair) => result(pair.after), "third"],
+    ["After", (pair) => (after.length || !run.completed_at ? result(pair.after) : "not tested again"), "third"],
   ];
   return section(
     title,

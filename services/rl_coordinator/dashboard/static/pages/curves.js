@@ -1,6 +1,6 @@
 // A run's batches as curves, for one run or for two.
 
-import { get, path } from "../api.js";
+import { get, getCached, path } from "../api.js";
 import "../chart.js";
 import { METRICS, number, percent } from "../format.js";
 import { folded, table } from "../parts.js";
@@ -27,6 +27,13 @@ export function scoreTitle({ config, metric }) {
   return (config.eval_split !== "train" && heldOut) || METRICS[metric].title;
 }
 
+function captionOf(metric, runs) {
+  const places = runs.map(({ config }) => TESTED_ON[config.eval_split]);
+  if (new Set(places).size === 1) return { title: scoreTitle(runs[0]), about: `Full dots are on ${places[0]}.` };
+  const each = runs.map((run, index) => `${places[index]} for ${run.run_id}`);
+  return { title: METRICS[metric].title, about: `Full dots are on ${each.join(", and on ")}.` };
+}
+
 // The final test is of the best checkpoint, so it is drawn at that step.
 const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch.step) : batch.step);
 
@@ -34,8 +41,7 @@ const stepOf = (batch, run) => (batch.kind === "final" ? (run.best_step ?? batch
 const curvesOf = (runs) =>
   [
     ...Object.keys(METRICS).map((metric) => ({
-      title: scoreTitle({ ...runs[0], metric }),
-      about: `Full dots are on ${TESTED_ON[runs[0].config.eval_split]}.`,
+      ...captionOf(metric, runs.filter((run) => run.metric === metric)),
       series: [
         { name: "Validation", read: ofSteps(`validation_${metric}`) },
         { name: "Test", read: ofTests(METRICS[metric].inTest), dots: true },
@@ -103,9 +109,20 @@ const curvesOf = (runs) =>
     },
   ].filter((curve) => runs.some(curve.applies));
 
+// The publisher has a verdict only for what it publishes, and only while it answers.
+async function loadGate(run) {
+  const published = run.publication?.event?.gate;
+  if (published || run.status !== "completed" || run.config.algorithm === "baseline") return { gate: published };
+  if (run.config.eval_split !== "test") return { noGate: "It was not tested on the test tasks." };
+  return getCached(path`agentgym/train/gate/${run.run_id}`).then(
+    (gate) => ({ gate }),
+    (error) => ({ noGate: error.message }),
+  );
+}
+
 export async function loadRun(id) {
   const run = await get(path`agentgym/train/status/${id}`);
-  return { ...run, ...(await get(path`internal/dashboard/runs/${id}/curves`)) };
+  return { ...run, ...(await loadGate(run)), ...(await get(path`internal/dashboard/runs/${id}/curves`)) };
 }
 
 // Two runs differ in colour. So do the two series of a single run.
@@ -127,7 +144,7 @@ function linesOf(series, runs) {
   return lines.filter((line) => line.points.length);
 }
 
-const lastStep = (run) => (run.status === "completed" ? run.current_epoch : (run.total_epochs ?? run.current_epoch));
+const lastStep = (run) => (run.completed_at ? run.current_epoch : (run.total_epochs ?? run.current_epoch));
 
 function chart({ title, about, series, format = number, highest }, runs) {
   const lines = linesOf(series, runs);

@@ -154,8 +154,9 @@ function view(episodes, { query }) {
 
 export const episodePage = {
   title: () => "Episode",
-  isStatic: true,
-  load: ({ parts }) => Promise.all(parts.slice(1).map((id) => getCached(path`internal/dashboard/episodes/${id}`))),
+  isStatic: () => true,
+  load: ({ parts, query: { run } }) =>
+    Promise.all(parts.slice(1).map((id) => getCached(path`internal/dashboard/episodes/${id}`, { run }))),
   leave: stop,
   view,
 };

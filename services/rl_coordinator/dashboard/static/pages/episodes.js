@@ -1,14 +1,14 @@
 // The newest episodes of all runs, imports and sessions.
 
 import { number } from "../format.js";
-import { empty } from "../parts.js";
+import { empty, runLink } from "../parts.js";
 import { result, task } from "./batches.js";
 import { listPage } from "./list.js";
 
 const COLUMNS = [
   ["Task", (episode) => task(episode), "long"],
   ["Last reply", result, "third"],
-  ["Run", (episode) => episode.run_id ?? "–", "name"],
+  ["Run", (episode) => (episode.own_run ? runLink(episode.run_id) : (episode.run_id ?? "–")), "name"],
   ["Split", (episode) => episode.split],
   ["Reward", (episode) => number(episode.reward), "numeric"],
 ];

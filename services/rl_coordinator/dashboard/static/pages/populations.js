@@ -2,16 +2,17 @@
 
 import { get, path, post } from "../api.js";
 import { fitnessFormat, number } from "../format.js";
-import { badge, change, empty, heading, runLink, section, table, tile, timeAgo, when } from "../parts.js";
-import { confirmHandler, link } from "../route.js";
+import { badge, change, empty, heading, populationLink, runLink, section, table, tile, timeAgo, when } from "../parts.js";
+import { confirmHandler } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 import { agentName } from "./agents.js";
+import { evolveForm, forgetEvolveForm } from "./evolve.js";
 import { computeCharts, effectsTable } from "./findings.js";
 import { genesOf, lineage } from "./lineage.js";
 import { listPage } from "./list.js";
 
 const COLUMNS = [
-  ["Population", ({ population_id: id }) => html`<a href=${link(["populations", id])}>${id}</a>`, "name"],
+  ["Population", ({ population_id: id }) => populationLink(id), "name"],
   ["Status", (population) => badge(population.status)],
   ["Agent", agentName, "name"],
   ["Generation", (population) => population.generation, "numeric"],
@@ -40,13 +41,19 @@ const NONE = empty(
   "evomesh evolve fetch",
 );
 
-export const populationsPage = listPage({
+const list = listPage({
   title: "Populations",
   about: "A population searches for an agent's settings while it trains.",
   url: "agentgym/populations",
   columns: COLUMNS,
   none: NONE,
 });
+
+export const populationsPage = {
+  ...list,
+  leave: forgetEvolveForm,
+  view: (reply) => html`${list.view(reply)} ${section("Start a population", evolveForm())}`,
+};
 
 function view([population, { members }]) {
   const { population_id: id, config, metric, result } = population;

@@ -2,9 +2,12 @@
 
 import { get, path, send } from "../api.js";
 import { badge, callout, empty, heading, PAGE_SIZE, paged, raw, section, timeAgo, when } from "../parts.js";
-import { announce, redraw, submitHandler } from "../route.js";
+import { announce, link, redraw, submitHandler } from "../route.js";
 import { html } from "../vendor/lit-html.js";
 
+const ABOUT =
+  "What a service got and could not use. Correct a message, and send it again. A message with a mistyped subject " +
+  "reaches no service, so it is not here: “evomesh events send” checks the subject first.";
 const NONE = empty("Nothing was rejected", "A message that is not JSON or breaks its schema is kept here for 28 days.");
 const UNKNOWN = empty("Not known", "A service that does not answer may hold rejected messages.");
 
@@ -69,11 +72,13 @@ const dialog = ({ message, busy, error, unsure }) => html`
 
 const replayButton = (message) => html`<button @click=${() => edit(message)}>Replay…</button>`;
 
+const replayed = ({ id }) => html`${badge("replayed")} <a href=${link(["runs"], { replay: id })}>Its runs</a>`;
+
 const COLUMNS = [
   ["When", (message) => timeAgo(message.rejected_at)],
   ["Subject", (message) => html`${message.subject}<div class="muted small">${message.service}</div>`, "name"],
   ["Reason", (message) => html`<p>${message.reason}</p>${raw(message.body)}`, "long"],
-  ["Replay", (message) => (message.replayed_as ? badge("replayed") : replayButton(message))],
+  ["Replay", (message) => (message.replayed_as ? replayed(message) : replayButton(message))],
 ];
 
 export const rejectedPage = {
@@ -83,7 +88,7 @@ export const rejectedPage = {
     editing = null;
   },
   view: ({ rejected, unavailable }) => html`
-    ${heading("Rejected events", "What a service got and could not use. Correct a message, and send it again.")}
+    ${heading("Rejected events", ABOUT)}
     ${unavailable.map((service) => callout("warn", `The ${service} does not answer.`, "Its messages are missing here."))}
     ${section("Newest first", paged(COLUMNS, rejected, unavailable.length ? UNKNOWN : NONE, { cursor: "rejected_at" }))}
     ${when(editing, () => dialog(editing))}

@@ -10,10 +10,12 @@ import {
   facts,
   folded,
   heading,
+  populationLink,
   publicationBadge,
   raw,
   runLink,
   section,
+  table,
   tile,
   verdict,
   when,
@@ -43,8 +45,7 @@ const isOver = (run) => !["pending", "running"].includes(run.status);
 
 // Why there is no better model, in the mesh's own words.
 function explanations(run) {
-  const { publication } = run;
-  const gate = publication?.event?.gate;
+  const { publication, gate } = run;
   return [
     when(run.error_message, () => callout("bad", "The run failed.", run.error_message)),
     when(run.phase?.includes("."), () => callout("warn", "It can't start.", run.phase)),
@@ -79,8 +80,8 @@ export function scores(run) {
   const { format, test } = METRICS[run.metric];
   const interval = run.score_low == null ? "" : `; 95% interval ${format(run.score_low)} to ${format(run.score_high)}`;
   const seconds = run.started_at && (new Date(run.completed_at ?? Date.now()) - new Date(run.started_at)) / 1000;
-  const gate = run.publication?.event?.gate;
-  const gateNote = gate ? `${test}, ${pValue(gate.p_value)}` : "Only a better model is published.";
+  const { gate } = run;
+  const gateNote = gate ? `${test}, ${pValue(gate.p_value)}` : (run.noGate ?? "Only a better model is published.");
   const judgeTokens = fitness?.judge_tokens ?? run.metrics.total_judge_tokens;
   const taken = number(run.current_epoch);
   const steps = run.total_epochs == null ? (run.current_epoch ? taken : "–") : `${taken} of ${number(run.total_epochs)}`;
@@ -95,8 +96,24 @@ export function scores(run) {
     when(run.config.judge, () => tile("Judge's tokens", number(judgeTokens), `Judged by ${run.config.judge}`)),
     tile("Steps", steps, stepsNote(run)),
     tile("Time", run.started_at ? duration(seconds) : "–", run.device && `on ${run.device}, attempt ${run.attempt}`),
-    tile("Gate", gate ? verdict(gate) : "–", gateNote),
+    when(fitness?.latency_seconds, () => tile("Latency", `${number(1000 * fitness.latency_seconds)} ms`, tokensNote(fitness))),
+    when(run.config.algorithm !== "baseline", () => tile("Gate", gate ? verdict(gate) : "–", gateNote)),
   ];
+}
+
+const tokensNote = ({ prompt_tokens: read, completion_tokens: written }) =>
+  `For one reply at a time.${read ? ` A task takes ${number(read)} tokens in and ${number(written)} out.` : ""}`;
+
+function byEnvironment({ result, metric }) {
+  const fitness = result?.fitness_metrics ?? {};
+  const { before, after } = METRICS[metric];
+  const names = Object.keys(fitness).flatMap((key) => (key.startsWith(`${after}/`) ? [key.slice(after.length + 1)] : []));
+  const columns = [
+    ["Environment", (name) => name, "name"],
+    ["Tasks", (name) => number(fitness[`eval_tasks/${name}`]), "numeric"],
+    [METRICS[metric].title, (name) => change(metric, fitness[`${before}/${name}`], fitness[`${after}/${name}`]), "numeric"],
+  ];
+  return when(names.length, () => section("By environment", table(columns, names)));
 }
 
 function details(run) {
@@ -108,13 +125,15 @@ function details(run) {
   return html`
     ${facts([
       ["Publication", publication && html`${status} ${publication.reason}`],
-      ["Gate", published?.gate?.reason],
+      ["Gate", run.gate?.reason],
       ["Model", address(published?.model_url)],
       ["Dataset", address(published?.repo_url)],
       ["Best prompt", run.best_prompt && raw(run.best_prompt)],
       ["Weights from", parent && runLink(parent)],
-      ["Population", config.population_id],
+      ["Population", config.trigger_reason === "evolution" ? populationLink(config.population_id) : config.population_id],
       ["Asked for by", config.trigger_reason],
+      ["Commit of the model", run.base_revision && html`<code class="copy">${run.base_revision}</code>`],
+      ["As a file", html`<code class="copy">evomesh show ${run.run_id} --config</code>`],
       ["Correlation id", html`<code class="copy">${run.correlation_id}</code>`],
     ])}
     ${folded("All settings", facts(given.map(([name, value]) => [name, text(value)])))} ${curvesTable(run)}
@@ -147,6 +166,10 @@ function actions(run, schema) {
       isOver(run) && run.checkpoint_path,
       () => html`<a class="button" href=${link(["start"], settingsToTrainFurther(run, schema))}>Train further</a>`,
     )}
+    ${when(
+      isOver(run) && run.config.algorithm !== "feedback",
+      () => html`<a class="button" href=${link(["start"], { like: run.run_id })}>Start again</a>`,
+    )}
     ${when(!isOver(run), () => html`<button class="danger" @click=${confirmCancel}>Cancel run</button>`)}
   `;
 }
@@ -164,7 +187,8 @@ export const runPage = {
   view: ({ run, batches, schema }, { query }) => html`
     ${heading(html`${run.run_id} ${badge(run.status)}`, summary(run), actions(run, schema))} ${explanations(run)}
     <div class="tiles">${scores(run)}</div>
-    ${charts([run])} ${labelSections(run)} ${testSection(run, batches, query)} ${stepSection(run, batches, query)}
+    ${byEnvironment(run)} ${charts([run])}
+    ${labelSections(run)} ${testSection(run, batches, query)} ${stepSection(run, batches, query)}
     ${when(run.plan, () => section("Plan", planTable(run.plan)))} ${section("Details", details(run))}
   `,
 };

@@ -1,6 +1,6 @@
 // The list of runs, from which two are picked to compare.
 
-import { get } from "../api.js";
+import { get, getCached, path } from "../api.js";
 import {
   badge,
   empty,
@@ -61,22 +61,32 @@ function checkbox({ run_id: id }) {
   return html`<input type="checkbox" aria-label="Compare ${id}" .checked=${live(isPicked)} @change=${toggle(id)} />`;
 }
 
+function noRuns({ status, replay }) {
+  if (status) return empty(`No run is ${status}`, "Choose another status above.");
+  return replay ? empty("No run came of it", "Not every event starts one.") : NO_RUNS;
+}
+
 function view({ jobs }, { query }) {
   const picked = pickedIn(query);
   const compare =
     picked.length === 2
       ? html`<a class="button primary" href=${link(["runs", ...picked])}>Compare the two</a>`
       : html`<span class="muted">Tick two runs to compare them.</span>`;
-  const none = query.status ? empty(`No run is ${query.status}`, "Choose another status above.") : NO_RUNS;
+  const elsewhere = picked.filter((id) => !jobs.slice(0, PAGE_SIZE).some((run) => run.run_id === id));
+  const tick = (id) => html`<label class="picked">${checkbox({ run_id: id })} ${id}</label>`;
+  const title = query.replay ? "Of a replayed event" : "Newest first";
   const filter = tabs("Status", "status", [["", "all"], ...STATES.map((state) => [state, state])], { before: null });
   return html`
-    ${heading("Runs", "A run tests a model, trains it, and tests it again on the same held-out tasks.", compare)}
-    ${section("Newest first", paged([["Compare", checkbox], ...RUN_COLUMNS], jobs, none), filter)}
+    ${heading("Runs", "A run tests a model, trains it, and tests it again on the same held-out tasks.", [...elsewhere.map(tick), compare])}
+    ${section(title, paged([["Compare", checkbox], ...RUN_COLUMNS], jobs, noRuns(query)), filter)}
   `;
 }
 
 export const runsPage = {
   title: () => "Runs",
-  load: ({ query }) => get("agentgym/train/jobs", { status: query.status, before: query.before, limit: PAGE_SIZE + 1 }),
+  async load({ query: { status, before, replay } }) {
+    const { correlation_id } = replay ? await getCached(path`events/rejected/${replay}`) : {};
+    return get("agentgym/train/jobs", { status, before, correlation_id, limit: PAGE_SIZE + 1 });
+  },
   view,
 };

@@ -3,7 +3,7 @@
 import { get, getCached, path, post } from "../api.js";
 import { text, words } from "../format.js";
 import { callout, folded, heading, section, when } from "../parts.js";
-import { link, replaceQuery, submitHandler } from "../route.js";
+import { link, randomId, redraw, replaceQuery, submitHandler } from "../route.js";
 import { keyed } from "../vendor/directives/keyed.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { forgetPreview, planPreview, refreshPreview, startPreview } from "./plan.js";
@@ -22,9 +22,12 @@ const SHOWN_FIRST = [
 ];
 const LEFT_OUT = ["environment", "num_epochs", "timestamp"];
 const ABOUT = "Choose an environment, or make one of a file. What you leave empty is derived, or has a default.";
+const ANOTHER = "another name…";
+// "Start again" takes the latest model and tasks, which may have been mended since.
+const NOT_REPEATED = ["base_revision", "task_versions", "tasks_from"];
 const NUMBER_TYPES = { integer: "a whole number", number: "a number, such as 0.5 or 4e-4" };
 
-let state = {}; // that of `submitHandler`, with `generatedId` and `sentId`
+let state = {}; // that of `submitHandler`, with `generatedId`, `sentId`, `typesName` and `filledIn`
 
 // An optional setting's schema is `anyOf` its type and null.
 const withoutNull = (schema) => ({ ...schema.anyOf?.[0], ...schema });
@@ -48,11 +51,6 @@ function requestOf(form, properties) {
   return Object.fromEntries(given.map(([name, typed]) => [name, parseValue(name, typed, withoutNull(properties[name]))]));
 }
 
-function randomId() {
-  const bytes = [...crypto.getRandomValues(new Uint8Array(6))];
-  return `run-${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
-}
-
 async function runExists(id) {
   try {
     await get(path`agentgym/train/status/${id}`);
@@ -65,8 +63,9 @@ async function runExists(id) {
 
 // The id is chosen here, so that a retry after a lost reply names the same run.
 const start = (properties) => async (form) => {
+  remember();
   const request = requestOf(form, properties);
-  state.generatedId ??= randomId();
+  state.generatedId ??= randomId("run");
   const id = request.training_run_id ?? state.generatedId;
   if (request.training_run_id && id !== state.sentId && (await runExists(id))) {
     throw new Error(`There is a run named ${id} already. Choose another id, or leave it empty.`);
@@ -84,6 +83,7 @@ function emptyChoice(schema) {
 }
 
 function placeholderOf(schema) {
+  if (schema.examples) return `such as ${text(schema.examples[0])}`;
   if (isDerived(schema)) return "derived";
   return schema.default == null ? nothing : text(schema.default);
 }
@@ -113,20 +113,44 @@ const field = (name, schema, value = "") => html`
   </div>
 `;
 
-// A mistyped name would wait for a worker that knows it, so a name is typed only while no worker answers.
+// Back returns to this entry of the history. The address is no place for it, since a prompt may hold a secret.
+function remember() {
+  const form = document.querySelector("#settings");
+  if (!form) return;
+  const filled = [...new FormData(form)].filter(([, typed]) => typed);
+  history.replaceState({ ...history.state, settings: Object.fromEntries(filled) }, "");
+}
+
+function onInput() {
+  remember();
+  refreshPreview();
+}
+
+async function settingsOf(runId) {
+  const { request } = await get(path`agentgym/train/config/${runId}`, { raw: true });
+  const { plan } = await get(path`agentgym/train/status/${runId}`);
+  const chosen = Object.entries(request).filter(([name]) => !(NOT_REPEATED.includes(name) || name in (plan?.settings ?? {})));
+  return Object.fromEntries(chosen.map(([name, value]) => [name, text(value)]));
+}
+
+// A mistyped name would wait for a worker that knows it, so a name is typed only if it must be.
 function environmentField(environments, chosen) {
-  if (!environments)
-    return html`<input id="environment" name="environment" required placeholder="fetch" .value=${chosen} />`;
-  const names = [...new Set(["", ...environments.map(({ name }) => name), chosen])];
+  if (!environments || state.typesName)
+    return html`<input id="environment" name="environment" required placeholder="fetch, or reasoning-gym.chain_sum" .value=${chosen} />`;
+  const names = [...new Set(["", ...environments.map(({ name }) => name), chosen, ANOTHER])];
   const option = (name) => html`<option value=${name} .selected=${name === chosen}>${name || "choose one"}</option>`;
-  const choose = ({ target }) => replaceQuery({ environment: target.value });
+  const choose = ({ target }) => {
+    state.typesName = target.value === ANOTHER;
+    replaceQuery({ environment: state.typesName ? null : target.value });
+    redraw();
+  };
   return html`
     <select id="environment" name="environment" required @change=${choose}>${names.map(option)}</select>
     <span class="muted small">${environments.find(({ name }) => name === chosen)?.description}</span>
   `;
 }
 
-function runForm({ environments, worker_answered: answered }, { properties }, query) {
+function runForm({ environments, worker_answered: answered }, { properties }, query, typedName) {
   const names = Object.keys(properties).filter((name) => !LEFT_OUT.includes(name));
   const first = [...new Set([...SHOWN_FIRST, ...names.filter((name) => name in query)])];
   const more = names.filter((name) => !first.includes(name));
@@ -136,13 +160,13 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
   const fields = (some) => some.map((name) => field(name, schemaOf(name), query[name]));
   const failure = state.unsure ? "It may have started. Trying again is safe." : "Not started.";
   return html`
-    <form id="settings" @input=${refreshPreview} @submit=${submitHandler(state, start(properties))}>
+    <form id="settings" @input=${onInput} @submit=${submitHandler(state, start(properties))}>
       ${when(!answered, () => callout("warn", "No worker answers.", "The run will wait for one."))}
       ${when(unused.length, () => callout("warn", "The link has what this form can't take:", unused.join(", ")))}
       <div class="fields">
         <div class="field">
           <label for="environment">environment</label>
-          ${environmentField(answered ? environments : null, query.environment ?? "")}
+          ${environmentField(answered ? environments : null, query.environment ?? typedName ?? "")}
         </div>
         ${fields(first)}
       </div>
@@ -156,24 +180,31 @@ function runForm({ environments, worker_answered: answered }, { properties }, qu
 
 export const startPage = {
   title: () => "Start a run",
-  isStatic: true,
-  async load() {
+  isStatic: ([listing]) => listing.worker_answered,
+  async load({ query: { like, environment, ...linked } }) {
+    const key = JSON.stringify([like, linked]);
+    if (state.filledIn?.key === key) remember();
+    else state.filledIn = { key, values: history.state?.settings ?? (like ? await settingsOf(like) : linked) };
     const listing = await get("agentgym/environments");
     const schema = await getCached("internal/dashboard/request-schema");
     startPreview(() => {
       const form = document.querySelector("#settings");
       return form ? requestOf(new FormData(form), schema.properties) : {};
     });
-    return [listing, schema];
+    const typedName = document.querySelector("input#environment")?.value || undefined;
+    return [listing, schema, state.filledIn, typedName];
   },
   leave() {
     state = {};
     forgetUpload();
     forgetPreview();
   },
-  view: ([listing, schema], { query }) => html`
+  view: ([listing, schema, { key, values }, typedName], { query }) => html`
     ${heading("Start a run", ABOUT)}
     ${section("Your own tasks", uploadForm(listing))}
-    ${section("Settings", keyed(JSON.stringify({ ...query, environment: null }), runForm(listing, schema, query)))}
+    ${section(
+      "Settings",
+      keyed(key, runForm(listing, schema, { ...values, environment: query.environment ?? values.environment }, typedName)),
+    )}
   `,
 };

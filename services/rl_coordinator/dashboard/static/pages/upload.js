@@ -114,7 +114,7 @@ export const uploadForm = ({ environments, scorers }) => html`
   <form @submit=${submitHandler(state, upload(environments))}>
     <div class="field">
       <input type="file" name="tasks" aria-label="file" required multiple @click=${forgetChoice} @change=${sendIfReady} />
-      <span class="muted small">CSV, JSON or Parquet files with a prompt and an answer in each row.</span>
+      <span class="muted small">CSV, Excel, JSON or Parquet files with a prompt and an answer in each row.</span>
     </div>
     <details>
       <summary>Official splits</summary>
@@ -148,7 +148,7 @@ export const uploadForm = ({ environments, scorers }) => html`
         ${input("first_choice", "0 or 1")} ${input("empty_answer", "for rows that have none")}
         ${input("prompts_only", "true, for a judge to score")}
         ${input("encoding", "such as cp1251")} ${input("decimal_mark", ". or ,")}
-        ${input("schema_column", "found, or none")}
+        ${input("schema_column", "found, or none")} ${input("sheet", "of a workbook")}
         <div class="field last"><button aria-disabled=${Boolean(state.busy)}>Upload again</button></div>
       </div>
     </details>

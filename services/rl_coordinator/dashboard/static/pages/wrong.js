@@ -23,9 +23,9 @@ function remark(answer, hasLabels) {
   return hasLabels && answer.predicted == null ? badge("no_label") : nothing;
 }
 
-function answersTable({ answers, has_labels: hasLabels, matching }, offset) {
+function answersTable({ run_id: run, answers, has_labels: hasLabels, matching }, offset) {
   const prompt = ({ id, prompt, task_id: task }) =>
-    html`<div class="whole"><a href=${link(["episodes", id])}>${prompt || task}</a></div>`;
+    html`<div class="whole"><a href=${link(["episodes", id], { run })}>${prompt || task}</a></div>`;
   const columns = [
     ["Prompt", prompt, "long"],
     ["Expected", ({ expected }) => html`<div class="whole said">${expected ?? "–"}</div>`, "third"],
@@ -53,7 +53,7 @@ function view(found, { query }) {
 
 export const wrongPage = {
   title: () => "Wrong answers",
-  isStatic: true,
+  isStatic: () => true,
   load: ({ parts, query }) =>
     getCached("agentgym/trajectories/wrong", {
       run_id: parts[1],

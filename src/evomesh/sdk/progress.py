@@ -1,73 +1,70 @@
-"""Following a run to its end, with a live progress bar."""
+"""Showing how far a run has come."""
 
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 
-from evomesh.cli.output import StatusLine, format_score
-from evomesh.cli.plans import print_plan
+from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import FINAL_STATES, RunStatus, RunSummary
-from evomesh.core.errors import Unavailable
 from evomesh.core.number_format import percent
 from evomesh.core.text import printable
-from evomesh.sdk.client import Client, Json, parse_reply
+from evomesh.sdk.output import StatusLine, format_score, say
 
-_POLL_SECONDS = 0.25
 _TRAINING_PHASES = ("training", "warming up on solutions")
 
 
-def follow(client: Client, run_id: str, on_poll: Callable[[], None] = lambda: None) -> Json:
-    """Return the run's status once the run and its publication have ended. A restart of the mesh only delays that."""
-    document = client.status(run_id)
-    coordinator_answers = True
-    plan_printed = False
-    status = StatusLine()
+class RunProgress:
+    """Prints the plan once. Then it moves the bar, or without a bar prints each change."""
 
-    with _progress_bar() as bar:
-        while True:
-            run = parse_reply(RunStatus, document)
-            if run.plan and not plan_printed:
-                print_plan(run.plan)
-                plan_printed = True
-            if _has_ended(run):
-                return document
+    def __init__(self, bar: Any) -> None:
+        self._bar = bar
+        self._line = StatusLine()
+        self._has_plan = False
 
-            activity = printable(_activity(run)) if coordinator_answers else "waiting for the coordinator"
-            if bar is not None:
-                bar.n = run.current_epoch
-                bar.total = run.total_epochs
-                bar.set_description_str(activity)
-            else:
-                status.say(f"{format_steps(run)} {activity}")
-
-            time.sleep(_POLL_SECONDS)
-            on_poll()
-            try:
-                document = client.status(run_id)
-                coordinator_answers = True
-            except Unavailable:
-                coordinator_answers = False
+    def show(self, run: RunStatus, *, is_current: bool) -> None:
+        if run.plan and not self._has_plan:
+            print_plan(run.plan)
+            self._has_plan = True
+        if has_ended(run):
+            return
+        activity = printable(_activity(run)) if is_current else "waiting for the coordinator"
+        if self._bar is None:
+            self._line.say(f"{format_steps(run)} {activity}")
+            return
+        self._bar.n = run.current_epoch
+        self._bar.total = run.total_epochs
+        self._bar.set_description_str(activity)
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Any]:
-    """None unless there is a terminal. What is printed meanwhile, also by the user's agent, goes above the bar."""
-    if not sys.stderr.isatty():
+def progress_bar() -> Iterator[Any]:
+    """None without a terminal or a notebook. What is printed meanwhile, also by an agent, goes above the bar."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield None
         return
     layout = "{bar:30} {n_fmt}/{total_fmt} {elapsed} {desc}"
-    size = shutil.get_terminal_size()  # tqdm's own would hide the bar on a terminal that reports no size
-    symbols = " ━" if sys.stderr.encoding.startswith("utf") else " #"
+    size = shutil.get_terminal_size((120, 24))  # tqdm's own would hide the bar on a terminal that reports no size
+    symbols = " ━" if sys.stderr.encoding.lower().startswith("utf") else " #"
     with tqdm(bar_format=layout, ascii=symbols, leave=False, ncols=size.columns - 1, nrows=size.lines) as bar:
+        if threading.current_thread() is not threading.main_thread():  # several threads would never undo a redirect
+            yield bar
+            return
         above_bar = DummyTqdmFile(sys.stderr)
         with redirect_stderr(above_bar), redirect_stdout(above_bar if sys.stdout.isatty() else sys.stdout):
             yield bar
+
+
+def print_plan(plan: Plan) -> None:
+    width = max(len(line.topic) for line in plan.lines)
+    say("The plan:")
+    for line in plan.lines:
+        say(f"  {line.topic:<{width}}  {line.choice}. {line.reason}")
 
 
 def format_steps(run: RunSummary) -> str:
@@ -81,7 +78,7 @@ def succeeded(run: RunStatus) -> bool:
     return run.status == "completed" and not publication_failed
 
 
-def _has_ended(run: RunStatus) -> bool:
+def has_ended(run: RunStatus) -> bool:
     if run.status not in FINAL_STATES:
         return False
     return run.publication is None or run.publication.status in ("published", "failed")
