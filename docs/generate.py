@@ -232,7 +232,8 @@ _SCHEMA_TYPE = "str | os.PathLike[str] | Mapping[str, Any]"
 
 def python_type(schema: Schema) -> str:
     if "enum" in schema:
-        return f"Literal[{', '.join(map(json.dumps, schema['enum']))}]"
+        literal = f"Literal[{', '.join(map(json.dumps, schema['enum']))}]"
+        return literal if len(literal) < 80 else "str"  # a longer one would not stay on its line
     if schema["type"] == "array":
         return "str | Sequence[str]" if schema["items"].get("type") == "string" else "Sequence[Any]"
     return _PYTHON_TYPES[schema["type"]]

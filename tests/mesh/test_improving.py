@@ -109,7 +109,7 @@ async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypa
             arguments = parser().parse_args([*words, *flags.get(words[0], "").split()])
             assert not await asyncio.to_thread(arguments.command, arguments, load_settings())
 
-    *setting_up, application, watching = code_blocks(ROOT / "docs/feedback-tutorial.md")
+    *setting_up, application, watching = code_blocks(ROOT / "docs/improve-from-feedback.md")
     for block in (*setting_up, application):
         await follow(*block)
     assert (await outsider.wait("challenger.changed", count=2))["status"] == "canary"

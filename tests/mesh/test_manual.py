@@ -28,7 +28,7 @@ from tests.support.web import application
 
 # These pages go first and in this order, because other pages use the agents and runs that they create.
 FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "feedback", "controller")
-OWN_TEST = "feedback-tutorial.md"  # in test_improving.py, where the model has to learn
+OWN_TEST = "improve-from-feedback.md"  # in test_improving.py, where the model has to learn
 # These need Docker, vLLM or other machines, never end, or start a mesh of their own, which other tests do. Their
 # flags are still parsed.
 NOT_RUN = re.compile(
@@ -36,7 +36,7 @@ NOT_RUN = re.compile(
     r"|export (NATS_URL|EVOMESH_ARTIFACTS)|VLLM|vllm serve|--sampling-lag"
 )
 
-ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "validation_tasks": 4, "max_new_tokens": 4}
+ALWAYS_SHRUNK = {"steps": 2, "eval_tasks": 4, "validation_tasks": 4, "max_new_tokens": 4, "timed_tasks": 1}
 SMALL_PROMPT_SEARCH = {"beam_width": 1, "branches": 1, "validation_batch": 2}
 SHRUNK_IF_GIVEN = {
     "warm_start": 1,
@@ -68,10 +68,12 @@ def shrink(arguments):
         return
     flags = vars(arguments)
     flags |= {name: size for name, size in ALWAYS_SHRUNK.items() if name in flags}
+    if not flags.get("compare"):
+        flags["timed_tasks"] = None
     flags |= {name: size for name, size in SHRUNK_IF_GIVEN.items() if flags.get(name)}
     if flags.get("algorithm") == "apo":
         flags |= SMALL_PROMPT_SEARCH
-    elif flags.get("environment") not in ("fetch", "prod") and "batch_size" in flags:
+    elif flags.get("environment") not in ("fetch", "prod", "helpline") and "batch_size" in flags:
         flags |= {"batch_size": 1, "group_size": 2}
     if flags.get("environment") == "textcraft":  # its prompts are long
         flags["base_model"] = "long-context"

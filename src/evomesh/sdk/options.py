@@ -32,10 +32,7 @@ class TrainOptions(TypedDict, total=False):
     publish: Literal["both", "model", "dataset", "none"] | None
     base_revision: str | None
     task_versions: Mapping[str, Any] | None
-    algorithm: (
-        Literal["grpo", "rloo", "reinforce++", "ppo", "distill", "sft", "dpo", "kto", "feedback", "baseline", "apo"]
-        | None
-    )
+    algorithm: str | None
     steps: int | None
     epochs: float | None
     budget: int | None
@@ -48,7 +45,7 @@ class TrainOptions(TypedDict, total=False):
     timed_tasks: int | None
     validate_every: int | None
     early_stopping: int | None
-    metric: Literal["success_rate", "mean_reward", "loss", "win_rate", "preference_accuracy"] | None
+    metric: str | None
     gate_level: float | None
     deadline: float | None
     device: Literal["cpu", "cuda"] | None
