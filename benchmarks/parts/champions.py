@@ -29,6 +29,8 @@ _POPULATION = {
     "genes": {"learning_rate": [2e-3, 3e-3]},
     "training": {"eval_tasks": 16},
 }
+_SEARCH = {name: _POPULATION[name] for name in ("validation_tasks", "target", "genes", "training")}
+_SEARCH |= {"budget": 20_000, "seed": 0}
 _PATIENCE_SECONDS = 600
 
 
@@ -57,9 +59,14 @@ class Champions:
         await self._await_decision(model)
 
     async def _evolve(self, model: str) -> None:
-        request = _POPULATION | {"environment": "fetch", "base_model": model, "population_id": model}
+        kind = _SEARCH if self._has_budget(model) else _POPULATION
+        request = kind | {"environment": "fetch", "base_model": model, "population_id": model}
         await self._ask("POST", "/agentgym/populations", json=request)
         await self._await_decision(model)
+
+    def _has_budget(self, model: str) -> bool:
+        """Every other population has, and the rest use `pbt`."""
+        return model in self.evolved[::2]
 
     async def _await_decision(self, model: str) -> None:
         while True:
@@ -88,15 +95,27 @@ class Champions:
                 return (await self._http.request(method, path, **options)).raise_for_status().json()
             await asyncio.sleep(0.3)
 
+    def _audit_population(self, model: str, found: Findings, witness: Witness) -> int:
+        """Returns how many runs it should have had."""
+        generations, endings = (
+            [event for event in witness.payloads(name) if event["population_id"] == model]
+            for name in ("evolution.generation", "evolution.completed")
+        )
+        found.count(model, "evolution.completed", len(endings), 1)
+        if not (self._has_budget(model) and endings):
+            found.count(model, "evolution.generation", len(generations), _GENERATIONS)
+            return 2 * _GENERATIONS + 1
+        found.count(model, "evolution.generation", len(generations), endings[0]["generations"])
+        members = [member for event in generations for member in event["members"]]
+        found.count(model, "tokens", endings[0]["tokens"], sum(member["tokens"] for member in members))
+        return len(members) + 1
+
     def audit(self, found: Findings, artifacts: Artifacts, hub: Hub, witness: Witness, runs: list[Any]) -> None:
         for model in (*self.retrained, *self.evolved):
             own = [run for run in runs if run["base_model"] == model]
-            found.count(model, "runs", len(own), 1 if model in self.retrained else 2 * _GENERATIONS + 1)
             found.lost += [f"{run['run_id']}: {run['error_message']}" for run in own if run["status"] != "completed"]
-            if model in self.evolved:
-                for name, wanted in (("evolution.generation", _GENERATIONS), ("evolution.completed", 1)):
-                    events = [event for event in witness.payloads(name) if event["population_id"] == model]
-                    found.count(model, name, len(events), wanted)
+            wanted_runs = self._audit_population(model, found, witness) if model in self.evolved else 1
+            found.count(model, "runs", len(own), wanted_runs)
             changes = [event for event in witness.payloads("champion.changed") if event.get("base_model") == model]
             for reason in ("promoted", "rolled_back"):
                 found.count(model, reason, sum(event["reason"] == reason for event in changes), 1)

@@ -13,6 +13,25 @@ from tests.support.browser import chromium, fits_a_phone, region, shows
 
 FETCH = {"environment": "fetch", "base_model": "tiny", "budget": 20_000, "validation_tasks": 8, "target": 2, "seed": 0}
 FETCH |= {"training": {"eval_tasks": 8}}
+# Each run lists the tasks once, which tells the members apart.
+MARKS = """
+from pathlib import Path
+from evomesh import Environment, Feedback
+
+class Marks(Environment):
+    max_new_tokens = 2
+
+    def tasks(self):
+        with Path("runs").open("a") as file:
+            file.write("x")
+        return list(range(20))
+
+    def reset(self, task):
+        return "go"
+
+    def step(self, reply):
+        return Feedback(reward=0.5 * (GRADED), done=True)
+"""
 
 
 @pytest.fixture
@@ -117,3 +136,36 @@ async def test_preferences_evolve_and_a_budget_for_one_update_ends_with_the_firs
     await order(mesh, "populations", **FETCH | {"budget": 1})
     ended = await outsider.wait("evolution.completed", count=2)
     assert (ended["status"], ended["reason"], ended["generations"]) == ("completed", "Its budget is spent.", 1)
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "distill"])
+async def test_a_population_learns_from_a_teacher(mesh, outsider, algorithm):
+    await mesh.train("teacher", publish="none")
+    await outsider.wait("train.completed", "teacher")
+    training = {"algorithm": algorithm, "teacher": "teacher", "eval_tasks": 16, "learning_rate": 3e-3}
+    await order(mesh, "populations", **FETCH | {"budget": 12_000, "population_id": "pop", "training": training})
+    ended = await outsider.wait("evolution.completed")
+    assert ended["status"] == "completed"
+    assert 0.7 * 12_000 < ended["tokens"] < 1.1 * 12_000
+    assert ended["task_success_rate"] > ended["baseline_success_rate"]
+
+
+@pytest.mark.parametrize("first_is_graded", [True, False])
+async def test_a_graded_reward_decides_the_metric_whichever_member_ends_first(mesh, outsider, first_is_graded):
+    Path("plugins").mkdir()
+    Path("plugins/marks.py").write_text(
+        MARKS.replace("GRADED", f"(Path('runs').read_text() == 'x') == {first_is_graded}")
+    )
+    await mesh.stop("worker")
+    await mesh.start("worker", EVOMESH_PLUGINS=Path("plugins"))
+    request = {
+        "environment": "marks",
+        "base_model": "tiny",
+        "population_id": "pop",
+        "population_size": 2,
+        "interval": 1,
+    }
+    await order(mesh, "populations", **request, generations=1, validation_tasks=2, training={"eval_tasks": 2})
+    generation = await outsider.wait("evolution.generation")
+    assert [member["fitness"] for member in generation["members"]] == ([0.5, 0] if first_is_graded else [0, 0.5])
+    assert (await outsider.wait("evolution.completed"))["metric"] == "mean_reward"

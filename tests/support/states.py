@@ -41,7 +41,9 @@ READ = (
 
 
 async def fill(mesh, outsider):
-    await mesh.start(*ROLES, EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")})
+    # The tracker's folder is a file, so its runs still wait to be copied.
+    trackers = {"EVOMESH_TRACKERS": "tensorboard", "EVOMESH_TENSORBOARD_DIR": "tiny/config.json"}
+    await mesh.start(*ROLES, EVOMESH_MODEL_ALIASES={"tiny": Path("tiny")}, **trackers)
     http = mesh.coordinator.http
     runners = Runners(mesh)
     await outsider.send("fitness.reported", {"environment": "fetch", "base_model": "tiny", "fitness": 1})
@@ -54,7 +56,8 @@ async def fill(mesh, outsider):
     await app.use(4, thumbs, user="someone")
     await app.use(2)
     await http.put(
-        "/agentgym/tasks/sums", content="question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(20))
+        "/agentgym/tasks/sums?prompt_column=question",
+        content="question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(20)),
     )
     await http.post("/agentgym/trajectories/import?run_id=imported", json={"query": "Why?", "final_output": "So."})
     await runners.start(lambda task, context: context.emit("seen") or 1, resources={"prompt": "Go."})

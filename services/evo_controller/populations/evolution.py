@@ -31,7 +31,7 @@ from evomesh.contracts.runs import OPEN_STATES, RunRecord
 from evomesh.core.clock import now
 from evomesh.core.errors import Conflict, Invalid, NotFound
 from evomesh.core.run_config import OFFLINE
-from evomesh.core.run_metrics import METRICS, fitness_of
+from evomesh.core.run_metrics import METRICS, Metric, fitness_of
 from evomesh.infra.messaging.mailbox import Transaction
 from evomesh.infra.storage.rows import all_rows
 
@@ -109,15 +109,23 @@ def member_ended(sql: Connection, launch: Launch, run: RunRecord | None) -> None
     result = result_of(run) if run else None
     if run and run.result and run.checkpoint and (result or population.config.method == "pbt"):
         metric = population.config.metric
-        if metric is None:  # the first member to end decides the metric for all
+        if metric is None or (metric, run.metric) == ("success_rate", "mean_reward"):
             metric = run.metric
-            training = population.config.training | {"metric": metric}
-            _change(sql, population, config=population.config.model_copy(update={"training": training}))
+            _set_metric(sql, population, metric)
         scores = run.result.fitness_metrics or {}
         if METRICS[metric].after in scores:
             fitness = fitness_of(metric, scores)
     to_release = None if population.status in OPEN_STATES else True
     store.change(sql, Launch, launch.number, fitness=fitness, result=result, to_release=to_release)
+
+
+def _set_metric(sql: Connection, population: Population, metric: Metric) -> None:
+    """Rewards are graded if any first member finds them so, whichever of them ends first."""
+    training = population.config.training | {"metric": metric}
+    _change(sql, population, config=population.config.model_copy(update={"training": training}))
+    for member in current_members(sql, population):
+        if member.fitness is not None and member.result:
+            store.change(sql, Launch, member.number, fitness=member.result.mean_reward)
 
 
 def winner_tested(sql: Connection, launch: Launch, run: RunRecord | None) -> None:
