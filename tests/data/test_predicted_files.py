@@ -29,6 +29,7 @@ def trained_on(text, **options):
     ("header", "cells", "answer", "options"),
     [
         ("text", "Hi", "a", {}),
+        ("Customer message", "Hi", "a", {"prompt_column": ["Customer message"]}),
         ("system,context,question", "Be brief.,A passage.,Why?", "a", {}),
         ("subject,body,other", "Bill,It is late.,x", "a", {"prompt_column": ["body", "subject"]}),
         ("question,a,b", "Which?,up,down", "B", {}),
@@ -46,15 +47,32 @@ def test_a_row_without_its_answer_gets_the_prompt_that_it_had_as_a_task(header, 
         assert (row.messages, row.json_schema) == (tasks.rows[0].messages, tasks.task(0).data.get("json_schema"))
 
 
-def test_a_file_that_lacks_a_part_of_the_prompts_is_refused():
-    _, form = trained_on("system,text,answer\nBe brief.,Hi,a")
+def prompts_of(text, form, **options):
+    return [row.prompt for row in read_prompts(text.encode(), TaskFileOptions(**options), form).rows.values()]
+
+
+def test_no_other_column_gets_into_a_prompt_and_least_of_all_the_answer():
+    _, form = trained_on("question,text\nWhy?,gold", answer_column="text")
+    assert prompts_of("question,text,context,system,split\nWhy?,gold,note,Be brief.,unlabeled", form) == ["Why?"]
+    assert prompts_of("prompt,context\nWhy?,note", form) == ["Why?"]
+    assert prompts_of("Their words\nWell, why?", form, prompt_column=["Their words"]) == ["Well, why?"]
+
+
+def test_the_system_message_of_all_tasks_is_added_and_another_missing_part_is_refused():
+    conversation = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    for text in ("system,text,answer\nBe brief.,Hi,a", json.dumps({"messages": conversation, "answer": "a"})):
+        assert prompts_of("text\nHi", trained_on(text)[1]) == [conversation]
+
+    _, form = trained_on("system,text,answer\nBe brief.,Hi,a\nBe kind.,Ho,b")
     with pytest.raises(Invalid, match="also had 'system', which this file lacks"):
-        read_prompts(b"text\nHi", TaskFileOptions(), form)
-    assert read_prompts(b"text\nHi", TaskFileOptions(prompt_column=["text"]), form).rows["line 2"].prompt == "Hi"
+        prompts_of("text\nHi", form)
+    assert prompts_of("text\nHi", form, prompt_column=["text"]) == ["Hi"]
+    with pytest.raises(Invalid, match=r"made of 'context', 'question'.* no column 'context'"):
+        prompts_of("id,question\n1,Why?", trained_on("context,question,answer\nA passage.,Why?,a")[1])
 
 
 def written(data, name, replies=REPLIES, column="reply"):
-    prompts = read_prompts(data, TaskFileOptions(), None)
+    prompts = read_prompts(data, TaskFileOptions(), TaskForm())
     writer = TableWriter(data, prompts.options, column, Path(name))
     return writer.with_replies(dict(zip(prompts.rows, replies, strict=True)))
 
@@ -67,6 +85,7 @@ def test_a_csv_keeps_every_cell_and_runs_no_formula():
         ["", "text", "note", "note", "reply"],
         ["1", "'@you hi", "a", "b", f"'{REPLIES[0]}"],
         ["2", "two\nlines", "", "", "-5"],
+        ["", "", "", "", ""],
         ["3", "+3", "c", "", "007"],
         ["4", "four", "d", "e", REPLIES[3]],
     ]
@@ -89,6 +108,22 @@ def test_json_and_parquet_keep_their_values_and_types():
     frame = pandas.DataFrame({"text": ["Hi"], "when": pandas.to_datetime(["2024-03-05"])})
     again = pandas.read_parquet(io.BytesIO(written(frame.to_parquet(), "out.parquet", ["a"])))
     pandas.testing.assert_frame_equal(again, frame.assign(reply="a"))
+
+
+def test_columns_without_a_name_of_their_own_are_kept_as_json():
+    assert json.loads(written(b"text,n,n,\nHi,1,2,3", "out.jsonl", ["a"])) == {
+        "text": "Hi",
+        "n": "1",
+        "n_3": "2",
+        "_4": "3",
+        "reply": "a",
+    }
+
+
+def test_what_cannot_be_written_is_refused_before_any_reply():
+    data = b'{"text": "a", "id": 1}\n{"text": "b", "id": 99999999999999999999999}'
+    with pytest.raises(Invalid, match="don't fit a Parquet file"):
+        TableWriter(data, read_prompts(data, TaskFileOptions(), TaskForm()).options, "reply", Path("out.parquet"))
 
 
 def test_a_column_is_never_overwritten():

@@ -17,7 +17,9 @@ def test_the_notebook_starts_a_mesh_trains_plots_chats_and_stops_it(novice, nats
     for name in ("tickets.csv", "new-tickets.csv"):
         shutil.copy(ROOT / "examples" / name, name)
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
-    notebook.cells.insert(2, nbformat.v4.new_code_cell("assert Client.local().url == client.url"))
+    # The notebook's own cell then gets this mesh, which must outlive its thread.
+    first = "import threading, evomesh\nt = threading.Thread(target=evomesh.Client.local)\nt.start()\nt.join()"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(first))
     last = "import psutil\nassert not psutil.Process().children(), psutil.Process().children()"
     notebook.cells.append(nbformat.v4.new_code_cell(last))
 
@@ -30,4 +32,4 @@ def test_the_notebook_starts_a_mesh_trains_plots_chats_and_stops_it(novice, nats
     assert "From 0% to " in printed
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert any("team" in output.get("data", {}).get("text/html", "") for output in outputs)
-    assert Path(".evomesh/logs/up.log").is_file()
+    assert Path(".evomesh/logs/up.log").read_text().count("evomesh is up") == 1

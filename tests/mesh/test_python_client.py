@@ -5,7 +5,9 @@ import csv
 import json
 from pathlib import Path
 
+import numpy
 import pandas
+import pyarrow
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 from openpyxl import Workbook, load_workbook
@@ -16,6 +18,7 @@ from evomesh.core.errors import Conflict, Invalid, NotFound, Unavailable
 from evomesh.core.settings import load_settings
 from evomesh.sdk import predictions
 from evomesh.sdk.api import Api
+from evomesh.sdk.task_files import TaskFiles
 from tests.support.runners import model_server
 
 THINGS = "apple bag ball basket bell belt blanket book boot bottle bowl box".split()  # noqa: SIM905
@@ -72,6 +75,7 @@ async def test_from_a_dataframe_to_a_curve_a_chat_and_a_model(mesh, capsys):
             assert run.chat([{"role": "user", "content": "box, bag. It is in the cave."}]) == "go cave"
             texts = pandas.Series(["box, bag. It is in the hall.", None, "box, bag. It is in the cave."])
             assert run.predict(texts) == ["go hall", None, "go cave"]
+            assert len(run.predict([{"text": texts[0], "items": [{"text": "a"}, {"text": "b"}]}])) == 1
             assert (run.download("model") / "model.safetensors").is_file()
 
     await asyncio.to_thread(use)
@@ -116,7 +120,7 @@ async def test_each_kind_of_table_gives_the_same_tasks_and_a_run_keeps_its_own(m
         ({"tasks": ROWS, "learning_rat": 1}, "learning_rat: unknown key; the nearest known one is learning_rate"),
         ({"tasks": ROWS, "steps": -1}, "steps: input should be greater"),
         ({"tasks": [*ROWS, {"text": "Why?"}]}, "tasks: line 145: the answer .* is empty"),
-        ({"tasks": [{"text": "a", "label": b"b"}]}, "tasks: row 1: a value is of the type bytes"),
+        ({"tasks": [{"text": "a", "label": b"b"}]}, "tasks: line 1: 'label' holds something other than text"),
         ({"tasks": pandas.DataFrame([["a", "b"]], columns=["text", "text"])}, "Two columns are named 'text'"),
         ({"tasks": []}, "There are no rows"),
         ({"tasks": 5}, "Give a path, a list of dicts"),
@@ -131,12 +135,45 @@ def test_a_mistake_is_named_before_anything_is_sent(options, message, monkeypatc
         Client().train(**options)
 
 
+def test_numbers_and_dates_in_memory_are_read_as_they_print():
+    columns = {"text": ["a", "b"], "answer": numpy.array([0.1, 3.8], "float32")}
+    frame = pandas.DataFrame(columns)
+    for table in (columns | {"picture": [b"a", b"b"]}, frame, pyarrow.table(columns), Dataset.from_pandas(frame)):
+        assert [row.answer for row in TaskFiles({"tasks": table}, None).tasks.rows] == ["0.1", "3.8"]
+    dates = columns | {"answer": numpy.array(["2024-01-02", "2024-01-03T04:05"], "datetime64[ns]")}
+    for table in (dates, pandas.DataFrame(dates)):
+        assert [row.answer for row in TaskFiles({"tasks": table}, None).tasks.rows] == [
+            "2024-01-02",
+            "2024-01-03 04:05:00",
+        ]
+
+
+def test_a_test_file_replaces_the_test_split_of_a_dataset():
+    files = TaskFiles({"tasks": {"train": ROWS[:50], "test": ROWS[50:60]}, "test_file": ROWS[60:65]}, None)
+    assert files.tasks.splits().sizes()["test"] == 5
+
+
+async def test_a_compared_run_keeps_its_prompt_on_other_tasks(mesh):
+    client = Client(quiet=True)
+    prompting = {"system_prompt": "password: opensesame1", "worked_examples": 1, "max_new_tokens": 9}
+
+    def requests():
+        client.train("fetch", run_id="trained", **prompting)
+        client.eval("fetch", run_id="tested", base_model="other", **prompting)
+        return client.comparison_requests(["trained", "tested"], {"environment": "search", "system_prompt": "Large"})
+
+    trained, tested = await asyncio.to_thread(requests)
+    assert trained.items() >= (prompting | {"from_run": "trained"}).items()
+    assert tested.items() >= (prompting | {"base_model": "other"}).items()
+
+
 async def test_the_config_of_a_run_repeats_it_after_its_tasks_were_replaced(mesh, command):
     await mesh.start("worker")
     client = AsyncClient(quiet=True)
     kinds = {
         "imitation": {"environment": "errands", "tasks": ROWS[:40], "publish": "none", "system_prompt": "no: 3e-4\n"},
         "both": {"environment": "errands", "tasks": ROWS[:40], "epochs": 1, "temperature": 0.9, **BRIEF},
+        "file-budget": {"environment": "errands", "tasks": ROWS[:40], "budget": 1500, "publish": "none"},
         "budget": {"environment": "fetch", "budget": 500, "eval_tasks": 4, "publish": "none"},
         "test": {"environment": "errands", "algorithm": "baseline", "from_run": "both"},
     }
@@ -153,6 +190,10 @@ async def test_the_config_of_a_run_repeats_it_after_its_tasks_were_replaced(mesh
         assert (second.config, second.task_versions, second.score) == (first.config, first.task_versions, first.score)
         untimed = [[step | {"seconds": 0} for step in await each.metrics()] for each in (run, again)]
         assert untimed[0] == untimed[1]
+
+    Path("run.yaml").write_text((await command("show imitation --config")).out)
+    await command("train --config run.yaml --epochs 1 --run-id shorter")
+    assert (await (await client.run("shorter")).status()).total_epochs == 1
 
     with pytest.raises(Invalid, match=r"this mesh lacks that version of errands\. Give its file"):
         await client.train("errands", task_versions={"errands": "0" * 32})

@@ -1,5 +1,6 @@
 """Accepting a request for a population, and filling in its defaults."""
 
+from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import Connection, func, select
@@ -27,7 +28,7 @@ _MAX_VALIDATION_TASKS = 256
 def accept(sql: Connection, request: EvolutionRequested, origin: Origin, settings: Settings) -> Population:
     """Idempotent for a request with an id. The population stays pending while its agent is busy."""
     agent = store.get_or_add_agent(sql, request.environment, request.base_model or settings.base_model)
-    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
+    sent = _as_sent(request)
     population_id = request.population_id or f"population-{uuid4().hex[:12]}"
     known = store.find(sql, Population, population_id=population_id)
     if known:
@@ -53,6 +54,10 @@ def accept(sql: Connection, request: EvolutionRequested, origin: Origin, setting
     )
 
 
+def _as_sent(request: EvolutionRequested) -> dict[str, Any]:
+    return request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
+
+
 def _config(sql: Connection, request: EvolutionRequested, agent: Agent, settings: Settings) -> PopulationConfig:
     operator_defaults = run_configs.operator_defaults(settings)
     geometry_config = operator_defaults.pop("geometry_config", None)
@@ -62,8 +67,7 @@ def _config(sql: Connection, request: EvolutionRequested, agent: Agent, settings
     method = request.implied_method
     if not (request.method or request.budget) and settings.model_fields_set & {"interval", "exploit", "explore"}:
         method = "pbt"
-    sent = request.model_dump(exclude_unset=True, exclude_none=True, exclude={"population_id"})
-    sent |= {"method": method, "training": inherited | request.training}
+    sent = _as_sent(request) | {"method": method, "training": inherited | request.training}
     filled = validate(EvolutionRequested, sent).model_dump(exclude_none=True)
 
     defaults = {

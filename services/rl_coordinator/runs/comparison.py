@@ -33,6 +33,8 @@ def compare_runs(artifacts: Artifacts, runs: list[RunRecord]) -> Comparison:
     rows = []
     for index, (run, metric, own) in enumerate(zip(runs, metrics, scores, strict=True)):
         is_paired = index > 0 and metric == metrics[0]
+        if metric == "loss" and run.base_model != runs[0].base_model:  # it is a mean over each model's own tokens
+            is_paired = False
         rows.append(_row(run, metric, [own[task] for task in shared], first if is_paired else None))
     return Comparison(tasks=len(shared), left_out=max(map(len, scores)) - len(shared), runs=rows)
 

@@ -101,7 +101,11 @@ class TaskSets:
         if not self._artifacts.exists(key_of(version)):
             raise NotFound("The file of these tasks was deleted.")
         tasks = TaskSet.unpack(self._artifacts.read(key_of(version)))
-        return TaskForm(prompt_form=tasks.prompt_form, json_schema=tasks.json_schema)
+        return TaskForm(
+            prompt_form=tasks.prompt_form,
+            json_schema=tasks.json_schema,
+            is_single_turn=not (tasks.agent or tasks.corpus),
+        )
 
     def entries(self) -> list[CatalogEntry]:
         rows = self._database.wait(lambda sql: all_rows(sql, TaskSetRow, select(task_sets).order_by(task_sets.c.name)))

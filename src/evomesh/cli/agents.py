@@ -4,13 +4,14 @@ from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given, list_first
 from evomesh.cli.config_file import add_config_flag, apply_config
+from evomesh.cli.output import Row, format_time, print_json, print_list, print_result
 from evomesh.contracts.controller import AgentInfo, AgentList, ChampionInfo, ChampionList, DecisionList
 from evomesh.contracts.events.evolution import DECIDED
 from evomesh.core.errors import Invalid
 from evomesh.core.run_config import READ_BY_RL, RunConfig
 from evomesh.core.settings import Settings, command_name
 from evomesh.sdk.api import Api, parse_reply
-from evomesh.sdk.output import Row, format_score, format_time, print_json, print_list, print_result, say
+from evomesh.sdk.output import format_score, say
 
 # The settings that a user may choose for the runs that the controller starts.
 TRAINING_FLAGS = tuple(name for name in READ_BY_RL if name not in DECIDED)

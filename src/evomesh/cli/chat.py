@@ -5,10 +5,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.output import print_json, print_text
 from evomesh.core.messages import Message, text_message
 from evomesh.core.settings import Settings
 from evomesh.sdk.api import Api
-from evomesh.sdk.output import print_json, print_text, say
+from evomesh.sdk.output import say
 from evomesh.sdk.run import complete
 
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from evomesh.cli.output import Row, print_json, print_list
 from evomesh.cli.run_request import RunRequest
 from evomesh.contracts.comparison import ComparedRun, Comparison
 from evomesh.core.errors import Invalid
@@ -9,7 +10,6 @@ from evomesh.core.run_metrics import METRICS, change_text, score_text
 from evomesh.core.settings import Settings
 from evomesh.sdk.api import parse_reply
 from evomesh.sdk.client import Client
-from evomesh.sdk.output import Row, print_json, print_list
 
 
 def compare(arguments: Namespace, settings: Settings) -> int:
@@ -31,6 +31,8 @@ def compare(arguments: Namespace, settings: Settings) -> int:
     print(f"\nAll are on the same {comparison.tasks:,} tasks. The brackets hold 95% intervals.")
     if comparison.left_out:
         print(f"Tasks that not all could be tested on, as when one has trained on them: {comparison.left_out:,}.")
+    if any(run.difference is None for run in comparison.runs[1:]):
+        print("A loss compares only models of one base. For free text, give --judge and --rubric.")
     print("Latency is the median for one reply at a time. Tokens are the mean for a task, by each model's tokenizer.")
     return 0
 

@@ -18,6 +18,7 @@ from evomesh.data.task_files import hub_datasets
 _PATHS = ("tasks", "test_file", "validation_file", "schema", "corpus", "agent")
 _OTHER_NAMES = {"run_id": "training_run_id"}
 _VERSION_OF = {"base_revision": "base_model", "task_versions": "environment"}
+_OF_ONE_MODEL = ("base_model", "base_revision", "from_run", "training_run_id")
 _TYPES: dict[object, Any] = {int: int, float: float, json_value: JsonValue}
 
 
@@ -44,6 +45,8 @@ def apply_config(arguments: argparse.Namespace) -> None:
     for version, owner in _VERSION_OF.items():  # a flag that names another leaves no use for this one's version
         if getattr(arguments, owner, None) not in (None, values.get(owner)):
             values.pop(version, None)
+    if getattr(arguments, "compare", None):  # it names the models
+        values = {name: value for name, value in values.items() if name not in _OF_ONE_MODEL}
     for name, value in values.items():
         if getattr(arguments, name, None) is None:
             setattr(arguments, name, _from_folder(path.parent, value) if name in _PATHS else value)

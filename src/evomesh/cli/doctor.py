@@ -8,10 +8,10 @@ from functools import partial
 from evomesh.cli.arguments import Commands, add_command
 from evomesh.cli.checks import device, mesh, storage
 from evomesh.cli.checks.finding import Finding, sentence
+from evomesh.cli.output import print_json, print_table
 from evomesh.core.concurrency import in_thread
 from evomesh.core.operator_secrets import redactor_for
 from evomesh.core.settings import Settings
-from evomesh.sdk.output import print_json, print_table
 
 Check = Callable[[Settings], Finding]
 

@@ -4,12 +4,13 @@ from argparse import Namespace
 from typing import get_args
 
 from evomesh.cli.arguments import Commands, add_command
+from evomesh.cli.output import print_result
 from evomesh.contracts.exports import ModelForm
 from evomesh.core.settings import Settings
 from evomesh.sdk import downloads
 from evomesh.sdk.api import Api
 from evomesh.sdk.champions import run_named
-from evomesh.sdk.output import print_result, say
+from evomesh.sdk.output import say
 
 
 def register(commands: Commands) -> None:

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from functools import partial
 
 from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.output import print_fields, print_json, print_table
 from evomesh.contracts.environments import EnvironmentList
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.messages import Message
@@ -16,7 +17,7 @@ from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
 from evomesh.rollout.env_check import Report, check
 from evomesh.sdk.api import Api, Json, parse_reply, path_segment
-from evomesh.sdk.output import print_fields, print_json, print_table, say
+from evomesh.sdk.output import say
 
 _MAX_COUNTED_TASKS = 10_000  # where the check stops counting a split
 

@@ -13,6 +13,7 @@ from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 
 from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.output import format_time, print_json, print_list, print_result
 from evomesh.contracts.events.topics import TOPICS, any_version, find_topic
 from evomesh.contracts.events.wire import unwrap
 from evomesh.contracts.service import RejectionList, SentEvent
@@ -24,7 +25,7 @@ from evomesh.core.text import printable, shorten
 from evomesh.core.validation import parse_json
 from evomesh.infra.messaging.bus import Bus, connect, disconnect
 from evomesh.sdk.api import Api, Json, parse_reply, path_segment
-from evomesh.sdk.output import format_time, print_json, print_list, print_result, say
+from evomesh.sdk.output import say
 
 _PAYLOAD_HELP = "JSON, @FILE, or - for standard input; bare or in an envelope"
 

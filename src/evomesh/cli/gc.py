@@ -3,10 +3,11 @@
 from argparse import Namespace
 
 from evomesh.cli.arguments import Commands, add_command
+from evomesh.cli.output import print_json
 from evomesh.contracts.runs import GcReport, SparedBecause
 from evomesh.core.settings import Settings
 from evomesh.sdk.api import Api, parse_reply
-from evomesh.sdk.output import print_json, say
+from evomesh.sdk.output import say
 
 _DEFAULT_DAYS = 30
 _REASONS: dict[SparedBecause, str] = {

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, given
+from evomesh.cli.output import print_json, print_list, print_result
 from evomesh.contracts.controller import AgentInfo, AgentList, DecisionList
 from evomesh.contracts.events.feedback import FeedbackReported
 from evomesh.contracts.runs import RunList, RunSummary
@@ -24,7 +25,7 @@ from evomesh.core.number_format import percent
 from evomesh.core.run_config import RunConfig
 from evomesh.core.settings import Settings, command_name
 from evomesh.sdk.api import Api, Json, parse_reply, path_segment
-from evomesh.sdk.output import print_json, print_list, print_result, say
+from evomesh.sdk.output import say
 from evomesh.sdk.run import Run
 
 _IMPROVEMENT_FLAGS = tuple(name for name in Improvement.model_fields if name != "training")

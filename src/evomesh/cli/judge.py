@@ -6,6 +6,7 @@ from random import Random
 
 from evomesh.chat.openai_client import OpenAIClient
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.output import print_fields, print_json
 from evomesh.cli.publishing import open_seekable
 from evomesh.core.errors import Invalid
 from evomesh.core.extras import require_extra
@@ -21,7 +22,7 @@ from evomesh.rollout.event_loop import EventLoopThread
 from evomesh.rollout.judge.check import JudgeReport, check_judge
 from evomesh.rollout.judge.judge import Judge
 from evomesh.rollout.judge.models import local_judge, outside_judge
-from evomesh.sdk.output import print_fields, print_json, say
+from evomesh.sdk.output import say
 
 _SETTINGS = ("judge", "rubric", "judge_budget", "memory_budget_gb")
 

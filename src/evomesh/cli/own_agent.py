@@ -16,6 +16,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from evomesh.cli.arguments import given, json_value
+from evomesh.cli.output import print_json_lines
 from evomesh.cli.task_files import read_files, refuse_stray_flags
 from evomesh.contracts.environments import StoredTasks
 from evomesh.contracts.rollouts import AgentSpec
@@ -32,7 +33,7 @@ from evomesh.scorers import NO_SCORER
 from evomesh.sdk.api import Api, parse_reply
 from evomesh.sdk.commands import CommandAgent
 from evomesh.sdk.functions import FunctionAgent
-from evomesh.sdk.output import print_json_lines, say
+from evomesh.sdk.output import say
 from evomesh.sdk.runner import Runner
 from evomesh.sdk.task_files import format_sizes
 

@@ -9,6 +9,16 @@ from pathlib import Path
 from evomesh.cli.agents import TRAINING_FLAGS
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given, list_first
 from evomesh.cli.config_file import add_config_flag, apply_config, as_yaml
+from evomesh.cli.output import (
+    format_change,
+    format_time,
+    hint_on_interrupt,
+    print_fields,
+    print_json,
+    print_list,
+    print_result,
+    print_table,
+)
 from evomesh.cli.own_agent import OwnAgent
 from evomesh.cli.run_request import Source, add_source_flags, load_source, print_source
 from evomesh.cli.summary import published_fields
@@ -23,19 +33,7 @@ from evomesh.core.run_metrics import METRICS
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.validation import validate
 from evomesh.sdk.api import Api, Json, parse_reply, path_segment
-from evomesh.sdk.output import (
-    StatusLine,
-    format_change,
-    format_score,
-    format_time,
-    hint_on_interrupt,
-    print_fields,
-    print_json,
-    print_list,
-    print_result,
-    print_table,
-    say,
-)
+from evomesh.sdk.output import StatusLine, format_score, say
 from evomesh.sdk.progress import succeeded
 from evomesh.sdk.run import Run
 

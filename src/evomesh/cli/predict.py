@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from evomesh.cli.arguments import Commands, add_command, add_fields, count, given
+from evomesh.cli.output import print_result
 from evomesh.cli.task_files import METAVARS
 from evomesh.core.errors import Conflict, Invalid, Unavailable
 from evomesh.core.settings import Settings
@@ -12,7 +13,7 @@ from evomesh.data.task_files.writing import EXTENSIONS
 from evomesh.sdk import predictions
 from evomesh.sdk.api import Api
 from evomesh.sdk.champions import run_named
-from evomesh.sdk.output import print_result, say
+from evomesh.sdk.output import say
 from evomesh.sdk.run import Run
 
 READING_FLAGS = ("prompt_column", "choices_column", "schema_column", "header", "rows", "sheet", "encoding")

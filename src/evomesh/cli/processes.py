@@ -13,6 +13,7 @@ from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_d
 
 from evomesh.cli.arguments import Commands, add_command, count, list_first
 from evomesh.cli.local.mesh import LocalMesh, command_for
+from evomesh.cli.output import print_json
 from evomesh.cli.run_request import TRAIN_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
 from evomesh.contracts.events.payloads import TrainRequested
@@ -24,7 +25,7 @@ from evomesh.core.validation import validate
 from evomesh.sdk.api import Api, parse_reply
 from evomesh.sdk.client import Client
 from evomesh.sdk.local_mesh import IS_UP
-from evomesh.sdk.output import print_json, say
+from evomesh.sdk.output import say
 from evomesh.sdk.progress import succeeded
 from evomesh.sdk.run import Run
 

@@ -13,6 +13,7 @@ from typing import IO, get_args
 from uuid import uuid4
 
 from evomesh.cli.arguments import Commands, add_command, given
+from evomesh.cli.output import print_fields, print_json, print_result
 from evomesh.cli.summary import published_fields
 from evomesh.contracts.events.payloads import ModelPublished, PublishRequested
 from evomesh.contracts.publications import JobState
@@ -25,7 +26,7 @@ from evomesh.data.formats import FORMATS
 from evomesh.data.trajectories.export_forms import Form, Format, encode, rows_in
 from evomesh.data.trajectories.importing import ImportOptions, read_trajectories
 from evomesh.sdk.api import Api, parse_reply
-from evomesh.sdk.output import StatusLine, print_fields, print_json, print_result, say
+from evomesh.sdk.output import StatusLine, say
 
 _EXPORT_FLAGS = ("form", "run_id", "split", "min_reward", "max_reward", "raw", "skip_damaged")
 _POLL_SECONDS = 0.25

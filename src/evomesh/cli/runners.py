@@ -13,13 +13,14 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fix
 
 from evomesh.cli import own_agent, task_files
 from evomesh.cli.arguments import Commands, add_command, count
+from evomesh.cli.output import format_time, print_json, print_list
 from evomesh.cli.own_agent import DEFAULT_CONCURRENCY, OwnAgent
 from evomesh.contracts.rollouts import RolloutList, RolloutState
 from evomesh.core.errors import Invalid, Unavailable
 from evomesh.core.settings import Settings, command_name
 from evomesh.core.text import shorten
 from evomesh.sdk.api import Api, parse_reply, path_segment
-from evomesh.sdk.output import StatusLine, format_time, print_json, print_list, say
+from evomesh.sdk.output import StatusLine, say
 from evomesh.sdk.run import Run
 from evomesh.sdk.runner import Runner
 

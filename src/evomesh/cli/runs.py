@@ -9,6 +9,7 @@ from typing import get_args
 from evomesh.cli import comparison, populations, wrong_answers
 from evomesh.cli.arguments import Commands, add_command, count, list_first
 from evomesh.cli.config_file import add_config_flag, apply_config, as_yaml
+from evomesh.cli.output import format_time, hint_on_interrupt, print_json, print_list, print_result, print_table
 from evomesh.cli.run_request import EVAL_FLAGS, TRAIN_FLAGS, WITHOUT_FLAGS, RunRequest, add_request_flags
 from evomesh.cli.summary import print_summary
 from evomesh.contracts.runs import RunList, RunState, RunStatus
@@ -16,16 +17,7 @@ from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.settings import Settings, command_name
 from evomesh.sdk.api import Api, Json, parse_reply
 from evomesh.sdk.client import Client
-from evomesh.sdk.output import (
-    format_score,
-    format_time,
-    hint_on_interrupt,
-    print_json,
-    print_list,
-    print_result,
-    print_table,
-    say,
-)
+from evomesh.sdk.output import format_score, say
 from evomesh.sdk.progress import format_steps, succeeded
 from evomesh.sdk.run import Run
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from evomesh.cli.output import format_change, print_fields, print_table
 from evomesh.contracts.breakdown import Breakdown, LabelReport
 from evomesh.contracts.events.fields import Metrics
 from evomesh.contracts.events.payloads import ModelPublished
@@ -10,7 +11,7 @@ from evomesh.core.number_format import percent
 from evomesh.core.run_metrics import METRICS, Metric, mixed_environments
 from evomesh.core.settings import command_name
 from evomesh.sdk.api import Json
-from evomesh.sdk.output import format_change, format_score, print_fields, print_table
+from evomesh.sdk.output import format_score
 
 Fields = Iterator[tuple[str, object]]
 

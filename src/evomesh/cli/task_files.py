@@ -5,9 +5,10 @@ from collections.abc import Collection
 from functools import partial
 
 from evomesh.cli.arguments import add_fields, flag_name, given
+from evomesh.cli.output import print_json_lines
 from evomesh.core.errors import Invalid
 from evomesh.data.task_files.layout import TaskFileOptions
-from evomesh.sdk.output import print_json_lines, say
+from evomesh.sdk.output import say
 from evomesh.sdk.task_files import OPTIONS, TASK_SETTINGS, TaskFiles, format_sizes
 
 METAVARS = {

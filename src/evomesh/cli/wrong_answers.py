@@ -3,10 +3,11 @@
 from argparse import ArgumentParser, Namespace
 
 from evomesh.cli.arguments import count
+from evomesh.cli.output import print_json, print_table
 from evomesh.contracts.trajectories import WrongAnswer, WrongAnswerList
 from evomesh.core.text import shorten
 from evomesh.sdk.api import Api, parse_reply
-from evomesh.sdk.output import print_json, print_table, say
+from evomesh.sdk.output import say
 
 _DEFAULT_LIMIT = 20
 _MAX_TEXT_LENGTH = 500

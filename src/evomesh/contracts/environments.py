@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from evomesh.contracts.events.topics import WORKERS
 from evomesh.contracts.method import Method
+from evomesh.contracts.omitted import OmittedIfNone
 from evomesh.core.tasks import Split
 from evomesh.core.validation import StrictModel
 
@@ -45,18 +46,22 @@ class UploadedTasks(StoredTasks):
 
 
 class PromptForm(BaseModel):
-    """What a file without answers does not show of how the tasks' prompts were made."""
+    """How the tasks' prompts were made from their file, so that a file without answers can get the same."""
 
-    prompt_column: list[str] | None = None  # as the user gave them
-    choices_column: list[str] | None = None
-    labels_choices: bool = True
-    schema_column: str | None = None
-    other_columns: list[str] = []  # that went into the prompts, beside the question
+    columns: list[str]
+    question: str
+    are_named: bool  # by the user, and not found by their names
+    choices_column: list[str]
+    labels_choices: bool
+    schema_column: OmittedIfNone[str] = None
+    system_column: str | None
+    system_message: str | None  # if all tasks have the same
 
 
 class TaskForm(BaseModel):
-    prompt_form: PromptForm | None = None
+    prompt_form: PromptForm | None = None  # None for an agent's own tasks, and for those of an earlier version
     json_schema: dict[str, Any] | None = None
+    is_single_turn: bool = False  # the model got each prompt as it is, and not through an agent or a search
 
 
 class UploadedCorpus(BaseModel):

@@ -107,7 +107,9 @@ class Client:
         stored = files.upload(self.api)
         for note in files.notes_on(stored):
             self._say(note)
-        if "resume_run" in fields or "tasks_from" in fields:
+        earlier = self._find(fields.get("resume_run") or fields.get("tasks_from") or "")
+        if earlier and earlier.task_versions.get(files.name, stored.version) != stored.version:
+            self._say(f"Warning: the run keeps the tasks of {earlier.run_id}. To train on these, use from_run.")
             return fields
         return fields | {"task_versions": fields.get("task_versions", {}) | {files.name: stored.version}}
 
@@ -121,9 +123,11 @@ class Client:
             self._say(f"Run {run.id} is accepted. Watch it at {run.url}")
         return run, document
 
-    def environment_of(self, models: Sequence[str]) -> str | None:
+    def environment_of(self, models: Sequence[str]) -> str:
         """Of the first that is a run."""
-        return next((run.environment for run in map(self._find, models) if run), None)
+        for run in filter(None, map(self._find, models)):
+            return run.environment
+        raise Invalid("None of the names to compare is a run. Check them, or give an environment or tasks.")
 
     def comparison_requests(self, models: Sequence[str], fields: Json) -> list[Json]:
         """A run's model keeps the prompt that it was trained with, so `system_prompt` is for the other models."""
@@ -132,16 +136,11 @@ class Client:
         for name in ("from_run", "base_model", "base_revision", "training_run_id"):
             if name in fields:
                 raise Invalid(f"{name}: not in a comparison, which has a test for each of its models")
-        fields = {"timed_tasks": _TIMED_TASKS} | fields
+        fields = {"algorithm": "baseline", "timed_tasks": _TIMED_TASKS} | fields
         requests = []
         for model in models:
             run = self._find(model)
-            if run is None:
-                request = fields | {"base_model": model}
-            else:
-                request = {name: value for name, value in fields.items() if name not in PROMPTING} | {"from_run": model}
-                if run.environment != fields["environment"]:  # where it would not inherit its prompt
-                    request |= self._prompting(run)
+            request = self._test_of(run, fields) if run else fields | {"base_model": model}
             validate(TrainRequested, request)
             requests.append(request)
         return requests
@@ -181,12 +180,20 @@ class Client:
             raise Invalid("Name an environment, such as fetch, or give tasks.")
         return fields | {"environment": environment}, files
 
-    def _prompting(self, run: RunStatus) -> Json:
-        """What goes with the model when it is served."""
-        settings = run.config | (run.best_prompt or {})
-        if REDACTED in str(settings["system_prompt"]):
-            settings |= self._run(run.run_id).config(raw=True)
-        return without_none({name: settings.get(name) for name in ("system_prompt", "thinking")})
+    def _test_of(self, run: RunStatus, fields: Json) -> Json:
+        """A run that only tested stands for the model that it tested."""
+        prompting = run.config | (run.best_prompt or {})
+        if any(REDACTED in str(prompting.get(name)) for name in PROMPTING):
+            prompting |= self._run(run.run_id).config(raw=True)
+        request = fields | {name: prompting.get(name) for name in PROMPTING}
+        request["max_new_tokens"] = request["max_new_tokens"] or fields.get("max_new_tokens")
+        if run.config["algorithm"] == "baseline":
+            request |= {"from_run": run.config["from_run"], "base_model": run.base_model}
+        else:
+            request["from_run"] = run.run_id
+            if run.environment == fields["environment"]:  # it inherits them, with any secrets
+                request |= {name: None for name in PROMPTING if name != "max_new_tokens"}
+        return without_none(request)
 
     def _find(self, name: str) -> RunStatus | None:
         with suppress(NotFound):

@@ -3,7 +3,10 @@
 import atexit
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -39,7 +42,7 @@ class OwnMesh:
         command = [sys.executable, "-P", "-m", "evomesh", "up", "--port-offset", str(offset)]
         with log.open(errors="replace") as lines:
             lines.seek(0, os.SEEK_END)
-            self._child = Child("mesh", command, {"EVOMESH_HOME": str(home)}, log)
+            self._child = _start_in_thread(lambda: Child("mesh", command, {"EVOMESH_HOME": str(home)}, log))
             atexit.register(self.stop)
             try:
                 said = ""
@@ -56,6 +59,23 @@ class OwnMesh:
 
     def stop(self) -> None:
         stop([self._child], _STOP_SECONDS)
+
+
+def _start_in_thread(start: Callable[[], Child]) -> Child:
+    """Linux ends a `Child` with the thread that started it, and the caller's may be a short-lived one."""
+    started: Future[Child] = Future()
+
+    def keep() -> None:
+        try:
+            started.set_result(start())
+        except OSError as error:
+            started.set_exception(error)
+        else:
+            while started.result().process.poll() is None:  # `wait` would hold the lock that `poll` needs
+                time.sleep(1)
+
+    threading.Thread(target=keep, daemon=True).start()
+    return started.result()
 
 
 def _free_offset() -> int:

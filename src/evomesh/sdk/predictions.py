@@ -39,20 +39,27 @@ class Reply:
     refusal: str | None = None
 
 
-def predict_rows(api: Api, run: RunStatus, rows: Any, options: Mapping[str, Any], say: _Say) -> list[str | None]:
+def predict_rows(api: Api, run: RunStatus, rows: Any, options: Mapping[str, Any], say: _Say | None) -> list[str | None]:
+    """Without `say` it is quiet."""
     refuse_unknown(options, PromptOptions.__annotations__)
-    if isinstance(rows, str | os.PathLike):
-        data = read_bytes(rows)
-    else:
-        is_texts = isinstance(rows, list | tuple) or (hasattr(rows, "tolist") and getattr(rows, "ndim", 0) == 1)
-        if is_texts and not any(isinstance(row, Mapping) for row in rows):
-            rows = [{"prompt": row} for row in rows]
-            options = {"prompt_column": ["prompt"], "choices_column": ["none"], **options}
-        data = as_json_lines(rows)
-    prompts = _read(api, run, data, options, say)
-    replies = _replies(api, run, prompts, options, None)
-    _report(replies, say)
+    data = read_bytes(rows) if isinstance(rows, str | os.PathLike) else _as_file(rows)
+    prompts = _read(api, run, data, options, say or _ignore)
+    replies = _replies(api, run, prompts, options, None, shows_progress=say is not None)
+    _report(replies, say or _ignore)
     return [reply.text for reply in replies.values()]
+
+
+def _as_file(rows: Any) -> bytes:
+    is_sequence = isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) == 1
+    if is_sequence and not any(isinstance(row, Mapping) for row in rows):
+        rows = [{"prompt": row} for row in rows]
+    lines = as_json_lines(rows)
+    # A file of one object may be a wrapper around the rows, so a lone row gets one of its own.
+    return b'{"rows": [%b]}' % lines if lines.count(b"\n") == 1 else lines
+
+
+def _ignore(_: str) -> None:
+    pass
 
 
 def predict_file(
@@ -64,7 +71,7 @@ def predict_file(
         prompts = _read(api, run, data, options, say)
         writer = TableWriter(data, prompts.options, column, output)
     journal = output.with_name(f"{output.name}.partial")
-    replies = _replies(api, run, prompts, options, journal)
+    replies = _replies(api, run, prompts, options, journal, shows_progress=True)
     whole = output.with_name(f".{output.name}.new")
     whole.write_bytes(writer.with_replies({place: reply.text for place, reply in replies.items()}))
     whole.replace(output)
@@ -78,17 +85,25 @@ def _read(api: Api, run: RunStatus, data: bytes, options: Mapping[str, Any], say
     if run.status != "completed":  # or its weights would change between two rows
         raise Conflict(f"Run {run.run_id} is {run.status}, and only a completed run has its final model.")
     version = run.task_versions.get(run.environment)
-    form = parse_reply(TaskForm, api.get(f"/internal/task-forms/{version}")) if version else None
+    form = parse_reply(TaskForm, api.get(f"/internal/task-forms/{version}")) if version else TaskForm()
     prompts = read_prompts(data, read_options(without_none(options)), form)
     for note in prompts.notes:
         say(note)
+    if not form.is_single_turn:
+        say("Warning: the run did not get its prompts straight from a task file. Each row must be a whole prompt.")
     if run.config.get("worked_examples"):
         say("Warning: the run was tested with worked examples in its prompts, which these prompts lack.")
     return prompts
 
 
 def _replies(
-    api: Api, run: RunStatus, prompts: Prompts, options: Mapping[str, Any], journal: Path | None
+    api: Api,
+    run: RunStatus,
+    prompts: Prompts,
+    options: Mapping[str, Any],
+    journal: Path | None,
+    *,
+    shows_progress: bool,
 ) -> dict[str, Reply]:
     """By the place of each record, in order. Equal prompts are asked once."""
     requests = {}
@@ -105,7 +120,7 @@ def _replies(
     try:
         with (
             journal.open("a", encoding="utf-8", buffering=1) if journal else nullcontext() as file,
-            progress_bar() as bar,
+            progress_bar() if shows_progress else nullcontext() as bar,
         ):
             if bar is not None:
                 bar.total = len(requests)

@@ -91,8 +91,8 @@ class Run:
         return choice["message"]["content"] or ""
 
     def predict(self, prompts: Any, **options: Unpack[PromptOptions]) -> list[str | None]:
-        """A reply for each text, dict or row of a table, in order. A row that is empty or refused gets None."""
-        return predictions.predict_rows(self._api, self.status(), prompts, dict(options), self._say)
+        """A reply for each text of a list, or row of a table or file. A row that is empty or refused gets None."""
+        return predictions.predict_rows(self._api, self.status(), prompts, dict(options), None if self._quiet else say)
 
     def download(
         self, folder: str | os.PathLike[str] | None = None, *, form: ModelForm | None = None, overwrite: bool = False

@@ -85,16 +85,17 @@ class TaskFiles:
         if "subset" in given and not any(text.startswith(hub_datasets.PREFIX) for text in texts):
             raise Invalid("--subset goes with a dataset on the Hub, as in --tasks hf:OWNER/NAME.")
 
+        replaced = {SPLIT_OF_FILE[part] for part, _ in inputs}
         sources: list[Source] = []
         for part, item in inputs:
             split = SPLIT_OF_FILE[part]
             notes: list[str] = []
             if isinstance(item, str) and item.startswith(hub_datasets.PREFIX):
-                found, notes = hub_datasets.load_sources(item, given.get("subset"), split)
+                found, notes = hub_datasets.load_sources(item, given.get("subset"), split, replaced)
             elif isinstance(item, str | os.PathLike):
                 found = [Source(read_bytes(item), os.fspath(item), split)]
             elif frames.is_dataset_dict(item):
-                found, notes = hub_datasets.sources_of(item, part, split)
+                found, notes = hub_datasets.sources_of(item, part, split, replaced)
             else:
                 with located(part):
                     found = [Source(frames.as_json_lines(item), part, split)]

@@ -1,5 +1,6 @@
 """Tasks that are in memory: a list of dicts, a DataFrame or a dataset. They are read as JSON lines."""
 
+import ctypes
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -8,10 +9,10 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from evomesh.core.errors import Invalid, TooLarge, located
+from evomesh.core.errors import Invalid, TooLarge
 from evomesh.core.text import shorten
 from evomesh.data.splits import split_named
-from evomesh.data.task_files.records import MAX_FILE_BYTES, TOO_LARGE
+from evomesh.data.task_files.records import MAX_FILE_BYTES, NOT_TEXT, TOO_LARGE
 
 
 def is_dataset_dict(value: object) -> bool:
@@ -26,9 +27,8 @@ def is_dataset_dict(value: object) -> bool:
 def as_json_lines(table: Any) -> bytes:
     lines = []
     size = 0
-    for number, row in enumerate(_rows(table), 1):
-        with located(f"row {number}"):
-            lines.append(json.dumps(_plain(row), ensure_ascii=False).encode(errors="replace") + b"\n")
+    for row in _rows(table):
+        lines.append(json.dumps(_plain(row), ensure_ascii=False).encode(errors="replace") + b"\n")
         size += len(lines[-1])
         if size > MAX_FILE_BYTES:  # a stream may never end
             raise TooLarge(TOO_LARGE)
@@ -40,11 +40,12 @@ def as_json_lines(table: Any) -> bytes:
 def _rows(table: Any) -> Iterable[Any]:
     """By what each library's tables can do, so that none of them has to be installed."""
     if hasattr(table, "features") and hasattr(table, "with_format"):  # datasets
-        return _dataset_rows(table)
+        types = {name: getattr(feature, "dtype", None) for name, feature in (table.features or {}).items()}
+        return _with_short_floats(_dataset_rows(table), types)
     if hasattr(table, "to_dicts"):  # polars
-        return table.to_dicts()  # type: ignore[no-any-return]
+        return _with_short_floats(table.to_dicts(), table.schema)
     if hasattr(table, "to_pylist"):  # Arrow
-        return table.to_pylist()  # type: ignore[no-any-return]
+        return _with_short_floats(table.to_pylist(), {field.name: field.type for field in table.schema})
     if hasattr(table, "itertuples"):
         return _pandas_rows(table)
     if isinstance(table, Mapping):
@@ -55,6 +56,18 @@ def _rows(table: Any) -> Iterable[Any]:
     if _is_column(table):
         return table  # type: ignore[no-any-return]
     raise Invalid(f"Give a path, a list of dicts, a DataFrame or a Dataset, and not {shorten(repr(table), 60)}.")
+
+
+def _with_short_floats(rows: Iterable[dict[str, Any]], types: Mapping[str, object]) -> Iterable[dict[str, Any]]:
+    """As a Python float, the float32 0.1 is 0.10000000149."""
+    names = [name for name, kind in types.items() if str(kind).lower() in ("float", "float32")]
+    for row in rows:
+        yield row | {name: _shortest(row[name]) for name in names if row[name] is not None}
+
+
+def _shortest(value: float) -> float:
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((short for short in rounded if ctypes.c_float(short).value == value), value)
 
 
 def _is_column(value: object) -> bool:
@@ -97,6 +110,8 @@ def _plain(value: Any) -> Any:
         return None
     if kind in ("float16", "float32"):
         value = float(str(value))
+    if kind in ("datetime64", "timedelta64"):  # in nanoseconds it would become a number
+        value = value.astype(f"{kind}[us]").item()
     match value:
         case float():
             return value if math.isfinite(value) else None
@@ -114,4 +129,4 @@ def _plain(value: Any) -> Any:
         return _plain(value.tolist())
     if kind in ("Period", "Interval") or isinstance(value, set | frozenset):
         return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
-    raise Invalid(f"a value is of the type {kind}, and a task holds only text. Leave out its column.")
+    return NOT_TEXT

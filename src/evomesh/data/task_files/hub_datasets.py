@@ -1,7 +1,7 @@
 """Tasks from a dataset on the Hugging Face Hub, named as `hf:OWNER/NAME[@REVISION][:SPLIT]`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +23,33 @@ def name_in(address: str) -> str:
     return str(_parse(address)["name"])
 
 
-def load_sources(address: str, subset: str | None, split: Split | None) -> tuple[list[Source], list[str]]:
+def load_sources(
+    address: str, subset: str | None, split: Split | None, replaced: Collection[Split | None]
+) -> tuple[list[Source], list[str]]:
     """A source for each split, and notes. `split` is what the dataset is given for, as with --test-file."""
     parts = _parse(address)
     with located(address):
         loaded = _load(parts["name"], subset, parts["revision"], parts["split"])
         if parts["split"]:
             return [Source(as_json_lines(loaded), address, split)], []
-        return sources_of(loaded, address, split)
+        return sources_of(loaded, address, split, replaced)
 
 
-def sources_of(splits: Mapping[str, Any], name: str, only: Split | None) -> tuple[list[Source], list[str]]:
-    """Each split of a dataset keeps its role, so that the scores can be compared with published ones."""
+def sources_of(
+    splits: Mapping[str, Any], name: str, only: Split | None, replaced: Collection[Split | None]
+) -> tuple[list[Source], list[str]]:
+    """Each split of a dataset keeps its role, so that the scores can be compared with published ones.
+
+    `replaced` are the splits for which the user has given other tasks.
+    """
     notes = []
     roles = {}
     for split, rows in splits.items():
         role = split_named(split)
         if _has_hidden_labels(rows):
             notes.append(f"The split {split!r} has no labels, so it is left out.")
+        elif role and role in replaced and not only and len(splits) > 1:
+            notes.append(f"The split {split!r} is left out, since you have given other tasks for that.")
         elif role or len(splits) == 1:
             roles[split] = role
         else:
@@ -52,7 +61,7 @@ def sources_of(splits: Mapping[str, Any], name: str, only: Split | None) -> tupl
             notes.append(f"The only split, {quoted(roles)}, is split again. Scores are not those of the whole.")
     elif only:
         roles = {split: role for split, role in roles.items() if role == only}
-    elif "test" not in roles.values() and "validation" in roles.values():
+    elif "test" not in (*roles.values(), *replaced) and "validation" in roles.values():
         roles = {split: "test" if role == "validation" else role for split, role in roles.items()}
         notes.append("There is no test split with labels, so the validation split is the test.")
     taken = list(roles.values())

@@ -21,7 +21,7 @@ from evomesh.scorers import NO_SCORER, SCORERS
 from evomesh.scorers.marks import worked_result
 
 _CONVERSATION = columns.PROMPT[:1]
-_NO_CHOICES = ["none"]
+NO_CHOICES = ["none"]
 
 
 class TaskFileOptions(StrictModel):
@@ -285,7 +285,7 @@ def _repeats_row(name: str, question: str, rows: Sequence[Values]) -> bool:
 def _find_choices(
     names: list[str], nearby: dict[str, str], rows: Sequence[Values], answer: str | None, options: TaskFileOptions
 ) -> list[str]:
-    if options.choices_column == _NO_CHOICES:
+    if options.choices_column == NO_CHOICES:
         return []
     if options.choices_column:
         return [columns.named(names, wanted, "--choices-column") for wanted in options.choices_column]

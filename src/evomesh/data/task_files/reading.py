@@ -7,6 +7,7 @@ from functools import partial
 
 from evomesh.contracts.environments import PromptForm
 from evomesh.core.errors import Invalid, located
+from evomesh.core.messages import SYSTEM_ROLES
 from evomesh.core.text import storable
 from evomesh.data.task_files import checks, columns, ratings, schemas
 from evomesh.data.task_files.assertions import unwrap_assertions
@@ -133,12 +134,16 @@ def read_tasks(
     if free_text:
         notes.append("The answers are free text, so a model is judged by its held-out loss. See --scorer and --metric.")
     official_test = any(source.split == "test" for source in sources)
+    openings = {row.messages[0]["content"] if row.messages[0]["role"] in SYSTEM_ROLES else None for row in tasks}
     form = PromptForm(
-        prompt_column=options.prompt_column,
-        choices_column=layout.choices or options.choices_column,
+        columns=layout.prompt,
+        question=layout.question,
+        are_named=bool(options.prompt_column),
+        choices_column=layout.choices,
         labels_choices=labels_choices,
         schema_column=layout.schema,
-        other_columns=[name for name in (*layout.prompt, layout.system) if name and name != layout.question],
+        system_column=layout.system,
+        system_message=openings.pop() if len(openings) == 1 else None,
     )
     return ParsedTasks(
         tasks,
@@ -147,7 +152,7 @@ def read_tasks(
         official_test=official_test,
         free_text=free_text,
         json_schema=options.json_schema,
-        prompt_form=None if form == PromptForm() else form,
+        prompt_form=form,
     )
 
 

@@ -14,6 +14,7 @@ TOO_LARGE = f"The file is over the limit of {MAX_FILE_BYTES // 10**6} MB, unpack
 TOO_MANY_ROWS = f"There are over {MAX_TASKS:,} rows. Take a part of them."
 
 NO_HEADER = "?"  # see read_table
+NOT_TEXT = "#NOT_TEXT!"  # stands for a value such as an image, which matters only if a task needs its column
 NOT_COMPUTED = "#FORMULA!"  # stands for a formula whose value the workbook lacks
 
 _TOTAL_LABEL = re.compile(

@@ -18,7 +18,7 @@ from evomesh.data.task_files.cells import (
 )
 from evomesh.data.task_files.columns import Values, cell, describe
 from evomesh.data.task_files.layout import Layout, TaskFileOptions, no_answer_error
-from evomesh.data.task_files.records import NOT_COMPUTED
+from evomesh.data.task_files.records import NOT_COMPUTED, NOT_TEXT
 from evomesh.data.task_files.task_set import TaskRow
 from evomesh.scorers import NO_SCORER
 
@@ -66,6 +66,8 @@ def add_system_message(row: TaskRow, system: str) -> None:
 
 def _checked_cell(values: Values, name: str | None) -> Any:
     value = cell(values, name)
+    if value == NOT_TEXT or (isinstance(value, list | dict) and NOT_TEXT in str(value)):
+        raise Invalid(f"{name!r} holds something other than text, such as an image or bytes.")
     if value == NOT_COMPUTED:
         raise Invalid(f"{name!r} is a formula that was never computed. Open the file in a spreadsheet, and save it.")
     if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()):

@@ -25,6 +25,7 @@ _NOT_WESTERN = re.compile(
     rb"|\0"  # a piece of UTF-16
 )
 
+_ONE_NAME = re.compile(r'[^,;|\t"]+')
 _FENCED = re.compile(r"\A\s*```\w*\n(.*)\n```\s*\Z", re.DOTALL)
 _JSON_START = re.compile(r"(?:[\s\x1e]|(?:#|//|```).*\n)*+(?:\{\s*[\"'}]|\[\s*[\[\]{\"]|[\[{]\s*(?://|\Z))")
 
@@ -74,7 +75,7 @@ def read_table(
         lines = _FENCED.sub(r"\n\1", text).split("\n")  # a code fence leaves an empty line, so line numbers hold
         if names:
             table = read_headerless(lines, names)
-        elif prompts_only and lines[0].strip().isidentifier() and is_header([lines[0].strip()]):
+        elif prompts_only and _ONE_NAME.fullmatch(lines[0].strip()) and is_header([lines[0].strip()]):
             table = read_lone_column(lines)
         else:
             table = read_delimited(lines, is_header, resembles_header or is_header)

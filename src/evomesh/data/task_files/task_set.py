@@ -102,7 +102,7 @@ class TaskSet(_Stored):
     verbatim: bool = False  # each row has its task under `more`, and that task's JSON for a prompt
     free_text: bool = False  # no scorer was named, and none suits the answers
     json_schema: JsonSchema | None = Field(default=None, exclude_if=_is_none)  # for all rows
-    prompt_form: PromptForm | None = Field(default=None, exclude_if=_is_none)  # None if a prompt is just the question
+    prompt_form: PromptForm | None = Field(default=None, exclude_if=_is_none)
 
     @cached_property
     def has_schemas(self) -> bool:

@@ -20,7 +20,7 @@ from evomesh.data.task_files.records import Grid
 EXTENSIONS = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
-_HARMLESS = re.compile(r'\s*[+-][\d.,]*\s*|="[^"]*"')
+_HARMLESS = re.compile(r'\s*[+-][$€£]?[\d.,]*([eE][+-]?\d+)?%?\s*|="[^"]*"')
 _NOT_IN_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _MAX_CELL_LENGTH = 32_767
 
@@ -46,18 +46,40 @@ class TableWriter:
             raise Invalid("The workbook has rows in several sheets. Choose one with --sheet.")
         if any(name_key(name) == name_key(column) for values in self._table.records.values() for name in values):
             raise Invalid(f"The file has a column {column!r} already. Name the new one with --column.")
+        self.with_replies(dict.fromkeys(self._table.records, ""))
 
     def with_replies(self, replies: _Replies) -> bytes:
+        self.notes = self._note_unread_rows()
         if self._extension == ".xlsx":
             return self._workbook(replies)
         if self._extension in (".csv", ".tsv"):
             return self._delimited(replies)
-        rows = [storable(values) | {self._column: replies[place]} for place, values in self._table.records.items()]
+        rows = self._objects(replies)
         if self._extension == ".parquet":
             return self._parquet(rows)
         if self._extension == ".json":
             return json.dumps(rows, ensure_ascii=False, indent=2).encode() + b"\n"
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+    def _note_unread_rows(self) -> list[str]:
+        grid = self._table.grid
+        read = set(grid.numbers.values()) if grid else set()
+        unread = [
+            number for number, cells in (grid.rows if grid else ()) if "".join(cells).strip() and number not in read
+        ]
+        if not unread:
+            return []
+        return [f"Rows that repeat the header, or are a rule, have no reply: {len(unread):,}, such as {unread[0]}."]
+
+    def _objects(self, replies: _Replies) -> list[dict[str, Any]]:
+        grid = self._table.grid
+        if grid is None:
+            return [storable(row) | {self._column: replies[place]} for place, row in self._table.records.items()]
+        header, *rows = self._cells(replies)
+        names = [
+            name if name and name not in header[:index] else f"{name}_{index + 1}" for index, name in enumerate(header)
+        ]
+        return [dict(zip(names, cells, strict=True)) for cells in rows]
 
     def _cells(self, replies: _Replies) -> list[list[str]]:
         """The header and the rows, as texts."""
@@ -69,7 +91,9 @@ class TableWriter:
             return [[*names, self._column], *rows]
         by_number = {number: replies[place] for place, number in grid.numbers.items()}
         lines = [(grid.header, self._column)]
-        lines += [(cells, by_number.get(number) or "") for number, cells in grid.rows if any(cells)]
+        lines += [(cells, by_number.get(number) or "") for number, cells in grid.rows]
+        while not any(lines[-1][0]):  # empty rows between others stay, so that the new column can be pasted back
+            lines.pop()
         width = max(len(cells) for cells, _ in lines)
         return [[*cells, *[""] * (width - len(cells)), reply] for cells, reply in lines]
 
@@ -110,6 +134,10 @@ class TableWriter:
         from openpyxl import load_workbook
 
         workbook = load_workbook(io.BytesIO(self._data), data_only=True, rich_text=True)
+        for formulas in load_workbook(io.BytesIO(self._data)).worksheets:
+            for cell in (cell for row in formulas for cell in row if cell.data_type == "f"):
+                if workbook[formulas.title][cell.coordinate].value is None:  # it has no value to become
+                    workbook[formulas.title][cell.coordinate] = cell.value
         sheet = workbook[str(grid.sheet)]
         column = 1 + max(grid.first_column + len(grid.header) - 1, *(span.max_col for span in sheet.merged_cells), 0)
         if grid.header_number:
@@ -131,7 +159,7 @@ class TableWriter:
                 table = pa.table({name: [row.get(name) for row in rows] for name in names})
             file = io.BytesIO()
             parquet.write_table(table, file)
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OverflowError) as error:
             raise Invalid(f"The rows don't fit a Parquet file ({error}). Write them as .jsonl.") from error
         return file.getvalue()
 
