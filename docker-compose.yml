@@ -173,8 +173,6 @@ services:
       context: .
       dockerfile: deploy/Dockerfile
       target: worker
-      args:
-        EXTRAS: ${EVOMESH_WORKER_EXTRAS:-}
     environment:
       <<: *settings
       EVOMESH_PORT: 8116
@@ -204,8 +202,6 @@ services:
       context: .
       dockerfile: deploy/Dockerfile
       target: worker
-      args:
-        EXTRAS: ${EVOMESH_WORKER_EXTRAS:-}
     command: ["evomesh", "serve", "inference"]
     environment:
       <<: *settings

@@ -23,13 +23,13 @@ RUN python -m pip wheel --no-deps --wheel-dir /wheel .
 FROM base AS worker
 RUN python -m pip install --constraint constraints.txt --requirement train.txt
 COPY --from=wheel /wheel /wheel
-ARG EXTRAS=""
-RUN python -m pip install --constraint constraints.txt "$(ls /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
+RUN python -m pip install --no-deps /wheel/*.whl
 USER evomesh
 CMD ["evomesh", "serve", "worker"]
 
 FROM base AS service
 COPY --from=wheel /wheel /wheel
+# The trackers, such as mlflow,wandb.
 ARG EXTRAS=""
 RUN python -m pip install --constraint constraints.txt "$(ls /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
 USER evomesh

@@ -55,5 +55,4 @@ def test_every_variable_that_the_manual_names_is_a_setting():
     assert named - settings == {
         "EVOMESH_RESOURCES",  # a runner sets it for an agent's command
         "EVOMESH_ROLLOUTS",  # a stream
-        "EVOMESH_WORKER_EXTRAS",  # Compose reads it, for a build
     }

@@ -10,7 +10,10 @@ from evomesh.core.settings import Settings
 from evomesh.envs import reasoning_gym
 from evomesh.envs.catalog import Catalog
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not reasoning_gym.is_installed(), reason="It needs the extra reasoning-gym."),
+]
 
 EVALUATING = sorted(reasoning_gym._EVALUATING_LISTS | reasoning_gym._EVALUATING_FORMULAS)
 

@@ -16,6 +16,7 @@ import pytest
 
 from evomesh.cli.main import parser
 from evomesh.core.settings import load_settings
+from evomesh.envs import reasoning_gym
 from tests.support.agents import decided, report
 from tests.support.broker import ROOT
 from tests.support.commands import EVOMESH, wait_for_line
@@ -131,7 +132,8 @@ class Reader:
 
     async def run_shell_line(self, line):
         words = shlex.split(line, comments=True)
-        if NOT_RUN.search(" ".join(words)):
+        lacks_extra = "reasoning-gym." in line and not reasoning_gym.is_installed()
+        if lacks_extra or NOT_RUN.search(" ".join(words)):
             parse_without_running(words)
             return
         if words[:1] == ["docker"]:
