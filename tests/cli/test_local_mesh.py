@@ -78,6 +78,7 @@ def test_a_process_that_cannot_start_stops_them_all(tmp_path):
 def test_the_demo_prints_both_events(novice):
     settings = {"EVOMESH_MODEL_ALIASES": json.dumps({"tiny": str(novice)}), "AGENTGYM_BASE_MODEL": "tiny"}
     offset = free_offset()
+    settings["EVOMESH_TRACKERS"] = "mlflow"  # without a server, which must not hold up the demo
     done = evomesh("demo", "--json", "--seed", 3, "--port-offset", offset, EVOMESH_WIRE="bare", **settings)
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)

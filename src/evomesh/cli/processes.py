@@ -88,7 +88,7 @@ def demo(arguments: Namespace, settings: Settings) -> int:
         return 0
     validate(TrainRequested, request.fields)
 
-    demo_settings = settings.model_copy(update={"publish_to": "local", "worker_wait": 0})
+    demo_settings = settings.model_copy(update={"publish_to": "local", "worker_wait": 0, "trackers": []})
     mesh = LocalMesh(demo_settings, workers=1, port_offset=arguments.port_offset, say=say)
     client = Client(mesh.settings.url)
     api = client.api

@@ -197,6 +197,7 @@ class LocalMesh:
             "EVOMESH_HOST": _LOOPBACK,
             "EVOMESH_PORT": str(port),
             "EVOMESH_HOME": str(self.settings.home),
+            "EVOMESH_TRACKERS": json.dumps(self.settings.trackers),
             "EVOMESH_WORKER_WAIT_SECONDS": str(self.settings.worker_wait),
         }
         if self.settings.publish_to:
