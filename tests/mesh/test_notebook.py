@@ -28,6 +28,7 @@ def test_the_notebook_starts_a_mesh_trains_plots_chats_and_stops_it(novice, nats
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
     assert "The plan:" in printed
+    assert "TqdmWarning" not in printed
     assert "━" in printed
     assert "From 0% to " in printed
     assert any("image/png" in output.get("data", {}) for output in outputs)

@@ -8,7 +8,6 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 from tqdm import tqdm
-from tqdm.contrib import DummyTqdmFile
 
 from evomesh.contracts.plan import Plan
 from evomesh.contracts.runs import FINAL_STATES, RunStatus, RunSummary
@@ -29,6 +28,8 @@ class RunProgress:
 
     def show(self, run: RunStatus, *, is_current: bool) -> None:
         if run.plan and not self._has_plan:
+            if self._bar is not None:
+                self._bar.clear()
             print_plan(run.plan)
             self._has_plan = True
         if has_ended(run):
@@ -44,7 +45,7 @@ class RunProgress:
 
 @contextmanager
 def progress_bar() -> Iterator[Any]:
-    """None without a terminal or a notebook. What is printed meanwhile, also by an agent, goes above the bar."""
+    """None without a terminal or a notebook. In a terminal, what is printed meanwhile goes above the bar."""
     if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield None
         return
@@ -52,9 +53,12 @@ def progress_bar() -> Iterator[Any]:
     size = shutil.get_terminal_size((120, 24))  # tqdm's own would hide the bar on a terminal that reports no size
     symbols = " ━" if sys.stderr.encoding.lower().startswith("utf") else " #"
     with tqdm(bar_format=layout, ascii=symbols, leave=False, ncols=size.columns - 1, nrows=size.lines) as bar:
-        if threading.current_thread() is not threading.main_thread():  # several threads would never undo a redirect
+        # Redirects of several threads would not be undone in order.
+        if not sys.stderr.isatty() or threading.current_thread() is not threading.main_thread():
             yield bar
             return
+        from tqdm.contrib import DummyTqdmFile  # in a notebook, importing it warns of missing widgets
+
         above_bar = DummyTqdmFile(sys.stderr)
         with redirect_stderr(above_bar), redirect_stdout(above_bar if sys.stdout.isatty() else sys.stdout):
             yield bar
