@@ -22,9 +22,11 @@ def test_env_example_lists_every_setting_with_its_default():
 def test_compose_passes_on_every_setting_that_it_does_not_fix():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
     broker_credentials = {name for name in NAMES if name.startswith("NATS_") and name != "NATS_URL"}
-    fixed = {"EVOMESH_HOME", "EVOMESH_HOST", "EVOMESH_REPLICAS"}
+    fixed = {"EVOMESH_HOME", "EVOMESH_HOST", "EVOMESH_REPLICAS", "EVOMESH_TENSORBOARD_DIR"}
+    of_trackers = {f"MLFLOW_TRACKING_{name}" for name in ("TOKEN", "USERNAME", "PASSWORD")}
+    of_trackers |= {f"WANDB_{name}" for name in ("API_KEY", "BASE_URL", "ENTITY", "MODE")}
     passed = {name for service in services if "build" in service for name in service["environment"]}
-    assert passed == NAMES - fixed - broker_credentials
+    assert passed == (NAMES - fixed - broker_credentials) | of_trackers
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -198,7 +198,7 @@ async def test_cancelling_stops_every_member_and_a_population_is_the_agents_run_
     assert len(await mesh.jobs()) == 3
 
     done = await mesh.command("cancel", "pop")
-    assert done.stdout == "Population pop is cancelled.\n"
+    assert done.stdout == "Population pop is cancelled.\n", done.stderr
     await outsider.wait("evolution.completed", count=2)
     ended = outsider.events("evolution.completed")
     assert [(event["population_id"], event["status"], event["generations"]) for event in ended] == [

@@ -92,7 +92,7 @@ async def test_the_tutorial_ends_in_a_promotion(mesh, outsider, novice, monkeypa
     mesh.settings |= {"EVOMESH_MODEL_ALIASES": {"tiny": novice}, "AGENTGYM_BASE_MODEL": "tiny"}
     await mesh.start("coordinator", "controller", "publisher", "worker", "inference")
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
-    sdk._client.cache_clear()
+    sdk._api.cache_clear()
     rng = Random(0)
     asked = "".join(f"{question(thing, rng)},{PLACES[thing]}\n" for thing in list(PLACES) * 30)
     Path("train.csv").write_text(task_file().replace("prompt,answer", "text,category") + asked)

@@ -76,6 +76,8 @@ def shrink(arguments):
         flags |= SMALL_PROMPT_SEARCH
     elif flags.get("environment") not in ("fetch", "prod", "helpline") and "batch_size" in flags:
         flags |= {"batch_size": 1, "group_size": 2}
+    if flags.get("publish") == "model":  # it succeeds only if there are enough test tasks for the gate
+        flags["eval_tasks"] = 8
     if flags.get("environment") == "textcraft":  # its prompts are long
         flags["base_model"] = "long-context"
 

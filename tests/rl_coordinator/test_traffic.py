@@ -136,7 +136,7 @@ async def test_feedback_that_is_late_early_repeated_or_replaced(mesh, outsider, 
         assert (await app.report(call, score=minutes / 10, source="bob", timestamp=timestamp))["outcome"] == outcome
     await app.report(call, thumb="up", source="bob", comment="a\0b", timestamp="2999-01-01T00:00:00Z")
     assert await given(app, call) == [("bob", 1)]
-    sdk._client.cache_clear()
+    sdk._api.cache_clear()
     monkeypatch.setenv("EVOMESH_URL", mesh.coordinator.url)
     await asyncio.to_thread(evomesh.report_feedback, call, thumb="down", source="bob", comment=SECRET)
     await asyncio.to_thread(evomesh.report_feedback, call, correction=" cave ")
