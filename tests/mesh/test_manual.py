@@ -28,7 +28,7 @@ from tests.support.toys import piece_model
 from tests.support.web import application
 
 # These pages go first and in this order, because other pages use the agents and runs that they create.
-FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "trajectories", "feedback", "controller")
+FIRST_PAGES = ("agents", "endpoint", "prompts", "publishing", "serving", "trajectories", "feedback", "controller")
 OWN_TEST = "improve-from-feedback.md"  # in test_improving.py, where the model has to learn
 # These need Docker, vLLM or other machines, never end, or start a mesh of their own, which other tests do. Their
 # flags are still parsed.
