@@ -19,7 +19,7 @@ from evomesh.core.run_config import RunConfig
 from evomesh.envs.fetch import Fetch
 from evomesh.model import checks, hardware, memory, ranks
 from evomesh.model.base_models import SMALL_MODEL, default_model
-from evomesh.model.engines import PlainEngine, TreeEngine, kernel_attention
+from evomesh.model.engines import PlainEngine, TreeEngine, sdpa_attention
 from tests.support.models import load_policy, random_model
 from tests.support.toys import WatchedTrainer
 
@@ -155,7 +155,7 @@ def test_expanded_heads_attend_as_grouped_queries_do():
         return output.cpu(), torch.autograd.grad((output.cpu() * weights).sum(), inputs)
 
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
-    found = kernel_attention._with_expanded_heads(*(tensor.to(hardware.device()) for tensor in (*inputs, mask)), 0.3)
+    found = sdpa_attention._with_expanded_heads(*(tensor.to(hardware.device()) for tensor in (*inputs, mask)), 0.3)
     torch.testing.assert_close(with_gradients(found), with_gradients(expected), atol=1e-4, rtol=1e-4)
 
 

@@ -67,6 +67,7 @@ def test_the_plain_engine_keeps_no_packed_weights(tmp_path, monkeypatch, tokeniz
     assert all(len(turn.sampled) == 5 for turn in sampled_by(engine))
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("tune", ["lora", "all"])
 def test_a_gradient_in_bf16_is_near_that_in_fp32(tmp_path, tokenizer, tune, recompute):
@@ -90,6 +91,7 @@ def test_a_gradient_in_bf16_is_near_that_in_fp32(tmp_path, tokenizer, tune, reco
     assert (rounded - exact).norm() < 0.1 * exact.norm()
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_product_reads_any_strides(dtype):
     """Autograd hands on slices and expanded tensors."""

@@ -16,6 +16,7 @@ from evomesh.model import hardware
 from evomesh.model.engines import PlainEngine, TreeEngine, attention, blocks, cpu_attention, linear, plain, tree
 from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.trie import PrefixTree
+from evomesh.model.kernels import attention as attention_kernels
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
 from evomesh.model.sampler import draw_tokens
@@ -177,6 +178,7 @@ def test_an_update_that_draws_on_the_samplers_work_has_the_plain_gradient(pair, 
     torch.testing.assert_close(found, list(expected), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_gradient(tmp_path, monkeypatch, kind):
     random_model(tmp_path, kind, num_hidden_layers=3)
@@ -203,16 +205,18 @@ def test_rows_that_read_only_their_own_ancestors_give_the_masked_result_and_grad
     monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", 1e9)
     torch.testing.assert_close(own, play(), atol=1e-5, rtol=1e-3)
     assert not gathered
-    monkeypatch.setattr(attention, "_uses_kernel", lambda _: True)  # as on a GPU
+    monkeypatch.setattr(attention, "_uses_sdpa", lambda _: True)  # as on a GPU
     torch.testing.assert_close(own, play(), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("pair_cost", [0, 1e9])
 @pytest.mark.parametrize("cached", [False, True])
 def test_attention_in_bf16_is_not_spoilt_by_a_large_part_that_all_keys_share(monkeypatch, pair_cost, cached):
     """As the key biases of Qwen2.5 give, whose scores are in the thousands."""
     monkeypatch.setattr(hardware, "precision", lambda: torch.bfloat16)
     monkeypatch.setattr(blocks, "_GATHERED_PAIR_COST", pair_cost)
+    monkeypatch.setattr(attention_kernels, "_SPARSE_PAIR_COST", pair_cost)
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 12, 16).bfloat16()
     query[..., 0] = 40
@@ -324,6 +328,7 @@ def test_the_update_computes_only_the_last_block_again_and_the_gap_still_shows_a
     assert metrics["sampler_gap"] > 0.01
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_the_fused_loss_has_the_plain_gradient_where_replies_branch(pair, temperature):
     policy, stock, _ = pair

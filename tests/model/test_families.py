@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
-from evomesh.model.engines import attention, delta_net, kernel_attention, plain, recurrent, tree
+from evomesh.model.engines import attention, delta_net, plain, recurrent, sdpa_attention, tree
 from evomesh.model.memory import Limits
 from evomesh.model.ranks import ALONE
 from evomesh.model.sampler import draw_tokens
@@ -190,8 +190,8 @@ def forget_the_window(monkeypatch):
 
 
 def forget_the_sinks(monkeypatch):
-    attend = kernel_attention.attend
-    monkeypatch.setattr(kernel_attention, "attend", lambda *given: attend(*given[:-1], None))
+    attend = sdpa_attention.attend
+    monkeypatch.setattr(sdpa_attention, "attend", lambda *given: attend(*given[:-1], None))
 
 
 def forget_the_state(monkeypatch):

@@ -1,18 +1,47 @@
-"""Changing logits before a token is drawn or scored: a constraint's masks, and a served request's own options.
+"""From logits to a token's distribution: a constraint's masks, a served request's own options, and the softmax.
 
-A tensor's name ends in its axes: R rows, V vocabulary.
+A tensor's name ends in its axes: R rows, T tokens, V vocabulary.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evomesh.core.completions import SamplingOptions
+from evomesh.model.kernels import library
 
 _FORBIDDEN = -1e9  # finite, so that an entropy has no 0 times infinity
 _MIN_TEMPERATURE = 0.01  # unless it is 0, which is greedy
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The distributions of some rows of logits, before the division by their totals. It has no gradient."""
+
+    logits_RV: Tensor
+    weights_RV: Tensor  # exp(logit - largest)
+    largest_R: Tensor
+    totals_R: Tensor
+
+    @classmethod
+    def of(cls, logits_RV: Tensor, weights_dtype: torch.dtype = torch.float32) -> Self:
+        kernels = library.load(weights_dtype) if logits_RV.is_cpu and logits_RV.dtype == torch.float32 else None
+        if kernels is None:
+            largest_R = logits_RV.amax(-1)
+            weights_RV = (logits_RV - largest_R[:, None]).exp_()
+            return cls(logits_RV, weights_RV.to(weights_dtype), largest_R, weights_RV.sum(-1))
+        weights_RV = logits_RV.new_empty(logits_RV.shape, dtype=weights_dtype)
+        largest_R, totals_R = logits_RV.new_empty(2, len(logits_RV))
+        kernels.call("exponentiate", weights_RV, largest_R, totals_R, logits_RV.contiguous())
+        return cls(logits_RV, weights_RV, largest_R, totals_R)
+
+    def logprobs(self, rows_T: Tensor, tokens_T: Tensor) -> Tensor:
+        # Relative to the likeliest token. Subtracting a log-sum-exp would round at the size of the logits.
+        return (self.logits_RV[rows_T, tokens_T] - self.largest_R[rows_T]) - self.totals_R[rows_T].log()
 
 
 def masked(logits_RV: Tensor, masks: Sequence[bytes | None]) -> Tensor:

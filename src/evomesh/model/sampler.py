@@ -14,7 +14,7 @@ from evomesh.chat.messages import for_template
 from evomesh.core.completions import CONTEXT_FULL, ChatRequest, ChatRequestError, Completion
 from evomesh.core.messages import Message
 from evomesh.model.constraints import GrammarConstraint
-from evomesh.model.logits import apply_options, masked
+from evomesh.model.logits import Softmax, apply_options, masked
 from evomesh.model.renderer import ChatRenderer, Reply
 from evomesh.model.sampling import TEMPLATE_REFUSES, Diverged, SamplingParams, Turn
 from evomesh.model.streaming import TextStream
@@ -96,13 +96,13 @@ def draw_tokens(turns: Sequence[Turn], logits_RV: Tensor, rows: list[int], tempe
         rows = list(range(len(turns)))
     if temperature not in (0, 1):
         logits_RV = logits_RV / temperature
-    logprobs_RV = logits_RV.log_softmax(-1)
-    del logits_RV  # a scaled copy would add to the peak of memory below
+    softmax = Softmax.of(logits_RV)
     if temperature == 0:
-        tokens = logprobs_RV.argmax(-1)[rows].tolist()
+        tokens = logits_RV.argmax(-1)[rows].tolist()
     else:
-        tokens = _inverse_cdf(logprobs_RV.exp(), rows, [turn.rng.random() for turn in turns])
-    for turn, token, logprob in zip(turns, tokens, logprobs_RV[rows, tokens].tolist(), strict=True):
+        tokens = _inverse_cdf(softmax.weights_RV, rows, [turn.rng.random() for turn in turns])
+    logprobs_T = softmax.logprobs(*torch.tensor([rows, tokens], device=logits_RV.device))
+    for turn, token, logprob in zip(turns, tokens, logprobs_T.tolist(), strict=True):
         if math.isnan(logprob):
             raise Diverged("The model's output is not finite.")
         turn.sampled.append(token)
@@ -123,12 +123,12 @@ def _own_logits(turns: Sequence[Turn], logits_UV: Tensor) -> Tensor:
     return logits_UV
 
 
-def _inverse_cdf(probabilities_RV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
+def _inverse_cdf(weights_RV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
     """First the segment of the vocabulary, then the token in it: a running sum over all tokens is slow."""
-    vocabulary = probabilities_RV.shape[1]
+    vocabulary = weights_RV.shape[1]
     if vocabulary % _SEGMENT:
-        probabilities_RV = torch.nn.functional.pad(probabilities_RV, (0, -vocabulary % _SEGMENT))
-    segments_RSW = probabilities_RV.unflatten(1, (-1, _SEGMENT))
+        weights_RV = torch.nn.functional.pad(weights_RV, (0, -vocabulary % _SEGMENT))
+    segments_RSW = weights_RV.unflatten(1, (-1, _SEGMENT))
 
     def search(weights_UN: Tensor, uniforms_U1: Tensor) -> tuple[Tensor, Tensor]:
         """Each number's place, and how far into that place it falls, which is uniform again."""
@@ -138,7 +138,7 @@ def _inverse_cdf(probabilities_RV: Tensor, rows: list[int], uniforms: list[float
         starts_U1 = bounds_UN.gather(1, ends_U1 - 1)
         return ends_U1[:, 0] - 1, (targets_U1 - starts_U1) / (bounds_UN.gather(1, ends_U1) - starts_U1)
 
-    uniforms_U1 = torch.tensor(uniforms, dtype=torch.float64, device=probabilities_RV.device)[:, None]
+    uniforms_U1 = torch.tensor(uniforms, dtype=torch.float64, device=weights_RV.device)[:, None]
     segments_U, uniforms_U1 = search(segments_RSW.sum(-1)[rows], uniforms_U1)
     places_U, _ = search(segments_RSW[rows, segments_U], uniforms_U1)
     return (segments_U * _SEGMENT + places_U).clamp(max=vocabulary - 1).tolist()

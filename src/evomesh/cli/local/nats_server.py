@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import platform
 import re
 import shutil
@@ -16,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 import httpx2
 
+from evomesh.core.cache_folder import cache_folder
 from evomesh.core.errors import EvomeshError, Unavailable
 
 MIN_NATS_VERSION = (2, 9)
@@ -30,8 +30,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def _cached_program() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache) / "evomesh" / "nats-server"
+    return cache_folder() / "nats-server"
 
 
 def installed_nats_server() -> Path | None:

@@ -4,7 +4,7 @@ A tensor's name ends in its axes: N nodes, R rows, C columns, U turns, T sampled
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from evomesh.model import hardware
-from evomesh.model.engines import cpu_attention, kernel_attention
+from evomesh.model.engines import cpu_attention, sdpa_attention
 from evomesh.model.engines.activation_cache import ActivationCache
 from evomesh.model.engines.blocks import Block
 from evomesh.model.engines.kv_cache import KeyValueCache, Kind
 from evomesh.model.engines.state_cache import Slots, StateCache
-from evomesh.model.engines.trie import ROOT, PrefixTree
+from evomesh.model.engines.trie import ROOT, Path, PrefixTree
 from evomesh.model.engines.waves import Walk
+from evomesh.model.kernels import attention as attention_kernels
+from evomesh.model.kernels.attention import Visibility
+from evomesh.model.kernels.library import kernels_for
 
 TREE_ATTENTION = "evomesh_tree"
 
@@ -43,9 +46,9 @@ class TreePass:
         self._nodes = nodes
         self._paths = [tree.paths[node] for node in nodes]
         self.positions = [len(path) - 1 for path in self._paths]
-        self._longest_path = max(self.positions) + 1
         self._device = device
-        self._blocks: dict[int, list[Block]] = {}
+        self._blocks: dict[int | None, list[Block]] = {}
+        self._visibility: dict[int | None, Visibility] = {}
         self._ancestors: dict[int, Tensor] = {}
         self._appended: dict[Tensor, Tensor] = {}
 
@@ -70,13 +73,20 @@ class TreePass:
         return self._ancestors[width]
 
     def blocks(self, window: int | None) -> list[Block]:
-        reach = min(window or self._longest_path, self._longest_path)
-        if reach not in self._blocks:
-            paths = [path[-reach:] for path in self._paths]
+        if window not in self._blocks:
+            paths = self._paths_within(window)
             rows = _block_rows(self._device)
             firsts = range(0, len(paths), rows)
-            self._blocks[reach] = [Block(paths[first : first + rows], self._device) for first in firsts]
-        return self._blocks[reach]
+            self._blocks[window] = [Block(paths[first : first + rows], self._device) for first in firsts]
+        return self._blocks[window]
+
+    def visibility(self, window: int | None) -> Visibility:
+        if window not in self._visibility:
+            self._visibility[window] = Visibility(self._paths_within(window), _block_rows(self._device))
+        return self._visibility[window]
+
+    def _paths_within(self, window: int | None) -> list[Path]:
+        return [path[-window:] for path in self._paths] if window else self._paths
 
     def with_earlier_nodes(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor, *, centre: bool = False) -> Tensor:
         """The keys, values or inputs of all nodes. What several layers share is cached once."""
@@ -143,28 +153,34 @@ def _attend(
     for option in ("softcap", "position_bias"):
         if options.get(option) is not None:
             raise NotImplementedError(f"its attention uses {option}")
-    uses_kernel = s_aux is not None or _uses_kernel(query_1HRD.device)
-    has_rounded_scores = not uses_kernel and hardware.precision() != torch.float32
+    window = _window(attention_mask, sliding_window)
+    query_1HRD = _autocast(query_1HRD)
+    uses_sdpa = s_aux is not None or _uses_sdpa(query_1HRD.device)
+    kernels = None if uses_sdpa or key_1HND.shape != value_1HND.shape else kernels_for(query_1HRD)
+    has_rounded_scores = not (uses_sdpa or kernels) and hardware.precision() != torch.float32
     key_1HND = tree_pass.with_earlier_nodes(layer, "keys", key_1HND, centre=has_rounded_scores)
     value_1HND = tree_pass.with_earlier_nodes(layer, "values", value_1HND)
-    blocks = tree_pass.blocks(_window(attention_mask, sliding_window))
-    inputs = (blocks, _autocast(query_1HRD), key_1HND, value_1HND, scaling or query_1HRD.shape[-1] ** -0.5)
-    if uses_kernel:
-        return kernel_attention.attend(*inputs, s_aux), None
+    inputs = (query_1HRD, key_1HND, value_1HND, scaling or query_1HRD.shape[-1] ** -0.5)
+    if uses_sdpa:
+        return sdpa_attention.attend(tree_pass.blocks(window), *inputs, s_aux), None
+    if kernels:
+        attend = partial(attention_kernels.attend, kernels, tree_pass.visibility(window), *inputs)
+    else:
+        attend = partial(cpu_attention.attend, tree_pass.blocks(window), *inputs)
 
     activations = tree_pass.activations
     if activations is None or layer not in activations.covered:
-        return cpu_attention.attend(*inputs), None
+        return attend(), None
     if tree_pass.kv_cache:  # sampling, which fills the activation cache
-        output_1RHD = cpu_attention.attend(*inputs)
+        output_1RHD = attend()
         activations.keep(layer, output_1RHD[0])
         return output_1RHD, None
     (known_RHD,) = activations.take(layer)
     # A row's attention can't be computed apart from its block's, so every row must be in the cache.
-    return cpu_attention.attend(*inputs, None if len(activations.fresh) else known_RHD), None
+    return attend(None if len(activations.fresh) else known_RHD), None
 
 
-def _uses_kernel(device: torch.device) -> bool:
+def _uses_sdpa(device: torch.device) -> bool:
     return device.type != "cpu"
 
 

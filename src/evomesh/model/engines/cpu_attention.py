@@ -1,4 +1,4 @@
-"""Attention on a CPU, from plain matrix products. In bf16, torch's own kernel takes three to six times as long.
+"""Attention on a CPU without our kernels, from plain matrix products. In bf16, SDPA takes three to six times as long.
 
 A tensor's name ends in its axes: N nodes, R rows, C columns, L the longest path, H heads, K key heads, D width,
 G heads to a key head, Q the rows of all heads that share a key head.

@@ -8,10 +8,11 @@ import math
 import torch
 from torch import Tensor
 
+from evomesh.model.kernels import product as product_kernel
+from evomesh.model.kernels.product import LowRank
+
 _PACKED_FOR_ROWS = 32  # a decoder's batch, where packing gains most
 _HALF_EXPONENT = 15  # fp16 holds all numbers below 2**15
-
-LowRank = tuple[Tensor, Tensor]  # two factors, whose product is added to a result
 
 
 class FrozenWeights:
@@ -33,9 +34,29 @@ class FrozenWeights:
             outputs_RO = torch.nn.functional.linear(inputs_RI, self._weight_OI, self._bias_O)
         return outputs_RO.addmm_(*plus) if plus else outputs_RO
 
+    def forward_in_fp32(self, inputs_RI: Tensor) -> Tensor:
+        return self.forward(inputs_RI).float()
+
     def backward(self, grad_outputs_RO: Tensor, plus: LowRank | None = None) -> Tensor:
         grad_inputs_RI = product(grad_outputs_RO, self.unpacked())
         return grad_inputs_RI.addmm_(*plus) if plus else grad_inputs_RI
+
+
+class _KernelWeights(FrozenWeights):
+    """In the usual layout, which our kernel packs as it reads. It adds an adapter's part in the same pass."""
+
+    def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
+        super().__init__(weight_OI, bias_O)
+        self._weight_IO = weight_OI.T
+
+    def forward(self, inputs_RI: Tensor, plus: LowRank | None = None) -> Tensor:
+        return product_kernel.multiply(inputs_RI, self._weight_IO, self._bias_O, plus)
+
+    def forward_in_fp32(self, inputs_RI: Tensor) -> Tensor:
+        return product_kernel.multiply(inputs_RI, self._weight_IO, self._bias_O, in_fp32=True)
+
+    def backward(self, grad_outputs_RO: Tensor, plus: LowRank | None = None) -> Tensor:
+        return product_kernel.multiply(grad_outputs_RO, self._weight_OI, None, plus)
 
 
 class _OneDnnWeights(FrozenWeights):
@@ -86,7 +107,9 @@ class _HalfWeights(FrozenWeights):
 
 
 def packed(weight_OI: Tensor, bias_O: Tensor | None, *, keep_original: bool = False) -> FrozenWeights | None:
-    """A copy of the weights that is faster to multiply by, or None. `keep_original` says that they stay in memory."""
+    """The weights in a form that is faster to multiply by, or None. `keep_original` says that they stay in memory."""
+    if product_kernel.suits(weight_OI):
+        return _KernelWeights(weight_OI, bias_O)
     if not suits_onednn(weight_OI):
         return None
     if weight_OI.dtype == torch.float32:
@@ -114,6 +137,8 @@ def _scale_for_half(weight_OI: Tensor) -> float | None:
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight`, outside autograd. With AVX-512, oneDNN is up to three times as fast as the BLAS in fp32."""
+    if product_kernel.suits(weight):
+        return product_kernel.multiply(inputs, weight)
     return _onednn_linear(inputs, weight.T, None) if _HAS_AVX512 and suits_onednn(weight) else inputs @ weight
 
 

@@ -1,4 +1,4 @@
-"""Norms, rotations and activations in fewer passes over memory, from torch's own operators: nothing is compiled.
+"""Norms, rotations and activations in fewer passes over memory, by our kernels or else by torch's operators.
 
 transformers repeats Llama's code in most models. Only what has that very code is replaced.
 """
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
+
+from evomesh.model.kernels import rows
+from evomesh.model.kernels.library import kernels_for
 
 
 def fuse_norms_and_rotations(model: nn.Module) -> list[nn.Module]:
@@ -54,6 +57,9 @@ def _norm(module: Any, inputs: Tensor) -> Tensor:
     weight: Tensor = module.weight
     if not inputs.is_cpu:  # a GPU has a kernel for it
         return torch.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), module.variance_epsilon)
+    kernels = kernels_for(inputs, weight)
+    if kernels and not weight.requires_grad:
+        return rows.normalize(kernels, inputs, weight, module.variance_epsilon)
     if not torch.is_grad_enabled():
         return weight * (inputs * _inverse_rms(inputs, module.variance_epsilon))
     apply: Callable[..., Tensor] = _Normalize.apply
@@ -103,6 +109,9 @@ def _with_fused_rotation(forward: Any) -> Callable[..., Any]:
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    kernels = kernels_for(query, key, cos, sin)
+    if kernels and unsqueeze_dim == 1 and len(query) == 1:
+        return rows.rotate(kernels, query, cos, sin), rows.rotate(kernels, key, cos, sin)
     angles = (cos.unsqueeze(unsqueeze_dim), *sin.unsqueeze(unsqueeze_dim).chunk(2, -1))
     apply: Callable[..., Tensor] = _Rotation.apply if torch.is_grad_enabled() else _rotated
     return apply(query, *angles), apply(key, *angles)
@@ -131,6 +140,9 @@ class _Rotation(torch.autograd.Function):
 
 def _gated_mlp(gate_and_up: Callable[[Tensor], Tensor], down: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     joint = gate_and_up(inputs)
+    kernels = kernels_for(joint)
+    if kernels:
+        return down(rows.swiglu(kernels, joint))
     if torch.is_grad_enabled():
         apply: Callable[..., Tensor] = _SwiGlu.apply
         return down(apply(joint))

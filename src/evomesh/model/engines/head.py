@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from evomesh.model import hardware
 from evomesh.model.engines.base import entropies
 from evomesh.model.engines.frozen import FrozenWeights, packed
-from evomesh.model.logits import masked
+from evomesh.model.logits import Softmax, masked
 
 _Masks = Sequence[bytes | None]  # for each row, the tokens that a constraint allowed there
 
@@ -38,7 +38,7 @@ class OutputHead:
         """In fp32, as the model's own forward pass scales and caps them."""
         if self._frozen:
             apply: Callable[..., Tensor] = _FrozenFunction.apply
-            logits_RV = apply(self._frozen, states_RD.to(self._frozen.dtype)).float()
+            logits_RV = apply(self._frozen, states_RD.to(self._frozen.dtype))
         else:
             with hardware.mixed_precision():
                 logits_RV = self._layer(states_RD).float()
@@ -88,30 +88,31 @@ class OutputHead:
         self, states_RD: Tensor, masks: _Masks, rows_T: Tensor, tokens_T: Tensor, temperature: float
     ) -> Tensor:
         """Log-probabilities whose gradients are computed at once, so that no logits are kept or computed again."""
+        assert self._frozen
         with torch.no_grad():
             logits_RV = masked(self.logits(states_RD), masks)
             if temperature != 1:
                 logits_RV /= temperature
-            probabilities_RV = logits_RV.softmax(-1)
-            # Relative to the likeliest token. Subtracting a log-sum-exp would round at the size of the logits.
-            gaps_T = logits_RV[rows_T, tokens_T] - logits_RV.amax(-1)[rows_T]
-            logprobs_T = gaps_T + probabilities_RV.amax(-1).log()[rows_T]
+            softmax = Softmax.of(logits_RV, self._frozen.dtype)
+            logprobs_T = softmax.logprobs(rows_T, tokens_T)
         if states_RD.requires_grad:
-            slopes_TD = self._slopes(probabilities_RV, rows_T, tokens_T) * (self._scale / temperature)
+            slopes_TD = self._slopes(softmax, rows_T, tokens_T) * (self._scale / temperature)
             linear_T = (states_RD.float().index_select(0, rows_T) * slopes_TD).sum(-1)
             logprobs_T = logprobs_T + (linear_T - linear_T.detach())  # adds zero, with the gradient `slopes_TD`
         return torch.stack([logprobs_T, torch.zeros_like(logprobs_T)])
 
-    def _slopes(self, probabilities_RV: Tensor, rows_T: Tensor, tokens_T: Tensor) -> Tensor:
+    def _slopes(self, softmax: Softmax, rows_T: Tensor, tokens_T: Tensor) -> Tensor:
         """For each token, its row of the weights, less the mean of all rows under the probabilities."""
         assert self._frozen
         # One token of each row is taken apart in fp32. If it is almost certain, its slope is a small difference.
-        pivots_R = tokens_T.new_zeros(len(probabilities_RV)).scatter_reduce_(0, rows_T, tokens_T, "amax")
-        pivot_probabilities_R1 = probabilities_RV.gather(1, pivots_R[:, None])
-        others_RV = probabilities_RV.scatter_(1, pivots_R[:, None], 0).to(self._frozen.dtype)
+        rows_R = torch.arange(len(softmax.totals_R), device=rows_T.device)
+        pivots_R = torch.zeros_like(rows_R).scatter_reduce_(0, rows_T, tokens_T, "amax")
+        pivot_probabilities_R1 = softmax.logprobs(rows_R, pivots_R).exp()[:, None]
+        others_RV = softmax.weights_RV.scatter_(1, pivots_R[:, None], 0)
 
         weight_VD: Tensor = self._layer.weight
-        means_RD = pivot_probabilities_R1 * weight_VD[pivots_R].float() + self._frozen.backward(others_RV)
+        others_RD = self._frozen.backward(others_RV) / softmax.totals_R[:, None]
+        means_RD = pivot_probabilities_R1 * weight_VD[pivots_R].float() + others_RD
         return weight_VD[tokens_T].float() - means_RD[rows_T]
 
 
@@ -119,8 +120,8 @@ class _FrozenFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: FrozenWeights, inputs_RD: Tensor) -> Tensor:
         ctx.weights = weights
-        return weights.forward(inputs_RD)
+        return weights.forward_in_fp32(inputs_RD)
 
     @staticmethod
     def backward(ctx: Any, grad_outputs_RV: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.weights.backward(grad_outputs_RV)
+        return None, ctx.weights.backward(grad_outputs_RV.to(ctx.weights.dtype))
