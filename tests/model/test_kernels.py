@@ -5,16 +5,20 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from evomesh.model import hardware
 from evomesh.model.engines.frozen import FrozenWeights, packed, product
+from evomesh.model.engines.llama_pass import LlamaPass
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.kernels import attention, library, rows
 from evomesh.model.logits import Softmax
+from evomesh.model.sampling import SamplingParams, Turn
 from tests.support.models import load_policy, random_model
 
 pytestmark = pytest.mark.skipif(
@@ -222,3 +226,38 @@ def test_without_the_kernels_a_model_still_takes_the_tree_and_the_log_says_why(t
     reasons = {"no compiler": "'gcc'", "a compiler that fails": "omp.h is missing", "no folder to write to": "/file"}
     (line,) = [message for message in caplog.messages if "training is slower" in message]
     assert reasons[obstacle] in line
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "settings", "is_covered"),
+    [
+        ("llama", {}, {}, True),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 51}, {"lora_rank": 3}, True),
+        ("mistral", {"sliding_window": None}, {}, True),
+        ("qwen2", {}, {}, True),
+        ("qwen3", {"head_dim": 24}, {}, True),
+        ("mistral", {"sliding_window": 4}, {}, False),
+        ("llama", {"hidden_act": "gelu"}, {}, False),
+        ("llama", {}, {"tune": "all"}, False),
+        ("granite", {"residual_multiplier": 0.3}, {}, False),
+    ],
+)
+def test_a_pass_by_whole_blocks_samples_exactly_what_the_models_own_does(tmp_path, kind, options, settings, is_covered):
+    random_model(tmp_path, kind, **options)
+    hardware.set_precision("bfloat16")
+    policy = load_policy(tmp_path, **settings)
+    for name, parameter in policy.model.named_parameters():
+        if parameter.requires_grad or "norm" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+
+    def sample():
+        policy.engine.clear_caches()
+        turns = [Turn([3, 4, *range(5 + index, 8 + 2 * index)], Random(index)) for index in range(19)]
+        policy.engine.sample(turns, SamplingParams(1.0, 12, frozenset()), lambda: None)
+        return [(turn.sampled, turn.logprobs) for turn in turns]
+
+    by_blocks = sample()
+    has_kernels = library.load(torch.bfloat16).multiplies and not hardware.on_gpu()
+    assert bool(policy.engine._llama_pass) == (is_covered and has_kernels)
+    with mock.patch.object(LlamaPass, "of", return_value=None):
+        assert sample() == by_blocks

@@ -201,8 +201,9 @@ def hold_to_budget(model: PreTrainedModel, config: RunConfig) -> None:
         if process.memory_info().rss > ceiling:
             hardware.return_freed_memory()
 
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
     for name, module in model.named_modules():
-        if module is model.get_output_embeddings() or name.endswith(("attn", "mlp")):
+        if module in embeddings or name.endswith(("attn", "mlp")):
             module.register_forward_pre_hook(check)
 
 

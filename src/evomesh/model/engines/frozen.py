@@ -18,6 +18,8 @@ _HALF_EXPONENT = 15  # fp16 holds all numbers below 2**15
 class FrozenWeights:
     """The weights of a linear layer that is not trained, in the usual layout."""
 
+    is_for_kernels = False
+
     def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
         self.dtype = weight_OI.dtype
         self._bias_O = bias_O
@@ -44,6 +46,8 @@ class FrozenWeights:
 
 class _KernelWeights(FrozenWeights):
     """In the usual layout, which our kernel packs as it reads. It adds an adapter's part in the same pass."""
+
+    is_for_kernels = True
 
     def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
         super().__init__(weight_OI, bias_O)

@@ -26,6 +26,11 @@ class KeyValueCache:
 
     def append(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
         """Store a layer's new keys or values. Returns the whole buffer, whose end is unused."""
+        buffer_1HND = self.with_room_for(layer, kind, new_1HRD)
+        buffer_1HND[:, :, self.nodes : self.nodes + new_1HRD.shape[2]] = new_1HRD
+        return buffer_1HND
+
+    def with_room_for(self, layer: nn.Module, kind: Kind, new_1HRD: Tensor) -> Tensor:
         _, heads, rows, width = new_1HRD.shape
         end = self.nodes + rows
         buffer_1HND = self._buffers.get((layer, kind))
@@ -35,7 +40,6 @@ class KeyValueCache:
                 grown_1HND[:, :, : self.nodes] = buffer_1HND[:, :, : self.nodes]
             buffer_1HND = grown_1HND
             self._buffers[layer, kind] = buffer_1HND
-        buffer_1HND[:, :, self.nodes : end] = new_1HRD
         return buffer_1HND
 
     def read(self, layer: nn.Module, kind: Kind, nodes_R: Tensor) -> Tensor:

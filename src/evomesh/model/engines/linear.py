@@ -103,6 +103,7 @@ class _Adapted:
     """Frozen layers with one input, and their adapters, computed as one layer."""
 
     def __init__(self, modules: Sequence[Any], owner: FastLinears) -> None:
+        self.modules = tuple(modules)
         self.module = modules[0]  # stands for all in the activation cache
         self.fixed_adapter: Adapter | None = None
         self._owner = owner
@@ -113,10 +114,10 @@ class _Adapted:
         self._ups_OK = [module.lora_B["default"].weight for module in modules]
         self._uncollected: dict[int, tuple[Tensor, Tensor]] = {}  # by sibling: the inputs, and its outputs for them
 
-        self._bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
+        self.bias_O = None if self._bases[0].bias is None else torch.cat([base.bias.data for base in self._bases])
         weight_OI = torch.cat([base.weight.data for base in self._bases])
-        packed_weights = packed(weight_OI, self._bias_O)
-        self.frozen = packed_weights or FrozenWeights(weight_OI, self._bias_O)
+        packed_weights = packed(weight_OI, self.bias_O)
+        self.frozen = packed_weights or FrozenWeights(weight_OI, self.bias_O)
         if packed_weights:
             # One copy is enough. A model that reads the weights itself gets NaN, and fails the parity check.
             for base in self._bases:
@@ -133,7 +134,7 @@ class _Adapted:
 
     def expose_weights(self) -> None:
         weight_OI = self.frozen.unpacked()
-        self.frozen = FrozenWeights(weight_OI, self._bias_O)
+        self.frozen = FrozenWeights(weight_OI, self.bias_O)
         for base, part_OI in zip(self._bases, weight_OI.split(self._widths), strict=True):
             base.weight.data = part_OI
 

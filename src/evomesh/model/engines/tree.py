@@ -14,6 +14,7 @@ from evomesh.model.engines.attention import tree_states
 from evomesh.model.engines.base import Engine, Scores, recomputing
 from evomesh.model.engines.kv_cache import KeyValueCache
 from evomesh.model.engines.linear import Adapter, FastLinears
+from evomesh.model.engines.llama_pass import LlamaPass
 from evomesh.model.engines.recurrent import RecurrentLayers
 from evomesh.model.engines.trie import ROOT, PrefixTree
 from evomesh.model.memory import Limits
@@ -45,6 +46,7 @@ class TreeEngine(Engine):
         self._cache = KeyValueCache(self.limits.cached_nodes)
         self._state_cache = self._recurrent.new_cache(self.limits)
         self._adapters: list[Adapter] | None = None  # as they were when the cache was begun
+        self._llama_pass: LlamaPass | None = None  # with those adapters
 
     def uncached(self, tokens: Sequence[int]) -> int:
         return self._tree.missing(tokens)
@@ -74,6 +76,7 @@ class TreeEngine(Engine):
             self._activations = ActivationCache(self._model, self._tree, self.limits.chunk_nodes)
         if self._adapters is None:
             self._adapters = [layer.adapter() for layer in self._linears.layers]
+            self._llama_pass = LlamaPass.of(self._model, self._linears, self._adapters)
         with self._linears.with_adapters(self._adapters):
             self._sample(turns, sampling, check_cancelled)
 
@@ -149,6 +152,8 @@ class TreeEngine(Engine):
         if self._state_cache:
             self._recurrent.restore(self._tree, self._cache, self._state_cache, self.limits.prefill_nodes)
         activations = self._activations_to_fill()
+        if self._llama_pass and not activations:
+            return self._llama_pass.states(self._tree, wanted, self._cache)
         with self._linears.using(activations):
             states_RD = tree_states(self._model, self._tree, wanted, activations, self._cache, self._state_cache)
         if activations:

@@ -84,18 +84,19 @@ def attend(
     # Unlike indexing, `squeeze` has a backward pass that copies nothing.
     inputs = [with_contiguous_rows(states.squeeze(0)) for states in (query_1HRD, key_1KND, value_1KND)]
     if not torch.is_grad_enabled():
-        return _forward(kernels, visibility, float(scale), *inputs)[None]
+        return forward(kernels, visibility, float(scale), *inputs)[None]
     apply: Callable[..., Tensor] = _Attention.apply
     return apply(kernels, visibility, float(scale), known_RHD, *inputs)[None]
 
 
-def _forward(kernels: Kernels, visibility: Visibility, scale: float, *inputs: Tensor) -> Tensor:
+def forward(kernels: Kernels, visibility: Visibility, scale: float, *inputs: Tensor) -> Tensor:
+    """From queries, keys and values without their first axis, and unchecked. Returns the axes RHD."""
     heads, rows, width = inputs[0].shape
     output_RHD = inputs[0].new_empty(rows, heads, width)
     if visibility.shares_little:
-        _call(kernels, "attend_sparsely", output_RHD, *inputs, *visibility.by_row, scale)
+        kernels.call_allocating("attend_sparsely", output_RHD, *inputs, *visibility.by_row, scale)
     else:
-        _call(kernels, "attend_densely", output_RHD, *inputs, *visibility.by_block, scale)
+        kernels.call_allocating("attend_densely", output_RHD, *inputs, *visibility.by_block, scale)
     return output_RHD
 
 
@@ -107,7 +108,7 @@ class _Attention(torch.autograd.Function):
         ctx.kernels = kernels
         ctx.arguments = (*visibility.by_block, scale)
         ctx.save_for_backward(*inputs)
-        return _forward(kernels, visibility, scale, *inputs) if known_RHD is None else known_RHD
+        return forward(kernels, visibility, scale, *inputs) if known_RHD is None else known_RHD
 
     @staticmethod
     def backward(ctx: Any, grad_output_RHD: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,10 +119,5 @@ class _Attention(torch.autograd.Function):
         grads_KND = torch.zeros(2, nodes, key_heads, width, dtype=torch.float32).transpose(1, 2).unbind()
         grad_output_HRD = with_contiguous_rows(grad_output_RHD).transpose(0, 1)
         inputs = (grad_output_HRD, query_HRD, key_KND, value_KND)
-        _call(ctx.kernels, "attend_backward", grad_query_RHD, *grads_KND, *inputs, *ctx.arguments)
+        ctx.kernels.call_allocating("attend_backward", grad_query_RHD, *grads_KND, *inputs, *ctx.arguments)
         return None, None, None, None, grad_query_RHD.transpose(0, 1), *grads_KND
-
-
-def _call(kernels: Kernels, name: str, *arguments: Tensor | int | float) -> None:
-    if kernels.call(name, *arguments):
-        raise MemoryError("Attention could not allocate its working memory.")

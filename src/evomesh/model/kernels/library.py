@@ -20,10 +20,13 @@ log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
 # gcc's OpenMP is the one that torch loads, so the kernels run on torch's threads.
-_FLAGS = ("-O2", "-march=native", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-shared", "-fPIC")
+_FLAGS = ("-O2", "-march=native", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-fPIC")
+_LINKER_FLAGS = ("-shared", "-Wl,-Bsymbolic", "-lm")  # a kernel calls those of its own library, whatever else is loaded
 _TYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBF16",)}
-# By its number of axes, a tensor as `Tensor` in vectors.h.
+# By a tensor's number of axes: its address, sizes and strides.
 _LAYOUTS = {axes: struct.Struct(f"q{axes}q{8 * (3 - axes)}x{axes}q{8 * (3 - axes)}x") for axes in (1, 2, 3)}
+
+Argument = Tensor | bytes | int | float | None
 
 
 class Kernels:
@@ -33,22 +36,32 @@ class Kernels:
         self._library = ctypes.CDLL(str(path))
         self.multiplies = hasattr(self._library, "multiply")  # only some CPUs get that kernel
 
-    def call(self, name: str, *arguments: Tensor | int | float | None) -> int:
+    def call(self, name: str, *arguments: Argument) -> None:
         """Nothing is checked: the caller answers for the tensors' types, shapes and strides."""
-        result: int = getattr(self._library, name)(*map(_as_argument, arguments))
-        return result
+        getattr(self._library, name)(*map(_for_c, arguments))
+
+    def call_allocating(self, name: str, *arguments: Argument) -> None:
+        """For a kernel that returns whether memory ran out."""
+        if getattr(self._library, name)(*map(_for_c, arguments)):
+            raise MemoryError(f"The kernel {name} could not allocate its working memory.")
 
 
-def _as_argument(value: Tensor | int | float | None) -> object:
-    if value is None:
-        return None
-    if type(value) is float:
+def describe(tensor: Tensor | None) -> bytes:
+    """As `Tensor` in vectors.h."""
+    if tensor is None:
+        return bytes(_LAYOUTS[1].size)
+    strides = tensor.stride()
+    return _LAYOUTS[len(strides)].pack(tensor.data_ptr(), *tensor.shape, *strides)
+
+
+def _for_c(value: Argument) -> object:
+    if isinstance(value, float):
         return ctypes.c_float(value)
     if isinstance(value, int):
         return ctypes.c_long(value)
-    assert isinstance(value, Tensor)
-    strides = value.stride()
-    return _LAYOUTS[len(strides)].pack(value.data_ptr(), *value.shape, *strides)
+    if value is None or isinstance(value, bytes):
+        return value
+    return describe(value)
 
 
 def kernels_for(first: Tensor, *others: Tensor) -> Kernels | None:
@@ -93,7 +106,7 @@ def build(dtype: torch.dtype, *more_flags: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent) as folder:  # other workers may be building it too
             built = Path(folder, path.name)
-            _run([*command, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(built)])
+            _run([*command, *map(str, sorted(_SOURCES.glob("*.c"))), *_LINKER_FLAGS, "-o", str(built)])
             with built.open("rb") as file:
                 os.fsync(file.fileno())  # a library that a power cut has truncated would crash every later run
             built.replace(path)

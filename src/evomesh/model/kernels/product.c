@@ -3,10 +3,9 @@
 // The right factor is read as it lies in memory, so one copy of the weights serves the forward and the backward pass.
 // It is cut into blocks. Each is packed into the instruction's layout, and multiplied while the next is prefetched.
 // A tensor's name ends in its axes: R rows, C columns, I and K the depths that are summed over.
-#include "vectors.h"
+#include "kernels.h"
 
-// With AMX, oneDNN has a faster instruction.
-#if defined(BF16) && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#ifdef MULTIPLIES
 
 enum {
     TILE_ROWS = 6,  // a tile's sums fill 24 of the 32 registers
@@ -273,7 +272,7 @@ static bool has_few_rows(const Product *product) {
 static void multiply_few_rows(const Product *product) {
     const Tensor *left_RI = product->left_RI;
     long rows = left_RI->size[0];
-    long depth = left_RI->size[1];
+    long depth = product->right_IC->size[0];
     long stride = product->right_IC->stride[1];
     Tensor left_IR = {left_RI->data, {depth, rows}, {1, left_RI->stride[0]}};
     Packed packed_left[count_of(depth, LINE) * LANES + 1];

@@ -1,9 +1,9 @@
 // Norms, rotations, activations and the softmax, each in one pass over its rows.
 // A tensor's name ends in its axes: R rows, H heads, D width, J twice the width.
-#include "vectors.h"
+#include "kernels.h"
 
 // With few numbers, waking other threads takes longer than the work.
-#define IS_LARGE(tensor) ((tensor)->size[0] * (tensor)->stride[0] > 16384)
+#define IS_LARGE(tensor) ((tensor)->size[0] * (tensor)->size[1] * ((tensor)->size[2] ?: 1) > 32768)
 
 INLINE float inverse_rms(const Number *input, long width, float epsilon) {
     Floats squares = all(0);
