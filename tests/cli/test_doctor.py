@@ -12,6 +12,7 @@ import pytest
 from evomesh.cli.checks import device, storage
 from evomesh.cli.checks import mesh as checks
 from evomesh.core.settings import Settings
+from evomesh.model.kernels import library
 from tests.support.broker import Broker, free_port
 from tests.support.hub import TOKEN
 
@@ -82,6 +83,7 @@ async def test_a_service_that_is_down_is_named(mesh):
 )
 def test_a_gpu_that_is_unused_is_explained(tmp_path, monkeypatch, cuda, smi, visible, status, words):
     report = {"device": "cpu", "name": "2 threads", "free_gb": 8, "torch": "2.13.0", "cuda": cuda, "model": "m"}
+    report["lacks_kernels"] = False
     for program, output in {"nvidia-smi": smi, "python": json.dumps(report)}.items():
         (tmp_path / program).write_text(f"#!/bin/sh\necho '{output}'\n")
         (tmp_path / program).chmod(0o755)
@@ -115,3 +117,12 @@ def test_the_hubs_token(hub):
     assert status_of(storage.hub_token, "may only read", **both) == "failed"
     hub.meddle = lambda *_: None
     assert status_of(storage.hub_token, "Check the network", **both) == "failed"
+
+
+@pytest.mark.slow
+def test_a_missing_compiler_is_reported_where_it_would_speed_up_training(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(device, "_MIN_FREE_GB", 0)
+    finding = device.device(Settings())
+    assert ("Install gcc" in (finding.fix or "")) == library.suit_this_machine()

@@ -1,13 +1,15 @@
 """The registry of file formats, and what works without pyarrow."""
 
+import io
 import json
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 from evomesh.core.errors import Invalid
-from evomesh.data.formats import FORMATS, FileFormat
+from evomesh.data.formats import FORMATS, FileFormat, read_rows
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
 from tests.support.episodes import chat, read
@@ -49,3 +51,11 @@ print(sys.modules.keys() & {"pyarrow", "math_verify", "sympy", "websockets"})
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "set()"
+
+
+def test_a_parquet_column_of_float32_has_the_numbers_that_were_written():
+    numbers = pyarrow.array([0.1, 2.5e-7, 16777216.0, None], pyarrow.float32())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"answer": numbers}), file)
+    file.seek(0)
+    assert [row["answer"] for _, row in read_rows(file)] == [0.1, 2.5e-7, 16777216.0, None]

@@ -3,12 +3,16 @@
 import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
 
+import nats
 import pytest
 from nats.js.api import RetentionPolicy
+from nats.js.errors import BadRequestError
 
 from evomesh.core.hosts import without_secrets
-from evomesh.infra.messaging.streams import consumer_name, covers
+from evomesh.infra.messaging.streams import consumer_name, covers, ensure_streams
 from tests.support.broker import envelope, subject, until
 
 FETCH = {"environment": "fetch"}
@@ -229,3 +233,28 @@ async def test_a_backlog_is_taken_whole_and_in_order(mesh, outsider):
     await mesh.start("coordinator")
     await outsider.drained("rl-coordinator", "train.requested")
     assert [job["run_id"] for job in await mesh.jobs()] == [f"r{number}" for number in reversed(range(250))]
+
+
+@pytest.mark.parametrize("race", ["listed before it has a date", "refused as overlapping"])
+async def test_a_stream_that_another_service_creates_at_the_same_moment_is_used(broker, monkeypatch, race):
+    """NATS 2.9 gives each of these answers in about one of 600 such starts."""
+    async with await nats.connect(broker.url) as client:
+        jetstream = client.jetstream()
+        add_stream = jetstream.add_stream
+        streams_info = jetstream.streams_info
+        undated = [race == "listed before it has a date"]
+
+        async def add(config):
+            await add_stream(config)
+            if race == "refused as overlapping":
+                raise BadRequestError(code=400, err_code=10065, description="subjects overlap with an existing stream")
+
+        async def listed(offset):
+            streams = await streams_info(offset=offset)
+            if streams and undated and undated.pop():
+                return [replace(stream, created=datetime(1, 1, 1, tzinfo=UTC)) for stream in streams]
+            return streams
+
+        monkeypatch.setattr(jetstream, "add_stream", add)
+        monkeypatch.setattr(jetstream, "streams_info", listed)
+        assert await ensure_streams(jetstream, 1) == await ensure_streams(client.jetstream(), 1)

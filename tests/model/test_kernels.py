@@ -1,9 +1,9 @@
 """The kernels in C against torch in fp64, as built for this CPU and for one with only AVX2."""
 
-import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from random import Random
 from unittest import mock
 
@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from evomesh.core.cache_folder import cache_folder
 from evomesh.model import hardware
 from evomesh.model.engines.frozen import FrozenWeights, packed, product
 from evomesh.model.engines.llama_pass import LlamaPass
@@ -35,7 +36,7 @@ def dtype(request):
 
 @pytest.fixture(params=BUILDS, scope="module")
 def kernels(request, dtype):
-    return library.Kernels(library.build(dtype, *BUILDS[request.param]))
+    return library.Kernels(library.build(dtype, cache_folder() / "kernels", *BUILDS[request.param]))
 
 
 @pytest.fixture(autouse=True)
@@ -200,32 +201,34 @@ def test_products_in_bf16_of_any_shape(row_count):
 
 
 @pytest.mark.slow
-def test_workers_that_build_at_once_get_one_whole_library(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_workers_that_build_at_once_get_one_whole_library(tmp_path):
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(library.build, itertools.repeat(torch.float32, 2))
-    assert list((tmp_path / "evomesh" / "kernels").iterdir()) == [first] == [second]
+        first, second = pool.map(library.build, [torch.float32] * 2, [tmp_path] * 2)
+    assert list(tmp_path.iterdir()) == [first] == [second]
     assert rows.swiglu(library.Kernels(first), torch.tensor([[100.0, 2.0]])).item() == 200
 
 
-@pytest.mark.parametrize("obstacle", ["no compiler", "a compiler that fails", "no folder to write to"])
-def test_without_the_kernels_a_model_still_takes_the_tree_and_the_log_says_why(tmp_path, monkeypatch, caplog, obstacle):
-    programs = tmp_path / "bin"
-    programs.mkdir()
+@pytest.mark.slow
+@pytest.mark.parametrize("has_home", [False, True])
+def test_the_kernels_are_built_even_if_they_can_not_be_cached(tmp_path, monkeypatch, has_home):
     (tmp_path / "file").touch()
-    if obstacle == "no folder to write to":
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    else:
-        monkeypatch.setenv("PATH", str(programs))
-    if obstacle == "a compiler that fails":
-        (programs / "gcc").write_text("#!/bin/sh\necho 'omp.h is missing' >&2\nexit 1\n")
-        (programs / "gcc").chmod(0o755)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(Path, "home", mock.Mock(side_effect=[tmp_path / "file" if has_home else RuntimeError]))
+    kernels = library.load.__wrapped__(torch.float32)
+    assert rows.swiglu(kernels, torch.tensor([[100.0, 2.0]])).item() == 200
+
+
+@pytest.mark.parametrize("reason", ["No such file or directory: 'gcc'", "omp.h is missing"])
+def test_without_the_kernels_a_model_still_takes_the_tree_and_the_log_says_why(tmp_path, monkeypatch, caplog, reason):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if "omp.h" in reason:
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\necho '{reason}' >&2\nexit 1\n")
+        (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setattr(library, "load", cache(library.load.__wrapped__))
     random_model(tmp_path / "model")
     assert load_policy(tmp_path / "model").engine.name == "tree"
-    reasons = {"no compiler": "'gcc'", "a compiler that fails": "omp.h is missing", "no folder to write to": "/file"}
-    (line,) = [message for message in caplog.messages if "training is slower" in message]
-    assert reasons[obstacle] in line
+    (line,) = [message for message in caplog.messages if "Training is slower" in message]
+    assert reason in line
 
 
 @pytest.mark.parametrize(

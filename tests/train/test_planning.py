@@ -191,6 +191,8 @@ def test_twice_the_peak_in_bf16_saves_less_than_half_the_time():
     fp32_plan, _ = plan_for(labels(500), MODEL)
     bf16_plan, _ = plan_for(labels(500), replace(MODEL, flops=2 * MODEL.flops, in_bf16=True))
     assert 0.7 * fp32_plan.seconds < bf16_plan.seconds < fp32_plan.seconds
+    kernels = replace(MODEL, flops=2 * MODEL.flops, in_bf16=True, multiplies_by_kernels=True)
+    assert 0.5 * fp32_plan.seconds < plan_for(labels(500), kernels)[0].seconds < bf16_plan.seconds
 
 
 def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):

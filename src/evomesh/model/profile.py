@@ -18,3 +18,4 @@ class ModelProfile:
     hardware: str
     flops: float  # per second, in a large matrix product on that hardware
     in_bf16: bool  # else it computes in fp32
+    multiplies_by_kernels: bool = False  # our own, which take most other work out of a step too

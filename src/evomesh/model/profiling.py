@@ -14,6 +14,7 @@ from evomesh.model import hardware
 from evomesh.model.base_models import BaseModelFiles, context_limit
 from evomesh.model.construction import skeleton
 from evomesh.model.engines.frozen import product
+from evomesh.model.kernels import product as product_kernel
 from evomesh.model.profile import ModelProfile
 from evomesh.model.renderer import ChatRenderer
 
@@ -46,6 +47,9 @@ def profile_model(base: BaseModelFiles, *, thinking: bool) -> ModelProfile:
         hardware=_hardware_name(),
         flops=_measure_flops(),
         in_bf16=hardware.precision() == torch.bfloat16,
+        multiplies_by_kernels=product_kernel.suits(
+            torch.empty(0, device=hardware.device(), dtype=hardware.precision())
+        ),
     )
 
 

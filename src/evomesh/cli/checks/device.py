@@ -24,6 +24,7 @@ class _Probe(BaseModel):
     torch: str
     cuda: str | None  # the version that torch was built for
     model: str
+    lacks_kernels: bool  # which this CPU could use
 
 
 def device(settings: Settings) -> Finding:
@@ -47,6 +48,9 @@ def device(settings: Settings) -> Finding:
         return Finding("warning", f"There is an NVIDIA GPU, but it is unused: {cause}. {detail}", fix)
     if probe.free_gb < _MIN_FREE_GB:
         return Finding("warning", detail, f"The demo takes {_MIN_FREE_GB} GB. Free some, or lower memory_budget_gb.")
+    if probe.lacks_kernels:
+        fix = "The CPU kernels could not be built, so training is slower. Install gcc, or see a worker's log."
+        return Finding("warning", detail, fix)
     return Finding("ok", detail)
 
 

@@ -95,11 +95,19 @@ def read(file: IO[bytes], max_bytes: float) -> Iterator[tuple[str, dict[str, Any
         for batch in table.iter_batches(200, use_threads=False):
             size += batch.nbytes
             check_file_size(max_bytes, size)  # dictionary encoding hides repeats from the first check
-            for row in from_json(to_json(batch.to_pylist(), bytes_mode="base64")):
+            for row in from_json(to_json(_with_short_floats(batch).to_pylist(), bytes_mode="base64")):
                 number += 1
                 yield f"row {number}", _without_null_arguments(row) if has_call_structs else row
     except (pa.ArrowException, OSError) as error:
         raise Invalid(f"The Parquet file is cut short or damaged: {error}") from error
+
+
+def _with_short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widened directly, the float32 0.1 would be 0.10000000149, which no reply equals."""
+    for index, field in enumerate(batch.schema):
+        if field.type == pa.float32():
+            batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
+    return batch
 
 
 def _without_null_arguments(value: Any, *, are_arguments: bool = False) -> Any:

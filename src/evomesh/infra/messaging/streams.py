@@ -1,5 +1,7 @@
 """Making sure that a stream covers every subject, and that every service has its durable consumers."""
 
+import asyncio
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -17,7 +19,10 @@ from evomesh.core.errors import Unavailable
 OUR_STREAM = "EVOMESH"
 RETENTION = timedelta(days=7)  # of our stream, and of sent events in an outbox
 _ACK_WAIT_SECONDS = 10
-_NO_LEADER = 10008  # JetStream's error code
+_CREATION_SECONDS = 2
+# JetStream's error codes.
+_NO_LEADER = 10008
+_SUBJECTS_OVERLAP = 10065
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,17 @@ async def list_streams(jetstream: JetStreamContext) -> list[StreamInfo]:
     return streams
 
 
+async def _list_created_streams(jetstream: JetStreamContext) -> list[StreamInfo]:
+    """NATS lists a stream that it is still creating with the year 1, so it would seem recreated a moment later."""
+    deadline = time.monotonic() + _CREATION_SECONDS
+    while True:
+        streams = await list_streams(jetstream)
+        is_creating = any(stream.created and stream.created.year == 1 for stream in streams)
+        if not is_creating or time.monotonic() > deadline:
+            return streams
+        await asyncio.sleep(0.02)
+
+
 def refuse_rpc_capture(streams: list[StreamInfo]) -> None:
     for stream in streams:
         for pattern in stream.config.subjects or []:
@@ -71,7 +87,7 @@ def refuse_rpc_capture(streams: list[StreamInfo]) -> None:
 
 async def ensure_streams(jetstream: JetStreamContext, replicas: int) -> dict[str, Route]:
     """Streams may not overlap, so one that covers a subject already is used as it is, and ours takes the rest."""
-    streams = await list_streams(jetstream)
+    streams = await _list_created_streams(jetstream)
     refuse_rpc_capture(streams)
     ours = next((stream.config for stream in streams if stream.config.name == OUR_STREAM), None)
     uncovered = [_widest_free_pattern(streams, subject) for subject in TOPICS if not _route(streams, subject)]
@@ -86,9 +102,15 @@ async def ensure_streams(jetstream: JetStreamContext, replicas: int) -> dict[str
             else:
                 await jetstream.add_stream(config)
         except APIError as error:
-            hint = f" It asks for {replicas} replicas (EVOMESH_REPLICAS)." if replicas > 1 else ""
-            raise Unavailable(f"NATS refuses the stream {OUR_STREAM}: {error.description}.{hint}") from error
-        streams = await list_streams(jetstream)
+            streams = await _list_created_streams(jetstream)
+            was_created_meanwhile = error.err_code == _SUBJECTS_OVERLAP and all(
+                _route(streams, name) for name in TOPICS
+            )
+            if not was_created_meanwhile:
+                hint = f" It asks for {replicas} replicas (EVOMESH_REPLICAS)." if replicas > 1 else ""
+                raise Unavailable(f"NATS refuses the stream {OUR_STREAM}: {error.description}.{hint}") from error
+        else:
+            streams = await _list_created_streams(jetstream)
 
     routes = {}
     for subject in TOPICS:

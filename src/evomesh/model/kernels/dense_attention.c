@@ -4,7 +4,7 @@
 // The entry points return whether memory ran out.
 #include "attention.h"
 
-enum { MAX_ROWS = 64, TILE_ROWS = 4, TILE_VECTORS = LANES / 4 };
+enum { MAX_ROWS = 64, TILE_ROWS = 4, TILE_VECTORS = LANES / 4, MAX_WORKING_BYTES = 200000000 };
 
 typedef struct {
     long first_row, rows, columns;
@@ -42,18 +42,34 @@ typedef struct {
     float *grad_key_CD, *grad_value_CD, *grad_scores_CR, *grad_output_RD;
 } Dense;
 
-// Returns the memory to free, or NULL if there is none to be had.
-static float *allocate_dense(Dense *dense, const Inputs *inputs, bool backward) {
+static long widest_block(const Inputs *inputs) {
     long columns = 0;
     for (long index = 0; index + 1 < inputs->starts_B->size[0]; index++) {
         long count = padded(block_of(inputs, index).columns, TILE_ROWS);
         if (count > columns) columns = count;
     }
+    return columns;
+}
+
+// In floats.
+static long dense_size(const Inputs *inputs, bool backward) {
+    long width = padded(inputs->query_HRD->size[2], LANES);
+    return (backward ? 2 : 1) * widest_block(inputs) * (2 * width + MAX_ROWS) + 4 * MAX_ROWS * width;
+}
+
+// Long contexts get fewer threads, or their memory would grow with the number of cores.
+static int thread_count(const Inputs *inputs, bool backward) {
+    return smaller(omp_get_max_threads(), 1 + MAX_WORKING_BYTES / (dense_size(inputs, backward) * sizeof(float)));
+}
+
+// Returns the memory to free, or NULL if there is none to be had.
+static float *allocate_dense(Dense *dense, const Inputs *inputs, bool backward) {
+    long columns = widest_block(inputs);
     dense->width = padded(inputs->query_HRD->size[2], LANES);
     long CD = columns * dense->width;
     long CR = columns * MAX_ROWS;
     long RD = MAX_ROWS * dense->width;
-    float *memory = allocate((backward ? 2 : 1) * (2 * CD + CR) + 4 * RD);
+    float *memory = allocate(dense_size(inputs, backward));
     if (!memory) return NULL;
     dense->query_RD = memory;
     dense->result_RD = dense->query_RD + RD;
@@ -186,7 +202,7 @@ int attend_densely(const Tensor *output_RHD, const Tensor *query_HRD, const Tens
     Inputs inputs = {query_HRD, key_KND, value_KND, starts_B, nodes_C, seen_by_C, block_rows, scale};
     long group = group_size(&inputs);
     int failed = 0;
-#pragma omp parallel reduction(| : failed)
+#pragma omp parallel num_threads(thread_count(&inputs, false)) reduction(| : failed)
     {
         Dense dense;
         float *memory = allocate_dense(&dense, &inputs, false);
@@ -241,7 +257,7 @@ int attend_backward(const Tensor *grad_query_RHD, const Tensor *grad_key_KND, co
     Inputs inputs = {query_HRD, key_KND, value_KND, starts_B, nodes_C, seen_by_C, block_rows, scale};
     long group = group_size(&inputs);
     int failed = 0;
-#pragma omp parallel reduction(| : failed)
+#pragma omp parallel num_threads(thread_count(&inputs, true)) reduction(| : failed)
     {
         Dense dense;
         float *memory = allocate_dense(&dense, &inputs, true);

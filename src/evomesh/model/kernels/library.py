@@ -88,24 +88,32 @@ def load(dtype: torch.dtype) -> Kernels | None:
     if not suit_this_machine():
         return None
     try:
-        return Kernels(build(dtype))
+        return _load_from_any_folder(dtype)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or error
-        log.warning("The CPU kernels could not be built, so training is slower. They need gcc: %s", reason)
+        log.warning("Training is slower, because gcc could not build the CPU kernels: %s", reason)
         return None
 
 
-def build(dtype: torch.dtype, *more_flags: str) -> Path:
-    """The shared library, which is cached by its sources, its compiler and the CPU's features."""
+def _load_from_any_folder(dtype: torch.dtype) -> Kernels:
+    try:
+        return Kernels(build(dtype, cache_folder() / "kernels"))
+    except (OSError, RuntimeError):  # a container's user may have no home, or a read-only one
+        with TemporaryDirectory() as folder:
+            return Kernels(build(dtype, Path(folder)))
+
+
+def build(dtype: torch.dtype, folder: Path, *more_flags: str) -> Path:
+    """The shared library, which is named after its sources, its compiler and the CPU's features."""
     command = ["gcc", *_FLAGS, *_TYPE_FLAGS[dtype], *more_flags]
     macros = _run([*command, "-E", "-dM", "-x", "c", os.devnull])  # they name the compiler's version and the features
     sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
     digest = hashlib.sha256(repr([command, sorted(macros.splitlines()), sources]).encode()).hexdigest()
-    path = cache_folder() / "kernels" / f"{digest[:16]}.so"
+    path = folder / f"{digest[:16]}.so"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent) as folder:  # other workers may be building it too
-            built = Path(folder, path.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as own_folder:  # other workers may be building it too
+            built = Path(own_folder, path.name)
             _run([*command, *map(str, sorted(_SOURCES.glob("*.c"))), *_LINKER_FLAGS, "-o", str(built)])
             with built.open("rb") as file:
                 os.fsync(file.fileno())  # a library that a power cut has truncated would crash every later run

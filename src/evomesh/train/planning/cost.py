@@ -27,6 +27,7 @@ _FURTHER_PASSES = {"dpo": 2, "kto": 4}  # without gradients
 # The rate of the operations that are counted here, relative to that of a large matrix product. Also measured.
 _FP32_RATE = 1.0
 _BF16_RATE = 0.55  # bf16 speeds up the matrix products, but hardly the rest
+_KERNEL_RATE = 0.9
 _STARTUP_SECONDS = 10
 _CONCURRENT_EPISODES = 64  # which compute their shared prefix once
 _SHORT_REPLY_TOKENS = 64  # a model is expected to use up a limit as low as this
@@ -109,8 +110,13 @@ class Costs:
 
 def seconds_for(cost: float, model: ModelProfile) -> float:
     operations = cost * 2 * model.parameters
-    rate = model.flops * (_BF16_RATE if model.in_bf16 else _FP32_RATE)
-    return _STARTUP_SECONDS + operations / rate
+    return _STARTUP_SECONDS + operations / (model.flops * _relative_rate(model))
+
+
+def _relative_rate(model: ModelProfile) -> float:
+    if model.multiplies_by_kernels:
+        return _KERNEL_RATE
+    return _BF16_RATE if model.in_bf16 else _FP32_RATE
 
 
 def duration_text(seconds: float) -> str:
