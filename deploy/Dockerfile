@@ -21,9 +21,9 @@ COPY services services
 RUN python -m pip wheel --no-deps --wheel-dir /wheel .
 
 FROM base AS worker
+RUN python -m pip install --constraint constraints.txt --requirement train.txt
 # A worker builds its CPU kernels for the machine that it finds itself on.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN python -m pip install --constraint constraints.txt --requirement train.txt
 COPY --from=wheel /wheel /wheel
 RUN python -m pip install --no-deps /wheel/*.whl
 USER evomesh

@@ -5,7 +5,8 @@
 
 #include "vectors.h"
 
-static const float HIDDEN = -1e30f;  // a score. It is finite, so that a row of padding, which sees nothing, gives no NaN
+// The score of a node that is not seen. It is finite, so that a row of padding, which sees nothing, gives no NaN.
+static const float HIDDEN = -1e30f;
 
 INLINE long padded(long count, long multiple) { return count_of(count, multiple) * multiple; }
 

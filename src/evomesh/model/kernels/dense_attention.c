@@ -279,7 +279,8 @@ int attend_backward(const Tensor *grad_query_RHD, const Tensor *grad_key_KND, co
                 Left weights = {dense.weights_CR, dense.rows, 1};
                 Left grad_scores = {dense.grad_scores_CR, dense.rows, 1};
                 multiply(dense.grad_key_CD, grad_scores, dense.query_RD, dense.columns, block.rows, dense.width, add);
-                multiply(dense.grad_value_CD, weights, dense.grad_output_RD, dense.columns, block.rows, dense.width, add);
+                multiply(dense.grad_value_CD, weights, dense.grad_output_RD, dense.columns, block.rows, dense.width,
+                         add);
             }
 #pragma omp ordered  // so that the sums round alike in every run
             {

@@ -76,7 +76,8 @@ static Tensor copied(const Tensor *heads_RHD) {
 // Some heads of the joint rows, after their norm if the model has one.
 static Tensor heads_of(const Tensor *joint, long first_head, long heads, long width, const Tensor *norm_D,
                        float epsilon) {
-    Tensor heads_RHD = {row_of(joint, 0) + first_head * width, {joint->size[0], heads, width}, {joint->stride[0], width, 1}};
+    Tensor heads_RHD = {
+        row_of(joint, 0) + first_head * width, {joint->size[0], heads, width}, {joint->stride[0], width, 1}};
     for (long row = 0; norm_D && norm_D->data && row < joint->size[0]; row++) {
         Tensor heads_HD = {row_of(&heads_RHD, row), {heads, width}, {width, 1}};
         normalize(&heads_HD, &heads_HD, norm_D, epsilon);
@@ -104,7 +105,8 @@ int before_attention(const Tensor *query_RHD, const Tensor *key_KND, const Tenso
     rotate(&new_keys_RKD, &keys, cos_RD, sin_RD, false);
     for (long head = 0; head < key_heads; head++) {
         for (long row = 0; row < rows; row++) {
-            memcpy(head_row_of(value_KND, head, first_node + row), head_row_of(&values, row, head), width * sizeof(Number));
+            memcpy(head_row_of(value_KND, head, first_node + row), head_row_of(&values, row, head),
+                   width * sizeof(Number));
         }
     }
     free(joint.data);

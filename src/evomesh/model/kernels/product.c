@@ -88,7 +88,9 @@ static void pack_columns(Packed *packed, const Block *block, Prefetch *prefetch,
             __m512i square[LANES];
             long count = block->depth - depth;
             if (columns >= LANES && count >= LINE) {
-                UNROLLED for (int at = 0; at < LANES; at++) square[at] = _mm512_loadu_si512(start + at * stride + depth);
+                UNROLLED for (int at = 0; at < LANES; at++) {
+                    square[at] = _mm512_loadu_si512(start + at * stride + depth);
+                }
             } else {
                 UNROLLED for (int at = 0; at < LANES; at++) {
                     square[at] = load_numbers(start + at * stride + depth, at < columns ? count : 0);

@@ -100,7 +100,8 @@ void swiglu_backward(const Tensor *grad_joint_RJ, const Tensor *grad_output_RD, 
     }
 }
 
-// A softmax before its division: exp(logit - largest), and each row's largest logit and total. Only `output` is not fp32.
+// A softmax before its division: exp(logit - largest), and each row's largest logit and total.
+// All tensors but the output are in fp32.
 void exponentiate(const Tensor *output_RD, const Tensor *largest_R, const Tensor *total_R, const Tensor *logits_RD) {
     long width = logits_RD->size[1];
     long whole = width / LANES * LANES;
