@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
-from benchmarks.speed.side import Stopwatch
+from benchmarks.speed.side import Stopwatch, forget_peak_memory
 from benchmarks.speed.work import LEARNING_RATE, MODEL, Noisy, Work
 from evomesh.core.run_config import RunConfig
 from evomesh.model import hardware
@@ -40,6 +40,8 @@ def train(work: Work, stopwatch: Stopwatch, memory_budget_gb: float | None = Non
     counts = count_work(policy)
     # The adapter's gradients and Adam's two moments come with the first step, and are no working memory.
     resting = psutil.Process().memory_info().rss + 3 * sum(p.nbytes for p in policy.parameters.values())
+    if memory_budget_gb:
+        forget_peak_memory()  # loading can take more than a small budget
 
     for number in itertools.count(1):
         with stopwatch.step() as figures:

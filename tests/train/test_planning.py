@@ -187,12 +187,13 @@ def test_a_wider_model_gets_a_lower_rate_and_a_larger_one_takes_longer():
     assert large_plan.seconds > 10 * small_plan.seconds
 
 
-def test_twice_the_peak_in_bf16_saves_less_than_half_the_time():
+def test_four_times_the_peak_in_bf16_saves_less_than_half_the_time_unless_the_kernels_multiply():
     fp32_plan, _ = plan_for(labels(500), MODEL)
-    bf16_plan, _ = plan_for(labels(500), replace(MODEL, flops=2 * MODEL.flops, in_bf16=True))
-    assert 0.7 * fp32_plan.seconds < bf16_plan.seconds < fp32_plan.seconds
-    kernels = replace(MODEL, flops=2 * MODEL.flops, in_bf16=True, multiplies_by_kernels=True)
-    assert 0.5 * fp32_plan.seconds < plan_for(labels(500), kernels)[0].seconds < bf16_plan.seconds
+    bf16 = replace(MODEL, flops=4 * MODEL.flops, in_bf16=True)
+    bf16_plan, _ = plan_for(labels(500), bf16)
+    kernels_plan, _ = plan_for(labels(500), replace(bf16, multiplies_by_kernels=True))
+    assert 0.5 * fp32_plan.seconds < bf16_plan.seconds < fp32_plan.seconds
+    assert 0.25 * fp32_plan.seconds < kernels_plan.seconds < 0.8 * bf16_plan.seconds
 
 
 def test_a_built_in_scorer_with_partial_credit_is_followed_by_rl(monkeypatch):

@@ -26,8 +26,8 @@ IN_TOKENS = Prices(sampled=1, imitated={"lora": 2, "all": 2}, reinforced={"lora"
 _FURTHER_PASSES = {"dpo": 2, "kto": 4}  # without gradients
 # The rate of the operations that are counted here, relative to that of a large matrix product. Also measured.
 _FP32_RATE = 1.0
-_BF16_RATE = 0.55  # bf16 speeds up the matrix products, but hardly the rest
-_KERNEL_RATE = 0.9
+_BF16_RATE = 0.4  # bf16 speeds up the matrix products, but hardly the rest
+_KERNEL_RATE = 0.6
 _STARTUP_SECONDS = 10
 _CONCURRENT_EPISODES = 64  # which compute their shared prefix once
 _SHORT_REPLY_TOKENS = 64  # a model is expected to use up a limit as low as this
