@@ -275,7 +275,7 @@ class CallRow(Base):
     run_id: Mapped[str]  # that answered
     canary: Mapped[str | None]  # the challenger whose test the episode is in
     canary_share: Mapped[float | None]  # when the episode began. Null for the canary's first share
-    to_challenger: Mapped[bool]  # by lot. The champion answers for a challenger that fails
+    to_challenger: Mapped[bool]  # at random. The champion answers for a challenger that fails
     reply: Mapped[str]  # a digest
     judged_at: Mapped[datetime | None]  # also if the judge has passed it over
     judge_tokens: Mapped[int | None]

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from uuid import UUID
 
-from evomesh.contracts.workers import cache_folder
+from evomesh.contracts.workers import run_cache_folder
 from evomesh.infra.storage.artifacts import Artifacts
 from evomesh.rollout.cache import RunCache
 
@@ -13,7 +13,7 @@ from evomesh.rollout.cache import RunCache
 class StoredCache(RunCache):
     def __init__(self, artifacts: Artifacts, run_uuid: UUID) -> None:
         self._artifacts = artifacts
-        self._folder = cache_folder(run_uuid)
+        self._folder = run_cache_folder(run_uuid)
 
     def get(self, kind: str, key: str) -> bytes | None:
         """A damaged entry counts as missing. Its checksum is gzip's own."""

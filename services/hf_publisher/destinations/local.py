@@ -1,8 +1,8 @@
 """The local destination: each repository is a folder, which appears whole or not at all."""
 
-import hashlib
 from pathlib import Path
 
+from evomesh.core.hashing import file_sha256
 from evomesh.infra.storage.disk import sync_folders
 from hf_publisher.destinations.base import (
     Checksum,
@@ -26,9 +26,8 @@ class LocalFolder(Destination):
         folder = self._folder(repo_type, repository)
         checksums = {}
         for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            checksums[path.relative_to(folder).as_posix()] = Checksum(size=path.stat().st_size, sha256=sha256)
+            name = path.relative_to(folder).as_posix()
+            checksums[name] = Checksum(size=path.stat().st_size, sha256=file_sha256(path))
         return checksums
 
     def read(self, repo_type: RepoType, repository: str, path: str) -> bytes:

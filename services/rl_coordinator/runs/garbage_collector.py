@@ -7,7 +7,7 @@ from functools import partial
 from sqlalchemy import Connection, select, update
 
 from evomesh.contracts.runs import FINAL_STATES
-from evomesh.contracts.workers import cache_folder, run_folder
+from evomesh.contracts.workers import run_cache_folder, run_folder
 from evomesh.infra.storage.artifacts import Artifacts, StoreDown
 from evomesh.infra.storage.database import Database
 from evomesh.infra.storage.rows import all_rows
@@ -63,8 +63,8 @@ def _needed_files(sql: Connection, run: Run) -> set[str]:
 def _delete_unneeded(artifacts: Artifacts, run: Run, needed: set[str]) -> None:
     """The run may have moved on since its row was read, so files that could still be recorded are left alone."""
     root = run_folder(run.id)
-    if run.status in FINAL_STATES and artifacts.names(cache_folder(run.id)):
-        artifacts.delete(cache_folder(run.id))
+    if run.status in FINAL_STATES and artifacts.names(run_cache_folder(run.id)):
+        artifacts.delete(run_cache_folder(run.id))
     for attempt_name in artifacts.names(root):
         attempt = _number_after("attempt-", attempt_name)
         if attempt is None or attempt > run.attempt:

@@ -79,7 +79,7 @@ def _cancel_open_learners(tx: Transaction, subject: str) -> tuple[list[str], lis
         return [], []
     trained: list[str] = []
     cancelled = []
-    columns = runs.c["number", "run_id", "status", "config", "checkpoint", "result"]
+    columns = runs.c["number", "run_id", "status", "config"]
     for run in tx.sql.execute(select(*columns).where(runs.c.number >= min(direct)).order_by("number")).all():
         if run.number in direct or any(run.config.get(parent) in trained for parent in _PARENTS):
             if run.config.get("algorithm") != "baseline":

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, delete, insert, select
 
 from evomesh.contracts.traffic import FeedbackSet
-from evomesh.contracts.workers import cache_folder
+from evomesh.contracts.workers import run_cache_folder
 from evomesh.core.batching import batched
 from evomesh.core.errors import Invalid
 from evomesh.core.messages import number_calls
@@ -72,7 +72,7 @@ def collect(database: Database, artifacts: Artifacts, run: Run, trusted_sources:
     if not examples["fresh"]:
         raise Invalid(f"{environment} has no feedback that the starting model has not learnt already.")
 
-    key = f"{cache_folder(run.id)}/feedback/calls.jsonl.gz"
+    key = f"{run_cache_folder(run.id)}/feedback/calls.jsonl.gz"
     artifacts.write(key, pack(example.line for own in examples.values() for example in own))
     trained = [*examples["fresh"], *examples["earlier"]]
     database.wait(lambda sql: sql.execute(delete(learnt).filter_by(run=run.number)))

@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, insert, or_, select, tuple_, u
 from sqlalchemy.orm import Mapped
 
 from evomesh.contracts.publications import Part, PublicationFinished, Selection, SelectTrajectories, TrajectoryQuery
+from evomesh.contracts.workers import run_uuid_of
 from evomesh.core.batching import batched
 from evomesh.core.clock import now
 from evomesh.core.errors import Unavailable
@@ -179,8 +180,7 @@ def _run_wants_no_dataset(sql: Connection, folder: str) -> bool:
     """The episodes of such a run are published only when a request names them."""
     if not folder.startswith("runs/"):
         return False
-    run_uuid = folder.split("/")[1]
-    config = sql.execute(select(runs.c.config).filter_by(id=run_uuid)).scalar_one()
+    config = sql.execute(select(runs.c.config).filter_by(id=run_uuid_of(folder))).scalar_one()
     return config["publish"] in ("none", "model")
 
 

@@ -143,15 +143,20 @@ class OpenAIClient:
 
     def _error_text(self, response: httpx2.Response) -> str:
         """The server's own message, shortened and without the API key."""
-        text = response.text
-        with suppress(ValueError, LookupError, TypeError):
-            text = str(response.json()["error"]["message"])
+        text = error_message(response)
         if self._api_key:
             text = text.replace(self._api_key, "[key]")
         return shorten(storable(text), 500)
 
     def _server_error(self, problem: str, status: int = 502) -> ChatRequestError:
         return ChatRequestError(f"The model server {self.name} {problem}", status=status, code="model_server_error")
+
+
+def error_message(response: httpx2.Response) -> str:
+    """The message of an error in OpenAI's form, or else the whole body."""
+    with suppress(ValueError, LookupError, TypeError):
+        return str(response.json()["error"]["message"])
+    return response.text
 
 
 def _retry_after(response: httpx2.Response) -> float | None:

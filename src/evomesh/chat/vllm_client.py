@@ -10,6 +10,7 @@ import httpx2
 from pydantic import BaseModel, ValidationError
 
 from evomesh.chat.messages import JsonObject
+from evomesh.chat.openai_client import error_message
 from evomesh.core.errors import Invalid, NotFound, Unavailable
 from evomesh.core.hosts import is_local_url
 from evomesh.core.model_servers import VllmServer
@@ -165,7 +166,4 @@ def _checked(response: httpx2.Response) -> httpx2.Response:
 
 
 def _error_text(response: httpx2.Response) -> str:
-    text = response.text
-    with suppress(ValueError, LookupError, TypeError):
-        text = str(response.json()["error"]["message"])
-    return shorten(storable(text), 500)
+    return shorten(storable(error_message(response)), 500)

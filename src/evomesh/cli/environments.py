@@ -15,11 +15,9 @@ from evomesh.core.settings import Settings
 from evomesh.core.text import shorten
 from evomesh.data.task_files.task_set import TaskSet
 from evomesh.envs.catalog import Catalog
-from evomesh.rollout.env_check import Report, check
+from evomesh.rollout.env_check import MAX_TASKS_COUNTED, Report, check
 from evomesh.sdk.api import Api, Json, parse_reply, path_segment
 from evomesh.sdk.output import say
-
-_MAX_COUNTED_TASKS = 10_000  # where the check stops counting a split
 
 
 def register(commands: Commands) -> None:
@@ -79,7 +77,7 @@ def _download_tasks(settings: Settings, name: str) -> TaskSet | None:
 
 
 def _print_report(name: str, report: Report) -> None:
-    sizes = [f"{size:,}{'+' if size == _MAX_COUNTED_TASKS else ''} {split}" for split, size in report.tasks.items()]
+    sizes = [f"{size:,}{'+' if size == MAX_TASKS_COUNTED else ''} {split}" for split, size in report.tasks.items()]
     result = f"{name} is not fit to train in." if report.problems else f"{name} passed, in {report.episodes} episodes."
     print_fields(
         [

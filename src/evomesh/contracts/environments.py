@@ -70,4 +70,4 @@ class UploadedCorpus(BaseModel):
     notes: list[str] = Field(description="How the file was read.")
 
 
-GET_CATALOG = Method[StrictModel, CatalogListing](WORKERS, "offer")
+GET_CATALOG = Method[StrictModel, CatalogListing](WORKERS, "catalog")

@@ -133,7 +133,7 @@ class PublicationInfo(BaseModel):
 # A run's successful publication if it has one, and otherwise the state of its other jobs.
 GET_PUBLICATION = Method[RunRef, JobState](PUBLISHER, "publication")
 # A run's pending job if it has one, and otherwise its newest job, even if an earlier job succeeded.
-GET_LATEST_PUBLICATION = Method[RunRef, JobState](PUBLISHER, "last_word")
+GET_LATEST_PUBLICATION = Method[RunRef, JobState](PUBLISHER, "latest_publication")
 # Replies with what is wrong with the run's published repositories, if anything.
 VERIFY_PUBLICATION = Method[RunRef, str | None](PUBLISHER, "verify")
 LIST_PUBLICATIONS = Method[Page, list[PublicationInfo]](PUBLISHER, "publications")
@@ -144,6 +144,6 @@ GET_DESTINATION = Method[StrictModel, str](PUBLISHER, "destination")
 GET_HUB_STATE = Method[StrictModel, HubState](PUBLISHER, "hub")
 
 SELECT_TRAJECTORIES = Method[SelectTrajectories, Selection](COORDINATOR, "select")
-FINISH_PUBLICATION = Method[PublicationFinished, None](COORDINATOR, "settle")
+FINISH_PUBLICATION = Method[PublicationFinished, None](COORDINATOR, "finish_publication")
 # Replies with the id and the completion time of each run.
-LIST_COMPLETED_RUNS = Method[CompletedRunsQuery, list[tuple[str, datetime]]](COORDINATOR, "completions")
+LIST_COMPLETED_RUNS = Method[CompletedRunsQuery, list[tuple[str, datetime]]](COORDINATOR, "completed_runs")

@@ -148,7 +148,7 @@ RELEASE_LEASE = Method[RunAttempt, None](COORDINATOR, "hand_back")
 FAIL_RUN = Method[FailureReport, None](COORDINATOR, "fail")
 REPORT_DIVERGENCE = Method[FailureReport, None](COORDINATOR, "diverge")
 REPORT_RETRYABLE_FAILURE = Method[FailureReport, None](COORDINATOR, "retryable_failure")
-REPORT_LOST_CHECKPOINT = Method[FailureReport, None](COORDINATOR, "fall_back")
+REPORT_LOST_CHECKPOINT = Method[FailureReport, None](COORDINATOR, "lost_checkpoint")
 REPORT_FULL_STORE = Method[FailureReport, None](COORDINATOR, "wait_for_store")
 
 
@@ -215,7 +215,7 @@ def run_uuid_of(key: str) -> str:
     return key.split("/")[1]
 
 
-def cache_folder(run_uuid: UUID | str) -> str:
+def run_cache_folder(run_uuid: UUID | str) -> str:
     """What all attempts of a run share, until the run ends."""
     return f"{run_folder(run_uuid)}/cache"
 

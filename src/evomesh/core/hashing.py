@@ -2,11 +2,17 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 
 def digest(*values: object) -> str:
     """128 bits that depend on the content alone, and not on the order of keys."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def lot(*values: object) -> float:

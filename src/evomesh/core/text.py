@@ -26,6 +26,10 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]
+
+
 def printable(text: object) -> str:
     """On one line, and with nothing that a terminal would take for a command."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

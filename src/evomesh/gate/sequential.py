@@ -1,8 +1,8 @@
 """The canary's test, which stays valid however often it is read.
 
-Each episode goes to the challenger by lot. If the models are equal, its rating says nothing about that lot, so no
-bet on the lot can gain on average. By Ville's inequality, a fortune from such bets ever reaches 1 / level with a
-chance of at most that level. The odds of the lot may change with what is known so far.
+Each episode is assigned to a model at random. If the models are equal, its rating says nothing about the assignment,
+so no bet on that can gain on average. By Ville's inequality, the wealth from such bets ever reaches 1 / level with a
+chance of at most that level. The odds of the assignment may change with what is known so far.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from evomesh.contracts.traffic import LiveScore, Tally
 PROMOTION_LEVEL = 0.05
 WITHDRAWAL_LEVEL = 0.1
 
-_STAKES = (0.1, 0.2, 0.35, 0.55, 0.8)  # as shares of the most that can be staked. The fortune is split among them
-_MAX_LOG_FORTUNE = 100
+_STAKES = (0.1, 0.2, 0.35, 0.55, 0.8)  # as shares of the most that can be staked. The wealth is split among them
+_MAX_LOG_WEALTH = 100
 _EPISODES_BEFORE_GROWTH = 50  # of the challenger
 _MAX_SHARE = 0.5  # which gives the test the most power
 
@@ -51,7 +51,7 @@ def weigh(tallies: Sequence[Tally], first_share: float, expected: float) -> Evid
 
     def progress(direction: int, level: float) -> float:
         logs = [sum(count * log1p(direction * stake * outcome) for outcome, count in outcomes) for stake in _STAKES]
-        fortune = fmean(exp(min(each, _MAX_LOG_FORTUNE)) for each in logs)
-        return min(log(max(fortune, 1)) / -log(level), 1)
+        wealth = fmean(exp(min(each, _MAX_LOG_WEALTH)) for each in logs)
+        return min(log(max(wealth, 1)) / -log(level), 1)
 
     return Evidence(better=progress(1, PROMOTION_LEVEL), worse=progress(-1, WITHDRAWAL_LEVEL))

@@ -18,7 +18,7 @@ from evomesh.rollout.mixture import EnvironmentMixture
 from evomesh.rollout.record import EpisodeRecord
 
 _TASKS_PLAYED = 4
-_MAX_TASKS_COUNTED = 10_000
+MAX_TASKS_COUNTED = 10_000
 _MAX_LEAKED_SHARE = 0.1
 # What an untrained model says.
 _NONSENSE = ("I don't know.", "", 'Action: -1 é 你好\n{"x": [\n' + "and so on " * 30)
@@ -59,7 +59,7 @@ def _test_task_ids(source: TaskSource) -> list[str]:
 
 def _examine(name: str, mixture: EnvironmentMixture, report: Report) -> None:
     source = mixture.sources[name]
-    report.tasks = {split: len(source.tasks(split, _MAX_TASKS_COUNTED, Random(0))) for split in get_args(Split)}
+    report.tasks = {split: len(source.tasks(split, MAX_TASKS_COUNTED, Random(0))) for split in get_args(Split)}
     report.reward_weights = dict(source.reward_weights)
     report.warnings = list(mixture.warnings)
     tasks = [task for _, task in mixture.draw("train", _TASKS_PLAYED, "check")]

@@ -1,1 +1,1 @@
-"""Running a user's own agent on the mesh's rollouts. It needs only the base install."""
+"""The Python client of a mesh, and the runner of a user's own agent. They need only the base install."""

@@ -76,7 +76,7 @@ class AsyncRun:
 
 
 class AsyncClient:
-    """It has the methods of `Client`."""
+    """It has the methods of `Client`, apart from `local`."""
 
     def __init__(self, url: str | None = None, *, token: str | None = None, quiet: bool = False) -> None:
         self._client = Client(url, token=token, quiet=quiet)

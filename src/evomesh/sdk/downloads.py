@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from evomesh.contracts.exports import ModelFile, ModelForm, ModelListing
 from evomesh.core.errors import Conflict, Damaged, Invalid, NotFound
+from evomesh.core.hashing import file_sha256
 from evomesh.core.settings import command_name
 from evomesh.sdk.api import Api, parse_reply, path_segment
 
@@ -65,10 +66,7 @@ def _lacks_form(listing: ModelListing, form: ModelForm) -> str:
 
 
 def _is_there(path: Path, file: ModelFile) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
+    return path.is_file() and file_sha256(path) == file.sha256
 
 
 def _fetch(api: Api, run_id: str, file: ModelFile, target: Path) -> None:

@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 
 from evomesh.core.errors import EvomeshError, Unavailable
 from evomesh.core.settings import NATS_PORT, PORTS, expand, load_settings
+from evomesh.core.text import last_line
 from evomesh.infra.children import Child, stop
 from evomesh.infra.service.ports import listen
 
@@ -50,8 +51,8 @@ class OwnMesh:
                     has_ended = self._child.process.poll() is not None
                     said += lines.read()
                     if has_ended:
-                        last_line = said.strip().rpartition("\n")[2].removeprefix("evomesh: ")
-                        raise EvomeshError(f"The mesh did not start. {last_line} Its log is {log}.")
+                        cause = last_line(said).removeprefix("evomesh: ")
+                        raise EvomeshError(f"The mesh did not start. {cause} Its log is {log}.")
                     time.sleep(0.1)
             except BaseException:
                 self.stop()

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from evomesh.cli.checks.finding import Finding, sentence
 from evomesh.core.settings import Settings
+from evomesh.core.text import last_line
 
 _MIN_FREE_GB = 3
 _MIN_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
@@ -33,11 +34,11 @@ def device(settings: Settings) -> Finding:
         return Finding("skipped", detail, "For a worker, install the `train` extra.")
     process = subprocess.run([sys.executable, "-P", "-m", "evomesh.model.probe"], capture_output=True, text=True)
     if process.returncode:
-        cause = sentence(_last_line(process.stderr) or f"It ended with status {process.returncode}")
+        cause = sentence(last_line(process.stderr) or f"It ended with status {process.returncode}")
         fix = "Install the `train` extra again, with a torch that suits the driver. CUDA_VISIBLE_DEVICES= hides a GPU."
         return Finding("failed", f"torch does not work: {cause}", fix)
 
-    probe = _Probe.model_validate_json(_last_line(process.stdout))
+    probe = _Probe.model_validate_json(last_line(process.stdout))
     detail = (
         f"{probe.device} ({probe.name}), {probe.free_gb:.1f} GB free, torch {probe.torch}. "
         f"The default model is {settings.base_model or probe.model}."
@@ -52,10 +53,6 @@ def device(settings: Settings) -> Finding:
         fix = "The CPU kernels could not be built, so training is slower. Install gcc, or see a worker's log."
         return Finding("warning", detail, fix)
     return Finding("ok", detail)
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
 
 
 def _gpu_driver() -> int | None:

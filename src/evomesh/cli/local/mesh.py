@@ -20,6 +20,7 @@ from evomesh.core.errors import Conflict, EvomeshError, Invalid, Unavailable
 from evomesh.core.extras import require_extra
 from evomesh.core.hosts import without_secrets
 from evomesh.core.settings import NATS_PORT, PORTS, Role, Settings, command_name
+from evomesh.core.text import last_line
 from evomesh.infra.children import Child, stop
 from evomesh.infra.messaging.bus import NATS_ERRORS, connect, disconnect
 from evomesh.infra.messaging.rpc import is_answer, rpc_subject
@@ -213,8 +214,7 @@ class LocalMesh:
                 exit_code = child.process.poll()
                 if exit_code is not None and exit_code > 0:  # it gave up by itself, and would do so again
                     log = child.log.read_text(errors="replace") if child.log else "see above"
-                    last_line = log.strip().rpartition("\n")[2]
-                    raise EvomeshError(f"The {child.name} did not start: {last_line}")
+                    raise EvomeshError(f"The {child.name} did not start: {last_line(log)}")
             self.restart_exited()
             time.sleep(0.1)
 

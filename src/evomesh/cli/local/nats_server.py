@@ -17,6 +17,7 @@ import httpx2
 
 from evomesh.core.cache_folder import cache_folder
 from evomesh.core.errors import EvomeshError, Unavailable
+from evomesh.core.text import last_line
 
 MIN_NATS_VERSION = (2, 9)
 _VERSION = "v2.12.15"
@@ -71,7 +72,7 @@ def from_debian(folder: Path) -> Path:
     def run(*command: str) -> None:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
         if done.returncode:
-            raise Unavailable(done.stderr.strip().rpartition("\n")[2])
+            raise Unavailable(last_line(done.stderr))
 
     try:
         run("apt-get", "download", "nats-server")

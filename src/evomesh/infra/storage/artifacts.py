@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from evomesh.core.errors import Damaged, Invalid, Unavailable
 from evomesh.core.extras import require_extra
+from evomesh.core.hashing import file_sha256
 from evomesh.core.names import ArtifactKey
 from evomesh.core.settings import Settings
 from evomesh.infra.storage.folder import Folder
@@ -65,7 +66,7 @@ class Artifacts:
         """A folder to fill, for files too large to hold in memory. They are stored once the block ends."""
         with self._accessing(key), self._store.writing(key) as folder:
             yield folder
-            checksums = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if _is_key(path.name)}
+            checksums = {path.name: file_sha256(path) for path in sorted(folder.iterdir()) if _is_key(path.name)}
             (folder / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
 
     @contextmanager
@@ -74,7 +75,7 @@ class Artifacts:
         checksums = self.checksums(key)
         with self._accessing(key), self._store.reading(key, list(checksums)) as folder:
             for name, expected in checksums.items():
-                if expected and _sha256(folder / name) != expected:
+                if expected and file_sha256(folder / name) != expected:
                     raise _mismatch(key, name)
             yield folder
 
@@ -142,11 +143,6 @@ class Artifacts:
         except self._store.errors as error:
             cause = getattr(error, "strerror", None) or error
             raise StoreDown(f"The artifact store is unavailable: {cause}") from error
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _mismatch(key: str, name: str) -> Damaged:
