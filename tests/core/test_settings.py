@@ -29,6 +29,25 @@ def test_compose_passes_on_every_setting_that_it_does_not_fix():
     assert passed == (NAMES - fixed - broker_credentials) | of_trackers
 
 
+@pytest.mark.parametrize(
+    ("service", "package"),
+    [
+        ("evo-controller", "evo_controller"),
+        ("rl-coordinator", "rl_coordinator"),
+        ("hf-publisher", "hf_publisher"),
+        ("worker", "rl_worker"),
+        ("inference-server", "inference_server"),
+    ],
+)
+def test_compose_passes_each_service_the_settings_that_its_code_reads(service, package):
+    source = "".join(path.read_text() for path in (ROOT / "services" / package).rglob("*.py"))
+    read = {field.alias for name, field in Settings.model_fields.items() if re.search(rf"settings\.{name}\b", source)}
+    passed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"][service]["environment"]
+    folders = {"EVOMESH_HOME", "EVOMESH_PLUGINS", "EVOMESH_TENSORBOARD_DIR"}  # which the images fix
+    assert read
+    assert read - folders <= set(passed)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_dotenv_is_read_with_any_encoding_comments_and_windows_line_endings(encoding):
     lines = (
