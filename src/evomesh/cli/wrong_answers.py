@@ -61,6 +61,8 @@ def _answer_rows(answer: WrongAnswer, has_labels: bool) -> list[tuple[str, str]]
     elif has_labels and answer.predicted is None:
         reply += "  (no label)"
     rows = [("Prompt", shorten(answer.prompt or answer.task_id, _MAX_TEXT_LENGTH))]
+    if answer.last_prompt:
+        rows.append(("Last prompt", shorten(answer.last_prompt, _MAX_TEXT_LENGTH)))
     if answer.expected is not None:
         rows.append(("Expected", shorten(answer.expected, _MAX_TEXT_LENGTH)))
     rows.append(("Reply", reply))

@@ -66,6 +66,7 @@ class WrongAnswer(BaseModel):
     id: str  # the episode's
     task_id: str
     prompt: str  # the last user message that the episode began with
+    last_prompt: str | None = None  # a later user message, if the final reply came after one
     expected: str | None  # None if the task has no answer, as in an environment
     reply: str
     predicted: str | None  # the label that the reply gives

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from evomesh.contracts.breakdown import Breakdown
 from evomesh.contracts.trajectories import WrongAnswer
-from evomesh.core.messages import text_of
+from evomesh.core.messages import Message, text_of
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.gate.breakdown import scorer_input
 from evomesh.scorers import answers, as_reply
@@ -27,7 +27,7 @@ def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
     task = scorer_input(episode.task)
     reply = episode.final_output or ""
     unfinished = episode.ending == "unfinished"
-    user_messages = [message for message in episode.messages[: episode.prompt_length] if message["role"] == "user"]
+    last_reply = max(episode.reply_indices(), default=0)
 
     expected = None
     predicted = None
@@ -39,9 +39,14 @@ def _describe(episode: Trajectory, labels: Labels | None) -> WrongAnswer:
     return WrongAnswer(
         id=str(episode.id),
         task_id=episode.task_id,
-        prompt=text_of(user_messages[-1].get("content")) if user_messages else "",
+        prompt=_last_user_text(episode.messages[: episode.prompt_length]) or "",
+        last_prompt=_last_user_text(episode.messages[episode.prompt_length : last_reply]),
         expected=expected,
         reply=reply,
         predicted=predicted,
         unfinished=unfinished,
     )
+
+
+def _last_user_text(messages: list[Message]) -> str | None:
+    return next((text_of(message.get("content")) for message in reversed(messages) if message["role"] == "user"), None)

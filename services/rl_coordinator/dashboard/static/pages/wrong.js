@@ -24,8 +24,10 @@ function remark(answer, hasLabels) {
 }
 
 function answersTable({ run_id: run, answers, has_labels: hasLabels, matching }, offset) {
-  const prompt = ({ id, prompt, task_id: task }) =>
-    html`<div class="whole"><a href=${link(["episodes", id], { run })}>${prompt || task}</a></div>`;
+  const prompt = ({ id, prompt, last_prompt: last, task_id: task }) => html`
+    <div class="whole"><a href=${link(["episodes", id], { run })}>${prompt || task}</a></div>
+    ${when(last, () => html`<div class="whole muted">Last prompt: ${last}</div>`)}
+  `;
   const columns = [
     ["Prompt", prompt, "long"],
     ["Expected", ({ expected }) => html`<div class="whole said">${expected ?? "–"}</div>`, "third"],
