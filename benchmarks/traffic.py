@@ -30,7 +30,7 @@ from benchmarks._local import evomesh, forget_settings, running
 from benchmarks.banking import SOURCE, Figures, part, read_rows
 from evomesh import report_feedback
 from evomesh.core.batching import batched
-from evomesh.core.hashing import digest, lot
+from evomesh.core.hashing import digest, hash_fraction
 
 Row = tuple[str, str]  # a question and its intent
 
@@ -41,7 +41,7 @@ CONCURRENCY = 64
 FEEDBACK: dict[str, Callable[[str, Row], dict[str, Any]]] = {
     "corrections": lambda reply, row: {"thumb": "up"} if reply == row[1] else {"correction": row[1]},
     "thumbs": lambda reply, row: {"thumb": "up" if reply == row[1] else "down"},
-    "noise": lambda _, row: {"thumb": "up" if lot("noise", row[0]) < 0.5 else "down"},
+    "noise": lambda _, row: {"thumb": "up" if hash_fraction("noise", row[0]) < 0.5 else "down"},
 }
 TARGETS: dict[str, Callable[[float, float], bool]] = {
     "corrections": lambda _, after: after >= 0.87,

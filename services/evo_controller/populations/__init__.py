@@ -1,1 +1,1 @@
-"""Population-based training."""
+"""Searches for settings: population-based training, and the methods that spend a budget."""

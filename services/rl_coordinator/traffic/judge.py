@@ -18,7 +18,7 @@ from evomesh.contracts.traffic import Improvement
 from evomesh.core.clock import now
 from evomesh.core.completions import ChatRequest, ChatRequestError, Completion, SamplingOptions
 from evomesh.core.errors import EvomeshError
-from evomesh.core.hashing import lot
+from evomesh.core.hashing import hash_fraction
 from evomesh.core.run_config import RunConfig
 from evomesh.data.trajectories.trajectory import Trajectory
 from evomesh.infra.service.service import Service
@@ -154,7 +154,7 @@ def _choose_calls(sql: Connection, environment: str, settings: Improvement) -> l
         .where(calls.c.created_at <= now() - timedelta(seconds=settings.judge_after))
     )
     page = sql.execute(waiting.order_by(calls.c.number.desc()).limit(_PAGE_SIZE)).all()
-    chosen = [call.number for call in page if call.is_open and lot("judged", call.id) < settings.judge_share]
+    chosen = [call.number for call in page if call.is_open and hash_fraction("judged", call.id) < settings.judge_share]
     passed_over = [call.number for call in page if call.number not in chosen]
     sql.execute(update(calls).where(calls.c.number.in_(passed_over)).values(judged_at=now()))
     return chosen

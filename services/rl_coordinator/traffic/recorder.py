@@ -20,7 +20,7 @@ from evomesh.contracts.traffic import CanaryInfo
 from evomesh.core.clock import now
 from evomesh.core.completions import ChatRequest, Completion, SamplingOptions
 from evomesh.core.errors import Unavailable
-from evomesh.core.hashing import digest, lot
+from evomesh.core.hashing import digest, hash_fraction
 from evomesh.data.feedback import is_held_out
 from evomesh.data.trajectories.conversations import reply_digest
 from evomesh.data.trajectories.redaction import redact
@@ -102,9 +102,9 @@ class Recorder:
             request=request,
             canary=canary.run_id if canary and share else None,
             canary_share=share,
-            to_challenger=bool(canary and share and lot(canary.run_id, episode) < share),
+            to_challenger=bool(canary and share and hash_fraction(canary.run_id, episode) < share),
             # Feedback could not say which of several choices it means.
-            keeps_text=request.choices == 1 and lot("recorded", episode) < settings.record_share,
+            keeps_text=request.choices == 1 and hash_fraction("recorded", episode) < settings.record_share,
             keep_days=settings.keep_days,
         )
 

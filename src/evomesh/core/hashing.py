@@ -15,6 +15,6 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def lot(*values: object) -> float:
+def hash_fraction(*values: object) -> float:
     """A number from 0 up to 1 that is as good as random, and always the same for these values."""
     return int(digest(*values)[:13], 16) / 16**13

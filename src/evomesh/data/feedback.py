@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
-from evomesh.core.hashing import lot
+from evomesh.core.hashing import hash_fraction
 from evomesh.data.trajectories.trajectory import Trajectory
 
 K = TypeVar("K")
@@ -53,7 +53,7 @@ class RatedCalls(BaseModel):
 
 
 def is_held_out(episode: str) -> bool:
-    return lot("held out", episode) < HELD_OUT_SHARE
+    return hash_fraction("held out", episode) < HELD_OUT_SHARE
 
 
 def grouped(votes: Iterable[Vote], key: Callable[[Vote], K]) -> dict[K, list[Vote]]:
