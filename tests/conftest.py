@@ -83,6 +83,9 @@ def pytest_collection_modifyitems(config, items):
         "worker",
         "teachers",
         "judged_runs",
+        "improving_agents",
+        "official_splits",
+        "cluster",
         "learning_from_logs",
     ]
     places = {f"test_{name}.py": place for place, name in enumerate(longest)}

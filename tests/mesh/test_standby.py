@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -18,6 +18,7 @@ from evomesh.infra.storage.lease import Lease, Timers
 from evomesh.model import hardware
 from tests.support.agents import listed, report
 from tests.support.broker import Broker, envelope, until
+from tests.support.clock import shift_clock
 from tests.support.commands import free_offset
 from tests.support.databases import migrated
 from tests.support.episodes import chat, folder, publish, upload
@@ -121,11 +122,6 @@ async def test_a_second_mesh_is_refused_the_first_ones_champion_and_dataset(mesh
 
 @pytest.mark.parametrize("days", [-1, 1])
 async def test_a_run_that_waits_goes_on_after_the_clock_jumps(mesh, novice, monkeypatch, days):
-    class JumpedDatetime(datetime):
-        @classmethod
-        def now(cls, zone=None):
-            return datetime.now(zone) + timedelta(days)
-
     async def waits_for_memory():
         status = await mesh.status("run")
         return "a worker that fits" in status["phase"]
@@ -134,7 +130,7 @@ async def test_a_run_that_waits_goes_on_after_the_clock_jumps(mesh, novice, monk
     monkeypatch.setattr(hardware, "free_memory", lambda: 5 * 10**9)
     await mesh.train("run", steps=1, memory_budget_gb=10)
     await until(waits_for_memory)
-    monkeypatch.setattr(clock, "datetime", JumpedDatetime)
+    shift_clock(monkeypatch, timedelta(days))
     await asyncio.sleep(2.5)
     await mesh.stop("worker")
     monkeypatch.setattr(hardware, "free_memory", lambda: 50 * 10**9)

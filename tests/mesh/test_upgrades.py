@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import tarfile
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from evomesh.contracts.events.compatibility import breaks
 from evomesh.contracts.events.schemas import render
 from evomesh.core.run_config import DERIVED
 from tests.support.broker import ROOT, subject, until
+from tests.support.clock import shift_clock
 from tests.support.runners import ended, whole_run
 
 
@@ -42,10 +45,13 @@ async def check_score_is_reproduced(mesh, run_id, *, new_run_id):
 
 
 @pytest.mark.parametrize("archive", sorted((ROOT / "tests/states").iterdir()), ids=lambda path: path.name)
-async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, outsider, archive):
+async def test_a_stored_state_opens_whole_in_another_place_and_goes_on(mesh, outsider, archive, monkeypatch):
     mesh.settings.pop("DATABASE_URL", None)  # the stored state is in SQLite
     with tarfile.open(archive) as packed:
         packed.extractall(filter="data")
+        stored_at = packed.getmember("seen.json").mtime
+    # Rollouts, sent events and recorded calls expire, so the state is opened an hour after it was stored.
+    shift_clock(monkeypatch, timedelta(seconds=stored_at - time.time(), hours=1))
     Path("home").rename(mesh.home)
     await mesh.start("coordinator", "publisher", "controller")
     old_replies = json.loads(Path("seen.json").read_text())
