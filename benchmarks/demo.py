@@ -24,6 +24,8 @@ from benchmarks._local import forget_settings
 from evomesh.core.tasks import Task
 from evomesh.envs.fetch import Fetch
 
+GENERATE_BATCH = 32
+
 
 def run_demo(flags: list[str], home: str) -> tuple[dict[str, Any], float, float]:
     """What it printed, its seconds, and the worker's peak memory in GB."""
@@ -52,25 +54,28 @@ async def play_plainly(published: dict[str, Any]) -> float:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     adapter, dataset = (Path(url2pathname(urlsplit(published[key]).path)) for key in ("model_url", "repo_url"))
-    tokenizer = AutoTokenizer.from_pretrained(published["model_id"])
+    tokenizer = AutoTokenizer.from_pretrained(published["model_id"], padding_side="left")
     model = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(published["model_id"], dtype="float32"), adapter
     )
     rows = parquet.read_table(dataset / "data" / "test-00000.parquet").to_pylist()
     tasks = [Task(row["task_id"], json.loads(row["task"])) for row in rows if row["step"] == 0]
+    episodes = [Fetch().episode(task) for task in tasks]
+    playing = [(episode, await episode.reset()) for episode in episodes]
     solved = 0
-    for task in tasks:
-        episode = Fetch().episode(task)
-        messages = await episode.reset()
-        done = False
-        while not done:
-            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-            output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
-            reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    while playing:
+        batch = playing[:GENERATE_BATCH]
+        del playing[:GENERATE_BATCH]
+        chats = [messages for _, messages in batch]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+        replies = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        for (episode, messages), reply in zip(batch, replies, strict=True):
             feedback = await episode.step(reply)
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": feedback.observation}]
-            solved = solved + bool(feedback.success)
-            done = feedback.done
+            solved += bool(feedback.success)
+            if not feedback.done:
+                playing.append((episode, messages))
     return solved / len(tasks)
 
 
