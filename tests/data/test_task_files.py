@@ -261,6 +261,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         (f"{JSONL}\n{{", {}, "line 4: not JSON"),
         ('{"messages": [{"role": "usr", "content": "a"}], "answer": 1}', {}, "the role 'usr'"),
         ("prompt;answer\na;1.234", {}, "line 2: the answer '1.234' can be read in more than one way"),
+        ("prompt\tanswer\na\t1.234", {}, "line 2: the answer '1.234' can be read in more than one way"),
         ('prompt,answer\na,"1,2"', {}, "--decimal-mark"),
         ("prompt;answer\na;1,5\nb;2.5", {}, "line 2 has the answer '1,5' and line 3 has '2.5'"),
         (CSV, {"scorer": "number"}, "line 2: the answer 'yes' holds no number"),
@@ -276,7 +277,7 @@ def test_codes_and_an_exact_scorer_keep_their_digits():
         (b"PK\3\4", {}, "no readable workbook"),
         (gzip.compress(CSV.encode())[:-9], {}, "cut short"),
     ],
-    ids=range(31),
+    ids=range(32),
 )
 def test_what_cannot_be_read_is_named(text, options, complaint):
     with pytest.raises(Invalid, match=complaint):

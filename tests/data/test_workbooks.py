@@ -16,6 +16,7 @@ from evomesh.data.task_files.documents import read_documents
 from evomesh.data.task_files.for_agents import read_agent_tasks
 from evomesh.data.task_files.layout import TaskFileOptions
 from evomesh.data.task_files.reading import read_tasks
+from evomesh.data.task_files.sources import Source
 
 ROWS = [["prompt", "answer"], ["Hi, you", "greeting"], ["Two\nlines", "other"]]
 PAIRS = [("Hi, you", "greeting"), ("Two\nlines", "other")]
@@ -217,3 +218,31 @@ def test_the_unpacked_size_counts(monkeypatch):
     assert len(data) < 10_000
     with pytest.raises(TooLarge):
         read(data)
+
+
+@pytest.mark.parametrize("options", [{}, {"decimal_mark": ","}])
+@pytest.mark.parametrize(
+    ("value", "code", "answer"),
+    [(1250, "#,##0", "1250"), (1250, '"$"#,##0_)', "1250"), (1.25, "0.000", "1.25"), (3.142, "General", "3.142")],
+)
+def test_a_number_cell_has_only_one_reading(value, code, answer, options):
+    workbook = book(Tasks=[["prompt", "answer"], ["How much?", value], ["And now?", 7]])
+    workbook["Tasks"]["B2"].number_format = code
+    assert pairs(workbook, **options) == [("How much?", answer), ("And now?", "7")]
+
+
+def test_number_cells_have_only_one_reading_in_several_files_too():
+    sources = []
+    for name, split in (("train.xlsx", None), ("test.xlsx", "test")):
+        workbook = book(Tasks=[["prompt", "answer"], [f"How large is {name}?", 2500 if split else 1250]])
+        workbook["Tasks"]["B2"].number_format = "#,##0"
+        sources.append(Source(data=saved(workbook), name=name, split=split))
+    assert [row.answer for row in read_tasks(sources, TaskFileOptions()).rows] == ["1250", "2500"]
+
+
+@pytest.mark.parametrize(("typed", "mark"), [("1.250", ","), ("1,250", ".")])
+def test_a_number_that_is_stored_as_text_is_not_guessed(typed, mark):
+    workbook = book(Tasks=[["prompt", "answer"], ["How much?", typed], ["And now?", 7]])
+    with pytest.raises(Invalid, match=r"row 2: the answer .* can be read in more than one way"):
+        read(workbook)
+    assert pairs(workbook, decimal_mark=mark) == [("How much?", "1250"), ("And now?", "7")]

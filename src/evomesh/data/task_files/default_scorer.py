@@ -87,7 +87,9 @@ def _write_numbers_plainly(rows: dict[str, TaskRow], table: Table, options: Task
     if not all(isinstance(row.answer, str) for row in rows.values()):
         return
     cells = [(place, row.answer) for place, row in rows.items()]
-    numbers = plain_numbers(cells, table.separator or ",", options.decimal_mark)
+    marked = {text for _, text in cells if "." in text or "," in text}
+    are_number_cells = bool(marked) and marked <= table.number_texts
+    numbers = plain_numbers(cells, table.separator or ",", "." if are_number_cells else options.decimal_mark)
     if numbers is None:
         return
     changed = [(text, number) for (_, text), number in zip(cells, numbers, strict=True) if text != number]

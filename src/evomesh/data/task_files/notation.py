@@ -43,10 +43,8 @@ def plain_numbers(cells: Sequence[tuple[str, str]], separator: str, given: Mark 
     if comma_numbers is None or point_numbers == comma_numbers:
         return point_numbers
 
-    # A spreadsheet separates with semicolons where the comma is its decimal mark.
-    has_comma = any("," in text for text in texts)
-    suggests_point = separator == "," or (separator != ";" and not has_comma)
-    if point_numbers is not None and suggests_point:
+    # A spreadsheet separates with commas only where the point is its decimal mark.
+    if point_numbers is not None and separator == ",":
         return point_numbers
     if point_numbers is None and separator != ",":
         return comma_numbers

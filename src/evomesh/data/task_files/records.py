@@ -46,6 +46,7 @@ class Table:
     size: int = 0  # roughly, in bytes and unpacked
     nested_rows: str | None = None  # a value for --rows, if the tasks seem to lie deeper than the records
     grid: Grid | None = None
+    number_texts: set[str] = field(default_factory=set)  # how a workbook's numbers are shown, with a decimal point
 
 
 def drop_if_total(records: Records, last_place: str, label: str) -> list[str]:

@@ -64,7 +64,8 @@ def joined(tables: Sequence[Table]) -> Table:
     separators = [table.separator for table in tables]
     return Table(
         records={place: values for table in tables for place, values in table.records.items()},
-        # A semicolon hints at decimal commas, so with it an ambiguous number is asked about.
-        separator=";" if ";" in separators else separators[0],
+        # Any separator but the comma allows decimal commas, so with it an ambiguous number is asked about.
+        separator=next((separator for separator in separators if separator not in (",", None)), separators[0]),
         notes=[note for table in tables for note in table.notes],
+        number_texts={text for table in tables for text in table.number_texts},
     )

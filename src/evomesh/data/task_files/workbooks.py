@@ -65,6 +65,7 @@ def read_workbook(
     if workbook.has_local_dates:
         table.notes.append("Dates whose look depends on the computer's language are read as 2024-12-31.")
     table.size = workbook.size
+    table.number_texts = workbook.number_texts
     return table
 
 
@@ -92,6 +93,7 @@ class _Workbook:
         self.visible_sheets = [name for name in self.sheets if self._values[name].sheet_state == "visible"]
         self.first_columns: dict[str, int] = {}  # of the sheets that were read
         self.has_local_dates = False
+        self.number_texts: set[str] = set()
 
     def rows(self, name: str) -> Rows:
         """Those that are not empty, all of one width."""
@@ -146,7 +148,9 @@ class _Workbook:
             case bool():
                 return str(value).upper()
             case int() | float():
-                return format_number(value, cell.number_format)
+                text = format_number(value, cell.number_format)
+                self.number_texts.add(text.strip())
+                return text
             case date() | time() | timedelta():
                 return self._time_text(value, cell.number_format)
         return re.sub(r"\r\n?", "\n", unescape(value))
