@@ -1,4 +1,4 @@
-"""What a budget of tokens buys: `evolve` with each method, and one run of `train`. About 40 minutes a seed and core.
+"""What a budget of tokens buys: `evolve` with each method, and one run of `train`. Up to 45 minutes a seed and core.
 
 Each search has a mesh of its own, so that it starts from the base model. Finished searches are kept until all are
 done, so a benchmark that was stopped goes on. Banking77 is read from `banking77/` under $BENCH_DATA, or downloaded.
